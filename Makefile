@@ -1,0 +1,36 @@
+PYTHON ?= python3
+DEMO_TARGET := HuggingFaceTB/SmolLM2-360M-Instruct
+DEMO_DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Write a Python function that checks whether a number is prime.
+export PROMPT
+
+.PHONY: demo test lint
+
+demo: .demo/bundle/manifest.json .venv/.runtime
+	.venv/bin/foredraft run .demo/bundle "$$PROMPT" --max-tokens 200
+
+test: .venv/.dev
+	.venv/bin/pytest
+
+# The checkout is the package, so mypy reads it through a link that has the package's name.
+lint: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/foredraft" && cd "$$link" \
+		&& "$(CURDIR)/.venv/bin/mypy" --strict --config-file foredraft/pyproject.toml \
+			--cache-dir "$(CURDIR)/.mypy_cache" foredraft
+
+.demo/bundle/manifest.json: | .venv/.runtime
+	.venv/bin/foredraft export $(DEMO_TARGET) --draft $(DEMO_DRAFT) -o .demo/bundle
+
+.venv/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("onnxruntime needs Python 3.11 or later: run `make PYTHON=python3.11 ...`.")'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install --quiet --editable ".[cpu,export]"
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	.venv/bin/pip install --quiet --editable ".[cpu,export,dev]"
+	touch $@

@@ -1,0 +1,61 @@
+"""What the decoding loop asks of whatever runs a graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocabulary: int
+    context: int
+    widest_pass: int
+    takes_trees: bool
+    batch_takes_drafts: bool
+
+
+class Scores(Protocol):
+    """The result of one pass, a row for each scored token. Valid until that backend's next pass."""
+
+    @property
+    def top_ids(self) -> Ids:
+        """[rows, k], best first."""
+
+    @property
+    def top_logits(self) -> Floats:
+        """[rows, k]"""
+
+    @property
+    def finite(self) -> bool:
+        """False if the pass overflowed."""
+
+    def logits(self, row: int) -> Floats:
+        """[vocabulary]. On a GPU this is a copy from the device, which greedy decoding never asks for."""
+
+
+class Backend(Protocol):
+    """One model and its cache, where token i of the sequence is in slot i.
+
+    The caller says where each pass starts, so a rollback is only a smaller `start`, and an interrupted
+    call leaves nothing here to repair.
+    """
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def forward(self, start: int, tokens: Sequence[int], parents: Sequence[int], scored: int) -> Scores:
+        """Run `tokens` after the first `start` cached ones, and score the last `scored` of them.
+
+        `parents[i]` is the earlier row that row i continues, or -1 if it continues the cached tokens.
+        """
+
+    def keep(self, start: int, rows: Sequence[int]) -> None:
+        """Cache a path through the tree that the last pass put at slot `start`. `rows` count from there."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,157 @@
+"""Opening a bundle, and checking that it is whole."""
+
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+
+import msgspec
+
+from ..errors import ForedraftError
+from . import contract
+from .manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
+
+_RESTORE = "Copy the bundle again, or export it again."
+
+
+class _Header(msgspec.Struct):
+    """The fields that every format version has."""
+
+    format: str
+    format_version: int
+    files: dict[str, msgspec.Raw] = {}
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A bundle whose files are all there at their recorded sizes, and intact but for unread weights."""
+
+    folder: Path
+    manifest: Manifest
+
+    def read_text(self, name: str) -> str:
+        return (self.folder / name).read_bytes().decode("utf-8")
+
+    def check_weights(self) -> None:
+        for graph in self.manifest.graphs.values():
+            _check_digest(self.folder / graph.weights, self.manifest.files[graph.weights])
+
+    @contextmanager
+    def checking_weights(self) -> Iterator[None]:
+        """Check the weights on another thread while the body loads them. Damage outranks the body's error."""
+        with ThreadPoolExecutor(1) as pool:
+            check = pool.submit(self.check_weights)
+            try:
+                yield
+            finally:
+                check.result()
+
+
+def open_bundle(folder: Path) -> Bundle:
+    try:
+        manifest = _read_manifest(folder)
+        _check_consistent(folder, manifest)
+        weights = {graph.weights for graph in manifest.graphs.values()}
+        for name, record in manifest.files.items():
+            path = _path_inside(folder, name)
+            _check_size(path, record)
+            if name not in weights:
+                _check_digest(path, record)
+    except OSError as error:
+        raise _unreadable(Path(error.filename or folder), error) from None
+    return Bundle(folder.absolute(), manifest)
+
+
+def listed_files(folder: Path) -> set[str] | None:
+    """The files that the bundle in `folder` owns, in any format version. None if no bundle is there."""
+    try:
+        header = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes(), type=_Header)
+    except (OSError, ValueError, msgspec.DecodeError):
+        return None
+    return {MANIFEST_FILE, *header.files} if header.format == FORMAT else None
+
+
+def record_file(path: Path) -> FileRecord:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+        return FileRecord(file.tell(), digest.hexdigest())
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        if (folder / "config.json").is_file():
+            found = "is a checkpoint, not a bundle"
+        else:
+            found = f"is not a bundle: it has no {MANIFEST_FILE}" if folder.exists() else "does not exist"
+        raise ForedraftError(f"{folder} {found}. Name a folder written by `foredraft export MODEL -o BUNDLE`.")
+    data = path.read_bytes()
+    try:
+        header = msgspec.json.decode(data, type=_Header)
+        if header.format != FORMAT or header.format_version < 1:
+            raise ValueError(f"format {header.format!r}, version {header.format_version}")
+        if header.format_version > FORMAT_VERSION:
+            raise ForedraftError(
+                f"{folder} has bundle format version {header.format_version}, and this Foredraft reads up "
+                f"to version {FORMAT_VERSION}. Upgrade Foredraft, or export the bundle again with this one."
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise ForedraftError(f"{path} is not a valid bundle manifest ({error}). {_RESTORE}") from None
+
+
+def _check_consistent(folder: Path, manifest: Manifest) -> None:
+    named = [manifest.text.tokenizer, *manifest.text.chat_templates.values()]
+    for role, graph in manifest.graphs.items():
+        named += [graph.graph, graph.weights]
+        sizes = graph.geometry
+        if (
+            graph.inputs != contract.inputs(sizes)
+            or graph.outputs != contract.outputs(sizes)
+            or contract.span_for(sizes.context + sizes.widest_pass) != sizes.capacity
+        ):
+            raise ForedraftError(
+                f"{folder / MANIFEST_FILE} gives the {role} a geometry that contradicts its tensors. {_RESTORE}"
+            )
+    for name in named:
+        _path_inside(folder, name)
+        if name not in manifest.files:
+            raise ForedraftError(f"{folder / MANIFEST_FILE} has no checksum for {name}. {_RESTORE}")
+
+
+def _path_inside(folder: Path, name: str) -> Path:
+    # Windows reads both kinds of separator, and drives too, so its rules cover every platform.
+    spelled = PureWindowsPath(name)
+    path = folder / name
+    if "\0" in name or spelled.anchor or ".." in spelled.parts or folder.resolve() not in path.resolve().parents:
+        raise ForedraftError(
+            f"{folder / MANIFEST_FILE} names {name!r}, which leads outside the bundle. A bundle holds all "
+            f"its own files, with no links to others. {_RESTORE}"
+        )
+    return path
+
+
+def _check_size(path: Path, record: FileRecord) -> None:
+    if not path.is_file():
+        raise ForedraftError(f"{path} is missing from the bundle. {_RESTORE}")
+    size = path.stat().st_size
+    if size != record.size:
+        fault = "truncated" if size < record.size else "damaged"
+        raise ForedraftError(f"{path} is {fault}: it has {size} bytes, expected {record.size}. {_RESTORE}")
+
+
+def _check_digest(path: Path, record: FileRecord) -> None:
+    try:
+        found = record_file(path)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if found != record:
+        raise ForedraftError(f"{path} is damaged: its SHA-256 checksum is not the manifest's. {_RESTORE}")
+
+
+def _unreadable(path: Path, error: OSError) -> ForedraftError:
+    return ForedraftError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.")

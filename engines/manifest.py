@@ -1,0 +1,68 @@
+"""The schema of a bundle's manifest. docs/bundle-format.md describes it."""
+
+from typing import Annotated
+
+import msgspec
+
+from .contract import Geometry, Tensor
+
+MANIFEST_FILE = "manifest.json"
+FORMAT = "foredraft-bundle"
+FORMAT_VERSION = 1
+
+
+class FileRecord(msgspec.Struct, frozen=True):
+    size: int
+    sha256: str
+
+
+class Graph(msgspec.Struct, frozen=True):
+    """One exported model."""
+
+    source: str
+    family: str
+    parameters: int
+    precision: str
+    graph: str
+    weights: str
+    geometry: Geometry
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+class SamplingDefaults(msgspec.Struct, frozen=True):
+    """What a call gets for the options that it leaves out. These values mean greedy and unfiltered."""
+
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+    top_k: Annotated[int, msgspec.Meta(ge=0)] = 0
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+
+
+class TextSettings(msgspec.Struct, frozen=True):
+    """How the target's text is encoded, framed and ended."""
+
+    tokenizer: str
+    chat_templates: dict[str, str]  # template name -> file
+    special_tokens: dict[str, str]  # template variable, such as bos_token -> its text
+    end_tokens: tuple[int, ...]
+    sampling: SamplingDefaults
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    created_by: str
+    backend: str
+    target: Graph
+    draft: Graph | None
+    text: TextSettings
+    files: dict[str, FileRecord]
+
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        """The graphs by role."""
+        return {"target": self.target} | ({"draft": self.draft} if self.draft else {})
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"

@@ -1,0 +1,10 @@
+"""The one exception that callers catch."""
+
+
+class ForedraftError(Exception):
+    """A failure that the caller can put right. The message gives the cause and the remedy."""
+
+
+def install_hint(extra: str) -> str:
+    """The remedy for a missing optional dependency."""
+    return f'Install the `{extra}` extra: run `pip install ".[{extra}]"` in a checkout of Foredraft.'

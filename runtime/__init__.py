@@ -1,0 +1,1 @@
+"""From a bundle to text: tokenizing, sampling, drafting, acceptance and scheduling."""

@@ -1,0 +1,52 @@
+"""The two lossless acceptance rules, as pure functions.
+
+Row 0 of a verification pass scores the token after the last committed one, and row n + 1 the token after
+node n. Each rule returns the accepted nodes, root first, and one token of the target's own: the correction
+of a rejected node, or the bonus after a leaf. Rows are asked for by callback, so that those beyond a
+rejection are never sampled, or copied from a device.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .drafts import Draft
+from .sampling import Doubles
+
+
+def accept_exact(draft: Draft, choose: Callable[[int, Sequence[int]], int]) -> tuple[list[int], int]:
+    """Draw the target's token at each node, and follow the child that matches it.
+
+    Every token is `choose(row, drafted tokens so far)`, so the draft decides only how many a pass yields.
+    """
+    tokens = draft.tokens
+    children = {edge: node for node, edge in enumerate(zip(draft.parents, tokens, strict=True))}
+    accepted: list[int] = []
+    node = -1
+    while True:
+        token = choose(node + 1, [tokens[kept] for kept in accepted])
+        if (node, token) not in children:
+            return accepted, token
+        node = children[node, token]
+        accepted.append(node)
+
+
+def accept_rejection(
+    chain: Draft, probs_at: Callable[[int, Sequence[int]], Doubles], random: np.random.Generator
+) -> tuple[list[int], int]:
+    """Keep each token with probability target / draft, and on a rejection draw from what the draft missed.
+
+    Exact only if no drawn token was dropped from the end of the chain.
+    """
+    tokens = chain.tokens
+    for node, guess in enumerate(chain.guesses):
+        target_probs = probs_at(node, tokens[:node])
+        draft_probs = guess.probs if guess.probs is not None else np.eye(1, len(target_probs), guess.token)[0]
+        if random.random() * draft_probs[guess.token] >= target_probs[guess.token]:
+            residual = np.maximum(target_probs - draft_probs, 0)
+            return list(range(node)), _draw(residual if residual.any() else target_probs, random)
+    return list(range(len(tokens))), _draw(probs_at(len(tokens), tokens), random)
+
+
+def _draw(weights: Doubles, random: np.random.Generator) -> int:
+    return int(random.choice(len(weights), p=weights / weights.sum()))

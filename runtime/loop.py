@@ -1,0 +1,49 @@
+"""The decoding loop: draft, verify, accept, commit."""
+
+from functools import partial
+
+from .acceptance import accept_exact, accept_rejection
+from .cached_model import CachedModel
+from .drafts import Draft
+from .request import Request
+from .scheduler import Proposal, Scheduler
+
+
+def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
+    """Add at least one token to `request`. Its first step is the prefill, which verifies the empty draft."""
+    cached = target.reusable(request.tokens)
+    backlog = len(request.tokens) - 1 - cached
+
+    # Draft.
+    if request.new_tokens == 0:
+        request.reused_tokens = cached
+        scheduler.begin(request)
+        proposal = Proposal(Draft())
+    else:
+        request.target_steps += 1
+        proposal = scheduler.propose(request)
+    draft, sampler = proposal.draft, request.sampler
+
+    # Verify.
+    started = scheduler.clock()
+    scores = target.score(request.tokens, draft)
+    seconds = scheduler.clock() - started
+
+    # Accept.
+    if sampler.by_rejection:
+        nodes, own_token = accept_rejection(draft, partial(sampler.probs, scores), sampler.random)
+    else:
+        nodes, own_token = accept_exact(draft, partial(sampler.choose, scores))
+    tokens = [*(draft.guesses[node].token for node in nodes), own_token]
+
+    # Commit, token by token: the output may end anywhere among them.
+    before = request.new_tokens
+    for token, parent in zip(tokens, [-1, *nodes], strict=True):
+        request.append(token, scores, row=parent + 1)
+        if request.finish_reason:
+            break
+    kept = nodes[: request.new_tokens - before]
+    target.keep(draft, kept)
+    request.drafted += len(draft.guesses)
+    request.accepted += len(kept)
+    scheduler.observe(request, proposal, tokens, None if backlog else seconds)

@@ -1,0 +1,79 @@
+"""Generation options: their types, their limits, and the checking of what a caller passed."""
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args, get_type_hints
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from ..engines.manifest import SamplingDefaults
+from ..errors import ForedraftError
+
+Speculate = Literal["auto", "off", "model"]
+Accept = Literal["exact", "rejection"]
+
+# The outer bounds only keep the arithmetic finite.
+_Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
+_Penalty = Annotated[float, Meta(ge=-1e6, le=1e6, description="a number such as 0.5, or 0 for no penalty")]
+_StopString = Annotated[str, Meta(min_length=1)]
+
+
+def _one_of(choices: Any) -> Meta:
+    return Meta(description="one of " + ", ".join(map(repr, get_args(choices))))
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """docs/api.md gives the meanings. Each description completes the sentence "expected ..."."""
+
+    max_tokens: _Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1e9, description="a number, 0 (greedy) or more")]
+    top_k: _Count
+    top_p: Annotated[float, Meta(gt=0, le=1, description="a number above 0 and at most 1")]
+    min_p: Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
+    repetition_penalty: Annotated[
+        float, Meta(ge=1e-6, le=1e6, description="a number above 0 such as 1.1, or 1 for no penalty")
+    ] = 1.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    seed: Annotated[int, Meta(description="a whole number")] | None = None
+    stop: Annotated[tuple[_StopString, ...], Meta(description="a non-empty string, or a list of them")] = ()
+    speculate: Annotated[Speculate, _one_of(Speculate)] = "auto"
+    draft_tokens: _Count | None = None
+    accept: Annotated[Accept, _one_of(Accept)] = "exact"
+    logprobs: _Count | None = None
+    tools: Annotated[list[dict[str, Any]], Meta(description="a list of dicts, one for each tool")] | None = None
+    template_variables: Annotated[dict[str, Any], Meta(description="a dict with string keys")] | None = None
+
+
+def _without_none(hint: Any) -> Any:
+    return get_args(hint)[0] if type(None) in get_args(hint) else hint
+
+
+_TYPES = {name: _without_none(hint) for name, hint in get_type_hints(Options, include_extras=True).items()}
+
+
+def parse_options(given: Mapping[str, object], defaults: SamplingDefaults) -> Options:
+    """An option given as None takes its default."""
+    values = msgspec.structs.asdict(defaults)
+    for name, value in given.items():
+        if name not in _TYPES:
+            close = difflib.get_close_matches(name, _TYPES, n=1)
+            remedy = f"Did you mean {close[0]}?" if close else f"The options are: {', '.join(_TYPES)}."
+            raise ForedraftError(f"There is no option {name!r}. {remedy}")
+        if value is not None:
+            values[name] = _convert(name, value)
+    return Options(**values)
+
+
+def _convert(name: str, value: object) -> object:
+    plain = value.item() if isinstance(value, np.generic) else value
+    if name == "stop" and isinstance(plain, str):
+        plain = [plain]
+    try:
+        return msgspec.convert(plain, _TYPES[name])
+    except (msgspec.ValidationError, OverflowError, UnicodeError):
+        expected = get_args(_TYPES[name])[1].description
+        raise ForedraftError(f"{name}={reprlib.repr(value)} is not valid: expected {expected}.") from None

@@ -1,0 +1,154 @@
+"""From logits to tokens: penalties, temperature, filters and noise."""
+
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..engines.backend import Floats, Scores
+from .options import Options
+from .results import TokenLogprob
+
+Doubles = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Guess:
+    """A drafted token."""
+
+    token: int
+    confidence: float  # 0 to 1: how far ahead of its rivals the drafter saw it
+    probs: Doubles | None = None  # what it was drawn from, for the rejection rule; None is a point mass
+
+
+class Sampler:
+    """The sampling state of one call, shared by the target and its drafters.
+
+    `path` is always the drafted tokens between the committed ones and the token being chosen. They count as
+    committed, so a drafted position is sampled exactly as plain decoding would sample it.
+    """
+
+    def __init__(self, options: Options, prompt: Sequence[int], vocabulary: int) -> None:
+        self._options = options
+        self._vocabulary = vocabulary
+        self._prompt = np.unique(prompt)
+        self._output: list[int] = []
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        self._noise: dict[int, Doubles] = {}  # by output index
+        self._greedy = options.temperature == 0
+        self._penalized = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
+        # With no randomness, the two rules are the same.
+        self.by_rejection = options.accept == "rejection" and not self._greedy
+        self.random = np.random.default_rng(self._seed)  # every draw of the rejection rule
+
+    @property
+    def mode(self) -> str:
+        """Calls of one mode accept drafts at similar rates."""
+        return "greedy" if self._greedy else self._options.accept
+
+    @property
+    def needs_fixed_drafts(self) -> bool:
+        """Under the rejection rule the tokens depend on the drafts, so a seed must pin those down too."""
+        return self.by_rejection and self._options.seed is not None
+
+    def commit(self, token: int) -> None:
+        self._noise.pop(len(self._output), None)
+        self._output.append(token)
+
+    def choose(self, scores: Scores, row: int, path: Sequence[int]) -> int:
+        """The target's token."""
+        if self._greedy and not self._penalized:
+            return int(scores.top_ids[row, 0])
+        return int(self._perturb(self._log_weights(scores.logits(row), path), path).argmax())
+
+    def guess(self, scores: Scores, path: Sequence[int]) -> Guess:
+        """A drafter's token, chosen as the target will choose. Its vocabulary may be padded differently."""
+        best = int(scores.top_ids[0, 0])
+        if self._greedy and not self._penalized and best < self._vocabulary:
+            return Guess(best, _lead(scores.top_logits[0]))
+        weights = self._log_weights(scores.logits(0), path)
+        perturbed = self._perturb(weights, path)
+        return Guess(
+            token=int(perturbed.argmax()),
+            confidence=_lead(perturbed * (self._options.temperature or 1)),  # back on the logits' scale
+            probs=_softmax(weights) if self.by_rejection else None,
+        )
+
+    def probs(self, scores: Scores, row: int, path: Sequence[int]) -> Doubles:
+        return _softmax(self._log_weights(scores.logits(row), path))
+
+    def _log_weights(self, logits: Floats, path: Sequence[int]) -> Doubles:
+        """[vocabulary] log probabilities up to a constant; -inf where a token can't be chosen."""
+        options = self._options
+        weights: Doubles = np.full(self._vocabulary, -np.inf)
+        weights[: len(logits)] = logits[: self._vocabulary]
+        if self._penalized:
+            self._penalize(weights, Counter([*self._output, *path]))
+        if self._greedy:
+            return weights
+        with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf, as it should
+            weights = (weights - weights.max()) / options.temperature
+        weights[weights < _cutoff(weights, options)] = -np.inf
+        return weights
+
+    def _penalize(self, weights: Doubles, output: Counter[int]) -> None:
+        options = self._options
+        used = np.fromiter(output, np.int64)
+        seen = np.concatenate([self._prompt, used])  # an index that repeats is assigned one value twice
+        factor = options.repetition_penalty
+        weights[seen] = np.where(weights[seen] > 0, weights[seen] / factor, weights[seen] * factor)
+        counts = np.fromiter(output.values(), np.float64)
+        weights[used] -= options.presence_penalty + options.frequency_penalty * counts
+
+    def _perturb(self, weights: Doubles, path: Sequence[int]) -> Doubles:
+        """Adds Gumbel noise, after which the argmax is a sample."""
+        if self._greedy:
+            return weights
+        if self.by_rejection:
+            return weights + _gumbel(self.random, self._vocabulary)
+        # Keyed by seed, output index and token id alone: the same for target and drafters, on any step.
+        index = len(self._output) + len(path)
+        if index not in self._noise:
+            keyed = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(index,)))
+            self._noise[index] = _gumbel(keyed, self._vocabulary)
+        return weights + self._noise[index]
+
+
+def token_logprob(logits: Floats, token: int, alternatives: int) -> TokenLogprob:
+    logprobs = logits.astype(np.float64) - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    count = min(alternatives, len(logprobs))
+    best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
+    top = sorted(((index, float(logprobs[index])) for index in best), key=lambda pair: (-pair[1], pair[0]))
+    return TokenLogprob(token, float(logprobs[token]), top)
+
+
+def _cutoff(weights: Doubles, options: Options) -> float:
+    """The least weight that passes top-k, then top-p, then min-p. The largest weight is 0, and ties stay."""
+    cutoff = -np.inf
+    if 0 < options.top_k < len(weights):
+        cutoff = np.partition(weights, -options.top_k)[-options.top_k]
+    if options.top_p < 1:
+        descending = np.sort(weights[weights >= cutoff])[::-1]
+        mass = np.cumsum(np.exp(descending))
+        cutoff = descending[np.searchsorted(mass, options.top_p * mass[-1])]
+    return float(max(cutoff, np.log(options.min_p)) if options.min_p else cutoff)
+
+
+def _gumbel(random: np.random.Generator, size: int) -> Doubles:
+    # In float32 a draw is exactly 0 often enough to hand a step to an arbitrary token of a large vocabulary.
+    noise: Doubles = -np.log(np.maximum(random.standard_exponential(size), 1e-300))
+    return noise
+
+
+def _softmax(weights: Doubles) -> Doubles:
+    probs: Doubles = np.exp(weights - weights.max())
+    probs /= probs.sum()
+    return probs
+
+
+def _lead(logits: Floats | Doubles) -> float:
+    return float(1 / np.exp(logits - logits.max()).sum())

@@ -1,0 +1,170 @@
+"""The graph for onnxruntime's CPU provider."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from ..engines import contract
+from .cpu_linear import KERNELS, Product
+from .dialect import Linear, Norm, Shape
+from .graph import Array, GraphWriter, Value
+from .rope import Rope
+
+_HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
+
+
+@dataclass(frozen=True)
+class _Padding:
+    """Indices that gather a pass's T rows, and then its last row again as often as is needed."""
+
+    layers: Value
+    attention: Value
+
+
+class CpuDialect:
+    """Builds attention on `GroupQueryAttention`, which costs the live length, not the cache's capacity.
+
+    With `exact_rows`, a token's logits have the same bits in a pass of any width, which is what makes a
+    target's speculative output equal its plain output. A draft only guesses, and is faster without.
+    """
+
+    def __init__(self, graph: GraphWriter, shape: Shape, precision: str, context: int, exact_rows: bool) -> None:
+        self.opsets = {"": 23, "com.microsoft": 1}
+        self.geometry = contract.plan_geometry(
+            vocabulary=shape.vocabulary,
+            layers=shape.layers,
+            kv_heads=shape.kv_heads,
+            head_size=shape.head_size + -shape.head_size % _HEAD_MULTIPLE,
+            context=context,
+        )
+        self._graph = graph
+        self._shape = shape
+        self._kernels = KERNELS[precision]
+        self._rope_tables: dict[Rope, list[Value]] = {}
+
+        op = graph.op
+        self._tokens, self._positions, self._mask = contract.TOKENS, contract.POSITIONS, contract.MASK
+        self._padding = self._plan_padding() if exact_rows else None
+        if self._padding:
+            self._tokens = op("Gather", self._tokens, self._padding.layers, axis=1)
+            self._positions = op("Gather", self._positions, self._padding.attention, axis=1)
+            self._mask = op("Gather", self._mask, self._padding.attention, axis=2)
+        end = op("Add", contract.WRITE_INDEX, self._size(self._positions, 1))
+        self._last_slot = op("Cast", op("Sub", end, graph.constant(1)), to=onnx.TensorProto.INT32)
+        # S always exceeds T, which keeps the kernel off its first-prompt path, where positions are ignored.
+        self._span = op("Cast", self._size(contract.MASK, 3), to=onnx.TensorProto.INT32)
+
+    def embed(self, table: Array) -> Value:
+        graph = self._graph
+        rows = graph.op("Gather", graph.weight(table), self._tokens)
+        return graph.op("Cast", rows, to=onnx.TensorProto.FLOAT)
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        return self._graph.op("RMSNormalization", x, self._floats(norm.weight), epsilon=norm.epsilon)
+
+    def add_norm(self, residual: Value, x: Value, norm: Norm) -> tuple[Value, Value]:
+        normed, _, _, total = self._graph.node(
+            "com.microsoft.SkipSimplifiedLayerNormalization",
+            [residual, x, self._floats(norm.weight)],
+            [None, "", "", None],
+            epsilon=norm.epsilon,
+        )
+        return total, normed
+
+    def attention(
+        self, x: Value, layer: int, rope: Rope, *, query: Linear, key: Linear, value: Linear, output: Linear
+    ) -> Value:
+        graph = self._graph
+        graph.scope = f"layer.{layer}"
+        joined = _join(query, key, value)
+        bias = None if joined.bias is None else self._widen_heads(joined.bias)
+        x = self._linear(x, Linear(self._widen_heads(joined.weight), bias), self._kernels.layers)
+        if self._padding:
+            x = graph.op("Gather", x, self._padding.attention, axis=1)
+        cache = [*contract.past_names(layer), self._last_slot, self._span]
+        x, _, _ = graph.node(
+            "com.microsoft.GroupQueryAttention",
+            [x, "", "", *cache, *self._tables(rope), self._positions, self._mask],
+            [None, *contract.present_names(layer)],
+            num_heads=self._shape.heads,
+            kv_num_heads=self._shape.kv_heads,
+            scale=self._shape.head_size**-0.5,
+            do_rotary=1,
+        )
+        if self._padding:
+            x = graph.op("Gather", x, self._padding.layers, axis=1)
+        return self._linear(x, Linear(self._widen_heads(output.weight.T).T, output.bias), self._kernels.layers)
+
+    def swiglu(self, x: Value, *, gate: Linear, up: Linear, down: Linear) -> Value:
+        graph = self._graph
+        both = self._linear(x, _join(gate, up), self._kernels.layers)
+        gated, x = graph.node("Split", [both], [None, None], axis=-1, num_outputs=2)
+        x = graph.op("Mul", graph.op("com.microsoft.QuickGelu", gated, alpha=1.0), x)  # alpha 1 is SiLU
+        return self._linear(x, down, self._kernels.layers)
+
+    def head(self, x: Value, linear: Linear) -> None:
+        graph = self._graph
+        graph.scope = "head"
+        x = graph.op("Reshape", x, graph.constant([1, -1, linear.weight.shape[1]]))
+        x = self._linear(graph.op("Gather", x, contract.LOGIT_ROWS, axis=1), linear, self._kernels.head)
+        graph.node("Squeeze", [x, graph.constant([0])], [contract.LOGITS])
+        top_k = graph.constant([self.geometry.top_k])
+        graph.node("TopK", [contract.LOGITS, top_k], [contract.TOP_LOGITS, contract.TOP_IDS])
+
+    def _plan_padding(self) -> _Padding:
+        """When B is 1, keep every kernel away from a lone row, for which it rounds differently.
+
+        Attention gets an even number of rows, since it works in blocks of rows and the last block could hold
+        one. The extra row is written to the spare slot after the pass, which no other row sees.
+        """
+        op, constant = self._graph.op, self._graph.constant
+        rows = self._size(contract.TOKENS, 1)
+        alone = op("Equal", self._size(contract.TOKENS, 0), constant(1))
+
+        def indices(count: Value) -> Value:
+            counted = op("Range", constant(0), op("Where", alone, count, rows), constant(1))
+            return op("Min", counted, op("Sub", rows, constant(1)))
+
+        return _Padding(
+            layers=indices(op("Max", rows, constant(self._kernels.exact_from_rows))),
+            attention=indices(op("Add", rows, op("Mod", rows, constant(2)))),
+        )
+
+    def _size(self, x: Value, axis: int) -> Value:
+        return self._graph.op("Gather", self._graph.op("Shape", x), self._graph.constant(axis))
+
+    def _floats(self, array: Array) -> Value:
+        return self._graph.weight(array.astype(np.float32))
+
+    def _linear(self, x: Value, linear: Linear, product: Product) -> Value:
+        x = product(self._graph, x, linear.weight)
+        return x if linear.bias is None else self._graph.op("Add", x, self._floats(linear.bias))
+
+    def _tables(self, rope: Rope) -> list[Value]:
+        if rope not in self._rope_tables:
+            extra = (self.geometry.head_size - self._shape.head_size) // 2
+            tables = rope.tables(self.geometry.capacity)
+            self._rope_tables[rope] = [self._floats(np.pad(table, ((0, 0), (0, extra)))) for table in tables]
+        return self._rope_tables[rope]
+
+    def _widen_heads(self, array: Array) -> Array:
+        """Pad each head along axis 0 with zeros, half by half so that rotary pairs stay together."""
+        half, wide_half = self._shape.head_size // 2, self.geometry.head_size // 2
+        if half == wide_half:
+            return array
+        rest = array.shape[1:]
+        wide = np.zeros((len(array) // half, wide_half, *rest), array.dtype)
+        wide[:, :half] = array.reshape(-1, half, *rest)
+        return wide.reshape(-1, *rest)
+
+
+def _join(*parts: Linear) -> Linear:
+    """One layer whose outputs are those of `parts` side by side. All have a bias, or none has."""
+    biases = [part.bias for part in parts if part.bias is not None]
+    return Linear(_concatenate([part.weight for part in parts]), _concatenate(biases) if biases else None)
+
+
+def _concatenate(arrays: list[Array]) -> Array:
+    mixed = len({array.dtype for array in arrays}) > 1  # numpy has no common type for bf16 and fp16
+    return np.concatenate(arrays, dtype=np.float32 if mixed else None)

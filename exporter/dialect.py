@@ -1,0 +1,60 @@
+"""The layers in which a family describes its model, and which a dialect turns into operators."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..engines.contract import Geometry
+from .graph import Array, Value
+from .rope import Rope
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Array  # [outputs, inputs], in the checkpoint's type
+    bias: Array | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Root-mean-square normalization, always computed in float32."""
+
+    weight: Array
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a dialect must know of a model before its first layer."""
+
+    vocabulary: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    max_positions: int
+
+
+class Dialect(Protocol):
+    """Activations are [B, T, width] throughout."""
+
+    @property
+    def geometry(self) -> Geometry: ...
+
+    @property
+    def opsets(self) -> dict[str, int]: ...
+
+    def embed(self, table: Array) -> Value: ...
+
+    def norm(self, x: Value, norm: Norm) -> Value: ...
+
+    def add_norm(self, residual: Value, x: Value, norm: Norm) -> tuple[Value, Value]:
+        """Returns `residual + x`, and that sum normalized."""
+
+    def attention(
+        self, x: Value, layer: int, rope: Rope, *, query: Linear, key: Linear, value: Linear, output: Linear
+    ) -> Value: ...
+
+    def swiglu(self, x: Value, *, gate: Linear, up: Linear, down: Linear) -> Value: ...
+
+    def head(self, x: Value, linear: Linear) -> None:
+        """Score the requested rows, and end the graph."""

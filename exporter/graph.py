@@ -1,0 +1,80 @@
+"""Writing an ONNX graph node by node, with its weights streamed to a file beside it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from ..engines.contract import Tensor
+
+Value = str  # the name of a tensor in the graph; "" is an omitted optional input
+Array = NDArray[Any]
+
+_IR_VERSION = 11
+_ALIGNMENT = 4096  # lets a runtime map each weight instead of copying it
+
+
+class GraphWriter:
+    def __init__(self, weights: BinaryIO, weights_name: str) -> None:
+        self._weights = weights
+        self._weights_name = weights_name
+        self._nodes: list[onnx.NodeProto] = []
+        self._initializers: list[onnx.TensorProto] = []
+        self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
+        self.scope = "input"  # prefixes the names of what is added next, for readable profiles
+
+    def op(self, kind: str, *inputs: Value, **attributes: Any) -> Value:
+        """Add a node with one output. `kind` may carry a domain, as in `com.microsoft.QuickGelu`."""
+        return self.node(kind, inputs, [None], **attributes)[0]
+
+    def node(
+        self, kind: str, inputs: Iterable[Value], outputs: Iterable[Value | None], **attributes: Any
+    ) -> list[Value]:
+        """Add a node. An output given as None gets a fresh name."""
+        domain, _, op_type = kind.rpartition(".")
+        name = f"{self.scope}/{op_type}_{len(self._nodes)}"
+        named = [f"{name}:{index}" if output is None else output for index, output in enumerate(outputs)]
+        self._nodes.append(helper.make_node(op_type, list(inputs), named, name, domain=domain, **attributes))
+        return named
+
+    def constant(self, value: Any, dtype: str = "int64") -> Value:
+        """A small tensor, stored once in the graph file however often it is asked for."""
+        array = np.asarray(value, dtype)
+        key = (dtype, array.shape, array.tobytes())
+        if key not in self._constants:
+            self._constants[key] = name = f"constant_{len(self._constants)}"
+            self._initializers.append(numpy_helper.from_array(array, name))
+        return self._constants[key]
+
+    def weight(self, array: Array) -> Value:
+        """A tensor written to the weights file at once, so that the caller can let go of it."""
+        self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
+        tensor = onnx.TensorProto(
+            name=f"{self.scope}/weight_{len(self._initializers)}",
+            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
+            dims=array.shape,
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        place = {"location": self._weights_name, "offset": self._weights.tell(), "length": array.nbytes}
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self._weights.write(np.ascontiguousarray(array).view(np.uint8).data)
+        self._initializers.append(tensor)
+        return str(tensor.name)
+
+    def save(self, path: Path, inputs: Iterable[Tensor], outputs: Iterable[Tensor], opsets: dict[str, int]) -> None:
+        graph = helper.make_graph(self._nodes, path.stem, _declare(inputs), _declare(outputs), self._initializers)
+        imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+        model = helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION, producer_name="foredraft")
+        path.write_bytes(model.SerializeToString())
+
+
+def _declare(tensors: Iterable[Tensor]) -> list[onnx.ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(t.name, helper.np_dtype_to_tensor_dtype(np.dtype(t.dtype)), t.shape)
+        for t in tensors
+    ]

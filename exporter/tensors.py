@@ -1,0 +1,92 @@
+"""Reading a checkpoint's safetensors, one tensor at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches numpy, and so safetensors, bfloat16)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ..errors import ForedraftError
+from .graph import Array
+
+_FLOAT_TYPES = ("BF16", "F16", "F32")
+_DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, and transformers recomputes it too
+
+
+class Tensors:
+    def __init__(self, source: str, files: list[Path], on_progress: Callable[[float], None]) -> None:
+        self._source = source
+        self._on_progress = on_progress
+        self._files: dict[str, Path] = {}
+        self._read: set[str] = set()
+        self._stored = 0
+        self.parameters = 0  # in the tensors read so far
+        for path in files:
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118  (not a mapping)
+                    self._files[name] = path
+                    self._stored += math.prod(file.get_slice(name).get_shape())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def prefix_of(self, suffix: str, usual: str) -> str:
+        """What precedes `suffix` in this checkpoint, whose language model may be part of a larger one."""
+        found = [name.removesuffix(suffix) for name in self._files if f".{name}".endswith(f".{suffix}")]
+        return found[0] if len(found) == 1 else usual
+
+    def read(self, name: str, *shape: int) -> Array:
+        """The tensor in its stored type. The file is mapped anew each time, so its pages don't pile up."""
+        if name not in self._files:
+            raise ForedraftError(
+                f"{self._source} has no tensor {name}, which its config.json calls for. Check that the config "
+                "belongs to these weights, and that every shard is there."
+            )
+        with _open(self._files[name]) as file:
+            header = file.get_slice(name)
+            if header.get_dtype() not in _FLOAT_TYPES:
+                raise ForedraftError(
+                    f"{name} in {self._source} is stored as {header.get_dtype()}, expected one of "
+                    f"{', '.join(_FLOAT_TYPES)}. If the checkpoint is pre-quantized, export its original."
+                )
+            if tuple(header.get_shape()) != shape:
+                raise ForedraftError(
+                    f"{name} in {self._source} has shape {header.get_shape()}, and config.json implies "
+                    f"{list(shape)}. Check that the config belongs to these weights."
+                )
+            tensor: Array = file.get_tensor(name)
+        if not np.isfinite(tensor).all():
+            raise ForedraftError(
+                f"{name} in {self._source} holds NaN or infinite values. Download or save the checkpoint again."
+            )
+        if name not in self._read:
+            self._read.add(name)
+            self.parameters += tensor.size
+            self._on_progress(self.parameters / self._stored)
+        return tensor
+
+    def refuse_unread(self, prefix: str) -> None:
+        """A weight that the graph doesn't use means that the model computes something the graph doesn't."""
+        unread = [
+            name
+            for name in self._files
+            if name.startswith(prefix) and name not in self._read and not name.endswith(_DERIVED)
+        ]
+        if unread:
+            raise ForedraftError(
+                f"{self._source} has {len(unread)} tensor(s) that its config.json doesn't account for, such as "
+                f"{unread[0]}. Check that the config belongs to these weights."
+            )
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ForedraftError(f"Cannot read {path} ({error}). Download or save the checkpoint again.") from None

@@ -1,0 +1,97 @@
+"""How the commands show things: results on standard output, everything else on standard error."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import msgspec
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+
+from .engines.memory import format_bytes
+from .runtime.inspection import Report
+from .runtime.results import Chunk, FinishReason, Stats
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def note(message: str, end: str = "\n") -> None:
+    print(message, end=end, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_bar(stage: str) -> Iterator[Callable[[float], None]]:
+    label = bars.TextColumn("{task.description}", markup=False)
+    columns = (label, bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
+    with bars.Progress(*columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task(stage, total=1)
+        yield lambda share: progress.update(task, completed=share)
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")  # JSON is UTF-8 whatever the locale
+    sys.stdout.buffer.flush()
+
+
+def print_stream(chunks: Iterable[Chunk]) -> str:
+    """Show text as it comes, then the statistics. Returns the text."""
+    text, summary = "", ""
+    try:
+        for chunk in chunks:
+            text += chunk.text
+            # A model's escape sequences must not drive the terminal. A pipe gets the exact text.
+            print(_CONTROL.sub("", chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
+            if chunk.stats and chunk.finish_reason:
+                summary = _summarize(chunk.stats, chunk.finish_reason)
+    finally:
+        print(flush=True)
+    note(summary)
+    return text
+
+
+def _summarize(stats: Stats, reason: FinishReason) -> str:
+    parts = [f"{stats.new_tokens} tokens" + (" (length limit)" if reason == "length" else "")]
+    if stats.target_steps and stats.decode_seconds:
+        decoded = stats.new_tokens - 1  # the first comes from the prefill
+        parts.append(f"{decoded / stats.decode_seconds:.1f} tokens/s")
+        parts.append(f"{decoded / stats.target_steps:.2f} a target step")
+    if stats.drafted:
+        parts.append(f"{stats.accepted} of {stats.drafted} drafted accepted")
+    parts.append(f"{stats.prompt_tokens}-token prompt in {stats.prefill_seconds:.2f} s")
+    return f"[{', '.join(parts)}]"
+
+
+def print_report(report: Report) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+
+    def line(text: str) -> None:
+        console.print(text, soft_wrap=True)
+
+    line(f"{report.path}: format version {report.format_version}, for {report.backend}, by {report.created_by}")
+    line(f"{len(report.files)} files, {format_bytes(sum(report.files.values()))}, checksums correct\n")
+
+    table = Table(box=None, pad_edge=False)
+    for heading in ("", *report.models):
+        table.add_column(heading, overflow="fold", no_wrap=not heading)
+    models = report.models.values()
+    table.add_row("source", *(model.source for model in models))
+    table.add_row("family", *(f"{model.family}, {model.layers} layers" for model in models))
+    table.add_row("parameters", *(f"{model.parameters:,}" for model in models))
+    table.add_row("precision", *(model.precision for model in models))
+    table.add_row("vocabulary", *(str(model.vocabulary) for model in models))
+    table.add_row("context", *(str(model.context) for model in models))
+    table.add_row("weights", *(format_bytes(model.memory.weights) for model in models))
+    table.add_row("cache", *(format_bytes(model.memory.cache) for model in models))
+    table.add_row("buffers", *(format_bytes(model.memory.buffers) for model in models))
+    console.print(table)
+
+    sampling = ", ".join(f"{name} {value}" for name, value in msgspec.structs.asdict(report.sampling).items())
+    line(f"\nMemory with the context full: {format_bytes(report.memory_total)}")
+    line(f"Chat template: {'yes' if report.chat_template else 'none, so prompts must be raw text'}")
+    line(f"End tokens: {', '.join(map(str, report.end_tokens)) or 'none'}")
+    line(f"Default sampling: {sampling if report.sampling.temperature else 'greedy'}")
+    for name, backend in report.backends.items():
+        free = f", {format_bytes(backend.free_memory)} free" if backend.free_memory else ""
+        line(f"Backend {name}: " + (f"works here{free}" if backend.available else f"unavailable. {backend.reason}"))

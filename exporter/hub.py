@@ -1,9 +1,11 @@
 """Fetching a checkpoint's files from the Hugging Face Hub, into the Hub's own cache."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils import disable_progress_bars, enable_progress_bars  # type: ignore[attr-defined]
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from ..errors import ForedraftError
 
@@ -21,16 +23,22 @@ _SMALL_FILES = [
 
 def fetch_small_files(repository: str) -> Path:
     """Everything but the weights, so that a model that can't be exported is refused before they download."""
-    disable_progress_bars("huggingface_hub.snapshot_download")
-    try:
+    with _no_progress_bars():
         return _fetch(repository, _SMALL_FILES, revision=None)
-    finally:
-        enable_progress_bars("huggingface_hub.snapshot_download")
 
 
 def fetch_weights(repository: str, snapshot: Path, names: list[str]) -> None:
     if not all((snapshot / name).is_file() for name in names):
         _fetch(repository, names, revision=snapshot.name)  # a snapshot is named after its commit
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    with ExitStack() as restore:
+        if not are_progress_bars_disabled():
+            disable_progress_bars()
+            restore.callback(enable_progress_bars)
+        yield
 
 
 def _fetch(repository: str, patterns: list[str], revision: str | None) -> Path:

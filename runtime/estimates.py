@@ -1,68 +1,71 @@
 """What the scheduler learns as it goes: the cost of a pass on this device, and how often drafts are right."""
 
-from collections import defaultdict, deque
-from statistics import median_low
+import math
 
-_SAMPLES_KEPT = 7
-_SAMPLES_TRUSTED = 2  # the first pass of a new shape is often slow
-_SAMPLE_LIFETIME = 500  # passes
+import numpy as np
+
+# Standard deviations, in log seconds.
+_TIMING_NOISE = 0.08  # of one pass
+_LEVEL_DRIFT = 0.03  # from one pass to the next
+_SLOPE_SPREAD = 0.1  # of the cost of an extra row, between devices
+_STEP_SPREAD = 0.05  # of one row's extra cost around that slope: kernels take rows in groups
+_RELAXATION = 0.001  # share of what was learned about the steps that each pass forgets
+_OPTIMISM = 0.3  # standard deviations
 
 _CONFIDENCE_BINS = 10
-_PRIOR_WEIGHT = 4.0  # in observations
 _PRIOR_RATE = 0.7
 
 
 class CostCurve:
-    """Seconds for a target pass of each width.
+    """Seconds for a target pass of each width, from noisy timings taken at different moments.
 
-    Samples are stored relative to a common level, which follows context length and machine load. Widths
-    timed at different moments therefore stay comparable.
+    A Kalman filter on log seconds. The state is a level, which drifts with context length and machine load,
+    and the extra cost of each further row, which hardly changes. Similar rows are assumed to cost alike, so
+    timing one width informs the others.
     """
 
-    def __init__(self) -> None:
-        self._level = 1.0
-        self._passes = 0
-        self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES_KEPT))
-        self._last_seen: dict[int, int] = {}
-        self._relative: dict[int, float] = {}  # the trusted widths
+    def __init__(self, widest: int) -> None:
+        self._terms = np.tri(widest)  # row w - 1 sums the state into the cost of width w
+        self._state = np.zeros(widest)
+        self._prior = np.zeros((widest, widest))
+        self._prior[1:, 1:] = _SLOPE_SPREAD**2 + _STEP_SPREAD**2 * np.eye(widest - 1)
+        self._covariance = self._prior.copy()
+        self.passes = 0
 
-    def __contains__(self, width: int) -> bool:
-        return width in self._relative
-
-    def __bool__(self) -> bool:
-        return bool(self._relative)
+    def unsettle(self) -> None:
+        """The level may have jumped, as it does with a new prompt."""
+        self._covariance[0, 0] += 1
 
     def observe(self, width: int, seconds: float) -> None:
-        seconds = max(seconds, 1e-9)
-        if width in self._relative:
-            surprise = seconds / (self._level * self._relative[width])
-            self._level *= min(max(surprise, 0.7), 1.4) ** 0.3
-        samples = self._samples[width]
-        samples.append(seconds / self._level)
-        self._passes += 1
-        self._last_seen[width] = self._passes
-        if len(samples) >= _SAMPLES_TRUSTED:
-            self._relative[width] = median_low(samples)
-        # A width that once looked dear is no longer tried, so only forgetting it can correct it.
-        for stale in [w for w in self._relative if self._passes - self._last_seen[w] > _SAMPLE_LIFETIME]:
-            del self._relative[stale], self._samples[stale]
+        if width > len(self._state):
+            return
+        terms, measured = self._terms[width - 1], math.log(max(seconds, 1e-9))
+        if not self.passes:
+            self._state[0] = measured
+            self.unsettle()
+        self.passes += 1
+        self._covariance += _RELAXATION * (self._prior - self._covariance)
+        self._covariance[0, 0] += _LEVEL_DRIFT**2
+        spread = self._covariance @ terms
+        variance = terms @ spread + _TIMING_NOISE**2
+        limit = 2 * math.sqrt(variance)  # one stalled pass must not condemn its width
+        self._state += spread / variance * min(max(measured - terms @ self._state, -limit), limit)
+        self._covariance -= np.outer(spread, spread) / variance
 
-    def seconds(self, widest: int) -> list[float]:
-        """For widths 1 to `widest`. An unknown width is taken to cost no extra, so that it gets tried."""
-        relative = self._relative[min(self._relative)]
-        curve = []
-        for width in range(1, widest + 1):
-            relative = self._relative.get(width, relative)
-            curve.append(relative * self._level)
+    def seconds(self) -> list[float]:
+        """By width, from 1. Each extra row is priced hopefully while its cost is unsure, so that it gets tried."""
+        steps = np.maximum(self._state - _OPTIMISM * np.sqrt(self._covariance.diagonal()), 0)
+        steps[0] = self._state[0]
+        curve: list[float] = np.exp(steps.cumsum()).tolist()
         return curve
 
 
 class _Rate:
-    """A recent success rate, pulled towards a prior while there is little to go on."""
+    """The success rate over about `memory` observations. The prior counts as `weight` of them."""
 
-    def __init__(self, prior: float, memory: int) -> None:
+    def __init__(self, prior: float, weight: int, memory: int) -> None:
         self.value = prior
-        self._weight = _PRIOR_WEIGHT
+        self._weight = weight
         self._memory = memory
 
     def observe(self, hit: bool) -> None:
@@ -74,8 +77,10 @@ class Acceptance:
     """The chance that a guess is accepted, given that those before it were."""
 
     def __init__(self) -> None:
-        self._overall = _Rate(_PRIOR_RATE, memory=40)
-        self._bins = [_Rate((index + 0.5) / _CONFIDENCE_BINS, memory=60) for index in range(_CONFIDENCE_BINS)]
+        self._overall = _Rate(_PRIOR_RATE, weight=4, memory=40)
+        self._bins = [
+            _Rate((index + 0.5) / _CONFIDENCE_BINS, weight=10, memory=60) for index in range(_CONFIDENCE_BINS)
+        ]
 
     @property
     def overall(self) -> float:

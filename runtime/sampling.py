@@ -89,8 +89,9 @@ class Sampler:
             self._penalize(weights, Counter([*self._output, *path]))
         if self._greedy:
             return weights
+        weights -= weights.max()
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to -inf, as it should
-            weights = (weights - weights.max()) / options.temperature
+            weights /= options.temperature
         weights[weights < _cutoff(weights, options)] = -np.inf
         return weights
 

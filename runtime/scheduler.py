@@ -15,6 +15,7 @@ from .sampling import Guess
 
 _LONGEST_CHOSEN = 11
 _UNMEASURED_LENGTH = 3  # when there are no timings to go by, or the tokens must not depend on them
+_OPENING_PASSES = 3  # plain ones, with which `auto` times the figure to beat
 _PROBE_SHARE = 0.02  # of plain decoding's time, spent on finding out whether drafting pays again
 
 
@@ -68,7 +69,7 @@ class Scheduler:
         self.clock = clock
         self._drafters = drafters
         self._longest = widest_pass - 1
-        self._costs = CostCurve()
+        self._costs = CostCurve(1 + _LONGEST_CHOSEN)
         self._guess_seconds: deque[float] = deque(maxlen=15)
         self._acceptance: dict[str, Acceptance] = defaultdict(Acceptance)  # by the sampler's mode
         self._probe_credit = 0.0
@@ -86,6 +87,7 @@ class Scheduler:
 
     def begin(self, request: Request) -> None:
         """The drafter's share of prompt processing."""
+        self._costs.unsettle()
         if drafter := self._drafter(request):
             if request.sampler.needs_fixed_drafts:
                 drafter.forget()  # a draft model's last bits depend on how its cache was filled
@@ -100,11 +102,11 @@ class Scheduler:
         if request.sampler.needs_fixed_drafts:
             return self._draft(drafter, request, _UNMEASURED_LENGTH)
         if request.options.speculate == "auto":
-            if 1 not in self._costs:
-                return Proposal(Draft())  # plain decoding is the figure to beat, so time it first
+            if self._costs.passes < _OPENING_PASSES:
+                return Proposal(Draft())
             if self._economy(request).best_fixed(shortest=0)[0] == 0:
                 return self._probe(drafter, request)
-        if not self._costs:
+        if not self._costs.passes:
             return self._draft(drafter, request, _UNMEASURED_LENGTH)
         return self._draft(drafter, request, _LONGEST_CHOSEN, self._economy(request))
 
@@ -123,14 +125,14 @@ class Scheduler:
 
     def _economy(self, request: Request) -> _Economy:
         return _Economy(
-            self._costs.seconds(1 + _LONGEST_CHOSEN),
+            self._costs.seconds(),
             median(self._guess_seconds or [0.0]),
             self._acceptance[request.sampler.mode],
         )
 
     def _probe(self, drafter: Drafter, request: Request) -> Proposal:
         """Decode plainly, but make one guess whenever its cost, catching up included, has been saved up."""
-        plain_seconds, drafted_seconds = self._costs.seconds(2)
+        plain_seconds, drafted_seconds = self._costs.seconds()[:2]
         self._probe_credit += _PROBE_SHARE * plain_seconds
         if self._probe_credit < 0:
             return Proposal(Draft())

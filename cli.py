@@ -4,7 +4,6 @@ import io
 import json
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -20,7 +19,7 @@ from .exporter.settings import DEFAULT_CONTEXT, EXPORT_BACKENDS, PRECISIONS, Exp
 from .runtime.generator import Generator
 from .runtime.inspection import inspect_bundle
 from .runtime.options import Accept, Speculate, parse_options
-from .runtime.prompts import decode_prompt_file
+from .runtime.prompt_files import read_lines, read_prompt
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -139,7 +138,7 @@ def run(
     if prompt is None:
         if sys.stdin.isatty():
             raise click.UsageError("Give a PROMPT, or pipe one to standard input.")
-        prompt = decode_prompt_file(sys.stdin.buffer.read(), "standard input")
+        prompt = read_prompt(terminal.piped_input(), "standard input")
     if not prompt:
         raise ForedraftError("The prompt is empty. Give some text as PROMPT or on standard input.")
     given = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
@@ -169,7 +168,10 @@ def chat(
         generator.generate([*messages, {"role": "user", "content": "Hi"}], **options | {"max_tokens": 0})
         terminal.note("/clear starts over, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
         failed = False
-        while (line := _read_line()) not in (None, "/exit"):
+        lines = terminal.typed_lines() if sys.stdin.isatty() else read_lines(terminal.piped_input(), "standard input")
+        for line in map(str.strip, lines):
+            if line == "/exit":
+                break
             if line == "/clear":
                 messages = _opening(system)
             elif line:
@@ -212,20 +214,3 @@ def _check_usage(options: dict[str, Any], logprobs_shown: bool) -> None:
 
 def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
-
-
-def _read_line() -> str | None:
-    """None at the end of input."""
-    if not sys.stdin.isatty():
-        data = sys.stdin.buffer.readline()
-        return decode_prompt_file(data, "the message").strip() if data else None
-    with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` editing keys and history)
-    try:
-        if sys.stdout.isatty():
-            return input("> ").strip()
-        terminal.note("> ", end="")
-        return input().strip()
-    except EOFError:
-        terminal.note("")
-        return None

@@ -1,9 +1,11 @@
-"""How the commands show things: results on standard output, everything else on standard error."""
+"""How the commands read and show things: results on standard output, everything else on standard error."""
 
+import io
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import cast
 
 import msgspec
 from rich import progress as bars
@@ -19,6 +21,22 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def note(message: str, end: str = "\n") -> None:
     print(message, end=end, file=sys.stderr, flush=True)
+
+
+def piped_input() -> io.BufferedReader:
+    stream = sys.stdin.buffer
+    return stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(cast(io.RawIOBase, stream))
+
+
+def typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` editing keys and history)
+    with suppress(EOFError):
+        while True:
+            if not sys.stdout.isatty():  # `input` would write its prompt among the results
+                note("> ", end="")
+            yield input("> " if sys.stdout.isatty() else "")
+    note("")
 
 
 @contextmanager

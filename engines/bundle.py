@@ -17,11 +17,11 @@ _RESTORE = "Copy the bundle again, or export it again."
 
 
 class _Header(msgspec.Struct):
-    """The fields that every format version has."""
+    """What can be read from a manifest of any format version."""
 
     format: str
     format_version: int
-    files: dict[str, msgspec.Raw] = {}
+    files: object = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def listed_files(folder: Path) -> set[str] | None:
         header = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes(), type=_Header)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-    return {MANIFEST_FILE, *header.files} if header.format == FORMAT else None
+    return {MANIFEST_FILE, *header.files} if header.format == FORMAT and isinstance(header.files, dict) else None
 
 
 def record_file(path: Path) -> FileRecord:

@@ -26,7 +26,7 @@ class Rope:
 
 
 class _Settings(msgspec.Struct, frozen=True):
-    rope_theta: _Positive
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
     original_max_position_embeddings: _Positive
     partial_rotary_factor: float = 1.0
     factor: _Positive | None = None

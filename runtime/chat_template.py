@@ -1,6 +1,7 @@
 """Rendering a checkpoint's chat template to the same text as transformers, in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -13,6 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ..errors import ForedraftError
 
 Message = Mapping[str, Any]
+
+_READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
 
 
 class ChatTemplate:
@@ -39,6 +42,8 @@ class ChatTemplate:
             raise ForedraftError(
                 f"template_variables can't set {min(clash)!r}. Pass messages as the prompt, and tools as `tools`."
             )
+        if not _READS_PARTS.search(self._sources[name]):
+            messages = [_with_joined_parts(message) for message in messages]
         usual = {**self._special_tokens, "add_generation_prompt": True, "documents": None}
         try:
             if name not in self._compiled:
@@ -54,6 +59,12 @@ class ChatTemplate:
                 f"The model's chat template refused these messages: {str(error).rstrip('.')}. Check their roles "
                 "and content, or give the prompt as raw text."
             ) from None
+
+
+def _with_joined_parts(message: Message) -> Message:
+    """Content may be a list of text parts, whose Python repr a template for strings would print."""
+    content = message.get("content")
+    return {**message, "content": "".join(part["text"] for part in content)} if isinstance(content, list) else message
 
 
 class _GenerationTag(Extension):

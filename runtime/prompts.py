@@ -1,7 +1,5 @@
 """Turning each kind of prompt into checked token ids."""
 
-import codecs
-import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,12 +15,6 @@ from .tokenizer import Tokenizer
 Prompt = str | Sequence[Message] | Sequence[int]
 
 _EMPTY = "The prompt is empty: it has 0 tokens, and at least 1 is needed. Give some text, messages or ids."
-_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @dataclass(frozen=True)
@@ -74,26 +66,19 @@ def checked_ids(ids: object, vocabulary: int) -> list[int]:
     return [int(token) for token in ids]
 
 
-def decode_prompt_file(data: bytes, source: str) -> str:
-    """The text of a file however an editor saved it: any Unicode encoding, line ending and blank margin."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data:  # UTF-16 with no mark: the zeros show the byte order
-        encoding = "utf-16-be" if data[0::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise ForedraftError(f"Line {line} of {source} is not Unicode text. Save it as UTF-8.") from None
-    lines = re.split(r"\r\n?|\n", text)
-    filled = [number for number, line in enumerate(lines) if line.strip()]
-    return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
-
-
 def _checked_message(index: int, message: object) -> dict[str, Any]:
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
         content = message.get("content")
+        if isinstance(content, list) and not all(_is_text_part(part) for part in content):
+            raise ForedraftError(
+                f"Message {index} has content {reprlib.repr(content)}, and only text is supported. Give a string."
+            )
         if isinstance(content, str | list) or (content is None and message.get("tool_calls")):
             return dict(message)
     raise ForedraftError(
         f"Message {index} is {reprlib.repr(message)}: expected a dict such as {{'role': 'user', 'content': 'Hello'}}."
     )
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)

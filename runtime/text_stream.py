@@ -13,8 +13,8 @@ class Detokenizer:
 
     def __init__(self, decode: Decode, preceding: Sequence[int]) -> None:
         self._decode = decode
-        tails = (list(preceding[-count:]) for count in range(1, _LONGEST_LEAD + 1))
-        self._restart(next((tail for tail in tails if (text := decode(tail)) and _REPLACEMENT not in text), []))
+        tails = (list(preceding[-count:]) for count in range(_LONGEST_LEAD, 0, -1))
+        self._restart(next((tail for tail in tails if _REPLACEMENT not in decode(tail)), []))
 
     def push(self, token: int) -> str:
         self._window.append(token)

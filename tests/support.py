@@ -1,0 +1,197 @@
+"""Tiny checkpoints, a scripted backend and a simulated clock."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from foredraft.engines.backend import Limits
+from foredraft.engines.bundle import open_bundle
+from foredraft.engines.ort import OrtBackend
+from foredraft.exporter.export import export
+from foredraft.exporter.settings import ExportSettings
+
+transformers.logging.disable_progress_bar()
+
+BOS, EOS, END_OF_TURN = 0, 1, 2
+VOCABULARY = 272  # the tokenizer's 265, padded
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<eot>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+HELLO = [{"role": "user", "content": "Hello"}]
+TINY = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 384,
+    "initializer_range": 0.15,
+    "bos_token_id": BOS,
+    "eos_token_id": None,  # so that random weights run to the limit
+}
+
+
+def byte_tokenizer(reverse=False):
+    """Mostly a token a byte, so that most non-ASCII characters are split. It adds a BOS."""
+    special = ["<s>", "</s>", "<eot>"]
+    merges = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("a", "n"), ("Ġ", "æ")]  # æ starts 漢
+    pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return tokenizer
+
+
+_BYTES = byte_tokenizer()
+
+
+def encode(text):
+    return _BYTES.encode(text, add_special_tokens=False).ids
+
+
+def tiny_model(seed=0, noise=0.0, **config):
+    """With `noise`, a blurred copy of the same seed's model: a draft that is right some of the time."""
+    torch.manual_seed(seed)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | config)).eval()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:  # transformers starts these at 1 and 0, which would hide a mix-up
+            parameter.data.normal_(1 if "norm" in name else 0, 0.2)
+    for parameter in model.parameters():
+        parameter.data += noise * torch.randn_like(parameter)
+    return model
+
+
+def save_checkpoint(folder, model, tokenizer=None, **saving):
+    model.save_pretrained(folder, **saving)
+    (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def edit_json(path, remove=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in remove}))
+
+
+def make_bundle(destination, target, draft=None, precision="fp32", force=False, **settings):
+    export(ExportSettings(str(target), draft and str(draft), precision=precision, **settings), destination, force)
+    return destination
+
+
+def open_target(bundle):
+    return OrtBackend(bundle, open_bundle(bundle).manifest.target, threads=2)
+
+
+def reference_logits(model, ids):
+    with torch.inference_mode():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def reference_tokens(model, ids, count, **options):
+    inputs = torch.tensor([ids])
+    output = model.generate(
+        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=count, do_sample=False, **options
+    )
+    return output[0, len(ids) :].tolist()
+
+
+def path_to(node, parents):
+    return [] if node < 0 else [*path_to(parents[node], parents), node]
+
+
+def check_tree_passes(backend, model, random, nodes, rounds):
+    """Prefill, then trees and commits in turn. Returns the largest difference from transformers at any node."""
+    vocabulary = backend.limits.vocabulary
+    committed = random.integers(vocabulary, size=random.integers(0, 9)).tolist()
+    if committed:
+        backend.forward(0, committed, range(-1, len(committed) - 1), 1)
+    worst = 0.0
+    for _ in range(rounds):
+        tokens = random.integers(vocabulary, size=nodes).tolist()
+        parents = [int(random.integers(-1, node)) for node in range(nodes)]
+        scores = backend.forward(len(committed), tokens, parents, nodes)
+        for node in range(nodes):
+            expected = reference_logits(model, committed + [tokens[n] for n in path_to(node, parents)])[-1]
+            worst = max(worst, np.abs(scores.logits(node) - expected).max())
+            assert scores.top_ids[node, 0] == expected.argmax()
+        path = path_to(nodes - 1, parents)
+        backend.keep(len(committed), path)
+        committed += [tokens[node] for node in path]
+    return worst
+
+
+@dataclass
+class ArrayScores:
+    all_logits: np.ndarray
+    finite = True
+
+    def __post_init__(self):
+        self.top_ids = np.argsort(-self.all_logits, axis=1, kind="stable")[:, :8]
+        self.top_logits = np.take_along_axis(self.all_logits, self.top_ids, axis=1)
+
+    def logits(self, row):
+        return self.all_logits[row]
+
+
+class ScriptedBackend:
+    """A model that is a function of the tokens which its cache really holds.
+
+    `predict(tokens)` returns the next token, or that and its logit; all other logits are 0.
+    """
+
+    def __init__(self, predict, context):
+        self.limits = Limits(VOCABULARY, context, 64, takes_trees=True, batch_takes_drafts=False)
+        self.predict = predict
+        self.slots = []
+
+    def forward(self, start, tokens, parents, scored):
+        assert start <= len(self.slots) and len(tokens) <= self.limits.widest_pass
+        self.slots[start:] = tokens
+        logits = np.zeros((scored, VOCABULARY), np.float32)
+        for row, node in enumerate(range(len(tokens) - scored, len(tokens))):
+            sequence = self.slots[:start] + [tokens[n] for n in path_to(node, parents)]
+            assert len(sequence) <= self.limits.context
+            prediction = self.predict(sequence)
+            token, logit = prediction if isinstance(prediction, tuple) else (prediction, 20)
+            logits[row, token] = logit
+        return ArrayScores(logits)
+
+    def keep(self, start, rows):
+        self.slots[start:] = [self.slots[start + row] for row in rows]
+
+    def close(self):
+        pass
+
+
+def backends_of(generator):
+    return generator._target._backend, generator._scheduler._drafters["model"]._model._backend
+
+
+class SimulatedClock:
+    """Makes a generator's passes take given times, as functions of their rows. Records the target's widths."""
+
+    def __init__(self, generator, target_cost, draft_cost):
+        self.now = 0.0
+        self.widths = []
+        self.costs = [target_cost, draft_cost]
+        generator._scheduler.clock = lambda: self.now
+        for index, backend in enumerate(backends_of(generator)):
+            backend.forward = self._timed(backend.forward, index)
+
+    def _timed(self, forward, index):
+        def timed(start, tokens, parents, scored):
+            self.now += self.costs[index](len(tokens))
+            if index == 0:
+                self.widths.append(scored)
+            return forward(start, tokens, parents, scored)
+
+        return timed

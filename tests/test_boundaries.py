@@ -1,0 +1,81 @@
+"""The direction of imports, the public surface, and the commands and code in the docs."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import foredraft
+from foredraft import cli
+from foredraft.exporter import hub
+from foredraft.runtime.options import Options
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+LAYERS = ["errors", "engines", "runtime", "exporter"]
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:])
+def test_imports_are_relative_and_run_one_way(layer):
+    reached = set()
+    for path in (CHECKOUT / layer).rglob("*.py"):
+        depth = len(path.relative_to(CHECKOUT).parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level == depth:
+                reached.add((node.module or node.names[0].name).split(".")[0])
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                assert "foredraft" not in ast.unparse(node)
+    assert reached == set(LAYERS[: LAYERS.index(layer)])
+
+
+def test_importing_the_package_and_the_command_loads_no_optional_dependency():
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", "import foredraft.cli, sys; print(*sys.modules)"], text=True
+    )
+    optional = {"torch", "transformers", "onnx", "onnxruntime", "safetensors", "huggingface_hub", "ml_dtypes"}
+    assert "foredraft.cli" in loaded.split() and not optional & set(loaded.split())
+
+
+def test_the_public_surface():
+    assert foredraft.__all__ == ["Chunk", "ForedraftError", "Generator", "Result", "Stats", "TokenLogprob"]
+    assert {name for name in vars(foredraft.Generator) if name[0] != "_"} == {"close", "generate", "logits", "stream"}
+    assert set(cli.main.commands) == {"chat", "export", "inspect", "run"}
+
+
+def test_the_commands_and_code_in_the_docs_run(checkpoints, tmp_path, monkeypatch):
+    """With a tiny checkpoint standing in for every model on the Hub."""
+    monkeypatch.setattr(hub, "snapshot_download", lambda *arguments, **keywords: checkpoints[0])
+    monkeypatch.chdir(tmp_path)
+    ran = 0
+    for page in PAGES:
+        for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S):
+            if language == "python":
+                exec(block, {})
+                ran += 1
+            for line in re.findall(r"^foredraft (.*)", block.replace("\\\n", " "), re.M) if language == "sh" else []:
+                result = CliRunner().invoke(cli.main, shlex.split(line, comments=True), input="Hello\n")
+                assert result.exit_code == 0, f"{page.name}: {line}: {result.output}"
+                ran += 1
+    assert ran >= 8
+
+
+def test_the_docs_cover_every_option_and_flag():
+    api, commands = ((CHECKOUT / "docs" / name).read_text(encoding="utf-8") for name in ("api.md", "commands.md"))
+    assert [name for name in Options.__struct_fields__ if f"`{name}`" not in api] == []
+    parameters = [p for c in cli.main.commands.values() for p in c.params if p.name not in Options.__struct_fields__]
+    assert [p.opts for p in parameters if p.opts[0][0] == "-" and p.opts[0] not in commands] == []
+
+
+def test_links_between_pages_resolve():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_example_runs(bundles):
+    command = [sys.executable, CHECKOUT / "examples" / "compare.py", bundles["int8"], "Hello"]
+    assert "same tokens: True" in subprocess.check_output(command, text=True, errors="replace")

@@ -1,0 +1,129 @@
+"""Opening bundles: damaged, foreign, moved, or too large for the machine."""
+
+import dataclasses
+import hashlib
+import json
+import re
+import socket
+
+import pytest
+
+from foredraft import ForedraftError, Generator
+from foredraft.engines import memory
+from foredraft.engines.bundle import open_bundle
+from foredraft.engines.registry import BACKENDS
+from foredraft.runtime.inspection import inspect_bundle
+from support import HELLO, edit_json, make_bundle, open_target
+
+FILES = [
+    "target.onnx",
+    "target.weights",
+    "draft.onnx",
+    "draft.weights",
+    "tokenizer.json",
+    "chat_template.default.jinja",
+]
+
+
+def assert_refused(bundle, message):
+    for opener in (Generator, inspect_bundle):
+        with pytest.raises(ForedraftError, match=message):
+            opener(bundle)
+
+
+def test_the_manifest_is_version_1_with_a_checksum_for_every_file(bundle):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    assert manifest["format_version"] == 1
+    assert {path.name for path in bundle.iterdir()} == {"manifest.json", *FILES}
+    for name in FILES:
+        data = (bundle / name).read_bytes()
+        assert manifest["files"][name] == {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("fault", ["missing", "truncated", "damaged"])
+def test_a_bad_file_is_named(bundle, name, fault):
+    data = bytearray((bundle / name).read_bytes())
+    (bundle / name).unlink()
+    data[len(data) // 2] ^= 1
+    if fault != "missing":
+        (bundle / name).write_bytes(data[:-1] if fault == "truncated" else data)
+    assert_refused(bundle, f"{name} is {fault}.*export it again")
+
+
+@pytest.mark.parametrize("data", [b"", b'{"format": "foredraft-bu', b"[]", b"\xff\xfe{", b'{"name": "an app"}'])
+def test_a_broken_manifest(bundle, data):
+    (bundle / "manifest.json").write_bytes(data)
+    assert_refused(bundle, "manifest.json is not a valid bundle manifest")
+
+
+def test_a_missing_manifest(bundle):
+    (bundle / "manifest.json").unlink()
+    assert_refused(bundle, "has no manifest.json")
+
+
+def test_a_newer_format_is_named_whatever_else_it_changed(bundle):
+    edit_json(bundle / "manifest.json", format_version=2, target="moved", files=["a", "list"])
+    assert_refused(bundle, "format version 2.*up to version 1.*Upgrade")
+
+
+@pytest.mark.parametrize("name", ["../outside", "{absolute}", "a/../../outside", "..\\outside", "C:\\outside", "link"])
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_path_that_leaves_the_bundle(bundle, name, listed):
+    outside = (bundle / "tokenizer.json").rename(bundle.parent / "outside")
+    (bundle / "link").symlink_to(outside)
+    name = name.format(absolute=outside)
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    record = manifest["files"].pop("tokenizer.json")
+    manifest["files"] |= {name: record} if listed else {}
+    manifest["text"]["tokenizer"] = name
+    edit_json(bundle / "manifest.json", **manifest)
+    assert_refused(bundle, f"{re.escape(repr(name))}, which leads outside")
+
+
+@pytest.mark.parametrize("changes", [{"context": 4096}, {"layers": 1}, {"vocabulary": 9}, {"capacity": 0}], ids=str)
+def test_an_edited_geometry(bundle, changes):
+    target = json.loads((bundle / "manifest.json").read_text())["target"]
+    edit_json(bundle / "manifest.json", target=target | {"geometry": target["geometry"] | changes})
+    assert_refused(bundle, "geometry")
+
+
+def test_a_moved_read_only_bundle_under_an_awkward_path_works_offline(bundle, generator, tmp_path, monkeypatch):
+    moved = bundle.rename(tmp_path / "můj model [1] 漢")
+    for path in [*moved.iterdir(), moved]:
+        path.chmod(0o555)
+    stamps = {path: path.stat().st_mtime_ns for path in [*moved.iterdir(), moved]}  # root ignores the mode
+    monkeypatch.setattr(socket, "socket", None)
+    monkeypatch.chdir(tmp_path)
+    with Generator(moved.name) as opened:
+        monkeypatch.chdir("/")
+        assert opened.generate(HELLO, max_tokens=9).text == generator.generate(HELLO, max_tokens=9).text
+    assert {path: path.stat().st_mtime_ns for path in [*moved.iterdir(), moved]} == stamps
+    moved.chmod(0o755)
+
+
+def test_the_planned_cache_is_the_one_allocated(bundles):
+    plan = memory.plan_memory(open_bundle(bundles["int8"]).manifest)["target"]
+    assert plan.cache == open_target(bundles["int8"])._cache.nbytes
+
+
+def test_a_bundle_that_does_not_fit_is_refused_with_a_context_that_does(bundle, checkpoints, tmp_path, monkeypatch):
+    free = inspect_bundle(bundle).memory_total - 200_000
+    monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], free_memory=lambda: free))
+    with pytest.raises(ForedraftError, match=r"target: \d+ kB of weights, \d+ kB of cache; draft: .* is free") as error:
+        Generator(bundle)
+    assert inspect_bundle(bundle).backends["cpu"].reason == str(error.value)
+    context = int(re.search(r"--context (\d+)", str(error.value))[1])
+    Generator(make_bundle(tmp_path / "shorter", *checkpoints, context=context)).close()
+    free = 1000
+    with pytest.raises(ForedraftError, match="no context fits"):
+        Generator(bundle)
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("max\n", 2048000), ("1000000\n", 1000000)])
+def test_free_memory_respects_a_containers_limit(tmp_path, monkeypatch, limit, expected):
+    (tmp_path / "meminfo").write_text("MemTotal: 9000 kB\nMemAvailable:    2000 kB\n")
+    (tmp_path / "limit").write_text(limit)
+    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", (tmp_path / "limit", tmp_path / "absent"))
+    assert memory.free_host_memory() == expected

@@ -1,0 +1,167 @@
+import dataclasses
+import json
+import os
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from foredraft import Generator, Result, Stats, cli, terminal
+from foredraft.exporter import hub
+from foredraft.runtime.options import Options
+from support import EOS, HELLO, edit_json, encode
+
+
+def invoke(*arguments, status=0, **keywords):
+    result = CliRunner().invoke(cli.main, [str(a) for a in arguments], catch_exceptions=False, **keywords)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def run_json(*arguments, **keywords):
+    return json.loads(invoke("run", *arguments, "--json", "--max-tokens", 12, **keywords).stdout)
+
+
+def test_export_then_run(checkpoints, tmp_path, generator):
+    out = tmp_path / "new folder" / "bundle"
+    exported = invoke("export", checkpoints[0], "--draft", checkpoints[1], "-o", out, "--precision", "fp32")
+    assert exported.stdout == "" and "100%" in exported.stderr
+    answer = invoke("run", out, "Hello", "--max-tokens", 12, "--speculate", "model")
+    assert answer.stdout_bytes.decode() == generator.generate(HELLO, max_tokens=12).text + "\n"
+    assert "12 tokens" in answer.stderr and "drafted accepted" in answer.stderr
+
+
+def test_json_has_the_fields_of_result_and_flags_reach_the_generator(bundles, generator):
+    flags = "--temperature 0.9 --seed 5 --top-k 30 --top-p 0.9 --min-p 0.01 --repetition-penalty 1.2 --logprobs 2"
+    printed = run_json(bundles["fp32"], "the", "--raw", *flags.split(), "--draft-tokens", 2, "--threads", 1)
+    options = {"temperature": 0.9, "seed": 5, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2}
+    expected = generator.generate("the", max_tokens=12, logprobs=2, **options)
+    assert list(printed) == [field.name for field in dataclasses.fields(Result)]
+    assert list(printed["stats"]) == [field.name for field in dataclasses.fields(Stats)]
+    assert (printed["text"], printed["token_ids"]) == (expected.text, expected.token_ids)
+    assert printed["logprobs"] == json.loads(json.dumps([dataclasses.asdict(entry) for entry in expected.logprobs]))
+
+
+@pytest.mark.parametrize("command", [cli.run, cli.chat])
+def test_every_option_is_a_flag(command):
+    assert {*Options.__struct_fields__, "backend", "threads"} <= {parameter.name for parameter in command.params}
+
+
+def test_template_inputs_inline_and_from_a_file(checkpoint, tmp_path):
+    edit_json(checkpoint / "tokenizer_config.json", chat_template="{{ tools[0].name }}{{ x }}{{ messages[0].content }}")
+    (tmp_path / "tools.json").write_text('[{"name": "abc"}]', encoding="utf-8-sig")
+    flags = ["--tools", f"@{tmp_path / 'tools.json'}", "--template-variables", '{"x": "de"}', "--system", "f"]
+    assert run_json(checkpoint, "unused", *flags)["stats"]["prompt_tokens"] == 6
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_prompt_on_standard_input_is_read_however_it_was_saved(bundles, encoding, newline):
+    clean = "  řádek\n\nthe end"
+    saved = f"\n \n{clean}\n\n".replace("\n", newline).encode(encoding)
+    assert run_json(bundles["fp32"], input=saved)["token_ids"] == run_json(bundles["fp32"], clean)["token_ids"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        (["run", "BUNDLE"], "ok\ncafé\n".encode("cp1252"), "Line 2 of standard input"),
+        (["run", "BUNDLE"], b"\n", "empty"),
+        (["run", "BUNDLE", "a" * 400], None, "context of 384"),
+        (["run", "BUNDLE", "a", "--draft", "other"], None, "chosen at export"),
+        (["run", "./nowhere", "a"], None, "does not exist"),
+        (["inspect", "."], None, "not a bundle"),
+        (["export", "./nowhere", "-o", "out"], None, "neither a folder"),
+        (["chat", "BUNDLE", "--draft-tokens", "99"], b"Hello\n", "63 or fewer"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_a_failure_is_one_message_and_status_1(bundles, tmp_path, monkeypatch, arguments, stdin, message):
+    monkeypatch.chdir(tmp_path)
+    result = invoke(*(bundles["fp32"] if a == "BUNDLE" else a for a in arguments), input=stdin, status=1)
+    assert result.stdout == "" and message in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "run b p --temperature -1",
+        "run b p --top-p nan",
+        "run b p --speculate lookup",
+        "run b p --threads 0",
+        "run b p --tools {",
+        "run b p --tools @nowhere.json",
+        "run b p --raw --system s",
+        "chat b --max-tokens -1",
+        "export t",
+        "export t -o b --precision int3",
+        "export t -o b --draft-precision int4",
+        "export t -o b --context 0",
+    ],
+)
+def test_wrong_usage_is_status_2(arguments):
+    assert "Error:" in invoke(*arguments.split(), status=2).stderr
+
+
+def test_a_checkpoint_is_exported_on_first_use_and_again_when_it_changes(checkpoint, checkpoints, tmp_path):
+    def exports(*flags):
+        return "exporting it once" in invoke("run", checkpoint, "a", "--max-tokens", 2, *flags).stderr
+
+    assert [exports(), exports(), exports("--draft", checkpoints[1])] == [True, False, True]
+    os.utime(checkpoint / "model.safetensors", (1, 1))
+    assert [exports(), exports()] == [True, False]
+    assert len(list((tmp_path / "cache").iterdir())) == 3
+
+
+def test_a_hub_id_is_reused_without_the_network_or_the_export_extra(checkpoint, monkeypatch):
+    monkeypatch.setattr(hub, "snapshot_download", lambda *arguments, **keywords: checkpoint)
+    first = run_json("someone/model", "a")
+    monkeypatch.setitem(sys.modules, "foredraft.exporter.export", None)
+    assert run_json("someone/model", "a")["token_ids"] == first["token_ids"]
+    assert 'pip install ".[export]"' in invoke("run", "someone/other", "a", status=1).stderr
+
+
+def test_chat_keeps_the_conversation_through_errors_and_interrupts(scripted, bundle_with_end_tokens, monkeypatch):
+    reply = dict(zip(encode(" ok"), [*encode("ok"), EOS], strict=True))
+    scripted(lambda tokens: reply.get(tokens[-1], EOS))
+    asked, stream = [], Generator.stream
+
+    def record(self, prompt, **options):
+        asked.append([message["content"][:5] for message in prompt])
+        if prompt[-1]["content"] == "halt":
+            raise KeyboardInterrupt
+        return stream(self, prompt, **options)
+
+    monkeypatch.setattr(Generator, "stream", record)
+    lines = ["one", "", "x" * 400, "halt", "two", "/clear", "three", "/exit", "never"]
+    result = invoke("chat", bundle_with_end_tokens, "--system", "s", input="\n".join(lines), status=1)
+    assert result.stdout == "ok\nok\nok\n"
+    assert "context of 384" in result.stderr and "stopped" in result.stderr
+    assert asked[-2:] == [["s", "one", "ok", "two"], ["s", "three"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_chat_reads_piped_lines_however_they_were_saved(bundles, encoding):
+    def chat(data):
+        return invoke("chat", bundles["fp32"], "--max-tokens", 5, input=data).stdout
+
+    assert chat("jedna\r\n\r\ntři\r\n".encode(encoding)) == chat("jedna\ntři".encode())
+
+
+def test_escape_sequences_from_a_model_do_not_reach_a_terminal(scripted, capsys, monkeypatch):
+    script = [*encode("a\x1b[2J\tb\n"), EOS]
+    generator = scripted(lambda tokens: script[(len(tokens) - 1) % len(script)])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert terminal.print_stream(generator.stream([0])) == "a\x1b[2J\tb\n"
+    assert capsys.readouterr().out == "a[2J\tb\n\n"
+
+
+def test_inspect(bundles, model, monkeypatch):
+    report = json.loads(invoke("inspect", bundles["int8"], "--json").stdout)
+    target = report["models"]["target"]
+    assert (target["precision"], target["context"], target["parameters"]) == ("int8", 384, model.num_parameters())
+    assert target["memory"]["weights"] == (bundles["int8"] / "target.weights").stat().st_size
+    assert report["backends"]["cpu"]["available"]
+    assert "cpu: works here" in invoke("inspect", bundles["int8"]).stdout
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "cpu: unavailable. The cpu backend needs onnxruntime" in invoke("inspect", bundles["int8"]).stdout

@@ -1,0 +1,122 @@
+"""Sampled sequences follow the target's exact joint distribution, as transformers computes it."""
+
+import itertools
+import secrets
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy.stats import chisquare
+from tokenizers import Tokenizer, models
+
+from foredraft import Generator
+from foredraft.runtime import acceptance, loop
+from foredraft.runtime.drafts import Draft
+from foredraft.runtime.scheduler import Proposal, Scheduler
+from support import SimulatedClock, make_bundle, reference_logits, save_checkpoint, tiny_model
+
+LETTERS, LENGTH, SAMPLES = 4, 4, 4000
+PROMPT = [0, 1]
+SIZES = {"vocab_size": LETTERS, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+FITS, REFUTED = 1e-3, 1e-9  # p-values
+
+
+@pytest.fixture(scope="module")
+def target():
+    return tiny_model(seed=1, **SIZES)
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory, target):
+    folder = tmp_path_factory.mktemp("letters")
+    tokenizer = Tokenizer(models.WordLevel({letter: index for index, letter in enumerate("abcd")}, unk_token="a"))
+    poor = tiny_model(seed=2, initializer_range=0.3, **SIZES)
+    saved = [save_checkpoint(folder / name, model, tokenizer) for name, model in (("target", target), ("draft", poor))]
+    return make_bundle(folder / "bundle", *saved)
+
+
+def exact_joint(model, temperature, top_k=0, repetition_penalty=1.0):
+    steps = [transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty)]
+    steps += [transformers.TemperatureLogitsWarper(temperature), transformers.TopKLogitsWarper(top_k or LETTERS)]
+    process = transformers.LogitsProcessorList(steps)
+    joint = {(): 1.0}
+    for _ in range(LENGTH):
+        longer = {}
+        for start, probability in joint.items():
+            ids = [*PROMPT, *start]
+            logits = process(torch.tensor([ids]), torch.tensor(reference_logits(model, ids)[-1:]).double())
+            longer |= {(*start, token): probability * p for token, p in enumerate(logits[0].softmax(-1).tolist())}
+        joint = longer
+    return joint
+
+
+@pytest.fixture
+def fit(pair, target, monkeypatch):
+    """The p-value of a chi-square test over all 256 sequences.
+
+    The calls are unseeded, so that the scheduler is free, but their seeds and the clock are repeatable.
+    """
+    seeds = itertools.count()
+    monkeypatch.setattr(secrets, "randbits", lambda bits: next(seeds))
+
+    def p_value(sampling, **options):
+        with Generator(pair, threads=1) as generator:
+            clock = SimulatedClock(generator, lambda rows: 1 + 0.15 * rows, lambda rows: 0.03)
+            options |= sampling | {"max_tokens": LENGTH, "speculate": "model"}
+            results = [generator.generate(PROMPT, **options) for _ in range(SAMPLES)]
+        assert 0.1 < sum(r.stats.accepted for r in results) / sum(r.stats.drafted for r in results) < 0.8
+        assert {2, 3} <= set(clock.widths)
+
+        counts = Counter(tuple(result.token_ids) for result in results)
+        joint = exact_joint(target, **sampling)
+        observed, expected = np.array([(counts[sequence], SAMPLES * p) for sequence, p in joint.items()]).T
+        if observed[expected == 0].any():
+            return 0.0
+        rare = expected < 5  # pooled, as the test's approximation needs
+        return chisquare([*observed[~rare], observed[rare].sum()], [*expected[~rare], expected[rare].sum()]).pvalue
+
+    return p_value
+
+
+@pytest.mark.parametrize("accept", ["exact", "rejection"])
+@pytest.mark.parametrize("draft_tokens", [2, None])
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 1.0}, {"temperature": 0.7, "top_k": 3, "repetition_penalty": 1.5}], ids=str
+)
+def test_both_rules_fit(fit, accept, draft_tokens, sampling):
+    assert fit(sampling, accept=accept, draft_tokens=draft_tokens) > FITS
+
+
+def test_redrawing_from_the_target_in_place_of_the_residual_is_caught(fit, monkeypatch):
+    def wrong(chain, probs_at, random):
+        nodes, _ = acceptance.accept_rejection(chain, probs_at, random)
+        return nodes, int(random.choice(LETTERS, p=probs_at(len(nodes), chain.tokens[: len(nodes)])))
+
+    monkeypatch.setattr(loop, "accept_rejection", wrong)
+    assert fit({"temperature": 1.0}, accept="rejection", draft_tokens=2) < REFUTED
+
+
+def test_dropping_an_unlikely_drawn_token_is_caught(fit, monkeypatch):
+    propose = Scheduler.propose
+
+    def pruning(self, request):
+        likely = itertools.takewhile(lambda guess: guess.probs[guess.token] > 0.3, propose(self, request).guesses)
+        return Proposal(Draft.chain(list(likely)))
+
+    monkeypatch.setattr(Scheduler, "propose", pruning)
+    assert fit({"temperature": 1.0}, accept="rejection", draft_tokens=2) < REFUTED
+
+
+def test_an_exact_rule_that_favours_the_draft_is_caught(fit, monkeypatch):
+    random = np.random.default_rng(0)
+
+    def wrong(draft, choose):
+        def lenient(row, path):
+            return draft.tokens[row] if row < len(draft.tokens) and random.random() < 0.2 else choose(row, path)
+
+        return acceptance.accept_exact(draft, lenient)
+
+    monkeypatch.setattr(loop, "accept_exact", wrong)
+    assert fit({"temperature": 1.0}, accept="exact", draft_tokens=2) < REFUTED

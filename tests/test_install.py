@@ -1,0 +1,78 @@
+"""The package as users get it: built, and installed away from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from foredraft import Generator
+from support import HELLO
+
+pytestmark = pytest.mark.install
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+NOT_SHIPPED = ("tests", "benchmarks", "examples")
+PRESENT = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if u.find_spec(n)])"
+
+
+def run(*command, cwd, status=0):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run([str(part) for part in command], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout if status == 0 else done.stderr
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a fresh repository, so that uncommitted changes are tested too."""
+    folder = tmp_path_factory.mktemp("install") / "repository"
+    shutil.copytree(CHECKOUT, folder, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__"))
+    run("git", "init", cwd=folder)
+    run("git", "add", ".", cwd=folder)
+    identity = ["-c", "user.name=tests", "-c", "user.email=tests@localhost", "-c", "commit.gpgsign=false"]
+    run("git", *identity, "commit", "-m", "Snapshot", cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository):
+    run(sys.executable, "-m", "build", "--outdir", repository.parent / "dist", cwd=repository)  # by way of an sdist
+    return next((repository.parent / "dist").glob("*.whl"))
+
+
+def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
+    tracked = run("git", "ls-files", "*.py", "py.typed", cwd=repository).split()
+    expected = {f"foredraft/{name}" for name in tracked if not name.startswith(NOT_SHIPPED)}
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles, checkpoints, tmp_path, source):
+    url = wheel.as_uri() if source == "wheel" else f"git+{repository.as_uri()}"
+    run(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
+    python, command = (tmp_path / "environment" / "bin" / name for name in ("python", "foredraft"))
+    with Generator(bundles["int8"]) as generator:
+        expected = generator.generate(HELLO, max_tokens=12).token_ids
+
+    def install(extras):
+        run(python, "-m", "pip", "install", f"foredraft[{extras}] @ {url}", cwd=tmp_path)
+        names = ["torch", "transformers", "onnx", "onnxruntime", "cli", "engines", "exporter", "runtime"]
+        return run(python, "-c", PRESENT, *names, cwd=tmp_path).split()
+
+    def generate(bundle):
+        flags = ["--json", "--max-tokens", 12, "--speculate", "model"]
+        return json.loads(run(command, "run", bundle, "Hello", *flags, cwd=tmp_path))["token_ids"]
+
+    export = [command, "export", checkpoints[0], "--draft", checkpoints[1], "-o", "bundle"]
+    assert install("cpu") == ["onnxruntime"]
+    assert generate(bundles["int8"]) == expected
+    assert 'pip install ".[export]"' in run(*export, cwd=tmp_path, status=1)
+
+    assert install("cpu,export") == ["onnx", "onnxruntime"]
+    run(*export, cwd=tmp_path)
+    assert generate("bundle") == expected

@@ -1,0 +1,85 @@
+"""SmolLM2-135M-Instruct, against transformers."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from scipy.special import log_softmax
+
+from foredraft import Generator
+from support import check_tree_passes, make_bundle, open_target, reference_logits, reference_tokens
+
+pytestmark = pytest.mark.real
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = [
+    "Explain in a few sentences why the sea is salty.",
+    "Write a Python function that reverses a list.",
+    "Summarize: " + "The ferry left the harbour at dawn, and the gulls followed it out to the island. " * 13,
+]
+
+
+def chat(question):
+    return [{"role": "user", "content": question}]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(NAME)
+
+
+@pytest.fixture(scope="module")
+def real_bundles(tmp_path_factory):
+    """Each drafted by a copy in another precision, which disagrees with it now and then."""
+    folder = tmp_path_factory.mktemp("real")
+    return {
+        precision: make_bundle(folder / precision, NAME, NAME, precision, draft_precision=draft, context=512)
+        for precision, draft in (("fp32", "int4"), ("int8", "int4"), ("int4", "int8"))
+    }
+
+
+@pytest.mark.parametrize("question", QUESTIONS, ids=lambda question: question[:9])
+def test_fp32_logits_tokens_and_text_match_transformers(real_bundles, reference, tokenizer, question):
+    prompt = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True)["input_ids"]
+    expected = reference_tokens(reference, prompt, 48)
+    with Generator(real_bundles["fp32"], threads=2) as generator:
+        result = generator.generate(chat(question), max_tokens=48, speculate="model")
+        logits = generator.logits(prompt + expected)
+    assert (result.token_ids, result.stats.prompt_tokens) == (expected, len(prompt))
+    assert result.text == tokenizer.decode(expected, skip_special_tokens=True)
+    np.testing.assert_allclose(logits, reference_logits(reference, prompt + expected), atol=1e-3, rtol=0)
+
+
+def test_every_node_of_a_tree_matches_transformers(real_bundles, reference):
+    with closing(open_target(real_bundles["fp32"])) as backend:
+        assert check_tree_passes(backend, reference, np.random.default_rng(0), nodes=13, rounds=3) < 1e-3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "top_p": 0.95, "seed": 1}], ids=["greedy", "seeded"])
+def test_speculation_changes_no_bit(real_bundles, precision, sampling):
+    """The prompt ends just before slot 256, where attention starts a new block of keys."""
+    prompt = chat(QUESTIONS[2][:-170] + "Continue the story.")
+    options = sampling | {"max_tokens": 32, "logprobs": 1}
+    with Generator(real_bundles[precision], threads=2) as generator:
+        plain = generator.generate(prompt, speculate="off", **options)
+        assert plain.stats.prompt_tokens < 256 < plain.stats.prompt_tokens + plain.stats.new_tokens
+        for length in (None, *range(1, 9)):
+            drafted = generator.generate(prompt, speculate="model", draft_tokens=length, **options)
+            assert drafted.logprobs == plain.logprobs and drafted.stats.accepted > 0
+
+
+def test_int8_stays_close_to_fp32(real_bundles, reference, tokenizer):
+    prompt = tokenizer.apply_chat_template(chat(QUESTIONS[0]), add_generation_prompt=True)["input_ids"]
+    with Generator(real_bundles["int8"], threads=2) as generator:
+        ids = prompt + generator.generate(prompt, max_tokens=64).token_ids
+        ours = log_softmax(generator.logits(ids)[len(prompt) :], axis=1)
+    exact = log_softmax(reference_logits(reference, ids)[len(prompt) :], axis=1)
+    assert (np.exp(exact) * (exact - ours)).sum(axis=1).mean() < 0.02

@@ -1,0 +1,136 @@
+"""Draft lengths, on simulated costs. Nothing here depends on real time."""
+
+import math
+
+import numpy as np
+import pytest
+
+from foredraft.runtime.estimates import CostCurve
+from support import BOS, SimulatedClock
+
+TOKENS = 300
+STEPPED = [73, 80, 89, 95, 140, 146, 152, 158, 205, 211, 217, 223]  # a kernel that takes four rows at a time
+
+
+def counting(tokens):
+    return 10 + len(tokens) % 50
+
+
+def useless(tokens):
+    return 99
+
+
+def unsure_when_wrong(tokens):
+    return (99, 0.5) if np.random.default_rng(len(tokens)).random() < 0.3 else counting(tokens)
+
+
+def stepped(rows):
+    return STEPPED[min(rows, len(STEPPED)) - 1]
+
+
+def timed(generator, clock, **options):
+    started = clock.now
+    clock.widths.clear()
+    result = generator.generate([BOS], max_tokens=TOKENS, **options)
+    assert result.token_ids == [counting([0] * (1 + index)) for index in range(TOKENS)]
+    return clock.now - started
+
+
+@pytest.mark.parametrize(
+    ("draft", "target_cost", "draft_cost"),
+    [
+        (counting, stepped, lambda rows: 80 + rows),  # always right, but dearer than the target
+        (counting, lambda rows: 73 * rows, lambda rows: 10),  # always right, but rows are not cheap
+        (useless, stepped, lambda rows: 10 + rows),
+    ],
+    ids=["slow draft", "steep curve", "useless draft"],
+)
+def test_auto_stops_drafting_where_it_does_not_pay(scripted, draft, target_cost, draft_cost):
+    generator = scripted(counting, draft)
+    clock = SimulatedClock(generator, target_cost, draft_cost)
+    first, second = timed(generator, clock), timed(generator, clock)
+    assert clock.widths.count(1) > 0.9 * TOKENS
+    plain = timed(generator, clock, speculate="off")
+    assert plain / first > 0.95 and plain / second > 0.97
+
+
+@pytest.mark.parametrize("fault", ["wrong", "slow"])
+def test_auto_takes_drafting_up_again_when_it_pays(scripted, fault):
+    cured = False
+    generator = scripted(
+        counting, lambda tokens: useless(tokens) if fault == "wrong" and not cured else counting(tokens)
+    )
+    clock = SimulatedClock(generator, stepped, lambda rows: 100 if fault == "slow" and not cured else 8)
+    timed(generator, clock)
+    assert clock.widths[-100:].count(1) > 90
+    cured = True
+    for _ in range(3):  # the last probe of a slow draft is still being paid off
+        timed(generator, clock)
+    assert timed(generator, clock, speculate="off") / timed(generator, clock) > 2
+
+
+def test_a_named_source_drafts_at_every_step_even_at_a_loss(scripted):
+    generator = scripted(counting, useless)
+    clock = SimulatedClock(generator, stepped, lambda rows: 100)
+    timed(generator, clock, speculate="model")
+    assert min(clock.widths[1:-1]) == 2  # the first pass is the prefill, and the last has room for one token
+    assert set(clock.widths[50:-1]) == {2}
+
+
+def test_a_fixed_length_is_used_at_every_step(scripted):
+    generator = scripted(counting, unsure_when_wrong)
+    clock = SimulatedClock(generator, stepped, lambda rows: 100)
+    timed(generator, clock, draft_tokens=4)
+    assert set(clock.widths[1:-4]) == {5}
+
+
+@pytest.mark.parametrize("speculate", ["model", "auto"])
+@pytest.mark.parametrize("noise", [0, 0.15])
+def test_choosing_the_length_beats_every_fixed_length(scripted, speculate, noise):
+    random = np.random.default_rng(0)
+    generator = scripted(counting, unsure_when_wrong)
+    clock = SimulatedClock(generator, lambda rows: stepped(rows) * random.lognormal(0, noise), lambda rows: 11)
+    chosen = timed(generator, clock, speculate=speculate)
+    assert len(set(clock.widths)) > 3
+    assert chosen < min(timed(generator, clock, draft_tokens=length) for length in range(9))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_on_any_device_auto_is_near_the_best_of_plain_and_fixed_lengths(scripted, seed):
+    random = np.random.default_rng(seed)
+    slope, group, free_rows = random.choice([0.01, 0.1, 0.3, 0.6, 1]), random.choice([1, 2, 4]), random.choice([1, 2])
+    draft_cost, accuracy = random.choice([0.03, 0.15, 0.4, 1]), random.choice([0.1, 0.5, 0.8, 1])
+    right = random.random(TOKENS + 1) < accuracy
+    generator = scripted(counting, lambda tokens: (counting(tokens) if right[len(tokens)] else 99, 7))
+
+    def target_cost(rows):
+        return (1 + slope * group * math.ceil(max(rows - free_rows, 0) / group)) * random.lognormal(0, 0.05)
+
+    clock = SimulatedClock(generator, target_cost, lambda rows: draft_cost * (1 + 0.1 * rows))
+    timed(generator, clock)
+    auto = np.mean([timed(generator, clock) for _ in range(4)])  # probes are paid for over time
+    plain, *fixed = (timed(generator, clock, draft_tokens=length) for length in (0, 1, 2, 3, 5, 8))
+    assert plain / auto > 0.96 and min(fixed) / auto > 0.85
+
+
+def test_the_draft_reads_the_prompt_before_the_first_token_and_makes_one_pass_a_guess(scripted):
+    generator = scripted(counting)
+    draft_passes = []
+    SimulatedClock(generator, stepped, lambda rows: draft_passes.append(rows) or 1)
+    stream = generator.stream([BOS] * 100, max_tokens=17, draft_tokens=3)
+    next(stream)
+    assert draft_passes == [64, 35]
+    list(stream)
+    assert draft_passes[2:] == [2, 1, 1] * 4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_cost_curve_is_learned_through_noise_stalls_and_a_growing_context(seed):
+    random, curve = np.random.default_rng(seed), CostCurve(8)
+    for step in range(600):
+        width = int(random.integers(1, 9))
+        stall = 5 if random.random() < 0.02 else 1
+        curve.observe(width, stepped(width) * math.exp(step / 600) * random.lognormal(0, 0.05) * stall)
+    seconds = np.array(curve.seconds())
+    np.testing.assert_allclose(seconds / seconds[0], np.array(STEPPED[:8]) / STEPPED[0], rtol=0.1)
+    assert seconds[0] == pytest.approx(STEPPED[0] * math.e, rel=0.2)

@@ -88,7 +88,13 @@ class OrtBackend:
         # [layer, key or value, B, head, slot, head size]. An anonymous mapping is zeroed and aligned, and
         # takes memory only as slots are filled.
         shape = (sizes.layers, 2, 1, sizes.kv_heads, sizes.capacity, sizes.head_size)
-        memory = mmap.mmap(-1, 4 * math.prod(shape), access=mmap.ACCESS_COPY)
+        try:
+            memory = mmap.mmap(-1, 4 * math.prod(shape), access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise ForedraftError(
+                f"Cannot allocate the cache of {graph.source} for {sizes.context} tokens: {error.strerror}. Free "
+                "some memory, or export again with a smaller `--context`."
+            ) from None
         self._cache: Floats = np.frombuffer(memory, np.float32).reshape(shape)
         for layer, pair in enumerate(self._cache):
             names = zip(contract.past_names(layer), contract.present_names(layer), pair, strict=True)

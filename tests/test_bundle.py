@@ -1,8 +1,10 @@
 """Opening bundles: damaged, foreign, moved, or too large for the machine."""
 
 import dataclasses
+import errno
 import hashlib
 import json
+import mmap
 import re
 import socket
 
@@ -117,6 +119,15 @@ def test_a_bundle_that_does_not_fit_is_refused_with_a_context_that_does(bundle, 
     Generator(make_bundle(tmp_path / "shorter", *checkpoints, context=context)).close()
     free = 1000
     with pytest.raises(ForedraftError, match="no context fits"):
+        Generator(bundle)
+
+
+def test_a_cache_that_the_system_refuses(bundle, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    with pytest.raises(ForedraftError, match="smaller `--context`"):
         Generator(bundle)
 
 

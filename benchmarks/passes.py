@@ -1,0 +1,51 @@
+"""Milliseconds for one pass of each model of a bundle, by width and cache length. Medians of interleaved passes.
+
+A bundle whose draft is its own target shows what the target's exact rows cost, since a draft goes without.
+"""
+
+import argparse
+import itertools
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from foredraft.engines.backend import Backend
+from foredraft.engines.bundle import open_bundle
+from foredraft.engines.registry import find_backend
+
+WIDTHS = (1, 2, 3, 4, 6, 8)
+CACHED = (100, 700)
+
+
+def time_chain(backend: Backend, start: int, width: int) -> float:
+    started = time.perf_counter()
+    backend.forward(start, range(start, start + width), range(-1, width - 1), width)
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=15)
+    args = parser.parse_args()
+    bundle = open_bundle(args.bundle)
+    kind = find_backend(bundle.manifest.backend)
+    backends = {role: kind.open(bundle.folder, graph, args.threads) for role, graph in bundle.manifest.graphs.items()}
+    for backend in backends.values():
+        for start in range(0, max(CACHED), backend.limits.widest_pass):
+            time_chain(backend, start, backend.limits.widest_pass)
+
+    seconds = defaultdict(list)
+    for _, cached, width, role in itertools.product(range(args.repeats), CACHED, WIDTHS, backends):
+        seconds[role, cached, width].append(time_chain(backends[role], cached, width))
+    print("| Model | Cached tokens |", " | ".join(map(str, WIDTHS)), "|\n|---|---" + "|---" * len(WIDTHS) + "|")
+    for role, cached in itertools.product(backends, CACHED):
+        print(
+            f"| {role} | {cached} |", " | ".join(f"{median(seconds[role, cached, w]) * 1e3:.0f}" for w in WIDTHS), "|"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -89,6 +89,7 @@ def main() -> None:
     MODEL is a bundle folder, a Hugging Face id or a checkpoint folder. The last two are exported on first
     use, and reused afterwards.
     """
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # a service manager may have closed it
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a legacy locale can't print all that a model writes
 

@@ -41,6 +41,8 @@ def _encoding_of(start: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS:
         if start.startswith(mark):
             return encoding
-    if b"\0" in start:  # UTF-16 with no mark: the zeros show the byte order
-        return "utf-16-be" if start[0::2].count(0) > start[1::2].count(0) else "utf-16-le"
+    # UTF-16 with no mark has a zero in one half of many byte pairs. A stray NUL in UTF-8 doesn't make it that.
+    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[0::2])):
+        if high_bytes.count(0) > len(high_bytes) / 3:
+            return encoding
     return "utf-8-sig"

@@ -32,13 +32,8 @@ class Proposal:
 class Scheduler:
     """Owns the drafters, and what has been learned about them and the target across calls."""
 
-    def __init__(
-        self,
-        drafters: Mapping[str, Drafter],
-        widest_pass: int,
-        clock: Callable[[], float] = time.perf_counter,
-    ) -> None:
-        self.clock = clock
+    def __init__(self, drafters: Mapping[str, Drafter], widest_pass: int) -> None:
+        self.clock: Callable[[], float] = time.perf_counter
         self._drafters = drafters
         self._longest = widest_pass - 1
         self._costs = CostCurve(1 + _LONGEST_CHOSEN)

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -66,7 +67,9 @@ def test_a_prompt_on_standard_input_is_read_however_it_was_saved(bundles, encodi
     ("arguments", "stdin", "message"),
     [
         (["run", "BUNDLE"], "ok\ncafé\n".encode("cp1252"), "Line 2 of standard input"),
+        (["run", "BUNDLE"], b"a stray NUL in UTF-8\0\n", "Line 1 of standard input"),
         (["run", "BUNDLE"], b"\n", "empty"),
+        (["export", "", "-o", "out"], None, "name is empty"),
         (["run", "BUNDLE", "a" * 400], None, "context of 384"),
         (["run", "BUNDLE", "a", "--draft", "other"], None, "chosen at export"),
         (["run", "./nowhere", "a"], None, "does not exist"),
@@ -101,6 +104,12 @@ def test_a_failure_is_one_message_and_status_1(bundles, tmp_path, monkeypatch, a
 )
 def test_wrong_usage_is_status_2(arguments):
     assert "Error:" in invoke(*arguments.split(), status=2).stderr
+
+
+def test_a_closed_standard_input_is_an_empty_one(bundles):
+    command = ["sh", "-c", '"$0" -m foredraft run "$1" <&-', sys.executable, bundles["fp32"]]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("Error: The prompt is empty")
 
 
 def test_a_checkpoint_is_exported_on_first_use_and_again_when_it_changes(checkpoint, checkpoints, tmp_path):

@@ -113,6 +113,15 @@ def test_on_any_device_auto_is_near_the_best_of_plain_and_fixed_lengths(scripted
     assert plain / auto > 0.96 and min(fixed) / auto > 0.85
 
 
+@pytest.mark.parametrize(("accept", "trims"), [("exact", True), ("rejection", False)])
+def test_only_the_exact_rule_leaves_a_drawn_guess_unverified(scripted, accept, trims):
+    generator = scripted(counting, unsure_when_wrong)
+    draft_passes = []
+    SimulatedClock(generator, stepped, lambda rows: draft_passes.append(rows) or 5)
+    stats = generator.generate([BOS], max_tokens=TOKENS, speculate="model", temperature=1, accept=accept).stats
+    assert (stats.drafted < len(draft_passes)) == trims
+
+
 def test_the_draft_reads_the_prompt_before_the_first_token_and_makes_one_pass_a_guess(scripted):
     generator = scripted(counting)
     draft_passes = []

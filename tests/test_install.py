@@ -53,7 +53,8 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles, checkpoints, tmp_path, source):
-    url = wheel.as_uri() if source == "wheel" else f"git+{repository.as_uri()}"
+    # Older pips refuse a git URL that has no host.
+    url = wheel.as_uri() if source == "wheel" else repository.as_uri().replace("file://", "git+file://localhost")
     run(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
     python, command = (tmp_path / "environment" / "bin" / name for name in ("python", "foredraft"))
     with Generator(bundles["int8"]) as generator:

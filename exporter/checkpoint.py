@@ -19,7 +19,7 @@ _NOT_GENERATIVE = ("Classification", "QuestionAnswering")
 
 class Checkpoint:
     def __init__(self, source: str) -> None:
-        """`source` is a folder or a Hub id. The weights are not touched until `open_tensors`."""
+        """`source` is a folder or a Hub id. Weights are not fetched until `weight_files` is called."""
         if not source:  # as an unset shell variable gives; as a path it would be the current folder
             raise ForedraftError("A model's name is empty. Name a Hugging Face id or a checkpoint folder.")
         self.source = source

@@ -3,6 +3,9 @@ DEMO_TARGET := HuggingFaceTB/SmolLM2-360M-Instruct
 DEMO_DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Write a Python function that checks whether a number is prime.
 export PROMPT
+# The tests use these without a GPU. Where there are no wheels for them, those tests are skipped.
+GPU_EXTRAS ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tensorrt-rtx$(COMMA)webgpu)
+COMMA := ,
 
 .PHONY: demo test lint
 
@@ -10,7 +13,7 @@ demo: .demo/bundle/manifest.json .venv/.runtime
 	.venv/bin/foredraft run .demo/bundle "$$PROMPT" --max-tokens 200
 
 test: .venv/.dev
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
 
 # The checkout is the package, so mypy reads it through a link that has the package's name.
 lint: .venv/.dev
@@ -32,5 +35,5 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.runtime
-	.venv/bin/pip install --quiet --editable ".[cpu,export,dev]"
+	.venv/bin/pip install --quiet --editable ".[cpu,export,dev$(GPU_EXTRAS)]"
 	touch $@

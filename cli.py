@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +15,8 @@ from . import terminal
 from .engines.manifest import SamplingDefaults
 from .engines.memory import format_bytes
 from .engines.registry import BACKENDS
+from .engines.trt.backend import NAMES as TENSORRT_BACKENDS
+from .engines.trt.build import build_engines
 from .errors import ForedraftError
 from .exporter.cache import find_bundle, load_exporter
 from .exporter.settings import DEFAULT_CONTEXT, EXPORT_BACKENDS, PRECISIONS, ExportSettings
@@ -34,6 +38,18 @@ class _Json(click.ParamType):  # type: ignore[type-arg]
             return json.loads(Path(value[1:]).read_bytes() if value.startswith("@") else value)
         except (OSError, ValueError) as error:
             self.fail(f"{error}. Give JSON, or @FILE to read it from a file.", param, ctx)
+
+
+class _Capabilities(click.ParamType):  # type: ignore[type-arg]
+    """Compute capabilities, as in 86,89. NVIDIA also writes them 8.6 and sm_86."""
+
+    name = "sm"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+        parts = [re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", part.strip(), re.I | re.A) for part in value.split(",")]
+        if not all(parts):
+            self.fail(f"{value!r} is not a list of compute capabilities, such as 86,89.", param, ctx)
+        return [int(part[1] + part[2]) for part in parts if part]
 
 
 class _Commands(click.Group):
@@ -98,7 +114,7 @@ def main() -> None:
 @click.argument("target")
 @_draft_flag
 @click.option("-o", "--output", required=True, metavar="BUNDLE", type=Path, help="The folder to write.")
-@click.option("--backend", type=click.Choice(EXPORT_BACKENDS), default=ExportSettings.backend, show_default=True)
+@click.option("--backend", type=click.Choice(list(EXPORT_BACKENDS)), default=ExportSettings.backend, show_default=True)
 @click.option("--precision", type=click.Choice(PRECISIONS), default=ExportSettings.precision, show_default=True)
 @click.option("--draft-precision", type=click.Choice(PRECISIONS), help="[default: the target's]")
 @click.option(
@@ -113,6 +129,24 @@ def export(output: Path, force: bool, **settings: Any) -> None:
         raise click.UsageError("--draft-precision needs --draft.")
     manifest = load_exporter("Exporting")(ExportSettings(**settings), output, force, terminal.progress_bar)
     terminal.note(f"Wrote {output} ({format_bytes(sum(file.size for file in manifest.files.values()))}).")
+    if manifest.backend in TENSORRT_BACKENDS:
+        terminal.note(f"Next, compile its engines: foredraft build {shlex.quote(str(output))}")
+
+
+@main.command()
+@click.argument("bundle", type=Path)
+@click.option(
+    "--sm",
+    type=_Capabilities(),
+    help="Compute capabilities, such as 86,89.  [default: this machine's GPU; without one, 80 and later]",
+)
+@click.option("--force", is_flag=True, help="Build engines again that are up to date.")
+def build(bundle: Path, sm: list[int] | None, force: bool) -> None:
+    """Add TensorRT engines to a bundle."""
+    for outcome in build_engines(bundle, sm or (), force, terminal.progress_bar):
+        record = outcome.record
+        state = "built" if outcome.built else "up to date"
+        terminal.note(f"The {record.role} engine is {state}: {record.target}, {format_bytes(record.file.size)}.")
 
 
 @main.command()
@@ -143,7 +177,7 @@ def run(
     if not prompt:
         raise ForedraftError("The prompt is empty. Give some text as PROMPT or on standard input.")
     given = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
-    with Generator(_find(model, draft), backend, threads) as generator:
+    with Generator(_find(model, draft, backend), backend, threads) as generator:
         if as_json:
             terminal.print_json(generator.generate(given, **options))
         else:
@@ -163,7 +197,7 @@ def chat(
 ) -> None:
     """Hold a conversation in the terminal."""
     _check_usage(options, logprobs_shown=False)
-    with Generator(_find(model, draft), backend, threads) as generator:
+    with Generator(_find(model, draft, backend), backend, threads) as generator:
         messages = _opening(system)
         # A model or an option that can never answer is refused now, not after each message.
         generator.generate([*messages, {"role": "user", "content": "Hi"}], **options | {"max_tokens": 0})
@@ -195,12 +229,12 @@ def chat(
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def inspect(model: str, draft: str | None, as_json: bool) -> None:
     """Show a bundle's contents and memory, and whether it runs here."""
-    report = inspect_bundle(_find(model, draft))
+    report = inspect_bundle(_find(model, draft, None))
     (terminal.print_json if as_json else terminal.print_report)(report)
 
 
-def _find(model: str, draft: str | None) -> Path:
-    return find_bundle(model, draft, terminal.progress_bar, terminal.note)
+def _find(model: str, draft: str | None, backend: str | None) -> Path:
+    return find_bundle(model, draft, backend, terminal.progress_bar, terminal.note)
 
 
 def _check_usage(options: dict[str, Any], logprobs_shown: bool) -> None:

@@ -102,6 +102,7 @@ def print_report(report: Report) -> None:
     table.add_row("context", *(str(model.context) for model in models))
     table.add_row("weights", *(format_bytes(model.memory.weights) for model in models))
     table.add_row("cache", *(format_bytes(model.memory.cache) for model in models))
+    table.add_row("activations", *(format_bytes(model.memory.activations) for model in models))
     table.add_row("buffers", *(format_bytes(model.memory.buffers) for model in models))
     console.print(table)
 
@@ -110,6 +111,8 @@ def print_report(report: Report) -> None:
     line(f"Chat template: {'yes' if report.chat_template else 'none, so prompts must be raw text'}")
     line(f"End tokens: {', '.join(map(str, report.end_tokens)) or 'none'}")
     line(f"Default sampling: {sampling if report.sampling.temperature else 'greedy'}")
+    for engine in report.engines:
+        line(f"Engine for the {engine.role}: {engine.target}, {format_bytes(engine.file.size)}")
     for name, backend in report.backends.items():
         free = f", {format_bytes(backend.free_memory)} free" if backend.free_memory else ""
         line(f"Backend {name}: " + (f"works here{free}" if backend.available else f"unavailable. {backend.reason}"))

@@ -7,12 +7,13 @@ import argparse
 import itertools
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
 
 from foredraft.engines.backend import Backend
 from foredraft.engines.bundle import open_bundle
-from foredraft.engines.registry import find_backend
+from foredraft.engines.registry import check_runs, find_backend
 
 WIDTHS = (1, 2, 3, 4, 6, 8)
 CACHED = (100, 700)
@@ -31,19 +32,23 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     bundle = open_bundle(args.bundle)
-    kind = find_backend(bundle.manifest.backend)
-    backends = {role: kind.open(bundle.folder, graph, args.threads) for role, graph in bundle.manifest.graphs.items()}
+    check_runs(bundle.manifest.backend, bundle)
+    with find_backend(bundle.manifest.backend).open(bundle, args.threads) as backends:
+        measure(backends, args.repeats)
+
+
+def measure(backends: Mapping[str, Backend], repeats: int) -> None:
     for backend in backends.values():
         for start in range(0, max(CACHED), backend.limits.widest_pass):
             time_chain(backend, start, backend.limits.widest_pass)
 
     seconds = defaultdict(list)
-    for _, cached, width, role in itertools.product(range(args.repeats), CACHED, WIDTHS, backends):
+    for _, cached, width, role in itertools.product(range(repeats), CACHED, WIDTHS, backends):
         seconds[role, cached, width].append(time_chain(backends[role], cached, width))
     print("| Model | Cached tokens |", " | ".join(map(str, WIDTHS)), "|\n|---|---" + "|---" * len(WIDTHS) + "|")
     for role, cached in itertools.product(backends, CACHED):
         print(
-            f"| {role} | {cached} |", " | ".join(f"{median(seconds[role, cached, w]) * 1e3:.0f}" for w in WIDTHS), "|"
+            f"| {role} | {cached} |", " | ".join(f"{median(seconds[role, cached, w]) * 1e3:.3g}" for w in WIDTHS), "|"
         )
 
 

@@ -1,11 +1,13 @@
 """What the decoding loop asks of whatever runs a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .contract import WIDEST_PASS, Geometry
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
@@ -18,6 +20,11 @@ class Limits:
     widest_pass: int
     takes_trees: bool
     batch_takes_drafts: bool
+    widest_prefill: int = WIDEST_PASS  # for a pass that scores one row
+
+    @classmethod
+    def of(cls, sizes: Geometry) -> "Limits":
+        return cls(sizes.vocabulary, sizes.context, sizes.widest_pass, True, False, sizes.widest_prefill)
 
 
 class Scores(Protocol):
@@ -33,10 +40,26 @@ class Scores(Protocol):
 
     @property
     def finite(self) -> bool:
-        """False if the pass overflowed."""
+        """False if the pass overflowed. The backend has then emptied its cache, where a NaN would spread."""
+
+    @property
+    def cold(self) -> bool:
+        """The pass included work that is done once, such as compiling, so its time says nothing of the next."""
 
     def logits(self, row: int) -> Floats:
         """[vocabulary]. On a GPU this is a copy from the device, which greedy decoding never asks for."""
+
+
+@dataclass(slots=True)
+class PassScores:
+    top_ids: Ids
+    top_logits: Floats
+    finite: bool
+    cold: bool
+    fetch: Callable[[int], Floats]
+
+    def logits(self, row: int) -> Floats:
+        return self.fetch(row)
 
 
 class Backend(Protocol):
@@ -59,3 +82,8 @@ class Backend(Protocol):
         """Cache a path through the tree that the last pass put at slot `start`. `rows` count from there."""
 
     def close(self) -> None: ...
+
+
+def moves(start: int, rows: Sequence[int]) -> list[tuple[int, int]]:
+    """The slots that `keep` must copy from and to, in a safe order since a path ascends. A chain needs none."""
+    return [(start + row, start + place) for place, row in enumerate(rows) if row != place]

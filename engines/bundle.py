@@ -1,6 +1,7 @@
 """Opening a bundle, and checking that it is whole."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +14,9 @@ from ..errors import ForedraftError
 from . import contract
 from .manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
 
+ENGINES_FOLDER = "engines"
+
+_ENGINE_FILE = re.compile(r"(target|draft)\..*\.(engine|json|partial)|tensorrt.*\.timing(\..*\.partial)?")
 _RESTORE = "Copy the bundle again, or export it again."
 
 
@@ -36,7 +40,7 @@ class Bundle:
 
     def check_weights(self) -> None:
         for graph in self.manifest.graphs.values():
-            _check_digest(self.folder / graph.weights, self.manifest.files[graph.weights])
+            check_digest(self.folder / graph.weights, self.manifest.files[graph.weights])
 
     @contextmanager
     def checking_weights(self) -> Iterator[None]:
@@ -55,10 +59,10 @@ def open_bundle(folder: Path) -> Bundle:
         _check_consistent(folder, manifest)
         weights = {graph.weights for graph in manifest.graphs.values()}
         for name, record in manifest.files.items():
-            path = _path_inside(folder, name)
-            _check_size(path, record)
+            path = path_inside(folder, name)
+            check_size(path, record)
             if name not in weights:
-                _check_digest(path, record)
+                check_digest(path, record)
     except OSError as error:
         raise _unreadable(Path(error.filename or folder), error) from None
     return Bundle(folder.absolute(), manifest)
@@ -70,7 +74,11 @@ def listed_files(folder: Path) -> set[str] | None:
         header = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes(), type=_Header)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-    return {MANIFEST_FILE, *header.files} if header.format == FORMAT and isinstance(header.files, dict) else None
+    if header.format != FORMAT or not isinstance(header.files, dict):
+        return None
+    engines = folder / ENGINES_FOLDER
+    only_engines = engines.is_dir() and all(p.is_file() and _ENGINE_FILE.fullmatch(p.name) for p in engines.iterdir())
+    return {MANIFEST_FILE, *header.files, *([ENGINES_FOLDER] if only_engines else [])}
 
 
 def record_file(path: Path) -> FileRecord:
@@ -107,50 +115,50 @@ def _read_manifest(folder: Path) -> Manifest:
 def _check_consistent(folder: Path, manifest: Manifest) -> None:
     named = [manifest.text.tokenizer, *manifest.text.chat_templates.values()]
     for role, graph in manifest.graphs.items():
-        named += [graph.graph, graph.weights]
+        named += [graph.graph, graph.weights, *filter(None, [graph.mover])]
         sizes = graph.geometry
         if (
             graph.inputs != contract.inputs(sizes)
             or graph.outputs != contract.outputs(sizes)
-            or contract.span_for(sizes.context + sizes.widest_pass) != sizes.capacity
+            or sizes.capacity_for(sizes.context) != sizes.capacity
         ):
             raise ForedraftError(
                 f"{folder / MANIFEST_FILE} gives the {role} a geometry that contradicts its tensors. {_RESTORE}"
             )
     for name in named:
-        _path_inside(folder, name)
+        path_inside(folder, name)
         if name not in manifest.files:
             raise ForedraftError(f"{folder / MANIFEST_FILE} has no checksum for {name}. {_RESTORE}")
 
 
-def _path_inside(folder: Path, name: str) -> Path:
+def path_inside(folder: Path, name: str) -> Path:
     # Windows reads both kinds of separator, and drives too, so its rules cover every platform.
     spelled = PureWindowsPath(name)
     path = folder / name
     if "\0" in name or spelled.anchor or ".." in spelled.parts or folder.resolve() not in path.resolve().parents:
         raise ForedraftError(
-            f"{folder / MANIFEST_FILE} names {name!r}, which leads outside the bundle. A bundle holds all "
+            f"{folder} names {name!r}, which leads outside the bundle. A bundle holds all "
             f"its own files, with no links to others. {_RESTORE}"
         )
     return path
 
 
-def _check_size(path: Path, record: FileRecord) -> None:
+def check_size(path: Path, record: FileRecord, remedy: str = _RESTORE) -> None:
     if not path.is_file():
-        raise ForedraftError(f"{path} is missing from the bundle. {_RESTORE}")
+        raise ForedraftError(f"{path} is missing from the bundle. {remedy}")
     size = path.stat().st_size
     if size != record.size:
         fault = "truncated" if size < record.size else "damaged"
-        raise ForedraftError(f"{path} is {fault}: it has {size} bytes, expected {record.size}. {_RESTORE}")
+        raise ForedraftError(f"{path} is {fault}: it has {size} bytes, expected {record.size}. {remedy}")
 
 
-def _check_digest(path: Path, record: FileRecord) -> None:
+def check_digest(path: Path, record: FileRecord, remedy: str = _RESTORE) -> None:
     try:
         found = record_file(path)
     except OSError as error:
         raise _unreadable(path, error) from None
     if found != record:
-        raise ForedraftError(f"{path} is damaged: its SHA-256 checksum is not the manifest's. {_RESTORE}")
+        raise ForedraftError(f"{path} is damaged: its SHA-256 checksum is not the one recorded. {remedy}")
 
 
 def _unreadable(path: Path, error: OSError) -> ForedraftError:

@@ -1,6 +1,7 @@
 """Names, shapes and types of a verification graph's tensors, for exporter and runtime alike."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -12,16 +13,24 @@ LOGIT_ROWS = "logit_rows"
 LOGITS = "logits"
 TOP_IDS = "top_ids"
 TOP_LOGITS = "top_logits"
+LOGIT_SUMS = "logit_sums"
+NEW_ROWS = "new_rows"
+FROM_SLOTS = "from_slots"
+TO_SLOTS = "to_slots"
 
-# Symbolic axes: requests, new tokens, mask columns, and rows that need logits.
-BATCH, ROWS, SPAN, SCORED = "B", "T", "S", "R"
+# Symbolic axes: requests, new tokens, mask columns, rows that need logits, and cache rows to move.
+BATCH, ROWS, SPAN, SCORED, MOVED = "B", "T", "S", "R", "P"
 
 # Added to the score of a slot that a row must not see. Finite, so that no kernel meets inf - inf.
 HIDDEN = -1e30
 
 SPAN_BUCKET = 64
 WIDEST_PASS = 64
+WIDEST_GPU_PREFILL = 256  # a GPU spends most of a narrower pass reading weights
 TOP_K = 8
+
+FloatType = Literal["float32", "float16", "bfloat16"]
+ITEM_BYTES = {"int64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -31,9 +40,12 @@ class Tensor(msgspec.Struct, frozen=True):
     dtype: str
     shape: tuple[int | str, ...]
 
+    def sized(self, axes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(axes[size] if isinstance(size, str) else size for size in self.shape)
 
-class Geometry(msgspec.Struct, frozen=True):
-    """The sizes from which a graph's inputs and outputs follow."""
+
+class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The sizes from which a graph's inputs and outputs follow. The defaults describe the CPU's graph."""
 
     vocabulary: _Count
     layers: _Count
@@ -43,28 +55,56 @@ class Geometry(msgspec.Struct, frozen=True):
     capacity: _Count  # cache slots: the context, and room for one more pass
     widest_pass: _Count
     top_k: _Count
+    widest_prefill: _Count = WIDEST_PASS  # a pass that scores one row may be this wide
+    cache_type: FloatType = "float32"
+    sums_logits: bool = False
+    read_only_cache: bool = False  # a pass returns its keys and values, and the caller stores them
+
+    def capacity_for(self, context: int) -> int:
+        return span_for(context + max(self.widest_pass, self.widest_prefill))
+
+    @property
+    def slot_bytes(self) -> int:
+        """What one token takes in the cache."""
+        return 2 * self.layers * self.kv_heads * self.head_size * ITEM_BYTES[self.cache_type]
 
 
-def plan_geometry(*, vocabulary: int, layers: int, kv_heads: int, head_size: int, context: int) -> Geometry:
+def plan_geometry(
+    *,
+    vocabulary: int,
+    layers: int,
+    kv_heads: int,
+    head_size: int,
+    context: int,
+    gpu_type: FloatType | None = None,
+    read_only_cache: bool = False,
+) -> Geometry:
+    """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's."""
+    widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
     return Geometry(
         vocabulary=vocabulary,
         layers=layers,
         kv_heads=kv_heads,
         head_size=head_size,
         context=context,
-        capacity=capacity_for(context),
+        capacity=span_for(context + widest_prefill),
         widest_pass=WIDEST_PASS,
         top_k=min(TOP_K, vocabulary),
+        widest_prefill=widest_prefill,
+        cache_type=gpu_type or "float32",
+        sums_logits=gpu_type is not None,
+        read_only_cache=read_only_cache,
     )
-
-
-def capacity_for(context: int) -> int:
-    return span_for(context + WIDEST_PASS)
 
 
 def span_for(end: int) -> int:
     """Mask columns for a pass that fills the cache up to slot `end`: one spare for padding, then a bucket."""
     return (end // SPAN_BUCKET + 1) * SPAN_BUCKET
+
+
+def axes(rows: int, span: int, scored: int) -> dict[str, int]:
+    """The sizes of a pass for one request."""
+    return {BATCH: 1, ROWS: rows, SPAN: span, SCORED: scored}
 
 
 def past_names(layer: int) -> tuple[str, str]:
@@ -73,6 +113,17 @@ def past_names(layer: int) -> tuple[str, str]:
 
 def present_names(layer: int) -> tuple[str, str]:
     return f"present.{layer}.key", f"present.{layer}.value"
+
+
+def pasts(geometry: Geometry) -> tuple[Tensor, ...]:
+    """Key and value, layer by layer. `presents` and NEW_ROWS keep this order."""
+    return _caches([name for layer in range(geometry.layers) for name in past_names(layer)], geometry)
+
+
+def presents(geometry: Geometry) -> tuple[Tensor, ...]:
+    """Each shares its buffer with its past."""
+    layers = 0 if geometry.read_only_cache else geometry.layers
+    return _caches([name for layer in range(layers) for name in present_names(layer)], geometry)
 
 
 def step_inputs() -> tuple[Tensor, ...]:
@@ -85,24 +136,35 @@ def step_inputs() -> tuple[Tensor, ...]:
     )
 
 
-def step_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    return (
-        Tensor(LOGITS, "float32", (SCORED, geometry.vocabulary)),
+def summaries(geometry: Geometry) -> tuple[Tensor, ...]:
+    """All that greedy decoding needs of the logits, and so all that it copies from a GPU."""
+    top = (
         Tensor(TOP_IDS, "int64", (SCORED, geometry.top_k)),  # best first: column 0 is the argmax
         Tensor(TOP_LOGITS, "float32", (SCORED, geometry.top_k)),
     )
+    # A row's sum is finite only if all its logits are.
+    return (*top, Tensor(LOGIT_SUMS, "float32", (SCORED,))) if geometry.sums_logits else top
+
+
+def step_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
+    scores = (Tensor(LOGITS, "float32", (SCORED, geometry.vocabulary)), *summaries(geometry))
+    rows = (2 * geometry.layers, BATCH, geometry.kv_heads, ROWS, geometry.head_size)
+    return (*scores, Tensor(NEW_ROWS, geometry.cache_type, rows)) if geometry.read_only_cache else scores
 
 
 def inputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    names = [name for layer in range(geometry.layers) for name in past_names(layer)]
-    return step_inputs() + _caches(names, geometry)
+    return step_inputs() + pasts(geometry)
 
 
 def outputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    names = [name for layer in range(geometry.layers) for name in present_names(layer)]
-    return step_outputs(geometry) + _caches(names, geometry)
+    return step_outputs(geometry) + presents(geometry)
+
+
+def mover_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
+    """Of the graph that moves accepted rows where a device's memory has no addresses. It returns `presents`."""
+    return (Tensor(FROM_SLOTS, "int64", (BATCH, MOVED)), Tensor(TO_SLOTS, "int64", (BATCH, MOVED)), *pasts(geometry))
 
 
 def _caches(names: list[str], geometry: Geometry) -> tuple[Tensor, ...]:
     shape = (BATCH, geometry.kv_heads, geometry.capacity, geometry.head_size)
-    return tuple(Tensor(name, "float32", shape) for name in names)
+    return tuple(Tensor(name, geometry.cache_type, shape) for name in names)

@@ -8,7 +8,12 @@ from .contract import Geometry, Tensor
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "foredraft-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that is read
+
+
+def format_version_for(backend: str) -> int:
+    """The oldest version that describes a bundle for `backend`, so that older releases open what they can run."""
+    return 1 if backend == "cpu" else 2
 
 
 class FileRecord(msgspec.Struct, frozen=True):
@@ -16,7 +21,14 @@ class FileRecord(msgspec.Struct, frozen=True):
     sha256: str
 
 
-class Graph(msgspec.Struct, frozen=True):
+class Activations(msgspec.Struct, frozen=True):
+    """Bytes of intermediate results in the widest pass, as the exporter estimates them."""
+
+    fixed: int = 0
+    per_slot: int = 0  # of the cache
+
+
+class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     """One exported model."""
 
     source: str
@@ -28,6 +40,8 @@ class Graph(msgspec.Struct, frozen=True):
     geometry: Geometry
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    activations: Activations = Activations()
+    mover: str | None = None  # see `contract.mover_inputs`
 
 
 class SamplingDefaults(msgspec.Struct, frozen=True):
@@ -51,7 +65,7 @@ class TextSettings(msgspec.Struct, frozen=True):
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
-    format_version: int = FORMAT_VERSION
+    format_version: int
     created_by: str
     backend: str
     target: Graph

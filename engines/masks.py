@@ -1,20 +1,79 @@
-"""Positions and attention masks for a tree of tokens."""
+"""The inputs of a pass over a tree of tokens: positions, attention mask and all."""
 
-from collections.abc import Sequence
+import struct
+from array import array
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
 
-from .backend import Floats, Ids
-from .contract import HIDDEN
+import numpy as np
+from numpy.typing import NDArray
+
+from . import contract
+from .backend import Floats
+
+_MARGIN = 64  # columns on either side of a pass's own, within which one assignment brings the mask up to date
+_LONE_ROW = memoryview(array("f", [0] * (_MARGIN + 1) + [contract.HIDDEN] * _MARGIN))
 
 
-def write_tree(start: int, parents: Sequence[int], positions: Ids, mask: Floats) -> None:
-    """Fill `positions` [T] and `mask` [T, S] so that each row sees the cache, its ancestors and itself."""
-    mask[:, :start] = 0
-    new = mask[:, start:]
-    new[:] = HIDDEN
-    for row, parent in enumerate(parents):
-        if parent < 0:
-            positions[row] = start
+class PassInputs:
+    """Fills the arrays of `contract.step_inputs` for one request. Nothing else may write to them.
+
+    Rows beyond the tokens given are padding. They repeat row 0, so they overflow only if it does, and no other
+    row sees them. Only the columns of the mask that change are written, so the cost doesn't grow with the cache.
+    Small writes go through memory views, which take a fraction of the time of a call to numpy.
+    """
+
+    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self._mask = arrays[contract.MASK][0, 0]  # [T, S]
+        self._rows, self._span = self._mask.shape
+        self._scored_rows = len(arrays[contract.LOGIT_ROWS])
+        names = (contract.TOKENS, contract.POSITIONS, contract.WRITE_INDEX, contract.LOGIT_ROWS)
+        self._tokens, self._positions, self._write_index, self._logit_rows = (
+            arrays[name].data.cast("B").cast("q") for name in names
+        )
+        self._pack = struct.Struct(f"{self._rows}q").pack_into
+        self._first_row = self._mask[0].data.cast("B").cast("f")
+        self._logit_rows[0] = 0  # all that a lone row ever needs
+        # Columns before the first are visible to every row, and those from the second on to none.
+        self._unsettled = (0, self._span)
+
+    def write(self, start: int, tokens: Sequence[int], parents: Sequence[int], scored: int) -> None:
+        """Each row sees the first `start` slots, its ancestors and itself."""
+        rows = self._rows
+        (low, high), end = self._unsettled, start + rows
+        self._unsettled = (0, self._span)  # true wherever an interrupt lands
+        low, high = low if low < start else start, high if high > end else end
+        if start - low > _MARGIN or high - end > _MARGIN:
+            self._mask[:, low:start], self._mask[:, end:high] = 0, contract.HIDDEN
+            low, high = start, end
+        shift = _MARGIN - start
+        self._write_index[0] = start
+        if rows == 1:  # most passes: plain decoding, and every guess of a draft model
+            self._tokens[0], self._positions[0] = tokens[0], start
+            self._first_row[low:high] = _LONE_ROW[low + shift : high + shift]
         else:
-            positions[row] = positions[parent] + 1
-            new[row] = new[parent]
-        new[row, row] = 0
+            depths, block, logit_rows = _shape_of_tree(tuple(parents), rows, scored, self._scored_rows)
+            self._pack(self._tokens, 0, *tokens, *[tokens[0]] * (rows - len(tokens)))
+            self._pack(self._positions, 0, *[start + depth for depth in depths])
+            self._logit_rows[:] = logit_rows
+            self._mask[:, low:high] = block[:, low + shift : high + shift]
+        self._unsettled = (start, end)
+
+
+@lru_cache(maxsize=64)
+def _shape_of_tree(
+    parents: tuple[int, ...], rows: int, scored: int, scored_rows: int
+) -> tuple[list[int], Floats, memoryview]:
+    """Depths [T], the mask around the pass's own columns [T, margin + T + margin], and the rows to score [R]."""
+    depths = [0] * rows
+    block = np.full((rows, rows + 2 * _MARGIN), contract.HIDDEN, np.float32)
+    block[:, :_MARGIN] = 0
+    for row, parent in enumerate(parents):
+        if parent >= 0:
+            depths[row] = depths[parent] + 1
+            block[row] = block[parent]
+        block[row, _MARGIN + row] = 0
+    block[len(parents) :] = block[0]
+    logit_rows = np.minimum(np.arange(scored_rows, dtype=np.int64) + len(parents) - scored, len(parents) - 1)
+    return depths, block, logit_rows.data.cast("B").cast("q")

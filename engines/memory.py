@@ -1,6 +1,7 @@
 """How much memory a bundle needs, and whether it is there."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,37 +20,55 @@ class MemoryPlan:
 
     weights: int
     cache: int
-    buffers: int  # logits and mask of the widest pass
+    buffers: int  # inputs and outputs of the widest pass
+    activations: int  # its intermediate results
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.buffers
+        return self.weights + self.cache + self.buffers + self.activations
 
 
-def plan_memory(manifest: Manifest, context: int | None = None) -> dict[str, MemoryPlan]:
-    """The plan by role, as exported or as it would be with a shorter `context`."""
+def plan_memory(
+    manifest: Manifest, context: int | None = None, compiled: Mapping[str, int] | None = None
+) -> dict[str, MemoryPlan]:
+    """The plan by role, as exported or as it would be with a shorter `context`.
 
-    def plan(graph: Graph) -> MemoryPlan:
-        sizes = graph.geometry
-        slots = sizes.capacity if context is None else min(sizes.capacity, contract.capacity_for(context))
+    `compiled` has activation bytes that a compiler counted, which take the place of the exporter's estimates. They
+    are not reduced for a shorter context, since only compiling again tells by how much they would be.
+    """
+
+    def plan(role: str, graph: Graph) -> MemoryPlan:
+        sizes, estimate = graph.geometry, graph.activations
+        slots = sizes.capacity if context is None else min(sizes.capacity, sizes.capacity_for(context))
+        new_rows = sizes.widest_prefill * sizes.slot_bytes if sizes.read_only_cache else 0
         return MemoryPlan(
             weights=manifest.files[graph.weights].size,
-            cache=_FLOAT_BYTES * 2 * sizes.layers * sizes.kv_heads * slots * sizes.head_size,
-            buffers=_FLOAT_BYTES * sizes.widest_pass * (sizes.vocabulary + slots),
+            cache=slots * sizes.slot_bytes,
+            buffers=_FLOAT_BYTES * (sizes.widest_pass * sizes.vocabulary + sizes.widest_prefill * slots) + new_rows,
+            activations=(compiled or {}).get(role, estimate.fixed + estimate.per_slot * slots),
         )
 
-    return {role: plan(graph) for role, graph in manifest.graphs.items()}
+    return {role: plan(role, graph) for role, graph in manifest.graphs.items()}
 
 
-def check_fits(manifest: Manifest, free: int | None) -> None:
+def total_memory(plans: Mapping[str, MemoryPlan], shared: bool) -> int:
+    """With `shared`, the models take turns in one buffer of activations."""
+    activations = [plan.activations for plan in plans.values()]
+    return sum(plan.total for plan in plans.values()) - (sum(activations) - max(activations) if shared else 0)
+
+
+def check_fits(
+    manifest: Manifest, free: int | None, compiled: Mapping[str, int] | None = None, shared: bool = False
+) -> None:
     def needed(context: int | None) -> int:
-        return sum(plan.total for plan in plan_memory(manifest, context).values())
+        return total_memory(plan_memory(manifest, context, compiled), shared)
 
     if free is None or needed(None) <= free:
         return
     parts = "; ".join(
-        f"{role}: {format_bytes(plan.weights)} of weights, {format_bytes(plan.cache)} of cache"
-        for role, plan in plan_memory(manifest).items()
+        f"{role}: {format_bytes(plan.weights)} of weights, {format_bytes(plan.cache)} of cache, "
+        f"{format_bytes(plan.activations + plan.buffers)} of activations"
+        for role, plan in plan_memory(manifest, None, compiled).items()
     )
     shorter = range(contract.SPAN_BUCKET, manifest.target.geometry.context, contract.SPAN_BUCKET)
     fitting = next((context for context in reversed(shorter) if needed(context) <= free), None)

@@ -1,26 +1,79 @@
-"""The backends that this version has: one file each, and one row in `BACKENDS`."""
+"""The backends that this version has: one row each in `BACKENDS`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 from ..errors import ForedraftError
-from . import memory, ort
+from . import cuda, memory, ort, ort_providers
 from .backend import Backend
-from .manifest import Graph
+from .bundle import Bundle
+from .manifest import Manifest
+from .trt import backend as trt
+from .trt.library import require_tensorrt
+
+
+def _estimated(bundle: Bundle) -> Mapping[str, int]:
+    return {}
 
 
 @dataclass(frozen=True)
 class BackendKind:
+    runs: tuple[str, ...] | None  # the backends whose graphs it takes; None for all
+    takes_bf16: bool
     require: Callable[[], object]  # raises ForedraftError, with the remedy, where the backend can't run
-    free_memory: Callable[[], int | None]
-    open: Callable[[Path, Graph, int | None], Backend]  # bundle folder, graph, threads
+    free_memory: Callable[[], int | None]  # None where there is no telling
+    open: Callable[[Bundle, int | None], AbstractContextManager[Mapping[str, Backend]]]  # given threads; by role
+    # Activation bytes by role, where a compiler has counted them. Raises ForedraftError if it has not run.
+    compiled_activations: Callable[[Bundle], Mapping[str, int]] = _estimated
 
 
-BACKENDS = {"cpu": BackendKind(ort.import_onnxruntime, memory.free_host_memory, ort.OrtBackend)}
+def _onnxruntime(
+    name: str, require: Callable[[], object], free_memory: Callable[[], int | None], takes_bf16: bool = False
+) -> BackendKind:
+    runs = None if name == "cpu" else ("cuda", "webgpu")
+    return BackendKind(runs, takes_bf16, require, free_memory, partial(ort.open_models, name))
+
+
+def _tensorrt(*runs: str) -> BackendKind:
+    return BackendKind(runs, True, require_tensorrt, cuda.free_gpu_memory, trt.open_models, trt.compiled_activations)
+
+
+BACKENDS = {
+    "cpu": _onnxruntime("cpu", ort_providers.import_onnxruntime, memory.free_host_memory),
+    "cuda": _onnxruntime("cuda", ort_providers.require_cuda, cuda.free_gpu_memory, takes_bf16=True),
+    "tensorrt": _tensorrt("tensorrt", "tensorrt-legacy"),
+    "tensorrt-legacy": _tensorrt("tensorrt-legacy"),
+    "webgpu": _onnxruntime("webgpu", ort_providers.webgpu_device, lambda: None),
+}
 
 
 def find_backend(name: object) -> BackendKind:
     if not isinstance(name, str) or name not in BACKENDS:
         raise ForedraftError(f"This Foredraft has no backend {name!r}. Choose one of: {', '.join(BACKENDS)}.")
     return BACKENDS[name]
+
+
+def mismatch(name: str, manifest: Manifest) -> str | None:
+    """Why this backend can't run this bundle on any machine, with the remedy."""
+    kind = find_backend(name)
+    if kind.runs is not None and manifest.backend not in kind.runs:
+        return f"The bundle was exported for {manifest.backend}. Export it again with `--backend {name}`."
+    if not kind.takes_bf16 and any(graph.precision == "bf16" for graph in manifest.graphs.values()):
+        return f"The {name} backend has no bf16 kernels. Export the bundle again in another `--precision`."
+    return None
+
+
+def check_runs(name: str, bundle: Bundle) -> int | None:
+    """All that can be checked before loading. Returns the backend's free memory."""
+    kind, wrong_graph = find_backend(name), mismatch(name, bundle.manifest)
+    try:
+        kind.require()
+    except ForedraftError as error:
+        raise ForedraftError(f"{error} {wrong_graph}" if wrong_graph else str(error)) from None
+    if wrong_graph:
+        raise ForedraftError(wrong_graph)
+    free = kind.free_memory()
+    memory.check_fits(bundle.manifest, free, kind.compiled_activations(bundle), shared=name in trt.NAMES)
+    return free

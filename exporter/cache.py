@@ -1,15 +1,19 @@
 """Finding the bundle for a MODEL argument, exporting it on first use. Importable without the `export` extra."""
 
 import hashlib
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 from ..engines.bundle import open_bundle
-from ..engines.manifest import FORMAT_VERSION, MANIFEST_FILE, Manifest
+from ..engines.manifest import MANIFEST_FILE, Manifest, format_version_for
+from ..engines.progress import Progress
+from ..engines.registry import find_backend
+from ..engines.trt.backend import NAMES as TENSORRT_BACKENDS
+from ..engines.trt.build import build_engines
+from ..engines.user_cache import cache_folder
 from ..errors import ForedraftError, install_hint
-from .settings import ExportSettings, Progress
+from .settings import ExportSettings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -22,7 +26,9 @@ def load_exporter(purpose: str) -> Callable[[ExportSettings, Path, bool, Progres
     return export
 
 
-def find_bundle(model: str, draft: str | None, progress: Progress, announce: Callable[[str], None]) -> Path:
+def find_bundle(
+    model: str, draft: str | None, backend: str | None, progress: Progress, announce: Callable[[str], None]
+) -> Path:
     path = Path(model)
     if not _is_checkpoint(model):
         if draft is not None:
@@ -33,21 +39,20 @@ def find_bundle(model: str, draft: str | None, progress: Progress, announce: Cal
             )
         return path
 
-    key = repr([FORMAT_VERSION, _identity(model), draft and _identity(draft)])
+    settings = ExportSettings(model, draft, backend or ExportSettings.backend)
+    variant = [] if settings.backend == "cpu" else [settings.backend]
+    key = repr([format_version_for(settings.backend), _identity(model), draft and _identity(draft), *variant])
     label = re.sub(r"[^\w.-]", "_", path.resolve().name, flags=re.ASCII)[:64]
     bundle = cache_folder() / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if not bundle.exists():
+        if backend is not None:
+            find_backend(backend).require()  # before minutes go into a bundle that can't run here
         export = load_exporter(f"{model} is not a bundle folder, and exporting it as a checkpoint")
         announce(f"{model} is not a bundle: exporting it once, to {bundle}")
-        export(ExportSettings(model, draft), bundle, False, progress)
+        export(settings, bundle, False, progress)
+    if backend in TENSORRT_BACKENDS:
+        build_engines(bundle, progress=progress)
     return bundle
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("FOREDRAFT_CACHE"):
-        return Path(chosen)
-    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
-    return Path(base) / "foredraft"
 
 
 def _is_checkpoint(model: str) -> bool:

@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 
 from ..engines import contract
+from ..engines.manifest import Activations
 from .cpu_linear import KERNELS, Product
-from .dialect import Linear, Norm, Shape
+from .dialect import Linear, Norm, Shape, join
 from .graph import Array, GraphWriter, Value
 from .rope import Rope
 
@@ -42,6 +43,7 @@ class CpuDialect:
         self._shape = shape
         self._kernels = KERNELS[precision]
         self._rope_tables: dict[Rope, list[Value]] = {}
+        self._widest_layer = 0
 
         op = graph.op
         self._tokens, self._positions, self._mask = contract.TOKENS, contract.POSITIONS, contract.MASK
@@ -54,6 +56,11 @@ class CpuDialect:
         self._last_slot = op("Cast", op("Sub", end, graph.constant(1)), to=onnx.TensorProto.INT32)
         # S always exceeds T, which keeps the kernel off its first-prompt path, where positions are ignored.
         self._span = op("Cast", self._size(contract.MASK, 3), to=onnx.TensorProto.INT32)
+
+    @property
+    def activations(self) -> Activations:
+        rows = self.geometry.widest_pass
+        return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=4 * rows * (self._shape.heads + 1))
 
     def embed(self, table: Array) -> Value:
         graph = self._graph
@@ -77,7 +84,7 @@ class CpuDialect:
     ) -> Value:
         graph = self._graph
         graph.scope = f"layer.{layer}"
-        joined = _join(query, key, value)
+        joined = join(query, key, value)
         bias = None if joined.bias is None else self._widen_heads(joined.bias)
         x = self._linear(x, Linear(self._widen_heads(joined.weight), bias), self._kernels.layers)
         if self._padding:
@@ -98,7 +105,8 @@ class CpuDialect:
 
     def swiglu(self, x: Value, *, gate: Linear, up: Linear, down: Linear) -> Value:
         graph = self._graph
-        both = self._linear(x, _join(gate, up), self._kernels.layers)
+        self._widest_layer = max(self._widest_layer, len(gate.weight) + len(up.weight))
+        both = self._linear(x, join(gate, up), self._kernels.layers)
         gated, x = graph.node("Split", [both], [None, None], axis=-1, num_outputs=2)
         x = graph.op("Mul", graph.op("com.microsoft.QuickGelu", gated, alpha=1.0), x)  # alpha 1 is SiLU
         return self._linear(x, down, self._kernels.layers)
@@ -157,14 +165,3 @@ class CpuDialect:
         wide = np.zeros((len(array) // half, wide_half, *rest), array.dtype)
         wide[:, :half] = array.reshape(-1, half, *rest)
         return wide.reshape(-1, *rest)
-
-
-def _join(*parts: Linear) -> Linear:
-    """One layer whose outputs are those of `parts` side by side. All have a bias, or none has."""
-    biases = [part.bias for part in parts if part.bias is not None]
-    return Linear(_concatenate([part.weight for part in parts]), _concatenate(biases) if biases else None)
-
-
-def _concatenate(arrays: list[Array]) -> Array:
-    mixed = len({array.dtype for array in arrays}) > 1  # numpy has no common type for bf16 and fp16
-    return np.concatenate(arrays, dtype=np.float32 if mixed else None)

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from ..engines.contract import Geometry
+from ..engines.manifest import Activations
 from .graph import Array, Value
 from .rope import Rope
 
@@ -43,6 +46,10 @@ class Dialect(Protocol):
     @property
     def opsets(self) -> dict[str, int]: ...
 
+    @property
+    def activations(self) -> Activations:
+        """An estimate, once the head is built."""
+
     def embed(self, table: Array) -> Value: ...
 
     def norm(self, x: Value, norm: Norm) -> Value: ...
@@ -58,3 +65,14 @@ class Dialect(Protocol):
 
     def head(self, x: Value, linear: Linear) -> None:
         """Score the requested rows, and end the graph."""
+
+
+def join(*parts: Linear) -> Linear:
+    """One layer whose outputs are those of `parts` side by side. All have a bias, or none has."""
+    biases = [part.bias for part in parts if part.bias is not None]
+    return Linear(_concatenate([part.weight for part in parts]), _concatenate(biases) if biases else None)
+
+
+def _concatenate(arrays: list[Array]) -> Array:
+    mixed = len({array.dtype for array in arrays}) > 1  # numpy has no common type for bf16 and fp16
+    return np.concatenate(arrays, dtype=np.float32 if mixed else None)

@@ -1,21 +1,34 @@
 """Exporting a target, and a draft for it, to a bundle."""
 
+import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 from ..engines import contract
 from ..engines.bundle import record_file
-from ..engines.manifest import MANIFEST_FILE, Graph, Manifest
+from ..engines.manifest import MANIFEST_FILE, Graph, Manifest, format_version_for
+from ..engines.progress import Progress, no_progress
 from ..errors import ForedraftError
 from .checkpoint import Checkpoint
 from .cpu_dialect import CpuDialect
+from .dialect import Dialect, Shape
 from .graph import GraphWriter
-from .settings import DEFAULT_CONTEXT, ExportSettings, Progress, no_progress
+from .ort_gpu_dialect import OrtGpuDialect, build_mover
+from .settings import DEFAULT_CONTEXT, EXPORT_BACKENDS, ExportSettings
 from .staging import staged
+from .tensorrt_dialect import LegacyTensorRtDialect, TensorRtDialect
 from .text_files import gather_text_files
 
-DIALECTS = {"cpu": CpuDialect}
+# Called with the writer, the model's shape, the precision, the context, and whether rows must be exact.
+DIALECTS: dict[str, Callable[[GraphWriter, Shape, str, int, bool], Dialect]] = {
+    "cpu": CpuDialect,
+    "cuda": OrtGpuDialect,
+    "tensorrt": TensorRtDialect,
+    "tensorrt-legacy": LegacyTensorRtDialect,
+    "webgpu": OrtGpuDialect,
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,7 @@ class _Job:
 def export(
     settings: ExportSettings, destination: Path, force: bool = False, progress: Progress = no_progress
 ) -> Manifest:
+    _check_precisions(settings)
     with staged(destination, force) as folder:
         # Whatever can be refused without the weights is refused before they download.
         target = Checkpoint(settings.target)
@@ -48,6 +62,7 @@ def export(
                 files[path.name] = record_file(path)
                 report(len(files) / len(paths))
         manifest = Manifest(
+            format_version=format_version_for(settings.backend),
             created_by=f"foredraft {version('foredraft')}",
             backend=settings.backend,
             target=graphs["target"],
@@ -57,6 +72,17 @@ def export(
         )
         (folder / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle
     return manifest
+
+
+def _check_precisions(settings: ExportSettings) -> None:
+    offered = EXPORT_BACKENDS[settings.backend]
+    for precision in (settings.precision, settings.draft_precision or settings.precision):
+        if precision not in offered:
+            others = [name for name, precisions in EXPORT_BACKENDS.items() if precision in precisions]
+            raise ForedraftError(
+                f"The {settings.backend} backend has no {precision} kernels. Choose one of {', '.join(offered)}, or "
+                f"export for another `--backend`: {', '.join(others)}."
+            )
 
 
 def _plan_jobs(settings: ExportSettings, target: Checkpoint, draft: Checkpoint | None) -> list[_Job]:
@@ -81,9 +107,7 @@ def _write_graph(job: _Job, backend: str, folder: Path, progress: Progress) -> G
     with progress(stage) as report, (folder / weights_name).open("wb") as weights:
         tensors = checkpoint.open_tensors(report)
         writer = GraphWriter(weights, weights_name)
-        dialect = DIALECTS[backend](
-            writer, checkpoint.family.shape, job.precision, job.context, exact_rows=job.role == "target"
-        )
+        dialect = DIALECTS[backend](writer, checkpoint.family.shape, job.precision, job.context, job.role == "target")
         checkpoint.family.build(dialect, tensors)
         inputs, outputs = contract.inputs(dialect.geometry), contract.outputs(dialect.geometry)
         writer.save(folder / graph_name, inputs, outputs, dialect.opsets)
@@ -98,4 +122,14 @@ def _write_graph(job: _Job, backend: str, folder: Path, progress: Progress) -> G
         geometry=dialect.geometry,
         inputs=inputs,
         outputs=outputs,
+        activations=dialect.activations,
+        mover=_write_mover(job.role, dialect, folder) if isinstance(dialect, OrtGpuDialect) else None,
     )
+
+
+def _write_mover(role: str, dialect: Dialect, folder: Path) -> str:
+    name, geometry = f"{role}.mover.onnx", dialect.geometry
+    writer = GraphWriter(io.BytesIO(), "")  # it has no weights
+    build_mover(writer, geometry)
+    writer.save(folder / name, contract.mover_inputs(geometry), contract.presents(geometry), dialect.opsets)
+    return name

@@ -4,17 +4,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from ..engines.contract import Tensor
+from ..errors import ForedraftError
 
 Value = str  # the name of a tensor in the graph; "" is an omitted optional input
 Array = NDArray[Any]
 
-_IR_VERSION = 11
 _ALIGNMENT = 4096  # lets a runtime map each weight instead of copying it
 
 
@@ -52,11 +53,35 @@ class GraphWriter:
 
     def weight(self, array: Array) -> Value:
         """A tensor written to the weights file at once, so that the caller can let go of it."""
+        return self._store(array, onnx_type(array.dtype.name), array.shape)
+
+    def int4_weight(self, packed: Array, shape: tuple[int, ...]) -> Value:
+        return self._store(packed, onnx.TensorProto.INT4, shape)
+
+    def floats(self, array: Array, dtype: str) -> Value:
+        """A weight, converted to the float type `dtype`."""
+        with np.errstate(over="ignore"):
+            converted = array.astype(dtype, order="C", copy=False)
+        if dtype == "float16" and np.isinf(converted).any():
+            raise ForedraftError(
+                f"A weight in {self.scope} is too large for float16, which ends at 65504. Export with `--precision "
+                "bf16`, or `fp32`."
+            )
+        return self.weight(converted)
+
+    def save(self, path: Path, inputs: Iterable[Tensor], outputs: Iterable[Tensor], opsets: dict[str, int]) -> None:
+        graph = helper.make_graph(self._nodes, path.stem, _declare(inputs), _declare(outputs), self._initializers)
+        imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+        oldest = helper.find_min_ir_version_for(imports, ignore_unknown=True)  # for the sake of old parsers
+        model = helper.make_model(graph, opset_imports=imports, ir_version=oldest, producer_name="foredraft")
+        path.write_bytes(model.SerializeToString())
+
+    def _store(self, array: Array, data_type: int, shape: tuple[int, ...]) -> Value:
         self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
         tensor = onnx.TensorProto(
             name=f"{self.scope}/weight_{len(self._initializers)}",
-            data_type=helper.np_dtype_to_tensor_dtype(array.dtype),
-            dims=array.shape,
+            data_type=data_type,
+            dims=shape,
             data_location=onnx.TensorProto.EXTERNAL,
         )
         place = {"location": self._weights_name, "offset": self._weights.tell(), "length": array.nbytes}
@@ -66,15 +91,10 @@ class GraphWriter:
         self._initializers.append(tensor)
         return str(tensor.name)
 
-    def save(self, path: Path, inputs: Iterable[Tensor], outputs: Iterable[Tensor], opsets: dict[str, int]) -> None:
-        graph = helper.make_graph(self._nodes, path.stem, _declare(inputs), _declare(outputs), self._initializers)
-        imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-        model = helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION, producer_name="foredraft")
-        path.write_bytes(model.SerializeToString())
+
+def onnx_type(dtype: str) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
 def _declare(tensors: Iterable[Tensor]) -> list[onnx.ValueInfoProto]:
-    return [
-        helper.make_tensor_value_info(t.name, helper.np_dtype_to_tensor_dtype(np.dtype(t.dtype)), t.shape)
-        for t in tensors
-    ]
+    return [helper.make_tensor_value_info(t.name, onnx_type(t.dtype), t.shape) for t in tensors]

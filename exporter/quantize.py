@@ -51,10 +51,35 @@ def blocked_int4(weight: Array) -> tuple[Array, Array]:
         part = np.pad(part, ((0, 0), (0, -inputs % INT4_BLOCK))).reshape(-1, blocks, INT4_BLOCK)
         # The range is -8..7, so a signed scale puts each block's largest magnitude on the longer side.
         scale = np.take_along_axis(part, np.abs(part).argmax(axis=2, keepdims=True), axis=2) / -8
-        values = (_steps(part, scale).clip(-8, 7) + 8).astype(np.uint8)
-        packed[rows] = values[..., 0::2] | (values[..., 1::2] << 4)
+        packed[rows] = pack_nibbles((_steps(part, scale).clip(-8, 7) + 8).astype(np.uint8))
         scales[rows] = scale[..., 0]
     return packed, scales
+
+
+def symmetric(weight: Array, bits: int, block: int) -> tuple[Array, Array]:
+    """Returns signed values [outputs, inputs padded to whole blocks] and scales [outputs, blocks].
+
+    The scales are positive, as TensorRT requires, and float16 holds them exactly.
+    """
+    outputs, inputs = weight.shape
+    blocks = math.ceil(inputs / block)
+    lowest, highest = -(1 << bits - 1), (1 << bits - 1) - 1
+    values = np.empty((outputs, blocks * block), np.int8)
+    scales = np.empty((outputs, blocks), np.float32)
+    half = np.finfo(np.float16)
+    for rows, part in _float_rows(weight):
+        part = np.pad(part, ((0, 0), (0, -inputs % block))).reshape(-1, blocks, block)
+        scale = np.maximum(part.max(axis=2) / highest, part.min(axis=2) / lowest).clip(min=half.smallest_subnormal)
+        scales[rows] = np.where(scale > half.max, scale, scale.clip(max=half.max).astype(np.float16))
+        values[rows] = _steps(part, scales[rows, :, None]).clip(lowest, highest).reshape(len(part), -1)
+    return values, scales
+
+
+def pack_nibbles(values: Array) -> Array:
+    """The low four bits of each one-byte value, two a byte along the last axis, the first in the low half."""
+    nibbles = values.view(np.uint8) & 15
+    packed: Array = nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
+    return packed
 
 
 def _steps(values: Array, scale: Array) -> Array:

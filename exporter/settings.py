@@ -1,19 +1,17 @@
 """What to export. Importable without the `export` extra."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-EXPORT_BACKENDS = ("cpu",)
-PRECISIONS = ("fp32", "int8", "int4")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
+# The precisions that each backend has kernels for.
+EXPORT_BACKENDS = {
+    "cpu": ("fp32", "int8", "int4"),
+    "cuda": PRECISIONS,
+    "tensorrt": PRECISIONS,
+    "tensorrt-legacy": PRECISIONS,
+    "webgpu": ("fp32", "fp16", "int8", "int4"),
+}
 DEFAULT_CONTEXT = 4096
-
-# Called with the name of a stage. Its context yields a function that takes the share done, 0 to 1.
-Progress = Callable[[str], AbstractContextManager[Callable[[float], None]]]
-
-
-def no_progress(stage: str) -> AbstractContextManager[Callable[[float], None]]:
-    return nullcontext(lambda share: None)
 
 
 @dataclass(frozen=True)

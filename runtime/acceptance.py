@@ -22,13 +22,15 @@ def accept_exact(draft: Draft, choose: Callable[[int, Sequence[int]], int]) -> t
     tokens = draft.tokens
     children = {edge: node for node, edge in enumerate(zip(draft.parents, tokens, strict=True))}
     accepted: list[int] = []
+    path: tuple[int, ...] = ()
     node = -1
     while True:
-        token = choose(node + 1, [tokens[kept] for kept in accepted])
+        token = choose(node + 1, path)
         if (node, token) not in children:
             return accepted, token
         node = children[node, token]
         accepted.append(node)
+        path += (token,)
 
 
 def accept_rejection(

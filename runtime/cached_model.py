@@ -16,29 +16,46 @@ class CachedModel:
 
     That one move is prefill, rollback, a drafter's catching up, and recovery after an abandoned call. The
     record is shortened before a pass and extended after it, so it is true wherever an interrupt lands.
+
+    A list of tokens that is given again must only have grown. It is then compared from where it last was,
+    so that a step costs the same however long the sequence is.
     """
 
     def __init__(self, backend: Backend, role: str) -> None:
         self._backend = backend
         self._role = role
         self._cached: list[int] = []
+        self._compared: tuple[list[int], int] = ([], 0)  # a list, and how many of its tokens the cache holds
         self.limits = backend.limits
 
     def reusable(self, tokens: list[int]) -> int:
         """How many leading tokens need not be run again. The last always is, for its logits."""
-        shared = min(len(self._cached), len(tokens) - 1)
-        if self._cached[:shared] == tokens[:shared]:
-            return shared
-        return next(index for index in range(shared) if self._cached[index] != tokens[index])
+        cached, (source, agreed) = self._cached, self._compared
+        shared = min(len(cached), len(tokens) - 1)
+        first = agreed if source is tokens else 0
+        if first < shared and cached[first:shared] != tokens[first:shared]:
+            shared = next(index for index in range(first, shared) if cached[index] != tokens[index])
+        self._compared = tokens, shared
+        return shared
 
     def score(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> Scores:
         """Scores the last of `tokens` in row 0, and node n of `draft` in row n + 1."""
-        del self._cached[self.reusable(tokens) :]
-        widest = self.limits.widest_pass
-        while len(tokens) - len(self._cached) + len(draft.guesses) > widest:
-            start = len(self._cached)
-            self._run(tokens[start : min(start + widest, len(tokens) - 1)], _NO_DRAFT, scored=1)
-        return self._run(tokens[len(self._cached) :], draft, scored=1 + len(draft.guesses))
+        start, guessed = self.reusable(tokens), len(draft.guesses)
+        del self._cached[start:]
+        while len(tokens) - start + guessed > (self.limits.widest_pass if guessed else self.limits.widest_prefill):
+            chunk = tokens[start : min(start + self.limits.widest_prefill, len(tokens) - 1)]
+            self._run(chunk, chunk, range(-1, len(chunk) - 1), 1)
+            start += len(chunk)
+        new = tokens[start:]
+        if not guessed:
+            return self._run(new, new, range(-1, len(new) - 1), 1)
+        parents = [*range(-1, len(new) - 1), *[len(new) + parent for parent in draft.parents]]
+        return self._run(new, new + draft.tokens, parents, 1 + guessed)
+
+    def follow(self, token: int) -> Scores:
+        """Scores one more token after all that the last pass, which had no draft, left in the cache."""
+        new = [token]
+        return self._run(new, new, (-1,), 1)
 
     def keep(self, draft: Draft, nodes: Sequence[int]) -> None:
         """Cache these accepted nodes of the draft just scored. The rest is overwritten by the next pass."""
@@ -51,22 +68,26 @@ class CachedModel:
         logits = np.empty((len(tokens), self.limits.vocabulary), np.float32)
         for start in range(0, len(tokens), self.limits.widest_pass):
             chunk = tokens[start : start + self.limits.widest_pass]
-            scores = self._run(chunk, _NO_DRAFT, scored=len(chunk))
+            scores = self._run(chunk, chunk, range(-1, len(chunk) - 1), len(chunk))
             for row in range(len(chunk)):
                 logits[start + row] = scores.logits(row)
         return logits
 
     def forget(self) -> None:
+        self._compared = [], 0
         self._cached = []
 
-    def _run(self, tokens: list[int], draft: Draft, scored: int) -> Scores:
-        parents = [*range(-1, len(tokens) - 1), *(len(tokens) + parent for parent in draft.parents)]
-        scores = self._backend.forward(len(self._cached), tokens + draft.tokens, parents, scored)
+    def _run(self, new: list[int], rows: list[int], parents: Sequence[int], scored: int) -> Scores:
+        """One pass over `rows`, which start with the tokens that are `new` to the cache."""
+        if max(rows) >= (size := self.limits.vocabulary):
+            # A draft's vocabulary may be the shorter. Any stand-in will do, since the target checks the result.
+            rows = [token if token < size else 0 for token in rows]
+        scores = self._backend.forward(len(self._cached), rows, parents, scored)
         if not scores.finite:
             self.forget()  # a NaN spreads through the cache
             raise ForedraftError(
                 f"The {self._role} model's logits are not finite: its activations overflowed. Export it again in "
                 "a precision with more range (bf16 in place of fp16, else fp32), and check its weights."
             )
-        self._cached += tokens
+        self._cached += new
         return scores

@@ -1,14 +1,14 @@
 """What a drafter offers, and the protocol that every drafter implements."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+import msgspec
 
 from .sampling import Guess, Sampler
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(msgspec.Struct, frozen=True):
     """A tree of guessed tokens. A chain is a tree, and plain decoding verifies the empty one."""
 
     guesses: Sequence[Guess] = ()

@@ -1,9 +1,6 @@
 """What a draft of each length is worth, and what may be spent on finding out."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 from .estimates import Acceptance
 from .sampling import Guess
@@ -12,40 +9,44 @@ _LEAST_GAIN = 1.03  # a smaller predicted speed-up is within the error of the es
 _PROBE_SHARE = 0.01
 
 
-@dataclass(frozen=True)
 class Economy:
-    """Prices one step. A token is worth the time that decoding takes, on average, to produce one."""
+    """Prices one step's draft as it grows. A token is worth the time that decoding takes, on average, to make one."""
 
-    pass_seconds: list[float]  # by number of drafted tokens
-    guess_seconds: float
-    acceptance: Acceptance
-
-    @cached_property
-    def token_seconds(self) -> float:
-        """The time a token at the best length to draft blindly."""
+    def __init__(self, pass_seconds: list[float], guess_seconds: float, acceptance: Acceptance) -> None:
+        self.pass_seconds = pass_seconds  # by number of drafted tokens
+        self._guess_seconds = guess_seconds
+        self._acceptance = acceptance
+        self._rate = rate = acceptance.overall
+        # The time a token at the best length to draft blindly.
         tokens, chance, best = 1.0, 1.0, math.inf
-        for length in range(1, len(self.pass_seconds)):
-            chance *= self.acceptance.overall
+        for length in range(1, len(pass_seconds)):
+            chance *= rate
             tokens += chance
-            best = min(best, (self.pass_seconds[length] + length * self.guess_seconds) / tokens)
-        return best
+            if (seconds := (pass_seconds[length] + length * guess_seconds) / tokens) < best:
+                best = seconds
+        self._token_seconds = best
+        self.drafting_pays = best * _LEAST_GAIN < pass_seconds[0]
 
-    @property
-    def drafting_pays(self) -> bool:
-        return self.token_seconds * _LEAST_GAIN < self.pass_seconds[0]
+        self._made, self._chance, self._gain = 0, 1.0, 0.0  # of the guesses so far
+        self._best_length, self._best_profit = 0, -math.inf
 
-    def best_length(self, guesses: Sequence[Guess], shortest: int, longest: int) -> int:
-        """The draft length with the most profit. Guesses made are paid for, and further ones are average."""
-        gain, chance, profits = 0.0, 1.0, [-self.pass_seconds[0]]
-        for node in range(longest):
-            if node < len(guesses):
-                chance *= self.acceptance.given(guesses[node].confidence)
-            else:
-                chance *= self.acceptance.overall
-                gain -= self.guess_seconds
-            gain += chance * self.token_seconds
-            profits.append(gain - self.pass_seconds[node + 1])
-        return max(range(shortest, longest + 1), key=profits.__getitem__)
+    def add(self, guess: Guess, may_drop: bool, longest: int) -> int | None:
+        """Returns the most profitable length of draft, or None if that is longer than what has been guessed.
+
+        Guesses made are paid for, and further ones are average. Unless `may_drop`, all that were made are kept.
+        """
+        worth, costs = self._token_seconds, self.pass_seconds
+        self._made = made = self._made + 1
+        self._chance = chance = self._chance * self._acceptance.given(guess.confidence)
+        self._gain = gain = self._gain + chance * worth
+        if gain - costs[made] > self._best_profit or not may_drop:
+            self._best_length, self._best_profit = made, gain - costs[made]
+        for length in range(made + 1, longest + 1):
+            chance *= self._rate
+            gain += chance * worth - self._guess_seconds
+            if gain - costs[length] > self._best_profit:
+                return None
+        return self._best_length
 
 
 class ProbeBudget:

@@ -29,19 +29,18 @@ class CostCurve:
     """
 
     def __init__(self, widest: int) -> None:
-        self._terms = np.tri(widest)  # row w - 1 sums the state into the cost of width w
-        self._state = np.zeros(widest)
-        self._wander = np.diag([_LEVEL_DRIFT**2] + [_RELAXATION * _STEP_SPREAD**2] * (widest - 1))
+        self._terms = list(np.tri(widest)[:, None])  # item w - 1 sums the state into the cost of width w
+        # The covariance with the state beside it, so that one call to numpy serves both. Calls are what costs here.
+        self._belief = np.zeros((widest, widest + 1))
+        self._covariance, self._state = self._belief[:, :-1], self._belief[:, -1]
+        self._wander = np.zeros_like(self._belief)
+        np.fill_diagonal(self._wander, [_LEVEL_DRIFT**2] + [_RELAXATION * _STEP_SPREAD**2] * (widest - 1))
         power = _POWER_SPREAD * np.diff(np.log(np.arange(1, widest + 1)))
-        self._covariance = np.zeros((widest, widest))
         self._covariance[1:, 1:] = np.outer(power, power) + _SLOPE_SPREAD**2 + _STEP_SPREAD**2 * np.eye(widest - 1)
         self._covariance[1, 1] += _SECOND_ROW_SPREAD**2
         self.passes = 0
         self.widest_timed = 1
-
-    @property
-    def plain_seconds(self) -> float:
-        return math.exp(self._state[0])
+        self.plain_seconds = 1.0
 
     def unsettle(self) -> None:
         """The level may have jumped, as it does with a new prompt."""
@@ -55,22 +54,26 @@ class CostCurve:
             self._state[0], self._covariance[0, 0] = measured, 10.0
         self.passes += 1
         self.widest_timed = max(self.widest_timed, width)
-        self._covariance += self._wander
+        self._belief += self._wander
 
-        terms = self._terms[width - 1]
-        surprise = measured - terms @ self._state
-        spread = self._covariance @ terms
-        variance = terms @ spread + _TIMING_NOISE**2
+        summed = self._terms[width - 1].dot(self._belief)  # [1, widest + 1]: this width's covariances, and its cost
+        *spread, predicted = summed.tolist()[0]
+        surprise = measured - predicted
+        variance = sum(spread[:width]) + _TIMING_NOISE**2
         # An outlier counts as a noisier timing, so that one stalled pass doesn't condemn its width.
         variance *= max(1, abs(surprise) / (_OUTLIER * math.sqrt(variance)))
-        self._state += spread * surprise / variance
-        self._covariance -= np.outer(spread, spread) / variance
+        summed[0, -1] = -surprise
+        self._belief -= summed.T[:-1].dot(summed / variance)
+        self.plain_seconds = math.exp(self._state[0])
 
     def seconds(self, hopeful: bool = False) -> list[float]:
         """By width, from 1. `hopeful` prices each row lower the less is known of it."""
-        steps = self._state - hopeful * _OPTIMISM * np.sqrt(self._covariance.diagonal())
-        steps[0] = self._state[0]
-        curve: list[float] = np.maximum.accumulate(np.exp(steps.cumsum())).tolist()
+        steps = self._state - _OPTIMISM * np.sqrt(self._covariance.diagonal()) if hopeful else self._state
+        cost = self.plain_seconds
+        curve = [cost]
+        for step in steps.tolist()[1:]:
+            cost *= math.exp(step)
+            curve.append(cost if cost > curve[-1] else curve[-1])
         return curve
 
 
@@ -83,7 +86,8 @@ class _Rate:
         self._memory = memory
 
     def observe(self, hit: bool) -> None:
-        self._weight = min(self._weight + 1, self._memory)
+        if self._weight < self._memory:
+            self._weight += 1
         self.value += (hit - self.value) / self._weight
 
 
@@ -95,6 +99,7 @@ class Acceptance:
         self._bins = [
             _Rate((index + 0.5) / _CONFIDENCE_BINS, weight=10, memory=60) for index in range(_CONFIDENCE_BINS)
         ]
+        self._bins.append(self._bins[-1])  # for a confidence of exactly 1
 
     @property
     def overall(self) -> float:
@@ -102,11 +107,8 @@ class Acceptance:
         return self._overall.value
 
     def given(self, confidence: float) -> float:
-        return self._bin(confidence).value
+        return self._bins[int(confidence * _CONFIDENCE_BINS)].value
 
     def observe(self, confidence: float, accepted: bool) -> None:
         self._overall.observe(accepted)
-        self._bin(confidence).observe(accepted)
-
-    def _bin(self, confidence: float) -> _Rate:
-        return self._bins[min(int(confidence * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)]
+        self._bins[int(confidence * _CONFIDENCE_BINS)].observe(accepted)

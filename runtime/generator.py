@@ -4,13 +4,12 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from ..engines.backend import Floats
 from ..engines.bundle import open_bundle
-from ..engines.memory import check_fits
-from ..engines.registry import find_backend
+from ..engines.registry import check_runs, find_backend
 from ..errors import ForedraftError
 from .cached_model import CachedModel
 from .chat_template import ChatTemplate
@@ -42,22 +41,17 @@ class Generator:
             )
         opened = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's raises for `~nobody`)
         manifest = opened.manifest
-        kind = find_backend(manifest.backend if backend is None else backend)
-        kind.require()
-        check_fits(manifest, kind.free_memory())
+        name = manifest.backend if backend is None else backend
+        check_runs(name, opened)
 
         self._text = text = manifest.text
         self._tokenizer = Tokenizer(opened.read_text(text.tokenizer), str(opened.folder))
         templates = {name: opened.read_text(file) for name, file in text.chat_templates.items()}
         self._template = ChatTemplate(templates, text.special_tokens)
 
-        with ExitStack() as backends:
-            with opened.checking_weights():
-                models = {
-                    role: CachedModel(backends.enter_context(closing(kind.open(opened.folder, graph, threads))), role)
-                    for role, graph in manifest.graphs.items()
-                }
-            self._backends = backends.pop_all()
+        self._backends = ExitStack()
+        backends = self._backends.enter_context(find_backend(name).open(opened, threads))
+        models = {role: CachedModel(model, role) for role, model in backends.items()}
         self._target = models["target"]
         drafters = {"model": ModelDrafter(models["draft"])} if "draft" in models else {}
         self._scheduler = Scheduler(drafters, self._target.limits.widest_pass)

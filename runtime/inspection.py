@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..engines.bundle import open_bundle
-from ..engines.manifest import Manifest, SamplingDefaults
-from ..engines.memory import MemoryPlan, check_fits, plan_memory
-from ..engines.registry import BACKENDS, BackendKind
+from ..engines.bundle import Bundle, open_bundle
+from ..engines.manifest import SamplingDefaults
+from ..engines.memory import MemoryPlan, plan_memory, total_memory
+from ..engines.registry import BACKENDS, check_runs, mismatch
+from ..engines.trt.backend import NAMES as TENSORRT_BACKENDS
+from ..engines.trt.store import EngineRecord, EngineStore
 from ..errors import ForedraftError
 
 
@@ -42,6 +44,7 @@ class Report:
     sampling: SamplingDefaults
     files: dict[str, int]  # sizes in bytes
     backends: dict[str, BackendReport]
+    engines: list[EngineRecord]
 
 
 def inspect_bundle(folder: Path) -> Report:
@@ -49,7 +52,11 @@ def inspect_bundle(folder: Path) -> Report:
     bundle = open_bundle(folder)
     bundle.check_weights()
     manifest = bundle.manifest
-    plans = plan_memory(manifest)
+    store = EngineStore(bundle)
+    for record in store.records:
+        store.check(record)
+    by_size = sorted(store.records, key=lambda record: record.activation_bytes or 0)  # the largest counts
+    plans = plan_memory(manifest, compiled={r.role: r.activation_bytes for r in by_size if r.activation_bytes})
     return Report(
         path=str(bundle.folder),
         format_version=manifest.format_version,
@@ -68,20 +75,24 @@ def inspect_bundle(folder: Path) -> Report:
             )
             for role, graph in manifest.graphs.items()
         },
-        memory_total=sum(plan.total for plan in plans.values()),
+        memory_total=total_memory(plans, shared=manifest.backend in TENSORRT_BACKENDS),
         chat_template="default" in manifest.text.chat_templates,
         end_tokens=manifest.text.end_tokens,
         sampling=manifest.text.sampling,
         files={name: record.size for name, record in manifest.files.items()},
-        backends={name: _try_backend(kind, manifest) for name, kind in BACKENDS.items()},
+        backends={name: _try_backend(name, bundle) for name in BACKENDS},
+        engines=store.records,
     )
 
 
-def _try_backend(kind: BackendKind, manifest: Manifest) -> BackendReport:
-    free = kind.free_memory()
+def _try_backend(name: str, bundle: Bundle) -> BackendReport:
+    if reason := mismatch(name, bundle.manifest):  # no need to load a GPU's libraries to say so
+        return BackendReport(False, reason, None)
     try:
-        kind.require()
-        check_fits(manifest, free)
+        return BackendReport(True, None, check_runs(name, bundle))
     except ForedraftError as error:
-        return BackendReport(False, str(error), free)
-    return BackendReport(True, None, free)
+        reason = str(error)
+    try:
+        return BackendReport(False, reason, BACKENDS[name].free_memory())
+    except ForedraftError:
+        return BackendReport(False, reason, None)

@@ -4,9 +4,8 @@ from functools import partial
 
 from .acceptance import accept_exact, accept_rejection
 from .cached_model import CachedModel
-from .drafts import Draft
 from .request import Request
-from .scheduler import Proposal, Scheduler
+from .scheduler import PLAIN, Scheduler
 
 
 def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
@@ -18,7 +17,7 @@ def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
     if request.new_tokens == 0:
         request.reused_tokens = cached
         scheduler.begin(request)
-        proposal = Proposal(Draft())
+        proposal = PLAIN
     else:
         request.target_steps += 1
         proposal = scheduler.propose(request)
@@ -46,4 +45,4 @@ def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
     target.keep(draft, kept)
     request.drafted += len(draft.guesses)
     request.accepted += len(kept)
-    scheduler.observe(request, proposal, tokens, None if backlog else seconds)
+    scheduler.observe(request, proposal, tokens, None if backlog or scores.cold else seconds)

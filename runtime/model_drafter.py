@@ -14,22 +14,16 @@ class ModelDrafter:
         self._model = model
 
     def prepare(self, tokens: list[int]) -> None:
-        if len(tokens) <= self._model.limits.context:
-            readable = self._readable(tokens)
-            if len(tokens) - self._model.reusable(readable) > _USUAL_LAG:
-                self._model.score(readable[:-1])
+        if len(tokens) <= self._model.limits.context and len(tokens) - self._model.reusable(tokens) > _USUAL_LAG:
+            self._model.score(tokens)
 
     def guesses(self, tokens: list[int], sampler: Sampler) -> Iterator[Guess]:
         path: list[int] = []
-        while len(tokens) + len(path) <= self._model.limits.context:
-            guess = sampler.guess(self._model.score(self._readable(tokens + path)), path)
+        model = self._model
+        for _ in range(model.limits.context - len(tokens) + 1):
+            guess = sampler.guess(model.follow(path[-1]) if path else model.score(tokens), path)
             yield guess
             path.append(guess.token)
 
     def forget(self) -> None:
         self._model.forget()
-
-    def _readable(self, tokens: list[int]) -> list[int]:
-        """The target's vocabulary may be the longer. Any stand-in will do, since the target checks the result."""
-        size = self._model.limits.vocabulary
-        return tokens if max(tokens) < size else [token if token < size else 0 for token in tokens]

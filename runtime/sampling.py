@@ -1,10 +1,11 @@
 """From logits to tokens: penalties, temperature, filters and noise."""
 
+import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,8 +16,7 @@ from .results import TokenLogprob
 Doubles = NDArray[np.float64]
 
 
-@dataclass(frozen=True)
-class Guess:
+class Guess(msgspec.Struct, frozen=True):
     """A drafted token."""
 
     token: int
@@ -61,14 +61,14 @@ class Sampler:
     def choose(self, scores: Scores, row: int, path: Sequence[int]) -> int:
         """The target's token."""
         if self._greedy and not self._penalized:
-            return int(scores.top_ids[row, 0])
+            return scores.top_ids.item(row, 0)
         return int(self._perturb(self._log_weights(scores.logits(row), path), path).argmax())
 
     def guess(self, scores: Scores, path: Sequence[int]) -> Guess:
         """A drafter's token, chosen as the target will choose. Its vocabulary may be padded differently."""
-        best = int(scores.top_ids[0, 0])
+        best: int = scores.top_ids.item(0, 0)
         if self._greedy and not self._penalized and best < self._vocabulary:
-            return Guess(best, _lead(scores.top_logits[0]))
+            return Guess(best, _lead_of_few(scores.top_logits[0].tolist()))
         weights = self._log_weights(scores.logits(0), path)
         perturbed = self._perturb(weights, path)
         return Guess(
@@ -151,5 +151,13 @@ def _softmax(weights: Doubles) -> Doubles:
     return probs
 
 
-def _lead(logits: Floats | Doubles) -> float:
+def _lead_of_few(descending: list[float]) -> float:
+    """As `_lead`, where a call to numpy would cost more than the arithmetic."""
+    best, total = descending[0], 0.0
+    for logit in descending:
+        total += math.exp(logit - best)
+    return 1 / total
+
+
+def _lead(logits: Doubles) -> float:
     return float(1 / np.exp(logits - logits.max()).sum())

@@ -3,8 +3,9 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from statistics import median
+
+import msgspec
 
 from ..errors import ForedraftError
 from .drafts import Draft, Drafter
@@ -22,11 +23,13 @@ _LONGEST_PLAIN_INTERVAL = 64
 _HOPEFUL_INTERVAL = 8  # passes; otherwise a width that once looked dear would never be timed again
 
 
-@dataclass(frozen=True)
-class Proposal:
+class Proposal(msgspec.Struct, frozen=True):
     draft: Draft
     guesses: Sequence[Guess] = ()  # all that were made: the draft, and any not worth verifying
     probe_seconds: float | None = None  # for a trial draft, the expected time of the whole step
+
+
+PLAIN = Proposal(Draft())
 
 
 class Scheduler:
@@ -64,28 +67,26 @@ class Scheduler:
     def propose(self, request: Request) -> Proposal:
         drafter = self._drafter(request)
         if drafter is None:
-            return Proposal(Draft())
+            return PLAIN
         if request.options.draft_tokens is not None:
             return self._draft(drafter, request, request.options.draft_tokens)
         if request.sampler.needs_fixed_drafts:
             return self._draft(drafter, request, _REPEATABLE_LENGTH)
-        economy = Economy(
-            self._costs.seconds(),
-            median(self._guess_shares or [0.0]) * self._costs.plain_seconds,
-            self._acceptance[request.sampler.mode],
-        )
-        if request.options.speculate == "auto":
-            if self._costs.passes >= self._plain_due:
-                return Proposal(Draft())
-            if not economy.drafting_pays:
-                return self._probe(drafter, request, economy)
+        auto = request.options.speculate == "auto"
+        if auto and self._costs.passes >= self._plain_due:
+            return PLAIN
+        guess_seconds = median(self._guess_shares or [0.0]) * self._costs.plain_seconds
+        acceptance = self._acceptance[request.sampler.mode]
+        economy = Economy(self._costs.seconds(), guess_seconds, acceptance)
+        if auto and not economy.drafting_pays:
+            return self._probe(drafter, request, economy)
         if self._costs.passes % _HOPEFUL_INTERVAL == 0:
-            economy = replace(economy, pass_seconds=self._costs.seconds(hopeful=True))
+            economy = Economy(self._costs.seconds(hopeful=True), guess_seconds, acceptance)
         # Unmeasured rows look free, so drafts lengthen one row at a time.
         return self._draft(drafter, request, min(self._costs.widest_timed, _LONGEST_CHOSEN), economy)
 
     def observe(self, request: Request, proposal: Proposal, tokens: Sequence[int], seconds: float | None) -> None:
-        """Learn from a step that yielded `tokens`. `seconds` is the pass's, or None if it also had a backlog."""
+        """Learn from a step that yielded `tokens`. `seconds` is the pass's, or None if it had other work too."""
         if seconds is not None:
             self._costs.observe(1 + len(proposal.draft.guesses), seconds)
             if not proposal.draft.guesses and self._costs.passes >= _OPENING_PASSES:
@@ -93,8 +94,9 @@ class Scheduler:
         if proposal.probe_seconds is not None:
             lost = proposal.probe_seconds - len(tokens) * self._costs.plain_seconds
             self._probes.settle(lost, accepted_whole=len(tokens) > len(proposal.guesses) > 0)
+        acceptance = self._acceptance[request.sampler.mode]
         for guess, token in zip(proposal.guesses, tokens, strict=False):
-            self._acceptance[request.sampler.mode].observe(guess.confidence, guess.token == token)
+            acceptance.observe(guess.confidence, guess.token == token)
 
     def _drafter(self, request: Request) -> Drafter | None:
         options = request.options
@@ -105,28 +107,29 @@ class Scheduler:
     def _probe(self, drafter: Drafter, request: Request, economy: Economy) -> Proposal:
         length = min(self._probes.allowed_length(economy.pass_seconds[0]), _LONGEST_CHOSEN)
         if not length:
-            return Proposal(Draft())
+            return PLAIN
         started = self.clock()  # the drafter's catching up is part of the price
         proposal = self._draft(drafter, request, length)
-        return replace(proposal, probe_seconds=self.clock() - started + economy.pass_seconds[len(proposal.guesses)])
+        seconds = self.clock() - started + economy.pass_seconds[len(proposal.guesses)]
+        return Proposal(proposal.draft, proposal.guesses, seconds)
 
     def _draft(self, drafter: Drafter, request: Request, longest: int, economy: Economy | None = None) -> Proposal:
         """Draft `longest` tokens, or with an `economy` as many as pay, and at least one."""
-        longest = length = min(longest, self._longest, request.room - 1)
+        longest = min(longest, self._longest, request.room - 1)
         drafter.prepare(request.tokens)
         guesses: list[Guess] = []
+        length: int | None = None
         started = self.clock()
         for guess in drafter.guesses(request.tokens, request.sampler):
             if self._costs.passes:
                 self._guess_shares.append((self.clock() - started) / self._costs.plain_seconds)
             guesses.append(guess)
             if guess.token in request.end_tokens:
-                length = longest = len(guesses)
+                longest = len(guesses)
             if economy:
                 # Dropping a drawn token for being unlikely would bias the rejection rule.
-                shortest = len(guesses) if request.sampler.by_rejection else 1
-                length = economy.best_length(guesses, shortest, longest)
-            if length <= len(guesses):
+                length = economy.add(guess, not request.sampler.by_rejection, longest)
+            if length is not None or len(guesses) >= longest:
                 break
             started = self.clock()
         return Proposal(Draft.chain(guesses[:length]), guesses)

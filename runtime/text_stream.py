@@ -45,6 +45,8 @@ class StopFilter:
         self.stopped = False
 
     def push(self, text: str) -> str:
+        if not self._stops:
+            return text
         text = self.held + text
         if matches := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
             self.held, self.stopped = "", True

@@ -1,11 +1,24 @@
 import dataclasses
+import functools
+import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 
 from foredraft import Generator
 from foredraft.engines.registry import BACKENDS
+from foredraft.engines.trt.build import build_engines
 from support import END_OF_TURN, EOS, ScriptedBackend, edit_json, make_bundle, save_checkpoint, tiny_model
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """So that CI can't pass because TensorRT-RTX or the software Vulkan failed to install."""
+    report = yield
+    if report.skipped and os.environ.get("FOREDRAFT_SKIPS_FAIL") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"FOREDRAFT_SKIPS_FAIL is set. {report.longrepr[2]}"
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +42,57 @@ def checkpoints(tmp_path_factory, model):
 def bundles(tmp_path_factory, checkpoints):
     folder = tmp_path_factory.mktemp("bundles")
     return {name: make_bundle(folder / name, *checkpoints, precision=name) for name in ("fp32", "int8", "int4")}
+
+
+@pytest.fixture(scope="session")
+def gpu_bundles(tmp_path_factory, checkpoints):
+    """Exports on first use. Tests that add engines take a copy."""
+
+    @functools.cache
+    def bundle(backend, precision):
+        return make_bundle(tmp_path_factory.mktemp(backend) / precision, *checkpoints, precision, backend=backend)
+
+    return bundle
+
+
+@pytest.fixture
+def rtx():
+    """The real TensorRT-RTX."""
+    return pytest.importorskip("tensorrt_rtx", reason='needs `pip install ".[tensorrt-rtx]"`')
+
+
+@pytest.fixture
+def stand_in(rtx, monkeypatch):
+    """Puts stand-ins in the place of the CUDA driver and TensorRT: RTX, or the version given as `classic`."""
+    from stand_in_driver import StandInDriver
+    from stand_in_tensorrt import StandInTensorRt
+
+    def install(classic=None, version=None, **gpu):
+        return StandInTensorRt(monkeypatch, StandInDriver(monkeypatch, **gpu), classic, version)
+
+    return install
+
+
+@pytest.fixture(scope="session")
+def built_bundles(tmp_path_factory, gpu_bundles):
+    """Copies with engines for whichever TensorRT and GPU are in place. `library` tells them apart."""
+
+    @functools.cache
+    def copy(backend, precision, library):
+        return shutil.copytree(gpu_bundles(backend, precision), tmp_path_factory.mktemp("built") / precision)
+
+    def bundle(backend="tensorrt", precision="fp32", library="stand-in"):
+        build_engines(copy(backend, precision, library))
+        return copy(backend, precision, library)
+
+    return bundle
+
+
+@pytest.fixture
+def software_webgpu():
+    pytest.importorskip("onnxruntime_ep_webgpu", reason='needs `pip install ".[webgpu]"`')
+    if not os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"):
+        pytest.skip("needs a software Vulkan: run `source .ci/software-vulkan` first")
 
 
 @pytest.fixture
@@ -62,8 +126,9 @@ def scripted(bundle_with_end_tokens, monkeypatch):
     """Opens a generator whose models are functions of their tokens. The draft defaults to a perfect one."""
 
     def open_generator(target, draft=None, context=384):
-        def open_backend(folder, graph, threads):
-            return ScriptedBackend(draft if draft and graph.graph == "draft.onnx" else target, context)
+        def open_backend(bundle, threads):
+            scripts = {"target": target, "draft": draft or target}
+            return nullcontext({role: ScriptedBackend(script, context) for role, script in scripts.items()})
 
         monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], open=open_backend))
         return Generator(bundle_with_end_tokens)

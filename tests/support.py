@@ -1,5 +1,6 @@
 """Tiny checkpoints, a scripted backend and a simulated clock."""
 
+import copy
 import json
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from foredraft.engines.backend import Limits
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.ort import OrtBackend
+from foredraft.exporter import quantize
 from foredraft.exporter.export import export
 from foredraft.exporter.settings import ExportSettings
 
@@ -69,6 +71,30 @@ def tiny_model(seed=0, noise=0.0, **config):
     return model
 
 
+def rounded(model, backend, precision):
+    """A copy with the weights that a GPU's graph holds in `precision`."""
+    model = copy.deepcopy(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and precision.startswith("int"):
+            weight = layer.weight.data.numpy()
+            bits = 8 if name == "lm_head" else int(precision[3])
+            block = weight.shape[1] if bits == 8 and backend.startswith("tensorrt") else 32
+            values, scales = quantize.symmetric(weight, bits, block)
+            restored = (values * np.repeat(scales, block, axis=1))[:, : weight.shape[1]]
+            layer.weight = torch.nn.Parameter(torch.from_numpy(restored))
+    return model
+
+
+def overflowing_model():
+    """Only token 7 has anything in channel 0, which the first layer's values take beyond float16."""
+    model = tiny_model()
+    model.model.embed_tokens.weight.data[:, 0] = 0
+    model.model.embed_tokens.weight.data[7, 0] = 10
+    model.model.layers[0].input_layernorm.weight.data[0] = 1
+    model.model.layers[0].self_attn.v_proj.weight.data[:, 0] = 6e4
+    return model
+
+
 def save_checkpoint(folder, model, tokenizer=None, **saving):
     model.save_pretrained(folder, **saving)
     (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
@@ -108,10 +134,13 @@ def path_to(node, parents):
     return [] if node < 0 else [*path_to(parents[node], parents), node]
 
 
-def check_tree_passes(backend, model, random, nodes, rounds):
-    """Prefill, then trees and commits in turn. Returns the largest difference from transformers at any node."""
+def check_tree_passes(backend, model, random, nodes, rounds, tie=0.0, prompt=None):
+    """Prefill, then trees and commits in turn. Returns the largest difference from transformers at any node.
+
+    The argmax must be transformers', or within `tie` of it.
+    """
     vocabulary = backend.limits.vocabulary
-    committed = random.integers(vocabulary, size=random.integers(0, 9)).tolist()
+    committed = random.integers(vocabulary, size=prompt or random.integers(0, 9)).tolist()
     if committed:
         backend.forward(0, committed, range(-1, len(committed) - 1), 1)
     worst = 0.0
@@ -122,7 +151,7 @@ def check_tree_passes(backend, model, random, nodes, rounds):
         for node in range(nodes):
             expected = reference_logits(model, committed + [tokens[n] for n in path_to(node, parents)])[-1]
             worst = max(worst, np.abs(scores.logits(node) - expected).max())
-            assert scores.top_ids[node, 0] == expected.argmax()
+            assert expected[scores.top_ids[node, 0]] >= expected.max() - tie
         path = path_to(nodes - 1, parents)
         backend.keep(len(committed), path)
         committed += [tokens[node] for node in path]
@@ -133,6 +162,7 @@ def check_tree_passes(backend, model, random, nodes, rounds):
 class ArrayScores:
     all_logits: np.ndarray
     finite = True
+    cold = False
 
     def __post_init__(self):
         self.top_ids = np.argsort(-self.all_logits, axis=1, kind="stable")[:, :8]

@@ -38,13 +38,14 @@ def test_importing_the_package_and_the_command_loads_no_optional_dependency():
         [sys.executable, "-c", "import foredraft.cli, sys; print(*sys.modules)"], text=True
     )
     optional = {"torch", "transformers", "onnx", "onnxruntime", "safetensors", "huggingface_hub", "ml_dtypes"}
+    optional |= {"cuda", "tensorrt", "tensorrt_rtx", "onnxruntime_ep_webgpu", "filelock"}
     assert "foredraft.cli" in loaded.split() and not optional & set(loaded.split())
 
 
 def test_the_public_surface():
     assert foredraft.__all__ == ["Chunk", "ForedraftError", "Generator", "Result", "Stats", "TokenLogprob"]
     assert {name for name in vars(foredraft.Generator) if name[0] != "_"} == {"close", "generate", "logits", "stream"}
-    assert set(cli.main.commands) == {"chat", "export", "inspect", "run"}
+    assert set(cli.main.commands) == {"build", "chat", "export", "inspect", "run"}
 
 
 def test_the_commands_and_code_in_the_docs_run(checkpoints, tmp_path, monkeypatch):

@@ -65,8 +65,8 @@ def test_a_missing_manifest(bundle):
 
 
 def test_a_newer_format_is_named_whatever_else_it_changed(bundle):
-    edit_json(bundle / "manifest.json", format_version=2, target="moved", files=["a", "list"])
-    assert_refused(bundle, "format version 2.*up to version 1.*Upgrade")
+    edit_json(bundle / "manifest.json", format_version=3, target="moved", files=["a", "list"])
+    assert_refused(bundle, "format version 3.*up to version 2.*Upgrade")
 
 
 @pytest.mark.parametrize("name", ["../outside", "{absolute}", "a/../../outside", "..\\outside", "C:\\outside", "link"])
@@ -106,7 +106,7 @@ def test_a_moved_read_only_bundle_under_an_awkward_path_works_offline(bundle, ge
 
 def test_the_planned_cache_is_the_one_allocated(bundles):
     plan = memory.plan_memory(open_bundle(bundles["int8"]).manifest)["target"]
-    assert plan.cache == open_target(bundles["int8"])._cache.nbytes
+    assert plan.cache == open_target(bundles["int8"])._memory.cache.nbytes
 
 
 def test_a_bundle_that_does_not_fit_is_refused_with_a_context_that_does(bundle, checkpoints, tmp_path, monkeypatch):

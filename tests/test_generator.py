@@ -106,7 +106,7 @@ def test_none_means_the_default_and_numpy_numbers_are_numbers(generator):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"backend": "cuda"}, "no backend 'cuda'.*cpu"),
+        ({"backend": "metal"}, "no backend 'metal'.*cpu"),
         ({"backend": ["cpu"]}, "no backend"),
         ({"threads": 0}, "threads=0"),
         ({"threads": "2"}, "threads='2'"),
@@ -181,6 +181,7 @@ def test_threads_take_turns(generator, model):
 def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
     package = foredraft.__path__[0]
     stateful = ("cached_model.py", "ort.py", "loop.py", "model_drafter.py", "scheduler.py", "estimates.py")
+    stateful += ("ort_memory.py", "masks.py")
     prompts = [[5] * 70, [5] * 66 + [6, 7]]
     expected = [generator.generate(prompt, max_tokens=5, speculate="off", logprobs=0).logprobs for prompt in prompts]
     for nth in itertools.count(1, 3):

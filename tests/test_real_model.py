@@ -83,3 +83,22 @@ def test_int8_stays_close_to_fp32(real_bundles, reference, tokenizer):
         ours = log_softmax(generator.logits(ids)[len(prompt) :], axis=1)
     exact = log_softmax(reference_logits(reference, ids)[len(prompt) :], axis=1)
     assert (np.exp(exact) * (exact - ours)).sum(axis=1).mean() < 0.02
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-legacy", "cuda"])
+def test_a_gpus_graph_matches_transformers_on_the_cpu(reference, tmp_path, backend):
+    bundle = make_bundle(tmp_path / "out", NAME, None, "fp16", backend=backend, context=512)
+    with closing(open_target(bundle)) as target:
+        assert (
+            check_tree_passes(target, reference, np.random.default_rng(0), nodes=7, rounds=2, tie=0.1, prompt=20) < 0.1
+        )
+
+
+def test_webgpu_gives_the_cpus_greedy_tokens(software_webgpu, real_bundles, tmp_path):
+    options = {"max_tokens": 8, "draft_tokens": 3}
+    with Generator(real_bundles["fp32"]) as generator:
+        expected = generator.generate("The capital of France is", **options).token_ids
+    bundle = make_bundle(tmp_path / "out", NAME, NAME, "fp32", draft_precision="int8", backend="webgpu", context=64)
+    with Generator(bundle) as generator:
+        result = generator.generate("The capital of France is", **options)
+    assert result.token_ids == expected and result.stats.accepted > 0

@@ -1,0 +1,41 @@
+"""A CUDA driver and a TensorRT whose every call returns at once, for timing the code around them."""
+
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+from cuda.bindings import driver
+
+from foredraft.engines.bundle import open_bundle
+from foredraft.engines.trt.store import EngineStore, Target
+
+CONTEXT_METHODS = (
+    "set_optimization_profile_async",
+    "set_device_memory",
+    "set_input_shape",
+    "set_tensor_address",
+    "execute_async_v3",
+)
+
+
+def install() -> None:
+    def returning(*values):
+        result = (driver.CUresult.CUDA_SUCCESS, *values)
+        return lambda *arguments: result
+
+    for name in [name for name in vars(driver) if name.startswith("cu")]:
+        setattr(driver, name, returning(0))
+    driver.cuInit, driver.cuDeviceGetName, driver.cuMemGetInfo = returning(), returning(b"none"), returning(1 << 40, 0)
+    module = mock.MagicMock(__version__="11.0", ILogger=object)
+    module.Runtime().deserialize_cuda_engine().create_execution_context = lambda strategy: types.SimpleNamespace(
+        **dict.fromkeys(CONTEXT_METHODS, lambda *arguments: True)
+    )
+    sys.modules.update({"tensorrt": module, "tensorrt_rtx": None})
+
+
+def add_engines(bundle: str | Path) -> None:
+    store = EngineStore(open_bundle(Path(bundle)))
+    store.prepare()
+    for role in ("target", "draft"):
+        store.add(role, Target("tensorrt", "11.0", (0,), "none"), b"no engine", None)

@@ -1,0 +1,180 @@
+"""The CUDA driver: one GPU, one stream, and the memory and graphs made on them. Every status is checked."""
+
+import mmap
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ForedraftError, install_hint
+from .memory import format_bytes, free_host_memory
+
+_NO_GPU = "Install NVIDIA's driver and check that `nvidia-smi` lists the GPU, or use `--backend cpu`."
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    sm: int  # compute capability: 86 is 8.6
+    integrated: bool  # shares the host's memory, as on a Jetson
+
+
+def find_gpu(extra: str) -> Gpu:
+    """The first GPU that CUDA lists. `extra` is the one to install if the bindings are missing."""
+    driver, device = _start(extra)
+
+    def attribute(name: str) -> int:
+        return int(_call(driver.cuDeviceGetAttribute, getattr(driver.CUdevice_attribute, name), device))
+
+    major, minor = (attribute(f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    name = _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace").strip()
+    return Gpu(name, 10 * major + minor, bool(attribute("CU_DEVICE_ATTRIBUTE_INTEGRATED")))
+
+
+def free_gpu_memory() -> int | None:
+    if find_gpu("cuda").integrated:
+        return free_host_memory()  # the driver counts file caches as taken, though the system would give them up
+    with closing(Device()) as device, device:
+        return device.free_memory()
+
+
+class Device:
+    """Owns all that is allocated through it, until `close`. Work is queued on one stream, in order.
+
+    Calls belong inside `with device:`, which makes its context current on this thread and then restores the
+    application's. It is the GPU's primary context, which TensorRT uses too.
+    """
+
+    def __init__(self) -> None:
+        self._driver, device = _start("tensorrt")
+        driver = self._driver
+        self._owned = ExitStack()
+        with ExitStack() as context:
+            self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
+            context.callback(_call, driver.cuDevicePrimaryCtxRelease, device)
+            with self:
+                # Not tied to the default stream, so that the application's work there can't break a capture.
+                self._stream = _call(driver.cuStreamCreate, int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self._retained: ExitStack | None = context.pop_all()
+        self._owned.callback(_call, driver.cuStreamDestroy, self._stream)
+        self.stream = int(self._stream)
+
+    def __enter__(self) -> "Device":
+        _call(self._driver.cuCtxPushCurrent, self._context)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _call(self._driver.cuCtxPopCurrent)
+
+    def close(self) -> None:
+        """Waits for queued work, then frees in reverse order. A call that fails doesn't stop the rest."""
+        retained, self._retained = self._retained, None
+        if retained is not None and not sys.is_finalizing():  # by then the bindings may be gone, and exit frees all
+            with retained, self, self._owned:
+                self.synchronize()
+
+    def on_close(self, release: Callable[[], None]) -> None:
+        self._owned.callback(release)
+
+    def free_memory(self) -> int:
+        return int(_call(self._driver.cuMemGetInfo))
+
+    def allocate(self, size: int) -> int:
+        """The address of `size` bytes on the GPU, aligned to 256."""
+        address = _call(self._driver.cuMemAlloc, size, wanted=size)
+        self._owned.callback(_call, self._driver.cuMemFree, address)
+        return int(address)
+
+    def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
+        """Host memory that the GPU copies to and from by itself.
+
+        numpy allocates it and CUDA only pins it, so a view that outlives `close`, as in a traceback, is harmless.
+        """
+        whole_pages = size + -size % mmap.PAGESIZE
+        memory = np.zeros(whole_pages + mmap.PAGESIZE, np.uint8)
+        pages = memory[-memory.ctypes.data % mmap.PAGESIZE :][:whole_pages]
+        _call(self._driver.cuMemHostRegister, pages.ctypes.data, whole_pages, 0, wanted=size)
+        self._owned.callback(lambda: _call(self._driver.cuMemHostUnregister, pages.ctypes.data))
+        return pages[:size]
+
+    def zero(self, address: int, size: int) -> None:
+        _call(self._driver.cuMemsetD8Async, address, 0, size, self._stream)
+
+    def upload(self, address: int, pinned: NDArray[Any]) -> None:
+        _call(self._driver.cuMemcpyHtoDAsync, address, pinned.ctypes.data, pinned.nbytes, self._stream)
+
+    def download(self, pinned: NDArray[Any], address: int) -> None:
+        _call(self._driver.cuMemcpyDtoHAsync, pinned.ctypes.data, address, pinned.nbytes, self._stream)
+
+    def copy_lines(self, place: int, place_pitch: int, source: int, source_pitch: int, width: int, lines: int) -> None:
+        """Copy `width` bytes of each of `lines` lines within the GPU. A pitch is the bytes from line to line."""
+        driver = self._driver
+        copy = driver.CUDA_MEMCPY3D()  # the 2D call may refuse a pitch that `cuMemAllocPitch` didn't choose
+        copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        copy.srcDevice, copy.srcPitch, copy.srcHeight = source, source_pitch, lines
+        copy.dstDevice, copy.dstPitch, copy.dstHeight = place, place_pitch, lines
+        copy.WidthInBytes, copy.Height, copy.Depth = width, lines, 1
+        _call(driver.cuMemcpy3DAsync, copy, self._stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Any:
+        """Record what `enqueue` queues, without running it, for `launch`. None if it can't be recorded."""
+        driver = self._driver
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL  # other threads may go on using CUDA
+        _call(driver.cuStreamBeginCapture, self._stream, mode)
+        whole = False
+        with ExitStack() as recording:
+            try:
+                enqueue()
+                whole = True
+            except ForedraftError:
+                pass  # the same calls have just worked outside a capture, so they can be made again instead
+            finally:
+                status, graph = driver.cuStreamEndCapture(self._stream)
+                if not status:
+                    recording.callback(_call, driver.cuGraphDestroy, graph)
+            if status or not whole:
+                return None
+            executable = _call(driver.cuGraphInstantiate, graph, 0)
+            self._owned.callback(_call, driver.cuGraphExecDestroy, executable)
+            return executable
+
+    def launch(self, graph: Any) -> None:
+        _call(self._driver.cuGraphLaunch, graph, self._stream)
+
+    def synchronize(self) -> None:
+        _call(self._driver.cuStreamSynchronize, self._stream)
+
+
+def _start(extra: str) -> tuple[Any, Any]:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise ForedraftError(f"NVIDIA GPUs need cuda-bindings ({error}). {install_hint(extra)}") from None
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:  # the driver's library is not there to load
+        raise ForedraftError(f"There is no NVIDIA driver on this machine. {_NO_GPU}") from None
+    if status:
+        raise ForedraftError(f"CUDA found no GPU that it can use ({status.name}). {_NO_GPU}")
+    return driver, _call(driver.cuDeviceGet, 0)
+
+
+def _call(function: Any, *arguments: object, wanted: int = 0) -> Any:
+    """Returns the first result. `wanted` is the size of an allocation, for the error."""
+    result = function(*arguments)
+    if not result[0]:
+        return result[1] if len(result) > 1 else None
+    status = result[0].name
+    if status == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise ForedraftError(
+            f"The GPU is out of memory ({function.__name__}{f' of {format_bytes(wanted)}' if wanted else ''}). Free "
+            "some, or export again with a smaller `--context` or `--precision`."
+        )
+    raise ForedraftError(
+        f"CUDA failed in {function.__name__} with {status}. Start the process again, since CUDA may not recover. If it "
+        "recurs, check that cuda-bindings and TensorRT are for a CUDA version that the driver supports (`nvidia-smi`)."
+    )

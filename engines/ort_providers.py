@@ -1,0 +1,128 @@
+"""onnxruntime's execution providers: whether each can run here, and opening a session on it."""
+
+import os
+import threading
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from ..errors import ForedraftError, install_hint
+from . import cuda
+
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
+
+_OLDEST_VERSION = (1, 32)
+_ONE_PACKAGE = "First run `pip uninstall onnxruntime onnxruntime-gpu`, since the two overwrite each other's files."
+_registering = threading.Lock()
+
+
+def import_onnxruntime(backend: str = "cpu") -> Any:
+    # Read once, when the library loads; the call below covers a host application that loaded it first.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    package = "onnxruntime-gpu" if backend == "cuda" else "onnxruntime"
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise ForedraftError(f"The {backend} backend needs {package} ({error}). {install_hint(backend)}") from None
+    if tuple(int(part) for part in onnxruntime.__version__.split(".")[:2]) < _OLDEST_VERSION:
+        raise ForedraftError(
+            f"The {backend} backend needs {package} {_OLDEST_VERSION[0]}.{_OLDEST_VERSION[1]} or later, and found "
+            f"{onnxruntime.__version__}. {install_hint(backend)}"
+        )
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def require_cuda() -> None:
+    if PROVIDERS["cuda"] not in import_onnxruntime("cuda").get_available_providers():
+        found = "onnxruntime installed over it" if _installed("onnxruntime-gpu") else "onnxruntime, which has no CUDA"
+        raise ForedraftError(
+            f"The cuda backend needs onnxruntime-gpu, and found {found}. {_ONE_PACKAGE} {install_hint('cuda')}"
+        )
+    cuda.find_gpu("cuda")
+
+
+def webgpu_device() -> Any:
+    onnxruntime = import_onnxruntime("webgpu")
+    try:
+        import onnxruntime_ep_webgpu as plugin
+    except ImportError as error:
+        raise ForedraftError(
+            f"The webgpu backend needs onnxruntime-ep-webgpu ({error}). {install_hint('webgpu')}"
+        ) from None
+
+    def find() -> Any:
+        return next((device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDERS["webgpu"]), None)
+
+    with _registering:
+        if find() is None:  # else an earlier call, or the application, has registered the plugin
+            try:
+                onnxruntime.register_execution_provider_library("foredraft-webgpu", plugin.get_library_path())
+            except Exception as error:  # onnxruntime's exceptions share no base class
+                raise ForedraftError(
+                    f"onnxruntime cannot load its WebGPU plugin: {error}. {install_hint('webgpu')}"
+                ) from None
+            if find() is None:
+                onnxruntime.unregister_execution_provider_library("foredraft-webgpu")
+                raise ForedraftError(f"The webgpu backend found no GPU. {_REMEDIES['webgpu']}")
+        return find()
+
+
+def open_session(path: Path, backend: str, threads: int | None) -> Any:
+    """Never on another provider than the one asked for, which onnxruntime would fall back to by itself."""
+    onnxruntime = import_onnxruntime(backend)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = (threads or _default_threads()) if backend == "cpu" else 1
+    options.log_severity_level = 4  # failures arrive as exceptions
+    # Target and draft each have a thread pool. One that spins on after its pass slows the other's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # The exporter has chosen each kernel. A later fusion could change the rounding that exactness rests on.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # one plan is kept for each shape, and shapes vary without end
+    providers: list[Any] | None = [PROVIDERS[backend]]
+    if backend == "cuda":
+        providers = [(PROVIDERS["cuda"], {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"})]
+        if _installed("nvidia-cudnn-cu13"):
+            onnxruntime.preload_dlls()  # the loader doesn't look where pip puts NVIDIA's libraries
+    elif backend == "webgpu":
+        providers = None
+        options.add_provider_for_devices([webgpu_device()], {})
+    try:
+        session = onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=False)
+    except Exception as error:
+        raise failure(f"load {path}", backend, error) from None
+    if PROVIDERS[backend] not in session.get_providers():
+        raise failure(f"load {path}", backend, f"{PROVIDERS[backend]} did not start")
+    return session
+
+
+def failure(action: str, backend: str, cause: object) -> ForedraftError:
+    detail = " ".join(str(cause).split()).rstrip(".")
+    return ForedraftError(f"onnxruntime cannot {action} on {backend}: {detail}. {_REMEDIES[backend]}")
+
+
+_REMEDIES = {
+    "cpu": "Check that there is enough free memory, or export the bundle again.",
+    "cuda": (
+        "Check that the GPU has enough free memory, and that CUDA 13 and cuDNN 9 are installed: `pip install "
+        '"onnxruntime-gpu[cuda,cudnn]"` brings both.'
+    ),
+    "webgpu": (
+        "It needs a GPU with enough free memory and a current driver, and on Linux the Vulkan loader too (`libvulkan1` "
+        "on Debian and Ubuntu). Without one, use `--backend cpu`."
+    ),
+}
+
+
+def _installed(package: str) -> bool:
+    try:
+        return bool(version(package))
+    except PackageNotFoundError:
+        return False
+
+
+def _default_threads() -> int:
+    """0 has onnxruntime take every physical core, which is wrong for a process confined to a few."""
+    if hasattr(os, "sched_getaffinity") and (allowed := len(os.sched_getaffinity(0))) != os.cpu_count():
+        return allowed
+    return 0

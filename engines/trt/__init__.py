@@ -1,0 +1,1 @@
+"""TensorRT: compiling a bundle's graphs to engines, and running them."""

@@ -1,0 +1,94 @@
+"""A loaded engine and its execution contexts: every call to TensorRT's runtime is made here."""
+
+import mmap
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ...errors import ForedraftError
+from ..cuda import Device, Gpu
+from ..user_cache import cache_folder
+from .library import Library
+from .shapes import PREFILL, VERIFY
+from .store import EngineRecord, EngineStore, write_atomically
+
+
+class Engine:
+    """Its contexts own no activation memory, so that all of them, in target and draft, can share one buffer.
+
+    No local variable holds one of TensorRT's objects: a traceback would keep it alive after its CUDA context.
+    """
+
+    def __init__(self, library: Library, device: Device, gpu: Gpu, store: EngineStore, record: EngineRecord) -> None:
+        self._library, self._stream, self._name = library, device.stream, record.engine
+        self._remedy = (
+            "Check that the GPU has enough free memory and a current driver, or build the engine again with "
+            f"`{store.build_command} --force`."
+        )
+        self._contexts: list[Any] = []
+        strategy = library.module.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._settings = {PREFILL: strategy, VERIFY: strategy}  # what a context is created with
+        self._runtime: Any = None
+        self._engine: Any = None
+        self._kernels: Any = None
+        device.on_close(self._close)
+
+        store.check(record)  # TensorRT trusts what it is given
+        self._runtime = self._checked(library.module.Runtime(library.logger), "start for")
+        # Mapped, not read: where the GPU shares the host's memory, a copy would need the room twice.
+        with store.path(record).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            self._engine = self._checked(self._runtime.deserialize_cuda_engine(content), "load")
+        self.activation_bytes = int(self._engine.device_memory_size_v2)
+        self._kernel_file = cache_folder() / "kernels" / f"{record.file.sha256[:16]}-sm{gpu.sm}"
+        if library.is_rtx:
+            self._configure_rtx(strategy)
+
+    def add_context(self, profile: int, activations: tuple[int, int]) -> int:
+        """`activations` is an address and a size. Returns the number by which the other methods take the context."""
+        contexts = self._contexts
+        contexts.append(self._checked(self._engine.create_execution_context(self._settings[profile]), "prepare"))
+        self._checked(contexts[-1].set_optimization_profile_async(profile, self._stream), "select a profile of")
+        contexts[-1].set_device_memory(*activations)
+        return len(contexts) - 1
+
+    def bind(self, context: int, shapes: Mapping[str, tuple[int, ...]], addresses: Mapping[str, int]) -> None:
+        for name, shape in shapes.items():
+            self._checked(self._contexts[context].set_input_shape(name, shape), f"give {name} the shape {shape} in")
+        for name, address in addresses.items():
+            self._checked(self._contexts[context].set_tensor_address(name, address), f"bind {name} in")
+
+    def enqueue(self, context: int) -> None:
+        self._checked(self._contexts[context].execute_async_v3(self._stream), "run")
+
+    def can_capture(self, context: int) -> bool:
+        """Classic TensorRT can't be asked: there the capture itself fails."""
+        return not self._library.is_rtx or bool(self._contexts[context].is_stream_capturable(self._stream))
+
+    def _configure_rtx(self, strategy: Any) -> None:
+        """TensorRT-RTX compiles kernels on the GPU that runs them. They are kept for the next process."""
+        settings, when = self._settings, self._library.module.DynamicShapesKernelSpecializationStrategy
+        # A CUDA graph would keep the generic kernels that run while a shape's own compile in the background.
+        for profile, specialization in ((PREFILL, when.LAZY), (VERIFY, when.EAGER)):
+            settings[profile] = self._checked(self._engine.create_runtime_config(), "configure")
+            settings[profile].set_execution_context_allocation_strategy(strategy)
+            settings[profile].dynamic_shapes_kernel_specialization_strategy = specialization
+            if self._kernels is None:
+                self._kernels = self._checked(settings[profile].create_runtime_cache(), "cache the kernels of")
+                with suppress(OSError):
+                    self._kernels.deserialize(self._kernel_file.read_bytes())  # one that is refused stays empty
+            self._checked(settings[profile].set_runtime_cache(self._kernels), "cache the kernels of")
+
+    def _checked(self, result: Any, action: str) -> Any:
+        return self._library.checked(result, f"{action} {self._name}", self._remedy)
+
+    def _close(self) -> None:
+        """TensorRT frees an object with its last reference, and each must go before what made it."""
+        self._contexts.clear()
+        if self._kernels is not None:
+            with suppress(OSError, ForedraftError):  # they can be compiled again
+                self._kernel_file.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(self._kernel_file, self._checked(self._kernels.serialize(), "save the kernels of"))
+        self._settings.clear()
+        self._kernels = None
+        self._engine = None
+        self._runtime = None

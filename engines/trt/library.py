@@ -1,0 +1,102 @@
+"""Finding TensorRT, of which there are two: classic `tensorrt`, and `tensorrt-rtx`."""
+
+import logging
+import re
+import sys
+from collections import deque
+from collections.abc import Collection
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from ...errors import ForedraftError, install_hint
+from .. import cuda
+
+CLASSIC, RTX = "tensorrt", "tensorrt-rtx"
+
+LOG = logging.getLogger("foredraft.tensorrt")
+LOG.addHandler(logging.NullHandler())
+
+_LEVELS = {"VERBOSE": logging.DEBUG, "INFO": logging.INFO, "WARNING": logging.WARNING}
+_OLDEST = {CLASSIC: (10, 3), RTX: (1, 7)}
+_OLDEST_FOR_OPSET_24 = (10, 15)
+
+
+class Library:
+    """One of the two, imported. TensorRT keeps the first logger that it is given, so there is one of these each."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        self.name, self.module = name, module
+        self.version = str(module.__version__)
+        self.is_rtx = name == RTX
+        self.notes: deque[str] = deque(maxlen=1000)  # what it last said, short of its verbose lines
+        self._errors: deque[str] = deque(maxlen=3)
+        library = self
+
+        class Logger(module.ILogger):  # type: ignore[misc]
+            def log(self, severity: Any, message: str) -> None:
+                level = _LEVELS.get(severity.name, logging.ERROR)
+                LOG.log(level, "%s", message)
+                if level > logging.DEBUG:
+                    (library._errors if level == logging.ERROR else library.notes).append(message)
+
+        self.logger = Logger()
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def checked(self, result: Any, action: str, remedy: str) -> Any:
+        """TensorRT reports a failure by returning False or None, and tells its logger why."""
+        said = " ".join(" ".join(self._errors).split()).rstrip(".")
+        self._errors.clear()
+        if result is None or result is False:
+            raise ForedraftError(f"{self} cannot {action}{f': {said}' if said else ''}. {remedy}")
+        return result
+
+    def check_version(self, backend: str) -> None:
+        found = tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
+        if found < _OLDEST[self.name]:
+            oldest = ".".join(map(str, _OLDEST[self.name]))
+            raise ForedraftError(
+                f"Foredraft needs {self.name} {oldest} or later, and found {self.version}. Upgrade it."
+            )
+        if backend == "tensorrt" and not self.is_rtx and found < _OLDEST_FOR_OPSET_24:
+            raise ForedraftError(
+                f"The bundle was exported for TensorRT {'.'.join(map(str, _OLDEST_FOR_OPSET_24))} or later, and this "
+                f"is {self}. Export it again with `--backend tensorrt-legacy`."
+            )
+
+
+def installed() -> list[str]:
+    """Found without importing them, since a process can load only one."""
+    modules = {name: name.replace("-", "_") for name in (CLASSIC, RTX)}
+    present = [
+        name
+        for name, module in modules.items()
+        if (sys.modules[module] if module in sys.modules else find_spec(module)) is not None
+    ]
+    if not present:
+        raise ForedraftError(
+            f"TensorRT is not installed. {install_hint(RTX)} For a data-center GPU the extra is `{CLASSIC}`. A Jetson "
+            "brings its own TensorRT: create the environment with `--system-site-packages`."
+        )
+    return present
+
+
+def load(preferred: Collection[str] = ()) -> Library:
+    """One of `preferred` if it is installed, else whichever is."""
+    name = min(installed(), key=lambda name: name not in preferred)
+    try:
+        return _library(name, import_module(name.replace("-", "_")))
+    except (ImportError, OSError) as error:
+        raise ForedraftError(f"{name} is installed, and does not load ({error}). {install_hint(name)}") from None
+
+
+def require_tensorrt() -> cuda.Gpu:
+    return cuda.find_gpu(installed()[0])
+
+
+@cache
+def _library(name: str, module: Any) -> Library:
+    return Library(name, module)

@@ -1,0 +1,150 @@
+"""The engines in a bundle, each with a record of what it was built from, with and for."""
+
+import hashlib
+import os
+import re
+import secrets
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...errors import ForedraftError
+from ..bundle import ENGINES_FOLDER, Bundle, check_digest, check_size, path_inside
+from ..cuda import Gpu
+from ..manifest import FileRecord
+from .shapes import profiles
+
+
+class Target(msgspec.Struct, frozen=True):
+    """What an engine runs with and on."""
+
+    library: str
+    version: str
+    sm: tuple[int, ...]
+    gpu: str | None = None  # classic TensorRT times its kernels on one model of GPU
+
+    def covers(self, other: "Target") -> bool:
+        return msgspec.structs.replace(self, sm=other.sm) == other and set(self.sm) >= set(other.sm)
+
+    def __str__(self) -> str:
+        capabilities = f"sm {','.join(map(str, self.sm))}"
+        return f"{self.library} {self.version} for " + (f"{self.gpu} ({capabilities})" if self.gpu else capabilities)
+
+    @property
+    def label(self) -> str:
+        """For file names."""
+        return re.sub(r"[^a-z0-9.]+", "-", str(self).lower()).strip("-")
+
+
+class EngineRecord(msgspec.Struct, frozen=True):
+    role: str
+    target: Target
+    source: str  # see `_fingerprint`
+    engine: str  # a file beside the record
+    file: FileRecord
+    activation_bytes: int | None  # as the builder reported them
+
+
+def target_here(library: str, version: str, gpu: Gpu, any_model: bool) -> Target:
+    return Target(library, version, (gpu.sm,), None if any_model else gpu.name)
+
+
+class EngineStore:
+    """An engine exists once its record does. A record is put in place last, and in one step."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        self.folder = bundle.folder / ENGINES_FOLDER
+        self.build_command = f"foredraft build {shlex.quote(str(bundle.folder))}"
+        self._unusable: list[str] = []
+        self.records = [record for path in sorted(self.folder.glob("*.json")) if (record := self._read(path))]
+
+    def matching(self, role: str, target: Target) -> list[EngineRecord]:
+        return [record for record in self.records if record.role == role and record.target.covers(target)]
+
+    def require(self, role: str, target: Target) -> EngineRecord:
+        """An engine that is there at its recorded size. `check` reads it."""
+        faults = []
+        for record in self.matching(role, target):
+            try:
+                check_size(self.path(record), record.file, self._restore)
+                return record
+            except ForedraftError as error:
+                faults.append(error)
+        if faults:
+            raise faults[0]
+        others = [f"one built with {record.target}" for record in self.records if record.role == role]
+        found = f" It has {', '.join(others + self._unusable)}." if others or self._unusable else ""
+        elsewhere = "" if target.gpu else f", or elsewhere with the same version and `--sm {target.sm[0]}`"
+        raise ForedraftError(
+            f"The bundle has no {role} engine for this machine, which needs one built with {target}.{found} Run "
+            f"`{self.build_command}` here{elsewhere}."
+        )
+
+    def path(self, record: EngineRecord) -> Path:
+        return path_inside(self._bundle.folder, f"{ENGINES_FOLDER}/{record.engine}")
+
+    def check(self, record: EngineRecord) -> None:
+        check_size(self.path(record), record.file, self._restore)
+        check_digest(self.path(record), record.file, self._restore)
+
+    def prepare(self) -> None:
+        """Fail now if nothing can be written, and clear what a killed build left."""
+        self.folder.mkdir(exist_ok=True)
+        for path in self.folder.glob("*.partial"):
+            path.unlink(missing_ok=True)
+        probe = self.folder / "target.probe.partial"
+        probe.touch()
+        probe.unlink(missing_ok=True)
+
+    def add(self, role: str, target: Target, engine: Any, activation_bytes: int | None) -> EngineRecord:
+        """`engine` is a buffer. What it replaces stays usable until the new record is in place."""
+        content = memoryview(engine)
+        file = FileRecord(content.nbytes, hashlib.sha256(content).hexdigest())
+        stem = f"{role}.{target.label}"
+        name = f"{stem}.{file.sha256[:8]}.engine"
+        record = EngineRecord(role, target, self._fingerprint(role), name, file, activation_bytes)
+        write_atomically(self.folder / name, content)
+        write_atomically(self.folder / f"{stem}.json", msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+        for path in self.folder.glob(f"{stem}.{'?' * 8}.engine"):
+            if path.name != name:
+                path.unlink(missing_ok=True)
+        return record
+
+    @property
+    def _restore(self) -> str:
+        return f"Copy the bundle again, or run `{self.build_command}`."
+
+    def _read(self, path: Path) -> EngineRecord | None:
+        try:
+            record = msgspec.json.decode(path.read_bytes(), type=EngineRecord)
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            self._unusable.append(f"an unreadable {path.name} ({error})")
+            return None
+        if record.role not in self._bundle.manifest.graphs or record.source != self._fingerprint(record.role):
+            self._unusable.append(f"{record.engine}, which was built from another graph")
+            return None
+        return record
+
+    def _fingerprint(self, role: str) -> str:
+        """Of the graph, its weights, and the shapes that the runtime expects to be allowed."""
+        manifest = self._bundle.manifest
+        graph = manifest.graphs[role]
+        parts = (manifest.files[graph.graph], manifest.files[graph.weights], profiles(graph.geometry))
+        return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
+
+
+def write_atomically(path: Path, content: Any) -> None:
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink(missing_ok=True)

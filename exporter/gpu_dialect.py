@@ -1,0 +1,173 @@
+"""What the graphs for GPUs share: a model in the elementary operators that every runtime has."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+from onnx import TensorProto
+
+from ..engines import contract
+from ..engines.manifest import Activations
+from .dialect import Linear, Norm, Shape, join
+from .gpu_linear import Product
+from .graph import Array, GraphWriter, Value, onnx_type
+from .rope import Rope
+
+# `contract.HIDDEN` is -inf in float16. This leaves room to add a score and stay finite.
+_HIDDEN_IN_FLOAT16 = -5e4
+
+
+class GpuDialect(ABC):
+    """Matrix products and the cache are in the working type. The residual stream and norms are in float32.
+
+    Heads are [B, heads, T or S, head size] throughout.
+    """
+
+    opsets: ClassVar[dict[str, int]] = {"": 21}
+    _products: ClassVar[dict[str, Product]]  # by precision
+    _read_only_cache: ClassVar[bool] = False
+    _quantized_type: ClassVar[contract.FloatType] = "float16"  # what int8 and int4 weights are multiplied in
+
+    def __init__(self, graph: GraphWriter, shape: Shape, precision: str, context: int, exact_rows: bool) -> None:
+        """`exact_rows` is not on offer: a GPU's kernels round differently from one pass width to the next."""
+        floats: dict[str, contract.FloatType] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+        self._type = floats.get(precision, self._quantized_type)
+        self.geometry = contract.plan_geometry(
+            vocabulary=shape.vocabulary,
+            layers=shape.layers,
+            kv_heads=shape.kv_heads,
+            head_size=shape.head_size,
+            context=context,
+            gpu_type=self._type,
+            read_only_cache=self._read_only_cache,
+        )
+        self._graph = graph
+        self._shape = shape
+        self._group = shape.heads // shape.kv_heads
+        self._layer_product = self._products[precision]
+        # An error in the head goes straight into the logits.
+        self._head_product = self._products["int8" if precision == "int4" else precision]
+        self._angles: dict[Rope, list[Value]] = {}
+        self._widest_layer = 0
+        self._span = graph.op("Shape", contract.MASK, start=3)  # [1]
+        self._begin()
+
+    @property
+    def activations(self) -> Activations:
+        shape, item = self._shape, contract.ITEM_BYTES[self._type]
+        rows = self.geometry.widest_prefill
+        # For each slot: two tensors of scores, the mask for every head, and copies of one layer's keys and values.
+        per_slot = item * shape.heads * (3 * rows + 4 * shape.head_size)
+        return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=per_slot)
+
+    def embed(self, table: Array) -> Value:
+        return self._widen(self._graph.op("Gather", self._graph.floats(table, self._type), contract.TOKENS))
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        return self._narrow(self._normalize(x, self._graph.floats(norm.weight, "float32"), norm.epsilon))
+
+    def add_norm(self, residual: Value, x: Value, norm: Norm) -> tuple[Value, Value]:
+        total = self._graph.op("Add", residual, self._widen(x))
+        return total, self.norm(total, norm)
+
+    def attention(
+        self, x: Value, layer: int, rope: Rope, *, query: Linear, key: Linear, value: Linear, output: Linear
+    ) -> Value:
+        graph, shape = self._graph, self._shape
+        graph.scope = f"layer.{layer}"
+        x = self._linear(x, join(query, key, value), self._layer_product)
+        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads + 2 * shape.kv_heads, shape.head_size]))
+        x, values = self._split(
+            graph.op("Transpose", x, perm=[0, 2, 1, 3]), shape.heads + shape.kv_heads, shape.kv_heads
+        )
+        if rope not in self._angles:
+            self._angles[rope] = self._look_up_angles(*rope.tables(self.geometry.context))
+        queries, keys = self._split(self._rotate(x, *self._angles[rope]), shape.heads, shape.kv_heads)
+
+        names = zip(contract.past_names(layer), contract.present_names(layer), (keys, values), strict=True)
+        keys, values = (self._extend_cache(past, present, new) for past, present, new in names)
+        # The heads that share keys become rows of one head, so that the cache need not be repeated for each.
+        x = graph.op("Reshape", queries, graph.constant([0, shape.kv_heads, -1, shape.head_size]))
+        x = self._attend(x, keys, values)
+        x = graph.op("Reshape", x, graph.constant([0, shape.heads, -1, shape.head_size]))
+        x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
+        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
+        return self._linear(x, output, self._layer_product)
+
+    def swiglu(self, x: Value, *, gate: Linear, up: Linear, down: Linear) -> Value:
+        op = self._graph.op
+        both = self._linear(x, join(gate, up), self._layer_product)
+        gated, x = self._split(both, len(gate.weight), len(up.weight), axis=2)
+        return self._linear(op("Mul", op("Mul", gated, op("Sigmoid", gated)), x), down, self._layer_product)
+
+    def head(self, x: Value, linear: Linear) -> None:
+        graph = self._graph
+        graph.scope = "head"
+        x = graph.op(
+            "Gather", graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]])), contract.LOGIT_ROWS
+        )
+        x = self._biased(self._head_product(graph, x, linear.weight, self._type), linear)
+        graph.node("Cast", [x], [contract.LOGITS], to=TensorProto.FLOAT)
+        top_k = graph.constant([self.geometry.top_k])
+        graph.node("TopK", [contract.LOGITS, top_k], [contract.TOP_LOGITS, contract.TOP_IDS])
+        graph.node("ReduceSum", [contract.LOGITS, graph.constant([1])], [contract.LOGIT_SUMS], keepdims=0)
+
+    @abstractmethod
+    def _extend_cache(self, past: str, present: str, new: Value) -> Value:
+        """Record this pass's keys or values, and return those that the columns of the mask stand for."""
+
+    def _begin(self) -> None:
+        """Compute what all layers share."""
+        self._mask = self._fold_mask(contract.MASK)
+
+    def _fold_mask(self, mask: Value) -> Value:
+        """The mask in the working type, with a row for each row of the folded queries."""
+        graph = self._graph
+        if self._type == "float16":
+            mask = graph.op("Clip", mask, graph.constant(_HIDDEN_IN_FLOAT16, "float32"))
+        mask = self._narrow(mask)
+        return graph.op("Concat", *[mask] * self._group, axis=2) if self._group > 1 else mask
+
+    def _live(self, cache: Value) -> Value:
+        """The first S slots. Attention over the rest would cost the whole capacity."""
+        return self._graph.op("Slice", cache, self._graph.constant([0]), self._span, self._graph.constant([2]))
+
+    def _normalize(self, x: Value, weight: Value, epsilon: float) -> Value:
+        op, constant = self._graph.op, self._graph.constant
+        mean = op("ReduceMean", op("Mul", x, x), constant([-1]))
+        return op("Mul", op("Div", x, op("Sqrt", op("Add", mean, constant(epsilon, "float32")))), weight)
+
+    def _look_up_angles(self, cosines: Array, sines: Array) -> list[Value]:
+        """What `_rotate` needs for the positions of this pass: here, two factors [B, 1, T, head size]."""
+        graph = self._graph
+        tables = (np.hstack([cosines, cosines]), np.hstack([-sines, sines]))
+        rows = (graph.op("Gather", graph.floats(table, self._type), contract.POSITIONS) for table in tables)
+        return [graph.op("Unsqueeze", row, graph.constant([1])) for row in rows]
+
+    def _rotate(self, x: Value, cosines: Value, sines: Value) -> Value:
+        op, half = self._graph.op, self._shape.head_size // 2
+        swapped = op("Concat", *reversed(self._split(x, half, half, axis=3)), axis=3)
+        return op("Add", op("Mul", x, cosines), op("Mul", swapped, sines))
+
+    def _attend(self, queries: Value, keys: Value, values: Value) -> Value:
+        op = self._graph.op
+        # Scaled before the product, which could overflow float16 otherwise.
+        queries = op("Mul", queries, self._graph.constant(self._shape.head_size**-0.5, self._type))
+        scores = op("MatMul", queries, op("Transpose", keys, perm=[0, 1, 3, 2]))
+        return op("MatMul", op("Softmax", op("Add", scores, self._mask), axis=-1), values)
+
+    def _linear(self, x: Value, linear: Linear, product: Product) -> Value:
+        self._widest_layer = max(self._widest_layer, len(linear.weight))
+        return self._biased(product(self._graph, x, linear.weight, self._type), linear)
+
+    def _biased(self, x: Value, linear: Linear) -> Value:
+        return x if linear.bias is None else self._graph.op("Add", x, self._graph.floats(linear.bias, self._type))
+
+    def _split(self, x: Value, *sizes: int, axis: int = 1) -> list[Value]:
+        return self._graph.node("Split", [x, self._graph.constant(sizes)], [None] * len(sizes), axis=axis)
+
+    def _widen(self, x: Value) -> Value:
+        return x if self._type == "float32" else self._graph.op("Cast", x, to=TensorProto.FLOAT)
+
+    def _narrow(self, x: Value) -> Value:
+        return x if self._type == "float32" else self._graph.op("Cast", x, to=onnx_type(self._type))

@@ -1,0 +1,154 @@
+"""One suite for every way to run a GPU's graph. `pytest -m gpu` runs it on the real GPU, if there is one."""
+
+import os
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from foredraft import ForedraftError, Generator
+from foredraft.engines.registry import BACKENDS
+from foredraft.engines.trt import library
+from foredraft.engines.trt.build import build_engines
+from foredraft.exporter.settings import EXPORT_BACKENDS
+from support import (
+    VOCABULARY,
+    check_tree_passes,
+    make_bundle,
+    overflowing_model,
+    reference_logits,
+    reference_tokens,
+    rounded,
+    save_checkpoint,
+)
+
+IDS = np.random.default_rng(0).integers(VOCABULARY, size=384).tolist()
+# The largest difference in a logit that rounding explains. A wrong row or position makes it above 1.
+BOUNDS = {"fp32": 1e-3, "fp16": 0.12, "bf16": 0.6, "int8": 0.12, "int4": 0.12}
+
+
+@dataclass(frozen=True)
+class Platform:
+    exported_for: str
+    runs_on: str
+    simulated: str | None = None  # what takes the GPU's place
+
+    def __str__(self):
+        return f"{self.exported_for} on {self.simulated or 'a real GPU'}"
+
+
+PLATFORMS = [
+    Platform("tensorrt", "tensorrt", "stand-in RTX"),
+    Platform("tensorrt-legacy", "tensorrt-legacy", "stand-in 10.3"),
+    Platform("cuda", "webgpu", "software Vulkan"),
+    Platform("cuda", "cpu", "the CPU"),
+    *(
+        pytest.param(Platform(name, name), marks=pytest.mark.gpu)
+        for name in ("tensorrt", "tensorrt-legacy", "cuda", "webgpu")
+    ),
+]
+
+
+def skip_without_gpu(backend):
+    if backend == "webgpu" and os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"):
+        pytest.skip("WebGPU is set to take a software adapter")
+    try:
+        BACKENDS[backend].require()
+        if backend.startswith("tensorrt"):
+            library.load().check_version(backend)
+    except ForedraftError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=PLATFORMS, ids=str)
+def platform(request):
+    chosen, world = request.param, None
+    if chosen.simulated is None:
+        skip_without_gpu(chosen.runs_on)
+    elif chosen.runs_on == "webgpu":
+        request.getfixturevalue("software_webgpu")
+    elif chosen.runs_on != "cpu":
+        world = request.getfixturevalue("stand_in")(classic="10.3.0" if "10.3" in chosen.simulated else None)
+    yield chosen
+    assert not (world and world.leaks)
+
+
+@pytest.fixture
+def opened(platform, gpu_bundles, built_bundles):
+    """Opens the tiny pair in a precision, or a bundle of the test's own."""
+    compiled = platform.runs_on.startswith("tensorrt")
+
+    def open_generator(precision="fp32", bundle=None):
+        if bundle and compiled:
+            build_engines(bundle)
+        elif compiled:
+            bundle = built_bundles(platform.exported_for, precision, str(platform))
+        return stack.enter_context(Generator(bundle or gpu_bundles(platform.exported_for, precision), platform.runs_on))
+
+    with ExitStack() as stack:
+        yield open_generator
+
+
+def test_trees_and_commits_match_transformers_in_every_precision(platform, opened, model):
+    for precision in EXPORT_BACKENDS["webgpu" if platform.runs_on == "cpu" else platform.runs_on]:
+        with opened(precision) as generator:
+            reference, bound = rounded(model, platform.exported_for, precision), BOUNDS[precision]
+            random = np.random.default_rng(5)
+            worst = check_tree_passes(generator._target._backend, reference, random, 9, 3, tie=bound, prompt=40)
+            assert worst < bound, precision
+
+
+@pytest.mark.parametrize("nodes", [1, 4, 17, 64])
+def test_trees_of_every_bucket_across_a_change_of_span(opened, model, nodes):
+    backend, random = opened()._target._backend, np.random.default_rng(nodes)
+    assert (
+        check_tree_passes(backend, model, random, nodes, rounds=4, tie=1e-3, prompt=190 if nodes < 17 else 250) < 1e-3
+    )
+
+
+def test_speculation_gives_the_cpus_greedy_tokens(opened, generator, model):
+    expected = generator.generate(IDS[:20], max_tokens=40, speculate="off").token_ids
+    assert expected == reference_tokens(model, IDS[:20], 40)
+    on_gpu = opened()
+    for options in ({"speculate": "off"}, {}, {"speculate": "model"}, {"draft_tokens": 3}, {"draft_tokens": 7}):
+        result = on_gpu.generate(IDS[:20], max_tokens=40, **options)
+        assert result.token_ids == expected
+    assert 0 < result.stats.accepted < result.stats.drafted
+
+
+def test_sampling_penalties_and_logprobs_read_the_whole_logits(opened, generator):
+    options = {"max_tokens": 16, "temperature": 0.9, "seed": 4, "repetition_penalty": 1.3, "logprobs": 2}
+    expected = generator.generate(IDS[:9], speculate="off", **options)
+    result = opened().generate(IDS[:9], draft_tokens=3, **options)
+    assert result.token_ids == expected.token_ids != generator.generate(IDS[:9], max_tokens=16).token_ids
+    assert [t.logprob for t in result.logprobs] == pytest.approx([t.logprob for t in expected.logprobs], abs=1e-3)
+
+
+def test_a_long_prompt_to_the_end_of_the_context_and_back(opened, model):
+    on_gpu = opened()
+    result = on_gpu.generate(IDS[:372], draft_tokens=5)
+    assert (result.token_ids, result.finish_reason) == (reference_tokens(model, IDS[:372], 12), "length")
+    for prompt in (IDS[:130] + IDS[200:380], IDS[:383], IDS[:3]):  # over the leftovers of the call before
+        result = on_gpu.generate(prompt, max_tokens=4, draft_tokens=2)
+        assert result.token_ids == reference_tokens(model, prompt, min(4, 384 - len(prompt)))
+        assert result.stats.reused_tokens >= 2
+    np.testing.assert_allclose(on_gpu.logits(IDS[:70]), reference_logits(model, IDS[:70]), atol=1e-3, rtol=0)
+
+
+def test_another_thread_may_generate(opened, model):
+    on_gpu, results = opened(), []
+    thread = threading.Thread(target=lambda: results.append(on_gpu.generate([5, 6], max_tokens=6, draft_tokens=2)))
+    thread.start()
+    thread.join()
+    assert [result.token_ids for result in results] == [reference_tokens(model, [5, 6], 6)]
+
+
+def test_overflow_in_float16_suggests_bf16_and_poisons_nothing(platform, opened, tmp_path):
+    checkpoint = save_checkpoint(tmp_path / "checkpoint", overflowing_model())
+    on_gpu = opened(bundle=make_bundle(tmp_path / "out", checkpoint, None, "fp16", backend=platform.exported_for))
+    before = on_gpu.logits([5, 6])
+    with pytest.raises(ForedraftError, match=r"target model's logits are not finite.*bf16"):
+        on_gpu.generate([5, 6, 8, 9, 7, 10], max_tokens=2)
+    np.testing.assert_array_equal(on_gpu.logits([5, 6]), before)  # with the overflow's slot hidden, not gone

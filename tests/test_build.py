@@ -1,0 +1,254 @@
+"""`foredraft build` with the real TensorRT-RTX, which needs no GPU. What it compiles is not run."""
+
+import errno
+import json
+import logging
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from click.testing import CliRunner
+
+from foredraft import ForedraftError, cli
+from foredraft.engines import contract, cuda
+from foredraft.engines.bundle import open_bundle
+from foredraft.engines.trt import compiler
+from foredraft.engines.trt.build import build_engines
+from foredraft.exporter.settings import PRECISIONS
+from foredraft.runtime.inspection import inspect_bundle
+from support import make_bundle, save_checkpoint, tiny_model
+
+DIALECTS = ["tensorrt", "tensorrt-legacy"]
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(autouse=True)
+def build_machine(rtx, monkeypatch):
+    """One with TensorRT-RTX alone and no GPU."""
+
+    def no_gpu(extra):
+        raise ForedraftError("There is no NVIDIA driver on this machine.")
+
+    monkeypatch.setattr(cuda, "find_gpu", no_gpu)
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+
+
+@pytest.fixture
+def unbuilt(gpu_bundles, tmp_path):
+    return shutil.copytree(gpu_bundles("tensorrt", "fp16"), tmp_path / "můj model [1] 漢")
+
+
+def engine_files(bundle):
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in (bundle / "engines").iterdir()}
+
+
+def invoke(*arguments, status=0):
+    result = CliRunner().invoke(cli.main, [str(argument) for argument in arguments])
+    assert result.exit_code == status, result.output
+    return result
+
+
+def compile_and_read(bundle, caplog, monkeypatch):
+    """The kernels of each profile as the builder describes them, the tensors that it aliases, and its warnings."""
+    from stand_in_tensorrt import aliases_in
+
+    aliases, prepare = {}, compiler._allow_unfused_attention
+    monkeypatch.setattr(
+        compiler,
+        "_allow_unfused_attention",
+        lambda trt, network: aliases.update(aliases_in(network)) or prepare(trt, network),
+    )
+    with caplog.at_level(logging.DEBUG, "foredraft.tensorrt"):
+        build_engines(bundle, [86])
+    kernels = re.findall(r"^Name: .*", "\n".join(caplog.messages), re.M)
+    by_profile = [[line for line in kernels if f"_myl{index}_" in line.partition(", LayerType")[0]] for index in (0, 1)]
+    warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    return by_profile, aliases, [message for message in warnings if "has Int64 binding" not in message]
+
+
+def assert_well_compiled(bundle, by_profile, aliases, warnings):
+    graph = open_bundle(bundle).manifest.target
+    sizes = graph.geometry
+    assert warnings == []  # an unused input is one
+    in_place = {
+        present.name: past.name for past, present in zip(contract.pasts(sizes), contract.presents(sizes), strict=False)
+    }
+    assert aliases == in_place and bool(aliases) != sizes.read_only_cache
+
+    for kernels in by_profile:
+        read = " ".join(line.partition("Outputs:")[0] for line in kernels)
+        for tensor in graph.inputs:
+            names = [tensor.name, *(present for present, past in aliases.items() if past == tensor.name)]
+            assert any(re.search(rf"Name: {re.escape(name)}[ ,]", read) for name in names), tensor.name
+
+        # No kernel makes a tensor as long as the cache, other than the cache itself.
+        made = [
+            made
+            for line in kernels
+            for made in re.findall(r"Name: ([^,]*), Dimensions: \[(.*?)\]", line.partition("Outputs:")[2])
+        ]
+        whole = [name for name, dimensions in made if str(sizes.capacity) in dimensions.split(",")]
+        assert made and [name for name in whole if name.split(" ")[0] not in aliases] == []
+
+        fused = [line for line in kernels if "_mha_" in line.partition(", LayerType")[0]]
+        assert len(fused) == (0 if graph.precision == "fp32" else sizes.layers)  # there is no such kernel in float32
+
+        dequantizing = [line for line in kernels if "DequantizeLinear" in line]
+        assert all("MatMul" in line.partition("Metadata")[2] and "Datatype: Int" in line for line in dequantizing)
+        fused_products = set(re.findall(r"ONNX Layer: (\S*DequantizeLinear_\d+)", " ".join(dequantizing)))
+        assert len(fused_products) == (4 * sizes.layers + 1 if graph.precision.startswith("int") else 0)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("backend", DIALECTS)
+def test_tiny_engines_are_fused_and_in_place(checkpoints, tmp_path, caplog, monkeypatch, backend, precision):
+    bundle = make_bundle(tmp_path / "out", checkpoints[0], None, precision, backend=backend)
+    assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch))
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("backend", "precision"), [("tensorrt", "int4"), ("tensorrt-legacy", "fp16")])
+def test_real_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, backend, precision):
+    bundle = make_bundle(tmp_path / "out", REAL, None, precision, backend=backend)
+    assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch))
+    (engine,) = inspect_bundle(bundle).engines
+    assert engine.file.size < 1.5 * (bundle / "target.weights").stat().st_size  # the two profiles share the weights
+    shutil.rmtree(bundle)
+
+
+@pytest.mark.parametrize("backend", DIALECTS)
+def test_sizes_that_fit_no_fused_kernel_still_build(tmp_path, backend):
+    model = tiny_model(hidden_size=40, intermediate_size=51, head_dim=10, attention_bias=True, mlp_bias=True)
+    bundle = make_bundle(
+        tmp_path / "out", save_checkpoint(tmp_path / "in", model), None, "int4", backend=backend, context=9
+    )
+    assert [outcome.built for outcome in build_engines(bundle, [89])] == [True]
+
+
+def test_the_command_records_each_engine_and_skips_what_is_up_to_date(unbuilt, rtx):
+    manifest = (unbuilt / "manifest.json").read_bytes()
+    result = invoke("build", unbuilt, "--sm", "8.9, sm_86")
+    assert result.stdout == "" and result.stderr.count("engine is built") == 2 and "100%" in result.stderr
+    records = [json.loads(path.read_text()) for path in sorted((unbuilt / "engines").glob("*.json"))]
+    assert [record["role"] for record in records] == ["draft", "target"]
+    for record in records:
+        assert record["target"] == {"library": "tensorrt-rtx", "version": rtx.__version__, "sm": [86, 89], "gpu": None}
+        assert record["file"]["size"] == (unbuilt / "engines" / record["engine"]).stat().st_size
+    assert (unbuilt / "manifest.json").read_bytes() == manifest
+
+    report = inspect_bundle(unbuilt)
+    assert report.models["target"].memory.activations == records[1]["activation_bytes"] > 0
+    assert f"Engine for the draft: tensorrt-rtx {rtx.__version__} for sm 86,89" in invoke("inspect", unbuilt).stdout
+
+    files = engine_files(unbuilt)
+    assert invoke("build", unbuilt, "--sm", "89").stderr.count("up to date") == 2
+    assert engine_files(unbuilt) == files
+    assert invoke("build", unbuilt, "--sm", "86,89", "--force").stderr.count("engine is built") == 2
+    assert len(engine_files(unbuilt)) == 4 and engine_files(unbuilt) != files
+
+
+def test_without_sm_or_a_gpu_it_builds_for_ampere_and_later(checkpoints, tmp_path):
+    bundle = make_bundle(tmp_path / "out", checkpoints[0], None, "int8", backend="tensorrt")
+    assert build_engines(bundle)[0].record.target.sm == (80, 86, 89, 120, 121)
+    assert build_engines(bundle, [75])[0].built and len(inspect_bundle(bundle).engines) == 2
+
+
+@pytest.mark.parametrize("fault", ["missing", "truncated", "damaged", "record", "graph"])
+def test_only_a_bad_engine_is_built_again(unbuilt, fault):
+    build_engines(unbuilt, [86])
+    engine, record = (next((unbuilt / "engines").glob(f"draft.*.{kind}")) for kind in ("engine", "json"))
+    data = engine.read_bytes()
+    if fault == "record":
+        record.write_text("{")
+    elif fault == "graph":
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"source": "0" * 64}))
+    else:
+        engine.unlink()
+        if fault != "missing":
+            engine.write_bytes(data[:-1] if fault == "truncated" else data[::-1])
+        assert re.search(
+            f"{re.escape(engine.name)} is {fault}.*foredraft build '", invoke("inspect", unbuilt, status=1).stderr
+        )
+    assert [outcome.built for outcome in build_engines(unbuilt, [86])] == [False, True]
+    assert len(inspect_bundle(unbuilt).engines) == 2 and len(engine_files(unbuilt)) == 4
+
+
+@pytest.mark.parametrize("writes", [0, 1], ids=["the engine", "its record"])
+def test_a_full_disk_leaves_the_earlier_engines_whole(unbuilt, monkeypatch, writes):
+    before = [outcome.record for outcome in build_engines(unbuilt, [86])]
+    allowed = iter(range(writes))
+
+    def fsync(descriptor):
+        if next(allowed, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(ForedraftError, match=r"Cannot write to .*engines: No space left.*disk space"):
+        build_engines(unbuilt, [86], force=True)
+    assert inspect_bundle(unbuilt).engines == before[::-1] and not list(unbuilt.glob("engines/*.partial"))
+
+
+def test_progress_rises_and_ctrl_c_stops_the_builder(unbuilt):
+    shares = []
+
+    @contextmanager
+    def progress(stage):
+        def report(share):
+            shares.append(share)
+            if stage.startswith("Draft") and interrupts:
+                os.kill(os.getpid(), interrupts.pop())
+
+        yield report
+
+    interrupts = [signal.SIGINT]
+    with pytest.raises(KeyboardInterrupt):
+        build_engines(unbuilt, [86], progress=progress)
+    whole = shares[: shares.index(1.0) + 1]
+    assert whole == sorted(whole) and len(set(whole)) > 3 and len(shares) < 2 * len(whole) - 1
+    assert [engine.role for engine in inspect_bundle(unbuilt).engines] == ["target"]
+    (unbuilt / "engines" / "draft.killed.engine.0.partial").touch()
+    assert [outcome.built for outcome in build_engines(unbuilt, [86])] == [False, True]
+    assert len(engine_files(unbuilt)) == 4
+
+
+def test_export_with_force_replaces_engines_and_nothing_else_in_their_folder(unbuilt, checkpoints):
+    build_engines(unbuilt, [86])
+    (unbuilt / "engines" / "notes.txt").touch()
+    with pytest.raises(ForedraftError, match="not part of a bundle, such as engines"):
+        make_bundle(unbuilt, checkpoints[0], force=True)
+    (unbuilt / "engines" / "notes.txt").unlink()
+    assert not (make_bundle(unbuilt, checkpoints[0], force=True) / "engines").exists()
+
+
+def test_refusals(unbuilt, bundles, monkeypatch):
+    assert "such as 86,89" in invoke("build", unbuilt, "--sm", "ampere", status=2).stderr
+    assert re.search(r"sm 87: `--sm` takes 75, .*Jetson", invoke("build", unbuilt, "--sm", "86,87", status=1).stderr)
+    assert "exported for cpu, which needs no engines" in invoke("build", bundles["int8"], status=1).stderr
+    assert "does not exist" in invoke("build", unbuilt / "nowhere", status=1).stderr
+    (unbuilt / "engines").touch()
+    assert "Cannot write to" in invoke("build", unbuilt, "--sm", "86", status=1).stderr
+    (unbuilt / "engines").unlink()
+    weights = unbuilt / "target.weights"
+    weights.write_bytes(weights.read_bytes()[::-1])
+    assert "target.weights is damaged" in invoke("build", unbuilt, "--sm", "86", status=1).stderr
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
+    assert 'pip install ".[tensorrt-rtx]"' in invoke("build", unbuilt, status=1).stderr
+
+
+def test_what_the_builder_refuses_is_reported_in_its_words(gpu_bundles, tmp_path):
+    bundle = shutil.copytree(gpu_bundles("tensorrt", "bf16"), tmp_path / "out")
+    with pytest.raises(ForedraftError, match=r"cannot compile target.onnx: .+bf16 needs sm 80"):
+        build_engines(bundle, [75])
+    assert inspect_bundle(bundle).engines == []
+
+
+def test_building_needs_only_tensorrt_and_the_base_install(unbuilt):
+    absent = ["cuda", "filelock", "ml_dtypes", "onnx", "onnxruntime", "safetensors", "tensorrt", "torch"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from foredraft.cli import main; main()"
+    subprocess.run([sys.executable, "-c", script, "build", unbuilt, "--sm", "86"], check=True)
+    assert len(inspect_bundle(unbuilt).engines) == 2

@@ -1,0 +1,155 @@
+"""The graphs for GPUs, as the files that TensorRT compiles and CUDA loads, run on onnxruntime's CPU provider."""
+
+from contextlib import closing
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from foredraft import ForedraftError, Generator
+from foredraft.engines import contract
+from foredraft.engines.bundle import open_bundle
+from foredraft.exporter import quantize
+from foredraft.exporter.settings import PRECISIONS
+from support import (
+    VOCABULARY,
+    check_tree_passes,
+    make_bundle,
+    open_target,
+    reference_logits,
+    rounded,
+    save_checkpoint,
+    tiny_model,
+)
+
+DIALECTS = ["tensorrt", "tensorrt-legacy", "cuda"]
+IDS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
+FP16 = 0.05  # the largest difference in a logit that float16 explains; a wrong row or position makes it above 1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
+@pytest.mark.parametrize("backend", DIALECTS)
+def test_prefill_a_tree_a_commit_and_another_tree_match_transformers(gpu_bundles, model, backend, precision):
+    bound = 1e-3 if precision == "fp32" else FP16
+    reference, random = rounded(model, backend, precision), np.random.default_rng(3)
+    with closing(open_target(gpu_bundles(backend, precision))) as target:
+        assert check_tree_passes(target, reference, random, nodes=11, rounds=3, tie=bound, prompt=58) < bound
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"num_key_value_heads": 4, "tie_word_embeddings": True},
+        {"num_key_value_heads": 1, "head_dim": 20, "attention_bias": True},
+        {"hidden_size": 40, "intermediate_size": 51, "mlp_bias": True, "rms_norm_eps": 1e-2},
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("backend", DIALECTS)
+def test_variants_of_the_family(tmp_path, backend, config):
+    model = tiny_model(**config)
+    checkpoint = save_checkpoint(tmp_path / "checkpoint", model)
+    for precision, bound in (("fp32", 1e-3), ("int4", FP16)):
+        with Generator(
+            make_bundle(tmp_path / precision, checkpoint, None, precision, backend=backend), "cpu"
+        ) as opened:
+            expected = reference_logits(rounded(model, backend, precision), IDS)
+            np.testing.assert_allclose(opened.logits(IDS), expected, atol=bound, rtol=0)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize(("backend", "opset"), [("tensorrt", 24), ("tensorrt-legacy", 21), ("cuda", 21)])
+def test_graphs_are_valid_and_tensorrts_are_standard(gpu_bundles, backend, opset, precision):
+    bundle = gpu_bundles(backend, precision)
+    for path in bundle.glob("*.onnx"):
+        onnx.checker.check_model(str(path), full_check=True)
+        model = onnx.load(path, load_external_data=False)
+        assert model.opset_import[0].version == opset
+        assert {node.domain for node in model.graph.node} <= ({"", "com.microsoft"} if backend == "cuda" else {""})
+    assert open_bundle(bundle).manifest.format_version == 2
+
+
+def test_cuda_and_webgpu_get_the_same_files(gpu_bundles):
+    cuda, webgpu = (open_bundle(gpu_bundles(backend, "int4")).manifest for backend in ("cuda", "webgpu"))
+    assert cuda.files == webgpu.files and "target.mover.onnx" in cuda.files
+
+
+@pytest.mark.parametrize("backend", DIALECTS)
+def test_norms_are_computed_in_float32(tmp_path, backend):
+    model = tiny_model()
+    model.model.embed_tokens.weight.data *= 4096  # its squares are far beyond float16
+    bundle = make_bundle(
+        tmp_path / "out", save_checkpoint(tmp_path / "checkpoint", model), None, "fp16", backend=backend
+    )
+    graph = onnx.shape_inference.infer_shapes(onnx.load(bundle / "target.onnx")).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    norms = [node for node in graph.node if node.op_type in ("RMSNormalization", "ReduceMean")]
+    assert [types[node.input[0]] for node in norms] == [onnx.TensorProto.FLOAT] * 5
+    with Generator(bundle, "cpu") as generator:
+        np.testing.assert_allclose(generator.logits(IDS), reference_logits(model, IDS), atol=FP16, rtol=0)
+
+
+@pytest.mark.parametrize("backend", DIALECTS)
+def test_the_batch_axis_gives_each_request_its_own_cache_row(gpu_bundles, model, backend):
+    bundle = gpu_bundles(backend, "fp32")
+    sizes = open_bundle(bundle).manifest.target.geometry
+    session = onnxruntime.InferenceSession(str(bundle / "target.onnx"))
+    cache = np.zeros((2 * sizes.layers, 2, sizes.kv_heads, sizes.capacity, sizes.head_size), np.float32)
+    sequences = [[5, 6, 7, 8], [9, 10, 11]]
+    for starts in ([0, 0], [2, 1]):  # two rows each, and the second request falls a token behind
+        positions = np.array(starts)[:, None] + [0, 1]
+        feed = {
+            contract.TOKENS: np.array([np.take(*pair) for pair in zip(sequences, positions, strict=True)]),
+            contract.POSITIONS: positions,
+            contract.MASK: np.where(np.arange(64) <= positions[:, None, :, None], 0, contract.HIDDEN).astype("f"),
+            contract.WRITE_INDEX: np.array(starts),
+            contract.LOGIT_ROWS: np.array([1, 3]),
+        }
+        logits, _, _, _, *rest = session.run(
+            None, feed | {t.name: cache[i] for i, t in enumerate(contract.pasts(sizes))}
+        )
+        if sizes.read_only_cache:
+            for request, start in enumerate(starts):
+                cache[:, request, :, start : start + 2] = rest[0][:, request]
+        else:
+            cache = np.array(rest)
+    np.testing.assert_allclose(logits, [reference_logits(model, s)[-1] for s in sequences], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_symmetric_quantization_is_within_half_a_step_with_positive_scales(seed):
+    random = np.random.default_rng(seed)
+    inputs, bits = int(random.integers(1, 100)), int(random.choice([4, 8]))
+    block = int(random.choice([32, inputs]))
+    weight = (random.normal(size=(9, inputs)) * 10.0 ** random.integers(-1, 3)).astype(np.float32)
+    weight[0], weight[1], weight[2] = 0, abs(weight[1]), -abs(weight[2])
+    values, scales = quantize.symmetric(weight, bits, block)
+    assert (scales > 0).all() and (scales.astype(np.float16) == scales).all()
+    assert -(2 ** (bits - 1)) <= values.min() and values.max() < 2 ** (bits - 1) and not values[:, inputs:].any()
+    steps = np.repeat(scales, block, axis=1)[:, :inputs]
+    assert (abs(values[:, :inputs] * steps - weight) <= 0.5001 * steps).all()
+    assert (abs(values[1:].astype(int)).reshape(8, -1, block).max(axis=2) >= 2 ** (bits - 1) - 1).all()  # no range idle
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_weight_beyond_float16_is_refused(tmp_path, precision):
+    model = tiny_model()
+    model.model.layers[1].mlp.up_proj.weight.data[3, 3] = 1e9
+    checkpoint = save_checkpoint(tmp_path / "checkpoint", model)
+    with pytest.raises(ForedraftError, match=r"layer\.1 is too large for float16.*--precision bf16"):
+        make_bundle(tmp_path / "out", checkpoint, None, precision, backend="tensorrt")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("backend", "precision"), [("cpu", "fp16"), ("cpu", "bf16"), ("webgpu", "bf16")])
+def test_a_precision_that_the_backend_lacks_is_refused(checkpoints, tmp_path, backend, precision):
+    for settings in ({"precision": precision}, {"draft_precision": precision}):
+        with pytest.raises(ForedraftError, match=f"{backend} backend has no {precision} kernels.*int8.*tensorrt"):
+            make_bundle(tmp_path / "out", *checkpoints, backend=backend, **settings)
+
+
+def test_a_bf16_bundle_is_refused_on_the_cpu(gpu_bundles):
+    with pytest.raises(ForedraftError, match=r"cpu backend has no bf16 kernels.*--precision"):
+        Generator(gpu_bundles("tensorrt", "bf16"), backend="cpu")

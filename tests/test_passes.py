@@ -1,0 +1,97 @@
+"""Seeded properties of what a pass is given: masks written in part, padded shapes, and the record of the cache."""
+
+import numpy as np
+import pytest
+
+from foredraft.engines import contract
+from foredraft.engines.masks import PassInputs
+from foredraft.engines.trt.shapes import PREFILL, SPAN_STEP, bucket_for, profiles
+from foredraft.runtime.cached_model import CachedModel
+from foredraft.runtime.drafts import Draft
+from foredraft.runtime.economy import Economy
+from foredraft.runtime.estimates import Acceptance
+from foredraft.runtime.sampling import Guess
+from support import ScriptedBackend, path_to
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_inputs_are_right_whatever_was_written_before(seed):
+    random = np.random.default_rng(seed)
+    padded, span, start = int(random.choice([1, 4, 16])), 512, 0
+    axes = contract.axes(padded, span, padded)
+    arrays = {t.name: np.full(t.sized(axes), 77, t.dtype) for t in contract.step_inputs()}
+    inputs = PassInputs(arrays)
+    for _ in range(40):
+        start = int(np.clip(start + random.choice([1, 2, -3, 64, 65, -64, -65, 300, -300]), 0, span - padded))
+        tokens = random.integers(99, size=random.integers(1, padded + 1)).tolist()
+        parents = [int(random.integers(-1, node)) for node in range(len(tokens))]
+        scored = int(random.integers(1, len(tokens) + 1))
+        inputs.write(start, tokens, parents, scored)
+        for row in range(padded):
+            node = row if row < len(tokens) else 0
+            path = path_to(node, parents)
+            expected = np.full(span, contract.HIDDEN, np.float32)
+            expected[[*range(start), *(start + n for n in path)]] = 0
+            np.testing.assert_array_equal(arrays["mask"][0, 0, row], expected)
+            assert (arrays["tokens"][0, row], arrays["positions"][0, row]) == (tokens[node], start + len(path) - 1)
+        assert arrays["logit_rows"][:scored].tolist() == list(range(len(tokens) - scored, len(tokens)))
+        assert arrays["logit_rows"].max() < len(tokens) and arrays["write_index"][0] == start
+
+
+@pytest.mark.parametrize("context", [2, 63, 64, 255, 384, 1000, 4096, 32768])
+def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context):
+    sizes = contract.plan_geometry(vocabulary=9, layers=1, kv_heads=1, head_size=2, context=context, gpu_type="float16")
+    random, captured = np.random.default_rng(context), set()
+    for start in [0, context - 1, *random.integers(context, size=1500).tolist()]:
+        scored = int(random.choice([1, 1, 2, 5, 17, 64]))
+        rows = int(random.integers(scored, (sizes.widest_prefill if scored == 1 else sizes.widest_pass) + 1))
+        bucket = bucket_for(sizes, start, rows, scored)
+        least, _, most = profiles(sizes)[bucket.profile]
+        assert all(least[axis] <= size <= most[axis] for axis, size in bucket.axes.items())
+        assert rows <= bucket.rows and scored <= bucket.axes[contract.SCORED]
+        assert start + bucket.rows <= bucket.span <= sizes.capacity
+        if bucket.profile != PREFILL:
+            assert bucket == bucket_for(sizes, start - start % SPAN_STEP, rows, scored)
+            captured.add(bucket)
+    assert len(captured) <= 4 * (2 + np.log2(sizes.capacity / 256))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cache_holds_the_sequence_as_lists_grow_and_take_turns(seed):
+    random, seen = np.random.default_rng(seed), []
+    model = CachedModel(ScriptedBackend(lambda tokens: seen.append(tokens) or 0, context=9999), "target")
+    sequences = [[1, 2], [1, 2], [2]]
+    for _ in range(80):
+        tokens = sequences[random.choice(3, p=[0.8, 0.1, 0.1])]
+        tokens += random.integers(2, size=random.choice([0, 1, 2, 70], p=[0.2, 0.4, 0.35, 0.05])).tolist()
+        guessed = random.integers(2, size=random.integers(3)).tolist()
+        action = random.integers(5)
+        if action == 0:
+            model.score(tokens)
+            for token in guessed:
+                model.follow(token)
+        else:
+            draft = Draft.chain([Guess(token, 1.0) for token in guessed])
+            model.score(tokens, draft)
+            model.keep(draft, range(random.integers(len(guessed) + 1)))
+        assert seen[-1] == tokens + guessed
+        if action == 1:
+            model.forget()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_draft_ends_at_its_most_profitable_length(seed):
+    random, acceptance, longest = np.random.default_rng(seed), Acceptance(), 8
+    costs, guess_cost = np.cumsum([1, *random.uniform(0, 0.3, longest)]).tolist(), random.uniform(0, 0.2)
+    economy, may_drop = Economy(costs, guess_cost, acceptance), bool(seed % 2)
+    chances = []
+    for made in range(1, longest + 1):
+        guess = Guess(0, random.random())
+        chances.append(acceptance.given(guess.confidence))
+        tokens = np.cumsum(np.cumprod(chances + [acceptance.overall] * (longest - made)))
+        profit = {
+            n: tokens[n - 1] * economy._token_seconds - costs[n] - guess_cost * max(n - made, 0)
+            for n in range(1, longest + 1)
+        }
+        best = max(range(1 if may_drop else made, longest + 1), key=profit.get)
+        assert economy.add(guess, may_drop, longest) == (best if best <= made else None)

@@ -1,0 +1,325 @@
+"""How the TensorRT backend uses the driver and TensorRT, against stand-ins. test_backends.py checks its results."""
+
+import gc
+import itertools
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+import foredraft
+from foredraft import ForedraftError, Generator, cli
+from foredraft.engines import memory
+from foredraft.engines.trt.build import build_engines
+from foredraft.runtime.inspection import inspect_bundle
+from support import VOCABULARY, backends_of, make_bundle, reference_tokens
+
+PROMPT = list(range(3, 43))
+FLAVOURS = [("tensorrt", None), ("tensorrt-legacy", "10.3.0")]
+
+
+def test_a_warm_greedy_step_is_graph_launches_and_copies_back_only_the_summaries(stand_in, built_bundles):
+    world = stand_in()
+    driver = world.driver
+    with Generator(built_bundles()) as generator:
+        generator.generate(PROMPT, max_tokens=30, draft_tokens=3)
+        chunks = generator.stream(PROMPT, max_tokens=30, draft_tokens=3)
+        next(chunks)
+        driver.calls.clear(), driver.copies.clear(), world.calls.clear()
+        stats = list(chunks)[-1].stats
+        passes = stats.target_steps + stats.drafted
+        assert driver.calls == dict.fromkeys(
+            ["cuCtxPushCurrent", "cuGraphLaunch", "cuStreamSynchronize", "cuCtxPopCurrent"], passes
+        )
+        assert not world.calls
+        assert [direction for direction, _ in driver.copies] == ["up", "down"] * passes
+        assert max(size for direction, size in driver.copies if direction == "down") == 3 * 256 < 4 * VOCABULARY
+
+
+@pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
+def test_accepted_rows_move_on_the_device(stand_in, built_bundles, backend, classic):
+    driver = stand_in(classic).driver
+    with Generator(built_bundles(backend)) as generator:
+        target = generator._target._backend
+        target.forward(0, [5, 6, 7, 8, 9], [-1, 0, 0, 2, 3], 5)
+        driver.copies.clear()
+        target.keep(0, [0, 2, 3])
+        driver.cuStreamSynchronize(driver.stream)
+        assert driver.copies == [("within", target._sizes.slot_bytes)] * 2
+
+
+def test_each_bucket_is_captured_once_and_its_first_pass_is_not_timed(stand_in, built_bundles):
+    driver = stand_in().driver
+    with Generator(built_bundles()) as generator:
+        target = generator._target._backend
+        passes = [(0, 1), (1, 1), (2, 3), (5, 4), (9, 2), (11, 16), (191, 1), (300, 1), (380, 1), (0, 1)]
+        cold = [target.forward(start, [5] * rows, range(-1, rows - 1), rows).cold for start, rows in passes]
+        assert cold == [True, False, True, False, False, True, False, True, False, False]
+        assert len(driver.executables) == 4
+        assert generator.generate(PROMPT, max_tokens=6, speculate="off").stats.target_steps == 5
+        assert generator._scheduler._costs.passes == 5
+    with Generator(built_bundles()) as generator:
+        generator.generate(PROMPT, max_tokens=6, speculate="off")
+        assert generator._scheduler._costs.passes == 4
+
+
+@pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
+def test_an_engine_that_cannot_be_captured_still_runs(stand_in, built_bundles, model, backend, classic):
+    world = stand_in(classic)
+    world.capturable = False
+    with Generator(built_bundles(backend)) as generator:
+        assert generator.generate(PROMPT, max_tokens=12, draft_tokens=3).token_ids == reference_tokens(
+            model, PROMPT, 12
+        )
+    assert not world.driver.calls["cuGraphLaunch"] and not world.leaks
+
+
+@pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
+def test_activations_are_shared_and_the_plan_is_what_is_allocated(stand_in, built_bundles, backend, classic):
+    driver = stand_in(classic).driver
+    bundle = built_bundles(backend, library=classic)
+    report = inspect_bundle(bundle)
+    plans = [model.memory for model in report.models.values()]
+    with Generator(bundle) as generator:
+        generator.generate(PROMPT, max_tokens=9, draft_tokens=3)
+        target, draft = backends_of(generator)
+        assert target._activations == draft._activations
+        assert target._activations[1] == max(plan.activations for plan in plans)
+        assert len(driver.device_blocks[target._cache]) == plans[0].cache
+        allocated = sum(map(len, driver.device_blocks.values()))  # the weights are TensorRT's to allocate
+    assert allocated == pytest.approx(report.memory_total - sum(plan.weights for plan in plans), rel=0.01)
+
+
+@pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
+def test_every_failure_is_reported_and_frees_everything(stand_in, built_bundles, backend, classic):
+    from stand_in_driver import RESULT
+
+    def use(world):
+        with Generator(bundle) as generator:
+            generator.generate(PROMPT, max_tokens=3, draft_tokens=1, logprobs=0)
+            generator._target._backend.keep(0, [1])
+        return world
+
+    stand_in(classic)
+    bundle = built_bundles(backend)
+    clean = use(stand_in(classic))
+    assert len(clean.driver.calls) > 20 and not clean.leaks
+    for name, count in clean.driver.calls.items():
+        for nth in {1, count}:
+            world = stand_in(classic)
+            world.driver.faults[name, nth] = RESULT.CUDA_ERROR_UNKNOWN
+            try:
+                use(world)
+                # Passes are then queued call by call, to the same effect.
+                assert world.driver.calls["cuGraphInstantiate"] < clean.driver.calls["cuGraphInstantiate"], name
+            except ForedraftError as error:
+                assert "CUDA_ERROR_UNKNOWN" in str(error)
+            if not re.search("Free|Unregister|Destroy|Release|cuCtx", name):
+                assert not world.leaks, name
+
+    no_status = {"set_device_memory", "set_execution_context_allocation_strategy"}
+    optional = {"is_stream_capturable", "serialize", "deserialize"}
+    for name in clean.calls.keys() - no_status - optional:
+        world = stand_in(classic)
+        world.faults.add((name, 1))
+        with pytest.raises(ForedraftError, match=r"cannot .*\.engine.*foredraft build .* --force") as error:
+            use(world)
+        assert error.tb and not world.leaks, name  # though the traceback is still held
+
+
+def test_ctrl_c_at_any_line_leaves_the_next_call_correct(stand_in, built_bundles, model):
+    world, package = stand_in(), foredraft.__path__[0]
+    bundle, expected = built_bundles(), reference_tokens(model, [5, 6, 7], 5)
+    with Generator(bundle) as generator:
+        for nth in itertools.count(1, 7):
+            lines = itertools.count(1)
+
+            def interrupt(frame, event, argument, lines=lines, nth=nth):
+                if not re.match(f"{re.escape(package)}.*(trt.backend|masks).py", frame.f_code.co_filename):
+                    return None
+                if event == "line" and next(lines) == nth:
+                    raise KeyboardInterrupt
+                return interrupt
+
+            previous = sys.gettrace()
+            sys.settrace(interrupt)
+            try:
+                generator.generate(PROMPT, max_tokens=4, draft_tokens=2)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(previous)
+            assert generator.generate([5, 6, 7], max_tokens=5, draft_tokens=2).token_ids == expected
+    assert nth > 300 and set(world.leaks) <= {"current"}  # a trace function can interrupt a `with` as it exits
+
+
+@pytest.mark.parametrize("call", [("cuGraphLaunch", 2), ("cuMemcpyHtoDAsync", 4), ("cuMemcpyDtoHAsync", 4)], ids=str)
+def test_ctrl_c_with_work_queued_or_being_captured(stand_in, built_bundles, model, call):
+    world = stand_in()
+    with Generator(built_bundles()) as generator:
+        world.driver.faults[call] = KeyboardInterrupt()
+        with pytest.raises(KeyboardInterrupt):
+            generator.generate(PROMPT, max_tokens=9, draft_tokens=3)
+        assert generator.generate([5, 6], max_tokens=9, draft_tokens=3).token_ids == reference_tokens(model, [5, 6], 9)
+    world.driver.faults.clear()
+    assert not world.leaks
+
+
+def test_a_generator_that_is_dropped_frees_the_gpu(stand_in, built_bundles):
+    world = stand_in()
+    Generator(built_bundles()).generate(PROMPT, max_tokens=3)
+    gc.collect()
+    assert world.driver.calls["cuMemAlloc"] and not world.leaks
+
+
+def test_rtx_keeps_its_kernels_outside_the_bundle_and_survives_losing_them(stand_in, built_bundles, tmp_path):
+    world = stand_in()
+    bundle = shutil.copytree(built_bundles(), tmp_path / "můj model [1] 漢")
+    files = sorted(bundle.rglob("*"))
+    for _ in range(2):
+        Generator(bundle).close()
+    assert world.kernels_loaded == [b"kernels"] * 2 and sorted(bundle.rglob("*")) == files
+    for path in (tmp_path / "cache" / "kernels").iterdir():
+        path.write_bytes(b"spoilt")
+    Generator(bundle).close()
+    shutil.rmtree(tmp_path / "cache")
+    (tmp_path / "cache").touch()  # so that nothing can be written there
+    with Generator(bundle) as generator:
+        assert generator.generate(PROMPT, max_tokens=2).stats.new_tokens == 2
+
+
+def test_it_needs_neither_onnxruntime_nor_torch_and_may_be_left_open(rtx, gpu_bundles, tmp_path):
+    """With the overhead benchmark's driver, which does nothing and needs no onnxruntime itself."""
+    bundle = shutil.copytree(gpu_bundles("tensorrt", "fp16"), tmp_path / "bundle")
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['onnxruntime', 'onnx', 'torch', 'ml_dtypes', 'filelock']))\n"
+        "import foredraft, no_gpu; no_gpu.install(); no_gpu.add_engines(sys.argv[1])\n"
+        "generator = foredraft.Generator(sys.argv[1]); print(generator.generate([5], max_tokens=9).stats.new_tokens)"
+    )
+    benchmarks = f"{foredraft.__path__[0]}/benchmarks"
+    done = subprocess.run([sys.executable, "-c", script, bundle], cwd=benchmarks, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("9\n", "")
+
+
+def test_a_checkpoint_is_exported_built_and_run_in_one_command(stand_in, checkpoints):
+    world = stand_in()
+    for _ in range(2):
+        arguments = ["run", str(checkpoints[0]), "Hi", "--backend", "tensorrt", "--json", "--max-tokens", "3"]
+        assert len(json.loads(CliRunner().invoke(cli.main, arguments).stdout)["token_ids"]) == 3
+    assert world.calls["build_serialized_network"] == 1
+
+
+@pytest.mark.parametrize(
+    ("machine", "wanted"),
+    [
+        ({"sm": 120}, r"tensorrt-rtx [\d.]+ for sm 120"),
+        ({"version": "1.9.0.1"}, r"tensorrt-rtx 1\.9\.0\.1 for sm 86"),
+        ({"classic": "11.4.0"}, r"tensorrt 11\.4\.0 for Stand-in GPU \(sm 86\)"),
+    ],
+    ids=str,
+)
+def test_an_engine_for_another_gpu_or_version_names_both_and_the_command(
+    stand_in, built_bundles, rtx, tmp_path, machine, wanted
+):
+    stand_in()
+    bundle = shutil.copytree(built_bundles(), tmp_path / "my bundle")
+    world = stand_in(**machine)
+    found = f"tensorrt-rtx {rtx.__version__} for sm 86"
+    message = f"needs one built with {wanted}.*built with {found}.*`foredraft build '{bundle}'`"
+    with pytest.raises(ForedraftError, match=message) as error:
+        Generator(bundle)
+    assert inspect_bundle(bundle).backends["tensorrt"].reason == str(error.value)
+    assert not world.calls["deserialize_cuda_engine"]
+    build_engines(bundle)
+    Generator(bundle).close()
+    assert len(inspect_bundle(bundle).engines) == 4
+
+
+@pytest.mark.parametrize("fault", ["missing", "truncated", "damaged", "outside"])
+def test_a_bad_engine_is_named_and_never_loaded(stand_in, built_bundles, tmp_path, fault):
+    world = stand_in()
+    bundle = shutil.copytree(built_bundles(), tmp_path / "bundle")
+    engine = next(bundle.glob("engines/target.*.engine"))
+    data = engine.rename(tmp_path / "outside").read_bytes()
+    if fault == "outside":
+        engine.symlink_to(tmp_path / "outside")
+    elif fault != "missing":
+        engine.write_bytes(data[:-1] if fault == "truncated" else data[::-1])
+    with pytest.raises(ForedraftError, match=f"{engine.name}.* (is|leads) {fault}"):
+        Generator(bundle)
+    assert not world.calls["deserialize_cuda_engine"] and not world.leaks
+
+
+@pytest.mark.parametrize("integrated", [False, True])
+def test_what_does_not_fit_is_refused_with_a_context_that_does(
+    stand_in, built_bundles, checkpoints, tmp_path, monkeypatch, integrated
+):
+    stand_in()
+    bundle = built_bundles()
+    free = inspect_bundle(bundle).memory_total - 400_000
+    world = stand_in(integrated=integrated, memory=1 << 32 if integrated else free)
+    monkeypatch.setattr("foredraft.engines.cuda.free_host_memory", lambda: free if integrated else None)
+    sizes = r"target: .* of weights, .* of cache, .* of activations; draft: .*"
+    with pytest.raises(ForedraftError, match=f"{sizes} {memory.format_bytes(free)} is free") as error:
+        Generator(bundle)
+    assert not world.calls["deserialize_cuda_engine"] and not world.driver.calls["cuMemAlloc"]
+    context = int(re.search(r"--context (\d+)", str(error.value))[1])
+    shorter = make_bundle(tmp_path / "shorter", *checkpoints, backend="tensorrt", context=context)
+    build_engines(shorter)
+    Generator(shorter).close()
+
+
+def test_memory_taken_after_the_check_is_an_error_with_a_remedy(stand_in, built_bundles):
+    from stand_in_driver import RESULT
+
+    world = stand_in()
+    world.driver.faults["cuMemAlloc", 2] = RESULT.CUDA_ERROR_OUT_OF_MEMORY
+    with pytest.raises(ForedraftError, match=r"out of memory \(cuMemAlloc of \d+ kB\).*smaller `--context`"):
+        Generator(built_bundles())
+
+
+def test_classic_tensorrt_builds_for_its_gpu_with_a_timing_cache(stand_in, gpu_bundles, tmp_path):
+    bundle = shutil.copytree(gpu_bundles("tensorrt-legacy", "fp16"), tmp_path / "bundle")
+    world = stand_in("10.3.0", name="Orin", sm=87)
+    record = build_engines(bundle)[0].record
+    assert str(record.target) == "tensorrt 10.3.0 for Orin (sm 87)"
+    assert world.timings_loaded == [b"", b"timed"]  # the draft's build starts from the target's
+    next(bundle.glob("engines/*.timing")).write_bytes(b"spoilt")
+    build_engines(bundle, [87], force=True)
+    assert world.timings_loaded[2:] == [b"spoilt", b"", b"timed"]
+    with pytest.raises(ForedraftError, match=r"only for the GPU in this machine, Orin \(sm 87\).*tensorrt-rtx"):
+        build_engines(bundle, [86])
+    stand_in("10.3.0", name="Another", sm=87)
+    with pytest.raises(ForedraftError, match=r"for Another \(sm 87\).*for Orin \(sm 87\)"):
+        Generator(bundle)
+
+
+@pytest.mark.parametrize(
+    ("backend", "classic", "message"),
+    [
+        ("tensorrt", "10.13.3", r"10\.15 or later, and this is tensorrt 10\.13\.3.*--backend tensorrt-legacy"),
+        ("tensorrt-legacy", "8.6.2", r"needs tensorrt 10\.3 or later, and found 8\.6\.2"),
+        ("tensorrt", "11.4.0", "no target engine for this machine.*foredraft build"),
+    ],
+)
+def test_a_tensorrt_that_is_too_old_and_a_bundle_with_no_engines(stand_in, gpu_bundles, backend, classic, message):
+    stand_in(classic)
+    for action in (Generator, build_engines)[: 1 if "no target" in message else 2]:
+        with pytest.raises(ForedraftError, match=message):
+            action(gpu_bundles(backend, "fp16"))
+
+
+def test_a_driver_with_no_gpu(stand_in, gpu_bundles):
+    from stand_in_driver import RESULT
+
+    world = stand_in("11.4.0")
+    world.driver.faults = {("cuInit", nth): RESULT.CUDA_ERROR_NO_DEVICE for nth in (1, 2)}
+    with pytest.raises(ForedraftError, match=r"no GPU.*CUDA_ERROR_NO_DEVICE.*nvidia-smi"):
+        Generator(gpu_bundles("tensorrt", "fp16"))
+    with pytest.raises(ForedraftError, match=r"builds on the GPU that will run the engine.*tensorrt-rtx"):
+        build_engines(gpu_bundles("tensorrt", "fp16"))

@@ -8,6 +8,7 @@ from unittest import mock
 from cuda.bindings import driver
 
 from foredraft.engines.bundle import open_bundle
+from foredraft.engines.memory import Counted
 from foredraft.engines.trt.store import EngineStore, Target
 
 CONTEXT_METHODS = (
@@ -38,4 +39,4 @@ def add_engines(bundle: str | Path) -> None:
     store = EngineStore(open_bundle(Path(bundle)))
     store.prepare()
     for role in ("target", "draft"):
-        store.add(role, Target("tensorrt", "11.0", (0,), "none"), b"no engine", None)
+        store.add(role, Target("tensorrt", "11.0", (0,), "none"), b"no engine", Counted())

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from ..errors import ForedraftError
 from . import contract
 from .manifest import Graph, Manifest
@@ -12,6 +14,13 @@ from .manifest import Graph, Manifest
 _FLOAT_BYTES = 4
 _MEMINFO = Path("/proc/meminfo")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+class Counted(msgspec.Struct, frozen=True):
+    """Bytes for one model as a compiler counted them, or 0 where it didn't say."""
+
+    weights: int = 0  # more than the file's where it stores quantized weights as floats
+    activations: int = 0
 
 
 @dataclass(frozen=True)
@@ -29,23 +38,23 @@ class MemoryPlan:
 
 
 def plan_memory(
-    manifest: Manifest, context: int | None = None, compiled: Mapping[str, int] | None = None
+    manifest: Manifest, context: int | None = None, compiled: Mapping[str, Counted] | None = None
 ) -> dict[str, MemoryPlan]:
     """The plan by role, as exported or as it would be with a shorter `context`.
 
-    `compiled` has activation bytes that a compiler counted, which take the place of the exporter's estimates. They
-    are not reduced for a shorter context, since only compiling again tells by how much they would be.
+    What is in `compiled` takes the place of the exporter's estimates. It is not reduced for a shorter context,
+    since only compiling again tells by how much it would be.
     """
 
     def plan(role: str, graph: Graph) -> MemoryPlan:
-        sizes, estimate = graph.geometry, graph.activations
+        sizes, estimate, counted = graph.geometry, graph.activations, (compiled or {}).get(role, Counted())
         slots = sizes.capacity if context is None else min(sizes.capacity, sizes.capacity_for(context))
         new_rows = sizes.widest_prefill * sizes.slot_bytes if sizes.read_only_cache else 0
         return MemoryPlan(
-            weights=manifest.files[graph.weights].size,
+            weights=counted.weights or manifest.files[graph.weights].size,
             cache=slots * sizes.slot_bytes,
             buffers=_FLOAT_BYTES * (sizes.widest_pass * sizes.vocabulary + sizes.widest_prefill * slots) + new_rows,
-            activations=(compiled or {}).get(role, estimate.fixed + estimate.per_slot * slots),
+            activations=counted.activations or estimate.fixed + estimate.per_slot * slots,
         )
 
     return {role: plan(role, graph) for role, graph in manifest.graphs.items()}
@@ -58,7 +67,7 @@ def total_memory(plans: Mapping[str, MemoryPlan], shared: bool) -> int:
 
 
 def check_fits(
-    manifest: Manifest, free: int | None, compiled: Mapping[str, int] | None = None, shared: bool = False
+    manifest: Manifest, free: int | None, compiled: Mapping[str, Counted] | None = None, shared: bool = False
 ) -> None:
     def needed(context: int | None) -> int:
         return total_memory(plan_memory(manifest, context, compiled), shared)

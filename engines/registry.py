@@ -14,7 +14,7 @@ from .trt import backend as trt
 from .trt.library import require_tensorrt
 
 
-def _estimated(bundle: Bundle) -> Mapping[str, int]:
+def _estimated(bundle: Bundle) -> Mapping[str, memory.Counted]:
     return {}
 
 
@@ -25,8 +25,8 @@ class BackendKind:
     require: Callable[[], object]  # raises ForedraftError, with the remedy, where the backend can't run
     free_memory: Callable[[], int | None]  # None where there is no telling
     open: Callable[[Bundle, int | None], AbstractContextManager[Mapping[str, Backend]]]  # given threads; by role
-    # Activation bytes by role, where a compiler has counted them. Raises ForedraftError if it has not run.
-    compiled_activations: Callable[[Bundle], Mapping[str, int]] = _estimated
+    # By role, where a compiler counts it. Raises ForedraftError if that has yet to run.
+    counted_memory: Callable[[Bundle], Mapping[str, memory.Counted]] = _estimated
 
 
 def _onnxruntime(
@@ -37,7 +37,7 @@ def _onnxruntime(
 
 
 def _tensorrt(*runs: str) -> BackendKind:
-    return BackendKind(runs, True, require_tensorrt, cuda.free_gpu_memory, trt.open_models, trt.compiled_activations)
+    return BackendKind(runs, True, require_tensorrt, cuda.free_gpu_memory, trt.open_models, trt.counted_memory)
 
 
 BACKENDS = {
@@ -75,5 +75,5 @@ def check_runs(name: str, bundle: Bundle) -> int | None:
     if wrong_graph:
         raise ForedraftError(wrong_graph)
     free = kind.free_memory()
-    memory.check_fits(bundle.manifest, free, kind.compiled_activations(bundle), shared=name in trt.NAMES)
+    memory.check_fits(bundle.manifest, free, kind.counted_memory(bundle), shared=name in trt.NAMES)
     return free

@@ -8,6 +8,8 @@ from .graph import Array, GraphWriter, Value
 
 Product = Callable[[GraphWriter, Value, Array, str], Value]  # the last argument is the working type
 
+_TENSORRT_BLOCK = 64  # classic TensorRT takes int4 in blocks of 64 or 128 only
+
 
 def _floats(graph: GraphWriter, x: Value, weight: Array, dtype: str) -> Value:
     return graph.op("MatMul", x, graph.floats(weight.T, dtype))
@@ -21,19 +23,23 @@ def _dequantized_int8(graph: GraphWriter, x: Value, weight: Array, dtype: str) -
 
 def _dequantized_int4(graph: GraphWriter, x: Value, weight: Array, dtype: str) -> Value:
     """TensorRT fuses this into the product if the values are signed and the blocks whole."""
-    values, scales = quantize.symmetric(weight, bits=4, block=quantize.INT4_BLOCK)
+    values, scales = quantize.symmetric(weight, bits=4, block=_TENSORRT_BLOCK)
     packed = graph.int4_weight(quantize.pack_nibbles(values.T.reshape(-1)), values.T.shape)
-    matrix = graph.op("DequantizeLinear", packed, graph.floats(scales.T, dtype), axis=0, block_size=quantize.INT4_BLOCK)
-    return graph.op("MatMul", _padded(graph, x, values.shape[1] - weight.shape[1]), matrix)
+    matrix = graph.op("DequantizeLinear", packed, graph.floats(scales.T, dtype), axis=0, block_size=_TENSORRT_BLOCK)
+    if extra := values.shape[1] - weight.shape[1]:
+        x = graph.op("Pad", x, graph.constant([0, 0, 0, 0, 0, extra]))  # [B, T, width], without the newer `axes` input
+    return graph.op("MatMul", x, matrix)
 
 
 def _n_bits(graph: GraphWriter, x: Value, weight: Array, dtype: str, bits: int) -> Value:
     values, scales = quantize.symmetric(weight, bits, quantize.INT4_BLOCK)
     unsigned = values.view("uint8") + (1 << bits - 1)  # wraps around
     packed = (quantize.pack_nibbles(unsigned) if bits == 4 else unsigned).reshape(*scales.shape, -1)
+    if extra := values.shape[1] - weight.shape[1]:
+        x = graph.op("Pad", x, graph.constant([0, extra]), "", graph.constant([-1]))
     return graph.op(
         "com.microsoft.MatMulNBits",
-        _padded(graph, x, values.shape[1] - weight.shape[1]),
+        x,
         graph.weight(packed),
         graph.floats(scales, dtype),
         N=values.shape[0],
@@ -41,11 +47,6 @@ def _n_bits(graph: GraphWriter, x: Value, weight: Array, dtype: str, bits: int) 
         bits=bits,
         block_size=quantize.INT4_BLOCK,
     )
-
-
-def _padded(graph: GraphWriter, x: Value, extra: int) -> Value:
-    """Zeros at the end of each row, to fill the weights' last block."""
-    return graph.op("Pad", x, graph.constant([0, extra]), "", graph.constant([-1])) if extra else x
 
 
 _FLOATS: dict[str, Product] = {"fp32": _floats, "fp16": _floats, "bf16": _floats}

@@ -27,6 +27,7 @@ class CachedModel:
         self._cached: list[int] = []
         self._compared: tuple[list[int], int] = ([], 0)  # a list, and how many of its tokens the cache holds
         self.limits = backend.limits
+        self.cold_passes = 0
 
     def reusable(self, tokens: list[int]) -> int:
         """How many leading tokens need not be run again. The last always is, for its logits."""
@@ -90,4 +91,5 @@ class CachedModel:
                 "a precision with more range (bf16 in place of fp16, else fp32), and check its weights."
             )
         self._cached += new
+        self.cold_passes += scores.cold
         return scores

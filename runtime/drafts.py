@@ -24,6 +24,10 @@ class Draft(msgspec.Struct, frozen=True):
 
 
 class Drafter(Protocol):
+    @property
+    def cold_passes(self) -> int:
+        """A count that rises with work that is done once, such as compiling, which must not be timed."""
+
     def prepare(self, tokens: list[int]) -> None:
         """Do any bulk work that drafting after `tokens` needs, such as reading a prompt."""
 

@@ -53,10 +53,9 @@ def inspect_bundle(folder: Path) -> Report:
     bundle.check_weights()
     manifest = bundle.manifest
     store = EngineStore(bundle)
-    for record in store.records:
-        store.check(record)
-    by_size = sorted(store.records, key=lambda record: record.activation_bytes or 0)  # the largest counts
-    plans = plan_memory(manifest, compiled={r.role: r.activation_bytes for r in by_size if r.activation_bytes})
+    store.check_all()
+    by_size = sorted(store.records, key=lambda record: record.memory.weights + record.memory.activations)
+    plans = plan_memory(manifest, compiled={record.role: record.memory for record in by_size})  # the largest stays
     return Report(
         path=str(bundle.folder),
         format_version=manifest.format_version,

@@ -13,9 +13,13 @@ class ModelDrafter:
     def __init__(self, model: CachedModel) -> None:
         self._model = model
 
+    @property
+    def cold_passes(self) -> int:
+        return self._model.cold_passes
+
     def prepare(self, tokens: list[int]) -> None:
         if len(tokens) <= self._model.limits.context and len(tokens) - self._model.reusable(tokens) > _USUAL_LAG:
-            self._model.score(tokens)
+            self._model.score(tokens[:-1])
 
     def guesses(self, tokens: list[int], sampler: Sampler) -> Iterator[Guess]:
         path: list[int] = []

@@ -108,8 +108,10 @@ class Scheduler:
         length = min(self._probes.allowed_length(economy.pass_seconds[0]), _LONGEST_CHOSEN)
         if not length:
             return PLAIN
-        started = self.clock()  # the drafter's catching up is part of the price
+        started, cold = self.clock(), drafter.cold_passes  # the drafter's catching up is part of the price
         proposal = self._draft(drafter, request, length)
+        if drafter.cold_passes > cold:
+            return proposal
         seconds = self.clock() - started + economy.pass_seconds[len(proposal.guesses)]
         return Proposal(proposal.draft, proposal.guesses, seconds)
 
@@ -119,9 +121,9 @@ class Scheduler:
         drafter.prepare(request.tokens)
         guesses: list[Guess] = []
         length: int | None = None
-        started = self.clock()
+        started, cold = self.clock(), drafter.cold_passes
         for guess in drafter.guesses(request.tokens, request.sampler):
-            if self._costs.passes:
+            if self._costs.passes and drafter.cold_passes == cold:
                 self._guess_shares.append((self.clock() - started) / self._costs.plain_seconds)
             guesses.append(guess)
             if guess.token in request.end_tokens:

@@ -1,12 +1,17 @@
 """Lets NVIDIA's and onnxruntime's real binaries load, to be asked what they offer, without the libraries they link."""
 
 import re
+import shutil
 import subprocess
 from collections import defaultdict
+
+import pytest
 
 
 def write_placeholders(folder, binaries):
     """For each NVIDIA library that `binaries` need, one whose functions do nothing. Nothing can be run with them."""
+    if not all(map(shutil.which, ["gcc", "nm", "readelf"])):
+        pytest.skip("needs gcc and binutils")
     functions = defaultdict(set)
     for binary in binaries:
         listing = subprocess.check_output(["nm", "--dynamic", "--undefined-only", binary], text=True)

@@ -128,7 +128,7 @@ class StandInTensorRt:
         _BUILDER.notes.clear()
         engine = build(network, config)
         counts = [note for note in _BUILDER.notes if "Total Activation Memory" in note]
-        for note in counts:
+        for note in list(_BUILDER.notes):
             self.logger.log(real.ILogger.INFO, note)
         if engine is not None:
             compiled.activation_bytes = max(int(re.search(r"\d+", note)[0]) for note in counts)

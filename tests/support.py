@@ -78,7 +78,7 @@ def rounded(model, backend, precision):
         if isinstance(layer, torch.nn.Linear) and precision.startswith("int"):
             weight = layer.weight.data.numpy()
             bits = 8 if name == "lm_head" else int(precision[3])
-            block = weight.shape[1] if bits == 8 and backend.startswith("tensorrt") else 32
+            block = {8: weight.shape[1], 4: 64}[bits] if backend.startswith("tensorrt") else 32
             values, scales = quantize.symmetric(weight, bits, block)
             restored = (values * np.repeat(scales, block, axis=1))[:, : weight.shape[1]]
             layer.weight = torch.nn.Parameter(torch.from_numpy(restored))

@@ -10,8 +10,7 @@ import pytest
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.registry import BACKENDS
-from foredraft.engines.trt import library
-from foredraft.engines.trt.build import build_engines
+from foredraft.engines.trt.build import build_engines, choose_target
 from foredraft.exporter.settings import EXPORT_BACKENDS
 from support import (
     VOCABULARY,
@@ -57,7 +56,7 @@ def skip_without_gpu(backend):
     try:
         BACKENDS[backend].require()
         if backend.startswith("tensorrt"):
-            library.load().check_version(backend)
+            choose_target(())[0].check_version(backend)
     except ForedraftError as error:
         pytest.skip(str(error))
 

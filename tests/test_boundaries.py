@@ -48,12 +48,15 @@ def test_the_public_surface():
     assert set(cli.main.commands) == {"build", "chat", "export", "inspect", "run"}
 
 
-def test_the_commands_and_code_in_the_docs_run(checkpoints, tmp_path, monkeypatch):
-    """With a tiny checkpoint standing in for every model on the Hub."""
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_commands_and_code_in_the_docs_run(checkpoints, tmp_path, monkeypatch, request, on_gpu):
+    """With a tiny checkpoint standing in for every model on the Hub, and stand-ins for a GPU."""
+    if on_gpu:
+        request.getfixturevalue("stand_in")()
     monkeypatch.setattr(hub, "snapshot_download", lambda *arguments, **keywords: checkpoints[0])
     monkeypatch.chdir(tmp_path)
     ran = 0
-    for page in PAGES:
+    for page in [page for page in PAGES if (page.name == "deployment.md") == on_gpu]:
         for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S):
             if language == "python":
                 exec(block, {})

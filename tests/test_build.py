@@ -20,6 +20,7 @@ from foredraft.engines.bundle import open_bundle
 from foredraft.engines.trt import compiler
 from foredraft.engines.trt.build import build_engines
 from foredraft.exporter.settings import PRECISIONS
+from foredraft.exporter.tensorrt_dialect import TensorRtDialect
 from foredraft.runtime.inspection import inspect_bundle
 from support import make_bundle, save_checkpoint, tiny_model
 
@@ -53,7 +54,7 @@ def invoke(*arguments, status=0):
     return result
 
 
-def compile_and_read(bundle, caplog, monkeypatch):
+def compile_and_read(bundle, caplog, monkeypatch, sm=86):
     """The kernels of each profile as the builder describes them, the tensors that it aliases, and its warnings."""
     from stand_in_tensorrt import aliases_in
 
@@ -64,7 +65,7 @@ def compile_and_read(bundle, caplog, monkeypatch):
         lambda trt, network: aliases.update(aliases_in(network)) or prepare(trt, network),
     )
     with caplog.at_level(logging.DEBUG, "foredraft.tensorrt"):
-        build_engines(bundle, [86])
+        build_engines(bundle, [sm])
     kernels = re.findall(r"^Name: .*", "\n".join(caplog.messages), re.M)
     by_profile = [[line for line in kernels if f"_myl{index}_" in line.partition(", LayerType")[0]] for index in (0, 1)]
     warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
@@ -74,7 +75,7 @@ def compile_and_read(bundle, caplog, monkeypatch):
 def assert_well_compiled(bundle, by_profile, aliases, warnings):
     graph = open_bundle(bundle).manifest.target
     sizes = graph.geometry
-    assert warnings == []  # an unused input is one
+    assert warnings == []
     in_place = {
         present.name: past.name for past, present in zip(contract.pasts(sizes), contract.presents(sizes), strict=False)
     }
@@ -84,7 +85,7 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings):
         read = " ".join(line.partition("Outputs:")[0] for line in kernels)
         for tensor in graph.inputs:
             names = [tensor.name, *(present for present, past in aliases.items() if past == tensor.name)]
-            assert any(re.search(rf"Name: {re.escape(name)}[ ,]", read) for name in names), tensor.name
+            assert any(re.search(rf"Name: {re.escape(name)}[ ,]", read) for name in names), f"{tensor.name} is unused"
 
         # No kernel makes a tensor as long as the cache, other than the cache itself.
         made = [
@@ -99,16 +100,32 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings):
         assert len(fused) == (0 if graph.precision == "fp32" else sizes.layers)  # there is no such kernel in float32
 
         dequantizing = [line for line in kernels if "DequantizeLinear" in line]
-        assert all("MatMul" in line.partition("Metadata")[2] and "Datatype: Int" in line for line in dequantizing)
+        assert all("MatMul" in line.partition("Metadata")[2] and "Datatype: Int" in line for line in dequantizing), (
+            "dequantized apart"
+        )
         fused_products = set(re.findall(r"ONNX Layer: (\S*DequantizeLinear_\d+)", " ".join(dequantizing)))
         assert len(fused_products) == (4 * sizes.layers + 1 if graph.precision.startswith("int") else 0)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("backend", DIALECTS)
-def test_tiny_engines_are_fused_and_in_place(checkpoints, tmp_path, caplog, monkeypatch, backend, precision):
-    bundle = make_bundle(tmp_path / "out", checkpoints[0], None, precision, backend=backend)
+def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, backend, precision):
+    checkpoint = save_checkpoint(tmp_path / "in", tiny_model(hidden_size=128))  # int4 fuses from two blocks a row
+    bundle = make_bundle(tmp_path / "out", checkpoint, None, precision, backend=backend)
     assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch))
+
+
+def test_an_unused_input_and_unfused_dequantization_would_be_noticed(checkpoints, tmp_path, caplog, monkeypatch):
+    turing = make_bundle(tmp_path / "turing", checkpoints[0], None, "int8", backend="tensorrt")
+    by_profile, aliases, _ = compile_and_read(turing, caplog, monkeypatch, sm=75)
+    with pytest.raises(AssertionError, match="dequantized apart"):
+        assert_well_compiled(turing, by_profile, aliases, [])
+    caplog.clear()
+    monkeypatch.setattr(TensorRtDialect, "_rotate", lambda self, x, cosines, sines: x)
+    unrotated = make_bundle(tmp_path / "unrotated", checkpoints[0], None, "fp16", backend="tensorrt")
+    by_profile, aliases, _ = compile_and_read(unrotated, caplog, monkeypatch)
+    with pytest.raises(AssertionError, match="positions is unused"):
+        assert_well_compiled(unrotated, by_profile, aliases, [])
 
 
 @pytest.mark.real
@@ -117,7 +134,8 @@ def test_real_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, back
     bundle = make_bundle(tmp_path / "out", REAL, None, precision, backend=backend)
     assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch))
     (engine,) = inspect_bundle(bundle).engines
-    assert engine.file.size < 1.5 * (bundle / "target.weights").stat().st_size  # the two profiles share the weights
+    # The two profiles share the weights, and quantized ones stay so.
+    assert engine.memory.weights == pytest.approx((bundle / "target.weights").stat().st_size, rel=0.05)
     shutil.rmtree(bundle)
 
 
@@ -142,7 +160,8 @@ def test_the_command_records_each_engine_and_skips_what_is_up_to_date(unbuilt, r
     assert (unbuilt / "manifest.json").read_bytes() == manifest
 
     report = inspect_bundle(unbuilt)
-    assert report.models["target"].memory.activations == records[1]["activation_bytes"] > 0
+    plan = report.models["target"].memory
+    assert records[1]["memory"] == {"weights": plan.weights, "activations": plan.activations}
     assert f"Engine for the draft: tensorrt-rtx {rtx.__version__} for sm 86,89" in invoke("inspect", unbuilt).stdout
 
     files = engine_files(unbuilt)
@@ -171,9 +190,8 @@ def test_only_a_bad_engine_is_built_again(unbuilt, fault):
         engine.unlink()
         if fault != "missing":
             engine.write_bytes(data[:-1] if fault == "truncated" else data[::-1])
-        assert re.search(
-            f"{re.escape(engine.name)} is {fault}.*foredraft build '", invoke("inspect", unbuilt, status=1).stderr
-        )
+    named = record.name if fault in ("record", "graph") else f"{engine.name} is {fault}"
+    assert re.search(f"{re.escape(named)}.*foredraft build '", invoke("inspect", unbuilt, status=1).stderr)
     assert [outcome.built for outcome in build_engines(unbuilt, [86])] == [False, True]
     assert len(inspect_bundle(unbuilt).engines) == 2 and len(engine_files(unbuilt)) == 4
 
@@ -242,7 +260,7 @@ def test_refusals(unbuilt, bundles, monkeypatch):
 
 def test_what_the_builder_refuses_is_reported_in_its_words(gpu_bundles, tmp_path):
     bundle = shutil.copytree(gpu_bundles("tensorrt", "bf16"), tmp_path / "out")
-    with pytest.raises(ForedraftError, match=r"cannot compile target.onnx: .+bf16 needs sm 80"):
+    with pytest.raises(ForedraftError, match=r"cannot compile target.onnx: .+bf16 and int4 need sm 80"):
         build_engines(bundle, [75])
     assert inspect_bundle(bundle).engines == []
 

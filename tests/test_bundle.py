@@ -104,6 +104,17 @@ def test_a_moved_read_only_bundle_under_an_awkward_path_works_offline(bundle, ge
     moved.chmod(0o755)
 
 
+def test_a_version_1_manifest_needs_no_key_that_came_with_version_2(bundle, generator):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    for role in ("target", "draft"):
+        del manifest[role]["activations"]
+        assert len(manifest[role]) == 9 and len(manifest[role]["geometry"]) == 8
+    edit_json(bundle / "manifest.json", **manifest)
+    assert inspect_bundle(bundle).backends["cpu"].available
+    with Generator(bundle) as opened:
+        assert opened.generate(HELLO, max_tokens=9).text == generator.generate(HELLO, max_tokens=9).text
+
+
 def test_the_planned_cache_is_the_one_allocated(bundles):
     plan = memory.plan_memory(open_bundle(bundles["int8"]).manifest)["target"]
     assert plan.cache == open_target(bundles["int8"])._memory.cache.nbytes
@@ -112,7 +123,9 @@ def test_the_planned_cache_is_the_one_allocated(bundles):
 def test_a_bundle_that_does_not_fit_is_refused_with_a_context_that_does(bundle, checkpoints, tmp_path, monkeypatch):
     free = inspect_bundle(bundle).memory_total - 200_000
     monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], free_memory=lambda: free))
-    with pytest.raises(ForedraftError, match=r"target: \d+ kB of weights, \d+ kB of cache; draft: .* is free") as error:
+    with pytest.raises(
+        ForedraftError, match=r"target: \d+ kB of weights, \d+ kB of cache, \d+ kB of activations; draft: .* is free"
+    ) as error:
         Generator(bundle)
     assert inspect_bundle(bundle).backends["cpu"].reason == str(error.value)
     context = int(re.search(r"--context (\d+)", str(error.value))[1])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from foredraft.runtime.estimates import CostCurve
-from support import BOS, SimulatedClock
+from support import BOS, SimulatedClock, backends_of
 
 TOKENS = 300
 STEPPED = [73, 80, 89, 95, 140, 146, 152, 158, 205, 211, 217, 223]  # a kernel that takes four rows at a time
@@ -52,6 +52,23 @@ def test_auto_stops_drafting_where_it_does_not_pay(scripted, draft, target_cost,
     assert clock.widths.count(1) > 0.9 * TOKENS
     plain = timed(generator, clock, speculate="off")
     assert plain / first > 0.95 and plain / second > 0.97
+
+
+def test_compiling_for_a_new_width_does_not_count_against_drafting(scripted):
+    generator = scripted(counting)
+    clock = SimulatedClock(generator, lambda rows: 10 + 0.1 * rows, lambda rows: 1)
+    for backend in backends_of(generator):
+
+        def forward(start, tokens, parents, scored, forward=backend.forward, compiled=set()):  # noqa: B006
+            scores = forward(start, tokens, parents, scored)
+            scores.cold = len(tokens) not in compiled
+            compiled.add(len(tokens))
+            clock.now += 5000 * scores.cold
+            return scores
+
+        backend.forward = forward
+    timed(generator, clock)
+    assert len(clock.widths) < TOKENS / 4
 
 
 @pytest.mark.parametrize("fault", ["wrong", "slow"])

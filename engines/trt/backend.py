@@ -14,6 +14,7 @@ from ..backend import Backend, Floats, Limits, PassScores, moves
 from ..bundle import Bundle
 from ..cuda import Device, Gpu
 from ..masks import PassInputs
+from ..memory import Counted
 from . import library as libraries
 from .engine import Engine
 from .shapes import PREFILL, SPAN_STEP, Bucket, bucket_for
@@ -178,9 +179,9 @@ def open_models(bundle: Bundle, threads: int | None) -> Iterator[Mapping[str, Ba
                 model.close()
 
 
-def compiled_activations(bundle: Bundle) -> Mapping[str, int]:
+def counted_memory(bundle: Bundle) -> Mapping[str, Counted]:
     *_, records = _find_engines(bundle)
-    return {role: record.activation_bytes for role, record in records.items() if record.activation_bytes}
+    return {role: record.memory for role, record in records.items()}
 
 
 def _find_engines(bundle: Bundle) -> tuple[libraries.Library, Gpu, EngineStore, dict[str, EngineRecord]]:

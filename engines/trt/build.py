@@ -13,7 +13,7 @@ from .compiler import compile_graph, rtx_capabilities
 from .library import Library
 from .store import EngineRecord, EngineStore, Target, target_here
 
-_OLDEST_BY_DEFAULT = 80  # before Ampere there is no bf16, and quantized weights are not multiplied as they are
+_OLDEST_BY_DEFAULT = 80  # before Ampere there is no bf16 or int4
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def build_engines(
             f"{folder} was exported for {manifest.backend}, which needs no engines. For TensorRT, export again with "
             "`--backend tensorrt`, or `--backend tensorrt-legacy` before TensorRT 10.15."
         )
-    library, target = _choose(tuple(sorted(set(sm))))
+    library, target = choose_target(tuple(sorted(set(sm))))
     library.check_version(manifest.backend)
     store = EngineStore(bundle)
     outcomes = {
@@ -61,7 +61,7 @@ def build_engines(
     return [outcomes[role] for role in manifest.graphs]
 
 
-def _choose(sm: tuple[int, ...]) -> tuple[Library, Target]:
+def choose_target(sm: tuple[int, ...]) -> tuple[Library, Target]:
     extra = libraries.installed()[0]
     gpu: cuda.Gpu | None = None
     try:

@@ -10,13 +10,14 @@ from typing import Any
 
 from ...errors import ForedraftError
 from ..manifest import Graph
+from ..memory import Counted
 from .library import LOG, Library
 from .shapes import profiles
 from .store import Target, write_atomically
 
 _REMEDY = (
     "Check that there is free memory of about three times the weights, and that the GPU has the bundle's precision "
-    "(bf16 needs sm 80 or later)."
+    "(bf16 and int4 need sm 80 or later)."
 )
 
 
@@ -28,8 +29,8 @@ def rtx_capabilities(library: Library) -> list[int]:
 
 def compile_graph(
     library: Library, folder: Path, graph: Graph, target: Target, timings: Path, report: Callable[[float], None]
-) -> tuple[Any, int | None]:
-    """Returns the engine as a buffer, and its activation bytes. Classic TensorRT keeps its `timings` in that file."""
+) -> tuple[Any, Counted]:
+    """Returns the engine as a buffer, and its memory. Classic TensorRT keeps its `timings` in that file."""
     trt = library.module
 
     def checked(result: Any) -> Any:
@@ -76,8 +77,9 @@ def compile_graph(
     del monitor, parser
     if not library.is_rtx:
         write_atomically(timings, checked(config.get_timing_cache().serialize()))
-    counted = re.findall(r"Total Activation Memory: (\d+)", "\n".join(library.notes))  # once a profile
-    return engine, max(map(int, counted), default=None)
+    said = "\n".join(library.notes)  # the engine itself can be asked only where it can be loaded
+    counts = (re.findall(rf"Total {kind} Memory: (\d+)", said) for kind in ("Weights", "Activation"))
+    return engine, Counted(*(max(map(int, by_profile), default=0) for by_profile in counts))
 
 
 def _allow_unfused_attention(trt: Any, network: Any) -> None:

@@ -15,6 +15,7 @@ from ...errors import ForedraftError
 from ..bundle import ENGINES_FOLDER, Bundle, check_digest, check_size, path_inside
 from ..cuda import Gpu
 from ..manifest import FileRecord
+from ..memory import Counted
 from .shapes import profiles
 
 
@@ -45,7 +46,7 @@ class EngineRecord(msgspec.Struct, frozen=True):
     source: str  # see `_fingerprint`
     engine: str  # a file beside the record
     file: FileRecord
-    activation_bytes: int | None  # as the builder reported them
+    memory: Counted
 
 
 def target_here(library: str, version: str, gpu: Gpu, any_model: bool) -> Target:
@@ -91,6 +92,12 @@ class EngineStore:
         check_size(self.path(record), record.file, self._restore)
         check_digest(self.path(record), record.file, self._restore)
 
+    def check_all(self) -> None:
+        if self._unusable:
+            raise ForedraftError(f"{self.folder} has {self._unusable[0]}. Delete it, and run `{self.build_command}`.")
+        for record in self.records:
+            self.check(record)
+
     def prepare(self) -> None:
         """Fail now if nothing can be written, and clear what a killed build left."""
         self.folder.mkdir(exist_ok=True)
@@ -100,13 +107,13 @@ class EngineStore:
         probe.touch()
         probe.unlink(missing_ok=True)
 
-    def add(self, role: str, target: Target, engine: Any, activation_bytes: int | None) -> EngineRecord:
+    def add(self, role: str, target: Target, engine: Any, memory: Counted) -> EngineRecord:
         """`engine` is a buffer. What it replaces stays usable until the new record is in place."""
         content = memoryview(engine)
         file = FileRecord(content.nbytes, hashlib.sha256(content).hexdigest())
         stem = f"{role}.{target.label}"
         name = f"{stem}.{file.sha256[:8]}.engine"
-        record = EngineRecord(role, target, self._fingerprint(role), name, file, activation_bytes)
+        record = EngineRecord(role, target, self._fingerprint(role), name, file, memory)
         write_atomically(self.folder / name, content)
         write_atomically(self.folder / f"{stem}.json", msgspec.json.format(msgspec.json.encode(record)) + b"\n")
         for path in self.folder.glob(f"{stem}.{'?' * 8}.engine"):
@@ -125,7 +132,7 @@ class EngineStore:
             self._unusable.append(f"an unreadable {path.name} ({error})")
             return None
         if record.role not in self._bundle.manifest.graphs or record.source != self._fingerprint(record.role):
-            self._unusable.append(f"{record.engine}, which was built from another graph")
+            self._unusable.append(f"{path.name}, whose engine was built from another graph")
             return None
         return record
 

@@ -92,6 +92,8 @@ class StandInTensorRt:
         if name == "Runtime":
             self.logger = arguments[0]
         if (name, self.calls[name]) in self.faults:
+            if name == "Runtime":
+                raise TypeError("pybind11::init(): factory function returned nullptr")
             return self.refuse(
                 f"{name} was made to fail", None if name.startswith(("create", "deser", "build")) else False
             )

@@ -1,7 +1,9 @@
 """Tiny checkpoints, a scripted backend and a simulated clock."""
 
 import copy
+import itertools
 import json
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+import foredraft
 from foredraft.engines.backend import Limits
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.ort import OrtBackend
@@ -200,6 +203,29 @@ class ScriptedBackend:
 
     def close(self):
         pass
+
+
+def interrupted(call, files, nth):
+    """Raises KeyboardInterrupt at the nth line that `call` runs in the package's `files`. False if it ran fewer."""
+    lines = itertools.count(1)
+
+    def interrupt(frame, event, argument):
+        file = frame.f_code.co_filename
+        if not (file.startswith(foredraft.__path__[0]) and file.endswith(files)):
+            return None
+        if event == "line" and next(lines) == nth:
+            raise KeyboardInterrupt
+        return interrupt
+
+    previous = sys.gettrace()
+    sys.settrace(interrupt)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
 
 
 def backends_of(generator):

@@ -229,7 +229,7 @@ def test_progress_rises_and_ctrl_c_stops_the_builder(unbuilt):
     whole = shares[: shares.index(1.0) + 1]
     assert whole == sorted(whole) and len(set(whole)) > 3 and len(shares) < 2 * len(whole) - 1
     assert [engine.role for engine in inspect_bundle(unbuilt).engines] == ["target"]
-    (unbuilt / "engines" / "draft.killed.engine.0.partial").touch()
+    (unbuilt / "engines" / "draft.killed.engine.0123abcd.partial").touch()
     assert [outcome.built for outcome in build_engines(unbuilt, [86])] == [False, True]
     assert len(engine_files(unbuilt)) == 4
 

@@ -8,9 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import foredraft
 from foredraft import ForedraftError, Generator
-from support import BOS, HELLO, VOCABULARY, encode, make_bundle, reference_tokens, save_checkpoint, tiny_model
+from support import (
+    BOS,
+    HELLO,
+    VOCABULARY,
+    encode,
+    interrupted,
+    make_bundle,
+    reference_tokens,
+    save_checkpoint,
+    tiny_model,
+)
 
 
 def assert_works(generator, model):
@@ -179,31 +188,13 @@ def test_threads_take_turns(generator, model):
 
 
 def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
-    package = foredraft.__path__[0]
     stateful = ("cached_model.py", "ort.py", "loop.py", "model_drafter.py", "scheduler.py", "estimates.py")
     stateful += ("ort_memory.py", "masks.py")
     prompts = [[5] * 70, [5] * 66 + [6, 7]]
     expected = [generator.generate(prompt, max_tokens=5, speculate="off", logprobs=0).logprobs for prompt in prompts]
     for nth in itertools.count(1, 3):
-        lines = itertools.count(1)
-
-        def interrupt(frame, event, argument, lines=lines, nth=nth):
-            file = frame.f_code.co_filename
-            if not (file.startswith(package) and file.endswith(stateful)):
-                return None
-            if event == "line" and next(lines) == nth:
-                raise KeyboardInterrupt
-            return interrupt
-
-        previous = sys.gettrace()
-        sys.settrace(interrupt)
-        try:
-            generator.generate([5] * 60 + [8] * 9, max_tokens=6, draft_tokens=2)
+        if not interrupted(lambda: generator.generate([5] * 60 + [8] * 9, max_tokens=6, draft_tokens=2), stateful, nth):
             break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(previous)
         result = generator.generate(prompts[nth % 2], max_tokens=5, speculate="model", logprobs=0)
         assert result.logprobs == expected[nth % 2]
     assert nth > 1000  # the interrupts did land, until one fell past the end of the call

@@ -16,7 +16,7 @@ from foredraft import ForedraftError, Generator, cli
 from foredraft.engines import memory
 from foredraft.engines.trt.build import build_engines
 from foredraft.runtime.inspection import inspect_bundle
-from support import VOCABULARY, backends_of, make_bundle, reference_tokens
+from support import VOCABULARY, backends_of, interrupted, make_bundle, reference_tokens
 
 PROMPT = list(range(3, 43))
 FLAVOURS = [("tensorrt", None), ("tensorrt-legacy", "10.3.0")]
@@ -132,28 +132,14 @@ def test_every_failure_is_reported_and_frees_everything(stand_in, built_bundles,
 
 
 def test_ctrl_c_at_any_line_leaves_the_next_call_correct(stand_in, built_bundles, model):
-    world, package = stand_in(), foredraft.__path__[0]
+    world = stand_in()
     bundle, expected = built_bundles(), reference_tokens(model, [5, 6, 7], 5)
     with Generator(bundle) as generator:
         for nth in itertools.count(1, 7):
-            lines = itertools.count(1)
-
-            def interrupt(frame, event, argument, lines=lines, nth=nth):
-                if not re.match(f"{re.escape(package)}.*(trt.backend|masks).py", frame.f_code.co_filename):
-                    return None
-                if event == "line" and next(lines) == nth:
-                    raise KeyboardInterrupt
-                return interrupt
-
-            previous = sys.gettrace()
-            sys.settrace(interrupt)
-            try:
-                generator.generate(PROMPT, max_tokens=4, draft_tokens=2)
+            if not interrupted(
+                lambda: generator.generate(PROMPT, max_tokens=4, draft_tokens=2), ("backend.py", "masks.py"), nth
+            ):
                 break
-            except KeyboardInterrupt:
-                pass
-            finally:
-                sys.settrace(previous)
             assert generator.generate([5, 6, 7], max_tokens=5, draft_tokens=2).token_ids == expected
     assert nth > 300 and set(world.leaks) <= {"current"}  # a trace function can interrupt a `with` as it exits
 
@@ -177,7 +163,9 @@ def test_a_generator_that_is_dropped_frees_the_gpu(stand_in, built_bundles):
     assert world.driver.calls["cuMemAlloc"] and not world.leaks
 
 
-def test_rtx_keeps_its_kernels_outside_the_bundle_and_survives_losing_them(stand_in, built_bundles, tmp_path):
+def test_rtx_keeps_its_kernels_outside_the_bundle_and_survives_losing_them(
+    stand_in, built_bundles, tmp_path, monkeypatch
+):
     world = stand_in()
     bundle = shutil.copytree(built_bundles(), tmp_path / "můj model [1] 漢")
     files = sorted(bundle.rglob("*"))
@@ -191,6 +179,13 @@ def test_rtx_keeps_its_kernels_outside_the_bundle_and_survives_losing_them(stand
     (tmp_path / "cache").touch()  # so that nothing can be written there
     with Generator(bundle) as generator:
         assert generator.generate(PROMPT, max_tokens=2).stats.new_tokens == 2
+
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr("foredraft.engines.trt.engine.cache_folder", no_home)
+    Generator(bundle).close()
+    assert not world.leaks
 
 
 def test_it_needs_neither_onnxruntime_nor_torch_and_may_be_left_open(rtx, gpu_bundles, tmp_path):

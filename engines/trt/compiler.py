@@ -36,7 +36,9 @@ def compile_graph(
     def checked(result: Any) -> Any:
         return library.checked(result, f"compile {graph.graph}", _REMEDY)
 
-    builder = checked(trt.Builder(library.logger))
+    builder = library.checked(
+        library.start("Builder"), "start", "Check that it is for a CUDA version that the driver has."
+    )
     # Strongly typed: the graph's own types decide, so that norms stay in float32.
     network = checked(builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)))
     parser = trt.OnnxParser(network, library.logger)  # it holds the weights, so it must outlive the build

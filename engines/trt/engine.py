@@ -12,6 +12,8 @@ from .library import Library
 from .shapes import PREFILL, VERIFY
 from .store import EngineRecord, EngineStore, write_atomically
 
+_NO_CACHE = (OSError, RuntimeError)  # the second is for a service's user that has no home folder
+
 
 class Engine:
     """Its contexts own no activation memory, so that all of them, in target and draft, can share one buffer.
@@ -34,12 +36,12 @@ class Engine:
         device.on_close(self._close)
 
         store.check(record)  # TensorRT trusts what it is given
-        self._runtime = self._checked(library.module.Runtime(library.logger), "start for")
+        self._runtime = self._checked(library.start("Runtime"), "start for")
         # Mapped, not read: where the GPU shares the host's memory, a copy would need the room twice.
         with store.path(record).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             self._engine = self._checked(self._runtime.deserialize_cuda_engine(content), "load")
         self.activation_bytes = int(self._engine.device_memory_size_v2)
-        self._kernel_file = cache_folder() / "kernels" / f"{record.file.sha256[:16]}-sm{gpu.sm}"
+        self._kernel_file = f"kernels/{record.file.sha256[:16]}-sm{gpu.sm}"  # in the cache folder
         if library.is_rtx:
             self._configure_rtx(strategy)
 
@@ -74,8 +76,8 @@ class Engine:
             settings[profile].dynamic_shapes_kernel_specialization_strategy = specialization
             if self._kernels is None:
                 self._kernels = self._checked(settings[profile].create_runtime_cache(), "cache the kernels of")
-                with suppress(OSError):
-                    self._kernels.deserialize(self._kernel_file.read_bytes())  # one that is refused stays empty
+                with suppress(*_NO_CACHE):  # one that TensorRT refuses stays empty too
+                    self._kernels.deserialize((cache_folder() / self._kernel_file).read_bytes())
             self._checked(settings[profile].set_runtime_cache(self._kernels), "cache the kernels of")
 
     def _checked(self, result: Any, action: str) -> Any:
@@ -85,9 +87,10 @@ class Engine:
         """TensorRT frees an object with its last reference, and each must go before what made it."""
         self._contexts.clear()
         if self._kernels is not None:
-            with suppress(OSError, ForedraftError):  # they can be compiled again
-                self._kernel_file.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(self._kernel_file, self._checked(self._kernels.serialize(), "save the kernels of"))
+            with suppress(*_NO_CACHE, ForedraftError):  # they can be compiled again
+                path = cache_folder() / self._kernel_file
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, self._checked(self._kernels.serialize(), "save the kernels of"))
         self._settings.clear()
         self._kernels = None
         self._engine = None

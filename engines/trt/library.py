@@ -54,6 +54,13 @@ class Library:
             raise ForedraftError(f"{self} cannot {action}{f': {said}' if said else ''}. {remedy}")
         return result
 
+    def start(self, kind: str) -> Any:
+        """A new `Builder` or `Runtime`, or None, for `checked`, where CUDA doesn't start."""
+        try:
+            return getattr(self.module, kind)(self.logger)
+        except TypeError:  # how the bindings report that TensorRT made none
+            return None
+
     def check_version(self, backend: str) -> None:
         found = tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
         if found < _OLDEST[self.name]:

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shlex
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -101,11 +102,9 @@ class EngineStore:
     def prepare(self) -> None:
         """Fail now if nothing can be written, and clear what a killed build left."""
         self.folder.mkdir(exist_ok=True)
-        for path in self.folder.glob("*.partial"):
+        for path in self.folder.glob(f"*.{'[0-9a-f]' * 8}.partial"):
             path.unlink(missing_ok=True)
-        probe = self.folder / "target.probe.partial"
-        probe.touch()
-        probe.unlink(missing_ok=True)
+        tempfile.TemporaryFile(dir=self.folder).close()
 
     def add(self, role: str, target: Target, engine: Any, memory: Counted) -> EngineRecord:
         """`engine` is a buffer. What it replaces stays usable until the new record is in place."""

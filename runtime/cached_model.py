@@ -44,14 +44,19 @@ class CachedModel:
         start, guessed = self.reusable(tokens), len(draft.guesses)
         del self._cached[start:]
         while len(tokens) - start + guessed > (self.limits.widest_pass if guessed else self.limits.widest_prefill):
-            chunk = tokens[start : min(start + self.limits.widest_prefill, len(tokens) - 1)]
-            self._run(chunk, chunk, range(-1, len(chunk) - 1), 1)
-            start += len(chunk)
+            start += self._prefill(tokens, start)
         new = tokens[start:]
         if not guessed:
             return self._run(new, new, range(-1, len(new) - 1), 1)
         parents = [*range(-1, len(new) - 1), *[len(new) + parent for parent in draft.parents]]
         return self._run(new, new + draft.tokens, parents, 1 + guessed)
+
+    def catch_up(self, tokens: list[int]) -> None:
+        """Cache all but the last of `tokens`."""
+        start = self.reusable(tokens)
+        del self._cached[start:]
+        while start < len(tokens) - 1:
+            start += self._prefill(tokens, start)
 
     def follow(self, token: int) -> Scores:
         """Scores one more token after all that the last pass, which had no draft, left in the cache."""
@@ -77,6 +82,12 @@ class CachedModel:
     def forget(self) -> None:
         self._compared = [], 0
         self._cached = []
+
+    def _prefill(self, tokens: list[int], start: int) -> int:
+        """Runs as many as one pass takes, short of the last, and returns how many."""
+        chunk = tokens[start : min(start + self.limits.widest_prefill, len(tokens) - 1)]
+        self._run(chunk, chunk, range(-1, len(chunk) - 1), 1)
+        return len(chunk)
 
     def _run(self, new: list[int], rows: list[int], parents: Sequence[int], scored: int) -> Scores:
         """One pass over `rows`, which start with the tokens that are `new` to the cache."""

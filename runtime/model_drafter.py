@@ -19,7 +19,7 @@ class ModelDrafter:
 
     def prepare(self, tokens: list[int]) -> None:
         if len(tokens) <= self._model.limits.context and len(tokens) - self._model.reusable(tokens) > _USUAL_LAG:
-            self._model.score(tokens[:-1])
+            self._model.catch_up(tokens)
 
     def guesses(self, tokens: list[int], sampler: Sampler) -> Iterator[Guess]:
         path: list[int] = []

@@ -67,6 +67,7 @@ def test_the_cache_holds_the_sequence_as_lists_grow_and_take_turns(seed):
         guessed = random.integers(2, size=random.integers(3)).tolist()
         action = random.integers(5)
         if action == 0:
+            model.catch_up(tokens)
             model.score(tokens)
             for token in guessed:
                 model.follow(token)

@@ -1,8 +1,9 @@
 """The onnxruntime backend: one IO binding, over buffers that are allocated once."""
 
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from .masks import PassInputs
 from .ort_memory import DeviceMemory, HostMemory, Memory
 from .ort_providers import failure, open_session
 
+# All WebGPU sessions of a process record into one command encoder, and crash if two threads use it at once.
+_WEBGPU_TURN = threading.RLock()
+
 
 class OrtBackend:
     """Runs a graph on the provider that `backend` names. The cache and the logits stay where it computes."""
@@ -26,9 +30,10 @@ class OrtBackend:
         self._sizes = sizes = graph.geometry
         self.limits = Limits.of(sizes)
         self._name, self._source = backend, graph.source
-        self._session = open_session(folder / graph.graph, backend, threads)
-        self._binding = self._session.io_binding()
-        with self._reporting("allocate the cache of"):
+        self._turn: AbstractContextManager[object] = _WEBGPU_TURN if backend == "webgpu" else nullcontext()
+        with self._calling("load"):
+            self._session = open_session(folder / graph.graph, backend, threads)
+            self._binding = self._session.io_binding()
             self._memory: Memory = (
                 HostMemory(graph, self._binding)
                 if backend == "cpu"
@@ -44,7 +49,7 @@ class OrtBackend:
     def forward(self, start: int, tokens: Sequence[int], parents: Sequence[int], scored: int) -> PassScores:
         rows, memory = len(tokens), self._memory
         axes = contract.axes(rows, contract.span_for(start + rows), scored)
-        with self._reporting("run"):
+        with self._calling("run"):
             if axes != self._axes:
                 self._reshape(axes)
             self._inputs.write(start, tokens, parents, scored)
@@ -62,15 +67,17 @@ class OrtBackend:
 
     def keep(self, start: int, rows: Sequence[int]) -> None:
         if pairs := moves(start, rows):
-            with self._reporting("move rows in the cache of"):
+            with self._calling("move rows in the cache of"):
                 self._memory.move(pairs)
 
     def close(self) -> None:
-        self._binding = self._session = None
-        self._memory.close()
+        with self._turn:
+            self._binding = self._session = None
+            self._memory.close()
 
     def _logits(self, row: int) -> NDArray[np.float32]:
-        logits: NDArray[np.float32] = self._memory.logits()[row]
+        with self._calling("read the logits of"):
+            logits: NDArray[np.float32] = self._memory.logits()[row]
         return logits
 
     def _reshape(self, axes: dict[str, int]) -> None:
@@ -92,9 +99,11 @@ class OrtBackend:
             bind(tensor.name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 
     @contextmanager
-    def _reporting(self, action: str) -> Iterator[None]:
+    def _calling(self, action: str) -> Iterator[None]:
+        """Around every call to onnxruntime."""
         try:
-            yield
+            with self._turn:
+                yield
         except (ForedraftError, MemoryError):
             raise
         except Exception as error:  # onnxruntime's exceptions share no base class

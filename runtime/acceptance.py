@@ -22,7 +22,7 @@ def accept_exact(draft: Draft, choose: Callable[[int, Sequence[int]], int]) -> t
     tokens = draft.tokens
     children = {edge: node for node, edge in enumerate(zip(draft.parents, tokens, strict=True))}
     accepted: list[int] = []
-    path: tuple[int, ...] = ()
+    path: list[int] = []
     node = -1
     while True:
         token = choose(node + 1, path)
@@ -30,7 +30,7 @@ def accept_exact(draft: Draft, choose: Callable[[int, Sequence[int]], int]) -> t
             return accepted, token
         node = children[node, token]
         accepted.append(node)
-        path += (token,)
+        path = [*path, token]
 
 
 def accept_rejection(

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,16 @@ def test_on_webgpu_only_integers_are_computed_on_the_host_and_no_cache_comes_bac
         types = tensor_types(onnx.load(path))
         made = {types[node.output[0]] for node in onnx.load(path).graph.node if node.name in on_host}
         assert made <= {"tensor(int64)", "tensor(int32)"}
+
+
+def test_webgpu_generators_may_run_on_several_threads_at_once(software_webgpu, gpu_bundles, model):
+    def answer(token):
+        with Generator(bundle) as generator:
+            return generator.generate([token], max_tokens=20, draft_tokens=3, logprobs=0).token_ids
+
+    bundle = gpu_bundles("webgpu", "fp32")
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, range(5, 11))) == [reference_tokens(model, [t], 20) for t in range(5, 11)]
 
 
 def tensor_types(model):

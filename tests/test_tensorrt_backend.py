@@ -59,7 +59,8 @@ def test_each_bucket_is_captured_once_and_its_first_pass_is_not_timed(stand_in, 
         passes = [(0, 1), (1, 1), (2, 3), (5, 4), (9, 2), (11, 16), (191, 1), (300, 1), (380, 1), (0, 1)]
         cold = [target.forward(start, [5] * rows, range(-1, rows - 1), rows).cold for start, rows in passes]
         assert cold == [True, False, True, False, False, True, False, True, False, False]
-        assert len(driver.executables) == 4
+        prefills = [target.forward(0, [5] * rows, range(-1, rows - 1), 1).cold for rows in (20, 100, 30)]
+        assert prefills == [True, True, False] and len(driver.executables) == 4
         assert generator.generate(PROMPT, max_tokens=6, speculate="off").stats.target_steps == 5
         assert generator._scheduler._costs.passes == 5
     with Generator(built_bundles()) as generator:

@@ -36,7 +36,7 @@ class _Pass:
     received: Staging
     inputs: PassInputs
     logit_sums: memoryview
-    warm: bool = False  # it has run
+    warm: bool = False  # its shapes have been run
     graph: Any = None
 
 
@@ -70,6 +70,7 @@ class TensorRtBackend:
 
         self._prefill_context = engine.add_context(PREFILL, activations)
         self._prefill: _Pass | None = None
+        self._prefilled: set[Bucket] = set()
         self._passes: dict[Bucket, _Pass] = {}
         self._by_kind: dict[_Kind, tuple[_Pass, PassScores]] = {}  # so that a step has nothing to work out
         self._in_flight = False
@@ -142,6 +143,8 @@ class TensorRtBackend:
             if self._prefill is None or self._prefill.bucket != bucket:
                 self._prefill = None  # a failure below must not leave a stale match
                 self._prefill = self._bind(self._prefill_context, bucket, self._prefill_sent)
+                self._prefill.warm = bucket in self._prefilled
+                self._prefilled.add(bucket)
             return self._prefill
         if bucket not in self._passes:
             pinned = self._device.allocate_pinned(size_of(contract.step_inputs(), bucket.axes))

@@ -12,7 +12,6 @@ from foredraft.engines.registry import BACKENDS
 from foredraft.engines.trt.build import build_engines
 from support import END_OF_TURN, EOS, ScriptedBackend, edit_json, make_bundle, save_checkpoint, tiny_model
 
-
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)  # or its idle threads spin against the other workers
 

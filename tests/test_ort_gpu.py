@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -127,6 +128,8 @@ def without_cuda_kernel(path, kernels):
 @pytest.fixture(scope="module")
 def cuda_environment(tmp_path_factory):
     """A fresh environment with the `cuda` extra's packages, which reads Foredraft from the checkout."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("needs onnxruntime-gpu for x86-64 Linux")
     folder = tmp_path_factory.mktemp("cuda") / "environment"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install", "--quiet", "--no-compile"]

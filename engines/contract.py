@@ -64,6 +64,11 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
         return span_for(context + max(self.widest_pass, self.widest_prefill))
 
     @property
+    def largest_axes(self) -> dict[str, int]:
+        """A buffer of these sizes holds any pass."""
+        return axes(self.widest_prefill, self.capacity, self.widest_pass)
+
+    @property
     def slot_bytes(self) -> int:
         """What one token takes in the cache."""
         return 2 * self.layers * self.kv_heads * self.head_size * ITEM_BYTES[self.cache_type]
@@ -150,6 +155,11 @@ def step_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
     scores = (Tensor(LOGITS, "float32", (SCORED, geometry.vocabulary)), *summaries(geometry))
     rows = (2 * geometry.layers, BATCH, geometry.kv_heads, ROWS, geometry.head_size)
     return (*scores, Tensor(NEW_ROWS, geometry.cache_type, rows)) if geometry.read_only_cache else scores
+
+
+def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
+    """The step outputs that are no summaries, and stay where they are computed."""
+    return tuple(tensor for tensor in step_outputs(geometry) if tensor not in summaries(geometry))
 
 
 def inputs(geometry: Geometry) -> tuple[Tensor, ...]:

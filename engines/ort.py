@@ -1,11 +1,9 @@
 """The onnxruntime backend: one IO binding, over buffers that are allocated once."""
 
-import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +14,7 @@ from .backend import Backend, Limits, PassScores, moves
 from .bundle import Bundle
 from .manifest import Graph
 from .masks import PassInputs
-from .ort_memory import DeviceMemory, HostMemory, Memory
+from .ort_memory import DeviceMemory, HostBuffers, HostMemory, Memory
 from .ort_providers import failure, open_session
 
 # All WebGPU sessions of a process record into one command encoder, and crash if two threads use it at once.
@@ -39,10 +37,8 @@ class OrtBackend:
                 if backend == "cpu"
                 else DeviceMemory(folder, graph, backend, self._session, self._binding)
             )
-        # The buffers behind the inputs and summaries never move: only their bound shapes follow the pass.
-        largest = contract.axes(sizes.widest_prefill, sizes.capacity, sizes.widest_pass)
-        tensors = (*contract.step_inputs(), *contract.summaries(sizes))
-        self._buffers = {tensor: np.zeros(math.prod(tensor.sized(largest)), tensor.dtype) for tensor in tensors}
+        self._sent = HostBuffers(contract.step_inputs(), sizes)
+        self._summaries = HostBuffers(contract.summaries(sizes), sizes)
         self._axes: dict[str, int] = {}
         self._widths_run: set[int] = set()
 
@@ -54,10 +50,10 @@ class OrtBackend:
                 self._reshape(axes)
             self._inputs.write(start, tokens, parents, scored)
             if memory.on_device:  # where binding an input is what copies it
-                self._bind(contract.step_inputs(), self._binding.bind_input)
+                self._sent.bind(self._binding.bind_input)
             self._session.run_with_iobinding(self._binding)
             memory.finish_pass(start)
-            io = self._arrays
+            io = self._summaries.arrays
             finite = bool(np.isfinite(io[contract.LOGIT_SUMS] if self._sizes.sums_logits else memory.logits()).all())
             if not finite:
                 memory.clear(axes[contract.SPAN])
@@ -82,21 +78,14 @@ class OrtBackend:
 
     def _reshape(self, axes: dict[str, int]) -> None:
         self._axes = {}  # an interrupt below must not leave a stale match
-        self._arrays: dict[str, NDArray[Any]] = {}
-        for tensor, buffer in self._buffers.items():
-            shape = tensor.sized(axes)
-            self._arrays[tensor.name] = buffer[: math.prod(shape)].reshape(shape)
-        self._inputs = PassInputs(self._arrays)
+        self._sent.reshape(axes)
+        self._inputs = PassInputs(self._sent.arrays)
         if not self._memory.on_device:
-            self._bind(contract.step_inputs(), self._binding.bind_input)
-        self._bind(contract.summaries(self._sizes), self._binding.bind_output)
+            self._sent.bind(self._binding.bind_input)
+        self._summaries.reshape(axes)
+        self._summaries.bind(self._binding.bind_output)
         self._memory.reshape(axes)
         self._axes = axes
-
-    def _bind(self, tensors: Sequence[contract.Tensor], bind: Any) -> None:
-        for tensor in tensors:
-            array = self._arrays[tensor.name]
-            bind(tensor.name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 
     @contextmanager
     def _calling(self, action: str) -> Iterator[None]:

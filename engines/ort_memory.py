@@ -1,4 +1,4 @@
-"""The large tensors of an onnxruntime session, its cache and its logits: in host memory, or on a GPU."""
+"""The buffers of an onnxruntime session. Its cache and its logits are in host memory, or on a GPU."""
 
 import math
 import mmap
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import ForedraftError
 from . import contract
@@ -15,6 +16,27 @@ from .manifest import Graph
 from .ort_providers import import_onnxruntime, open_session
 
 _ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
+
+
+class HostBuffers:
+    """A buffer for each tensor, which never moves: only its shape follows the pass."""
+
+    def __init__(self, tensors: Sequence[contract.Tensor], sizes: contract.Geometry) -> None:
+        self._buffers = {t: np.zeros(math.prod(t.sized(sizes.largest_axes)), t.dtype) for t in tensors}
+        self.arrays: dict[str, NDArray[Any]] = {}
+
+    def reshape(self, axes: dict[str, int]) -> None:
+        for tensor, buffer in self._buffers.items():
+            shape = tensor.sized(axes)
+            self.arrays[tensor.name] = buffer[: math.prod(shape)].reshape(shape)
+
+    def bind(self, method: Any) -> None:
+        """`method` is an IO binding's `bind_input` or `bind_output`."""
+        for name, array in self.arrays.items():
+            method(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+
+    def close(self) -> None:
+        self._buffers, self.arrays = {}, {}
 
 
 class Memory(Protocol):
@@ -64,23 +86,18 @@ class HostMemory:
             for tensor, part in zip(tensors, self.cache, strict=False):
                 bind(tensor.name, "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)
 
-        largest = contract.axes(sizes.widest_prefill, sizes.capacity, sizes.widest_pass)
-        tensors = tuple(t for t in contract.step_outputs(sizes) if t not in contract.summaries(sizes))
-        self._buffers = {tensor: np.zeros(math.prod(tensor.sized(largest)), tensor.dtype) for tensor in tensors}
-        self._outputs: dict[str, Any] = {}
+        self._outputs = HostBuffers(contract.bulk_outputs(sizes), sizes)
 
     def reshape(self, axes: dict[str, int]) -> None:
-        for tensor, buffer in self._buffers.items():
-            shape = tensor.sized(axes)
-            self._outputs[tensor.name] = buffer[: math.prod(shape)].reshape(shape)
-            self._binding.bind_output(tensor.name, "cpu", 0, buffer.dtype.type, shape, buffer.ctypes.data)
+        self._outputs.reshape(axes)
+        self._outputs.bind(self._binding.bind_output)
 
     def finish_pass(self, start: int) -> None:
-        if (rows := self._outputs.get(contract.NEW_ROWS)) is not None:
+        if (rows := self._outputs.arrays.get(contract.NEW_ROWS)) is not None:
             self.cache[..., start : start + rows.shape[-2], :] = rows
 
     def logits(self) -> Floats:
-        logits: Floats = self._outputs[contract.LOGITS]
+        logits: Floats = self._outputs.arrays[contract.LOGITS]
         return logits
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -91,7 +108,8 @@ class HostMemory:
         self.cache[..., :slots, :] = 0
 
     def close(self) -> None:
-        self._binding, self._buffers, self._outputs = None, {}, {}
+        self._binding = None
+        self._outputs.close()
         self.cache = np.empty(0)
 
 

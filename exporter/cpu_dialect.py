@@ -52,10 +52,10 @@ class CpuDialect:
             self._tokens = op("Gather", self._tokens, self._padding.layers, axis=1)
             self._positions = op("Gather", self._positions, self._padding.attention, axis=1)
             self._mask = op("Gather", self._mask, self._padding.attention, axis=2)
-        end = op("Add", contract.WRITE_INDEX, self._size(self._positions, 1))
+        end = op("Add", contract.WRITE_INDEX, self._graph.size(self._positions, 1))
         self._last_slot = op("Cast", op("Sub", end, graph.constant(1)), to=onnx.TensorProto.INT32)
         # S always exceeds T, which keeps the kernel off its first-prompt path, where positions are ignored.
-        self._span = op("Cast", self._size(contract.MASK, 3), to=onnx.TensorProto.INT32)
+        self._span = op("Cast", self._graph.size(contract.MASK, 3), to=onnx.TensorProto.INT32)
 
     @property
     def activations(self) -> Activations:
@@ -127,8 +127,8 @@ class CpuDialect:
         one. The extra row is written to the spare slot after the pass, which no other row sees.
         """
         op, constant = self._graph.op, self._graph.constant
-        rows = self._size(contract.TOKENS, 1)
-        alone = op("Equal", self._size(contract.TOKENS, 0), constant(1))
+        rows = self._graph.size(contract.TOKENS, 1)
+        alone = op("Equal", self._graph.size(contract.TOKENS, 0), constant(1))
 
         def indices(count: Value) -> Value:
             counted = op("Range", constant(0), op("Where", alone, count, rows), constant(1))
@@ -139,11 +139,8 @@ class CpuDialect:
             attention=indices(op("Add", rows, op("Mod", rows, constant(2)))),
         )
 
-    def _size(self, x: Value, axis: int) -> Value:
-        return self._graph.op("Gather", self._graph.op("Shape", x), self._graph.constant(axis))
-
     def _floats(self, array: Array) -> Value:
-        return self._graph.weight(array.astype(np.float32))
+        return self._graph.floats(array, "float32")
 
     def _linear(self, x: Value, linear: Linear, product: Product) -> Value:
         x = product(self._graph, x, linear.weight)

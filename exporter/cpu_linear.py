@@ -7,8 +7,6 @@ tensor, as `DynamicQuantizeMatMul` does.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from . import quantize
 from .graph import Array, GraphWriter, Value
 
@@ -16,7 +14,7 @@ Product = Callable[[GraphWriter, Value, Array], Value]
 
 
 def _fp32(graph: GraphWriter, x: Value, weight: Array) -> Value:
-    return graph.op("MatMul", x, graph.weight(weight.T.astype(np.float32, order="C")))
+    return graph.op("MatMul", x, graph.floats(weight.T, "float32"))
 
 
 def _int8(graph: GraphWriter, x: Value, weight: Array) -> Value:

@@ -26,12 +26,11 @@ class GpuDialect(ABC):
     opsets: ClassVar[dict[str, int]] = {"": 21}
     _products: ClassVar[dict[str, Product]]  # by precision
     _read_only_cache: ClassVar[bool] = False
-    _quantized_type: ClassVar[contract.FloatType] = "float16"  # what int8 and int4 weights are multiplied in
 
     def __init__(self, graph: GraphWriter, shape: Shape, precision: str, context: int, exact_rows: bool) -> None:
         """`exact_rows` is not on offer: a GPU's kernels round differently from one pass width to the next."""
         floats: dict[str, contract.FloatType] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-        self._type = floats.get(precision, self._quantized_type)
+        self._type = floats.get(precision, "float16")  # which int8 and int4 weights are multiplied in
         self.geometry = contract.plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.layers,

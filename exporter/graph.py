@@ -51,6 +51,10 @@ class GraphWriter:
             self._initializers.append(numpy_helper.from_array(array, name))
         return self._constants[key]
 
+    def size(self, x: Value, axis: int) -> Value:
+        """The length of one axis of `x` in a pass, as a scalar."""
+        return self.op("Gather", self.op("Shape", x), self.constant(axis))
+
     def weight(self, array: Array) -> Value:
         """A tensor written to the weights file at once, so that the caller can let go of it."""
         return self._store(array, onnx_type(array.dtype.name), array.shape)

@@ -19,7 +19,7 @@ class OrtGpuDialect(GpuDialect):
     def _begin(self) -> None:
         super()._begin()
         op, constant = self._graph.op, self._graph.constant
-        rows = op("Gather", op("Shape", contract.TOKENS), constant(1))
+        rows = self._graph.size(contract.TOKENS, 1)
         slots = op(
             "Add", op("Unsqueeze", contract.WRITE_INDEX, constant([1])), op("Range", constant(0), rows, constant(1))
         )

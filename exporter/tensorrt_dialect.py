@@ -55,7 +55,7 @@ class LegacyTensorRtDialect(GpuDialect):
         self._new_rows: list[Value] = []
 
         def count(axis: int) -> Value:
-            return op("Range", constant(0), op("Gather", op("Shape", contract.MASK), constant(axis)), constant(1))
+            return op("Range", constant(0), self._graph.size(contract.MASK, axis), constant(1))
 
         start = op("Reshape", contract.WRITE_INDEX, constant([-1, 1, 1, 1]))
         cached = op("Where", op("Less", count(3), start), contract.MASK, constant(contract.HIDDEN, "float32"))

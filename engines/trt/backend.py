@@ -57,11 +57,10 @@ class TensorRtBackend:
             for tensors in (contract.pasts(sizes), contract.presents(sizes))
             for index, tensor in enumerate(tensors)
         }
-        largest = contract.axes(sizes.widest_prefill, sizes.capacity, sizes.widest_pass)
+        largest = sizes.largest_axes
         self._summaries = contract.summaries(sizes)
-        for tensor in contract.step_outputs(sizes):
-            if tensor not in self._summaries:
-                self._resident[tensor.name] = device.allocate(size_of([tensor], largest))
+        for tensor in contract.bulk_outputs(sizes):
+            self._resident[tensor.name] = device.allocate(size_of([tensor], largest))
 
         sent, received = size_of(contract.step_inputs(), largest), size_of(self._summaries, largest)
         self._sent_address, self._received_address = device.allocate(sent), device.allocate(received)
@@ -191,5 +190,5 @@ def _find_engines(bundle: Bundle) -> tuple[libraries.Library, Gpu, EngineStore, 
     gpu, store = libraries.require_tensorrt(), EngineStore(bundle)
     library = libraries.load({record.target.library for record in store.records if gpu.sm in record.target.sm})
     library.check_version(bundle.manifest.backend)
-    here = target_here(library.name, library.version, gpu, any_model=library.is_rtx)
+    here = target_here(library, gpu)
     return library, gpu, store, {role: store.require(role, here) for role in bundle.manifest.graphs}

@@ -9,6 +9,7 @@ from .. import cuda
 from ..bundle import open_bundle
 from ..progress import Progress, no_progress
 from . import library as libraries
+from .backend import NAMES
 from .compiler import compile_graph, rtx_capabilities
 from .library import Library
 from .store import EngineRecord, EngineStore, Target, target_here
@@ -28,7 +29,7 @@ def build_engines(
     """`sm` names compute capabilities. The default is this machine's GPU, or without one, all from Ampere on."""
     bundle = open_bundle(folder)
     manifest = bundle.manifest
-    if manifest.backend not in ("tensorrt", "tensorrt-legacy"):
+    if manifest.backend not in NAMES:
         raise ForedraftError(
             f"{folder} was exported for {manifest.backend}, which needs no engines. For TensorRT, export again with "
             "`--backend tensorrt`, or `--backend tensorrt-legacy` before TensorRT 10.15."
@@ -81,7 +82,7 @@ def choose_target(sm: tuple[int, ...]) -> tuple[Library, Target]:
                 f"{library} builds only for the GPU in this machine, {gpu.name} (sm {gpu.sm}). Leave out `--sm`. "
                 + elsewhere
             )
-        return library, target_here(library.name, library.version, gpu, any_model=False)
+        return library, target_here(library, gpu)
 
     offered = rtx_capabilities(library)
     sm = sm or ((gpu.sm,) if gpu else tuple(number for number in offered if number >= _OLDEST_BY_DEFAULT))

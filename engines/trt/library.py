@@ -48,11 +48,13 @@ class Library:
 
     def checked(self, result: Any, action: str, remedy: str) -> Any:
         """TensorRT reports a failure by returning False or None, and tells its logger why."""
-        said = " ".join(" ".join(self._errors).split()).rstrip(".")
-        self._errors.clear()
-        if result is None or result is False:
-            raise ForedraftError(f"{self} cannot {action}{f': {said}' if said else ''}. {remedy}")
-        return result
+        try:
+            if result is None or result is False:
+                said = " ".join(" ".join(self._errors).split()).rstrip(".")
+                raise ForedraftError(f"{self} cannot {action}{f': {said}' if said else ''}. {remedy}")
+            return result
+        finally:
+            self._errors.clear()
 
     def start(self, kind: str) -> Any:
         """A new `Builder` or `Runtime`, or None, for `checked`, where CUDA doesn't start."""

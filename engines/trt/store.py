@@ -17,6 +17,7 @@ from ..bundle import ENGINES_FOLDER, Bundle, check_digest, check_size, path_insi
 from ..cuda import Gpu
 from ..manifest import FileRecord
 from ..memory import Counted
+from .library import Library
 from .shapes import profiles
 
 
@@ -50,8 +51,8 @@ class EngineRecord(msgspec.Struct, frozen=True):
     memory: Counted
 
 
-def target_here(library: str, version: str, gpu: Gpu, any_model: bool) -> Target:
-    return Target(library, version, (gpu.sm,), None if any_model else gpu.name)
+def target_here(library: Library, gpu: Gpu) -> Target:
+    return Target(library.name, library.version, (gpu.sm,), None if library.is_rtx else gpu.name)
 
 
 class EngineStore:

@@ -64,6 +64,10 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
         return span_for(context + max(self.widest_pass, self.widest_prefill))
 
     @property
+    def is_for_gpu(self) -> bool:
+        return self.sums_logits
+
+    @property
     def largest_axes(self) -> dict[str, int]:
         """A buffer of these sizes holds any pass."""
         return axes(self.widest_prefill, self.capacity, self.widest_pass)

@@ -26,7 +26,8 @@ class OrtBackend:
 
     def __init__(self, folder: Path, graph: Graph, threads: int | None, backend: str = "cpu") -> None:
         self._sizes = sizes = graph.geometry
-        self.limits = Limits.of(sizes)
+        # Only the CPU's graphs quantize activations, which turns a tree's rounding differences into other tokens.
+        self.limits = Limits.of(sizes, takes_trees=graph.precision == "fp32" or sizes.is_for_gpu)
         self._name, self._source = backend, graph.source
         self._turn: AbstractContextManager[object] = _WEBGPU_TURN if backend == "webgpu" else nullcontext()
         with self._calling("load"):

@@ -19,8 +19,7 @@ def accept_exact(draft: Draft, choose: Callable[[int, Sequence[int]], int]) -> t
 
     Every token is `choose(row, drafted tokens so far)`, so the draft decides only how many a pass yields.
     """
-    tokens = draft.tokens
-    children = {edge: node for node, edge in enumerate(zip(draft.parents, tokens, strict=True))}
+    children = {edge: node for node, edge in enumerate(zip(draft.parents, draft.tokens, strict=True))}
     accepted: list[int] = []
     path: list[int] = []
     node = -1
@@ -41,10 +40,10 @@ def accept_rejection(
     Exact only if no drawn token was dropped from the end of the chain.
     """
     tokens = chain.tokens
-    for node, guess in enumerate(chain.guesses):
+    for node, token in enumerate(tokens):
         target_probs = probs_at(node, tokens[:node])
-        draft_probs = guess.probs if guess.probs is not None else np.eye(1, len(target_probs), guess.token)[0]
-        if random.random() * draft_probs[guess.token] >= target_probs[guess.token]:
+        draft_probs = chain.drawn_from[node] if node in chain.drawn_from else np.eye(1, len(target_probs), token)[0]
+        if random.random() * draft_probs[token] >= target_probs[token]:
             residual = np.maximum(target_probs - draft_probs, 0)
             return list(range(node)), _draw(residual if residual.any() else target_probs, random)
     return list(range(len(tokens))), _draw(probs_at(len(tokens), tokens), random)

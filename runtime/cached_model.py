@@ -41,7 +41,7 @@ class CachedModel:
 
     def score(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> Scores:
         """Scores the last of `tokens` in row 0, and node n of `draft` in row n + 1."""
-        start, guessed = self.reusable(tokens), len(draft.guesses)
+        start, guessed = self.reusable(tokens), len(draft.tokens)
         del self._cached[start:]
         while len(tokens) - start + guessed > (self.limits.widest_pass if guessed else self.limits.widest_prefill):
             start += self._prefill(tokens, start)
@@ -49,7 +49,7 @@ class CachedModel:
         if not guessed:
             return self._run(new, new, range(-1, len(new) - 1), 1)
         parents = [*range(-1, len(new) - 1), *[len(new) + parent for parent in draft.parents]]
-        return self._run(new, new + draft.tokens, parents, 1 + guessed)
+        return self._run(new, [*new, *draft.tokens], parents, 1 + guessed)
 
     def catch_up(self, tokens: list[int]) -> None:
         """Cache all but the last of `tokens`."""
@@ -58,16 +58,24 @@ class CachedModel:
         while start < len(tokens) - 1:
             start += self._prefill(tokens, start)
 
-    def follow(self, token: int) -> Scores:
-        """Scores one more token after all that the last pass, which had no draft, left in the cache."""
-        new = [token]
-        return self._run(new, new, (-1,), 1)
+    def score_path(self, tokens: list[int], path: Sequence[int]) -> Scores:
+        """Scores the last of `tokens` and then `path`, which stays in the cache for a longer path to build on."""
+        start, cached = self.reusable(tokens), self._cached
+        if len(tokens) - start + len(path) > self.limits.widest_prefill:
+            self.catch_up(tokens)
+            start = len(tokens) - 1
+        new = [*tokens[start:], *path]
+        held, most = 0, min(len(cached) - start, len(new) - 1)
+        while held < most and cached[start + held] == new[held]:
+            held += 1
+        del cached[start + held :], new[:held]
+        return self._run(new, new, range(-1, len(new) - 1), 1)
 
     def keep(self, draft: Draft, nodes: Sequence[int]) -> None:
         """Cache these accepted nodes of the draft just scored. The rest is overwritten by the next pass."""
         if nodes:
             self._backend.keep(len(self._cached), nodes)
-            self._cached += [draft.guesses[node].token for node in nodes]
+            self._cached += [draft.tokens[node] for node in nodes]
 
     def all_logits(self, tokens: list[int]) -> Floats:
         self.forget()

@@ -1,38 +1,55 @@
-"""What a drafter offers, and the protocol that every drafter implements."""
+"""A draft, and the protocols that drafters implement."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import msgspec
 
-from .sampling import Guess, Sampler
+from ..engines.backend import Scores
+from .sampling import Doubles, Offers, Path, Sampler
 
 
 class Draft(msgspec.Struct, frozen=True):
     """A tree of guessed tokens. A chain is a tree, and plain decoding verifies the empty one."""
 
-    guesses: Sequence[Guess] = ()
+    tokens: Sequence[int] = ()
     parents: Sequence[int] = ()  # the earlier node that each node continues; -1 is the last committed token
+    # For the rejection rule, what each node was drawn from. One that wasn't drawn is a point mass.
+    drawn_from: Mapping[int, Doubles] = {}
 
     @classmethod
-    def chain(cls, guesses: Sequence[Guess]) -> "Draft":
-        return cls(guesses, range(-1, len(guesses) - 1))
-
-    @property
-    def tokens(self) -> list[int]:
-        return [guess.token for guess in self.guesses]
+    def chain(cls, tokens: Sequence[int]) -> "Draft":
+        return cls(tokens, range(-1, len(tokens) - 1))
 
 
 class Drafter(Protocol):
+    """A source that takes microseconds, and so is asked at every node of a tree.
+
+    A list of tokens that is given again must only have grown.
+    """
+
+    def offers(self, tokens: list[int], path: Path, sampler: Sampler) -> Offers:
+        """What may follow `tokens` and then `path`. In each step, a path is asked about after its prefixes."""
+
+    def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
+        """See the target's pass over the last of `tokens` and `draft`."""
+
+
+class CostlyDrafter(Protocol):
+    """A source that runs a model, and so is asked only where that is worth its time."""
+
     @property
     def cold_passes(self) -> int:
         """A count that rises with work that is done once, such as compiling, which must not be timed."""
 
-    def prepare(self, tokens: list[int]) -> None:
-        """Do any bulk work that drafting after `tokens` needs, such as reading a prompt."""
+    def backlog(self, tokens: list[int]) -> int | None:
+        """How many of `tokens` it has yet to read. None if they are more than it can hold."""
 
-    def guesses(self, tokens: list[int], sampler: Sampler) -> Iterator[Guess]:
-        """Tokens to follow `tokens`, each after the one before. Work is done only as they are asked for."""
+    def catch_up(self, tokens: list[int]) -> None:
+        """Read all but the last of `tokens`."""
+
+    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+        """For the token after `tokens` and `path`, from one pass that also reads any short backlog."""
 
     def forget(self) -> None:
         """Drop what earlier calls left behind."""

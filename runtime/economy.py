@@ -1,69 +1,84 @@
-"""What a draft of each length is worth, and what may be spent on finding out."""
+"""What a draft is worth, and what may be spent on finding out. Times are in plain passes of the target."""
 
-import math
-
-from .estimates import Acceptance
-from .sampling import Guess
-
-_LEAST_GAIN = 1.03  # a smaller predicted speed-up is within the error of the estimates
-_PROBE_SHARE = 0.01
+_MARGIN = 0.05  # a smaller gain is within the error of the estimates
 
 
 class Economy:
-    """Prices one step's draft as it grows. A token is worth the time that decoding takes, on average, to make one."""
+    """Prices one step's draft as it grows, likeliest node first.
 
-    def __init__(self, pass_seconds: list[float], guess_seconds: float, acceptance: Acceptance) -> None:
-        self.pass_seconds = pass_seconds  # by number of drafted tokens
-        self._guess_seconds = guess_seconds
-        self._acceptance = acceptance
-        self._rate = rate = acceptance.overall
-        # The time a token at the best length to draft blindly.
-        tokens, chance, best = 1.0, 1.0, math.inf
-        for length in range(1, len(pass_seconds)):
-            chance *= rate
-            tokens += chance
-            if (seconds := (pass_seconds[length] + length * guess_seconds) / tokens) < best:
-                best = seconds
-        self._token_seconds = best
-        self.drafting_pays = best * _LEAST_GAIN < pass_seconds[0]
-
-        self._made, self._chance, self._gain = 0, 1.0, 0.0  # of the guesses so far
-        self._best_length, self._best_profit = 0, -math.inf
-
-    def add(self, guess: Guess, may_drop: bool, longest: int) -> int | None:
-        """Returns the most profitable length of draft, or None if that is longer than what has been guessed.
-
-        Guesses made are paid for, and further ones are average. Unless `may_drop`, all that were made are kept.
-        """
-        worth, costs = self._token_seconds, self.pass_seconds
-        self._made = made = self._made + 1
-        self._chance = chance = self._chance * self._acceptance.given(guess.confidence)
-        self._gain = gain = self._gain + chance * worth
-        if gain - costs[made] > self._best_profit or not may_drop:
-            self._best_length, self._best_profit = made, gain - costs[made]
-        for length in range(made + 1, longest + 1):
-            chance *= self._rate
-            gain += chance * worth - self._guess_seconds
-            if gain - costs[length] > self._best_profit:
-                return None
-        return self._best_length
-
-
-class ProbeBudget:
-    """While drafting seems not to pay, allows trial drafts that lose about 1% of decoding time in the long run.
-
-    A trial runs on credit, and the next waits until plain steps have paid off what it lost. Trials lengthen
-    for as long as they are accepted whole, since a long draft can pay where a short one doesn't.
+    A node's chance is that of its whole path, so it is also the number of tokens that the node is expected to add.
     """
 
-    def __init__(self) -> None:
-        self._debt = 0.0
-        self._length = 1
+    def __init__(self, costs: list[float], token_worth: float, least: int = 0, caution: float = 0.0) -> None:
+        """Until a costly guess is made, `caution` is added to what a draft must be expected to gain."""
+        self.costs = costs  # of the target's pass, by number of nodes. Its length bounds the draft's
+        self.least = least  # nodes that are drafted whatever they cost
+        self.length = 0  # the most profitable so far
+        self.expected = [0.0]  # accepted nodes, by length
+        self._worth = token_worth
+        self._profit = _MARGIN + caution - costs[0]
 
-    def allowed_length(self, plain_seconds: float) -> int:
-        self._debt = max(self._debt - _PROBE_SHARE * plain_seconds, 0)
-        return 0 if self._debt else self._length
+    def add(self, chance: float, must_verify: bool = False) -> bool:
+        """Takes a node, unless no draft that has it can be the best. Nodes that follow are no likelier."""
+        costs, worth, length = self.costs, self._worth, len(self.expected)
+        expected = self.expected[-1] + chance
+        gain = expected * worth
+        if must_verify or length <= self.least or gain - costs[length] > self._profit:
+            self.length, self._profit = length, gain - costs[length]
+        elif self._prospect(chance, 1.0, 0.0) <= self._profit:  # kernels take rows in groups, so look further
+            return False
+        self.expected.append(expected)
+        return True
 
-    def settle(self, lost_seconds: float, accepted_whole: bool) -> None:
-        self._debt += lost_seconds
-        self._length = self._length + 1 if accepted_whole else 1
+    def pays_to_ask(self, unasked: float, asked: float, rate: float, guess_cost: float) -> bool:
+        """Is a costly guess worth raising the next node's chance from `unasked` to `asked`?"""
+        if len(self.expected) <= self.least:
+            return True
+        profit = self._prospect(asked, rate, guess_cost) - guess_cost
+        to_beat = self._profit if self.length else _MARGIN - self.costs[0]
+        if profit <= to_beat or profit <= self._prospect(unasked, rate, guess_cost):
+            return False
+        self._profit = to_beat
+        return True
+
+    def regret(self, costs: list[float], drafting: float) -> float:
+        """What the chosen length loses against the best, or against not `drafting` at all, at other `costs`."""
+        profits = [expected * self._worth - cost for expected, cost in zip(self.expected, costs, strict=False)]
+        return max(*profits, profits[0] + drafting) - profits[self.length]
+
+    def _prospect(self, chance: float, rate: float, guess_cost: float) -> float:
+        """The best profit from a next node of this chance, and a chain after it that is accepted at `rate`."""
+        gain, added, best = self.expected[-1] * self._worth, chance * self._worth, -1e9
+        for cost in self.costs[len(self.expected) :]:
+            gain += added
+            if gain - cost > best:
+                best = gain - cost
+            added *= rate
+            if added <= guess_cost:
+                break
+            gain -= guess_cost
+        return best
+
+
+def token_cost(costs: list[float], rate: float, guess_cost: float) -> float:
+    """The time for a token, with chains of the best length that are accepted at `rate`."""
+    tokens, chance, best = 1.0, 1.0, costs[0]
+    for length in range(1, len(costs)):
+        chance *= rate
+        tokens += chance
+        best = min(best, (costs[length] + length * guess_cost) / tokens)
+    return best
+
+
+class Allowance:
+    """Time that may be lost on purpose. It grows by `income` a step, and what is spent is not forgiven."""
+
+    def __init__(self, income: float, opening: float) -> None:
+        self._income = income
+        self.balance = opening
+
+    def earn(self) -> None:
+        self.balance += self._income
+
+    def spend(self, amount: float, keep_at_most: float = float("inf")) -> None:
+        self.balance = min(self.balance - amount, keep_at_most)

@@ -1,8 +1,10 @@
-"""What the scheduler learns as it goes: the cost of a pass on this device, and how often drafts are right."""
+"""Estimates that are learned from a stream of noisy observations."""
 
 import math
 
 import numpy as np
+
+_PRIOR_POWER = 0.2  # of the width, as a pass's cost, until something is measured
 
 # Standard deviations, in log seconds.
 _TIMING_NOISE = 0.12  # of one pass
@@ -15,9 +17,6 @@ _SECOND_ROW_SPREAD = 0.2  # a lone row often has a kernel of its own
 _OUTLIER = 2.0  # standard deviations
 _OPTIMISM = 2.0  # standard deviations
 _RELAXATION = 0.003  # how fast certainty about each row's cost fades, a pass
-
-_CONFIDENCE_BINS = 10
-_PRIOR_RATE = 0.7
 
 
 class CostCurve:
@@ -35,7 +34,9 @@ class CostCurve:
         self._covariance, self._state = self._belief[:, :-1], self._belief[:, -1]
         self._wander = np.zeros_like(self._belief)
         np.fill_diagonal(self._wander, [_LEVEL_DRIFT**2] + [_RELAXATION * _STEP_SPREAD**2] * (widest - 1))
-        power = _POWER_SPREAD * np.diff(np.log(np.arange(1, widest + 1)))
+        log_ratios = np.diff(np.log(np.arange(1, widest + 1)))
+        self._state[1:] = _PRIOR_POWER * log_ratios
+        power = _POWER_SPREAD * log_ratios
         self._covariance[1:, 1:] = np.outer(power, power) + _SLOPE_SPREAD**2 + _STEP_SPREAD**2 * np.eye(widest - 1)
         self._covariance[1, 1] += _SECOND_ROW_SPREAD**2
         self.passes = 0
@@ -51,7 +52,7 @@ class CostCurve:
             return
         measured = math.log(max(seconds, 1e-9))
         if not self.passes:
-            self._state[0], self._covariance[0, 0] = measured, 10.0
+            self._state[0], self._covariance[0, 0] = measured - self._state[1:width].sum(), 10.0
         self.passes += 1
         self.widest_timed = max(self.widest_timed, width)
         self._belief += self._wander
@@ -66,49 +67,30 @@ class CostCurve:
         self._belief -= summed.T[:-1].dot(summed / variance)
         self.plain_seconds = math.exp(self._state[0])
 
-    def seconds(self, hopeful: bool = False) -> list[float]:
-        """By width, from 1. `hopeful` prices each row lower the less is known of it."""
-        steps = self._state - _OPTIMISM * np.sqrt(self._covariance.diagonal()) if hopeful else self._state
-        cost = self.plain_seconds
+    def shares(self, hopeful: bool = False) -> list[float]:
+        """By width from 1, in plain passes. `hopeful` takes up to half off a row, the less is known of it."""
+        steps = self._state
+        if hopeful:
+            steps = np.maximum(steps - _OPTIMISM * np.sqrt(self._covariance.diagonal()), steps / 2)
+        cost = highest = 1.0
         curve = [cost]
         for step in steps.tolist()[1:]:
             cost *= math.exp(step)
-            curve.append(cost if cost > curve[-1] else curve[-1])
+            if cost > highest:
+                highest = cost
+            curve.append(highest)
         return curve
 
 
-class _Rate:
-    """The success rate over about `memory` observations. The prior counts as `weight` of them."""
+class Mean:
+    """The mean of about the last `memory` observations. The prior counts as `weight` of them."""
 
     def __init__(self, prior: float, weight: int, memory: int) -> None:
         self.value = prior
         self._weight = weight
         self._memory = memory
 
-    def observe(self, hit: bool) -> None:
+    def observe(self, value: float) -> None:
         if self._weight < self._memory:
             self._weight += 1
-        self.value += (hit - self.value) / self._weight
-
-
-class Acceptance:
-    """The chance that a guess is accepted, given that those before it were."""
-
-    def __init__(self) -> None:
-        self._overall = _Rate(_PRIOR_RATE, weight=4, memory=40)
-        self._bins = [
-            _Rate((index + 0.5) / _CONFIDENCE_BINS, weight=10, memory=60) for index in range(_CONFIDENCE_BINS)
-        ]
-        self._bins.append(self._bins[-1])  # for a confidence of exactly 1
-
-    @property
-    def overall(self) -> float:
-        """For a guess not yet made."""
-        return self._overall.value
-
-    def given(self, confidence: float) -> float:
-        return self._bins[int(confidence * _CONFIDENCE_BINS)].value
-
-    def observe(self, confidence: float, accepted: bool) -> None:
-        self._overall.observe(accepted)
-        self._bins[int(confidence * _CONFIDENCE_BINS)].observe(accepted)
+        self.value += (value - self.value) / self._weight

@@ -13,10 +13,13 @@ from ..engines.registry import check_runs, find_backend
 from ..errors import ForedraftError
 from .cached_model import CachedModel
 from .chat_template import ChatTemplate
+from .drafts import Drafter
+from .lookup_drafter import LookupDrafter
 from .loop import step
 from .model_drafter import ModelDrafter
 from .options import parse_options
 from .prompts import Prompt, checked_ids, encode_prompt
+from .recycle_drafter import RecycleDrafter
 from .request import Request
 from .results import Chunk, Result
 from .scheduler import Scheduler
@@ -53,8 +56,9 @@ class Generator:
         backends = self._backends.enter_context(find_backend(name).open(opened, threads))
         models = {role: CachedModel(model, role) for role, model in backends.items()}
         self._target = models["target"]
-        drafters = {"model": ModelDrafter(models["draft"])} if "draft" in models else {}
-        self._scheduler = Scheduler(drafters, self._target.limits.widest_pass)
+        drafters: dict[str, Drafter] = {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
+        model = ModelDrafter(models["draft"]) if "draft" in models else None
+        self._scheduler = Scheduler(drafters, model, self._target.limits)
         self._lock = threading.RLock()
         self._closed = False
 
@@ -99,8 +103,7 @@ class Generator:
     def _request(self, prompt: Prompt, given: Mapping[str, object]) -> Request:
         called_at = time.perf_counter()
         self._require_open()
-        options = parse_options(given, self._text.sampling)
-        self._scheduler.check(options)
+        options = self._scheduler.check(parse_options(given, self._text.sampling))
         limits = self._target.limits
         encoded = encode_prompt(prompt, options, self._tokenizer, self._template, limits.vocabulary)
         return Request(encoded, options, limits, self._text.end_tokens, self._tokenizer.decode, called_at)

@@ -17,23 +17,23 @@ def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
     if request.new_tokens == 0:
         request.reused_tokens = cached
         scheduler.begin(request)
-        proposal = PLAIN
+        draft = PLAIN
     else:
         request.target_steps += 1
-        proposal = scheduler.propose(request)
-    draft, sampler = proposal.draft, request.sampler
+        draft = scheduler.propose(request)
 
     # Verify.
     started = scheduler.clock()
     scores = target.score(request.tokens, draft)
-    seconds = scheduler.clock() - started
+    scheduler.learn(request, draft, scores, None if backlog or scores.cold else scheduler.clock() - started)
 
     # Accept.
+    sampler = request.sampler
     if sampler.by_rejection:
         nodes, own_token = accept_rejection(draft, partial(sampler.probs, scores), sampler.random)
     else:
         nodes, own_token = accept_exact(draft, partial(sampler.choose, scores))
-    tokens = [*(draft.guesses[node].token for node in nodes), own_token]
+    tokens = [*(draft.tokens[node] for node in nodes), own_token]
 
     # Commit, token by token: the output may end anywhere among them.
     before = request.new_tokens
@@ -43,6 +43,6 @@ def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
             break
     kept = nodes[: request.new_tokens - before]
     target.keep(draft, kept)
-    request.drafted += len(draft.guesses)
+    request.drafted += len(draft.tokens)
     request.accepted += len(kept)
-    scheduler.observe(request, proposal, tokens, None if backlog or scores.cold else seconds)
+    scheduler.observe(request, tokens)

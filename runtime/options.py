@@ -12,7 +12,7 @@ from msgspec import Meta
 from ..engines.manifest import SamplingDefaults
 from ..errors import ForedraftError
 
-Speculate = Literal["auto", "off", "model"]
+Speculate = Literal["auto", "off", "model", "lookup", "recycle"]
 Accept = Literal["exact", "rejection"]
 
 # The outer bounds only keep the arithmetic finite.

@@ -1,11 +1,9 @@
 """From logits to tokens: penalties, temperature, filters and noise."""
 
-import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,21 +12,19 @@ from .options import Options
 from .results import TokenLogprob
 
 Doubles = NDArray[np.float64]
+Path = tuple[int, ...]  # the drafted tokens between the committed ones and the token being chosen
+# Tokens that may come next, best first, each with a strength: the log of its odds as its drafter sees them.
+Offers = Sequence[tuple[int, float]]
 
-
-class Guess(msgspec.Struct, frozen=True):
-    """A drafted token."""
-
-    token: int
-    confidence: float  # 0 to 1: how far ahead of its rivals the drafter saw it
-    probs: Doubles | None = None  # what it was drawn from, for the rejection rule; None is a point mass
+OFFERS = 3  # from one set of logits
+_STRONGEST = 12.0
 
 
 class Sampler:
     """The sampling state of one call, shared by the target and its drafters.
 
-    `path` is always the drafted tokens between the committed ones and the token being chosen. They count as
-    committed, so a drafted position is sampled exactly as plain decoding would sample it.
+    The tokens of a `path` count as committed, so a drafted position is sampled exactly as plain decoding would
+    sample it.
     """
 
     def __init__(self, options: Options, prompt: Sequence[int], vocabulary: int) -> None:
@@ -64,18 +60,30 @@ class Sampler:
             return scores.top_ids.item(row, 0)
         return int(self._perturb(self._log_weights(scores.logits(row), path), path).argmax())
 
-    def guess(self, scores: Scores, path: Sequence[int]) -> Guess:
-        """A drafter's token, chosen as the target will choose. Its vocabulary may be padded differently."""
-        best: int = scores.top_ids.item(0, 0)
-        if self._greedy and not self._penalized and best < self._vocabulary:
-            return Guess(best, _lead_of_few(scores.top_logits[0].tolist()))
+    def offers(self, scores: Scores, path: Path) -> tuple[Offers, Doubles | None]:
+        """A draft model's tokens, ranked as the target will rank its own. Its vocabulary may be padded differently.
+
+        Under the rejection rule the first is a draw, from the distribution that is returned too.
+        """
+        if self._greedy and not self._penalized:
+            ids = scores.top_ids[0].tolist()
+            if max(ids) < self._vocabulary:
+                return _offers(ids, scores.top_logits[0].tolist()), None
         weights = self._log_weights(scores.logits(0), path)
-        perturbed = self._perturb(weights, path)
-        return Guess(
-            token=int(perturbed.argmax()),
-            confidence=_lead(perturbed * (self._options.temperature or 1)),  # back on the logits' scale
-            probs=_softmax(weights) if self.by_rejection else None,
-        )
+        perturbed = self._perturb(weights, path) * (self._options.temperature or 1)  # back on the logits' scale
+        near = np.flatnonzero(perturbed >= perturbed.max() - _STRONGEST)
+        top = near[_best(perturbed[near], OFFERS + 1)]
+        return _offers(top.tolist(), perturbed[top].tolist()), _softmax(weights) if self.by_rejection else None
+
+    def offers_among(self, ids: list[int], logits: list[float], path: Path, extra: float = 0.0) -> Offers:
+        """As `offers`, from a few top logits alone, and with `extra` strength. Only the noise is applied."""
+        if not self._greedy and not self.by_rejection:
+            noise, scale = self._keyed_noise(path), self._options.temperature
+            ranked = sorted(
+                [(logit + scale * noise.item(token), token) for token, logit in zip(ids, logits, strict=True)]
+            )
+            ids, logits = [token for _, token in reversed(ranked)], [logit for logit, _ in reversed(ranked)]
+        return _offers(ids, logits, extra)
 
     def probs(self, scores: Scores, row: int, path: Sequence[int]) -> Doubles:
         return _softmax(self._log_weights(scores.logits(row), path))
@@ -110,12 +118,15 @@ class Sampler:
             return weights
         if self.by_rejection:
             return weights + _gumbel(self.random, self._vocabulary)
-        # Keyed by seed, output index and token id alone: the same for target and drafters, on any step.
+        return weights + self._keyed_noise(path)
+
+    def _keyed_noise(self, path: Sequence[int]) -> Doubles:
+        """Keyed by seed, output index and token id alone: the same for target and drafters, on any step."""
         index = len(self._output) + len(path)
         if index not in self._noise:
             keyed = np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(index,)))
             self._noise[index] = _gumbel(keyed, self._vocabulary)
-        return weights + self._noise[index]
+        return self._noise[index]
 
 
 def token_logprob(logits: Floats, token: int, alternatives: int) -> TokenLogprob:
@@ -151,13 +162,17 @@ def _softmax(weights: Doubles) -> Doubles:
     return probs
 
 
-def _lead_of_few(descending: list[float]) -> float:
-    """As `_lead`, where a call to numpy would cost more than the arithmetic."""
-    best, total = descending[0], 0.0
-    for logit in descending:
-        total += math.exp(logit - best)
-    return 1 / total
+def _best(values: Doubles, count: int) -> NDArray[np.intp]:
+    """Indices, of the largest first."""
+    count = min(count, len(values))
+    best = np.argpartition(values, -count)[-count:]
+    return best[np.argsort(-values[best])]
 
 
-def _lead(logits: Doubles) -> float:
-    return float(1 / np.exp(logits - logits.max()).sum())
+def _offers(ids: list[int], descending: list[float], extra: float = 0.0) -> Offers:
+    """A token's strength is its lead over the best that is not offered."""
+    floor = descending[0] - _STRONGEST
+    if len(descending) > OFFERS and descending[OFFERS] > floor:
+        floor = descending[OFFERS]
+    floor -= extra
+    return [(token, logit - floor) for token, logit in zip(ids[:OFFERS], descending, strict=False) if logit >= floor]

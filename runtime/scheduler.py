@@ -1,137 +1,175 @@
-"""Choosing how much to draft at each step, for the most tokens a second."""
+"""Choosing what to draft at each step, for the most tokens a second. Times are in plain passes of the target."""
 
+import math
 import time
-from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from statistics import median
+from functools import partial
 
 import msgspec
 
+from ..engines.backend import Limits, Scores
 from ..errors import ForedraftError
-from .drafts import Draft, Drafter
-from .economy import Economy, ProbeBudget
-from .estimates import Acceptance, CostCurve
+from .drafts import CostlyDrafter, Draft, Drafter
+from .economy import Allowance, Economy
+from .estimates import CostCurve
 from .options import Options
+from .panel import Panel
 from .request import Request
-from .sampling import Guess
+from .timed_drafter import TimedDrafter
+from .tree import grow
 
-_LONGEST_CHOSEN = 11
+_WIDEST_CHOSEN = 16  # rows: a GPU's bucket, and about as many as Python can choose without holding it up
 _REPEATABLE_LENGTH = 3  # for calls whose tokens would otherwise depend on timing
+_HORIZON = 256  # the most tokens that a call is assumed to have left
 # `auto` times plain decoding, the figure to beat, on its first passes and then at doubling intervals.
 _OPENING_PASSES = 3
-_LONGEST_PLAIN_INTERVAL = 64
+_LONGEST_PLAIN_INTERVAL = 128
 _HOPEFUL_INTERVAL = 8  # passes; otherwise a width that once looked dear would never be timed again
+_RESERVE = 2.0  # what an allowance keeps for bad times
+# A draft must promise this share of what drafting has lately lost in the call, which bounds that loss.
+_CAUTION = 0.4
+_FORGIVENESS = 0.99  # of that loss, what is still counted a step later
+
+PLAIN = Draft()
 
 
-class Proposal(msgspec.Struct, frozen=True):
-    draft: Draft
-    guesses: Sequence[Guess] = ()  # all that were made: the draft, and any not worth verifying
-    probe_seconds: float | None = None  # for a trial draft, the expected time of the whole step
+class _Step(msgspec.Struct):
+    """What `propose` leaves for `observe`."""
 
-
-PLAIN = Proposal(Draft())
+    panel: Panel
+    economy: Economy
+    drafting_seconds: float
+    routine: bool  # it was no trial, and had no work that is done once, so it shows what drafting gains
 
 
 class Scheduler:
     """Owns the drafters, and what has been learned about them and the target across calls."""
 
-    def __init__(self, drafters: Mapping[str, Drafter], widest_pass: int) -> None:
+    def __init__(self, drafters: Mapping[str, Drafter], model: CostlyDrafter | None, target: Limits) -> None:
         self.clock: Callable[[], float] = time.perf_counter
         self._drafters = drafters
-        self._longest = widest_pass - 1
-        self._costs = CostCurve(1 + _LONGEST_CHOSEN)
-        self._guess_shares: deque[float] = deque(maxlen=7)  # of a plain pass, so that machine load cancels
-        self._acceptance: dict[str, Acceptance] = defaultdict(Acceptance)  # by the sampler's mode
-        self._probes = ProbeBudget()
+        self._target = target
+        self._costs = CostCurve(min(_WIDEST_CHOSEN, target.widest_pass))
+        self._model = TimedDrafter(model, self._costs, lambda: self.clock()) if model else None
+        self._panels: dict[tuple[str, str], Panel] = {}
+        self._step: _Step | None = None
+        self._lost = 0.0  # against plain decoding, lately in this call
         self._plain_due = 0  # the count of timed passes at which to time a plain one again
+        # With the model's probes, these bound what `auto` loses in the long run where no drafting pays.
+        self._widths = Allowance(0.004, opening=0.5)  # for verifying more than seems to pay
+        self._upkeep = Allowance(0.005, opening=_RESERVE)  # for drafting at all
 
-    def check(self, options: Options) -> None:
-        if options.speculate not in ("auto", "off", *self._drafters):
+    def check(self, options: Options) -> Options:
+        """The options as they will be carried out."""
+        if options.speculate == "model" and not self._model:
             raise ForedraftError(
-                f"speculate={options.speculate!r} needs a draft model, and this bundle has none. Export it again "
-                "with `--draft`, or leave speculate at 'auto'."
+                "speculate='model' needs a draft model, and this bundle has none. Export it again with `--draft`, or "
+                "leave speculate at 'auto'."
             )
-        if (options.draft_tokens or 0) > self._longest:
+        if (options.draft_tokens or 0) > (longest := self._target.widest_pass - 1):
             raise ForedraftError(
-                f"draft_tokens={options.draft_tokens} is more than one pass can verify: use {self._longest} or fewer."
+                f"draft_tokens={options.draft_tokens} is more than one pass can verify: use {longest} or fewer."
             )
+        if self._model and options.speculate in ("auto", "model"):
+            return options
+        # Where nothing is drawn, the two rules accept with the same probability, and this one takes trees.
+        return msgspec.structs.replace(options, accept="exact")
 
     def begin(self, request: Request) -> None:
-        """The drafter's share of prompt processing."""
+        """The draft model's share of prompt processing, if it will be used."""
         self._costs.unsettle()
-        if drafter := self._drafter(request):
+        self._step, self._lost = None, 0.0
+        panel = self._panel(request)
+        if panel and (model := panel.model):
             if request.sampler.needs_fixed_drafts:
-                drafter.forget()  # a draft model's last bits depend on how its cache was filled
-            drafter.prepare(request.tokens)
+                model.drafter.forget()  # a draft model's last bits depend on how its cache was filled
+            model.read_prompt(
+                request.tokens, self._model_saving(request, panel) if self._is_free(request) else math.inf
+            )
 
-    def propose(self, request: Request) -> Proposal:
-        drafter = self._drafter(request)
-        if drafter is None:
+    def propose(self, request: Request) -> Draft:
+        self._step = None
+        if not (panel := self._panel(request)):
             return PLAIN
-        if request.options.draft_tokens is not None:
-            return self._draft(drafter, request, request.options.draft_tokens)
-        if request.sampler.needs_fixed_drafts:
-            return self._draft(drafter, request, _REPEATABLE_LENGTH)
-        auto = request.options.speculate == "auto"
-        if auto and self._costs.passes >= self._plain_due:
-            return PLAIN
-        guess_seconds = median(self._guess_shares or [0.0]) * self._costs.plain_seconds
-        acceptance = self._acceptance[request.sampler.mode]
-        economy = Economy(self._costs.seconds(), guess_seconds, acceptance)
-        if auto and not economy.drafting_pays:
-            return self._probe(drafter, request, economy)
-        if self._costs.passes % _HOPEFUL_INTERVAL == 0:
-            economy = Economy(self._costs.seconds(hopeful=True), guess_seconds, acceptance)
-        # Unmeasured rows look free, so drafts lengthen one row at a time.
-        return self._draft(drafter, request, min(self._costs.widest_timed, _LONGEST_CHOSEN), economy)
+        free, fixed = self._is_free(request), self._fixed_length(request)
+        self._widths.earn()
+        if free:
+            self._upkeep.earn()
+            if self._costs.passes >= self._plain_due or self._upkeep.balance < 0:
+                return PLAIN
 
-    def observe(self, request: Request, proposal: Proposal, tokens: Sequence[int], seconds: float | None) -> None:
-        """Learn from a step that yielded `tokens`. `seconds` is the pass's, or None if it had other work too."""
+        started, model = self.clock(), panel.model
+        hopeful = self._costs.passes % _HOPEFUL_INTERVAL == _HOPEFUL_INTERVAL - 1 and self._widths.balance > 0
+        if fixed is None:
+            # Little is known of widths beyond those that have been timed, so they are approached by doubling.
+            costs = self._costs.shares(hopeful)[: min(2 * self._costs.widest_timed, request.room)]
+            economy = Economy(costs, panel.token_worth, 0 if free else 1, _CAUTION * max(self._lost, 0))
+        else:
+            economy = Economy([1.0] * min(fixed + 1, request.room), 1.0, least=fixed)
+        may_ask, probe = True, False
+        if free and model:
+            may_ask, probe = model.plan_step(request.tokens, partial(self._model_saving, request, panel), panel.asked)
+        extra_work = model.extra_work if model else 0
+        panel.begin_step(request, economy, may_ask, probe)
+        # The model alone makes chains, which keep every bit of the logits on the CPU.
+        branches = self._target.takes_trees and not request.sampler.by_rejection and bool(panel.drafters)
+        draft = grow(panel.expand, economy, branches, request.end_tokens)
+
+        seconds = self.clock() - started
+        if hopeful and fixed is None:
+            self._widths.spend(economy.regret(self._costs.shares(), seconds / self._costs.plain_seconds), _RESERVE)
+        routine = not (fixed or hopeful or probe or (model and model.extra_work > extra_work))
+        self._step = _Step(panel, economy, seconds, routine)
+        return draft
+
+    def learn(self, request: Request, draft: Draft, scores: Scores, seconds: float | None) -> None:
+        """From a pass, before its tokens are committed. `seconds` is None if it had other work too."""
         if seconds is not None:
-            self._costs.observe(1 + len(proposal.draft.guesses), seconds)
-            if not proposal.draft.guesses and self._costs.passes >= _OPENING_PASSES:
+            self._costs.observe(1 + len(draft.tokens), seconds)
+            if not draft.tokens and self._costs.passes >= _OPENING_PASSES:
                 self._plain_due = self._costs.passes + min(self._costs.passes, _LONGEST_PLAIN_INTERVAL)
-        if proposal.probe_seconds is not None:
-            lost = proposal.probe_seconds - len(tokens) * self._costs.plain_seconds
-            self._probes.settle(lost, accepted_whole=len(tokens) > len(proposal.guesses) > 0)
-        acceptance = self._acceptance[request.sampler.mode]
-        for guess, token in zip(proposal.guesses, tokens, strict=False):
-            acceptance.observe(guess.confidence, guess.token == token)
-
-    def _drafter(self, request: Request) -> Drafter | None:
-        options = request.options
-        if options.draft_tokens == 0 or request.room < 2:  # the last token is always the target's own
-            return None
-        return self._drafters.get("model" if options.speculate == "auto" else options.speculate)
-
-    def _probe(self, drafter: Drafter, request: Request, economy: Economy) -> Proposal:
-        length = min(self._probes.allowed_length(economy.pass_seconds[0]), _LONGEST_CHOSEN)
-        if not length:
-            return PLAIN
-        started, cold = self.clock(), drafter.cold_passes  # the drafter's catching up is part of the price
-        proposal = self._draft(drafter, request, length)
-        if drafter.cold_passes > cold:
-            return proposal
-        seconds = self.clock() - started + economy.pass_seconds[len(proposal.guesses)]
-        return Proposal(proposal.draft, proposal.guesses, seconds)
-
-    def _draft(self, drafter: Drafter, request: Request, longest: int, economy: Economy | None = None) -> Proposal:
-        """Draft `longest` tokens, or with an `economy` as many as pay, and at least one."""
-        longest = min(longest, self._longest, request.room - 1)
-        drafter.prepare(request.tokens)
-        guesses: list[Guess] = []
-        length: int | None = None
-        started, cold = self.clock(), drafter.cold_passes
-        for guess in drafter.guesses(request.tokens, request.sampler):
-            if self._costs.passes and drafter.cold_passes == cold:
-                self._guess_shares.append((self.clock() - started) / self._costs.plain_seconds)
-            guesses.append(guess)
-            if guess.token in request.end_tokens:
-                longest = len(guesses)
-            if economy:
-                # Dropping a drawn token for being unlikely would bias the rejection rule.
-                length = economy.add(guess, not request.sampler.by_rejection, longest)
-            if length is not None or len(guesses) >= longest:
-                break
+        if self._step:
             started = self.clock()
-        return Proposal(Draft.chain(guesses[:length]), guesses)
+            for drafter in self._step.panel.drafters:
+                drafter.learn(request.tokens, draft, scores)
+            self._step.drafting_seconds += self.clock() - started
+
+    def observe(self, request: Request, tokens: Sequence[int]) -> None:
+        """Learn from the tokens that the step yielded."""
+        if not (step := self._step):
+            return
+        started, economy = self.clock(), step.economy
+        step.panel.observe(tokens)
+        if step.routine and self._costs.passes:
+            seconds = step.drafting_seconds + self.clock() - started
+            cost = economy.costs[economy.length] + seconds / self._costs.plain_seconds
+            expected = 1 + economy.expected[economy.length]
+            step.panel.observe_pace(expected, cost)
+            if self._is_free(request):
+                self._lost = max(self._lost * _FORGIVENESS + min(cost - len(tokens), _RESERVE), -_RESERVE)
+                self._upkeep.spend(min(cost - expected, _RESERVE / 4), _RESERVE)  # one stall proves nothing
+
+    def _panel(self, request: Request) -> Panel | None:
+        options = request.options
+        if options.speculate == "off" or options.draft_tokens == 0 or request.room < 2:
+            return None  # the last token is always the target's own
+        source: str = options.speculate
+        if source == "auto" and self._model and not self._is_free(request):
+            source = "model"
+        key = source, request.sampler.mode
+        if key not in self._panels:
+            drafters = {name: drafter for name, drafter in self._drafters.items() if source in (name, "auto")}
+            self._panels[key] = Panel(drafters, self._model if source in ("model", "auto") else None)
+        return self._panels[key]
+
+    def _fixed_length(self, request: Request) -> int | None:
+        given = request.options.draft_tokens
+        return _REPEATABLE_LENGTH if given is None and request.sampler.needs_fixed_drafts else given
+
+    def _is_free(self, request: Request) -> bool:
+        """The scheduler may choose not to draft."""
+        return request.options.speculate == "auto" and self._fixed_length(request) is None
+
+    def _model_saving(self, request: Request, panel: Panel) -> float:
+        """Over the rest of the call."""
+        return panel.model_saving(self._costs.shares()) * min(request.room - 1, _HORIZON)

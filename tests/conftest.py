@@ -127,11 +127,11 @@ def bundle_with_end_tokens(tmp_path_factory, checkpoints):
 
 @pytest.fixture
 def scripted(bundle_with_end_tokens, monkeypatch):
-    """Opens a generator whose models are functions of their tokens. The draft defaults to a perfect one."""
+    """Opens a generator whose models are functions of their tokens. The draft is perfect by default, or False."""
 
     def open_generator(target, draft=None, context=384):
         def open_backend(bundle, threads):
-            scripts = {"target": target, "draft": draft or target}
+            scripts = {"target": target} | ({} if draft is False else {"draft": draft or target})
             return nullcontext({role: ScriptedBackend(script, context) for role, script in scripts.items()})
 
         monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], open=open_backend))

@@ -1,10 +1,14 @@
 """Tiny checkpoints, a scripted backend and a simulated clock."""
 
 import copy
+import functools
 import itertools
 import json
 import sys
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -74,17 +78,26 @@ def tiny_model(seed=0, noise=0.0, **config):
     return model
 
 
+@functools.cache
 def rounded(model, backend, precision):
-    """A copy with the weights that a GPU's graph holds in `precision`."""
+    """A copy with the weights that a GPU's graph holds in `precision`, which calibration decides as it exports."""
+    if not precision.startswith("int"):
+        return model
+    blocked, restored = quantize.blocked, {}
+
+    def recording(weight, bits, block, factors=None):
+        values, scales = blocked(weight, bits, block, factors)
+        rows = (values * np.repeat(scales, block, axis=1))[:, : weight.shape[1]] / (1 if factors is None else factors)
+        restored.update(zip((row.tobytes() for row in weight), rows, strict=True))
+        return values, scales
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(quantize, "blocked", recording):
+        make_bundle(Path(folder, "out"), save_checkpoint(Path(folder, "in"), model), None, precision, backend=backend)
     model = copy.deepcopy(model)
-    for name, layer in model.named_modules():
-        if isinstance(layer, torch.nn.Linear) and precision.startswith("int"):
-            weight = layer.weight.data.numpy()
-            bits = 8 if name == "lm_head" else int(precision[3])
-            block = {8: weight.shape[1], 4: 64}[bits] if backend.startswith("tensorrt") else 32
-            values, scales = quantize.symmetric(weight, bits, block)
-            restored = (values * np.repeat(scales, block, axis=1))[:, : weight.shape[1]]
-            layer.weight = torch.nn.Parameter(torch.from_numpy(restored))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            rows = [restored[row.tobytes()] for row in layer.weight.data.numpy()]
+            layer.weight = torch.nn.Parameter(torch.from_numpy(np.array(rows)))  # a tied embedding stays as it is
     return model
 
 
@@ -178,7 +191,7 @@ class ArrayScores:
 class ScriptedBackend:
     """A model that is a function of the tokens which its cache really holds.
 
-    `predict(tokens)` returns the next token, or that and its logit; all other logits are 0.
+    `predict(tokens)` returns the next token, that and its logit, or logits by token; all other logits are 0.
     """
 
     def __init__(self, predict, context):
@@ -194,8 +207,9 @@ class ScriptedBackend:
             sequence = self.slots[:start] + [tokens[n] for n in path_to(node, parents)]
             assert len(sequence) <= self.limits.context
             prediction = self.predict(sequence)
-            token, logit = prediction if isinstance(prediction, tuple) else (prediction, 20)
-            logits[row, token] = logit
+            if not isinstance(prediction, dict):
+                prediction = dict([prediction if isinstance(prediction, tuple) else (prediction, 20)])
+            logits[row, list(prediction)] = list(prediction.values())
         return ArrayScores(logits)
 
     def keep(self, start, rows):
@@ -229,15 +243,17 @@ def interrupted(call, files, nth):
 
 
 def backends_of(generator):
-    return generator._target._backend, generator._scheduler._drafters["model"]._model._backend
+    model = generator._scheduler._model
+    return [generator._target._backend, *([model.drafter._model._backend] if model else [])]
 
 
 class SimulatedClock:
     """Makes a generator's passes take given times, as functions of their rows. Records the target's widths."""
 
-    def __init__(self, generator, target_cost, draft_cost):
+    def __init__(self, generator, target_cost, draft_cost=None):
         self.now = 0.0
         self.widths = []
+        self.trees = 0  # target passes that were no chain
         self.costs = [target_cost, draft_cost]
         generator._scheduler.clock = lambda: self.now
         for index, backend in enumerate(backends_of(generator)):
@@ -248,6 +264,7 @@ class SimulatedClock:
             self.now += self.costs[index](len(tokens))
             if index == 0:
                 self.widths.append(scored)
+                self.trees += list(parents) != list(range(-1, len(tokens) - 1))
             return forward(start, tokens, parents, scored)
 
         return timed

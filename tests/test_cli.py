@@ -90,7 +90,7 @@ def test_a_failure_is_one_message_and_status_1(bundles, tmp_path, monkeypatch, a
     [
         "run b p --temperature -1",
         "run b p --top-p nan",
-        "run b p --speculate lookup",
+        "run b p --speculate oracle",
         "run b p --threads 0",
         "run b p --tools {",
         "run b p --tools @nowhere.json",

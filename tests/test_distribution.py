@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models
 from foredraft import Generator
 from foredraft.runtime import acceptance, loop
 from foredraft.runtime.drafts import Draft
-from foredraft.runtime.scheduler import Proposal, Scheduler
+from foredraft.runtime.scheduler import Scheduler
 from support import SimulatedClock, make_bundle, reference_logits, save_checkpoint, tiny_model
 
 LETTERS, LENGTH, SAMPLES = 4, 4, 4000
@@ -37,7 +37,7 @@ def pair(tmp_path_factory, target):
     return make_bundle(folder / "bundle", *saved)
 
 
-def exact_joint(model, temperature, top_k=0, repetition_penalty=1.0):
+def exact_joint(model, prompt, temperature, top_k=0, repetition_penalty=1.0):
     steps = [transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty)]
     steps += [transformers.TemperatureLogitsWarper(temperature), transformers.TopKLogitsWarper(top_k or LETTERS)]
     process = transformers.LogitsProcessorList(steps)
@@ -45,7 +45,7 @@ def exact_joint(model, temperature, top_k=0, repetition_penalty=1.0):
     for _ in range(LENGTH):
         longer = {}
         for start, probability in joint.items():
-            ids = [*PROMPT, *start]
+            ids = [*prompt, *start]
             logits = process(torch.tensor([ids]), torch.tensor(reference_logits(model, ids)[-1:]).double())
             longer |= {(*start, token): probability * p for token, p in enumerate(logits[0].softmax(-1).tolist())}
         joint = longer
@@ -61,16 +61,18 @@ def fit(pair, target, monkeypatch):
     seeds = itertools.count()
     monkeypatch.setattr(secrets, "randbits", lambda bits: next(seeds))
 
-    def p_value(sampling, **options):
+    def p_value(sampling, speculate="model", prompt=PROMPT, **options):
         with Generator(pair, threads=1) as generator:
             clock = SimulatedClock(generator, lambda rows: 1 + 0.15 * rows, lambda rows: 0.03)
-            options |= sampling | {"max_tokens": LENGTH, "speculate": "model"}
-            results = [generator.generate(PROMPT, **options) for _ in range(SAMPLES)]
-        assert 0.1 < sum(r.stats.accepted for r in results) / sum(r.stats.drafted for r in results) < 0.8
+            options |= sampling | {"max_tokens": LENGTH, "speculate": speculate}
+            results = [generator.generate(prompt, **options) for _ in range(SAMPLES)]
+        accepted, drafted = (sum(getattr(r.stats, count) for r in results) for count in ("accepted", "drafted"))
+        assert 0.1 < accepted / drafted < (0.8 if speculate == "model" else 0.95)  # recycle soon knows four letters
         assert {2, 3} <= set(clock.widths)
+        assert clock.trees > 50 or speculate == "model" or options["accept"] == "rejection"
 
         counts = Counter(tuple(result.token_ids) for result in results)
-        joint = exact_joint(target, **sampling)
+        joint = exact_joint(target, prompt, **sampling)
         observed, expected = np.array([(counts[sequence], SAMPLES * p) for sequence, p in joint.items()]).T
         if observed[expected == 0].any():
             return 0.0
@@ -89,6 +91,11 @@ def test_both_rules_fit(fit, accept, draft_tokens, sampling):
     assert fit(sampling, accept=accept, draft_tokens=draft_tokens) > FITS
 
 
+@pytest.mark.parametrize(("speculate", "accept"), [("auto", "exact"), ("auto", "rejection"), ("recycle", "exact")])
+def test_trees_and_mixed_sources_fit(fit, speculate, accept):
+    assert fit({"temperature": 1.0}, speculate, [0, 1, 2, 0, 3, 3, 1, 0, 1], accept=accept) > FITS
+
+
 def test_redrawing_from_the_target_in_place_of_the_residual_is_caught(fit, monkeypatch):
     def wrong(chain, probs_at, random):
         nodes, _ = acceptance.accept_rejection(chain, probs_at, random)
@@ -102,8 +109,10 @@ def test_dropping_an_unlikely_drawn_token_is_caught(fit, monkeypatch):
     propose = Scheduler.propose
 
     def pruning(self, request):
-        likely = itertools.takewhile(lambda guess: guess.probs[guess.token] > 0.3, propose(self, request).guesses)
-        return Proposal(Draft.chain(list(likely)))
+        draft = propose(self, request)
+        likely = itertools.takewhile(lambda node: draft.drawn_from[node][draft.tokens[node]] > 0.3, draft.drawn_from)
+        length = len(list(likely))
+        return Draft(draft.tokens[:length], draft.parents[:length], draft.drawn_from)
 
     monkeypatch.setattr(Scheduler, "propose", pruning)
     assert fit({"temperature": 1.0}, accept="rejection", draft_tokens=2) < REFUTED

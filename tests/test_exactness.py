@@ -1,10 +1,12 @@
 """Speculation gives plain decoding's tokens."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from foredraft import Generator
-from support import VOCABULARY, make_bundle, reference_tokens, save_checkpoint, tiny_model
+from support import VOCABULARY, SimulatedClock, make_bundle, reference_tokens, save_checkpoint, tiny_model
 
 PROMPT = "the rain in the plain"
 MODES = {
@@ -30,6 +32,24 @@ def test_every_draft_length_gives_the_plain_tokens_and_logprobs(bundles, precisi
         assert generator.generate(PROMPT, **options).token_ids == plain.token_ids
 
 
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.parametrize("mode", MODES)
+def test_every_source_gives_the_plain_tokens_and_only_fp32_verifies_trees(bundles, precision, mode):
+    options = MODES[mode] | {"max_tokens": 120, "logprobs": 0}
+    prompt = list(range(3, 253))  # so that lookup has a match, whatever the penalties
+    with Generator(bundles[precision], threads=2) as generator:
+        clock = SimulatedClock(generator, lambda rows: 1 + 0.01 * rows, lambda rows: 0.02)
+        plain = generator.generate(prompt, speculate="off", **options)
+        for speculate in ("auto", "model", "lookup", "recycle"):
+            for length in (None, 7):
+                drafted = generator.generate(prompt, speculate=speculate, draft_tokens=length, **options)
+                assert drafted.token_ids == plain.token_ids and drafted.stats.drafted > 0
+                assert drafted.stats.accepted + drafted.stats.target_steps == 119
+                ours, expected = ([entry.logprob for entry in result.logprobs] for result in (drafted, plain))
+                assert ours == (pytest.approx(expected, abs=1e-4) if precision == "fp32" else expected)
+    assert (clock.trees > 20) if precision == "fp32" else (clock.trees == 0)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
 def test_a_perfect_draft_is_always_accepted_and_earns_a_bonus(checkpoints, tmp_path, mode, accept):
@@ -46,8 +66,9 @@ def test_repetition_penalty_with_drafts_is_that_of_transformers(generator, model
     assert result.token_ids != reference_tokens(model, prompt, 60)
 
 
-def test_a_prompt_of_one_repeated_token(generator, model):
-    result = generator.generate([1, 1, 1], max_tokens=20, draft_tokens=1)
+@pytest.mark.parametrize("speculate", ["model", "lookup", "recycle"])
+def test_a_prompt_of_one_repeated_token(generator, model, speculate):
+    result = generator.generate([1, 1, 1], max_tokens=20, speculate=speculate, draft_tokens=1)
     assert result.token_ids == reference_tokens(model, [1, 1, 1], 20)
 
 
@@ -57,8 +78,8 @@ def test_drafts_shorten_at_the_end_of_the_context(checkpoints, tmp_path, precisi
     with Generator(make_bundle(tmp_path / "out", *checkpoints, precision=precision, context=context)) as generator:
         plain = generator.generate([5], speculate="off")
         assert (len(plain.token_ids), plain.finish_reason) == (context - 1, "length")
-        for length in (1, 5, 63):
-            drafted = generator.generate([5], draft_tokens=length, max_tokens=1000)
+        for speculate, length in itertools.product(("auto", "lookup", "recycle"), (None, 1, 5, 63)):
+            drafted = generator.generate([5], speculate=speculate, draft_tokens=length, max_tokens=1000)
             assert (drafted.token_ids, drafted.finish_reason) == (plain.token_ids, "length")
 
 

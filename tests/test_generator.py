@@ -13,6 +13,7 @@ from support import (
     BOS,
     HELLO,
     VOCABULARY,
+    SimulatedClock,
     encode,
     interrupted,
     make_bundle,
@@ -88,7 +89,7 @@ BAD_OPTIONS = {
     "frequency_penalty": [-math.inf],
     "seed": [1.5, "7"],
     "stop": ["", ["a", ""], [1], 5, b"a"],
-    "speculate": ["lookup", True],
+    "speculate": ["oracle", True],
     "draft_tokens": [-1, 64, 2.5],
     "accept": ["typical"],
     "logprobs": [-1, True],
@@ -198,6 +199,19 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
         result = generator.generate(prompts[nth % 2], max_tokens=5, speculate="model", logprobs=0)
         assert result.logprobs == expected[nth % 2]
     assert nth > 1000  # the interrupts did land, until one fell past the end of the call
+
+
+def test_ctrl_c_at_any_line_of_drafting_leaves_the_next_call_correct(scripted):
+    stateful = ("_drafter.py", "panel.py", "odds.py", "scheduler.py")
+    generator = scripted(lambda tokens: 5 + (tokens[-1] + tokens[-2]) % 3)
+    SimulatedClock(generator, lambda rows: 1 + 0.02 * rows, lambda rows: 0.05)
+    prompt = [5, 6, 6, 5, 7, 6, 5, 6]
+    expected = generator.generate(prompt, max_tokens=12, speculate="off").token_ids
+    for nth in itertools.count(1, 2):
+        if not interrupted(lambda: generator.generate(prompt[:7], max_tokens=5), stateful, nth):
+            break
+        assert generator.generate(prompt, max_tokens=12).token_ids == expected
+    assert nth > 300
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])

@@ -8,9 +8,6 @@ from foredraft.engines.masks import PassInputs
 from foredraft.engines.trt.shapes import PREFILL, SPAN_STEP, bucket_for, profiles
 from foredraft.runtime.cached_model import CachedModel
 from foredraft.runtime.drafts import Draft
-from foredraft.runtime.economy import Economy
-from foredraft.runtime.estimates import Acceptance
-from foredraft.runtime.sampling import Guess
 from support import ScriptedBackend, path_to
 
 
@@ -68,31 +65,13 @@ def test_the_cache_holds_the_sequence_as_lists_grow_and_take_turns(seed):
         action = random.integers(5)
         if action == 0:
             model.catch_up(tokens)
-            model.score(tokens)
-            for token in guessed:
-                model.follow(token)
+        if action in (0, 2):
+            model.score_path(tokens, random.integers(2, size=random.integers(4)).tolist())
+            model.score_path(tokens, guessed)
         else:
-            draft = Draft.chain([Guess(token, 1.0) for token in guessed])
+            draft = Draft.chain(guessed)
             model.score(tokens, draft)
             model.keep(draft, range(random.integers(len(guessed) + 1)))
         assert seen[-1] == tokens + guessed
         if action == 1:
             model.forget()
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_a_draft_ends_at_its_most_profitable_length(seed):
-    random, acceptance, longest = np.random.default_rng(seed), Acceptance(), 8
-    costs, guess_cost = np.cumsum([1, *random.uniform(0, 0.3, longest)]).tolist(), random.uniform(0, 0.2)
-    economy, may_drop = Economy(costs, guess_cost, acceptance), bool(seed % 2)
-    chances = []
-    for made in range(1, longest + 1):
-        guess = Guess(0, random.random())
-        chances.append(acceptance.given(guess.confidence))
-        tokens = np.cumsum(np.cumprod(chances + [acceptance.overall] * (longest - made)))
-        profit = {
-            n: tokens[n - 1] * economy._token_seconds - costs[n] - guess_cost * max(n - made, 0)
-            for n in range(1, longest + 1)
-        }
-        best = max(range(1 if may_drop else made, longest + 1), key=profit.get)
-        assert economy.add(guess, may_drop, longest) == (best if best <= made else None)

@@ -12,7 +12,7 @@ from foredraft.engines.manifest import SamplingDefaults
 from foredraft.runtime.acceptance import accept_exact, accept_rejection
 from foredraft.runtime.drafts import Draft
 from foredraft.runtime.options import parse_options
-from foredraft.runtime.sampling import Guess, Sampler
+from foredraft.runtime.sampling import Sampler
 from support import VOCABULARY, ArrayScores, SimulatedClock, edit_json, make_bundle, path_to, reference_logits
 
 
@@ -59,9 +59,11 @@ def test_the_narrowest_sampling_is_greedy(generator, options, accept):
     assert sampled.token_ids == generator.generate("the", max_tokens=20).token_ids
 
 
+@pytest.mark.parametrize("speculate", ["auto", "lookup", "recycle"])
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
-def test_unseeded_calls_differ_and_seeded_calls_repeat_whatever_the_timing(generator, accept):
+def test_unseeded_calls_differ_and_seeded_calls_repeat_whatever_the_timing(generator, accept, speculate):
     def sample(**options):
+        options["speculate"] = speculate
         return tuple(generator.generate("the", max_tokens=30, temperature=1, accept=accept, **options).token_ids)
 
     clock = SimulatedClock(generator, lambda rows: 1, lambda rows: 0.001)
@@ -111,7 +113,7 @@ def test_the_exact_rule_keeps_the_longest_branch_that_the_target_would_write(see
         assert path == [tokens[node] for node in path_to(row - 1, parents)]
         return truth[len(path)]
 
-    nodes, own = accept_exact(Draft([Guess(token, 1) for token in tokens], parents), choose)
+    nodes, own = accept_exact(Draft(tokens, parents), choose)
     branches = [path_to(node, parents) for node in range(-1, len(edges))]
     assert nodes == max((b for b in branches if [tokens[n] for n in b] == truth[: len(b)]), key=len)
     assert own == truth[len(nodes)]
@@ -119,6 +121,6 @@ def test_the_exact_rule_keeps_the_longest_branch_that_the_target_would_write(see
 
 def test_the_rejection_rule_treats_an_unsampled_draft_as_a_point_mass():
     target_probs, random = np.array([0.3, 0.5, 0.2]), np.random.default_rng(0)
-    outcomes = [accept_rejection(Draft.chain([Guess(0, 1)]), lambda *_: target_probs, random) for _ in range(4000)]
+    outcomes = [accept_rejection(Draft.chain([0]), lambda *_: target_probs, random) for _ in range(4000)]
     first_tokens = [0 if nodes else own for nodes, own in outcomes]
     assert chisquare(np.bincount(first_tokens), 4000 * target_probs).pvalue > 1e-3

@@ -1,6 +1,7 @@
 """Draft lengths, on simulated costs. Nothing here depends on real time."""
 
 import math
+import zlib
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ STEPPED = [73, 80, 89, 95, 140, 146, 152, 158, 205, 211, 217, 223]  # a kernel t
 
 
 def counting(tokens):
-    return 10 + len(tokens) % 50
+    """Follows from the length alone, so that only the draft model can guess it."""
+    return 100 + zlib.crc32(b"%d" % len(tokens)) * 2654435761 // 2**20 % 170
 
 
 def useless(tokens):
@@ -31,6 +33,7 @@ def stepped(rows):
 def timed(generator, clock, **options):
     started = clock.now
     clock.widths.clear()
+    generator._scheduler._drafters["recycle"]._table.clear()  # it would know the answer from the last call
     result = generator.generate([BOS], max_tokens=TOKENS, **options)
     assert result.token_ids == [counting([0] * (1 + index)) for index in range(TOKENS)]
     return clock.now - started
@@ -157,6 +160,5 @@ def test_the_cost_curve_is_learned_through_noise_stalls_and_a_growing_context(se
         width = int(random.integers(1, 9))
         stall = 5 if random.random() < 0.02 else 1
         curve.observe(width, stepped(width) * math.exp(step / 600) * random.lognormal(0, 0.05) * stall)
-    seconds = np.array(curve.seconds())
-    np.testing.assert_allclose(seconds / seconds[0], np.array(STEPPED[:8]) / STEPPED[0], rtol=0.1)
-    assert seconds[0] == pytest.approx(STEPPED[0] * math.e, rel=0.2)
+    np.testing.assert_allclose(curve.shares(), np.array(STEPPED[:8]) / STEPPED[0], rtol=0.1)
+    assert curve.plain_seconds == pytest.approx(STEPPED[0] * math.e, rel=0.2)

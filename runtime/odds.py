@@ -1,0 +1,51 @@
+"""Merging what several drafters offer into one chance of acceptance for each token."""
+
+from collections.abc import Sequence
+from math import exp
+
+from .sampling import Offers
+
+# The weights that learning starts from: a base, and each source's bias and slope. Fitted to SmolLM2-1.7B's answers.
+_WITHOUT_MODEL = (-1.5, {"lookup": (0.7, 1.1), "recycle": (-0.9, 0.15)})
+_WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), "model": (1.2, 1.1)})
+
+_BIAS_RATE = 0.03
+_SLOPE_RATE = 0.003  # strengths are about 3, and the step grows with their square
+_FIRST_HASTE = 2.0  # the first outcomes count for more, since the priors may be far off
+_HASTE_DECAY = 0.95
+
+Ranking = list[tuple[float, int]]  # (chance, token), likeliest first
+
+
+class Odds:
+    """A multinomial logistic model, learned one outcome at a time.
+
+    A token's score is the base, plus a bias and a multiple of the strength for each source that offers it. The
+    outcome that none of them is right has a score of 0.
+    """
+
+    def __init__(self, sources: Sequence[str]) -> None:
+        self._base, priors = _WITH_MODEL if "model" in sources else _WITHOUT_MODEL
+        self._weights = [priors[source] for source in sources]
+        self._haste = _FIRST_HASTE
+
+    def rank(self, offered: Sequence[Offers]) -> Ranking:
+        """`offered` is in the order of the sources."""
+        odds: dict[int, float] = {}
+        base = exp(self._base)
+        for (bias, slope), offers in zip(self._weights, offered, strict=True):
+            for token, strength in offers:
+                odds[token] = odds.get(token, base) * exp(bias + slope * strength)
+        total = 1 + sum(odds.values())
+        return sorted([(value / total, token) for token, value in odds.items()], reverse=True)
+
+    def observe(self, offered: Sequence[Offers], ranking: Ranking, chosen: int) -> None:
+        errors = {token: ((token == chosen) - chance) * (1 + self._haste) for chance, token in ranking}
+        self._haste *= _HASTE_DECAY
+        self._base += _BIAS_RATE * sum(errors.values())
+        for source, offers in enumerate(offered):
+            bias, slope = self._weights[source]
+            for token, strength in offers:
+                bias += _BIAS_RATE * errors[token]
+                slope += _SLOPE_RATE * errors[token] * strength
+            self._weights[source] = bias, slope if slope > 0 else 0.0  # a source's own order always stands

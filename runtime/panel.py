@@ -1,0 +1,102 @@
+"""The drafters that one kind of call consults, and what has been learned of them there."""
+
+from collections.abc import Mapping, Sequence
+
+from .drafts import Drafter
+from .economy import Economy, token_cost
+from .estimates import Mean
+from .odds import Odds, Ranking
+from .request import Request
+from .sampling import Doubles, Offers, Path
+from .timed_drafter import TimedDrafter
+
+_PRIOR_LIFT = 0.7
+_MOST_RATE = 0.99
+
+
+class Panel:
+    """Expands the nodes of one step's tree, and then learns from the tokens that the step yielded."""
+
+    def __init__(self, drafters: Mapping[str, Drafter], model: TimedDrafter | None) -> None:
+        self.drafters = list(drafters.values())
+        self.model = model
+        self.asked = False  # the model, in this step and because that paid
+        self._free_odds = Odds([*drafters])
+        self._all_odds = Odds([*drafters, "model"])
+        self._free_rate = Mean(0.0, weight=2, memory=60)  # of the free drafters' best offer, where the model was asked
+        # The hits that the model added to theirs, and the room that there was for that.
+        self._added = Mean(_PRIOR_LIFT, weight=4, memory=60)
+        self._room = Mean(1.0, weight=4, memory=60)
+        self._step_cost = Mean(1.0, weight=2, memory=40)
+        self._step_tokens = Mean(1.0, weight=2, memory=40)
+        self._expanded: dict[Path, tuple[list[Offers], Ranking, Ranking | None]] = {}
+
+    @property
+    def token_worth(self) -> float:
+        """The time that a token takes of late, which is what an accepted node saves."""
+        return min(self._step_cost.value / self._step_tokens.value, 1.0)
+
+    def model_saving(self, costs: list[float]) -> float:
+        """The time that the model would save for each token, beside the free drafters alone."""
+        if self.model is None:
+            return 0.0
+        free = self._free_rate.value
+        return token_cost(costs, free, 0.0) - token_cost(costs, self._with_model(free), self.model.guess_cost)
+
+    def begin_step(self, request: Request, economy: Economy, may_ask: bool, probe: bool) -> None:
+        """With `may_ask` the model is asked wherever that pays. A `probe` asks it once in any case."""
+        self._request, self._economy, self._may_ask, self._probe = request, economy, may_ask, probe
+        self._rate = self._with_model(self._free_rate.value)
+        self._expanded = {}
+        self.asked = False
+
+    def expand(self, path: Path, chance: float) -> tuple[Ranking, Doubles | None]:
+        tokens, sampler = self._request.tokens, self._request.sampler
+        offered = [drafter.offers(tokens, path, sampler) for drafter in self.drafters]
+        free = self._free_odds.rank(offered) if offered else []
+        self._expanded[path] = offered, free, None
+        if self.model is None:
+            return free, None
+        pays = self._may_ask and self._pays_to_ask(chance, free[0][0] if free else 0.0, self.model.guess_cost)
+        if not (pays or (self._probe and not path)) or (scores := self.model.scores(tokens, path)) is None:
+            return free, None
+        offers, probs = sampler.offers(scores, path)
+        offered.append(offers)
+        ranking = self._all_odds.rank(offered)
+        self._expanded[path] = offered, free, ranking
+        if not pays:  # the target's next token will judge a probe, without a row for it
+            return free, None
+        self.asked = True
+        return (ranking, None) if probs is None else ([pair for pair in ranking if pair[1] == offers[0][0]], probs)
+
+    def observe_pace(self, expected_tokens: float, cost: float) -> None:
+        self._step_tokens.observe(expected_tokens)
+        self._step_cost.observe(cost)
+
+    def observe(self, tokens: Sequence[int]) -> None:
+        for depth, token in enumerate(tokens):
+            if (expanded := self._expanded.get(tuple(tokens[:depth]))) is None:
+                break
+            offered, free, ranking = expanded
+            if free:
+                self._free_odds.observe(offered[: len(self.drafters)], free, token)
+            if ranking:
+                self._all_odds.observe(offered, ranking, token)
+                free_chance, free_token = free[0] if free else (0.0, -1)
+                self._free_rate.observe(free_token == token)
+                self._added.observe((ranking[0][1] == token) - (free_token == token))
+                self._room.observe(_room(free_chance))
+
+    def _pays_to_ask(self, chance: float, free: float, guess_cost: float) -> bool:
+        asked = chance * self._with_model(free)
+        return self._economy.pays_to_ask(chance * free, asked, self._rate, guess_cost)
+
+    def _with_model(self, free: float) -> float:
+        """The chance of a node's best token once the model is asked, where it is `free` before."""
+        return min(free + _room(free) * max(self._added.value, 0.0) / self._room.value, _MOST_RATE)
+
+
+def _room(free: float) -> float:
+    """Less than all that is left: where a confident lookup fails, the model has mostly copied too."""
+    room: float = (1.001 - free) ** 1.5
+    return room

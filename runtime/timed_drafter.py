@@ -1,0 +1,83 @@
+"""A costly drafter, with what its passes take here and when they are afforded. Times are in plain target passes."""
+
+from collections import deque
+from collections.abc import Callable
+
+from ..engines.backend import Scores
+from .drafts import CostlyDrafter
+from .economy import Allowance
+from .estimates import CostCurve
+from .sampling import Path
+
+_SHORT_BACKLOG = 16  # tokens; about what one step can leave
+_PROBES_A_PROMPT = 3
+_PROBE_RESERVE = 0.5
+_MOST_PROBE_READING = 0.2  # a longer backlog waits for the next prompt
+
+# Until they are measured:
+_PRIOR_GUESS = 0.1
+_PRIOR_ROW = 0.02
+
+
+class TimedDrafter:
+    def __init__(self, drafter: CostlyDrafter, target_costs: CostCurve, clock: Callable[[], float]) -> None:
+        self.drafter = drafter
+        self.guess_cost = _PRIOR_GUESS
+        self.extra_work = 0  # counts the passes that are no part of a usual step
+        self._target_costs = target_costs
+        self._clock = clock
+        self._probes = Allowance(0.004, opening=_PROBE_RESERVE)  # for asking it while it seems not to pay
+        self._guesses: deque[float] = deque(maxlen=7)  # in plain passes, so that the machine's load cancels
+        self._row_seconds: deque[float] = deque(maxlen=3)  # the first is measured before any plain pass
+
+    def read_prompt(self, tokens: list[int], saving: float) -> None:
+        """If that costs less than the `saving` which it opens up, or if enough has been saved up for probes."""
+        backlog = self.drafter.backlog(tokens) or 0
+        if backlog <= _SHORT_BACKLOG:  # the first guess's own pass will do
+            return
+        price = self._reading_cost(backlog)
+        if price >= saving:
+            if self._probes.balance < price + _PROBES_A_PROMPT * self.guess_cost:
+                return
+            self._probes.spend(price)
+        started, cold = self._clock(), self.drafter.cold_passes
+        self.drafter.catch_up(tokens)
+        self._observe(backlog, started, cold)
+
+    def plan_step(self, tokens: list[int], saving: Callable[[], float], in_use: bool) -> tuple[bool, bool]:
+        """Whether it may be asked where that pays, and whether it is to be asked once in any case, as a probe."""
+        if (backlog := self.drafter.backlog(tokens)) is None:
+            return False, False
+        reading = self._reading_cost(backlog)
+        may_ask = backlog <= _SHORT_BACKLOG or reading < saving()
+        self._probes.earn()
+        if in_use:
+            self._probes.spend(0, keep_at_most=_PROBE_RESERVE)
+        elif reading <= _MOST_PROBE_READING and self._probes.balance >= reading + self.guess_cost:
+            self._probes.spend(reading + self.guess_cost)
+            return may_ask, True
+        return may_ask, False
+
+    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+        backlog, started, cold = self.drafter.backlog(tokens), self._clock(), self.drafter.cold_passes
+        scores = self.drafter.scores(tokens, path)
+        if scores and backlog:
+            self._observe(backlog, started, cold)
+        return scores
+
+    def _reading_cost(self, backlog: int) -> float:
+        if not self._row_seconds or not self._target_costs.passes:
+            return backlog * _PRIOR_ROW
+        return backlog * min(self._row_seconds) / self._target_costs.plain_seconds
+
+    def _observe(self, backlog: int, started: float, cold_before: int) -> None:
+        seconds = self._clock() - started
+        if self.drafter.cold_passes > cold_before:
+            self.extra_work += 1
+        elif backlog > _SHORT_BACKLOG:
+            self.extra_work += 1
+            self._row_seconds.append(seconds / backlog)
+        elif self._target_costs.passes:
+            self._guesses.append(seconds / self._target_costs.plain_seconds)
+            # A little below the median: the slow ones also read a backlog, or met a stall.
+            self.guess_cost = sorted(self._guesses)[len(self._guesses) // 3]

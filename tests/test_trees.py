@@ -1,0 +1,108 @@
+"""Seeded properties of growing a tree, pricing it, and merging its sources."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+
+from foredraft.runtime.economy import Economy
+from foredraft.runtime.odds import Odds
+from foredraft.runtime.tree import grow
+from support import path_to
+
+END = 2
+
+
+def expander(seed):
+    """Three children for every node, with chances that depend on the path alone."""
+
+    def expand(path, chance=None):
+        shares = np.random.default_rng([seed, len(path), *path]).dirichlet([0.5] * 4).tolist()
+        return sorted(zip(shares, range(3), strict=False), reverse=True), None
+
+    return expand
+
+
+def all_chances(expand, depth, branches, path=(), chance=1.0):
+    if len(path) == depth or path[-1:] == (END,):
+        return {}
+    found = {}
+    for share, token in expand(path)[0][: None if branches else 1]:
+        found[(*path, token)] = chance * share
+        found |= all_chances(expand, depth, branches, (*path, token), chance * share)
+    return found
+
+
+def paths_of(draft):
+    return [tuple(draft.tokens[n] for n in path_to(node, draft.parents)) for node in range(len(draft.tokens))]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_tree_is_the_most_profitable_of_all_sizes_and_shapes(seed):
+    choose, expand, branches, most = random.Random(seed), expander(seed), seed % 3 > 0, 6
+    rows = [choose.choice([0, 0.02, 0.1, 0.4]) for _ in range(most)]  # some are free after a dear one
+    costs, worth = list(itertools.accumulate(rows, initial=1.0)), choose.uniform(0.3, 1)
+    draft = grow(expand, Economy(costs, worth, least=1), branches, {END})
+
+    chances = all_chances(expand, most, branches)
+    ranked = sorted(chances.values(), reverse=True)[:most]
+    best = max(sum(ranked[:size]) * worth - costs[size] for size in range(1, len(ranked) + 1))
+    paths = paths_of(draft)
+    assert len(set(paths)) == len(paths) and all(parent < node for node, parent in enumerate(draft.parents))
+    assert sum(chances[path] for path in paths) * worth - costs[len(paths)] == pytest.approx(best)
+
+    likeliest = [path for path in all_chances(expand, most, branches=False) if path in paths]
+    assert paths[: len(likeliest)] == likeliest  # and so needs no moves in the cache
+
+
+def test_a_draft_that_promises_too_little_is_not_made():
+    def length(chance, **settings):
+        return len(grow(lambda *_: ([(chance, 0)], None), Economy([1, 1.2], 1.0, **settings), True, ()).tokens)
+
+    assert (length(0.21), length(0.4), length(0.4, caution=0.3), length(0.01, least=1)) == (0, 1, 0, 1)
+
+
+def test_a_drawn_token_is_verified_however_unlikely_and_so_is_the_path_to_it():
+    probs = np.array([0.5, 0.5])
+
+    def expand(path, chance):
+        return ([(0.9, 1)], None) if not path else ([(0.001, 0)], probs if len(path) == 1 else None)
+
+    draft = grow(expand, Economy([1, 1.3, 1.6, 1.9], 1.0), False, ())
+    assert draft.tokens == [1, 0] and list(draft.drawn_from) == [1]
+
+
+@pytest.mark.parametrize(
+    ("unasked", "asked", "guess_cost", "pays"),
+    [(0, 0.7, 0.1, True), (0, 0.7, 0.7, False), (0.9, 0.91, 0.1, False), (0.3, 0.8, 0.1, True), (0, 0.1, 0, False)],
+)
+def test_the_model_is_asked_only_where_it_adds_more_than_it_costs(unasked, asked, guess_cost, pays):
+    assert Economy([1, 1.1, 1.2, 1.3], 1.0).pays_to_ask(unasked, asked, asked, guess_cost) == pays
+
+
+@pytest.mark.parametrize(("lookup", "model"), [(0.9, 0.05), (0.1, 0.7), (0.02, 0.02), (0.45, 0.45)])
+def test_chances_follow_how_often_each_source_is_right(lookup, model):
+    choose, odds, offered = random.Random(0), Odds(["lookup", "model"]), [[(1, 2.0)], [(2, 3.0)]]
+    seen = []
+    for _ in range(600):
+        ranking = odds.rank(offered)
+        odds.observe(offered, ranking, choose.choices([1, 2, 3], [lookup, model, 1 - lookup - model])[0])
+        seen.append([chance for chance, _ in sorted(ranking, key=lambda pair: pair[1])])
+    np.testing.assert_allclose(np.mean(seen[200:], axis=0), [lookup, model], atol=0.05)
+
+
+def test_a_token_that_two_sources_offer_is_one_node_and_likelier_for_it():
+    odds = Odds(["lookup", "model"])
+    ((alone, _),), ((agreed, _),) = odds.rank([[], [(7, 2.0)]]), odds.rank([[(7, 2.0)], [(7, 2.0)]])
+    assert alone < agreed < 1
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_chances_stay_finite_after_any_run_of_outcomes(right):
+    odds, offered = Odds(["model"]), [[(1, 12.0), (2, 0.0)]]
+    for _ in range(20_000):
+        odds.observe(offered, odds.rank(offered), 1 if right else 3)
+    chances = {token: chance for chance, token in odds.rank(offered)}
+    assert all(map(math.isfinite, chances.values())) and chances[1] == pytest.approx(int(right), abs=0.01)

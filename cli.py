@@ -116,7 +116,14 @@ def main() -> None:
 @click.option("-o", "--output", required=True, metavar="BUNDLE", type=Path, help="The folder to write.")
 @click.option("--backend", type=click.Choice(list(EXPORT_BACKENDS)), default=ExportSettings.backend, show_default=True)
 @click.option("--precision", type=click.Choice(PRECISIONS), default=ExportSettings.precision, show_default=True)
-@click.option("--draft-precision", type=click.Choice(PRECISIONS), help="[default: the target's]")
+@click.option("--draft-precision", type=click.Choice(PRECISIONS), help="[default: the target's; int4 for int8 on cpu]")
+@click.option(
+    "--draft-vocabulary",
+    type=click.IntRange(min=256),
+    default=ExportSettings.draft_vocabulary,
+    show_default=True,
+    help="How many of the commonest tokens the draft can guess.",
+)
 @click.option(
     "--context",
     type=click.IntRange(min=2),

@@ -7,10 +7,11 @@ import onnx
 
 from ..engines import contract
 from ..engines.manifest import Activations
-from .cpu_linear import KERNELS, Product
-from .dialect import Linear, Norm, Shape, join
+from .cpu_linear import DRAFT_KERNELS, TARGET_KERNELS, Product
+from .dialect import Linear, Norm, Plan, Shape, join
 from .graph import Array, GraphWriter, Value
 from .rope import Rope
+from .scores import trim, write_scores
 
 _HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
 
@@ -26,28 +27,31 @@ class _Padding:
 class CpuDialect:
     """Builds attention on `GroupQueryAttention`, which costs the live length, not the cache's capacity.
 
-    With `exact_rows`, a token's logits have the same bits in a pass of any width, which is what makes a
-    target's speculative output equal its plain output. A draft only guesses, and is faster without.
+    A target gives a token's logits the same bits in a pass of any width, which is what makes its speculative
+    output equal its plain output. A draft only guesses, and is faster without.
     """
 
-    def __init__(self, graph: GraphWriter, shape: Shape, precision: str, context: int, exact_rows: bool) -> None:
+    def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         self.opsets = {"": 23, "com.microsoft": 1}
         self.geometry = contract.plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.layers,
             kv_heads=shape.kv_heads,
             head_size=shape.head_size + -shape.head_size % _HEAD_MULTIPLE,
-            context=context,
+            context=plan.context,
         )
         self._graph = graph
         self._shape = shape
-        self._kernels = KERNELS[precision]
+        self._kernels = (DRAFT_KERNELS if plan.is_draft else TARGET_KERNELS)[plan.precision]
+        self._product = self._kernels.layers
+        self._head_tokens = plan.head_tokens
+        self._unselected_residual = False
         self._rope_tables: dict[Rope, list[Value]] = {}
         self._widest_layer = 0
 
         op = graph.op
         self._tokens, self._positions, self._mask = contract.TOKENS, contract.POSITIONS, contract.MASK
-        self._padding = self._plan_padding() if exact_rows else None
+        self._padding = None if plan.is_draft else self._plan_padding()
         if self._padding:
             self._tokens = op("Gather", self._tokens, self._padding.layers, axis=1)
             self._positions = op("Gather", self._positions, self._padding.attention, axis=1)
@@ -71,6 +75,8 @@ class CpuDialect:
         return self._graph.op("RMSNormalization", x, self._floats(norm.weight), epsilon=norm.epsilon)
 
     def add_norm(self, residual: Value, x: Value, norm: Norm) -> tuple[Value, Value]:
+        if self._unselected_residual:
+            residual, self._unselected_residual = self._scored_rows(residual), False
         normed, _, _, total = self._graph.node(
             "com.microsoft.SkipSimplifiedLayerNormalization",
             [residual, x, self._floats(norm.weight)],
@@ -86,7 +92,7 @@ class CpuDialect:
         graph.scope = f"layer.{layer}"
         joined = join(query, key, value)
         bias = None if joined.bias is None else self._widen_heads(joined.bias)
-        x = self._linear(x, Linear(self._widen_heads(joined.weight), bias), self._kernels.layers)
+        x = self._linear(x, Linear(self._widen_heads(joined.weight), bias), self._kernels.sensitive)
         if self._padding:
             x = graph.op("Gather", x, self._padding.attention, axis=1)
         cache = [*contract.past_names(layer), self._last_slot, self._span]
@@ -99,26 +105,32 @@ class CpuDialect:
             scale=self._shape.head_size**-0.5,
             do_rotary=1,
         )
-        if self._padding:
+        if layer == self._shape.layers - 1:  # the other rows have left their keys and values, and are done
+            x, self._product, self._unselected_residual = self._scored_rows(x), self._kernels.sensitive, True
+        elif self._padding:
             x = graph.op("Gather", x, self._padding.layers, axis=1)
-        return self._linear(x, Linear(self._widen_heads(output.weight.T).T, output.bias), self._kernels.layers)
+        power = None if output.input_power is None else self._widen_heads(output.input_power)
+        return self._linear(x, Linear(self._widen_heads(output.weight.T).T, output.bias, power))
 
     def swiglu(self, x: Value, *, gate: Linear, up: Linear, down: Linear) -> Value:
         graph = self._graph
         self._widest_layer = max(self._widest_layer, len(gate.weight) + len(up.weight))
-        both = self._linear(x, join(gate, up), self._kernels.layers)
+        both = self._linear(x, join(gate, up))
         gated, x = graph.node("Split", [both], [None, None], axis=-1, num_outputs=2)
         x = graph.op("Mul", graph.op("com.microsoft.QuickGelu", gated, alpha=1.0), x)  # alpha 1 is SiLU
-        return self._linear(x, down, self._kernels.layers)
+        return self._linear(x, down)
 
     def head(self, x: Value, linear: Linear) -> None:
         graph = self._graph
         graph.scope = "head"
-        x = graph.op("Reshape", x, graph.constant([1, -1, linear.weight.shape[1]]))
-        x = self._linear(graph.op("Gather", x, contract.LOGIT_ROWS, axis=1), linear, self._kernels.head)
-        graph.node("Squeeze", [x, graph.constant([0])], [contract.LOGITS])
-        top_k = graph.constant([self.geometry.top_k])
-        graph.node("TopK", [contract.LOGITS, top_k], [contract.TOP_LOGITS, contract.TOP_IDS])
+        x = graph.op("Squeeze", self._linear(x, trim(linear, self._head_tokens)), graph.constant([0]))
+        write_scores(graph, x, self._head_tokens, self.geometry)
+
+    def _scored_rows(self, x: Value) -> Value:
+        """[1, R, width]"""
+        op = self._graph.op
+        rows = op("Gather", op("Flatten", x, axis=2), contract.LOGIT_ROWS)
+        return op("Unsqueeze", rows, self._graph.constant([0]))
 
     def _plan_padding(self) -> _Padding:
         """When B is 1, keep every kernel away from a lone row, for which it rounds differently.
@@ -142,8 +154,8 @@ class CpuDialect:
     def _floats(self, array: Array) -> Value:
         return self._graph.floats(array, "float32")
 
-    def _linear(self, x: Value, linear: Linear, product: Product) -> Value:
-        x = product(self._graph, x, linear.weight)
+    def _linear(self, x: Value, linear: Linear, product: Product | None = None) -> Value:
+        x = (product or self._product)(self._graph, x, linear)
         return x if linear.bias is None else self._graph.op("Add", x, self._floats(linear.bias))
 
     def _tables(self, rope: Rope) -> list[Value]:

@@ -15,6 +15,7 @@ from .rope import Rope
 class Linear:
     weight: Array  # [outputs, inputs], in the checkpoint's type
     bias: Array | None = None
+    input_power: Array | None = None  # [inputs]: the mean square of each on real text, where that was computed
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,16 @@ class Shape:
     kv_heads: int
     head_size: int
     max_positions: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is asked of one graph."""
+
+    precision: str
+    context: int
+    is_draft: bool = False  # it only guesses, so speed counts for more than the last bit
+    head_tokens: Array | None = None  # the ids that its head covers, if not all
 
 
 class Dialect(Protocol):
@@ -70,7 +81,8 @@ class Dialect(Protocol):
 def join(*parts: Linear) -> Linear:
     """One layer whose outputs are those of `parts` side by side. All have a bias, or none has."""
     biases = [part.bias for part in parts if part.bias is not None]
-    return Linear(_concatenate([part.weight for part in parts]), _concatenate(biases) if biases else None)
+    weight = _concatenate([part.weight for part in parts])
+    return Linear(weight, _concatenate(biases) if biases else None, parts[0].input_power)
 
 
 def _concatenate(arrays: list[Array]) -> Array:

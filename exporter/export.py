@@ -6,23 +6,26 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
+
 from ..engines import contract
 from ..engines.bundle import record_file
 from ..engines.manifest import MANIFEST_FILE, Graph, Manifest, format_version_for
 from ..engines.progress import Progress, no_progress
 from ..errors import ForedraftError
+from .calibration import Calibrated, calibration_tokens
 from .checkpoint import Checkpoint
 from .cpu_dialect import CpuDialect
-from .dialect import Dialect, Shape
+from .dialect import Dialect, Plan, Shape
 from .graph import GraphWriter
 from .ort_gpu_dialect import OrtGpuDialect, build_mover
+from .scores import likely_tokens
 from .settings import DEFAULT_CONTEXT, EXPORT_BACKENDS, ExportSettings
 from .staging import staged
 from .tensorrt_dialect import LegacyTensorRtDialect, TensorRtDialect
-from .text_files import gather_text_files
+from .text_files import TextFiles, gather_text_files
 
-# Called with the writer, the model's shape, the precision, the context, and whether rows must be exact.
-DIALECTS: dict[str, Callable[[GraphWriter, Shape, str, int, bool], Dialect]] = {
+DIALECTS: dict[str, Callable[[GraphWriter, Shape, Plan], Dialect]] = {
     "cpu": CpuDialect,
     "cuda": OrtGpuDialect,
     "tensorrt": TensorRtDialect,
@@ -35,8 +38,7 @@ DIALECTS: dict[str, Callable[[GraphWriter, Shape, str, int, bool], Dialect]] = {
 class _Job:
     role: str
     checkpoint: Checkpoint
-    precision: str
-    context: int
+    plan: Plan
 
 
 def export(
@@ -48,11 +50,11 @@ def export(
         target = Checkpoint(settings.target)
         draft = Checkpoint(settings.draft) if settings.draft is not None else None
         text = gather_text_files(target, draft)
-        jobs = _plan_jobs(settings, target, draft)
+        jobs = _plan_jobs(settings, target, draft, text)
         for job in jobs:
             job.checkpoint.weight_files()
 
-        graphs = {job.role: _write_graph(job, settings.backend, folder, progress) for job in jobs}
+        graphs = {job.role: _write_graph(job, settings.backend, text, folder, progress) for job in jobs}
         for name, content in text.contents.items():
             (folder / name).write_bytes(content.encode())
         files = {}
@@ -76,7 +78,7 @@ def export(
 
 def _check_precisions(settings: ExportSettings) -> None:
     offered = EXPORT_BACKENDS[settings.backend]
-    for precision in (settings.precision, settings.draft_precision or settings.precision):
+    for precision in (settings.precision, settings.precision_of_draft):
         if precision not in offered:
             others = [name for name, precisions in EXPORT_BACKENDS.items() if precision in precisions]
             raise ForedraftError(
@@ -85,7 +87,7 @@ def _check_precisions(settings: ExportSettings) -> None:
             )
 
 
-def _plan_jobs(settings: ExportSettings, target: Checkpoint, draft: Checkpoint | None) -> list[_Job]:
+def _plan_jobs(settings: ExportSettings, target: Checkpoint, draft: Checkpoint | None, text: TextFiles) -> list[_Job]:
     longest = target.family.shape.max_positions
     context = settings.context or min(longest, DEFAULT_CONTEXT)
     if context > longest:
@@ -93,22 +95,25 @@ def _plan_jobs(settings: ExportSettings, target: Checkpoint, draft: Checkpoint |
             f"A context of {context} is more than the {longest} positions of {target.source}. Use `--context "
             f"{longest}` or less."
         )
-    jobs = [_Job("target", target, settings.precision, context)]
+    jobs = [_Job("target", target, Plan(settings.precision, context))]
     if draft:
-        precision = settings.draft_precision or settings.precision
-        jobs.append(_Job("draft", draft, precision, min(context, draft.family.shape.max_positions)))
+        precision, shape = settings.precision_of_draft, draft.family.shape
+        likely = likely_tokens(text.tokenizer, text.settings.end_tokens, shape.vocabulary, settings.draft_vocabulary)
+        jobs.append(_Job("draft", draft, Plan(precision, min(context, shape.max_positions), True, likely)))
     return jobs
 
 
-def _write_graph(job: _Job, backend: str, folder: Path, progress: Progress) -> Graph:
-    checkpoint = job.checkpoint
+def _write_graph(job: _Job, backend: str, text: TextFiles, folder: Path, progress: Progress) -> Graph:
+    checkpoint, precision, shape = job.checkpoint, job.plan.precision, job.checkpoint.family.shape
     graph_name, weights_name = f"{job.role}.onnx", f"{job.role}.weights"
-    stage = f"{job.role.capitalize()}: {checkpoint.name}, {job.precision}"
+    stage = f"{job.role.capitalize()}: {checkpoint.name}, {precision}"
     with progress(stage) as report, (folder / weights_name).open("wb") as weights:
         tensors = checkpoint.open_tensors(report)
         writer = GraphWriter(weights, weights_name)
-        dialect = DIALECTS[backend](writer, checkpoint.family.shape, job.precision, job.context, job.role == "target")
-        checkpoint.family.build(dialect, tensors)
+        dialect = DIALECTS[backend](writer, shape, job.plan)
+        net = Calibrated(dialect, shape, calibration_tokens(text, shape)) if precision == "int4" else dialect
+        with np.errstate(over="ignore", invalid="ignore"):  # calibration notices an overflow itself
+            checkpoint.family.build(net, tensors)
         inputs, outputs = contract.inputs(dialect.geometry), contract.outputs(dialect.geometry)
         writer.save(folder / graph_name, inputs, outputs, dialect.opsets)
         report(1.0)
@@ -116,7 +121,7 @@ def _write_graph(job: _Job, backend: str, folder: Path, progress: Progress) -> G
         source=checkpoint.name,
         family=checkpoint.model_type,
         parameters=tensors.parameters,
-        precision=job.precision,
+        precision=precision,
         graph=graph_name,
         weights=weights_name,
         geometry=dialect.geometry,

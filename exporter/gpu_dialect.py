@@ -8,10 +8,11 @@ from onnx import TensorProto
 
 from ..engines import contract
 from ..engines.manifest import Activations
-from .dialect import Linear, Norm, Shape, join
+from .dialect import Linear, Norm, Plan, Shape, join
 from .gpu_linear import Product
 from .graph import Array, GraphWriter, Value, onnx_type
 from .rope import Rope
+from .scores import trim, write_scores
 
 # `contract.HIDDEN` is -inf in float16. This leaves room to add a score and stay finite.
 _HIDDEN_IN_FLOAT16 = -5e4
@@ -27,8 +28,8 @@ class GpuDialect(ABC):
     _products: ClassVar[dict[str, Product]]  # by precision
     _read_only_cache: ClassVar[bool] = False
 
-    def __init__(self, graph: GraphWriter, shape: Shape, precision: str, context: int, exact_rows: bool) -> None:
-        """`exact_rows` is not on offer: a GPU's kernels round differently from one pass width to the next."""
+    def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
+        precision = plan.precision
         floats: dict[str, contract.FloatType] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
         self._type = floats.get(precision, "float16")  # which int8 and int4 weights are multiplied in
         self.geometry = contract.plan_geometry(
@@ -36,16 +37,17 @@ class GpuDialect(ABC):
             layers=shape.layers,
             kv_heads=shape.kv_heads,
             head_size=shape.head_size,
-            context=context,
+            context=plan.context,
             gpu_type=self._type,
             read_only_cache=self._read_only_cache,
         )
         self._graph = graph
         self._shape = shape
         self._group = shape.heads // shape.kv_heads
-        self._layer_product = self._products[precision]
-        # An error in the head goes straight into the logits.
-        self._head_product = self._products["int8" if precision == "int4" else precision]
+        self._head_tokens = plan.head_tokens
+        self._product = self._products[precision]
+        # From the last attention on, an error goes straight into the logits.
+        self._ending_product = self._products["int8" if precision == "int4" else precision]
         self._angles: dict[Rope, list[Value]] = {}
         self._widest_layer = 0
         self._span = graph.op("Shape", contract.MASK, start=3)  # [1]
@@ -74,7 +76,7 @@ class GpuDialect(ABC):
     ) -> Value:
         graph, shape = self._graph, self._shape
         graph.scope = f"layer.{layer}"
-        x = self._linear(x, join(query, key, value), self._layer_product)
+        x = self._linear(x, join(query, key, value))
         x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads + 2 * shape.kv_heads, shape.head_size]))
         x, values = self._split(
             graph.op("Transpose", x, perm=[0, 2, 1, 3]), shape.heads + shape.kv_heads, shape.kv_heads
@@ -91,13 +93,15 @@ class GpuDialect(ABC):
         x = graph.op("Reshape", x, graph.constant([0, shape.heads, -1, shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
         x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
-        return self._linear(x, output, self._layer_product)
+        if layer == shape.layers - 1:
+            self._product = self._ending_product
+        return self._linear(x, output)
 
     def swiglu(self, x: Value, *, gate: Linear, up: Linear, down: Linear) -> Value:
         op = self._graph.op
-        both = self._linear(x, join(gate, up), self._layer_product)
+        both = self._linear(x, join(gate, up))
         gated, x = self._split(both, len(gate.weight), len(up.weight), axis=2)
-        return self._linear(op("Mul", op("Mul", gated, op("Sigmoid", gated)), x), down, self._layer_product)
+        return self._linear(op("Mul", op("Mul", gated, op("Sigmoid", gated)), x), down)
 
     def head(self, x: Value, linear: Linear) -> None:
         graph = self._graph
@@ -105,11 +109,9 @@ class GpuDialect(ABC):
         x = graph.op(
             "Gather", graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]])), contract.LOGIT_ROWS
         )
-        x = self._biased(self._head_product(graph, x, linear.weight, self._type), linear)
-        graph.node("Cast", [x], [contract.LOGITS], to=TensorProto.FLOAT)
-        top_k = graph.constant([self.geometry.top_k])
-        graph.node("TopK", [contract.LOGITS, top_k], [contract.TOP_LOGITS, contract.TOP_IDS])
-        graph.node("ReduceSum", [contract.LOGITS, graph.constant([1])], [contract.LOGIT_SUMS], keepdims=0)
+        linear = trim(linear, self._head_tokens)
+        x = self._biased(self._product(graph, x, linear, self._type), linear)
+        write_scores(graph, self._widen(x), self._head_tokens, self.geometry)
 
     @abstractmethod
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:
@@ -155,9 +157,9 @@ class GpuDialect(ABC):
         scores = op("MatMul", queries, op("Transpose", keys, perm=[0, 1, 3, 2]))
         return op("MatMul", op("Softmax", op("Add", scores, self._mask), axis=-1), values)
 
-    def _linear(self, x: Value, linear: Linear, product: Product) -> Value:
+    def _linear(self, x: Value, linear: Linear) -> Value:
         self._widest_layer = max(self._widest_layer, len(linear.weight))
-        return self._biased(product(self._graph, x, linear.weight, self._type), linear)
+        return self._biased(self._product(self._graph, x, linear, self._type), linear)
 
     def _biased(self, x: Value, linear: Linear) -> Value:
         return x if linear.bias is None else self._graph.op("Add", x, self._graph.floats(linear.bias, self._type))

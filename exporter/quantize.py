@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
+from .dialect import Linear
 from .graph import Array
 
 # AVX2 without VNNI adds two uint8 * int8 products in 16 bits: 2 * 255 * 64 is the most that can't saturate.
 INT8_WEIGHT_LIMIT = 64
-INT4_BLOCK = 32
 
 _WIDEST_ROTATION = 64
-_ELEMENTS_AT_ONCE = 1 << 20
+_MOST_BALANCE = 16.0
+_CLIPPINGS = (1.0, 0.94, 0.88, 0.82)  # of a block's largest magnitude
+_ELEMENTS_AT_ONCE = 1 << 18
 
 
+@cache
 def rotation(inputs: int) -> Array:
     """The widest orthonormal Hadamard matrix that tiles `inputs`. It is its own inverse.
 
@@ -31,48 +35,70 @@ def rotation(inputs: int) -> Array:
 def rotated_int8(weight: Array) -> tuple[Array, Array]:
     """Returns int8 [inputs, outputs] and float32 scales [outputs] for the rotated matrix."""
     outputs, inputs = weight.shape
-    hadamard = rotation(inputs)
     values = np.empty((inputs, outputs), np.int8)
     scales = np.empty(outputs, np.float32)
     for rows, part in _float_rows(weight):
-        part = (part.reshape(-1, len(hadamard)) @ hadamard).reshape(part.shape)
+        part = _rotated(part)
         scales[rows] = np.abs(part).max(axis=1) / INT8_WEIGHT_LIMIT
         values[:, rows] = _steps(part, scales[rows, None]).astype(np.int8).T
     return values, scales
 
 
-def blocked_int4(weight: Array) -> tuple[Array, Array]:
-    """Returns uint8 [outputs, blocks, 16], two values a byte offset by 8, and scales [outputs, blocks]."""
-    outputs, inputs = weight.shape
-    blocks = math.ceil(inputs / INT4_BLOCK)
-    packed = np.empty((outputs, blocks, INT4_BLOCK // 2), np.uint8)
-    scales = np.empty((outputs, blocks), np.float32)
-    for rows, part in _float_rows(weight):
-        part = np.pad(part, ((0, 0), (0, -inputs % INT4_BLOCK))).reshape(-1, blocks, INT4_BLOCK)
-        # The range is -8..7, so a signed scale puts each block's largest magnitude on the longer side.
-        scale = np.take_along_axis(part, np.abs(part).argmax(axis=2, keepdims=True), axis=2) / -8
-        packed[rows] = pack_nibbles((_steps(part, scale).clip(-8, 7) + 8).astype(np.uint8))
-        scales[rows] = scale[..., 0]
-    return packed, scales
+def balance(linear: Linear) -> Array | None:
+    """Factors [inputs] for the weights' columns, by which the activations are then divided.
+
+    Rounding errs alike in all columns of a block, and each error is multiplied by its column's activation. So
+    a column that meets large activations is enlarged. The fourth root makes the product's expected error least.
+    """
+    if linear.input_power is None:
+        return None
+    weight_power = sum(np.square(part).sum(axis=0) for _, part in _float_rows(linear.weight))
+    # A channel that was quiet on the calibration text may not be on another.
+    factors = (_floored(linear.input_power) / _floored(np.asarray(weight_power))) ** 0.25
+    balanced: Array = (factors / np.median(factors)).clip(1 / _MOST_BALANCE, _MOST_BALANCE).astype(np.float32)
+    return balanced
 
 
-def symmetric(weight: Array, bits: int, block: int) -> tuple[Array, Array]:
-    """Returns signed values [outputs, inputs padded to whole blocks] and scales [outputs, blocks].
+def blocked(
+    weight: Array,
+    bits: int,
+    block: int,
+    factors: Array | None = None,
+    rotated: bool = False,
+    signed_scales: bool = False,
+) -> tuple[Array, Array]:
+    """Returns signed values [outputs, inputs padded to whole blocks] and float32 scales [outputs, blocks].
 
-    The scales are positive, as TensorRT requires, and float16 holds them exactly.
+    The range has one more step below zero, where `signed_scales` put each block's largest magnitude. Otherwise
+    the scales are positive, as TensorRT requires, and float16 holds them exactly.
     """
     outputs, inputs = weight.shape
     blocks = math.ceil(inputs / block)
     lowest, highest = -(1 << bits - 1), (1 << bits - 1) - 1
     values = np.empty((outputs, blocks * block), np.int8)
     scales = np.empty((outputs, blocks), np.float32)
-    half = np.finfo(np.float16)
     for rows, part in _float_rows(weight):
-        part = np.pad(part, ((0, 0), (0, -inputs % block))).reshape(-1, blocks, block)
-        scale = np.maximum(part.max(axis=2) / highest, part.min(axis=2) / lowest).clip(min=half.smallest_subnormal)
-        scales[rows] = np.where(scale > half.max, scale, scale.clip(max=half.max).astype(np.float16))
-        values[rows] = _steps(part, scales[rows, :, None]).clip(lowest, highest).reshape(len(part), -1)
+        part = part if factors is None else part * factors
+        part = np.pad(_rotated(part) if rotated else part, ((0, 0), (0, -inputs % block))).reshape(-1, block)
+        top, bottom = part.max(axis=1, keepdims=True), part.min(axis=1, keepdims=True)
+        if signed_scales:
+            scale = np.where(top > -bottom, top, bottom) / lowest
+        else:
+            scale = np.maximum(top / highest, bottom / lowest)
+        if bits == 4:
+            scale = _best_scale(part, scale, lowest, highest)
+        if not signed_scales:
+            half = np.finfo(np.float16)
+            scale = np.where(scale > half.max, scale, scale.clip(half.smallest_subnormal, half.max).astype(np.float16))
+        scales[rows] = scale.reshape(-1, blocks)
+        values[rows] = _steps(part, scale).clip(lowest, highest).reshape(-1, blocks * block)
     return values, scales
+
+
+def pack_unsigned(values: Array, bits: int, block: int) -> Array:
+    """As `MatMulNBits` takes them: uint8 [outputs, blocks, bytes], offset to be positive."""
+    unsigned = values.view(np.uint8) + (1 << bits - 1)  # wraps around
+    return (pack_nibbles(unsigned) if bits == 4 else unsigned).reshape(len(values), -1, block * bits // 8)
 
 
 def pack_nibbles(values: Array) -> Array:
@@ -80,6 +106,29 @@ def pack_nibbles(values: Array) -> Array:
     nibbles = values.view(np.uint8) & 15
     packed: Array = nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
     return packed
+
+
+def _rotated(rows: Array) -> Array:
+    hadamard = rotation(rows.shape[1])
+    rotated: Array = (rows.reshape(-1, len(hadamard)) @ hadamard).reshape(rows.shape)
+    return rotated
+
+
+def _best_scale(blocks: Array, widest: Array, lowest: int, highest: int) -> Array:
+    """With so few steps, it pays to clip a block's largest values for a finer grid."""
+    in_steps = blocks / np.where(widest == 0, np.float32(1), widest)
+    errors = []
+    for clipping in _CLIPPINGS:
+        finer = in_steps / clipping
+        finer -= np.rint(finer).clip(lowest, highest)
+        errors.append(np.einsum("bi,bi->b", finer, finer) * clipping**2)
+    best: Array = widest * np.array(_CLIPPINGS, np.float32)[np.argmin(errors, axis=0), None]
+    return best
+
+
+def _floored(power: Array) -> Array:
+    floored: Array = power.astype(np.float64) + 0.3 * np.median(power) + 1e-30
+    return floored
 
 
 def _steps(values: Array, scale: Array) -> Array:

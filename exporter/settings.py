@@ -12,6 +12,7 @@ EXPORT_BACKENDS = {
     "webgpu": ("fp32", "fp16", "int8", "int4"),
 }
 DEFAULT_CONTEXT = 4096
+DEFAULT_DRAFT_VOCABULARY = 32768
 
 
 @dataclass(frozen=True)
@@ -20,5 +21,12 @@ class ExportSettings:
     draft: str | None = None
     backend: str = "cpu"
     precision: str = "int8"
-    draft_precision: str | None = None  # default: the target's
+    draft_precision: str | None = None  # default: see `precision_of_draft`
     context: int | None = None  # default: the model's or DEFAULT_CONTEXT, whichever is less
+    draft_vocabulary: int = DEFAULT_DRAFT_VOCABULARY  # how many of the likeliest tokens the draft can guess
+
+    @property
+    def precision_of_draft(self) -> str:
+        """A CPU's draft takes as long as reading its weights does, and a rougher guess harms no output."""
+        cheaper = "int4" if (self.backend, self.precision) == ("cpu", "int8") else self.precision
+        return self.draft_precision or cheaper

@@ -23,6 +23,7 @@ class _NamedTemplate(msgspec.Struct):
 class TextFiles:
     settings: TextSettings
     contents: dict[str, str]  # by file name in the bundle
+    tokenizer: Tokenizer
 
 
 def gather_text_files(target: Checkpoint, draft: Checkpoint | None) -> TextFiles:
@@ -54,7 +55,7 @@ def gather_text_files(target: Checkpoint, draft: Checkpoint | None) -> TextFiles
             f"({error}). Correct its tokenizer_config.json, config.json or generation_config.json."
         ) from None
     contents = {settings.chat_templates[name]: source for name, source in templates.items()}
-    return TextFiles(settings, {_TOKENIZER: definition, **contents})
+    return TextFiles(settings, {_TOKENIZER: definition, **contents}, tokenizer)
 
 
 def _read_tokenizer(checkpoint: Checkpoint) -> tuple[str, Tokenizer]:

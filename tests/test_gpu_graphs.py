@@ -10,7 +10,6 @@ import pytest
 from foredraft import ForedraftError, Generator
 from foredraft.engines import contract
 from foredraft.engines.bundle import open_bundle
-from foredraft.exporter import quantize
 from foredraft.exporter.settings import PRECISIONS
 from support import (
     VOCABULARY,
@@ -116,21 +115,6 @@ def test_the_batch_axis_gives_each_request_its_own_cache_row(gpu_bundles, model,
         else:
             cache = np.array(rest)
     np.testing.assert_allclose(logits, [reference_logits(model, s)[-1] for s in sequences], atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_symmetric_quantization_is_within_half_a_step_with_positive_scales(seed):
-    random = np.random.default_rng(seed)
-    inputs, bits = int(random.integers(1, 100)), int(random.choice([4, 8]))
-    block = int(random.choice([32, inputs]))
-    weight = (random.normal(size=(9, inputs)) * 10.0 ** random.integers(-1, 3)).astype(np.float32)
-    weight[0], weight[1], weight[2] = 0, abs(weight[1]), -abs(weight[2])
-    values, scales = quantize.symmetric(weight, bits, block)
-    assert (scales > 0).all() and (scales.astype(np.float16) == scales).all()
-    assert -(2 ** (bits - 1)) <= values.min() and values.max() < 2 ** (bits - 1) and not values[:, inputs:].any()
-    steps = np.repeat(scales, block, axis=1)[:, :inputs]
-    assert (abs(values[:, :inputs] * steps - weight) <= 0.5001 * steps).all()
-    assert (abs(values[1:].astype(int)).reshape(8, -1, block).max(axis=2) >= 2 ** (bits - 1) - 1).all()  # no range idle
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

@@ -76,6 +76,22 @@ def test_speculation_changes_no_bit(real_bundles, precision, sampling):
             assert drafted.logprobs == plain.logprobs and drafted.stats.accepted > 0
 
 
+def test_a_row_off_the_first_branch_keeps_its_bits_only_in_its_own_vector_lane(real_bundles):
+    """Why int8 verifies chains alone. 16 is a multiple of every processor's lanes."""
+    ids = np.random.default_rng(0).integers(100, 5000, size=42).tolist()
+    with closing(open_target(real_bundles["int8"])) as backend:
+        backend.forward(0, ids, range(-1, 41), 1)
+
+        def logits(start, siblings):
+            tokens = [ids[start], *[7] * siblings, ids[start + 1]]
+            return backend.forward(start, tokens, [-1] + [0] * (siblings + 1), 1).logits(0).copy()
+
+        rows = [[logits(start, siblings) for siblings in (0, 2, 16)] for start in range(40, 20, -3)]
+        assert not backend.limits.takes_trees
+    assert all((chain == in_lane).all() for chain, _, in_lane in rows)
+    assert any((chain != beside).any() for chain, beside, _ in rows)
+
+
 def test_int8_stays_close_to_fp32(real_bundles, reference, tokenizer):
     prompt = tokenizer.apply_chat_template(chat(QUESTIONS[0]), add_generation_prompt=True)["input_ids"]
     with Generator(real_bundles["int8"], threads=2) as generator:

@@ -1,0 +1,56 @@
+"""The end of every graph: logits and their top few, from a head that may cover the likely tokens alone."""
+
+import string
+from dataclasses import replace
+
+import numpy as np
+
+from ..engines import contract
+from ..runtime.tokenizer import Tokenizer
+from .dialect import Linear
+from .graph import Array, GraphWriter, Value
+
+_LEFT_OUT = -1e4  # the logit of a token that the head doesn't cover
+
+
+def likely_tokens(tokenizer: Tokenizer, end_tokens: tuple[int, ...], vocabulary: int, count: int) -> Array | None:
+    """`count` ids in ascending order, or None if that is all of them.
+
+    Tokenizers number their pieces from the commonest down. Some put single characters and end tokens last.
+    """
+    if count >= vocabulary:
+        return None
+    spelled = (tokenizer.encode(text, add_special_tokens=False) for c in string.printable for text in (c, f"\n{c}"))
+    first = [*end_tokens, *(token for ids in spelled for token in ids), *range(count)]
+    return np.sort(list(dict.fromkeys(token for token in first if token < vocabulary))[:count])
+
+
+def trim(head: Linear, ids: Array | None) -> Linear:
+    if ids is None:
+        return head
+    return replace(head, weight=head.weight[ids], bias=None if head.bias is None else head.bias[ids])
+
+
+def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: contract.Geometry) -> None:
+    """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`."""
+    if ids is None:
+        graph.node("Identity", [logits], [contract.LOGITS])
+        graph.node("TopK", [logits, graph.constant([sizes.top_k])], [contract.TOP_LOGITS, contract.TOP_IDS])
+    else:
+        _, places = graph.node("TopK", [logits, graph.constant([sizes.top_k])], [contract.TOP_LOGITS, None])
+        graph.node("Gather", [graph.weight(ids.astype(np.int64)), places], [contract.TOP_IDS])
+        graph.node("Concat", _spread(graph, logits, ids, sizes.vocabulary), [contract.LOGITS], axis=1)
+    if sizes.sums_logits:
+        graph.node("ReduceSum", [logits, graph.constant([1])], [contract.LOGIT_SUMS], keepdims=0)
+
+
+def _spread(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> list[Value]:
+    """Each run of consecutive ids, padded to the next. Copying runs is much faster than gathering by token."""
+    runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
+    parts = graph.node("Split", [logits, graph.constant([len(run) for run in runs])], [None] * len(runs), axis=1)
+    filler, padded, end = graph.constant(_LEFT_OUT, "float32"), [], 0
+    for run, part in zip(runs, parts, strict=True):
+        after = vocabulary - 1 - run[-1] if run is runs[-1] else 0
+        padded.append(graph.op("Pad", part, graph.constant([0, run[0] - end, 0, after]), filler))
+        end = run[-1] + 1
+    return padded

@@ -1,6 +1,6 @@
 """Milliseconds for one pass of each model of a bundle, by width and cache length. Medians of interleaved passes.
 
-A bundle whose draft is its own target shows what the target's exact rows cost, since a draft goes without.
+A bundle whose draft is its own target, in the same precision, shows what the target's exact rows cost.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from foredraft.engines.backend import Backend
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.registry import check_runs, find_backend
 
-WIDTHS = (1, 2, 3, 4, 6, 8)
+WIDTHS = (1, 2, 3, 4, 6, 8, 16)
 CACHED = (100, 700)
 
 

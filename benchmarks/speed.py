@@ -1,109 +1,92 @@
-"""Decoding speed with and without speculation, and beside onnxruntime-genai. Run it on an idle machine.
+"""Speed with and without speculation, and with `--peers` beside llama.cpp and onnxruntime-genai.
 
-Every setting answers a prompt before the next prompt starts, in an order that rotates. A ratio is the
-geometric mean over tasks. Exits 1 if speculation changed any token.
+Run it on an idle Linux machine. Every setting answers a prompt before the next prompt starts, in an order that
+rotates. A ratio is the geometric mean over tasks, with their range. Exits 1 if speculation changed any of our tokens.
 """
 
-import json
-import subprocess
+import argparse
+import hashlib
 import sys
-import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
 
-from workload import arguments, load_prompts
+from contender import Contender, Run, decode_rate, multiplied_bytes, peak_bytes
+from peers.field import start_peers
+from report import print_report, read_bandwidth
+from rounds import Record, play_round, warm_up
+from workload import DRAFT, TARGET, arguments, load_prompts
 
 from foredraft import Generator
+from foredraft.engines.bundle import open_bundle
 
 
-@dataclass(frozen=True)
-class Run:
-    tokens: int
-    prefill: float
-    decode: float
-    steps: int = 0
-    ids: list[int] | None = None
+def our_contender(generator: Generator, setting: str, args: argparse.Namespace) -> Contender:
+    source, _, length = setting.partition(":")
+    options = {"speculate": source, "draft_tokens": int(length) if length else None}
+    last_prompt = []
+
+    def answer(ids: list[int], max_tokens: int) -> Run:
+        scheduler = generator._scheduler
+        if ids != last_prompt:  # a repeat counts for its decoding alone
+            last_prompt[:] = ids
+            generator._target.forget()
+        if scheduler._model:
+            scheduler._model.drafter.forget()
+        scheduler._drafters["recycle"]._table.clear()  # or it would know the answer from another run
+        result = generator.generate(ids, max_tokens=max_tokens, temperature=args.temperature, seed=0, **options)
+        stats = result.stats
+        seconds = stats.prefill_seconds, stats.decode_seconds
+        return Run(len(ids), result.token_ids, *seconds, peak_bytes(), stats.target_steps)
+
+    return Contender(setting, answer, multiplied_bytes(args.bundle / open_bundle(args.bundle).manifest.target.graph))
 
 
-def run_ours(generator: Generator, options: dict[str, object], ids: list[int], max_tokens: int) -> Run:
-    # Evict the last prompt from both caches, so that each run pays for its whole prefill.
-    evict = {"speculate": options["speculate"], "max_tokens": 2}
-    next(generator.stream([0, 0, 0, 0], **evict))
-    result = generator.generate(ids, max_tokens=max_tokens, **options)
-    stats = result.stats
-    if stats.reused_tokens:
-        sys.exit("A prompt was still cached, so its prefill time would be wrong.")
-    return Run(stats.new_tokens, stats.prefill_seconds, stats.decode_seconds, stats.target_steps, result.token_ids)
-
-
-def run_genai(worker: "subprocess.Popen[str]", ids: list[int], max_tokens: int) -> Run:
-    print(json.dumps({"ids": ids, "max_tokens": max_tokens}), file=worker.stdin, flush=True)
-    return Run(**json.loads(worker.stdout.readline()))
-
-
-def decode_rate(runs: list[Run]) -> float:
-    return sum(run.tokens - 1 for run in runs) / sum(run.decode for run in runs)
-
-
-def whole_rate(runs: list[Run]) -> float:
-    return sum(run.tokens for run in runs) / sum(run.prefill + run.decode for run in runs)
-
-
-def report(results: dict[str, dict[str, list[Run]]]) -> None:
-    """`results` is by setting, then by task."""
-    plain = results["off"]
-    print("| Decode tokens/s |", " | ".join(results), "|\n|---" + "|---" * len(results) + "|")
-    for task in plain:
-        rates = [decode_rate(tasks[task]) for tasks in results.values()]
-        print(f"| {task} |", " | ".join(f"{rate:.1f} ({rate / rates[0]:.2f}x)" for rate in rates), "|")
-    for label, rate in (("decode", decode_rate), ("end to end", whole_rate)):
-        ratios = [geometric_mean(rate(tasks[t]) / rate(plain[t]) for t in plain) for tasks in results.values()]
-        print(f"| against off, {label} |", " | ".join(f"{ratio:.2f}x" for ratio in ratios), "|")
-    pooled = [[run for runs in tasks.values() for run in runs] for tasks in results.values()]
-    yields = [sum(r.tokens - 1 for r in runs) / sum(r.steps or r.tokens - 1 for r in runs) for runs in pooled]
-    print("| tokens a target step |", " | ".join(f"{value:.2f}" for value in yields), "|")
+def parse_arguments() -> argparse.Namespace:
+    parser = arguments(__doc__)
+    parser.add_argument("--settings", default="auto", help="beside off: a list such as auto,lookup,model:3")
+    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--repeats", type=int, default=1, help="a task's decoding ratio is the median over these")
+    parser.add_argument("--peers", type=Path, metavar="FOLDER", help="where to install and tune the peers, once")
+    parser.add_argument("--target", default=TARGET, help="the bundle's checkpoint, for the peers")
+    parser.add_argument("--draft", default=DRAFT, help="and its draft's")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="keeps finished rounds, and goes on after them")
+    args = parser.parse_args()
+    if args.peers and args.temperature:
+        parser.error("the peers are run greedily: leave out --temperature")
+    return args
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--settings", default="model", help="beside off: a list such as model,auto,model:3")
-    parser.add_argument("--temperature", type=float, default=0.0)
-    parser.add_argument("--genai", nargs=2, metavar=("PYTHON", "MODEL"), help="the peer's interpreter and export")
-    args = parser.parse_args()
-    prompts = load_prompts(args)
-
+    args = parse_arguments()
+    prompts, record = load_prompts(args), Record(args.record)
+    bandwidth = read_bandwidth(args.threads)
+    manifest = open_bundle(args.bundle).manifest
+    results = defaultdict(lambda: [[] for _ in range(args.repeats)])
+    changed = 0
     with ExitStack() as stack:
+        peers = []
+        if args.peers:
+            tuning = [ids for _, ids in load_prompts(argparse.Namespace(**vars(args) | {"skip": 0, "per_task": 1}))]
+            peers = start_peers(stack, args.peers, {"target": args.target, "draft": args.draft}, tuning, args.threads)
         generator = stack.enter_context(Generator(args.bundle, threads=args.threads))
-        runners: dict[str, Callable[[list[int], int], Run]] = {}
-        for setting in ["off", *args.settings.split(",")]:
-            source, _, length = setting.partition(":")
-            options = {"speculate": source, "draft_tokens": int(length) if length else None}
-            runners[setting] = partial(run_ours, generator, options | {"temperature": args.temperature, "seed": 0})
-        if args.genai:
-            command = [args.genai[0], Path(__file__).with_name("genai_worker.py"), args.genai[1], str(args.threads)]
-            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            runners["genai"] = partial(run_genai, stack.enter_context(worker))
-        for runner in runners.values():
-            runner(prompts[0][1][:16], 4)  # the first passes allocate
-
-        results: dict[str, dict[str, list[Run]]] = {name: defaultdict(list) for name in runners}
-        names, changed = list(runners), 0
+        ours = [our_contender(generator, setting, args) for setting in ["off", *args.settings.split(",")]]
+        contenders = ours + peers
+        warm_up(contenders, prompts[0][1])
+        what = [contender.name for contender in contenders], manifest, args.max_tokens, args.temperature, args.threads
         for index, (task, ids) in enumerate(prompts):
-            for name in names[index % len(names) :] + names[: index % len(names)]:
-                time.sleep(0.5)  # lets the last engine's threads stop spinning
-                results[name][task].append(runners[name](ids, args.max_tokens))
-            latest = {name: results[name][task][-1] for name in names}
-            changed += any(run.ids not in (None, latest["off"].ids) for run in latest.values())
-            rates = ", ".join(f"{name} {decode_rate([run]):.1f}" for name, run in latest.items() if run.decode)
-            print(f"{task}, {len(ids)} + {latest['off'].tokens} tokens: {rates}", file=sys.stderr)
+            for repeat in range(args.repeats):
+                key = hashlib.sha256(repr([what, repeat, ids]).encode()).hexdigest()
+                if key not in record.rounds:
+                    record.add(key, play_round(contenders, ids, args.max_tokens, repeat + index))
+                runs = record.rounds[key]
+                results[task][repeat].append(runs)
+                changed += any(runs[contender.name].ids != runs["off"].ids for contender in ours)
+                rates = ", ".join(f"{name} {decode_rate([run]):.1f}" for name, run in runs.items() if run.decode)
+                print(f"{task}, {len(ids)} + {len(runs['off'].ids)} tokens: {rates}", file=sys.stderr, flush=True)
 
-    report(results)
-    print(f"\nSpeculation changed the tokens of {changed} of {len(prompts)} answers.")
+    print_report(results, contenders, bandwidth)
+    print(f"\nSpeculation changed the tokens of {changed} of our {args.repeats * len(prompts)} answers.")
     sys.exit(1 if changed else 0)
 
 

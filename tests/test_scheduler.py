@@ -153,6 +153,65 @@ def test_the_draft_reads_the_prompt_before_the_first_token_and_makes_one_pass_a_
     assert draft_passes[2:] == [2, 1, 1] * 4
 
 
+def test_a_draft_model_reads_a_prompt_only_if_it_will_be_used(scripted):
+    def reads_prompt(generator, first, **options):
+        draft_rows.clear()
+        generator.generate([first, *[BOS] * 150], **options)
+        return sum(draft_rows) > 100
+
+    draft_rows, good, bad = [], scripted(counting), scripted(counting, useless)
+    for generator in (good, bad):
+        SimulatedClock(generator, stepped, lambda rows: draft_rows.append(rows) or 6 + 2 * rows)
+        assert reads_prompt(generator, 5, max_tokens=100)
+    assert reads_prompt(good, 6, max_tokens=100)
+    assert not reads_prompt(good, 7, max_tokens=4) and not reads_prompt(good, 8, max_tokens=100, speculate="lookup")
+    assert sum(reads_prompt(bad, first, max_tokens=100) for first in range(6, 12)) == 0
+    assert sum(reads_prompt(bad, first, max_tokens=100) for first in range(12, 32)) in (1, 2)  # probes, saved up for
+
+
+def test_the_draft_model_skips_what_a_long_match_gives_and_has_no_pass_for_catching_up(scripted):
+    passage = [counting([0] * length) for length in range(1, 121)]
+    generator = scripted(lambda tokens: passage[len(tokens) % 120], lambda tokens: (passage[len(tokens) % 120], 5))
+    draft_rows = []
+    SimulatedClock(generator, stepped, lambda rows: draft_rows.append(rows) or 20 + rows)
+    stats = generator.generate(passage + passage[:30], max_tokens=200).stats
+    assert stats.accepted > 160 and len(draft_rows) < stats.drafted / 4
+
+
+def test_where_rows_are_cheap_a_tree_with_the_models_second_choice_beats_its_chain(scripted):
+    def torn(tokens):
+        right, wrong = (8, 7.9) if zlib.crc32(b"coin %d" % len(tokens)) % 2 else (7.9, 8)
+        return {counting(tokens): right, 99: wrong}
+
+    generator = scripted(counting, torn)
+    clock = SimulatedClock(generator, lambda rows: 10 + 0.05 * rows, lambda rows: 0.2)
+    assert timed(generator, clock, speculate="model") / timed(generator, clock) > 1.3 and clock.trees > 50
+
+
+def test_auto_rests_where_even_choosing_a_draft_takes_too_long(scripted):
+    generator = scripted(counting, draft=False)
+    clock, lookup = SimulatedClock(generator, lambda rows: rows), generator._scheduler._drafters["lookup"]
+
+    def slow(*arguments, offers=lookup.offers):
+        clock.now += 0.3
+        return offers(*arguments)
+
+    lookup.offers = slow
+    assert timed(generator, clock, speculate="off") / timed(generator, clock) > 0.97
+
+
+def test_matches_that_always_fail_cost_a_call_little(scripted):
+    generator = scripted(lambda tokens: 3 + len(tokens) * 7 % 200, draft=False)
+    prompt = list(range(3, 203))  # every token is in it, with another after it than the target will write
+    generator.generate(prompt, max_tokens=1)  # both calls find it cached
+    clock, seconds = SimulatedClock(generator, lambda rows: 0.88 + 0.12 * rows), {}
+    for speculate in ("auto", "off"):
+        started = clock.now
+        generator.generate(prompt, max_tokens=128, speculate=speculate)
+        seconds[speculate] = clock.now - started
+    assert 0.97 < seconds["off"] / seconds["auto"] < 1
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_the_cost_curve_is_learned_through_noise_stalls_and_a_growing_context(seed):
     random, curve = np.random.default_rng(seed), CostCurve(8)

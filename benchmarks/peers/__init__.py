@@ -1,0 +1,1 @@
+"""The engines that Foredraft is measured against: installing each, and running it."""

@@ -52,12 +52,12 @@ def follow_script(generator: Generator) -> list[int]:
     logits = logits.astype(np.float32)
     script(generator._target._backend, right_ids, 0.010)
     script(generator._scheduler._model.drafter._model._backend, right_ids + wrong[:, None], 0.001)
-    generator._scheduler.clock = lambda: clock[0]
+    generator._scheduler.clock = lambda: time.perf_counter() + clock[0]
     return text
 
 
 def make_bundle(folder: Path, model: str, context: int, backend: str) -> Path:
-    export(ExportSettings(model, model, backend, "int4", context=context), folder)
+    export(ExportSettings(model, model, backend, "int8", context=context), folder)
     no_gpu.add_engines(folder)
     return folder
 

@@ -1,6 +1,7 @@
 """What a draft is worth, and what may be spent on finding out. Times are in plain passes of the target."""
 
 _MARGIN = 0.05  # a smaller gain is within the error of the estimates
+_USUAL_CHILD = 0.3  # its chance, as a share of its parent's, where that is small
 
 
 class Economy:
@@ -9,26 +10,38 @@ class Economy:
     A node's chance is that of its whole path, so it is also the number of tokens that the node is expected to add.
     """
 
-    def __init__(self, costs: list[float], token_worth: float, least: int = 0, caution: float = 0.0) -> None:
-        """Until a costly guess is made, `caution` is added to what a draft must be expected to gain."""
+    def __init__(
+        self, costs: list[float], token_worth: float, least: int = 0, caution: float = 0.0, node_cost: float = 0.0
+    ) -> None:
+        """Until a costly guess is made, `caution` is added to what a draft must be expected to gain.
+
+        `node_cost` is the time that choosing a node takes, which is all that it costs where rows are free.
+        """
         self.costs = costs  # of the target's pass, by number of nodes. Its length bounds the draft's
         self.least = least  # nodes that are drafted whatever they cost
         self.length = 0  # the most profitable so far
         self.expected = [0.0]  # accepted nodes, by length
         self._worth = token_worth
+        self._least_chance = node_cost / token_worth
         self._profit = _MARGIN + caution - costs[0]
 
     def add(self, chance: float, must_verify: bool = False) -> bool:
         """Takes a node, unless no draft that has it can be the best. Nodes that follow are no likelier."""
         costs, worth, length = self.costs, self._worth, len(self.expected)
         expected = self.expected[-1] + chance
-        gain = expected * worth
-        if must_verify or length <= self.least or gain - costs[length] > self._profit:
+        gain, forced = expected * worth, must_verify or length <= self.least
+        if chance < self._least_chance and not forced:
+            return False
+        if forced or gain - costs[length] > self._profit:
             self.length, self._profit = length, gain - costs[length]
         elif self._prospect(chance, 1.0, 0.0) <= self._profit:  # kernels take rows in groups, so look further
             return False
         self.expected.append(expected)
         return True
+
+    def pays_to_expand(self, chance: float) -> bool:
+        """Is a node of this chance worth looking for children of?"""
+        return chance * _USUAL_CHILD >= self._least_chance
 
     def pays_to_ask(self, unasked: float, asked: float, rate: float, guess_cost: float) -> bool:
         """Is a costly guess worth raising the next node's chance from `unasked` to `asked`?"""

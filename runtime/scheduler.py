@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -39,6 +40,7 @@ class _Step(msgspec.Struct):
     panel: Panel
     economy: Economy
     drafting_seconds: float
+    guessing_seconds: float  # the draft model's part of those
     routine: bool  # it was no trial, and had no work that is done once, so it shows what drafting gains
 
 
@@ -54,6 +56,7 @@ class Scheduler:
         self._panels: dict[tuple[str, str], Panel] = {}
         self._step: _Step | None = None
         self._lost = 0.0  # against plain decoding, lately in this call
+        self._node_costs = deque([0.0], maxlen=5)  # of choosing a node. The least of these has met no stall
         self._plain_due = 0  # the count of timed passes at which to time a plain one again
         # With the model's probes, these bound what `auto` loses in the long run where no drafting pays.
         self._widths = Allowance(0.004, opening=0.5)  # for verifying more than seems to pay
@@ -103,13 +106,14 @@ class Scheduler:
         if fixed is None:
             # Little is known of widths beyond those that have been timed, so they are approached by doubling.
             costs = self._costs.shares(hopeful)[: min(2 * self._costs.widest_timed, request.room)]
-            economy = Economy(costs, panel.token_worth, 0 if free else 1, _CAUTION * max(self._lost, 0))
+            caution = _CAUTION * max(self._lost, 0)
+            economy = Economy(costs, panel.token_worth, 0 if free else 1, caution, min(self._node_costs))
         else:
             economy = Economy([1.0] * min(fixed + 1, request.room), 1.0, least=fixed)
         may_ask, probe = True, False
         if free and model:
             may_ask, probe = model.plan_step(request.tokens, partial(self._model_saving, request, panel), panel.asked)
-        extra_work = model.extra_work if model else 0
+        extra_work, guessed = (model.extra_work, model.guessing_seconds) if model else (0, 0.0)
         panel.begin_step(request, economy, may_ask, probe)
         # The model alone makes chains, which keep every bit of the logits on the CPU.
         branches = self._target.takes_trees and not request.sampler.by_rejection and bool(panel.drafters)
@@ -119,7 +123,7 @@ class Scheduler:
         if hopeful and fixed is None:
             self._widths.spend(economy.regret(self._costs.shares(), seconds / self._costs.plain_seconds), _RESERVE)
         routine = not (fixed or hopeful or probe or (model and model.extra_work > extra_work))
-        self._step = _Step(panel, economy, seconds, routine)
+        self._step = _Step(panel, economy, seconds, model.guessing_seconds - guessed if model else 0.0, routine)
         return draft
 
     def learn(self, request: Request, draft: Draft, scores: Scores, seconds: float | None) -> None:
@@ -145,6 +149,9 @@ class Scheduler:
             cost = economy.costs[economy.length] + seconds / self._costs.plain_seconds
             expected = 1 + economy.expected[economy.length]
             step.panel.observe_pace(expected, cost)
+            self._node_costs.append(
+                (seconds - step.guessing_seconds) / self._costs.plain_seconds / len(economy.expected)
+            )
             if self._is_free(request):
                 self._lost = max(self._lost * _FORGIVENESS + min(cost - len(tokens), _RESERVE), -_RESERVE)
                 self._upkeep.spend(min(cost - expected, _RESERVE / 4), _RESERVE)  # one stall proves nothing

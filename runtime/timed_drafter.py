@@ -24,6 +24,7 @@ class TimedDrafter:
         self.drafter = drafter
         self.guess_cost = _PRIOR_GUESS
         self.extra_work = 0  # counts the passes that are no part of a usual step
+        self.guessing_seconds = 0.0  # in all
         self._target_costs = target_costs
         self._clock = clock
         self._probes = Allowance(0.004, opening=_PROBE_RESERVE)  # for asking it while it seems not to pay
@@ -42,7 +43,7 @@ class TimedDrafter:
             self._probes.spend(price)
         started, cold = self._clock(), self.drafter.cold_passes
         self.drafter.catch_up(tokens)
-        self._observe(backlog, started, cold)
+        self._observe(backlog, self._clock() - started, cold)
 
     def plan_step(self, tokens: list[int], saving: Callable[[], float], in_use: bool) -> tuple[bool, bool]:
         """Whether it may be asked where that pays, and whether it is to be asked once in any case, as a probe."""
@@ -61,8 +62,10 @@ class TimedDrafter:
     def scores(self, tokens: list[int], path: Path) -> Scores | None:
         backlog, started, cold = self.drafter.backlog(tokens), self._clock(), self.drafter.cold_passes
         scores = self.drafter.scores(tokens, path)
+        seconds = self._clock() - started
+        self.guessing_seconds += seconds
         if scores and backlog:
-            self._observe(backlog, started, cold)
+            self._observe(backlog, seconds, cold)
         return scores
 
     def _reading_cost(self, backlog: int) -> float:
@@ -70,8 +73,7 @@ class TimedDrafter:
             return backlog * _PRIOR_ROW
         return backlog * min(self._row_seconds) / self._target_costs.plain_seconds
 
-    def _observe(self, backlog: int, started: float, cold_before: int) -> None:
-        seconds = self._clock() - started
+    def _observe(self, backlog: int, seconds: float, cold_before: int) -> None:
         if self.drafter.cold_passes > cold_before:
             self.extra_work += 1
         elif backlog > _SHORT_BACKLOG:

@@ -20,7 +20,7 @@ def grow(expand: Expand, economy: Economy, branches: bool, end_tokens: Collectio
     path: Path = ()
     chance, most = 1.0, len(economy.costs) - 1
     while len(paths) < most:
-        if not path or path[-1] not in end_tokens:
+        if not path or (path[-1] not in end_tokens and economy.pays_to_expand(chance)):
             ranking, probs = expand(path, chance)
             for given_parent, token in ranking if branches else ranking[:1]:
                 heappush(candidates, (-chance * given_parent, (*path, token)))

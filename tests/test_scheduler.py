@@ -188,6 +188,23 @@ def test_where_rows_are_cheap_a_tree_with_the_models_second_choice_beats_its_cha
     assert timed(generator, clock, speculate="model") / timed(generator, clock) > 1.3 and clock.trees > 50
 
 
+def test_a_tree_is_smaller_where_choosing_its_nodes_takes_longer(scripted):
+    def mean_width(seconds):
+        generator = scripted(counting, unsure_when_wrong)
+        clock = SimulatedClock(generator, lambda rows: 10, lambda rows: 0.5)
+        lookup = generator._scheduler._drafters["lookup"]
+
+        def slow(*arguments, offers=lookup.offers):
+            clock.now += seconds
+            return offers(*arguments)
+
+        lookup.offers = slow
+        timed(generator, clock)
+        return np.mean(clock.widths)
+
+    assert 2 < mean_width(0.3) < 0.7 * mean_width(0)
+
+
 def test_auto_rests_where_even_choosing_a_draft_takes_too_long(scripted):
     generator = scripted(counting, draft=False)
     clock, lookup = SimulatedClock(generator, lambda rows: rows), generator._scheduler._drafters["lookup"]

@@ -64,6 +64,18 @@ def test_a_draft_that_promises_too_little_is_not_made():
     assert (length(0.21), length(0.4), length(0.4, caution=0.3), length(0.01, least=1)) == (0, 1, 0, 1)
 
 
+def test_where_rows_are_free_a_node_must_repay_the_time_of_choosing_it():
+    def grown(**settings):
+        asked = []
+        economy = Economy([1.0] * 16, 0.5, **settings)
+        draft = grow(lambda path, chance: asked.append(path) or ([(0.5, 0), (0.1, 1)], None), economy, True, ())
+        return paths_of(draft), asked
+
+    assert len(grown()[0]) == 15
+    assert grown(node_cost=0.04) == ([(0,), (0, 0), (1,)], [(), (0,)])
+    assert grown(node_cost=0.4, least=1)[0] == [(0,)]
+
+
 def test_a_drawn_token_is_verified_however_unlikely_and_so_is_the_path_to_it():
     probs = np.array([0.5, 0.5])
 

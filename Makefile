@@ -12,8 +12,9 @@ COMMA := ,
 demo: .demo/bundle/manifest.json .venv/.runtime
 	.venv/bin/foredraft run .demo/bundle "$$PROMPT" --max-tokens 200
 
+# With more threads, numpy's idle ones spin against the other worker.
 test: .venv/.dev
-	.venv/bin/pytest --numprocesses 2 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 
 # The checkout is the package, so mypy reads it through a link that has the package's name.
 lint: .venv/.dev

@@ -146,10 +146,8 @@ class CpuDialect:
             counted = op("Range", constant(0), op("Where", alone, count, rows), constant(1))
             return op("Min", counted, op("Sub", rows, constant(1)))
 
-        return _Padding(
-            layers=indices(op("Max", rows, constant(self._kernels.exact_from_rows))),
-            attention=indices(op("Add", rows, op("Mod", rows, constant(2)))),
-        )
+        even = indices(op("Add", rows, op("Mod", rows, constant(2))))
+        return _Padding(layers=even if self._kernels.pairs_rows else indices(rows), attention=even)
 
     def _floats(self, array: Array) -> Value:
         return self._graph.floats(array, "float32")

@@ -64,14 +64,14 @@ class Kernels:
     layers: Product
     # Where errors cost most: queries, keys and values, and everything after the last attention.
     sensitive: Product
-    exact_from_rows: int = 1  # below this many rows, `layers` takes a kernel that rounds differently
+    pairs_rows: bool = False  # `layers` rounds differently for a lone row, and with AVX-512 for the last of an odd number
 
 
 # A target's pass has several rows. Each adds least in large blocks, which need the rotation to stay accurate.
 TARGET_KERNELS = {
     "fp32": Kernels(_fp32, _fp32),
     "int8": Kernels(_rotated_int8, _rotated_int8),
-    "int4": Kernels(partial(_int4, block=128, rotated=True), _rotated_int8, exact_from_rows=2),
+    "int4": Kernels(partial(_int4, block=128, rotated=True), _rotated_int8, pairs_rows=True),
 }
 # A draft's has one, and matrices so small that the operators around them count.
 DRAFT_KERNELS = TARGET_KERNELS | {"int4": Kernels(partial(_int4, block=32, rotated=False), _rotated_int8)}

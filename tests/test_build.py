@@ -211,7 +211,9 @@ def test_a_full_disk_leaves_the_earlier_engines_whole(unbuilt, monkeypatch, writ
     assert inspect_bundle(unbuilt).engines == before[::-1] and not list(unbuilt.glob("engines/*.partial"))
 
 
-def test_progress_rises_and_ctrl_c_stops_the_builder(unbuilt):
+def test_progress_rises_and_ctrl_c_stops_the_builder(unbuilt, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     shares = []
 
     @contextmanager

@@ -64,7 +64,8 @@ class Kernels:
     layers: Product
     # Where errors cost most: queries, keys and values, and everything after the last attention.
     sensitive: Product
-    pairs_rows: bool = False  # `layers` rounds differently for a lone row, and with AVX-512 for the last of an odd number
+    # Whether `layers` rounds differently for a lone row, and with AVX-512 for the last of an odd number.
+    pairs_rows: bool = False
 
 
 # A target's pass has several rows. Each adds least in large blocks, which need the rotation to stay accurate.

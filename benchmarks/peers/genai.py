@@ -16,8 +16,8 @@ PLAIN = {bits: [{"format": f"int{bits}-block{block}"} for block in (32, 128)] fo
 
 
 def speculative(bits: int) -> list[dict[str, object]]:
-    drafted = [{"draft": f"int{bits}-block32", "max_draft_tokens": length} for length in (1, 2, 3)]
-    return [*drafted, {"ngram_size": 3, "max_draft_tokens": 3}]
+    drafted = [{"draft": f"int{bits}-block32", "max_draft_tokens": length} for length in (1, 2, 3, 5)]
+    return drafted + [{"ngram_size": 3, "max_draft_tokens": length} for length in (3, 7)]
 
 
 @contextmanager

@@ -28,8 +28,10 @@ def speculative(bits: int) -> list[dict[str, object]]:
     return [
         model,
         model | {"spec-draft-p-min": 0.5},
+        model | {"spec-draft-p-min": 0.5, "spec-draft-n-max": 7},
         model | ngrams | {"spec-type": "ngram-simple,draft-simple"},
         ngrams | {"spec-type": "ngram-simple"},
+        ngrams | {"spec-type": "ngram-simple", "spec-ngram-simple-size-m": 7},
     ]
 
 

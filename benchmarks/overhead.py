@@ -73,7 +73,7 @@ def main() -> None:
         bundles = {c: make_bundle(Path(folder, str(c)), args.model, c, args.backend) for c in dict(CASES)}
         generators = {case: opened.enter_context(Generator(bundles[case[0]])) for case in CASES}
         prompts = {case: follow_script(generator)[: case[1]] for case, generator in generators.items()}
-        micros, drafted = defaultdict(list), defaultdict(list)
+        micros, stats = defaultdict(list), defaultdict(list)
         for repeat, case, mode in itertools.product(range(1 + args.repeats), CASES, MODES):
             chunks = generators[case].stream(prompts[case], max_tokens=NEW_TOKENS, **MODES[mode])
             next(chunks)  # the prefill
@@ -81,13 +81,15 @@ def main() -> None:
             *_, last = chunks
             if repeat:  # the first prepares each shape
                 micros[case, mode].append((time.perf_counter() - started) * 1e6 / last.stats.target_steps)
-                drafted[mode].append(last.stats.drafted / last.stats.target_steps)
+                stats[case, mode].append(last.stats)
 
-    print("| Context | Tokens cached |", " | ".join(MODES), "|\n|---|---" + "|---" * len(MODES) + "|")
+    columns = ["Context", "Tokens cached", *MODES, "auto's step: drafted, accepted"]
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
     for case in CASES:
         cells = (f"{statistics.median(micros[case, mode]):.0f}" for mode in MODES)
-        print(f"| {case[0]} | {case[1]} to {case[1] + NEW_TOKENS} |", " | ".join(cells), "|")
-    print(f"\n`auto` drafted {statistics.mean(drafted['auto']):.1f} tokens a step.")
+        steps, drafted, accepted = np.sum([(s.target_steps, s.drafted, s.accepted) for s in stats[case, "auto"]], 0)
+        work = f"{drafted / steps:.1f}, {accepted / steps:.1f}"
+        print(f"| {case[0]} | {case[1]} to {case[1] + NEW_TOKENS} |", " | ".join([*cells, work]), "|")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Microseconds of Python in one greedy step on the TensorRT backend, from a stream's `next` to its chunk.
 
 The GPU is left out: every call to the driver or to TensorRT returns at once, and the models' tokens come from a script,
-in which the draft is wrong at a quarter of the positions. All else is real, the tokenizer included. The scheduler's clock
-is the real one, plus 10 ms for each target pass and 1 ms for each draft pass.
+in which the draft is wrong at a quarter of the positions. All else is real, the tokenizer included. The scheduler's
+clock is the real one, plus 10 ms for each target pass and 1 ms for each draft pass.
 """
 
 import argparse

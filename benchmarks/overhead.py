@@ -16,6 +16,7 @@ from pathlib import Path
 
 import no_gpu
 import numpy as np
+from report import print_table
 from workload import DRAFT
 
 from foredraft import Generator
@@ -83,13 +84,13 @@ def main() -> None:
                 micros[case, mode].append((time.perf_counter() - started) * 1e6 / last.stats.target_steps)
                 stats[case, mode].append(last.stats)
 
-    columns = ["Context", "Tokens cached", *MODES, "auto's step: drafted, accepted"]
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    rows = []
     for case in CASES:
         cells = (f"{statistics.median(micros[case, mode]):.0f}" for mode in MODES)
         steps, drafted, accepted = np.sum([(s.target_steps, s.drafted, s.accepted) for s in stats[case, "auto"]], 0)
         work = f"{drafted / steps:.1f}, {accepted / steps:.1f}"
-        print(f"| {case[0]} | {case[1]} to {case[1] + NEW_TOKENS} |", " | ".join([*cells, work]), "|")
+        rows.append([str(case[0]), f"{case[1]} to {case[1] + NEW_TOKENS}", *cells, work])
+    print_table(["Context", "Tokens cached", *MODES, "auto's step: drafted, accepted"], rows)
 
 
 if __name__ == "__main__":

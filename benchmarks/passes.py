@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
 
+from report import print_table
+
 from foredraft.engines.backend import Backend
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.registry import check_runs, find_backend
@@ -45,11 +47,11 @@ def measure(backends: Mapping[str, Backend], repeats: int) -> None:
     seconds = defaultdict(list)
     for _, cached, width, role in itertools.product(range(repeats), CACHED, WIDTHS, backends):
         seconds[role, cached, width].append(time_chain(backends[role], cached, width))
-    print("| Model | Cached tokens |", " | ".join(map(str, WIDTHS)), "|\n|---|---" + "|---" * len(WIDTHS) + "|")
-    for role, cached in itertools.product(backends, CACHED):
-        print(
-            f"| {role} | {cached} |", " | ".join(f"{median(seconds[role, cached, w]) * 1e3:.3g}" for w in WIDTHS), "|"
-        )
+    rows = [
+        [role, str(cached), *(f"{median(seconds[role, cached, width]) * 1e3:.3g}" for width in WIDTHS)]
+        for role, cached in itertools.product(backends, CACHED)
+    ]
+    print_table(["Model", "Cached tokens", *map(str, WIDTHS)], rows)
 
 
 if __name__ == "__main__":

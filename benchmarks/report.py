@@ -1,4 +1,4 @@
-"""The tables that speed.py prints."""
+"""The tables that the benchmarks print."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -33,7 +33,7 @@ def print_report(results: Results, contenders: list[Contender], bandwidth: float
         rates = [decode_rate([runs[name] for rounds in repeats for runs in rounds]) for repeats in results.values()]
         ratios = _ratios(results, decode_rate, name, "off")
         rows.append([name, *(f"{rate:.1f} ({ratio:.2f}x)" for rate, ratio in zip(rates, ratios, strict=True))])
-    _table(["Decode tokens/s", *results], rows)
+    print_table(["Decode tokens/s", *results], rows)
 
     rows = []
     for contender in contenders:
@@ -52,7 +52,7 @@ def print_report(results: Results, contenders: list[Contender], bandwidth: float
             ]
         )
     heads = ["Decode against off", "End to end", "Tokens a step", "First token, s: median, longest", "Prompt tokens/s"]
-    _table(["", *heads, "Peak GB", "Time a token / floor"], rows)
+    print_table(["", *heads, "Peak GB", "Time a token / floor"], rows)
     print(f"\nThe floor is the time to read the target's matrices once, at {bandwidth / 1e9:.1f} GB/s.")
 
     ours = [contender.name for contender in contenders if contender.peer_bits is None and contender.name != "off"]
@@ -63,7 +63,7 @@ def print_report(results: Results, contenders: list[Contender], bandwidth: float
             best = max(peers, key=lambda peer, rate=rate: geometric_mean(_ratios(results, rate, peer, "off")))
             rows.append([label, best, *(_spread(_ratios(results, rate, name, best)) for name in ours)])
     if rows:
-        _table(["Against the best peer", "Which is", *ours], rows)
+        print_table(["Against the best peer", "Which is", *ours], rows)
 
 
 def _whole_rate(runs: list[Run]) -> float:
@@ -87,7 +87,7 @@ def _spread(ratios: list[float]) -> str:
     return f"{geometric_mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def _table(heads: list[str], rows: Iterable[list[str]]) -> None:
+def print_table(heads: list[str], rows: Iterable[list[str]]) -> None:
     print("\n|", " | ".join(heads), "|\n" + "|---" * len(heads) + "|")
     for row in rows:
         print("|", " | ".join(row), "|")

@@ -19,7 +19,7 @@ from .engines.trt.backend import NAMES as TENSORRT_BACKENDS
 from .engines.trt.build import build_engines
 from .errors import ForedraftError
 from .exporter.cache import find_bundle, load_exporter
-from .exporter.settings import DEFAULT_CONTEXT, EXPORT_BACKENDS, PRECISIONS, ExportSettings
+from .exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, PRECISIONS, ExportSettings
 from .runtime.generator import Generator
 from .runtime.inspection import inspect_bundle
 from .runtime.options import Accept, Speculate, parse_options
@@ -66,7 +66,7 @@ class _Commands(click.Group):
             raise click.ClickException(f"{error}. Check the path, its permissions and the disk space.") from None
 
 
-_draft_flag = click.option("--draft", metavar="DRAFT", help="A smaller model with the same tokenizer.")
+_draft_flag = click.option("--draft", metavar="DRAFT", help="A smaller model, best one with the same tokenizer.")
 _GENERATION_FLAGS = (
     _draft_flag,
     click.option("--system", help="A system message to start with."),
@@ -115,7 +115,7 @@ def main() -> None:
 @_draft_flag
 @click.option("-o", "--output", required=True, metavar="BUNDLE", type=Path, help="The folder to write.")
 @click.option("--backend", type=click.Choice(list(EXPORT_BACKENDS)), default=ExportSettings.backend, show_default=True)
-@click.option("--precision", type=click.Choice(PRECISIONS), default=ExportSettings.precision, show_default=True)
+@click.option("--precision", type=click.Choice(PRECISIONS), help=f"[default: {DEFAULT_PRECISION}; fp32 from Optimum]")
 @click.option("--draft-precision", type=click.Choice(PRECISIONS), help="[default: the target's; int4 for int8 on cpu]")
 @click.option(
     "--draft-vocabulary",
@@ -129,12 +129,17 @@ def main() -> None:
     type=click.IntRange(min=2),
     help=f"Tokens of prompt and output together.  [default: the model's, at most {DEFAULT_CONTEXT}]",
 )
+@click.option("--via", type=click.Choice(["optimum"]), help="For an architecture that has no native family.")
+@click.option("--revision", help="The target's branch, tag or commit on the Hub.  [default: main]")
+@click.option("--draft-revision", help="The draft's.  [default: main]")
 @click.option("--force", is_flag=True, help="Replace a bundle that is already there.")
 def export(output: Path, force: bool, **settings: Any) -> None:
     """Write a bundle from checkpoints (Hugging Face ids or folders)."""
-    if settings["draft_precision"] and settings["draft"] is None:
-        raise click.UsageError("--draft-precision needs --draft.")
-    manifest = load_exporter("Exporting")(ExportSettings(**settings), output, force, terminal.progress_bar)
+    for setting in ("precision", "revision"):
+        if settings[f"draft_{setting}"] and settings["draft"] is None:
+            raise click.UsageError(f"--draft-{setting} needs --draft.")
+    export_bundle = load_exporter("Exporting")
+    manifest = export_bundle(ExportSettings(**settings), output, force, terminal.progress_bar, terminal.note)
     terminal.note(f"Wrote {output} ({format_bytes(sum(file.size for file in manifest.files.values()))}).")
     if manifest.backend in TENSORRT_BACKENDS:
         terminal.note(f"Next, compile its engines: foredraft build {shlex.quote(str(output))}")

@@ -1,5 +1,6 @@
 """The schema of a bundle's manifest. docs/bundle-format.md describes it."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
@@ -8,11 +9,13 @@ from .contract import Geometry, Tensor
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "foredraft-bundle"
-FORMAT_VERSION = 2  # the newest that is read
+FORMAT_VERSION = 3  # the newest that is read
 
 
-def format_version_for(backend: str) -> int:
-    """The oldest version that describes a bundle for `backend`, so that older releases open what they can run."""
+def format_version_for(backend: str, graphs: Iterable["Graph"] = ()) -> int:
+    """The oldest version that describes such a bundle, so that older releases open what they can run."""
+    if any(graph.traced or graph.tokenizer for graph in graphs):
+        return 3
     return 1 if backend == "cpu" else 2
 
 
@@ -42,6 +45,8 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     outputs: tuple[Tensor, ...]
     activations: Activations = Activations()
     mover: str | None = None  # see `contract.mover_inputs`
+    traced: bool = False  # by Optimum: it ignores the mask, and so takes chains alone
+    tokenizer: str | None = None  # a draft's own, where it is not the target's
 
 
 class SamplingDefaults(msgspec.Struct, frozen=True):

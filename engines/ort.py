@@ -27,11 +27,11 @@ class OrtBackend:
     def __init__(self, folder: Path, graph: Graph, threads: int | None, backend: str = "cpu") -> None:
         self._sizes = sizes = graph.geometry
         # Only the CPU's graphs quantize activations, which turns a tree's rounding differences into other tokens.
-        self.limits = Limits.of(sizes, takes_trees=graph.precision == "fp32" or sizes.is_for_gpu)
+        self.limits = Limits.of(sizes, takes_trees=(graph.precision == "fp32" or sizes.is_for_gpu) and not graph.traced)
         self._name, self._source = backend, graph.source
         self._turn: AbstractContextManager[object] = _WEBGPU_TURN if backend == "webgpu" else nullcontext()
         with self._calling("load"):
-            self._session = open_session(folder / graph.graph, backend, threads)
+            self._session = open_session(folder / graph.graph, backend, threads, optimize=graph.traced)
             self._binding = self._session.io_binding()
             self._memory: Memory = (
                 HostMemory(graph, self._binding)

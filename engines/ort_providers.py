@@ -68,7 +68,7 @@ def webgpu_device() -> Any:
         return find()
 
 
-def open_session(path: Path, backend: str, threads: int | None) -> Any:
+def open_session(path: Path, backend: str, threads: int | None, optimize: bool = False) -> Any:
     """Never on another provider than the one asked for, which onnxruntime would fall back to by itself."""
     onnxruntime = import_onnxruntime(backend)
     options = onnxruntime.SessionOptions()
@@ -76,8 +76,8 @@ def open_session(path: Path, backend: str, threads: int | None) -> Any:
     options.log_severity_level = 4  # failures arrive as exceptions
     # Target and draft each have a thread pool. One that spins on after its pass slows the other's.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # The exporter has chosen each kernel. A later fusion could change the rounding that exactness rests on.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimize:  # the exporter has chosen each kernel, and a fusion could change the rounding of one width
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # one plan is kept for each shape, and shapes vary without end
     providers: list[Any] | None = [PROVIDERS[backend]]
     if backend == "cuda":

@@ -58,6 +58,8 @@ def find_backend(name: object) -> BackendKind:
 def mismatch(name: str, manifest: Manifest) -> str | None:
     """Why this backend can't run this bundle on any machine, with the remedy."""
     kind = find_backend(name)
+    if name in trt.NAMES and any(graph.traced for graph in manifest.graphs.values()):
+        return "The bundle has a graph from Optimum, which runs on onnxruntime only. Choose another `--backend`."
     if kind.runs is not None and manifest.backend not in kind.runs:
         return f"The bundle was exported for {manifest.backend}. Export it again with `--backend {name}`."
     if not kind.takes_bf16 and any(graph.precision == "bf16" for graph in manifest.graphs.values()):

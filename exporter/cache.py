@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..engines.bundle import open_bundle
 from ..engines.manifest import MANIFEST_FILE, Manifest, format_version_for
-from ..engines.progress import Progress
+from ..engines.progress import Announce, Progress
 from ..engines.registry import find_backend
 from ..engines.trt.backend import NAMES as TENSORRT_BACKENDS
 from ..engines.trt.build import build_engines
@@ -16,9 +16,10 @@ from ..errors import ForedraftError, install_hint
 from .settings import ExportSettings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SOURCE_FILES = ("*.json", "*.safetensors", "*.jinja", "*/*.jinja", "*.onnx*", "onnx/*")
 
 
-def load_exporter(purpose: str) -> Callable[[ExportSettings, Path, bool, Progress], Manifest]:
+def load_exporter(purpose: str) -> Callable[[ExportSettings, Path, bool, Progress, Announce], Manifest]:
     try:
         from .export import export
     except ModuleNotFoundError as error:
@@ -26,9 +27,7 @@ def load_exporter(purpose: str) -> Callable[[ExportSettings, Path, bool, Progres
     return export
 
 
-def find_bundle(
-    model: str, draft: str | None, backend: str | None, progress: Progress, announce: Callable[[str], None]
-) -> Path:
+def find_bundle(model: str, draft: str | None, backend: str | None, progress: Progress, announce: Announce) -> Path:
     path = Path(model)
     if not _is_checkpoint(model):
         if draft is not None:
@@ -49,7 +48,7 @@ def find_bundle(
             find_backend(backend).require()  # before minutes go into a bundle that can't run here
         export = load_exporter(f"{model} is not a bundle folder, and exporting it as a checkpoint")
         announce(f"{model} is not a bundle: exporting it once, to {bundle}")
-        export(settings, bundle, False, progress)
+        export(settings, bundle, False, progress, announce)
     if backend in TENSORRT_BACKENDS:
         build_engines(bundle, progress=progress)
     return bundle
@@ -68,6 +67,6 @@ def _identity(source: str) -> object:
     folder = Path(source)
     if not folder.is_dir():
         return source
-    files = [path for kind in ("*.json", "*.safetensors", "*.jinja", "*/*.jinja") for path in folder.glob(kind)]
+    files = [path for kind in _SOURCE_FILES for path in folder.glob(kind)]
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
     return str(folder.resolve()), sorted(stamps)

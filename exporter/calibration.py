@@ -9,29 +9,34 @@ from ..engines.contract import Geometry
 from ..engines.manifest import Activations
 from ..errors import ForedraftError
 from ..runtime.chat_template import ChatTemplate
-from .dialect import Dialect, Linear, Norm, Shape
+from .dialect import Dialect
 from .float_pass import FloatPass, normalize, project
 from .graph import Array, Value
-from .rope import Rope
+from .layers import Attention, Embedding, Linear, Mlp, Norm, Shape
 from .text_files import TextFiles
 
 _LONGEST = 160  # tokens of one conversation
 
 
-def calibration_tokens(text: TextFiles, shape: Shape) -> list[list[int]]:
-    """The conversations of calibration.txt, as the model would see them. `====` ends one, and `--` a turn."""
+def conversations() -> list[list[str]]:
+    """The turns of each conversation in calibration.txt, where `====` ends a conversation and `--` a turn."""
+    text = files(__package__).joinpath("calibration.txt").read_text("utf-8")
+    return [conversation.split("\n--\n") for conversation in text.split("\n====\n")]
+
+
+def calibration_tokens(text: TextFiles, vocabulary: int, context: int) -> list[list[int]]:
+    """The conversations as the model would see them."""
     settings = text.settings
     sources = {name: text.contents[file] for name, file in settings.chat_templates.items()}
     template = ChatTemplate(sources, settings.special_tokens)
     sequences = []
-    for conversation in files(__package__).joinpath("calibration.txt").read_text("utf-8").split("\n====\n"):
-        turns = conversation.split("\n--\n")
+    for turns in conversations():
         messages = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
         try:
             ids = text.tokenizer.encode(template.render(messages, None, None), add_special_tokens=False)
         except ForedraftError:  # there is no template, or it wants something else
             ids = text.tokenizer.encode("\n\n".join(turns), add_special_tokens=True)
-        sequences.append([token for token in ids if token < shape.vocabulary][: min(_LONGEST, shape.max_positions)])
+        sequences.append([token for token in ids if token < vocabulary][: min(_LONGEST, context)])
     return [ids or [0] for ids in sequences]
 
 
@@ -40,8 +45,7 @@ class Calibrated:
 
     def __init__(self, inner: Dialect, shape: Shape, sequences: list[list[int]]) -> None:
         self._inner = inner
-        self._tokens = np.concatenate(sequences)
-        self._pass = FloatPass(shape, [len(ids) for ids in sequences])
+        self._pass = FloatPass(shape, sequences)
         self._arrays: dict[Value, Array] = {}  # each is dropped at its last use
 
     @property
@@ -56,41 +60,41 @@ class Calibrated:
     def activations(self) -> Activations:
         return self._inner.activations
 
-    def embed(self, table: Array) -> Value:
-        return self._holding(self._inner.embed(table), table[self._tokens].astype(np.float32))
+    def embed(self, embedding: Embedding) -> Value:
+        return self._holding(self._inner.embed(embedding), self._pass.embed(embedding))
 
     def norm(self, x: Value, norm: Norm) -> Value:
         return self._holding(self._inner.norm(x, norm), normalize(self._arrays[x], norm))
 
-    def add_norm(self, residual: Value, x: Value, norm: Norm) -> tuple[Value, Value]:
-        array = self._arrays.pop(residual) + self._arrays.pop(x)
-        total, normed = self._inner.add_norm(residual, x, norm)
+    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
+        array = self._arrays.pop(x)
+        array = self._arrays.pop(residual) + (normalize(array, first) if first else array)
+        total, normed = self._inner.add_norm(residual, x, norm, first)
         return self._holding(total, array), self._holding(normed, normalize(array, norm))
 
-    def attention(
-        self, x: Value, layer: int, rope: Rope, *, query: Linear, key: Linear, value: Linear, output: Linear
-    ) -> Value:
+    def attention(self, x: Value, index: int, layer: Attention) -> Value:
         inputs = self._arrays.pop(x)
-        attended = self._pass.attend(inputs, rope, query, key, value)
-        (query, key, value), (output,) = _fed(inputs, query, key, value), _fed(attended, output)
-        x = self._inner.attention(x, layer, rope, query=query, key=key, value=value, output=output)
-        return self._holding(x, project(attended, output))
+        attended = self._pass.attend(inputs, layer)
+        query, key, value = (_fed(linear, inputs) for linear in (layer.query, layer.key, layer.value))
+        layer = replace(layer, query=query, key=key, value=value, output=_fed(layer.output, attended))
+        return self._holding(self._inner.attention(x, index, layer), project(attended, layer.output))
 
-    def swiglu(self, x: Value, *, gate: Linear, up: Linear, down: Linear) -> Value:
+    def mlp(self, x: Value, layer: Mlp) -> Value:
         inputs = self._arrays.pop(x)
-        hidden = self._pass.gate(inputs, gate, up)
-        (gate, up), (down,) = _fed(inputs, gate, up), _fed(hidden, down)
-        return self._holding(self._inner.swiglu(x, gate=gate, up=up, down=down), project(hidden, down))
+        hidden = self._pass.expand(inputs, layer)
+        gate = layer.gate and _fed(layer.gate, inputs)
+        layer = replace(layer, gate=gate, up=_fed(layer.up, inputs), down=_fed(layer.down, hidden))
+        return self._holding(self._inner.mlp(x, layer), project(hidden, layer.down))
 
     def head(self, x: Value, linear: Linear) -> None:
-        self._inner.head(x, *_fed(self._arrays.pop(x), linear))
+        self._inner.head(x, _fed(linear, self._arrays.pop(x)))
 
     def _holding(self, value: Value, array: Array) -> Value:
         self._arrays[value] = array
         return value
 
 
-def _fed(inputs: Array, *layers: Linear) -> list[Linear]:
+def _fed(linear: Linear, inputs: Array) -> Linear:
     """A model that overflows here is still exported, and says so if it does in use."""
     power = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
-    return [replace(layer, input_power=power if np.isfinite(power).all() else None) for layer in layers]
+    return replace(linear, input_power=power if np.isfinite(power).all() else None)

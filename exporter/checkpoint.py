@@ -1,7 +1,8 @@
-"""A Hugging Face checkpoint: finding it, reading its config, and refusing what can't be exported."""
+"""A Hugging Face checkpoint: finding it, and reading its files."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,16 @@ import msgspec
 from ..engines.bundle import listed_files
 from ..errors import ForedraftError
 from . import hub
-from .families import FAMILIES, Family
+from .architecture import language_config, refuse_impossible
 from .tensors import Tensors
+from .unsupported import UnsupportedError
 
-_INDEX = "model.safetensors.index.json"
-_NOT_GENERATIVE = ("Classification", "QuestionAnswering")
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 class Checkpoint:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, revision: str | None = None) -> None:
         """`source` is a folder or a Hub id. Weights are not fetched until `weight_files` is called."""
         if not source:  # as an unset shell variable gives; as a path it would be the current folder
             raise ForedraftError("A model's name is empty. Name a Hugging Face id or a checkpoint folder.")
@@ -26,25 +28,45 @@ class Checkpoint:
         self._on_hub = not Path(source).is_dir()
         if self._on_hub and Path(source).exists():
             raise ForedraftError(f"{source} is a file. Name the checkpoint folder that holds config.json.")
-        self.folder = hub.fetch_small_files(source) if self._on_hub else Path(source)
+        if revision is not None and not self._on_hub:
+            raise ForedraftError(
+                f"{source} is a folder, and only a model on the Hugging Face Hub has revisions. Leave out the "
+                "revision, or name the model by its id."
+            )
+        self.folder = hub.fetch_small_files(source, revision) if self._on_hub else Path(source)
         # Recorded in the bundle, which should not carry the build machine's paths around.
         self.name = source if self._on_hub else self.folder.resolve().name.encode(errors="replace").decode()
+        if revision:
+            self.name += f"@{revision}"
 
         if not (self.folder / "config.json").is_file():
             found = "is already a bundle" if listed_files(self.folder) else "has no config.json"
             raise ForedraftError(f"{source} {found}. Name a Hugging Face checkpoint, by id or folder.")
-        self.outer_config = outer = self.read_json("config.json")
-        nested = outer.get("text_config")
-        self.config = outer
-        if isinstance(nested, dict):  # a multimodal checkpoint, of which the language model is exported
-            tied = {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {}
-            self.config = nested | tied
+        self.outer_config = self.read_json("config.json")
+        self.config = language_config(self.outer_config)
         self.model_type = str(self.config.get("model_type"))
+        with self.explaining():
+            refuse_impossible(self.outer_config)
+            refuse_impossible(self.config)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Names the model in a refusal, and adds the remedy where it has none."""
         try:
-            self.family = self._read_family()
-        except (msgspec.ValidationError, ForedraftError) as error:
-            remedy = "" if isinstance(error, ForedraftError) else ". Correct its config.json."
-            raise ForedraftError(f"Cannot export {source}: {error}{remedy}") from None
+            yield
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                f"Cannot export {self.source}: {error}. Optimum may have it: try `foredraft export --via optimum`."
+            ) from None
+        except ForedraftError as error:
+            raise ForedraftError(f"Cannot export {self.source}: {error}") from None
+        except msgspec.ValidationError as error:
+            raise ForedraftError(f"Cannot export {self.source}: {error}. Correct its config.json.") from None
+
+    @property
+    def has_weights(self) -> bool:
+        """As far as can be told without a download."""
+        return self._on_hub or any((self.folder / name).is_file() for name in (_WHOLE, _INDEX))
 
     def read_text(self, name: str) -> str | None:
         """None if the file is absent."""
@@ -70,52 +92,27 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """Downloads them first if need be."""
         shards = self.read_json(_INDEX).get("weight_map")
-        names = ["model.safetensors"]
-        if isinstance(shards, dict) and not (self.folder / names[0]).is_file():
+        names = [_WHOLE]
+        if isinstance(shards, dict) and not (self.folder / _WHOLE).is_file():
             names = sorted({str(name) for name in shards.values()})
         if self._on_hub:
             hub.fetch_weights(self.source, self.folder, names)
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise ForedraftError(
-                    f"{self.source} has no {name}. Only safetensors weights are read: fetch the missing file, or "
-                    "save a .bin checkpoint again with transformers' `save_pretrained`."
-                )
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            raise ForedraftError(f"{self.source} has no {missing[0]}. {self._remedy_for(missing[0])}")
         return [self.folder / name for name in names]
 
     def open_tensors(self, on_progress: Callable[[float], None]) -> Tensors:
         return Tensors(self.source, self.weight_files(), on_progress)
 
-    def _read_family(self) -> Family:
-        for config in (self.outer_config, self.config):
-            _refuse_unsupported(config)
-        if self.model_type not in FAMILIES:
-            raise ForedraftError(
-                f"its architecture {self.model_type!r} is not supported. Choose a checkpoint whose model_type is "
-                f"one of: {', '.join(FAMILIES)}."
+    def _remedy_for(self, missing: str) -> str:
+        present = hub.list_files(self.source, self.folder) if self._on_hub else [p.name for p in self.folder.iterdir()]
+        pickles = sorted(name for name in present if name.endswith(_PICKLES) and name != "training_args.bin")
+        if missing == _WHOLE and pickles:
+            return (
+                f"Its weights are pickled ({pickles[0]}), and a pickle is not read, since it can run code. If you "
+                "trust it, convert it with transformers: `AutoModelForCausalLM.from_pretrained(MODEL)"
+                ".save_pretrained(FOLDER)`, and likewise its `AutoTokenizer`."
             )
-        family = FAMILIES[self.model_type](self.config)
-        shape = family.shape
-        if shape.heads % shape.kv_heads or shape.head_size % 2 or not shape.head_size:
-            raise msgspec.ValidationError(
-                f"{shape.heads} heads of size {shape.head_size} can't share {shape.kv_heads} key-value heads: "
-                "the one count must divide the other, and the size must be even"
-            )
-        return family
-
-
-def _refuse_unsupported(config: dict[str, Any]) -> None:
-    if quantization := config.get("quantization_config") or config.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ForedraftError(
-            f"it is pre-quantized ({method or 'unnamed method'}). Export the original checkpoint, and choose the "
-            "quantization with `--precision`."
-        )
-    if config.get("auto_map"):
-        raise ForedraftError(
-            f"it is a {config.get('model_type')!r} model that needs remote code (`auto_map` in its config), which "
-            "is never run. Choose a checkpoint of a standard architecture."
-        )
-    for architecture in msgspec.convert(config.get("architectures") or [], list[str]):
-        if architecture.endswith(_NOT_GENERATIVE):
-            raise ForedraftError(f"a {architecture} doesn't generate text. Choose a causal language model.")
+        if self._on_hub and any(name.endswith(".onnx") for name in present):
+            return f"To export its ONNX graph, run `hf download {self.source} --local-dir FOLDER` and name that folder."
+        return "Only safetensors weights are read: fetch the missing file, or name the checkpoint that has them."

@@ -1,5 +1,6 @@
 """The graph for onnxruntime's CPU provider."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +9,18 @@ import onnx
 from ..engines import contract
 from ..engines.manifest import Activations
 from .cpu_linear import DRAFT_KERNELS, TARGET_KERNELS, Product
-from .dialect import Linear, Norm, Plan, Shape, join
+from .dialect import Plan
 from .graph import Array, GraphWriter, Value
+from .layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
 from .rope import Rope
 from .scores import trim, write_scores
+from .window import within_window
 
 _HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
+_ACTIVATIONS: dict[Activation, Callable[[GraphWriter, Value], Value]] = {
+    "silu": lambda graph, x: graph.op("com.microsoft.QuickGelu", x, alpha=1.0),
+    "gelu": lambda graph, x: graph.op("Gelu", x, approximate="tanh"),
+}
 
 
 @dataclass(frozen=True)
@@ -50,12 +57,13 @@ class CpuDialect:
         self._widest_layer = 0
 
         op = graph.op
-        self._tokens, self._positions, self._mask = contract.TOKENS, contract.POSITIONS, contract.MASK
+        self._tokens, self._positions, mask = contract.TOKENS, contract.POSITIONS, contract.MASK
         self._padding = None if plan.is_draft else self._plan_padding()
         if self._padding:
             self._tokens = op("Gather", self._tokens, self._padding.layers, axis=1)
             self._positions = op("Gather", self._positions, self._padding.attention, axis=1)
-            self._mask = op("Gather", self._mask, self._padding.attention, axis=2)
+            mask = op("Gather", mask, self._padding.attention, axis=2)
+        self._masks: dict[int | None, Value] = {None: mask}  # by window
         end = op("Add", contract.WRITE_INDEX, self._graph.size(self._positions, 1))
         self._last_slot = op("Cast", op("Sub", end, graph.constant(1)), to=onnx.TensorProto.INT32)
         # S always exceeds T, which keeps the kernel off its first-prompt path, where positions are ignored.
@@ -66,59 +74,69 @@ class CpuDialect:
         rows = self.geometry.widest_pass
         return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=4 * rows * (self._shape.heads + 1))
 
-    def embed(self, table: Array) -> Value:
-        graph = self._graph
-        rows = graph.op("Gather", graph.weight(table), self._tokens)
-        return graph.op("Cast", rows, to=onnx.TensorProto.FLOAT)
+    def embed(self, embedding: Embedding) -> Value:
+        graph, op = self._graph, self._graph.op
+        x = op("Cast", op("Gather", graph.weight(embedding.table), self._tokens), to=onnx.TensorProto.FLOAT)
+        if embedding.scale != 1:
+            x = op("Mul", x, graph.constant(embedding.scale, "float32"))
+        if embedding.positions is not None:
+            x = op("Add", x, self._layer_rows(op("Gather", self._floats(embedding.positions), self._positions)))
+        return x
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        return self._graph.op("RMSNormalization", x, self._floats(norm.weight), epsilon=norm.epsilon)
+        kind = "RMSNormalization" if norm.bias is None else "LayerNormalization"
+        return self._graph.op(kind, x, *self._weights_of(norm), epsilon=norm.epsilon)
 
-    def add_norm(self, residual: Value, x: Value, norm: Norm) -> tuple[Value, Value]:
+    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
         if self._unselected_residual:
             residual, self._unselected_residual = self._scored_rows(residual), False
         normed, _, _, total = self._graph.node(
-            "com.microsoft.SkipSimplifiedLayerNormalization",
-            [residual, x, self._floats(norm.weight)],
+            f"com.microsoft.Skip{'Simplified' if norm.bias is None else ''}LayerNormalization",
+            [residual, self.norm(x, first) if first else x, *self._weights_of(norm)],
             [None, "", "", None],
             epsilon=norm.epsilon,
         )
         return total, normed
 
-    def attention(
-        self, x: Value, layer: int, rope: Rope, *, query: Linear, key: Linear, value: Linear, output: Linear
-    ) -> Value:
+    def attention(self, x: Value, index: int, layer: Attention) -> Value:
         graph = self._graph
-        graph.scope = f"layer.{layer}"
-        joined = join(query, key, value)
+        graph.scope = f"layer.{index}"
+        joined = join(layer.query, layer.key, layer.value)
         bias = None if joined.bias is None else self._widen_heads(joined.bias)
         x = self._linear(x, Linear(self._widen_heads(joined.weight), bias), self._kernels.sensitive)
         if self._padding:
             x = graph.op("Gather", x, self._padding.attention, axis=1)
-        cache = [*contract.past_names(layer), self._last_slot, self._span]
+        heads = self._normalize_heads(x, *layer.head_norms) if layer.head_norms else [x, "", ""]
+        cache = [*contract.past_names(index), self._last_slot, self._span]
+        rotation = [*self._tables(layer.rope), self._positions] if layer.rope else ["", "", ""]
         x, _, _ = graph.node(
             "com.microsoft.GroupQueryAttention",
-            [x, "", "", *cache, *self._tables(rope), self._positions, self._mask],
-            [None, *contract.present_names(layer)],
+            [*heads, *cache, *rotation, self._mask(layer.window)],
+            [None, *contract.present_names(index)],
             num_heads=self._shape.heads,
             kv_num_heads=self._shape.kv_heads,
-            scale=self._shape.head_size**-0.5,
-            do_rotary=1,
+            scale=layer.scale,
+            do_rotary=int(layer.rope is not None),
         )
-        if layer == self._shape.layers - 1:  # the other rows have left their keys and values, and are done
+        if index == self._shape.layers - 1:  # the other rows have left their keys and values, and are done
             x, self._product, self._unselected_residual = self._scored_rows(x), self._kernels.sensitive, True
-        elif self._padding:
-            x = graph.op("Gather", x, self._padding.layers, axis=1)
+        else:
+            x = self._layer_rows(x)
+        output = layer.output
         power = None if output.input_power is None else self._widen_heads(output.input_power)
         return self._linear(x, Linear(self._widen_heads(output.weight.T).T, output.bias, power))
 
-    def swiglu(self, x: Value, *, gate: Linear, up: Linear, down: Linear) -> Value:
+    def mlp(self, x: Value, layer: Mlp) -> Value:
         graph = self._graph
-        self._widest_layer = max(self._widest_layer, len(gate.weight) + len(up.weight))
-        both = self._linear(x, join(gate, up))
-        gated, x = graph.node("Split", [both], [None, None], axis=-1, num_outputs=2)
-        x = graph.op("Mul", graph.op("com.microsoft.QuickGelu", gated, alpha=1.0), x)  # alpha 1 is SiLU
-        return self._linear(x, down)
+        first = join(layer.gate, layer.up) if layer.gate else layer.up
+        self._widest_layer = max(self._widest_layer, len(first.weight))
+        x, activate = self._linear(x, first), _ACTIVATIONS[layer.activation]
+        if layer.gate:
+            gated, x = graph.node("Split", [x], [None, None], axis=-1, num_outputs=2)
+            x = graph.op("Mul", activate(graph, gated), x)
+        else:
+            x = activate(graph, x)
+        return self._linear(x, layer.down)
 
     def head(self, x: Value, linear: Linear) -> None:
         graph = self._graph
@@ -131,6 +149,26 @@ class CpuDialect:
         op = self._graph.op
         rows = op("Gather", op("Flatten", x, axis=2), contract.LOGIT_ROWS)
         return op("Unsqueeze", rows, self._graph.constant([0]))
+
+    def _layer_rows(self, x: Value) -> Value:
+        """From the rows that attention has to those that the other layers have."""
+        return self._graph.op("Gather", x, self._padding.layers, axis=1) if self._padding else x
+
+    def _mask(self, window: int | None) -> Value:
+        if window is not None and window not in self._masks:
+            self._masks[window] = within_window(self._graph, self._masks[None], self._positions, window)
+        return self._masks[window]
+
+    def _normalize_heads(self, x: Value, *norms: Norm) -> list[Value]:
+        """Queries, keys and values from their joined form. The zeros that widen a head must not count in its mean."""
+        graph, shape, wide = self._graph, self._shape, self.geometry.head_size
+        sizes = graph.constant([wide * count for count in (shape.heads, shape.kv_heads, shape.kv_heads)])
+        parts, share = graph.node("Split", [x, sizes], [None] * 3, axis=2), shape.head_size / wide
+        for index, norm in enumerate(norms):
+            widened = Norm(self._widen_heads(norm.weight.astype(np.float32)) * share**0.5, norm.epsilon * share)
+            heads = graph.op("Reshape", parts[index], graph.constant([0, 0, -1, wide]))
+            parts[index] = graph.op("Reshape", self.norm(heads, widened), graph.constant([0, 0, -1]))
+        return parts
 
     def _plan_padding(self) -> _Padding:
         """When B is 1, keep every kernel away from a lone row, for which it rounds differently.
@@ -151,6 +189,9 @@ class CpuDialect:
 
     def _floats(self, array: Array) -> Value:
         return self._graph.floats(array, "float32")
+
+    def _weights_of(self, norm: Norm) -> list[Value]:
+        return [self._floats(array) for array in (norm.weight, norm.bias) if array is not None]
 
     def _linear(self, x: Value, linear: Linear, product: Product | None = None) -> Value:
         x = (product or self._product)(self._graph, x, linear)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from . import quantize
-from .dialect import Linear
 from .graph import GraphWriter, Value
+from .layers import Linear
 
 Product = Callable[[GraphWriter, Value, Linear], Value]
 

@@ -8,11 +8,13 @@ from onnx import TensorProto
 
 from ..engines import contract
 from ..engines.manifest import Activations
-from .dialect import Linear, Norm, Plan, Shape, join
+from .dialect import Plan
 from .gpu_linear import Product
 from .graph import Array, GraphWriter, Value, onnx_type
+from .layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
 from .rope import Rope
 from .scores import trim, write_scores
+from .window import within_window
 
 # `contract.HIDDEN` is -inf in float16. This leaves room to add a score and stay finite.
 _HIDDEN_IN_FLOAT16 = -5e4
@@ -49,6 +51,7 @@ class GpuDialect(ABC):
         # From the last attention on, an error goes straight into the logits.
         self._ending_product = self._products["int8" if precision == "int4" else precision]
         self._angles: dict[Rope, list[Value]] = {}
+        self._masks: dict[int | None, Value] = {}  # by window
         self._widest_layer = 0
         self._span = graph.op("Shape", contract.MASK, start=3)  # [1]
         self._begin()
@@ -61,47 +64,61 @@ class GpuDialect(ABC):
         per_slot = item * shape.heads * (3 * rows + 4 * shape.head_size)
         return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=per_slot)
 
-    def embed(self, table: Array) -> Value:
-        return self._widen(self._graph.op("Gather", self._graph.floats(table, self._type), contract.TOKENS))
+    def embed(self, embedding: Embedding) -> Value:
+        graph, op = self._graph, self._graph.op
+        x = self._widen(op("Gather", graph.floats(embedding.table, self._type), contract.TOKENS))
+        if embedding.scale != 1:
+            x = op("Mul", x, graph.constant(embedding.scale, "float32"))
+        if embedding.positions is not None:
+            x = op("Add", x, op("Gather", graph.floats(embedding.positions, "float32"), contract.POSITIONS))
+        return x
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        return self._narrow(self._normalize(x, self._graph.floats(norm.weight, "float32"), norm.epsilon))
+        return self._narrow(self._wide_norm(x, norm))
 
-    def add_norm(self, residual: Value, x: Value, norm: Norm) -> tuple[Value, Value]:
-        total = self._graph.op("Add", residual, self._widen(x))
+    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
+        x = self._widen(x)
+        # The result of `first` is never narrowed: Gemma's is beyond float16.
+        total = self._graph.op("Add", residual, self._wide_norm(x, first) if first else x)
         return total, self.norm(total, norm)
 
-    def attention(
-        self, x: Value, layer: int, rope: Rope, *, query: Linear, key: Linear, value: Linear, output: Linear
-    ) -> Value:
+    def attention(self, x: Value, index: int, layer: Attention) -> Value:
         graph, shape = self._graph, self._shape
-        graph.scope = f"layer.{layer}"
-        x = self._linear(x, join(query, key, value))
+        graph.scope = f"layer.{index}"
+        x = self._linear(x, join(layer.query, layer.key, layer.value))
         x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads + 2 * shape.kv_heads, shape.head_size]))
         x, values = self._split(
             graph.op("Transpose", x, perm=[0, 2, 1, 3]), shape.heads + shape.kv_heads, shape.kv_heads
         )
-        if rope not in self._angles:
-            self._angles[rope] = self._look_up_angles(*rope.tables(self.geometry.context))
-        queries, keys = self._split(self._rotate(x, *self._angles[rope]), shape.heads, shape.kv_heads)
+        if layer.head_norms:
+            parts = zip(self._split(self._widen(x), shape.heads, shape.kv_heads), layer.head_norms, strict=True)
+            x = graph.op("Concat", *(self.norm(part, norm) for part, norm in parts), axis=1)
+        if rope := layer.rope:
+            if rope not in self._angles:
+                self._angles[rope] = self._look_up_angles(*rope.tables(self.geometry.context))
+            x = self._rotate(x, *self._angles[rope])
+        queries, keys = self._split(x, shape.heads, shape.kv_heads)
 
-        names = zip(contract.past_names(layer), contract.present_names(layer), (keys, values), strict=True)
+        names = zip(contract.past_names(index), contract.present_names(index), (keys, values), strict=True)
         keys, values = (self._extend_cache(past, present, new) for past, present, new in names)
         # The heads that share keys become rows of one head, so that the cache need not be repeated for each.
         x = graph.op("Reshape", queries, graph.constant([0, shape.kv_heads, -1, shape.head_size]))
-        x = self._attend(x, keys, values)
+        x = self._attend(x, keys, values, self._mask(layer.window), layer.scale)
         x = graph.op("Reshape", x, graph.constant([0, shape.heads, -1, shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
         x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
-        if layer == shape.layers - 1:
+        if index == shape.layers - 1:
             self._product = self._ending_product
-        return self._linear(x, output)
+        return self._linear(x, layer.output)
 
-    def swiglu(self, x: Value, *, gate: Linear, up: Linear, down: Linear) -> Value:
-        op = self._graph.op
-        both = self._linear(x, join(gate, up))
-        gated, x = self._split(both, len(gate.weight), len(up.weight), axis=2)
-        return self._linear(op("Mul", op("Mul", gated, op("Sigmoid", gated)), x), down)
+    def mlp(self, x: Value, layer: Mlp) -> Value:
+        if layer.gate:
+            both = self._linear(x, join(layer.gate, layer.up))
+            gated, x = self._split(both, len(layer.gate.weight), len(layer.up.weight), axis=2)
+            x = self._graph.op("Mul", self._activate(gated, layer.activation), x)
+        else:
+            x = self._activate(self._linear(x, layer.up), layer.activation)
+        return self._linear(x, layer.down)
 
     def head(self, x: Value, linear: Linear) -> None:
         graph = self._graph
@@ -117,9 +134,14 @@ class GpuDialect(ABC):
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:
         """Record this pass's keys or values, and return those that the columns of the mask stand for."""
 
-    def _begin(self) -> None:
+    def _begin(self) -> None:  # noqa: B027  (optional)
         """Compute what all layers share."""
-        self._mask = self._fold_mask(contract.MASK)
+
+    def _mask(self, window: int | None) -> Value:
+        if window not in self._masks:
+            mask = within_window(self._graph, contract.MASK, contract.POSITIONS, window) if window else contract.MASK
+            self._masks[window] = self._fold_mask(mask)
+        return self._masks[window]
 
     def _fold_mask(self, mask: Value) -> Value:
         """The mask in the working type, with a row for each row of the folded queries."""
@@ -132,6 +154,16 @@ class GpuDialect(ABC):
     def _live(self, cache: Value) -> Value:
         """The first S slots. Attention over the rest would cost the whole capacity."""
         return self._graph.op("Slice", cache, self._graph.constant([0]), self._span, self._graph.constant([2]))
+
+    def _wide_norm(self, x: Value, norm: Norm) -> Value:
+        graph, weight = self._graph, self._graph.floats(norm.weight, "float32")
+        if norm.bias is None:
+            return self._normalize(x, weight, norm.epsilon)
+        return graph.op("LayerNormalization", x, weight, graph.floats(norm.bias, "float32"), epsilon=norm.epsilon)
+
+    def _activate(self, x: Value, activation: Activation) -> Value:
+        op = self._graph.op
+        return op("Mul", x, op("Sigmoid", x)) if activation == "silu" else op("Gelu", x, approximate="tanh")
 
     def _normalize(self, x: Value, weight: Value, epsilon: float) -> Value:
         op, constant = self._graph.op, self._graph.constant
@@ -150,12 +182,12 @@ class GpuDialect(ABC):
         swapped = op("Concat", *reversed(self._split(x, half, half, axis=3)), axis=3)
         return op("Add", op("Mul", x, cosines), op("Mul", swapped, sines))
 
-    def _attend(self, queries: Value, keys: Value, values: Value) -> Value:
+    def _attend(self, queries: Value, keys: Value, values: Value, mask: Value, scale: float) -> Value:
         op = self._graph.op
         # Scaled before the product, which could overflow float16 otherwise.
-        queries = op("Mul", queries, self._graph.constant(self._shape.head_size**-0.5, self._type))
+        queries = op("Mul", queries, self._graph.constant(scale, self._type))
         scores = op("MatMul", queries, op("Transpose", keys, perm=[0, 1, 3, 2]))
-        return op("MatMul", op("Softmax", op("Add", scores, self._mask), axis=-1), values)
+        return op("MatMul", op("Softmax", op("Add", scores, mask), axis=-1), values)
 
     def _linear(self, x: Value, linear: Linear) -> Value:
         self._widest_layer = max(self._widest_layer, len(linear.weight))

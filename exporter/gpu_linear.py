@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from . import quantize
-from .dialect import Linear
 from .graph import Array, GraphWriter, Value
+from .layers import Linear
 
 Product = Callable[[GraphWriter, Value, Linear, str], Value]  # the last argument is the working type
 

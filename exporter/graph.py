@@ -42,6 +42,11 @@ class GraphWriter:
         self._nodes.append(helper.make_node(op_type, list(inputs), named, name, domain=domain, **attributes))
         return named
 
+    def include(self, nodes: Iterable[onnx.NodeProto], initializers: Iterable[onnx.TensorProto]) -> None:
+        """Add part of another graph, whose names must differ from this one's."""
+        self._nodes += nodes
+        self._initializers += initializers
+
     def constant(self, value: Any, dtype: str = "int64") -> Value:
         """A small tensor, stored once in the graph file however often it is asked for."""
         array = np.asarray(value, dtype)

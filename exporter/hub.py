@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import constants, errors, list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from ..errors import ForedraftError
@@ -21,15 +21,25 @@ _SMALL_FILES = [
 ]
 
 
-def fetch_small_files(repository: str) -> Path:
+def fetch_small_files(repository: str, revision: str | None) -> Path:
     """Everything but the weights, so that a model that can't be exported is refused before they download."""
-    with _no_progress_bars():
-        return _fetch(repository, _SMALL_FILES, revision=None)
+    if revision is not None and not revision.strip():
+        raise ForedraftError(f"The revision of {repository} is empty. Name a branch, a tag or a commit.")
+    with _no_progress_bars(), _explaining(repository, revision):
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=_SMALL_FILES))
 
 
 def fetch_weights(repository: str, snapshot: Path, names: list[str]) -> None:
+    """From the same commit as the small files. A snapshot is named after it."""
     if not all((snapshot / name).is_file() for name in names):
-        _fetch(repository, names, revision=snapshot.name)  # a snapshot is named after its commit
+        with _explaining(repository, snapshot.name):
+            snapshot_download(repository, revision=snapshot.name, allow_patterns=names)
+
+
+def list_files(repository: str, snapshot: Path) -> list[str]:
+    """Unlike a download, this doesn't fall back on the cache, so it tells a missing file from a missing network."""
+    with _explaining(repository, snapshot.name):
+        return list_repo_files(repository, revision=snapshot.name)
 
 
 @contextmanager
@@ -41,9 +51,15 @@ def _no_progress_bars() -> Iterator[None]:
         yield
 
 
-def _fetch(repository: str, patterns: list[str], revision: str | None) -> Path:
+@contextmanager
+def _explaining(repository: str, revision: str | None) -> Iterator[None]:
     try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+        yield
+    except errors.RevisionNotFoundError:
+        raise ForedraftError(
+            f"{repository} has no revision {revision!r}. Name a branch, a tag or a commit that is listed at "
+            f"https://huggingface.co/{repository}/tree/main."
+        ) from None
     except errors.GatedRepoError:
         raise ForedraftError(
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then run `hf auth login`."
@@ -54,8 +70,22 @@ def _fetch(repository: str, patterns: list[str], revision: str | None) -> Path:
             "`hf auth login` if it is private."
         ) from None
     except Exception as error:  # the client's transport errors differ between its versions
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause, remedy = _diagnose(error)
         raise ForedraftError(
-            f"{repository} is not a folder, and can't be downloaded from the Hugging Face Hub ({cause}). Check "
-            "the name, the network and the free disk space, or name a local checkpoint folder."
+            f"{repository} is not a folder, and can't be downloaded from the Hugging Face Hub: {cause}. {remedy}, or "
+            "name a local checkpoint folder."
         ) from None
+
+
+def _diagnose(error: BaseException) -> tuple[str, str]:
+    """The client reports most failures as a miss in its cache, with the real one as the cause."""
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set, and its files are not all in the cache", "Unset that"
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        if status in (401, 403):
+            return f"access was refused (HTTP {status})", "Check the name, and that `hf auth login` has a token for it"
+        return f"the server answered HTTP {status}", "Check the name, try again later"
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    return cause, "Check the network, any proxy and the free disk space"

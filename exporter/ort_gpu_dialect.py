@@ -17,17 +17,19 @@ class OrtGpuDialect(GpuDialect):
     _products = ORT_PRODUCTS
 
     def _begin(self) -> None:
-        super()._begin()
-        op, constant = self._graph.op, self._graph.constant
-        rows = self._graph.size(contract.TOKENS, 1)
-        slots = op(
-            "Add", op("Unsqueeze", contract.WRITE_INDEX, constant([1])), op("Range", constant(0), rows, constant(1))
-        )
-        self._slots = _for_every_element(self._graph, slots, self.geometry)
+        self._slots = slots_of_pass(self._graph, self.geometry)
 
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:
         self._graph.node("ScatterElements", [past, self._slots, new], [present], axis=2)
         return self._live(present)
+
+
+def slots_of_pass(graph: GraphWriter, geometry: contract.Geometry) -> Value:
+    """Where `ScatterElements` puts each element of a pass's keys or values."""
+    op, constant = graph.op, graph.constant
+    rows = graph.size(contract.TOKENS, 1)
+    slots = op("Add", op("Unsqueeze", contract.WRITE_INDEX, constant([1])), op("Range", constant(0), rows, constant(1)))
+    return _for_every_element(graph, slots, geometry)
 
 
 def build_mover(graph: GraphWriter, geometry: contract.Geometry) -> None:

@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from .dialect import Linear
 from .graph import Array
+from .layers import Linear
 
 # AVX2 without VNNI adds two uint8 * int8 products in 16 bits: 2 * 255 * 64 is the most that can't saturate.
 INT8_WEIGHT_LIMIT = 64

@@ -1,14 +1,13 @@
 """The end of every graph: logits and their top few, from a head that may cover the likely tokens alone."""
 
 import string
-from dataclasses import replace
 
 import numpy as np
 
 from ..engines import contract
 from ..runtime.tokenizer import Tokenizer
-from .dialect import Linear
 from .graph import Array, GraphWriter, Value
+from .layers import Linear
 
 _LEFT_OUT = -1e4  # the logit of a token that the head doesn't cover
 
@@ -26,9 +25,7 @@ def likely_tokens(tokenizer: Tokenizer, end_tokens: tuple[int, ...], vocabulary:
 
 
 def trim(head: Linear, ids: Array | None) -> Linear:
-    if ids is None:
-        return head
-    return replace(head, weight=head.weight[ids], bias=None if head.bias is None else head.bias[ids])
+    return head if ids is None else head.rows(ids)
 
 
 def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: contract.Geometry) -> None:

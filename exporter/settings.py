@@ -11,6 +11,7 @@ EXPORT_BACKENDS = {
     "tensorrt-legacy": PRECISIONS,
     "webgpu": ("fp32", "fp16", "int8", "int4"),
 }
+DEFAULT_PRECISION = "int8"
 DEFAULT_CONTEXT = 4096
 DEFAULT_DRAFT_VOCABULARY = 32768
 
@@ -20,13 +21,16 @@ class ExportSettings:
     target: str  # a checkpoint folder or a Hugging Face id
     draft: str | None = None
     backend: str = "cpu"
-    precision: str = "int8"
-    draft_precision: str | None = None  # default: see `precision_of_draft`
+    precision: str | None = None  # default: see `native_precision`
+    draft_precision: str | None = None
     context: int | None = None  # default: the model's or DEFAULT_CONTEXT, whichever is less
     draft_vocabulary: int = DEFAULT_DRAFT_VOCABULARY  # how many of the likeliest tokens the draft can guess
+    via: str | None = None  # "optimum"
+    revision: str | None = None
+    draft_revision: str | None = None
 
-    @property
-    def precision_of_draft(self) -> str:
+    def native_precision(self, role: str) -> str:
         """A CPU's draft takes as long as reading its weights does, and a rougher guess harms no output."""
-        cheaper = "int4" if (self.backend, self.precision) == ("cpu", "int8") else self.precision
-        return self.draft_precision or cheaper
+        target = self.precision or DEFAULT_PRECISION
+        cheaper = "int4" if (self.backend, target) == ("cpu", "int8") else target
+        return target if role == "target" else self.draft_precision or cheaper

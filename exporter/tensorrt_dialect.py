@@ -3,10 +3,10 @@
 from typing import ClassVar
 
 from ..engines import contract
-from .dialect import Linear
 from .gpu_dialect import GpuDialect
 from .gpu_linear import STANDARD_PRODUCTS
 from .graph import Array, Value
+from .layers import Linear
 
 
 class TensorRtDialect(GpuDialect):
@@ -29,9 +29,9 @@ class TensorRtDialect(GpuDialect):
     def _rotate(self, x: Value, cosines: Value, sines: Value) -> Value:
         return self._graph.op("RotaryEmbedding", x, cosines, sines, contract.POSITIONS)
 
-    def _attend(self, queries: Value, keys: Value, values: Value) -> Value:
+    def _attend(self, queries: Value, keys: Value, values: Value, mask: Value, scale: float) -> Value:
         # The mask says everything: TensorRT ignores `nonpad_kv_seqlen`, and refuses `is_causal` beside a mask.
-        return self._graph.op("Attention", queries, keys, values, self._mask)
+        return self._graph.op("Attention", queries, keys, values, mask, scale=scale)
 
 
 class LegacyTensorRtDialect(GpuDialect):
@@ -50,18 +50,20 @@ class LegacyTensorRtDialect(GpuDialect):
         graph.node("Concat", stacked, [contract.NEW_ROWS], axis=0)
 
     def _begin(self) -> None:
+        self._new_rows: list[Value] = []
+
+    def _fold_mask(self, mask: Value) -> Value:
         """The caller's mask has the pass's own T columns at the write index. Here they follow all S slots."""
         op, constant = self._graph.op, self._graph.constant
-        self._new_rows: list[Value] = []
 
         def count(axis: int) -> Value:
             return op("Range", constant(0), self._graph.size(contract.MASK, axis), constant(1))
 
         start = op("Reshape", contract.WRITE_INDEX, constant([-1, 1, 1, 1]))
-        cached = op("Where", op("Less", count(3), start), contract.MASK, constant(contract.HIDDEN, "float32"))
+        cached = op("Where", op("Less", count(3), start), mask, constant(contract.HIDDEN, "float32"))
         columns = op("Add", op("Mul", op("Unsqueeze", count(2), constant([1])), constant(0)), count(2))  # [T, T]
-        own = op("GatherElements", contract.MASK, op("Add", start, columns), axis=3)
-        self._mask = self._fold_mask(op("Concat", cached, own, axis=3))
+        own = op("GatherElements", mask, op("Add", start, columns), axis=3)
+        return super()._fold_mask(op("Concat", cached, own, axis=3))
 
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:
         self._new_rows.append(new)

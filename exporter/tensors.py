@@ -14,7 +14,8 @@ from ..errors import ForedraftError
 from .graph import Array
 
 _FLOAT_TYPES = ("BF16", "F16", "F32")
-_DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, and transformers recomputes it too
+# Angles and masks that old checkpoints store, and that transformers computes afresh too.
+_DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 class Tensors:

@@ -26,32 +26,26 @@ class TextFiles:
     tokenizer: Tokenizer
 
 
-def gather_text_files(target: Checkpoint, draft: Checkpoint | None) -> TextFiles:
-    definition, tokenizer = _read_tokenizer(target)
-    if draft and (difference := tokenizer.disagreement(_read_tokenizer(draft)[1])):
-        token_id, ours, theirs = difference
-        raise ForedraftError(
-            f"{draft.source} can't draft for {target.source}, since their tokenizers differ: id {token_id} is "
-            f"{theirs!r} in the draft and {ours!r} in the target. Choose a draft with the target's tokenizer."
-        )
-    tokenizer_config = target.read_json("tokenizer_config.json")
-    generation = target.read_json("generation_config.json")
-    special = _special_tokens(target.read_json("special_tokens_map.json")) | _special_tokens(tokenizer_config)
+def gather_text_files(checkpoint: Checkpoint) -> TextFiles:
+    definition, tokenizer = _read_tokenizer(checkpoint)
+    tokenizer_config = checkpoint.read_json("tokenizer_config.json")
+    generation = checkpoint.read_json("generation_config.json")
+    special = _special_tokens(checkpoint.read_json("special_tokens_map.json")) | _special_tokens(tokenizer_config)
     try:
-        templates = _chat_templates(target, tokenizer_config)
+        templates = _chat_templates(checkpoint, tokenizer_config)
         settings = TextSettings(
             tokenizer=_TOKENIZER,
             chat_templates={name: f"chat_template.{name}.jinja" for name in templates},
             special_tokens=special,
             end_tokens=_end_tokens(
-                [target.outer_config, target.config, generation],
+                [checkpoint.outer_config, checkpoint.config, generation],
                 tokenizer.id_of(special["eos_token"]) if "eos_token" in special else None,
             ),
             sampling=_sampling_defaults(generation),
         )
     except msgspec.ValidationError as error:
         raise ForedraftError(
-            f"Cannot export {target.source}: its chat template, end tokens or sampling defaults are malformed "
+            f"Cannot export {checkpoint.source}: its chat template, end tokens or sampling defaults are malformed "
             f"({error}). Correct its tokenizer_config.json, config.json or generation_config.json."
         ) from None
     contents = {settings.chat_templates[name]: source for name, source in templates.items()}

@@ -13,7 +13,7 @@ from ..engines.registry import check_runs, find_backend
 from ..errors import ForedraftError
 from .cached_model import CachedModel
 from .chat_template import ChatTemplate
-from .drafts import Drafter
+from .drafts import CostlyDrafter, Drafter
 from .lookup_drafter import LookupDrafter
 from .loop import step
 from .model_drafter import ModelDrafter
@@ -24,6 +24,7 @@ from .request import Request
 from .results import Chunk, Result
 from .scheduler import Scheduler
 from .tokenizer import Tokenizer
+from .translated_drafter import TranslatedDrafter
 
 _MOST_THREADS = 1024
 
@@ -57,7 +58,12 @@ class Generator:
         models = {role: CachedModel(model, role) for role, model in backends.items()}
         self._target = models["target"]
         drafters: dict[str, Drafter] = {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
-        model = ModelDrafter(models["draft"]) if "draft" in models else None
+        model: CostlyDrafter | None = None
+        if manifest.draft and manifest.draft.tokenizer:
+            theirs = Tokenizer(opened.read_text(manifest.draft.tokenizer), f"the draft in {opened.folder}")
+            model = TranslatedDrafter(models["draft"], theirs, self._tokenizer, self._target.limits.vocabulary)
+        elif "draft" in models:
+            model = ModelDrafter(models["draft"])
         self._scheduler = Scheduler(drafters, model, self._target.limits)
         self._lock = threading.RLock()
         self._closed = False

@@ -41,14 +41,30 @@ class Tokenizer:
         found: int | None = self._inner.token_to_id(token)
         return found
 
-    def disagreement(self, other: "Tokenizer") -> tuple[int, str | None, str | None] | None:
-        """An id that the two read differently, with both readings. Either may have added tokens of its own."""
+    def spell(self, ids: Sequence[int]) -> str:
+        """As `decode`, with the special tokens written out."""
+        text: str = self._inner.decode(list(ids), skip_special_tokens=False)
+        return text
+
+    def special_tokens(self) -> dict[int, str]:
+        return {
+            index: token.content for index, token in self._inner.get_added_tokens_decoder().items() if token.special
+        }
+
+    def pieces(self) -> list[str]:
+        """By id, the text that each token adds in the middle of a text. Empty unless that is whole characters."""
+        ids, special = range(max(self._tokens(with_added=True), default=-1) + 1), self.special_tokens()
+        # A decoder may drop the space at the start of a text, so each is decoded after another token.
+        lead = next((token for token in ids if token not in special and self.decode([token]).isalnum()), 0)
+        before = len(self.decode([lead]))
+        texts = (self.decode([lead, token])[before:] for token in ids)
+        return ["" if "\ufffd" in text else text for text in texts]
+
+    def differs_from(self, other: "Tokenizer") -> bool:
+        """Whether the two read any id differently. Either may have added tokens of its own."""
         ours, theirs = self._tokens(with_added=True), other._tokens(with_added=True)
         ordinary = self._tokens(with_added=False).keys() | other._tokens(with_added=False).keys()
-        for token_id in sorted(ordinary | (ours.keys() & theirs.keys())):
-            if ours.get(token_id) != theirs.get(token_id):
-                return token_id, ours.get(token_id), theirs.get(token_id)
-        return None
+        return any(ours.get(token) != theirs.get(token) for token in ordinary | (ours.keys() & theirs.keys()))
 
     def _tokens(self, with_added: bool) -> dict[int, str]:
         return {index: token for token, index in self._inner.get_vocab(with_added_tokens=with_added).items()}

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from families import tiny_family
 from foredraft import Generator
 from foredraft.engines.registry import BACKENDS
 from foredraft.engines.trt.build import build_engines
@@ -55,6 +56,19 @@ def gpu_bundles(tmp_path_factory, checkpoints):
     @functools.cache
     def bundle(backend, precision):
         return make_bundle(tmp_path_factory.mktemp(backend) / precision, *checkpoints, precision, backend=backend)
+
+    return bundle
+
+
+@pytest.fixture(scope="session")
+def family_bundles(tmp_path_factory):
+    """Exports on first use."""
+
+    @functools.cache
+    def bundle(family, backend="cpu", precision="fp32"):
+        folder = tmp_path_factory.mktemp(family)
+        checkpoint = save_checkpoint(folder / "checkpoint", tiny_family(family))
+        return make_bundle(folder / "bundle", checkpoint, None, precision, backend=backend)
 
     return bundle
 

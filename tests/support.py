@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers.pytorch_utils import Conv1D
 
 import foredraft
 from foredraft.engines.backend import Limits
@@ -66,13 +67,18 @@ def encode(text):
     return _BYTES.encode(text, add_special_tokens=False).ids
 
 
+def randomize(model):
+    """transformers starts norms and biases at 1 and 0, which would hide a mix-up."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data.normal_(parameter.mean().item(), 0.2)
+    return model
+
+
 def tiny_model(seed=0, noise=0.0, **config):
     """With `noise`, a blurred copy of the same seed's model: a draft that is right some of the time."""
     torch.manual_seed(seed)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | config)).eval()
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:  # transformers starts these at 1 and 0, which would hide a mix-up
-            parameter.data.normal_(1 if "norm" in name else 0, 0.2)
+    model = randomize(transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | config)).eval())
     for parameter in model.parameters():
         parameter.data += noise * torch.randn_like(parameter)
     return model
@@ -95,9 +101,10 @@ def rounded(model, backend, precision):
         make_bundle(Path(folder, "out"), save_checkpoint(Path(folder, "in"), model), None, precision, backend=backend)
     model = copy.deepcopy(model)
     for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            rows = [restored[row.tobytes()] for row in layer.weight.data.numpy()]
-            layer.weight = torch.nn.Parameter(torch.from_numpy(np.array(rows)))  # a tied embedding stays as it is
+        if isinstance(layer, torch.nn.Linear | Conv1D):
+            turn = np.transpose if isinstance(layer, Conv1D) else np.asarray
+            rows = np.array([restored[row.tobytes()] for row in turn(layer.weight.data.numpy())])
+            layer.weight = torch.nn.Parameter(torch.tensor(turn(rows)))  # a tied embedding stays as it is
     return model
 
 

@@ -14,11 +14,13 @@ from contextlib import contextmanager
 import pytest
 from click.testing import CliRunner
 
+from families import from_config, tiny_config
 from foredraft import ForedraftError, cli
 from foredraft.engines import contract, cuda
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.trt import compiler
 from foredraft.engines.trt.build import build_engines
+from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.settings import PRECISIONS
 from foredraft.exporter.tensorrt_dialect import TensorRtDialect
 from foredraft.runtime.inspection import inspect_bundle
@@ -111,6 +113,17 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings):
 @pytest.mark.parametrize("backend", DIALECTS)
 def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, backend, precision):
     checkpoint = save_checkpoint(tmp_path / "in", tiny_model(hidden_size=128))  # int4 fuses from two blocks a row
+    bundle = make_bundle(tmp_path / "out", checkpoint, None, precision, backend=backend)
+    assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch))
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision"), [("tensorrt", "int4"), ("tensorrt", "bf16"), ("tensorrt-legacy", "fp16")]
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_compiles_fused_and_in_place(tmp_path, caplog, monkeypatch, family, backend, precision):
+    heads = {"num_attention_heads": 8} if family == "phi3" else {}  # which its RoPE factors are for
+    checkpoint = save_checkpoint(tmp_path / "in", from_config(tiny_config(family, hidden_size=128, **heads)))
     bundle = make_bundle(tmp_path / "out", checkpoint, None, precision, backend=backend)
     assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch))
 

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from huggingface_hub import errors as hub_errors
 from safetensors.numpy import load_file, save_file
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle import open_bundle
-from foredraft.exporter import hub, quantize, staging
+from foredraft.exporter import quantize, staging
 from foredraft.exporter.export import export
 from foredraft.exporter.graph import GraphWriter
 from foredraft.exporter.settings import ExportSettings
@@ -36,8 +35,12 @@ def assert_refused(tmp_path, message, *sources, **settings):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported.*llama"),
-        ({"model_type": "jamba"}, "'jamba' is not supported"),
+        ({"model_type": "mamba"}, "'mamba' is a recurrent or hybrid"),
+        ({"model_type": "lfm2", "conv_L_cache": 3}, "'lfm2' is a recurrent or hybrid"),
+        ({"model_type": "qwen3_next", "layer_types": ["linear_attention"]}, "'qwen3_next' is a recurrent or hybrid"),
+        ({"model_type": "t5", "is_encoder_decoder": True}, "'t5' is an encoder-decoder"),
+        ({"model_type": "gpt_neox"}, "'gpt_neox' is not supported.*llama.*--via optimum"),
+        ({"model_type": "own", "auto_map": {"AutoModel": "code.OwnModel"}}, "'own'.*remote code is never run"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"pre-quantized \(gptq\)"),
         ({"auto_map": {"AutoModelForCausalLM": "modeling.Custom"}}, "remote code"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
@@ -102,9 +105,13 @@ def test_configs_saved_by_windows_editors(checkpoint, checkpoints, tmp_path, enc
         assert text == clean.generate("the", max_tokens=9).text
 
 
-def test_equal_sizes_do_not_make_two_tokenizers_one(checkpoint, tmp_path):
+def test_only_a_draft_with_the_targets_tokenizer_shares_its_ids(checkpoint, tmp_path):
+    """Whatever the sizes of their vocabularies."""
     other = save_checkpoint(tmp_path / "other", tiny_model(), byte_tokenizer(reverse=True))
-    assert_refused(tmp_path, "tokenizers differ: id 3 is", checkpoint, other)
+    padded = save_checkpoint(tmp_path / "padded", tiny_model(vocab_size=300))
+    for draft, tokenizer, version in ((other, "draft.tokenizer.json", 3), (padded, None, 1)):
+        manifest = open_bundle(make_bundle(tmp_path / "out", checkpoint, draft, force=True)).manifest
+        assert (manifest.draft.tokenizer, manifest.format_version) == (tokenizer, version)
 
 
 def test_a_draft_may_have_added_tokens_that_the_target_lacks(checkpoint, tmp_path):
@@ -129,20 +136,14 @@ def test_the_context_is_the_models_or_4096_and_never_more_than_the_models(checkp
     assert open_bundle(make_bundle(tmp_path / "b", checkpoint)).manifest.target.geometry.context == 4096
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        (hub_errors.GatedRepoError, "gated.*hf auth login"),
-        (hub_errors.RepositoryNotFoundError, "neither a folder nor a model"),
-        (ConnectionError, "can't be downloaded.*network"),
-    ],
-)
-def test_hub_failures(tmp_path, monkeypatch, kind, message):
-    def fail(*arguments, **keywords):
-        raise kind.__new__(kind)
+def test_pickled_weights_are_named_and_never_opened(checkpoint, tmp_path):
+    (checkpoint / "model.safetensors").rename(checkpoint / "pytorch_model.bin")
+    assert_refused(tmp_path, r"pickled \(pytorch_model.bin\).*save_pretrained", checkpoint)
 
-    monkeypatch.setattr(hub, "snapshot_download", fail)
-    assert_refused(tmp_path, message, "someone/model")
+
+def test_a_folder_has_no_revisions(checkpoint, tmp_path):
+    assert_refused(tmp_path, "is a folder.*Leave out the revision", checkpoint, revision="v2")
+    assert_refused(tmp_path, "is a folder.*Leave out the revision", checkpoint, checkpoint, draft_revision="v2")
 
 
 def test_the_wrong_kind_of_path(checkpoint, bundle, tmp_path):

@@ -13,6 +13,7 @@ from scipy.special import log_softmax
 from foredraft import Generator
 from foredraft.engines import contract
 from foredraft.engines.bundle import open_bundle
+from foredraft.exporter.families import FAMILIES
 from support import (
     TINY,
     VOCABULARY,
@@ -119,7 +120,8 @@ def test_a_tree_in_an_empty_cache_takes_its_positions_from_the_caller(bundles, m
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
-def test_a_token_has_the_same_logits_bit_for_bit_in_a_pass_of_any_width(bundles, precision):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_token_has_the_same_logits_bit_for_bit_in_a_pass_of_any_width(family_bundles, family, precision):
     random = np.random.default_rng(1)
     ids = random.integers(VOCABULARY, size=384).tolist()
 
@@ -130,7 +132,7 @@ def test_a_token_has_the_same_logits_bit_for_bit_in_a_pass_of_any_width(bundles,
             rows += [scores.logits(row).copy() for row in range(len(tokens))]
         return np.array(rows)
 
-    with closing(open_target(bundles[precision])) as backend:
+    with closing(open_target(family_bundles(family, "cpu", precision))) as backend:
         alone = in_passes(backend, lambda: 1)
         for width in range(2, 65):
             np.testing.assert_array_equal(in_passes(backend, lambda width=width: width), alone)

@@ -18,6 +18,7 @@ from foredraft import ForedraftError, Generator
 from foredraft.engines import contract, ort_providers
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.ort import OrtBackend
+from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.settings import EXPORT_BACKENDS
 from foredraft.runtime.inspection import inspect_bundle
 from placeholder_libraries import write_placeholders
@@ -33,25 +34,41 @@ KERNELS = (
 CONSTRAINTS = {"MatMulNBits": ["T1", "T2", "T1"]}
 
 
-@pytest.mark.parametrize("precision", EXPORT_BACKENDS["webgpu"])
-def test_on_webgpu_only_integers_are_computed_on_the_host_and_no_cache_comes_back(
-    software_webgpu, gpu_bundles, tmp_path, monkeypatch, precision
-):
-    placed, downloads = [], []
-    session, copy = onnxruntime.InferenceSession, onnxruntime.copy_tensors
+@pytest.fixture
+def placed(tmp_path, monkeypatch):
+    """Each session's path and object. Its graph is saved with the copies that onnxruntime inserts."""
+    sessions, session = [], onnxruntime.InferenceSession
 
     def recording_session(path, options, **keywords):
-        """Its saved graph has the copies between host and device that onnxruntime inserts."""
         options.optimized_model_filepath = str(tmp_path / Path(path).name)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        placed.append((Path(path), session(path, options, **keywords)))
-        return placed[-1][1]
+        sessions.append((Path(path), session(path, options, **keywords)))
+        return sessions[-1][1]
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", recording_session)
+    return sessions
+
+
+def assert_only_integers_on_the_host(path, opened, saved):
+    inserted = {node.op_type for node in onnx.load(saved / path.name, load_external_data=False).graph.node}
+    assert "MemcpyFromHost" in inserted and "MemcpyToHost" not in inserted
+    parts = [part for part in opened.get_provider_graph_assignment_info() if part.ep_name.startswith("CPU")]
+    on_host = {node.name for part in parts for node in part.get_nodes()}
+    types = tensor_types(onnx.load(path))
+    made = {types[node.output[0]] for node in onnx.load(path).graph.node if node.name in on_host}
+    assert made <= {"tensor(int64)", "tensor(int32)"}
+
+
+@pytest.mark.parametrize("precision", EXPORT_BACKENDS["webgpu"])
+def test_on_webgpu_only_integers_are_computed_on_the_host_and_no_cache_comes_back(
+    software_webgpu, gpu_bundles, tmp_path, monkeypatch, placed, precision
+):
+    downloads, copy = [], onnxruntime.copy_tensors
 
     def recording_copy(sources, places):
         downloads.extend(value.shape() for value in sources if value.device_name() != "cpu")
         copy(sources, places)
 
-    monkeypatch.setattr(onnxruntime, "InferenceSession", recording_session)
     monkeypatch.setattr(onnxruntime, "copy_tensors", recording_copy)
     with Generator(gpu_bundles("webgpu", precision)) as generator:
         assert generator.generate([5, 6, 7], max_tokens=8, draft_tokens=2).stats.target_steps
@@ -65,13 +82,13 @@ def test_on_webgpu_only_integers_are_computed_on_the_host_and_no_cache_comes_bac
 
     assert len(placed) == 4
     for path, opened in placed:
-        inserted = {node.op_type for node in onnx.load(tmp_path / path.name, load_external_data=False).graph.node}
-        assert "MemcpyFromHost" in inserted and "MemcpyToHost" not in inserted
-        parts = [part for part in opened.get_provider_graph_assignment_info() if part.ep_name.startswith("CPU")]
-        on_host = {node.name for part in parts for node in part.get_nodes()}
-        types = tensor_types(onnx.load(path))
-        made = {types[node.output[0]] for node in onnx.load(path).graph.node if node.name in on_host}
-        assert made <= {"tensor(int64)", "tensor(int32)"}
+        assert_only_integers_on_the_host(path, opened, tmp_path)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_webgpu_every_familys_floats_stay_on_the_device(software_webgpu, family_bundles, tmp_path, placed, family):
+    Generator(family_bundles(family, "webgpu", "int4")).close()
+    assert_only_integers_on_the_host(*placed[0], tmp_path)
 
 
 def test_webgpu_generators_may_run_on_several_threads_at_once(software_webgpu, gpu_bundles, model):
@@ -138,7 +155,7 @@ def cuda_environment(tmp_path_factory):
 
 
 @pytest.mark.install
-def test_cuda_has_a_kernel_for_every_operator_and_type(cuda_environment, gpu_bundles, tmp_path):
+def test_cuda_has_a_kernel_for_every_operator_and_type(cuda_environment, gpu_bundles, family_bundles, tmp_path):
     """From the registry of onnxruntime-gpu's own binary."""
     providers = [
         path for name in ("cuda", "tensorrt") for path in cuda_environment.glob(f"lib/**/*providers_{name}.so")
@@ -150,7 +167,9 @@ def test_cuda_has_a_kernel_for_every_operator_and_type(cuda_environment, gpu_bun
     bundles = [gpu_bundles("cuda", precision) for precision in EXPORT_BACKENDS["cuda"]]
     bundles.append(make_bundle(tmp_path / "padded", odd, None, "int4", backend="cuda"))
     graphs = [path for bundle in bundles for path in bundle.glob("target*.onnx")]
-    assert len(graphs) == 12 and [without_cuda_kernel(path, kernels) for path in graphs] == [set()] * 12
+    assert len(graphs) == 12
+    graphs += [family_bundles(f, "cuda", p) / "target.onnx" for f in FAMILIES for p in ("fp32", "fp16", "bf16")]
+    assert set().union(*(without_cuda_kernel(path, kernels) for path in graphs)) == set()
 
     no_bf16 = [
         (*kernel[:3], {c: [t for t in types if "bfloat" not in t] for c, types in kernel[3].items()})

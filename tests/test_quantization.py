@@ -14,6 +14,7 @@ from foredraft import Generator
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.ort import OrtBackend
 from foredraft.exporter import quantize, scores
+from foredraft.exporter.architecture import read_family
 from foredraft.exporter.calibration import Calibrated, calibration_tokens
 from foredraft.exporter.checkpoint import Checkpoint
 from foredraft.exporter.cpu_dialect import CpuDialect
@@ -54,8 +55,9 @@ def test_rounding_errs_by_half_a_step_at_most_and_clipping_only_lowers_the_error
 def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, config, monkeypatch):
     model, seen = tiny_model(**config), []
     checkpoint = Checkpoint(str(save_checkpoint(tmp_path / "checkpoint", model)))
-    shape = checkpoint.family.shape
-    sequences = calibration_tokens(gather_text_files(checkpoint, None), shape)
+    family = read_family(checkpoint.config)
+    shape = family.shape
+    sequences = calibration_tokens(gather_text_files(checkpoint), shape.vocabulary, 384)
     inputs = {layer: [] for layer in (model.model.layers[1].mlp.down_proj, model.lm_head)}
     for layer in inputs:
         layer.register_forward_hook(lambda layer, given, _: inputs[layer].append(given[0][0]))
@@ -64,8 +66,8 @@ def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, config
 
     monkeypatch.setattr(CpuDialect, "_linear", lambda self, x, linear, *_: seen.append(linear.input_power) or x + "'")
     with (tmp_path / "weights").open("wb") as weights:
-        dialect = CpuDialect(GraphWriter(weights, ""), shape, Plan("int4", 64))
-        checkpoint.family.build(Calibrated(dialect, shape, sequences), checkpoint.open_tensors(lambda share: None))
+        dialect = CpuDialect(GraphWriter(weights, ""), shape, Plan("int4", 384))
+        family.build(Calibrated(dialect, shape, sequences), checkpoint.open_tensors(lambda share: None))
     assert len(sequences) > 5
     for power, given in zip(seen[-2:], inputs.values(), strict=True):
         np.testing.assert_allclose(power, torch.cat(given).square().mean(0), rtol=1e-3)

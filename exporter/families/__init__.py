@@ -1,11 +1,19 @@
-"""The architectures that can be exported: one file each, and one row in `FAMILIES`."""
+"""The architectures that are exported natively: one file each, and one row in `FAMILIES`."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ..dialect import Dialect, Shape
+from ..dialect import Dialect
+from ..layers import Shape
 from ..tensors import Tensors
+from .gemma3_text import Gemma3
+from .gpt2 import Gpt2
 from .llama import Llama
+from .mistral import Mistral
+from .phi3 import Phi3
+from .qwen2 import Qwen2
+from .qwen3 import Qwen3
+from .smollm3 import SmolLm3
 
 
 class Family(Protocol):
@@ -18,5 +26,14 @@ class Family(Protocol):
 
 
 # By `model_type`. A constructor raises `msgspec.ValidationError` for a malformed config, and
-# `ForedraftError` for a setting that it doesn't implement.
-FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {"llama": Llama}
+# `UnsupportedError` for a setting that it doesn't implement.
+FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
+    "gemma3_text": Gemma3,
+    "gpt2": Gpt2,
+    "llama": Llama,
+    "mistral": Mistral,
+    "phi3": Phi3,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "smollm3": SmolLm3,
+}

@@ -1,0 +1,148 @@
+"""The decoder that Llama made common. A family subclasses it, and overrides what it does differently."""
+
+from typing import Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from ..dialect import Dialect
+from ..layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape
+from ..rope import RopeSettings, read_rope, rope_section
+from ..tensors import Tensors
+from ..unsupported import UnsupportedError
+from .reading import Epsilon, Size, Weights, read_activation, refuse_settings
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+_TABLE = "embed_tokens.weight"
+
+
+class DecoderConfig(msgspec.Struct, frozen=True):
+    """Defaults must be transformers' for the family, since a nested `text_config` leaves out what equals them.
+
+    These are Llama's.
+    """
+
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11008
+    num_hidden_layers: Size = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Size = 2048
+    hidden_act: str = "silu"
+    rms_norm_eps: Epsilon = 1e-6
+    tie_word_embeddings: bool = False
+
+    def has_bias(self, projection: str) -> bool:
+        return False
+
+
+_Config = TypeVar("_Config", bound=DecoderConfig)
+
+
+class Decoder(Generic[_Config]):
+    config_type: type[_Config]
+    default_theta: ClassVar[float] = 10_000.0
+    unimplemented: ClassVar[tuple[str, ...]] = ()  # settings that are refused if they are on
+    rotates_partly: ClassVar[bool] = False
+    normalizes_heads: ClassVar[bool] = False
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        refuse_settings(config, self.unimplemented)
+        self.config = read = msgspec.convert(config, self.config_type)
+        self.shape = Shape(
+            vocabulary=read.vocab_size,
+            layers=read.num_hidden_layers,
+            heads=read.num_attention_heads,
+            kv_heads=read.num_key_value_heads or read.num_attention_heads,
+            head_size=read.head_dim or read.hidden_size // read.num_attention_heads,
+            max_positions=read.max_position_embeddings,
+        )
+        self._activation = self.activation()
+        self._windows = self.windows()
+        self._ropes = [self._read_rope(self.rope(config, index)) for index in range(self.shape.layers)]
+
+    def build(self, net: Dialect, tensors: Tensors) -> None:
+        config, width = self.config, self.config.hidden_size
+        model = Weights(tensors, tensors.prefix_of(_TABLE, usual="model."))
+        residual = net.embed(Embedding(model.read(_TABLE, config.vocab_size, width), self.embedding_scale()))
+        x = net.norm(residual, self.norm(model, "layers.0.input_layernorm", width))
+        for index in range(self.shape.layers):
+            layer = model.under(f"layers.{index}")
+            after_attention, before_mlp, after_mlp = self.inner_norms(layer)
+            x = net.attention(x, index, self._attention(layer.under("self_attn"), index, net.geometry.context))
+            residual, x = net.add_norm(residual, x, before_mlp, after_attention)
+            x = net.mlp(x, Mlp(*self.mlp_projections(layer.under("mlp")), self._activation))
+            following = f"layers.{index + 1}.input_layernorm" if index + 1 < self.shape.layers else "norm"
+            residual, x = net.add_norm(residual, x, self.norm(model, following, width), after_mlp)
+        net.head(x, model.head(config.vocab_size, width, _TABLE if config.tie_word_embeddings else None))
+        tensors.refuse_unread(model.prefix)
+
+    def activation(self) -> Activation:
+        return read_activation("hidden_act", self.config.hidden_act)
+
+    def windows(self) -> list[int | None]:
+        """For each layer."""
+        return [None] * self.shape.layers
+
+    def rope(self, config: dict[str, Any], index: int) -> dict[str, Any] | None:
+        """The settings of one layer, or None if it doesn't rotate."""
+        return {"rope_theta": self.default_theta} | rope_section(config)
+
+    def embedding_scale(self) -> float:
+        return 1.0
+
+    def score_scale(self) -> float:
+        return float(self.shape.head_size**-0.5)
+
+    def norm(self, weights: Weights, name: str, size: int) -> Norm:
+        return Norm(weights.read(f"{name}.weight", size), self.config.rms_norm_eps)
+
+    def inner_norms(self, layer: Weights) -> tuple[Norm | None, Norm, Norm | None]:
+        """Of attention's output, the MLP's input and the MLP's output."""
+        return None, self.norm(layer, "post_attention_layernorm", self.config.hidden_size), None
+
+    def attention_projections(self, weights: Weights, queries: int, keys: int) -> list[Linear]:
+        """Query, key and value."""
+        sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        return [self.linear(weights, name, outputs, self.config.hidden_size) for name, outputs in sizes.items()]
+
+    def mlp_projections(self, weights: Weights) -> tuple[Linear, Linear, Linear]:
+        """Gate, up and down."""
+        width, inner = self.config.hidden_size, self.config.intermediate_size
+        gate, up = (self.linear(weights, name, inner, width) for name in ("gate_proj", "up_proj"))
+        return gate, up, self.linear(weights, "down_proj", width, inner)
+
+    def linear(self, weights: Weights, name: str, outputs: int, inputs: int) -> Linear:
+        return weights.linear(name, outputs, inputs, self.config.has_bias(name))
+
+    def windows_by_type(self, layer_types: list[str], window: int | None) -> list[int | None]:
+        if unknown := set(layer_types) - {FULL, SLIDING}:
+            raise UnsupportedError(f"layers of type {min(unknown)!r} are not implemented")
+        if len(layer_types) != self.shape.layers:
+            raise msgspec.ValidationError(f"`layer_types` names {len(layer_types)} layers, not {self.shape.layers}")
+        if SLIDING in layer_types and window is None:
+            raise msgspec.ValidationError("`layer_types` has sliding layers, and no `sliding_window` is in effect")
+        return [window if kind == SLIDING else None for kind in layer_types]
+
+    def _read_rope(self, section: dict[str, Any] | None) -> RopeSettings | None:
+        if section is None:
+            return None
+        if (share := section.get("partial_rotary_factor", 1)) != 1 and not self.rotates_partly:
+            raise UnsupportedError(f"partial_rotary_factor={share} is not implemented for this family")
+        return read_rope(section, self.shape.head_size, self.shape.max_positions)
+
+    def _attention(self, weights: Weights, index: int, context: int) -> Attention:
+        shape, settings, window = self.shape, self._ropes[index], self._windows[index]
+        queries = shape.heads * shape.head_size
+        query, key, value = self.attention_projections(weights, queries, shape.kv_heads * shape.head_size)
+        rope = settings.for_context(context) if settings else None
+        if rope and rope.still_pairs:
+            query, key = query.rows(rope.pairing(shape.heads)), key.rows(rope.pairing(shape.kv_heads))
+        output = self.linear(weights, "o_proj", self.config.hidden_size, queries)
+        norms = None
+        if self.normalizes_heads:
+            norms = self.norm(weights, "q_norm", shape.head_size), self.norm(weights, "k_norm", shape.head_size)
+        window = window if window and window < context else None
+        return Attention(query, key, value, output, self.score_scale(), rope, window, norms)

@@ -1,0 +1,76 @@
+"""GPT-2: learned positions, layer norms with a bias, and an MLP with no gate."""
+
+from typing import Any
+
+import msgspec
+
+from ..dialect import Dialect
+from ..layers import Attention, Embedding, Linear, Mlp, Norm, Shape, split
+from ..tensors import Tensors
+from .reading import Epsilon, Size, Weights, read_activation, refuse_settings
+
+_TABLE = "wte.weight"
+_OTHER_NAMES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
+
+class Gpt2Config(msgspec.Struct, frozen=True):
+    vocab_size: Size = 50257
+    n_positions: Size = 1024
+    n_embd: Size = 768
+    n_layer: Size = 12
+    n_head: Size = 12
+    n_inner: Size | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: Epsilon = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+
+class Gpt2:
+    def __init__(self, config: dict[str, Any]) -> None:
+        refuse_settings(config, ["add_cross_attention"])
+        renamed = {ours: config[theirs] for theirs, ours in _OTHER_NAMES.items() if theirs in config}
+        self._config = read = msgspec.convert(config | renamed, Gpt2Config)
+        self._activation = read_activation("activation_function", read.activation_function)
+        if read.n_embd % read.n_head:
+            raise msgspec.ValidationError(f"n_head={read.n_head} doesn't divide n_embd={read.n_embd}")
+        head_size = read.n_embd // read.n_head
+        self.shape = Shape(read.vocab_size, read.n_layer, read.n_head, read.n_head, head_size, read.n_positions)
+
+    def build(self, net: Dialect, tensors: Tensors) -> None:
+        config, width = self._config, self._config.n_embd
+        inner = config.n_inner or 4 * width
+        model = Weights(tensors, tensors.prefix_of(_TABLE, usual="transformer."))
+
+        def norm(name: str) -> Norm:
+            weight, bias = (model.read(f"{name}.{part}", width) for part in ("weight", "bias"))
+            return Norm(weight, config.layer_norm_epsilon, bias)
+
+        def linear(name: str, outputs: int, inputs: int) -> Linear:  # stored transposed
+            return Linear(model.read(f"{name}.weight", inputs, outputs).T, model.read(f"{name}.bias", outputs))
+
+        positions = model.read("wpe.weight", config.n_positions, width)[: net.geometry.context]
+        residual = net.embed(Embedding(model.read(_TABLE, config.vocab_size, width), positions=positions))
+        x = net.norm(residual, norm("h.0.ln_1"))
+        for index in range(config.n_layer):
+            layer = f"h.{index}"
+            query, key, value = split(linear(f"{layer}.attn.c_attn", 3 * width, width), width, width, width)
+            output = linear(f"{layer}.attn.c_proj", width, width)
+            x = net.attention(x, index, Attention(query, key, value, output, self._score_scale(index)))
+            residual, x = net.add_norm(residual, x, norm(f"{layer}.ln_2"))
+            up, down = linear(f"{layer}.mlp.c_fc", inner, width), linear(f"{layer}.mlp.c_proj", width, inner)
+            x = net.mlp(x, Mlp(None, up, down, self._activation))
+            following = f"h.{index + 1}.ln_1" if index + 1 < config.n_layer else "ln_f"
+            residual, x = net.add_norm(residual, x, norm(following))
+        net.head(x, model.head(config.vocab_size, width, _TABLE if config.tie_word_embeddings else None))
+        tensors.refuse_unread(model.prefix)
+
+    def _score_scale(self, index: int) -> float:
+        scale = float(self.shape.head_size**-0.5) if self._config.scale_attn_weights else 1.0
+        return scale / (index + 1) if self._config.scale_attn_by_inverse_layer_idx else scale

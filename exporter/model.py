@@ -1,0 +1,81 @@
+"""One model on its way into a bundle, whether a family writes its graph or Optimum traces it."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ..engines import contract
+from ..engines.manifest import Activations, Graph
+from .checkpoint import Checkpoint
+from .dialect import Plan
+from .graph import GraphWriter
+from .ort_gpu_dialect import build_mover
+from .settings import ExportSettings
+from .text_files import TextFiles
+
+Report = Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class Written:
+    """What a manifest must know of a graph that was given to a `GraphWriter`."""
+
+    geometry: contract.Geometry
+    opsets: dict[str, int]
+    activations: Activations
+    parameters: int
+
+
+class Model(Protocol):
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+
+    @property
+    def max_positions(self) -> int: ...
+
+    def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
+        """Raises ForedraftError if `settings` ask for a backend or a precision that it can't have."""
+
+    def fetch(self) -> None:
+        """Download its weights, if it has any to download."""
+
+    def write(self, files: "GraphFiles", plan: Plan, text: TextFiles, report: Report) -> Graph: ...
+
+
+@dataclass(frozen=True)
+class GraphFiles:
+    """The files of one role in a bundle that is being written."""
+
+    folder: Path
+    role: str
+    backend: str
+
+    def write(self, checkpoint: Checkpoint, precision: str, build: Callable[[GraphWriter], Written]) -> Graph:
+        graph_name, weights_name = f"{self.role}.onnx", f"{self.role}.weights"
+        with (self.folder / weights_name).open("wb") as weights:
+            writer = GraphWriter(weights, weights_name)
+            written = build(writer)
+        inputs, outputs = contract.inputs(written.geometry), contract.outputs(written.geometry)
+        writer.save(self.folder / graph_name, inputs, outputs, written.opsets)
+        return Graph(
+            source=checkpoint.name,
+            family=checkpoint.model_type,
+            parameters=written.parameters,
+            precision=precision,
+            graph=graph_name,
+            weights=weights_name,
+            geometry=written.geometry,
+            inputs=inputs,
+            outputs=outputs,
+            activations=written.activations,
+            mover=self._write_mover(written) if self.backend in ("cuda", "webgpu") else None,
+        )
+
+    def _write_mover(self, written: Written) -> str:
+        name, geometry = f"{self.role}.mover.onnx", written.geometry
+        writer = GraphWriter(io.BytesIO(), "")  # it has no weights
+        build_mover(writer, geometry)
+        writer.save(self.folder / name, contract.mover_inputs(geometry), contract.presents(geometry), written.opsets)
+        return name

@@ -1,0 +1,68 @@
+"""A model whose graph its family writes, one tensor at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..engines.manifest import Graph
+from ..errors import ForedraftError
+from .architecture import read_family
+from .calibration import Calibrated, calibration_tokens
+from .checkpoint import Checkpoint
+from .cpu_dialect import CpuDialect
+from .dialect import Dialect, Plan
+from .graph import GraphWriter
+from .layers import Shape
+from .model import GraphFiles, Report, Written
+from .ort_gpu_dialect import OrtGpuDialect
+from .scores import likely_tokens
+from .settings import EXPORT_BACKENDS, ExportSettings
+from .tensorrt_dialect import LegacyTensorRtDialect, TensorRtDialect
+from .text_files import TextFiles
+
+DIALECTS: dict[str, Callable[[GraphWriter, Shape, Plan], Dialect]] = {
+    "cpu": CpuDialect,
+    "cuda": OrtGpuDialect,
+    "tensorrt": TensorRtDialect,
+    "tensorrt-legacy": LegacyTensorRtDialect,
+    "webgpu": OrtGpuDialect,
+}
+
+
+class NativeModel:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        with checkpoint.explaining():
+            self.family = read_family(checkpoint.config)
+        self.max_positions = self.family.shape.max_positions
+
+    def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
+        precision, offered = settings.native_precision(role), EXPORT_BACKENDS[settings.backend]
+        if precision not in offered:
+            others = [name for name, precisions in EXPORT_BACKENDS.items() if precision in precisions]
+            raise ForedraftError(
+                f"The {settings.backend} backend has no {precision} kernels. Choose one of {', '.join(offered)}, or "
+                f"export for another `--backend`: {', '.join(others)}."
+            )
+        if role == "target":
+            return Plan(precision, context)
+        vocabulary = self.family.shape.vocabulary
+        likely = likely_tokens(text.tokenizer, text.settings.end_tokens, vocabulary, settings.draft_vocabulary)
+        return Plan(precision, context, is_draft=True, head_tokens=likely)
+
+    def fetch(self) -> None:
+        self.checkpoint.weight_files()
+
+    def write(self, files: GraphFiles, plan: Plan, text: TextFiles, report: Report) -> Graph:
+        shape = self.family.shape
+
+        def build(writer: GraphWriter) -> Written:
+            tensors = self.checkpoint.open_tensors(report)
+            net = DIALECTS[files.backend](writer, shape, plan)
+            if plan.precision == "int4":
+                net = Calibrated(net, shape, calibration_tokens(text, shape.vocabulary, plan.context))
+            with np.errstate(over="ignore", invalid="ignore"):  # calibration notices an overflow itself
+                self.family.build(net, tensors)
+            return Written(net.geometry, net.opsets, net.activations, tensors.parameters)
+
+        return files.write(self.checkpoint, plan.precision, build)

@@ -1,0 +1,1 @@
+"""Graphs that Optimum traces, for the architectures that have no native family."""

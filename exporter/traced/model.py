@@ -1,0 +1,103 @@
+"""A model whose graph comes from Optimum: a folder that it exported earlier, or a checkpoint that it traces now."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from ...engines.manifest import Graph
+from ...engines.ort_providers import PROVIDERS, import_onnxruntime
+from ...errors import ForedraftError
+from ..calibration import calibration_tokens
+from ..checkpoint import Checkpoint
+from ..dialect import Plan
+from ..model import GraphFiles, Report
+from ..rope import rope_section
+from ..settings import ExportSettings
+from ..text_files import TextFiles
+from . import tracing
+from .check import check_graph
+from .foreign import ForeignGraph
+from .wrapper import wrap
+
+_Size = Annotated[int, msgspec.Meta(ge=1)]
+_PRECISIONS = {"float32": "fp32", "float16": "fp16"}
+_SAMPLE = 80  # tokens: more than one pass
+
+
+class _Config(msgspec.Struct, frozen=True):
+    vocab_size: _Size
+    max_position_embeddings: _Size | None = None
+    n_positions: _Size | None = None
+    max_seq_len: _Size | None = None
+
+
+class TracedModel:
+    def __init__(self, checkpoint: Checkpoint, exported: Path | None) -> None:
+        self.checkpoint = checkpoint
+        with checkpoint.explaining():
+            self._config = config = msgspec.convert(checkpoint.config, _Config)
+            self.max_positions = (
+                config.max_position_embeddings or config.n_positions or config.max_seq_len or sys.maxsize
+            )
+            rope = rope_section(checkpoint.config)
+            if rope["rope_type"] in ("longrope", "su"):  # the trace holds the short factors
+                self.max_positions = msgspec.convert(rope.get("original_max_position_embeddings", 4096), _Size)
+            self._exported = ForeignGraph(exported) if exported else None
+            if exported:
+                self._refuse_misread_rope()
+            else:
+                tracing.require_support(checkpoint)
+            import_onnxruntime()  # for `check_graph`
+
+    def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
+        source = self.checkpoint.source
+        if settings.backend not in PROVIDERS:
+            raise ForedraftError(
+                f"The graph of {source} is Optimum's, which runs on onnxruntime only. Choose another `--backend`: "
+                f"{', '.join(PROVIDERS)}."
+            )
+        precision = _PRECISIONS[self._exported.float_type] if self._exported else "fp32"
+        flag, asked = (
+            ("precision", settings.precision) if role == "target" else ("draft-precision", settings.draft_precision)
+        )
+        if asked not in (None, precision):
+            raise ForedraftError(
+                f"The graph of {source} is Optimum's, which is taken in its own {precision} and can't become {asked}. "
+                f"Leave out `--{flag}`."
+            )
+        return Plan(precision, context)
+
+    def fetch(self) -> None:
+        if not self._exported:
+            self.checkpoint.weight_files()
+
+    def write(self, files: GraphFiles, plan: Plan, text: TextFiles, report: Report) -> Graph:
+        sequences = calibration_tokens(text, self._config.vocab_size, plan.context)
+        sample = [token for ids in sequences for token in ids][: min(_SAMPLE, plan.context)]
+        with self.checkpoint.explaining():
+            # Beside the bundle, since the system's temporary folder may be too small for a model.
+            with tempfile.TemporaryDirectory(dir=files.folder) as scratch:
+                expected = None if self._exported else tracing.trace(self.checkpoint, Path(scratch), sample)
+                report(0.7)
+                inner = self._exported or ForeignGraph(Path(scratch, "model.onnx"))
+                vocabulary = inner.vocabulary or self._config.vocab_size
+                graph = files.write(
+                    self.checkpoint, plan.precision, lambda writer: wrap(writer, inner, vocabulary, plan.context)
+                )
+            report(0.8)
+            graph = msgspec.structs.replace(graph, traced=True)
+            check_graph(files.folder, graph, sample, expected)
+        return graph
+
+    def _refuse_misread_rope(self) -> None:
+        """Optimum saves the config as it understood it, so a misreading shows as two values for one setting."""
+        config = self.checkpoint.config
+        for name, meant in tracing.older_spelling(config).items():
+            if config.get(name, meant) != meant:
+                raise ForedraftError(
+                    f"Optimum traced it with {name}={config[name]}, where its `rope_parameters` say {meant}. Export "
+                    "the checkpoint with `foredraft export --via optimum`, which reads them."
+                )

@@ -1,0 +1,61 @@
+"""A tiny model of each family, with the settings that make it differ from Llama turned on."""
+
+import copy
+import functools
+
+import numpy as np
+import torch
+import transformers
+
+from support import TINY, randomize
+
+WINDOW = 9  # shorter than a tree is wide, so that it ends inside one
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "short_factor": np.linspace(1, 2, 6).tolist(),
+    "long_factor": np.linspace(1, 30, 6).tolist(),
+    "partial_rotary_factor": 0.75,
+}
+_GEMMA = {
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+_SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
+SETTINGS = {
+    "gemma3_text": _GEMMA,
+    "gpt2": {"n_inner": 160, "scale_attn_by_inverse_layer_idx": True},
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": WINDOW},
+    # The original context is the whole one, so that these take the short factors.
+    "phi3": {
+        "rope_parameters": _LONG_ROPE | {"factor": 4.0},
+        "original_max_position_embeddings": 384,
+        "sliding_window": WINDOW,
+    },
+    "qwen2": _SLIDING | {"max_window_layers": 1},
+    "qwen3": {"head_dim": 24},  # which the CPU's graph pads
+    "smollm3": _SLIDING | {"num_hidden_layers": 4, "no_rope_layer_interval": 2},
+}
+
+
+def tiny_config(family, **changes):
+    settings = TINY | {"pad_token_id": None} | SETTINGS.get(family, {}) | changes
+    return transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
+
+
+def from_config(config, auto=transformers.AutoModelForCausalLM):
+    torch.manual_seed(0)
+    return randomize(auto.from_config(config, dtype=torch.float32, attn_implementation="eager").eval())
+
+
+@functools.cache
+def tiny_family(family):
+    return from_config(tiny_config(family))

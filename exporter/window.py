@@ -9,14 +9,15 @@ from .graph import GraphWriter, Value
 def within_window(graph: GraphWriter, mask: Value, positions: Value, window: int) -> Value:
     """`mask` [B, 1, T, S], in which a row also loses the columns that are `window` or more positions behind it.
 
-    A cached token's position is its slot. That of a pass's own row is not, since a tree's branches share positions.
+    Columns count slots, and a tree's branches share positions. So the pass's own columns look their positions up,
+    and the cached ones count back from row 0's.
     """
     op, constant = graph.op, graph.constant
     slots = op("Range", constant(0), graph.size(mask, 3), constant(1))
     rows = op("Sub", slots, op("Unsqueeze", contract.WRITE_INDEX, constant([1])))  # [B, S], negative in the cache
-    last = op("Sub", graph.size(positions, 1), constant(1))
-    own = op("GatherElements", positions, op("Min", op("Max", rows, constant(0)), last), axis=1)
-    columns = op("Where", op("Less", rows, constant(0)), slots, own)
+    padded = op("Concat", positions, rows, axis=1)  # anything will do for the columns after the pass, which are hidden
+    own = op("GatherElements", padded, op("Max", rows, constant(0)), axis=1)
+    columns = op("Add", own, op("Min", rows, constant(0)))
 
     def spread(numbers: Value, axes: list[int]) -> Value:  # WebGPU compares in int32
         return op("Cast", op("Unsqueeze", numbers, constant(axes)), to=TensorProto.INT32)

@@ -1,6 +1,7 @@
 """Running Optimum's exporter. The only module that imports torch and transformers, and only when it is called."""
 
 import logging
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -105,10 +106,10 @@ def _calling() -> Iterator[None]:
     except (ForedraftError, MemoryError):
         raise
     except Exception as error:  # three libraries, with no common base class
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause = textwrap.shorten(str(error) or type(error).__name__, 300).rstrip(".")
         raise ForedraftError(
-            f"Optimum failed ({cause}). Check the checkpoint, and that there is free memory and disk space of twice "
-            "its size in float32. Otherwise upgrade optimum-onnx."
+            f"Optimum failed ({cause}). Check that this environment's transformers can load the checkpoint, and that "
+            "there is free memory and disk space of twice its size in float32."
         ) from error
     finally:
         logging.disable(before)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from scipy.stats import chisquare
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models
 
 from foredraft import Generator
 from foredraft.runtime import acceptance, loop
@@ -37,6 +37,20 @@ def pair(tmp_path_factory, target):
     return make_bundle(folder / "bundle", *saved)
 
 
+@pytest.fixture(scope="module")
+def translated_pair(tmp_path_factory, target):
+    """The draft numbers the letters in another order, lacks one, and has tokens for pairs."""
+    folder = tmp_path_factory.mktemp("translated")
+    poor = tiny_model(seed=2, initializer_range=0.3, **SIZES | {"vocab_size": 6})
+    saved = []
+    for model, pieces in ((target, "abcd"), (poor, ["c", "b", "a", "ab", "cc", "x"])):
+        merges = [tuple(piece) for piece in pieces if len(piece) == 2]
+        tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+        tokenizer.decoder = decoders.Fuse()
+        saved.append(save_checkpoint(folder / str(len(saved)), model, tokenizer))
+    return make_bundle(folder / "bundle", *saved)
+
+
 def exact_joint(model, prompt, temperature, top_k=0, repetition_penalty=1.0):
     steps = [transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty)]
     steps += [transformers.TemperatureLogitsWarper(temperature), transformers.TopKLogitsWarper(top_k or LETTERS)]
@@ -61,8 +75,8 @@ def fit(pair, target, monkeypatch):
     seeds = itertools.count()
     monkeypatch.setattr(secrets, "randbits", lambda bits: next(seeds))
 
-    def p_value(sampling, speculate="model", prompt=PROMPT, **options):
-        with Generator(pair, threads=1) as generator:
+    def p_value(sampling, speculate="model", prompt=PROMPT, bundle=pair, **options):
+        with Generator(bundle, threads=1) as generator:
             clock = SimulatedClock(generator, lambda rows: 1 + 0.15 * rows, lambda rows: 0.03)
             options |= sampling | {"max_tokens": LENGTH, "speculate": speculate}
             results = [generator.generate(prompt, **options) for _ in range(SAMPLES)]
@@ -94,6 +108,11 @@ def test_both_rules_fit(fit, accept, draft_tokens, sampling):
 @pytest.mark.parametrize(("speculate", "accept"), [("auto", "exact"), ("auto", "rejection"), ("recycle", "exact")])
 def test_trees_and_mixed_sources_fit(fit, speculate, accept):
     assert fit({"temperature": 1.0}, speculate, [0, 1, 2, 0, 3, 3, 1, 0, 1], accept=accept) > FITS
+
+
+@pytest.mark.parametrize("accept", ["exact", "rejection"])
+def test_a_draft_with_another_tokenizer_fits(fit, translated_pair, accept):
+    assert fit({"temperature": 1.0}, bundle=translated_pair, accept=accept, draft_tokens=2) > FITS
 
 
 def test_redrawing_from_the_target_in_place_of_the_residual_is_caught(fit, monkeypatch):

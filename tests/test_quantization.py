@@ -1,5 +1,6 @@
 """Rounding weights, calibrating for it, and trimming a draft's head."""
 
+import copy
 from contextlib import closing
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.special import log_softmax
 from tokenizers import Tokenizer as Pieces
 from tokenizers import models
 
+from families import tiny_family
 from foredraft import Generator
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.ort import OrtBackend
@@ -19,6 +21,7 @@ from foredraft.exporter.calibration import Calibrated, calibration_tokens
 from foredraft.exporter.checkpoint import Checkpoint
 from foredraft.exporter.cpu_dialect import CpuDialect
 from foredraft.exporter.dialect import Plan
+from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.graph import GraphWriter
 from foredraft.exporter.text_files import gather_text_files
 from foredraft.runtime.tokenizer import Tokenizer
@@ -51,14 +54,16 @@ def test_rounding_errs_by_half_a_step_at_most_and_clipping_only_lowers_the_error
     assert np.square(clipped).sum() <= np.square(plain).sum() * 1.01
 
 
-@pytest.mark.parametrize("config", [{}, {"head_dim": 20, "attention_bias": True, "mlp_bias": True}], ids=str)
-def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, config, monkeypatch):
-    model, seen = tiny_model(**config), []
+@pytest.mark.parametrize("name", [*FAMILIES, "odd heads"])
+def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, monkeypatch):
+    model, seen = tiny_family(name) if name in FAMILIES else tiny_model(head_dim=20), []
+    model = copy.deepcopy(model)  # for the hooks
     checkpoint = Checkpoint(str(save_checkpoint(tmp_path / "checkpoint", model)))
     family = read_family(checkpoint.config)
     shape = family.shape
     sequences = calibration_tokens(gather_text_files(checkpoint), shape.vocabulary, 384)
-    inputs = {layer: [] for layer in (model.model.layers[1].mlp.down_proj, model.lm_head)}
+    downs = [layer for path, layer in model.named_modules() if path.endswith(("mlp.down_proj", "mlp.c_proj"))]
+    inputs = {layer: [] for layer in (downs[-1], model.lm_head)}
     for layer in inputs:
         layer.register_forward_hook(lambda layer, given, _: inputs[layer].append(given[0][0]))
     for ids in sequences:

@@ -16,6 +16,8 @@ from ..errors import ForedraftError
 Message = Mapping[str, Any]
 
 _READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
+# APIs name it differently, and templates read the first two.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplate:
@@ -42,8 +44,8 @@ class ChatTemplate:
             raise ForedraftError(
                 f"template_variables can't set {min(clash)!r}. Pass messages as the prompt, and tools as `tools`."
             )
-        if not _READS_PARTS.search(self._sources[name]):
-            messages = [_with_joined_parts(message) for message in messages]
+        reads_parts = _READS_PARTS.search(self._sources[name]) is not None
+        messages = [_as_templates_expect(message, reads_parts) for message in messages]
         usual = {**self._special_tokens, "add_generation_prompt": True, "documents": None}
         try:
             if name not in self._compiled:
@@ -61,10 +63,20 @@ class ChatTemplate:
             ) from None
 
 
-def _with_joined_parts(message: Message) -> Message:
-    """Content may be a list of text parts, whose Python repr a template for strings would print."""
-    content = message.get("content")
-    return {**message, "content": "".join(part["text"] for part in content)} if isinstance(content, list) else message
+def is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _as_templates_expect(message: Message, reads_parts: bool) -> Message:
+    """A template would print the Python repr of a content that is None, or of parts where it expects a string."""
+    fields, content = dict(message), message.get("content")
+    if content is None:
+        fields.pop("content", None)
+    elif isinstance(content, list) and not reads_parts and all(map(is_text_part, content)):
+        fields["content"] = "".join(part["text"] for part in content)
+    if given := [message[name] for name in _REASONING if message.get(name) is not None]:
+        fields = {"thinking": given[0], **fields, "reasoning_content": given[0]}
+    return fields
 
 
 class _GenerationTag(Extension):

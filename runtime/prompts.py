@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import ForedraftError
-from .chat_template import ChatTemplate, Message
+from .chat_template import ChatTemplate, Message, is_text_part
 from .options import Options
 from .tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
+_TOOL_ROLES = ("tool", "tool_results", "ipython", "function")
 _EMPTY = "The prompt is empty: it has 0 tokens, and at least 1 is needed. Give some text, messages or ids."
 
 
@@ -69,7 +70,10 @@ def checked_ids(ids: object, vocabulary: int) -> list[int]:
 def _checked_message(index: int, message: object) -> dict[str, Any]:
     if isinstance(message, Mapping) and isinstance(message.get("role"), str):
         content = message.get("content")
-        if isinstance(content, list) and not all(_is_text_part(part) for part in content):
+        parts = content if isinstance(content, list) else []
+        if message["role"] in _TOOL_ROLES and content is not None and not any(map(_is_other_part, parts)):
+            return dict(message)  # a result may be any JSON
+        if not all(map(is_text_part, parts)):
             raise ForedraftError(
                 f"Message {index} has content {reprlib.repr(content)}, and only text is supported. Give a string."
             )
@@ -80,5 +84,5 @@ def _checked_message(index: int, message: object) -> dict[str, Any]:
     )
 
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+def _is_other_part(part: object) -> bool:
+    return isinstance(part, Mapping) and str(part.get("type")).startswith(("image", "audio", "input_audio", "video"))

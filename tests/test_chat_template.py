@@ -58,6 +58,24 @@ def test_the_same_ids_as_transformers(checkpoint, tmp_path, place, options):
     assert expected.count(BOS) == 1
 
 
+CALLS = """{% for m in messages %}[{{ m.role }} {{ m.thinking }} {{ m.reasoning_content }}]
+{% if m.role == "tool" and m.content is not string %}{{ m.content | tojson }}{% else %}{{ m.content }}{% endif %}
+{% for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments | tojson }}){% endfor %}
+{% endfor %}"""
+
+
+@pytest.mark.parametrize(
+    "said", [{}, {"content": None}, {"content": "", "reasoning": "Ask."}, {"thinking": "Hm."}], ids=str
+)
+@pytest.mark.parametrize("result", ["12 °C", {"degrees": 12}, 12, [1, {"a": None}]], ids=str)
+def test_tool_calls_and_their_results_render_as_in_transformers(checkpoint, tmp_path, said, result):
+    edit_json(checkpoint / "tokenizer_config.json", chat_template=CALLS)
+    call = {"type": "function", "function": {"name": "počasí", "arguments": {"city": "Brno"}}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call], **said}, {"role": "tool", "content": result}]
+    expected = transformers.AutoTokenizer.from_pretrained(checkpoint).apply_chat_template(messages, tools=TOOLS)
+    assert prompt_ids(make_bundle(tmp_path / "out", checkpoint), messages, tools=TOOLS) == expected["input_ids"]
+
+
 @pytest.mark.parametrize(
     ("template", "message"),
     [
@@ -86,8 +104,9 @@ def test_variables_cannot_replace_the_messages(generator):
 def test_content_in_text_parts_is_joined_for_a_template_that_takes_strings(bundles):
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
     assert prompt_ids(bundles["fp32"], parts) == prompt_ids(bundles["fp32"], HELLO)
-    with pytest.raises(ForedraftError, match=r"Message 0.*only text"):
-        prompt_ids(bundles["fp32"], [{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}])
+    for role in ("user", "tool"):
+        with pytest.raises(ForedraftError, match=r"Message 0.*only text"):
+            prompt_ids(bundles["fp32"], [{"role": role, "content": [{"type": "image_url", "image_url": "a.png"}]}])
 
 
 def test_truncation_and_padding_saved_in_a_tokenizer_are_ignored():

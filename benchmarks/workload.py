@@ -33,7 +33,9 @@ def load_prompts(args: argparse.Namespace) -> list[tuple[str, list[int]]]:
     bundle = open_bundle(args.bundle)
     text = bundle.manifest.text
     tokenizer = Tokenizer(bundle.read_text(text.tokenizer), str(args.bundle))
-    template = ChatTemplate({"default": bundle.read_text(text.chat_templates["default"])}, text.special_tokens)
+    file = text.chat_templates.get("default")  # without one, the question is continued as raw text
+    source = bundle.read_text(file) if file else "{{ messages[0].content }}"
+    template = ChatTemplate({"default": source}, text.special_tokens)
     by_task: dict[str, list[list[int]]] = defaultdict(list)
     for line in filter(bytes.strip, b"\n".join(path.read_bytes() for path in args.prompts).splitlines()):
         question = json.loads(line)

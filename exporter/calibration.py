@@ -86,8 +86,8 @@ class Calibrated:
         layer = replace(layer, gate=gate, up=_fed(layer.up, inputs), down=_fed(layer.down, hidden))
         return self._holding(self._inner.mlp(x, layer), project(hidden, layer.down))
 
-    def head(self, x: Value, linear: Linear) -> None:
-        self._inner.head(x, _fed(linear, self._arrays.pop(x)))
+    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        self._inner.head(x, _fed(linear, self._arrays.pop(x)), common)
 
     def _holding(self, value: Value, array: Array) -> Value:
         self._arrays[value] = array

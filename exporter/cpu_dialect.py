@@ -13,7 +13,7 @@ from .dialect import Plan
 from .graph import Array, GraphWriter, Value
 from .layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
 from .rope import Rope
-from .scores import trim, write_scores
+from .scores import add_common, trim, write_scores
 from .window import within_window
 
 _HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
@@ -138,11 +138,13 @@ class CpuDialect:
             x = activate(graph, x)
         return self._linear(x, layer.down)
 
-    def head(self, x: Value, linear: Linear) -> None:
+    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         graph = self._graph
         graph.scope = "head"
-        x = graph.op("Squeeze", self._linear(x, trim(linear, self._head_tokens)), graph.constant([0]))
-        write_scores(graph, x, self._head_tokens, self.geometry)
+        logits = self._linear(x, trim(linear, self._head_tokens))
+        if common is not None:
+            logits = add_common(graph, logits, x, common)
+        write_scores(graph, graph.op("Squeeze", logits, graph.constant([0])), self._head_tokens, self.geometry)
 
     def _scored_rows(self, x: Value) -> Value:
         """[1, R, width]"""

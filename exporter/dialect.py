@@ -43,5 +43,5 @@ class Dialect(Protocol):
 
     def mlp(self, x: Value, layer: Mlp) -> Value: ...
 
-    def head(self, x: Value, linear: Linear) -> None:
-        """Score the requested rows, and end the graph."""
+    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        """Score the requested rows, and end the graph. `common` is added to every token's weights, and not rounded."""

@@ -13,7 +13,7 @@ from .gpu_linear import Product
 from .graph import Array, GraphWriter, Value, onnx_type
 from .layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
 from .rope import Rope
-from .scores import trim, write_scores
+from .scores import add_common, trim, write_scores
 from .window import within_window
 
 # `contract.HIDDEN` is -inf in float16. This leaves room to add a score and stay finite.
@@ -120,15 +120,17 @@ class GpuDialect(ABC):
             x = self._activate(self._linear(x, layer.up), layer.activation)
         return self._linear(x, layer.down)
 
-    def head(self, x: Value, linear: Linear) -> None:
+    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         graph = self._graph
         graph.scope = "head"
         x = graph.op(
             "Gather", graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]])), contract.LOGIT_ROWS
         )
         linear = trim(linear, self._head_tokens)
-        x = self._biased(self._product(graph, x, linear, self._type), linear)
-        write_scores(graph, self._widen(x), self._head_tokens, self.geometry)
+        logits = self._widen(self._biased(self._product(graph, x, linear, self._type), linear))
+        if common is not None:
+            logits = add_common(graph, logits, self._widen(x), common)
+        write_scores(graph, logits, self._head_tokens, self.geometry)
 
     @abstractmethod
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:

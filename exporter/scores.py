@@ -28,6 +28,12 @@ def trim(head: Linear, ids: Array | None) -> Linear:
     return head if ids is None else head.rows(ids)
 
 
+def add_common(graph: GraphWriter, logits: Value, x: Value, common: Array) -> Value:
+    """Adds `x` times `common` to each row of `logits`, in float32."""
+    products = graph.op("Mul", x, graph.floats(common, "float32"))
+    return graph.op("Add", logits, graph.op("ReduceSum", products, graph.constant([-1])))
+
+
 def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: contract.Geometry) -> None:
     """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`."""
     if ids is None:

@@ -43,8 +43,8 @@ class LegacyTensorRtDialect(GpuDialect):
     _products = STANDARD_PRODUCTS
     _read_only_cache = True
 
-    def head(self, x: Value, linear: Linear) -> None:
-        super().head(x, linear)
+    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        super().head(x, linear, common)
         graph = self._graph
         stacked = [graph.op("Unsqueeze", rows, graph.constant([0])) for rows in self._new_rows]
         graph.node("Concat", stacked, [contract.NEW_ROWS], axis=0)

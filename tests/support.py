@@ -22,6 +22,7 @@ from foredraft.engines.bundle import open_bundle
 from foredraft.engines.ort import OrtBackend
 from foredraft.exporter import quantize
 from foredraft.exporter.export import export
+from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.settings import ExportSettings
 
 transformers.logging.disable_progress_bar()
@@ -103,7 +104,10 @@ def rounded(model, backend, precision):
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear | Conv1D):
             turn = np.transpose if isinstance(layer, Conv1D) else np.asarray
-            rows = np.array([restored[row.tobytes()] for row in turn(layer.weight.data.numpy())])
+            rows, means, spreads = turn(layer.weight.data.numpy()), 0, 1
+            if layer is model.lm_head and model.config.model_type == "gpt2":
+                rows, means, spreads = levelled(rows)
+            rows = np.array([restored[row.tobytes()] for row in rows]) * spreads + means
             layer.weight = torch.nn.Parameter(torch.tensor(turn(rows)))  # a tied embedding stays as it is
     return model
 

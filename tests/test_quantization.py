@@ -22,6 +22,7 @@ from foredraft.exporter.checkpoint import Checkpoint
 from foredraft.exporter.cpu_dialect import CpuDialect
 from foredraft.exporter.dialect import Plan
 from foredraft.exporter.families import FAMILIES
+from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.graph import GraphWriter
 from foredraft.exporter.text_files import gather_text_files
 from foredraft.runtime.tokenizer import Tokenizer
@@ -74,7 +75,8 @@ def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, 
         dialect = CpuDialect(GraphWriter(weights, ""), shape, Plan("int4", 384))
         family.build(Calibrated(dialect, shape, sequences), checkpoint.open_tensors(lambda share: None))
     assert len(sequences) > 5
-    for power, given in zip(seen[-2:], inputs.values(), strict=True):
+    spreads = levelled(model.lm_head.weight.data.numpy())[2] if name == "gpt2" else 1
+    for power, given in zip([seen[-2], seen[-1] / spreads**2], inputs.values(), strict=True):
         np.testing.assert_allclose(power, torch.cat(given).square().mean(0), rtol=1e-3)
 
 

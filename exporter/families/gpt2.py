@@ -3,8 +3,10 @@
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ..dialect import Dialect
+from ..graph import Array
 from ..layers import Attention, Embedding, Linear, Mlp, Norm, Shape, split
 from ..tensors import Tensors
 from .reading import Epsilon, Size, Weights, read_activation, refuse_settings
@@ -48,8 +50,10 @@ class Gpt2:
         inner = config.n_inner or 4 * width
         model = Weights(tensors, tensors.prefix_of(_TABLE, usual="transformer."))
 
-        def norm(name: str) -> Norm:
-            weight, bias = (model.read(f"{name}.{part}", width) for part in ("weight", "bias"))
+        def norm(name: str, factors: Array | float = 1.0) -> Norm:
+            weight, bias = (
+                model.read(f"{name}.{part}", width).astype(np.float32) * factors for part in ("weight", "bias")
+            )
             return Norm(weight, config.layer_norm_epsilon, bias)
 
         def linear(name: str, outputs: int, inputs: int) -> Linear:  # stored transposed
@@ -66,11 +70,29 @@ class Gpt2:
             residual, x = net.add_norm(residual, x, norm(f"{layer}.ln_2"))
             up, down = linear(f"{layer}.mlp.c_fc", inner, width), linear(f"{layer}.mlp.c_proj", width, inner)
             x = net.mlp(x, Mlp(None, up, down, self._activation))
-            following = f"h.{index + 1}.ln_1" if index + 1 < config.n_layer else "ln_f"
-            residual, x = net.add_norm(residual, x, norm(following))
-        net.head(x, model.head(config.vocab_size, width, _TABLE if config.tie_word_embeddings else None))
+            if index + 1 < config.n_layer:
+                residual, x = net.add_norm(residual, x, norm(f"h.{index + 1}.ln_1"))
+        tied_to = _TABLE if config.tie_word_embeddings else None
+        head, means, spreads = levelled(model.head(config.vocab_size, width, tied_to).weight)
+        _, x = net.add_norm(residual, x, norm("ln_f", spreads))
+        net.head(x, Linear(head), means / spreads)
         tensors.refuse_unread(model.prefix)
 
     def _score_scale(self, index: int) -> float:
         scale = float(self.shape.head_size**-0.5) if self._config.scale_attn_weights else 1.0
         return scale / (index + 1) if self._config.scale_attn_by_inverse_layer_idx else scale
+
+
+def levelled(head: Array) -> tuple[Array, Array, Array]:
+    """The head with its columns centred and equally spread, and the means and relative spreads that restore it.
+
+    A few of GPT-2's last activations are 500 times the rest, and meet columns that hardly differ between tokens.
+    Quantized as it is stored, the head alone changes the top token one time in five.
+    """
+    head = head.astype(np.float32)
+    means = head.mean(axis=0, dtype=np.float64).astype(np.float32)
+    head -= means
+    spreads = np.sqrt(np.einsum("vc,vc->c", head, head))
+    spreads = (spreads / (np.median(spreads) or 1)).clip(1e-3, 1e3)
+    head /= spreads
+    return head, means, spreads

@@ -96,6 +96,8 @@ def print_report(report: Report) -> None:
     models = report.models.values()
     table.add_row("source", *(model.source for model in models))
     table.add_row("family", *(f"{model.family}, {model.layers} layers" for model in models))
+    table.add_row("graph", *("Optimum's: chains only" if model.traced else "native" for model in models))
+    table.add_row("tokenizer", *("its own: translated" if model.translated else "the target's" for model in models))
     table.add_row("parameters", *(f"{model.parameters:,}" for model in models))
     table.add_row("precision", *(model.precision for model in models))
     table.add_row("vocabulary", *(str(model.vocabulary) for model in models))

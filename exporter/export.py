@@ -12,10 +12,10 @@ from ..errors import ForedraftError
 from .checkpoint import Checkpoint
 from .model import GraphFiles, Model
 from .native import NativeModel
-from .pairing import translation_note
+from .pairing import measure_translation
 from .settings import DEFAULT_CONTEXT, ExportSettings
 from .staging import staged
-from .text_files import gather_text_files
+from .text_files import gather_text_files, read_tokenizer
 from .traced.foreign import find_graph
 from .traced.model import TracedModel
 from .unsupported import UnsupportedError
@@ -33,15 +33,16 @@ def export(
     with staged(destination, force) as folder:
         # Whatever can be refused without the weights is refused before they download.
         models = _open_models(settings)
-        texts = {role: gather_text_files(model.checkpoint) for role, model in models.items()}
-        context = _context(settings, models["target"])
-        contents, contexts = dict(texts["target"].contents), dict.fromkeys(models, context)
+        text, context = gather_text_files(models["target"].checkpoint), _context(settings, models["target"])
+        texts, contexts, contents = {"target": text}, {"target": context}, dict(text.contents)
         if draft := models.get("draft"):
-            contexts["draft"] = min(context, draft.max_positions)
-            if texts["target"].tokenizer.differs_from(texts["draft"].tokenizer):
-                contents[_DRAFT_TOKENIZER] = texts["draft"].contents[texts["draft"].settings.tokenizer]
-                contexts["draft"], note = translation_note(texts["target"], texts["draft"], context, draft)
-                announce(note)
+            texts["draft"], contexts["draft"] = text, min(context, draft.max_positions)
+            definition, tokenizer = read_tokenizer(draft.checkpoint)
+            if tokenizer.differs_from(text.tokenizer):
+                contents[_DRAFT_TOKENIZER], texts["draft"] = definition, gather_text_files(draft.checkpoint)
+                translation = measure_translation(text.tokenizer, tokenizer)
+                contexts["draft"] = min(translation.draft_context(context), draft.max_positions)
+                announce(translation.note(draft.checkpoint.source, contexts["draft"], context))
         plans = {role: model.plan(settings, role, contexts[role], texts[role]) for role, model in models.items()}
         for model in models.values():
             model.fetch()
@@ -61,7 +62,7 @@ def export(
             backend=settings.backend,
             target=graphs["target"],
             draft=graphs.get("draft"),
-            text=texts["target"].settings,
+            text=text.settings,
             files=_record_files(folder, progress),
         )
         (folder / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle

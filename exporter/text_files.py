@@ -27,7 +27,7 @@ class TextFiles:
 
 
 def gather_text_files(checkpoint: Checkpoint) -> TextFiles:
-    definition, tokenizer = _read_tokenizer(checkpoint)
+    definition, tokenizer = read_tokenizer(checkpoint)
     tokenizer_config = checkpoint.read_json("tokenizer_config.json")
     generation = checkpoint.read_json("generation_config.json")
     special = _special_tokens(checkpoint.read_json("special_tokens_map.json")) | _special_tokens(tokenizer_config)
@@ -52,7 +52,7 @@ def gather_text_files(checkpoint: Checkpoint) -> TextFiles:
     return TextFiles(settings, {_TOKENIZER: definition, **contents}, tokenizer)
 
 
-def _read_tokenizer(checkpoint: Checkpoint) -> tuple[str, Tokenizer]:
+def read_tokenizer(checkpoint: Checkpoint) -> tuple[str, Tokenizer]:
     definition = checkpoint.read_text(_TOKENIZER)
     if definition is None:
         raise ForedraftError(

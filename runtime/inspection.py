@@ -22,6 +22,8 @@ class ModelReport:
     vocabulary: int
     context: int
     memory: MemoryPlan
+    traced: bool  # by Optimum
+    translated: bool  # a draft with its own tokenizer
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ def inspect_bundle(folder: Path) -> Report:
                 vocabulary=graph.geometry.vocabulary,
                 context=graph.geometry.context,
                 memory=plans[role],
+                traced=graph.traced,
+                translated=graph.tokenizer is not None,
             )
             for role, graph in manifest.graphs.items()
         },

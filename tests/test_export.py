@@ -114,6 +114,11 @@ def test_only_a_draft_with_the_targets_tokenizer_shares_its_ids(checkpoint, tmp_
         assert (manifest.draft.tokenizer, manifest.format_version) == (tokenizer, version)
 
 
+def test_of_a_draft_with_the_targets_tokenizer_no_other_text_file_is_read(checkpoint, checkpoints, tmp_path):
+    edit_json(checkpoint / "generation_config.json", do_sample=True, top_p=7)
+    assert open_bundle(make_bundle(tmp_path / "out", checkpoints[0], checkpoint)).manifest.draft
+
+
 def test_a_draft_may_have_added_tokens_that_the_target_lacks(checkpoint, tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(["<tool>"])

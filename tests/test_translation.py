@@ -197,6 +197,7 @@ def test_export_says_what_translation_costs_and_a_shared_tokenizer_needs_no_note
     assert "another tokenizer" not in notes(checkpoints[1])
     note = notes(mismatched[0])
     assert all(part in note for part in ("another tokenizer", "% of the target's", "tokens for each", "stops guessing"))
+    assert "its own: translated" in CliRunner().invoke(cli.main, ["inspect", str(tmp_path / "out")]).stdout
     (tmp_path / "out" / "draft.tokenizer.json").unlink()
     with pytest.raises(ForedraftError, match=r"draft\.tokenizer\.json is missing"):
         Generator(tmp_path / "out")

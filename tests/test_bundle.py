@@ -65,8 +65,8 @@ def test_a_missing_manifest(bundle):
 
 
 def test_a_newer_format_is_named_whatever_else_it_changed(bundle):
-    edit_json(bundle / "manifest.json", format_version=3, target="moved", files=["a", "list"])
-    assert_refused(bundle, "format version 3.*up to version 2.*Upgrade")
+    edit_json(bundle / "manifest.json", format_version=4, target="moved", files=["a", "list"])
+    assert_refused(bundle, "format version 4.*up to version 3.*Upgrade")
 
 
 @pytest.mark.parametrize("name", ["../outside", "{absolute}", "a/../../outside", "..\\outside", "C:\\outside", "link"])

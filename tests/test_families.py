@@ -70,10 +70,11 @@ def test_a_gpus_narrow_precisions_match_transformers_with_the_same_weights(famil
 
 
 @every_family
-def test_webgpu_matches_transformers(software_webgpu, family_bundles, family):
-    bundle = family_bundles(family, "webgpu")
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
+def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, precision):
+    bundle, bound = family_bundles(family, "webgpu", precision), 1e-3 if precision == "fp32" else FP16
     with closing(OrtBackend(bundle, open_bundle(bundle).manifest.target, 1, "webgpu")) as target:
-        assert worst_difference(target, tiny_family(family), tie=1e-3) < 1e-3
+        assert worst_difference(target, rounded(tiny_family(family), "webgpu", precision), tie=bound) < bound
 
 
 @every_family

@@ -97,6 +97,16 @@ def test_a_turn_marker_is_kept_if_the_draft_has_it_and_is_otherwise_a_line_break
     assert Retokenizer(target, draft).ids([1, 3, 4, 1, 200]) == [3, 4, 1, 3]  # 200 only pads the vocabulary
 
 
+def test_pieces_keep_their_leading_space_and_are_empty_unless_they_are_text():
+    """With the decoder of Llama 2, Mistral and Phi-3."""
+    pieces = ["<s>", "<0x0A>", "<0x41>", "<0xE6>", "▁the", "A", "▁"]
+    tokenizer = tokenizers.Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.add_special_tokens(["<s>"])
+    assert Tokenizer(tokenizer.to_str(), "").pieces() == ["", "\n", "A", "", " the", "A", " "]
+
+
 def guesses(text, predict, context=99):
     """The target spells numbers by digit, and the draft has whole ones."""
     target = wrapped("?", "in", " ", " the", " then", ".", *string.digits)

@@ -94,8 +94,8 @@ def read_rope(section: dict[str, Any], head_size: int, max_positions: int) -> Ro
     """Raises `msgspec.ValidationError` on a bad value."""
     if (kind := section["rope_type"]) not in _KINDS:
         raise UnsupportedError(f"RoPE scaling of kind {kind!r} is not implemented, only {', '.join(_KINDS)}")
-    for name in _UNIMPLEMENTED:
-        if name in section:
+    for name, value in section.items():
+        if name in _UNIMPLEMENTED or isinstance(value, dict):  # a dict would be the settings of one type of layer
             raise UnsupportedError(f"the RoPE setting `{name}` is not implemented")
     fields = {"original_max_position_embeddings": max(max_positions, 2), **section}
     fields |= {"kind": kind, "head_size": head_size, "max_positions": max_positions}

@@ -42,7 +42,7 @@ SETTINGS = {
     },
     "qwen2": _SLIDING | {"max_window_layers": 1},
     "qwen3": {"head_dim": 24},  # which the CPU's graph pads
-    "smollm3": _SLIDING | {"num_hidden_layers": 4, "no_rope_layer_interval": 2},
+    "smollm3": _SLIDING | {"no_rope_layer_interval": 2},
 }
 
 

@@ -34,6 +34,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
 HELLO = [{"role": "user", "content": "Hello"}]
+# The largest difference in a logit that rounding on a device explains. A wrong row or position makes it above 1.
+BOUNDS = {"fp32": 1e-3, "fp16": 0.12, "bf16": 0.6, "int8": 0.12, "int4": 0.12}
 TINY = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,

@@ -13,6 +13,7 @@ from foredraft.engines.registry import BACKENDS
 from foredraft.engines.trt.build import build_engines, choose_target
 from foredraft.exporter.settings import EXPORT_BACKENDS
 from support import (
+    BOUNDS,
     VOCABULARY,
     check_tree_passes,
     make_bundle,
@@ -24,8 +25,6 @@ from support import (
 )
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=384).tolist()
-# The largest difference in a logit that rounding explains. A wrong row or position makes it above 1.
-BOUNDS = {"fp32": 1e-3, "fp16": 0.12, "bf16": 0.6, "int8": 0.12, "int4": 0.12}
 
 
 @dataclass(frozen=True)

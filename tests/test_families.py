@@ -17,6 +17,7 @@ from foredraft.engines.ort import OrtBackend
 from foredraft.exporter.architecture import read_family
 from foredraft.exporter.families import FAMILIES
 from support import (
+    BOUNDS,
     VOCABULARY,
     check_tree_passes,
     edit_json,
@@ -72,7 +73,7 @@ def test_a_gpus_narrow_precisions_match_transformers_with_the_same_weights(famil
 @every_family
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
 def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, precision):
-    bundle, bound = family_bundles(family, "webgpu", precision), 1e-3 if precision == "fp32" else FP16
+    bundle, bound = family_bundles(family, "webgpu", precision), BOUNDS[precision]
     with closing(OrtBackend(bundle, open_bundle(bundle).manifest.target, 1, "webgpu")) as target:
         assert worst_difference(target, rounded(tiny_family(family), "webgpu", precision), tie=bound) < bound
 

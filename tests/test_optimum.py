@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import tomllib
 from click.testing import CliRunner
 from safetensors.numpy import load_file, save_file
 
@@ -54,9 +55,11 @@ def environment(tmp_path_factory):
     """With the `optimum` extra. This environment's packages follow its own on the path, which saves a second torch."""
     folder = tmp_path_factory.mktemp("optimum") / "environment"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    next(folder.glob("lib/*/site-packages")).joinpath("outer.pth").write_text(sysconfig.get_path("purelib"))
+    outer = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    next(folder.glob("lib/*/site-packages")).joinpath("outer.pth").write_text(outer)
     pip = [folder / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-compile"]
-    subprocess.run([*pip, "--editable", f"{CHECKOUT}[cpu,optimum]"], check=True, capture_output=True)
+    extras = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    subprocess.run([*pip, *extras["optimum"]], check=True, capture_output=True)
     return folder / "bin"
 
 

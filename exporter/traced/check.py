@@ -39,7 +39,8 @@ def _logits(backend: Backend, sample: list[int], widths: Iterable[int]) -> Float
         start = len(rows)
         if not (tokens := sample[start : start + width]):
             break
-        guessed = tokens + sample[:1] * (1 < width < backend.limits.widest_pass and start + width < len(sample))
+        has_room = 1 < width < backend.limits.widest_pass and start + width < len(sample)
+        guessed = [*tokens, sample[0]] if has_room else tokens
         scores = backend.forward(start, guessed, range(-1, len(guessed) - 1), len(guessed))
         if not scores.finite:
             raise ForedraftError("its graph gives logits that are not finite. Check its weights, or export it in fp32.")

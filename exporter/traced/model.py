@@ -95,6 +95,8 @@ class TracedModel:
     def _refuse_misread_rope(self) -> None:
         """Optimum saves the config as it understood it, so a misreading shows as two values for one setting."""
         config = self.checkpoint.config
+        if not str(config.get("transformers_version")).startswith("4."):
+            return
         for name, meant in tracing.older_spelling(config).items():
             if config.get(name, meant) != meant:
                 raise ForedraftError(

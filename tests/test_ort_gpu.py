@@ -204,7 +204,7 @@ def test_the_cuda_providers_path_runs_with_host_memory_in_the_gpus_place(gpu_bun
     create = onnxruntime.OrtValue.ortvalue_from_shape_and_type
     monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_shape_and_type", lambda *given: create(*given[:2], "cpu"))
     monkeypatch.setattr(
-        "foredraft.engines.ort.open_session", lambda path, *_: ort_providers.open_session(path, "cpu", 1)
+        "foredraft.engines.ort.open_session", lambda path, *_, **__: ort_providers.open_session(path, "cpu", 1)
     )
     monkeypatch.setattr(
         "foredraft.engines.ort_memory.open_session", lambda path, *_: ort_providers.open_session(path, "cpu", 1)

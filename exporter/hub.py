@@ -70,14 +70,14 @@ def _explaining(repository: str, revision: str | None) -> Iterator[None]:
             "`hf auth login` if it is private."
         ) from None
     except Exception as error:  # the client's transport errors differ between its versions
-        cause, remedy = _diagnose(error)
+        cause, remedy = _diagnose(error, revision)
         raise ForedraftError(
             f"{repository} is not a folder, and can't be downloaded from the Hugging Face Hub: {cause}. {remedy}, or "
             "name a local checkpoint folder."
         ) from None
 
 
-def _diagnose(error: BaseException) -> tuple[str, str]:
+def _diagnose(error: BaseException, revision: str | None) -> tuple[str, str]:
     """The client reports most failures as a miss in its cache, with the real one as the cause."""
     while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
@@ -86,6 +86,9 @@ def _diagnose(error: BaseException) -> tuple[str, str]:
     if status := getattr(getattr(error, "response", None), "status_code", None):
         if status in (401, 403):
             return f"access was refused (HTTP {status})", "Check the name, and that `hf auth login` has a token for it"
+        if status == 404:  # a mirror doesn't say what it lacks
+            what = "no such model" + (f", or no revision {revision!r} of it" if revision else "")
+            return f"the server has {what} (HTTP 404)", "Check the spelling"
         return f"the server answered HTTP {status}", "Check the name, try again later"
     cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
     return cause, "Check the network, any proxy and the free disk space"

@@ -26,8 +26,8 @@ class Hub(BaseHTTPRequestHandler):
         if not (route := ROUTE.fullmatch(unquote(urlsplit(self.path).path))):
             return self.answer(404)
         _, name, action, revision, file = route.groups()
-        if name in ("forbidden", "broken"):
-            return self.answer(403 if name == "forbidden" else 500)
+        if status := {"forbidden": 403, "mirrored": 404, "broken": 500}.get(name):
+            return self.answer(status)
         if name not in self.server.models:
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         commits = {hashlib.sha1(f"{name}{label}".encode()).hexdigest(): label for label in self.server.models[name]}
@@ -107,6 +107,7 @@ def export(hub, tmp_path):
         (["own/gated"], "own/gated is gated.*hf auth login"),
         (["own/missing"], "own/missing is neither a folder nor a model.*spelling"),
         (["own/forbidden"], r"access was refused \(HTTP 403\).*hf auth login"),
+        (["own/mirrored", "--revision", "v9"], "no such model, or no revision 'v9'"),
         (["own/broken"], "answered HTTP 500.*try again later"),
         (["own/model", "--revision", "v9"], "own/model has no revision 'v9'.*branch, a tag or a commit"),
         (["own/model", "--revision", ""], "revision of own/model is empty"),

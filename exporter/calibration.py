@@ -75,26 +75,29 @@ class Calibrated:
     def attention(self, x: Value, index: int, layer: Attention) -> Value:
         inputs = self._arrays.pop(x)
         attended = self._pass.attend(inputs, layer)
-        query, key, value = (_fed(linear, inputs) for linear in (layer.query, layer.key, layer.value))
-        layer = replace(layer, query=query, key=key, value=value, output=_fed(layer.output, attended))
+        power = _power(inputs)
+        query, key, value = (replace(linear, input_power=power) for linear in (layer.query, layer.key, layer.value))
+        output = replace(layer.output, input_power=_power(attended))
+        layer = replace(layer, query=query, key=key, value=value, output=output)
         return self._holding(self._inner.attention(x, index, layer), project(attended, layer.output))
 
     def mlp(self, x: Value, layer: Mlp) -> Value:
         inputs = self._arrays.pop(x)
         hidden = self._pass.expand(inputs, layer)
-        gate = layer.gate and _fed(layer.gate, inputs)
-        layer = replace(layer, gate=gate, up=_fed(layer.up, inputs), down=_fed(layer.down, hidden))
+        up = replace(layer.up, input_power=_power(inputs))
+        gate = layer.gate and replace(layer.gate, input_power=up.input_power)
+        layer = replace(layer, gate=gate, up=up, down=replace(layer.down, input_power=_power(hidden)))
         return self._holding(self._inner.mlp(x, layer), project(hidden, layer.down))
 
     def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
-        self._inner.head(x, _fed(linear, self._arrays.pop(x)), common)
+        self._inner.head(x, replace(linear, input_power=_power(self._arrays.pop(x))), common)
 
     def _holding(self, value: Value, array: Array) -> Value:
         self._arrays[value] = array
         return value
 
 
-def _fed(linear: Linear, inputs: Array) -> Linear:
+def _power(inputs: Array) -> Array | None:
     """A model that overflows here is still exported, and says so if it does in use."""
-    power = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
-    return replace(linear, input_power=power if np.isfinite(power).all() else None)
+    power: Array = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
+    return power if np.isfinite(power).all() else None

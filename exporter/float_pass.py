@@ -37,7 +37,8 @@ class FloatPass:
             if layer.head_norms:
                 q, k = map(normalize, (q, k), layer.head_norms)
             if layer.rope:
-                q, k = (_rotate(part, *layer.rope.tables(length)) for part in (q, k))
+                angles = layer.rope.tables(length)
+                q, k = _rotate(q, *angles), _rotate(k, *angles)
             scores = q @ k.swapaxes(2, 3)
             scores *= layer.scale
             behind = np.subtract.outer(np.arange(length), np.arange(length))

@@ -3,6 +3,7 @@
 import secrets
 from collections import Counter
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from ..engines.backend import Floats, Scores
 from .options import Options
 from .results import TokenLogprob
 
+_Float = TypeVar("_Float", np.float32, np.float64)
 Doubles = NDArray[np.float64]
 Path = tuple[int, ...]  # the drafted tokens between the committed ones and the token being chosen
 # Tokens that may come next, best first, each with a strength: the log of its odds as its drafter sees them.
@@ -72,8 +74,8 @@ class Sampler:
         weights = self._log_weights(scores.logits(0), path)
         perturbed = self._perturb(weights, path) * (self._options.temperature or 1)  # back on the logits' scale
         near = np.flatnonzero(perturbed >= perturbed.max() - _STRONGEST)
-        top = near[_best(perturbed[near], OFFERS + 1)]
-        return _offers(top.tolist(), perturbed[top].tolist()), _softmax(weights) if self.by_rejection else None
+        top = near[largest(perturbed[near], OFFERS + 1)]
+        return _offers(top.tolist(), perturbed[top].tolist()), softmax(weights) if self.by_rejection else None
 
     def offers_among(self, ids: list[int], logits: list[float], path: Path, extra: float = 0.0) -> Offers:
         """As `offers`, from a few top logits alone, and with `extra` strength. Only the noise is applied."""
@@ -86,7 +88,7 @@ class Sampler:
         return _offers(ids, logits, extra)
 
     def probs(self, scores: Scores, row: int, path: Sequence[int]) -> Doubles:
-        return _softmax(self._log_weights(scores.logits(row), path))
+        return softmax(self._log_weights(scores.logits(row), path))
 
     def _log_weights(self, logits: Floats, path: Sequence[int]) -> Doubles:
         """[vocabulary] log probabilities up to a constant; -inf where a token can't be chosen."""
@@ -156,13 +158,13 @@ def _gumbel(random: np.random.Generator, size: int) -> Doubles:
     return noise
 
 
-def _softmax(weights: Doubles) -> Doubles:
-    probs: Doubles = np.exp(weights - weights.max())
+def softmax(weights: NDArray[_Float]) -> NDArray[_Float]:
+    probs: NDArray[_Float] = np.exp(weights - weights.max())
     probs /= probs.sum()
     return probs
 
 
-def _best(values: Doubles, count: int) -> NDArray[np.intp]:
+def largest(values: NDArray[_Float], count: int) -> NDArray[np.intp]:
     """Indices, of the largest first."""
     count = min(count, len(values))
     best = np.argpartition(values, -count)[-count:]

@@ -9,7 +9,7 @@ from ..engines.backend import Floats, Ids, PassScores, Scores
 from .cached_model import CachedModel
 from .drafts import Draft
 from .retokenizer import Retokenizer
-from .sampling import Path
+from .sampling import Path, largest, softmax
 from .tokenizer import Tokenizer
 
 _CANDIDATES = 16  # of the draft's likeliest tokens, from each row
@@ -75,11 +75,11 @@ class TranslatedDrafter:
         before, after = self._run(ids, both=len(longer) > 0)
         found, ended = [], 1.0
         if before is not None:
-            likely = longer[_likeliest(before[longer])].tolist()
+            likely = longer[largest(before[longer], _CANDIDATES)].tolist()
             found = [(self._pieces[token][len(ending) :], before.item(token)) for token in likely]
             ended = max(before.item(ids[-1]), 1e-30)  # a trimmed head may not cover it
         return found + [
-            (self._pieces.get(token, ""), ended * after.item(token)) for token in _likeliest(after).tolist()
+            (self._pieces.get(token, ""), ended * after.item(token)) for token in largest(after, _CANDIDATES).tolist()
         ]
 
     def _starting_with(self, text: str) -> Ids:
@@ -92,22 +92,12 @@ class TranslatedDrafter:
         if both and before is None:
             last = Draft.chain(ids[-1:])
             scores = self._model.score(ids[:-1], last)
-            before, after = _softmax(scores.logits(0)), _softmax(scores.logits(1))
+            before, after = softmax(scores.logits(0)), softmax(scores.logits(1))
             self._model.keep(last, [0])
         else:
-            after = _softmax(self._model.score(ids).logits(0))
+            after = softmax(self._model.score(ids).logits(0))
         self._latest = ids, after
         return before, after
-
-
-def _softmax(logits: Floats) -> Floats:
-    probs: Floats = np.exp(logits - logits.max())
-    probs /= probs.sum()
-    return probs
-
-
-def _likeliest(probs: Floats) -> Ids:
-    return np.argpartition(-probs, min(_CANDIDATES, len(probs) - 1))[:_CANDIDATES]
 
 
 def _as_scores(chances: dict[int, float], vocabulary: int) -> Scores:

@@ -36,6 +36,7 @@ TEMPLATE = (
 HELLO = [{"role": "user", "content": "Hello"}]
 # The largest difference in a logit that rounding on a device explains. A wrong row or position makes it above 1.
 BOUNDS = {"fp32": 1e-3, "fp16": 0.12, "bf16": 0.6, "int8": 0.12, "int4": 0.12}
+FP16 = 0.05  # the largest difference in a logit that float16 explains; a wrong row or position makes it above 1
 TINY = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -157,6 +158,17 @@ def reference_tokens(model, ids, count, **options):
         inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=count, do_sample=False, **options
     )
     return output[0, len(ids) :].tolist()
+
+
+def assert_matches(checkpoint, model=None, **settings):
+    """Exports it beside itself. Its logits, over three prefill chunks, and its greedy tokens are transformers'."""
+    model = model or transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    ids = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
+    with foredraft.Generator(make_bundle(checkpoint.parent / "out", checkpoint, **settings), threads=2) as generator:
+        logits = generator.logits(ids)
+        assert logits.dtype == np.float32
+        np.testing.assert_allclose(logits, reference_logits(model, ids), atol=1e-3, rtol=0)
+        assert generator.generate(ids[:70], max_tokens=20).token_ids == reference_tokens(model, ids[:70], 20)
 
 
 def path_to(node, parents):

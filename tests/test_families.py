@@ -5,7 +5,6 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
@@ -18,7 +17,9 @@ from foredraft.exporter.architecture import read_family
 from foredraft.exporter.families import FAMILIES
 from support import (
     BOUNDS,
+    FP16,
     VOCABULARY,
+    assert_matches,
     check_tree_passes,
     edit_json,
     make_bundle,
@@ -31,7 +32,6 @@ from support import (
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
 GPU_DIALECTS = ["tensorrt", "tensorrt-legacy", "cuda"]
-FP16 = 0.05
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
@@ -43,12 +43,6 @@ def worst_difference(backend, model, tie):
     scores = backend.forward(0, IDS[:40], range(-1, 39), 40)
     chain = np.abs([scores.logits(row) for row in range(40)] - reference_logits(model, IDS[:40])).max()
     return max(trees, steps, chain)
-
-
-def assert_matches(checkpoint, model=None, **settings):
-    model = model or transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    with Generator(make_bundle(checkpoint.parent / "out", checkpoint, force=True, **settings)) as generator:
-        np.testing.assert_allclose(generator.logits(IDS), reference_logits(model, IDS), atol=1e-3, rtol=0)
 
 
 def test_every_family_has_a_tiny_model():
@@ -141,7 +135,7 @@ SPELLINGS = [
     ("smollm3", {"no_rope_layer_interval": 4, "use_sliding_window": False}),
     ("smollm3", {"no_rope_layers": [0, 1]}),
     ("phi3", {"partial_rotary_factor": 0.25}),
-    ("phi3", {"rope_scaling": {"type": "su", **LONG}, "original_max_position_embeddings": 100}),
+    ("phi3", {"rope_scaling": {"type": "su", **LONG}, "original_max_position_embeddings": 64}),
     ("phi3", {"rope_scaling": {"type": "longrope", "attention_factor": 1.2, **LONG}}),
     ("phi3", {"auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM", "AutoTokenizer": "a/b"}}),
     ("gpt2", {"scale_attn_weights": False, "reorder_and_upcast_attn": True}),

@@ -12,6 +12,7 @@ from foredraft.engines import contract
 from foredraft.engines.bundle import open_bundle
 from foredraft.exporter.settings import PRECISIONS
 from support import (
+    FP16,
     VOCABULARY,
     check_tree_passes,
     make_bundle,
@@ -24,7 +25,6 @@ from support import (
 
 DIALECTS = ["tensorrt", "tensorrt-legacy", "cuda"]
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
-FP16 = 0.05  # the largest difference in a logit that float16 explains; a wrong row or position makes it above 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])

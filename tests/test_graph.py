@@ -17,12 +17,12 @@ from foredraft.exporter.families import FAMILIES
 from support import (
     TINY,
     VOCABULARY,
+    assert_matches,
     check_tree_passes,
     edit_json,
     make_bundle,
     open_target,
     reference_logits,
-    reference_tokens,
     save_checkpoint,
     tiny_model,
 )
@@ -30,15 +30,6 @@ from support import (
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()  # three prefill chunks
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 96}
-
-
-def assert_matches(checkpoint, tmp_path, model=None):
-    model = model or transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    with Generator(make_bundle(tmp_path / "out", checkpoint), threads=2) as generator:
-        logits = generator.logits(IDS)
-        assert logits.dtype == np.float32
-        np.testing.assert_allclose(logits, reference_logits(model, IDS), atol=1e-3, rtol=0)
-        assert generator.generate(IDS[:70], max_tokens=20).token_ids == reference_tokens(model, IDS[:70], 20)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +48,7 @@ def assert_matches(checkpoint, tmp_path, model=None):
     ids=str,
 )
 def test_logits_and_greedy_tokens_match_transformers(tmp_path, config):
-    assert_matches(save_checkpoint(tmp_path / "checkpoint", tiny_model(**config)), tmp_path)
+    assert_matches(save_checkpoint(tmp_path / "checkpoint", tiny_model(**config)))
 
 
 @pytest.mark.parametrize(
@@ -78,19 +69,19 @@ def test_logits_and_greedy_tokens_match_transformers(tmp_path, config):
 )
 def test_every_spelling_of_rope_is_read_as_transformers_reads_it(checkpoint, tmp_path, rope):
     edit_json(checkpoint / "config.json", remove={"rope_parameters"} - rope.keys(), **rope)
-    assert_matches(checkpoint, tmp_path)
+    assert_matches(checkpoint)
 
 
 def test_a_disabled_window_is_ignored(checkpoint, tmp_path, model):
     edit_json(checkpoint / "config.json", sliding_window=8, use_sliding_window=False)
-    assert_matches(checkpoint, tmp_path, model)
+    assert_matches(checkpoint, model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_shards_in_each_float_type(tmp_path, dtype):
     checkpoint = save_checkpoint(tmp_path / "checkpoint", tiny_model().to(dtype), max_shard_size="60KB")
     assert len(list(checkpoint.glob("*.safetensors"))) > 2
-    assert_matches(checkpoint, tmp_path)
+    assert_matches(checkpoint)
 
 
 def test_a_nested_text_config_with_omitted_defaults(tmp_path):
@@ -104,7 +95,7 @@ def test_a_nested_text_config_with_omitted_defaults(tmp_path):
     model = transformers.LlavaForConditionalGeneration(config).eval()
     checkpoint = save_checkpoint(tmp_path / "checkpoint", model)
     edit_json(checkpoint / "config.json", text_config={"model_type": "llama", **TINY})
-    assert_matches(checkpoint, tmp_path, model)
+    assert_matches(checkpoint, model)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -3,7 +3,6 @@
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
 
@@ -13,6 +12,7 @@ from ...errors import ForedraftError
 from ..calibration import calibration_tokens
 from ..checkpoint import Checkpoint
 from ..dialect import Plan
+from ..families.reading import Size
 from ..model import GraphFiles, Report
 from ..rope import rope_section
 from ..settings import ExportSettings
@@ -22,16 +22,15 @@ from .check import check_graph
 from .foreign import ForeignGraph
 from .wrapper import wrap
 
-_Size = Annotated[int, msgspec.Meta(ge=1)]
 _PRECISIONS = {"float32": "fp32", "float16": "fp16"}
 _SAMPLE = 80  # tokens: more than one pass
 
 
 class _Config(msgspec.Struct, frozen=True):
-    vocab_size: _Size
-    max_position_embeddings: _Size | None = None
-    n_positions: _Size | None = None
-    max_seq_len: _Size | None = None
+    vocab_size: Size
+    max_position_embeddings: Size | None = None
+    n_positions: Size | None = None
+    max_seq_len: Size | None = None
 
 
 class TracedModel:
@@ -44,7 +43,7 @@ class TracedModel:
             )
             rope = rope_section(checkpoint.config)
             if rope["rope_type"] in ("longrope", "su"):  # the trace holds the short factors
-                self.max_positions = msgspec.convert(rope.get("original_max_position_embeddings", 4096), _Size)
+                self.max_positions = msgspec.convert(rope.get("original_max_position_embeddings", 4096), Size)
             self._exported = ForeignGraph(exported) if exported else None
             if exported:
                 self._refuse_misread_rope()

@@ -62,14 +62,14 @@ def print_stream(chunks: Iterable[Chunk]) -> str:
             # A model's escape sequences must not drive the terminal. A pipe gets the exact text.
             print(_CONTROL.sub("", chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
             if chunk.stats and chunk.finish_reason:
-                summary = _summarize(chunk.stats, chunk.finish_reason)
+                summary = summarize(chunk.stats, chunk.finish_reason)
     finally:
         print(flush=True)
     note(summary)
     return text
 
 
-def _summarize(stats: Stats, reason: FinishReason) -> str:
+def summarize(stats: Stats, reason: FinishReason) -> str:
     parts = [f"{stats.new_tokens} tokens" + (" (length limit)" if reason == "length" else "")]
     if stats.target_steps and stats.decode_seconds:
         decoded = stats.new_tokens - 1  # the first comes from the prefill
@@ -77,6 +77,8 @@ def _summarize(stats: Stats, reason: FinishReason) -> str:
         parts.append(f"{decoded / stats.target_steps:.2f} a target step")
     if stats.drafted:
         parts.append(f"{stats.accepted} of {stats.drafted} drafted accepted")
+    if not stats.lossless:
+        parts.append("lossy acceptance")
     parts.append(f"{stats.prompt_tokens}-token prompt in {stats.prefill_seconds:.2f} s")
     return f"[{', '.join(parts)}]"
 

@@ -27,13 +27,10 @@ def our_contender(generator: Generator, setting: str, args: argparse.Namespace) 
     last_prompt = []
 
     def answer(ids: list[int], max_tokens: int) -> Run:
-        scheduler = generator._scheduler
         if ids != last_prompt:  # a repeat counts for its decoding alone
             last_prompt[:] = ids
             generator._target.forget()
-        if scheduler._model:
-            scheduler._model.drafter.forget()
-        scheduler._drafters["recycle"]._table.clear()  # or it would know the answer from another run
+        generator._scheduler.forget()  # or `recycle` would know the answer from another run
         result = generator.generate(ids, max_tokens=max_tokens, temperature=args.temperature, seed=0, **options)
         stats = result.stats
         seconds = stats.prefill_seconds, stats.decode_seconds

@@ -1,4 +1,4 @@
-"""The two lossless acceptance rules, as pure functions.
+"""The acceptance rules, as pure functions.
 
 Row 0 of a verification pass scores the token after the last committed one, and row n + 1 the token after
 node n. Each rule returns the accepted nodes, root first, and one token of the target's own: the correction
@@ -6,7 +6,7 @@ of a rejected node, or the bonus after a leaf. Rows are asked for by callback, s
 rejection are never sampled, or copied from a device.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -47,6 +47,24 @@ def accept_rejection(
             residual = np.maximum(target_probs - draft_probs, 0)
             return list(range(node)), _draw(residual if residual.any() else target_probs, random)
     return list(range(len(tokens))), _draw(probs_at(len(tokens), tokens), random)
+
+
+def accept_relaxed(
+    draft: Draft, tolerated: Callable[[int, Sequence[int]], list[int]], end_tokens: Collection[int]
+) -> tuple[list[int], int]:
+    """Lossy. `tolerated` gives the target's token and then those that may stand in for it, best first.
+
+    No guess ends the output or overrules its end, where one lenient step would cost a whole answer.
+    """
+    guessed = set(zip(draft.parents, draft.tokens, strict=True))
+
+    def choose(row: int, path: Sequence[int]) -> int:
+        own, *others = tolerated(row, path)
+        if own in end_tokens or (row - 1, own) in guessed:
+            return own
+        return next((token for token in others if (row - 1, token) in guessed and token not in end_tokens), own)
+
+    return accept_exact(draft, choose)
 
 
 def _draw(weights: Doubles, random: np.random.Generator) -> int:

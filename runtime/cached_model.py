@@ -1,6 +1,6 @@
 """A backend, with the record of which tokens its cache holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -77,14 +77,18 @@ class CachedModel:
             self._backend.keep(len(self._cached), nodes)
             self._cached += [draft.tokens[node] for node in nodes]
 
-    def all_logits(self, tokens: list[int]) -> Floats:
-        self.forget()
-        logits = np.empty((len(tokens), self.limits.vocabulary), np.float32)
-        for start in range(0, len(tokens), self.limits.widest_pass):
+    def score_each(self, tokens: list[int], first: int = 0) -> Iterator[tuple[Scores, int]]:
+        """The scores and row that follow each of `tokens` from index `first` on. Each is valid until the next."""
+        self.catch_up(tokens[: first + 1])
+        for start in range(first, len(tokens), self.limits.widest_pass):
             chunk = tokens[start : start + self.limits.widest_pass]
             scores = self._run(chunk, chunk, range(-1, len(chunk) - 1), len(chunk))
-            for row in range(len(chunk)):
-                logits[start + row] = scores.logits(row)
+            yield from ((scores, row) for row in range(len(chunk)))
+
+    def all_logits(self, tokens: list[int]) -> Floats:
+        logits = np.empty((len(tokens), self.limits.vocabulary), np.float32)
+        for index, (scores, row) in enumerate(self.score_each(tokens)):
+            logits[index] = scores.logits(row)
         return logits
 
     def forget(self) -> None:

@@ -1,4 +1,4 @@
-"""A draft, and the protocols that drafters implement."""
+"""A draft, what became of it, and the protocols that drafters implement."""
 
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -22,6 +22,15 @@ class Draft(msgspec.Struct, frozen=True):
         return cls(tokens, range(-1, len(tokens) - 1))
 
 
+class Step(msgspec.Struct, frozen=True):
+    """One pass of the target."""
+
+    draft: Draft
+    sources: Sequence[str]  # of each node
+    accepted: Sequence[int]  # the nodes that are in the output, root first
+    tokens: Sequence[int]  # theirs, and then the target's own unless the output ended before it
+
+
 class Drafter(Protocol):
     """A source that takes microseconds, and so is asked at every node of a tree.
 
@@ -33,6 +42,9 @@ class Drafter(Protocol):
 
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
         """See the target's pass over the last of `tokens` and `draft`."""
+
+    def forget(self) -> None:
+        """Drop what earlier calls left behind."""
 
 
 class CostlyDrafter(Protocol):

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
-from ..engines.backend import Floats
+from ..engines.backend import Backend, Floats
 from ..engines.bundle import open_bundle
 from ..engines.registry import check_runs, find_backend
 from ..errors import ForedraftError
@@ -17,8 +18,8 @@ from .drafts import CostlyDrafter, Drafter
 from .lookup_drafter import LookupDrafter
 from .loop import step
 from .model_drafter import ModelDrafter
-from .options import parse_options
-from .prompts import Prompt, checked_ids, encode_prompt
+from .options import Options, parse_options
+from .prompts import EncodedPrompt, Prompt, checked_ids, encode_prompt
 from .recycle_drafter import RecycleDrafter
 from .request import Request
 from .results import Chunk, Result
@@ -27,6 +28,7 @@ from .tokenizer import Tokenizer
 from .translated_drafter import TranslatedDrafter
 
 _MOST_THREADS = 1024
+_Self = TypeVar("_Self", bound="Generator")
 
 
 class Generator:
@@ -43,39 +45,24 @@ class Generator:
             raise ForedraftError(
                 f"threads={threads!r} is not valid: expected a whole number from 1 to {_MOST_THREADS}."
             )
-        opened = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's raises for `~nobody`)
-        manifest = opened.manifest
-        name = manifest.backend if backend is None else backend
-        check_runs(name, opened)
+        self._bundle = opened = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's may raise)
+        self._backend_name = name = opened.manifest.backend if backend is None else backend
+        self._free_before = check_runs(name, opened)
 
-        self._text = text = manifest.text
+        self._text = text = opened.manifest.text
         self._tokenizer = Tokenizer(opened.read_text(text.tokenizer), str(opened.folder))
         templates = {name: opened.read_text(file) for name, file in text.chat_templates.items()}
         self._template = ChatTemplate(templates, text.special_tokens)
 
-        self._backends = ExitStack()
-        backends = self._backends.enter_context(find_backend(name).open(opened, threads))
-        models = {role: CachedModel(model, role) for role, model in backends.items()}
-        self._target = models["target"]
-        drafters: dict[str, Drafter] = {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
-        model: CostlyDrafter | None = None
-        if manifest.draft and manifest.draft.tokenizer:
-            theirs = Tokenizer(opened.read_text(manifest.draft.tokenizer), f"the draft in {opened.folder}")
-            model = TranslatedDrafter(models["draft"], theirs, self._tokenizer, self._target.limits.vocabulary)
-        elif "draft" in models:
-            model = ModelDrafter(models["draft"])
-        self._scheduler = Scheduler(drafters, model, self._target.limits)
+        self._opened = ExitStack()
+        self._backends = self._opened.enter_context(find_backend(name).open(opened, threads))
+        self._decode_with(self._backends)
         self._lock = threading.RLock()
         self._closed = False
 
     def generate(self, prompt: Prompt, **options: object) -> Result:
         """Continue `prompt`: raw text, a list of chat messages, or a list of token ids."""
-        request = self._request(prompt, options)
-        with self._lock:  # held throughout, so that threads take turns by call and don't evict each other
-            while request.finish_reason is None:
-                self._step(request)
-        whole = request.take_chunk()
-        return Result(whole.text, whole.token_ids, request.finish_reason, whole.logprobs, request.stats())
+        return self._finish(self._request(prompt, options))
 
     def stream(self, prompt: Prompt, **options: object) -> Iterator[Chunk]:
         """As `generate`, a chunk a step. Bad input is refused here, before the first chunk is asked for."""
@@ -98,21 +85,43 @@ class Generator:
         """Free the models and their caches. Closing twice is harmless."""
         with self._lock:
             self._closed = True
-            self._backends.close()
+            self._opened.close()
 
-    def __enter__(self) -> "Generator":
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _decode_with(self, backends: Mapping[str, Backend]) -> None:
+        models = {role: CachedModel(model, role) for role, model in backends.items()}
+        self._target = models["target"]
+        drafters: dict[str, Drafter] = {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
+        bundle, draft = self._bundle, self._bundle.manifest.draft
+        model: CostlyDrafter | None = None
+        if draft and draft.tokenizer:
+            theirs = Tokenizer(bundle.read_text(draft.tokenizer), f"the draft in {bundle.folder}")
+            model = TranslatedDrafter(models["draft"], theirs, self._tokenizer, self._target.limits.vocabulary)
+        elif "draft" in models:
+            model = ModelDrafter(models["draft"])
+        self._scheduler = Scheduler(drafters, model, self._target.limits)
+
     def _request(self, prompt: Prompt, given: Mapping[str, object]) -> Request:
         called_at = time.perf_counter()
         self._require_open()
         options = self._scheduler.check(parse_options(given, self._text.sampling))
-        limits = self._target.limits
-        encoded = encode_prompt(prompt, options, self._tokenizer, self._template, limits.vocabulary)
+        encoded, limits = self._encode(prompt, options), self._target.limits
         return Request(encoded, options, limits, self._text.end_tokens, self._tokenizer.decode, called_at)
+
+    def _encode(self, prompt: Prompt, options: Options) -> EncodedPrompt:
+        return encode_prompt(prompt, options, self._tokenizer, self._template, self._target.limits.vocabulary)
+
+    def _finish(self, request: Request) -> Result:
+        with self._lock:  # held throughout, so that threads take turns by call and don't evict each other
+            while request.finish_reason is None:
+                self._step(request)
+        whole = request.take_chunk()
+        return Result(whole.text, whole.token_ids, request.finish_reason, whole.logprobs, request.stats())
 
     def _chunks(self, request: Request) -> Iterator[Chunk]:
         # No lock is held between chunks, so a stream that is dropped or paused blocks nobody.

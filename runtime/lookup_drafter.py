@@ -94,6 +94,9 @@ class LookupDrafter:
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
         """The text is all that it needs."""
 
+    def forget(self) -> None:
+        self._source = None
+
     def _read(self, tokens: list[int]) -> None:
         source, self._source, held = self._source, None, self._index.tokens
         if source is not tokens and (source is None or tokens[: len(held)] != held):

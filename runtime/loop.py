@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from .acceptance import accept_exact, accept_rejection
+from .acceptance import accept_exact, accept_rejection, accept_relaxed
 from .cached_model import CachedModel
+from .drafts import Step
 from .request import Request
 from .scheduler import PLAIN, Scheduler
 
@@ -31,6 +32,8 @@ def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
     sampler = request.sampler
     if sampler.by_rejection:
         nodes, own_token = accept_rejection(draft, partial(sampler.probs, scores), sampler.random)
+    elif sampler.relaxed:
+        nodes, own_token = accept_relaxed(draft, partial(sampler.tolerated, scores), request.end_tokens)
     else:
         nodes, own_token = accept_exact(draft, partial(sampler.choose, scores))
     tokens = [*(draft.tokens[node] for node in nodes), own_token]
@@ -45,4 +48,6 @@ def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
     target.keep(draft, kept)
     request.drafted += len(draft.tokens)
     request.accepted += len(kept)
+    if request.steps is not None:
+        request.steps.append(Step(draft, scheduler.sources(draft), kept, tokens[: request.new_tokens - before]))
     scheduler.observe(request, tokens)

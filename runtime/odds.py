@@ -11,6 +11,7 @@ _WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), "model": (1.2
 
 _BIAS_RATE = 0.03
 _SLOPE_RATE = 0.003  # strengths are about 3, and the step grows with their square
+_LEAST_SLOPE = 1e-6  # a source's own order always stands
 _FIRST_HASTE = 2.0  # the first outcomes count for more, since the priors may be far off
 _HASTE_DECAY = 0.95
 
@@ -27,6 +28,7 @@ class Odds:
     def __init__(self, sources: Sequence[str]) -> None:
         self._base, priors = _WITH_MODEL if "model" in sources else _WITHOUT_MODEL
         self._weights = [priors[source] for source in sources]
+        self._sources = sources
         self._haste = _FIRST_HASTE
 
     def rank(self, offered: Sequence[Offers]) -> Ranking:
@@ -39,6 +41,16 @@ class Odds:
         total = 1 + sum(odds.values())
         return sorted([(value / total, token) for token, value in odds.items()], reverse=True)
 
+    def source_of(self, offered: Sequence[Offers], token: int) -> str:
+        """Of those that offer `token`, the one that adds most to its score."""
+        scores = {
+            source: bias + slope * strength
+            for source, (bias, slope), offers in zip(self._sources, self._weights, offered, strict=False)
+            for guess, strength in offers
+            if guess == token
+        }
+        return max(scores, key=scores.__getitem__)
+
     def observe(self, offered: Sequence[Offers], ranking: Ranking, chosen: int) -> None:
         errors = {token: ((token == chosen) - chance) * (1 + self._haste) for chance, token in ranking}
         self._haste *= _HASTE_DECAY
@@ -48,4 +60,4 @@ class Odds:
             for token, strength in offers:
                 bias += _BIAS_RATE * errors[token]
                 slope += _SLOPE_RATE * errors[token] * strength
-            self._weights[source] = bias, slope if slope > 0 else 0.0  # a source's own order always stands
+            self._weights[source] = bias, slope if slope > _LEAST_SLOPE else _LEAST_SLOPE

@@ -13,12 +13,19 @@ from ..engines.manifest import SamplingDefaults
 from ..errors import ForedraftError
 
 Speculate = Literal["auto", "off", "model", "lookup", "recycle"]
-Accept = Literal["exact", "rejection"]
+LOSSLESS_RULES = ("exact", "rejection")
 
 # The outer bounds only keep the arithmetic finite.
 _Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
 _Penalty = Annotated[float, Meta(ge=-1e6, le=1e6, description="a number such as 0.5, or 0 for no penalty")]
 _StopString = Annotated[str, Meta(min_length=1)]
+_Accept = Annotated[
+    str,
+    Meta(
+        pattern=r"\A(exact|rejection|typical|top-k:[1-9][0-9]{0,8})\Z",
+        description="'exact' or 'rejection', or one that changes the output: 'typical', or 'top-k:N' as in 'top-k:3'",
+    ),
+]
 
 
 def _one_of(choices: Any) -> Meta:
@@ -42,10 +49,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     stop: Annotated[tuple[_StopString, ...], Meta(description="a non-empty string, or a list of them")] = ()
     speculate: Annotated[Speculate, _one_of(Speculate)] = "auto"
     draft_tokens: _Count | None = None
-    accept: Annotated[Accept, _one_of(Accept)] = "exact"
+    accept: _Accept = "exact"
     logprobs: _Count | None = None
     tools: Annotated[list[dict[str, Any]], Meta(description="a list of dicts, one for each tool")] | None = None
     template_variables: Annotated[dict[str, Any], Meta(description="a dict with string keys")] | None = None
+
+    @property
+    def lossless(self) -> bool:
+        return self.accept in LOSSLESS_RULES
 
 
 def _without_none(hint: Any) -> Any:

@@ -48,7 +48,7 @@ class Panel:
         self._request, self._economy, self._may_ask, self._probe = request, economy, may_ask, probe
         self._rate = self._with_model(self._free_rate.value)
         self._expanded = {}
-        self.asked = False
+        self.asked = self._only_probed = False
 
     def expand(self, path: Path, chance: float) -> tuple[Ranking, Doubles | None]:
         tokens, sampler = self._request.tokens, self._request.sampler
@@ -65,9 +65,16 @@ class Panel:
         ranking = self._all_odds.rank(offered)
         self._expanded[path] = offered, free, ranking
         if not pays:  # the target's next token will judge a probe, without a row for it
+            self._only_probed = True
             return free, None
         self.asked = True
         return (ranking, None) if probs is None else ([pair for pair in ranking if pair[1] == offers[0][0]], probs)
+
+    def source_of(self, path: Path) -> str:
+        """Which drafter is credited with the node at the end of `path`."""
+        offered, _, ranking = self._expanded[path[:-1]]
+        by_all = ranking is not None and not (self._only_probed and len(path) == 1)
+        return (self._all_odds if by_all else self._free_odds).source_of(offered, path[-1])
 
     def observe_pace(self, expected_tokens: float, cost: float) -> None:
         self._step_tokens.observe(expected_tokens)
@@ -86,6 +93,12 @@ class Panel:
                 self._free_rate.observe(free_token == token)
                 self._added.observe((ranking[0][1] == token) - (free_token == token))
                 self._room.observe(_room(free_chance))
+
+    def forget(self) -> None:
+        for drafter in self.drafters:
+            drafter.forget()
+        if self.model:
+            self.model.drafter.forget()
 
     def _pays_to_ask(self, chance: float, free: float, guess_cost: float) -> bool:
         asked = chance * self._with_model(free)

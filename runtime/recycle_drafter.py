@@ -38,6 +38,9 @@ class RecycleDrafter:
         while len(table) > CAPACITY:
             table.popitem(last=False)
 
+    def forget(self) -> None:
+        self._table.clear()
+
 
 def _before_last(tokens: list[int]) -> int:
     return tokens[-2] if len(tokens) > 1 else -1

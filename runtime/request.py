@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from ..engines.backend import Limits, Scores
 from ..errors import ForedraftError
+from .drafts import Step
 from .options import Options
 from .prompts import EncodedPrompt
 from .results import Chunk, FinishReason, Stats, TokenLogprob
@@ -35,6 +36,7 @@ class Request:
         self._end = limits.context if options.max_tokens is None else min(limits.context, count + options.max_tokens)
         self.finish_reason: FinishReason | None = None if self.room else "length"
         self.reused_tokens = self.target_steps = self.drafted = self.accepted = 0
+        self.steps: list[Step] | None = None  # a list here has them recorded
 
         self._detokenizer = Detokenizer(decode, [] if prompt.is_chat else prompt.ids)
         self._stops = StopFilter(options.stop)
@@ -91,5 +93,5 @@ class Request:
             accepted=self.accepted,
             prefill_seconds=self._first_at - self._called_at,
             decode_seconds=self._last_at - self._first_at,
-            lossless=True,  # both acceptance rules are
+            lossless=self.options.lossless,
         )

@@ -25,7 +25,7 @@ class Stats:
     accepted: int  # drafted tokens that are in the output
     prefill_seconds: float  # from the call to the first new token
     decode_seconds: float  # from the first new token to the last, drafting included
-    lossless: bool
+    lossless: bool  # False under a relaxed acceptance rule
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ Offers = Sequence[tuple[int, float]]
 
 OFFERS = 3  # from one set of logits
 _STRONGEST = 12.0
+# A typical token is likelier than the first, or than the second times exp(-entropy). These are Medusa's values.
+_TYPICAL_ALWAYS, _TYPICAL_SHARE = 0.09, 0.3
 
 
 class Sampler:
@@ -40,17 +42,19 @@ class Sampler:
         self._penalized = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
         # With no randomness, the two rules are the same.
         self.by_rejection = options.accept == "rejection" and not self._greedy
+        self.relaxed = not options.lossless
+        self._rule, _, self._rule_count = options.accept.partition(":")
         self.random = np.random.default_rng(self._seed)  # every draw of the rejection rule
 
     @property
     def mode(self) -> str:
         """Calls of one mode accept drafts at similar rates."""
-        return "greedy" if self._greedy else self._options.accept
+        return "greedy" if self._greedy and not self.relaxed else self._rule
 
     @property
     def needs_fixed_drafts(self) -> bool:
-        """Under the rejection rule the tokens depend on the drafts, so a seed must pin those down too."""
-        return self.by_rejection and self._options.seed is not None
+        """The call must be repeatable, and under its rule the tokens depend on the drafts."""
+        return (self.by_rejection or self.relaxed) and (self._greedy or self._options.seed is not None)
 
     def commit(self, token: int) -> None:
         self._noise.pop(len(self._output), None)
@@ -61,6 +65,27 @@ class Sampler:
         if self._greedy and not self._penalized:
             return scores.top_ids.item(row, 0)
         return int(self._perturb(self._log_weights(scores.logits(row), path), path).argmax())
+
+    def preferences(self, logits: Floats, path: Sequence[int]) -> Doubles:
+        """[vocabulary], on the logits' scale. The target's token is the one with the most."""
+        return self._perturb(self._log_weights(logits, path), path) * (self._options.temperature or 1)
+
+    def tolerated(self, scores: Scores, row: int, path: Sequence[int]) -> list[int]:
+        """Under a relaxed rule: the target's token, and then those that may stand in for it, best first."""
+        own = self.choose(scores, row, path)
+        if self._rule == "typical":
+            probs = self.probs(scores, row, path)
+            entropy = -np.dot(probs[probs > 0], np.log(probs[probs > 0]))
+            passing = np.flatnonzero(probs > min(_TYPICAL_ALWAYS, _TYPICAL_SHARE * np.exp(-entropy)))
+            return [own, *(token for token in passing[np.argsort(-probs[passing])].tolist() if token != own)]
+        count = int(self._rule_count)
+        if self._greedy and not self._penalized and count <= scores.top_ids.shape[1]:
+            best = scores.top_ids[row].tolist()
+        else:
+            preferences = self.preferences(scores.logits(row), path)
+            top = largest(preferences, count)
+            best = top[np.isfinite(preferences[top])].tolist()
+        return [own, *(token for token in best if token != own)][:count]
 
     def offers(self, scores: Scores, path: Path) -> tuple[Offers, Doubles | None]:
         """A draft model's tokens, ranked as the target will rank its own. Its vocabulary may be padded differently.
@@ -132,8 +157,7 @@ class Sampler:
 
 
 def token_logprob(logits: Floats, token: int, alternatives: int) -> TokenLogprob:
-    logprobs = logits.astype(np.float64) - logits.max()
-    logprobs -= np.log(np.exp(logprobs).sum())
+    logprobs = log_softmax(logits)
     count = min(alternatives, len(logprobs))
     best = np.argpartition(-logprobs, count - 1)[:count].tolist() if count else []
     top = sorted(((index, float(logprobs[index])) for index in best), key=lambda pair: (-pair[1], pair[0]))
@@ -162,6 +186,12 @@ def softmax(weights: NDArray[_Float]) -> NDArray[_Float]:
     probs: NDArray[_Float] = np.exp(weights - weights.max())
     probs /= probs.sum()
     return probs
+
+
+def log_softmax(logits: Floats) -> Doubles:
+    logprobs: Doubles = logits.astype(np.float64) - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    return logprobs
 
 
 def largest(values: NDArray[_Float], count: int) -> NDArray[np.intp]:

@@ -16,6 +16,7 @@ from .estimates import CostCurve
 from .options import Options
 from .panel import Panel
 from .request import Request
+from .sampling import Path
 from .timed_drafter import TimedDrafter
 from .tree import grow
 
@@ -62,6 +63,10 @@ class Scheduler:
         self._widths = Allowance(0.004, opening=0.5)  # for verifying more than seems to pay
         self._upkeep = Allowance(0.005, opening=_RESERVE)  # for drafting at all
 
+    @property
+    def source_names(self) -> list[str]:
+        return [*(["model"] if self._model else []), *self._drafters]
+
     def check(self, options: Options) -> Options:
         """The options as they will be carried out."""
         if options.speculate == "model" and not self._model:
@@ -73,7 +78,7 @@ class Scheduler:
             raise ForedraftError(
                 f"draft_tokens={options.draft_tokens} is more than one pass can verify: use {longest} or fewer."
             )
-        if self._model and options.speculate in ("auto", "model"):
+        if options.accept != "rejection" or (self._model and options.speculate in ("auto", "model")):
             return options
         # Where nothing is drawn, the two rules accept with the same probability, and this one takes trees.
         return msgspec.structs.replace(options, accept="exact")
@@ -83,9 +88,9 @@ class Scheduler:
         self._costs.unsettle()
         self._step, self._lost = None, 0.0
         panel = self._panel(request)
+        if panel and request.sampler.needs_fixed_drafts:
+            panel.forget()  # even a draft model's last bits depend on how its cache was filled
         if panel and (model := panel.model):
-            if request.sampler.needs_fixed_drafts:
-                model.drafter.forget()  # a draft model's last bits depend on how its cache was filled
             model.read_prompt(
                 request.tokens, self._model_saving(request, panel) if self._is_free(request) else math.inf
             )
@@ -116,8 +121,8 @@ class Scheduler:
         extra_work, guessed = (model.extra_work, model.guessing_seconds) if model else (0, 0.0)
         panel.begin_step(request, economy, may_ask, probe)
         # The model alone makes chains, which keep every bit of the logits on the CPU.
-        branches = self._target.takes_trees and not request.sampler.by_rejection and bool(panel.drafters)
-        draft = grow(panel.expand, economy, branches, request.end_tokens)
+        chains = request.sampler.by_rejection or request.sampler.needs_fixed_drafts or not panel.drafters
+        draft = grow(panel.expand, economy, self._target.takes_trees and not chains, request.end_tokens)
 
         seconds = self.clock() - started
         if hopeful and fixed is None:
@@ -125,6 +130,13 @@ class Scheduler:
         routine = not (fixed or hopeful or probe or (model and model.extra_work > extra_work))
         self._step = _Step(panel, economy, seconds, model.guessing_seconds - guessed if model else 0.0, routine)
         return draft
+
+    def sources(self, draft: Draft) -> list[str]:
+        """The drafter of each node of the last proposal. Ask before `observe`."""
+        paths: list[Path] = []
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            paths.append((*paths[parent], token) if parent >= 0 else (token,))
+        return [self._step.panel.source_of(path) for path in paths] if self._step else []
 
     def learn(self, request: Request, draft: Draft, scores: Scores, seconds: float | None) -> None:
         """From a pass, before its tokens are committed. `seconds` is None if it had other work too."""
@@ -156,6 +168,10 @@ class Scheduler:
                 self._lost = max(self._lost * _FORGIVENESS + min(cost - len(tokens), _RESERVE), -_RESERVE)
                 self._upkeep.spend(min(cost - expected, _RESERVE / 4), _RESERVE)  # one stall proves nothing
 
+    def forget(self) -> None:
+        """Drop the text that drafters hold from earlier calls. Costs and odds stay."""
+        Panel(self._drafters, self._model).forget()
+
     def _panel(self, request: Request) -> Panel | None:
         options = request.options
         if options.speculate == "off" or options.draft_tokens == 0 or request.room < 2:
@@ -163,6 +179,8 @@ class Scheduler:
         source: str = options.speculate
         if source == "auto" and self._model and not self._is_free(request):
             source = "model"
+        elif source == "auto" and request.sampler.needs_fixed_drafts:
+            source = "lookup"  # a merger of sources would depend on the odds that earlier calls taught
         key = source, request.sampler.mode
         if key not in self._panels:
             drafters = {name: drafter for name, drafter in self._drafters.items() if source in (name, "auto")}

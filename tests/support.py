@@ -13,10 +13,12 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers
+from click.testing import CliRunner
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers.pytorch_utils import Conv1D
 
 import foredraft
+from foredraft import cli
 from foredraft.engines.backend import Limits
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.ort import OrtBackend
@@ -242,6 +244,18 @@ class ScriptedBackend:
 
     def close(self):
         pass
+
+
+def invoke(*arguments, status=0, **keywords):
+    result = CliRunner().invoke(cli.main, [str(a) for a in arguments], catch_exceptions=False, **keywords)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def reciting(text):
+    """A script that writes `text` after a prompt of one token, and then ends."""
+    ids = encode(text)
+    return lambda tokens: ids[len(tokens) - 1] if len(tokens) <= len(ids) else EOS
 
 
 def interrupted(call, files, nth):

@@ -5,18 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from click.testing import CliRunner
 
 from foredraft import Generator, Result, Stats, cli, terminal
 from foredraft.exporter import hub
 from foredraft.runtime.options import Options
-from support import EOS, HELLO, edit_json, encode
-
-
-def invoke(*arguments, status=0, **keywords):
-    result = CliRunner().invoke(cli.main, [str(a) for a in arguments], catch_exceptions=False, **keywords)
-    assert result.exit_code == status, result.output
-    return result
+from support import EOS, HELLO, edit_json, encode, invoke
 
 
 def run_json(*arguments, **keywords):

@@ -91,7 +91,7 @@ BAD_OPTIONS = {
     "stop": ["", ["a", ""], [1], 5, b"a"],
     "speculate": ["oracle", True],
     "draft_tokens": [-1, 64, 2.5],
-    "accept": ["typical"],
+    "accept": ["lenient", "top-k", "top-k:0", "top-k:-1", "top-k:2.5", "top-k:3\n", "top-k:٣", 3],
     "logprobs": [-1, True],
     "tools": [{"name": "f"}, ["f"], [{"name": "f"}]],  # the last, since the prompt is raw
     "template_variables": [["a"], {1: 2}],

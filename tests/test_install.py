@@ -46,7 +46,7 @@ def wheel(repository):
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
-    tracked = run("git", "ls-files", "*.py", "py.typed", "exporter/*.txt", cwd=repository).split()
+    tracked = run("git", "ls-files", "*.py", "py.typed", "*.txt", "*.jsonl", "*.jinja", cwd=repository).split()
     expected = {f"foredraft/{name}" for name in tracked if not name.startswith(NOT_SHIPPED)}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 

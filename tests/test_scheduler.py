@@ -33,7 +33,7 @@ def stepped(rows):
 def timed(generator, clock, **options):
     started = clock.now
     clock.widths.clear()
-    generator._scheduler._drafters["recycle"]._table.clear()  # it would know the answer from the last call
+    generator._scheduler._drafters["recycle"].forget()  # it would know the answer from the last call
     result = generator.generate([BOS], max_tokens=TOKENS, **options)
     assert result.token_ids == [counting([0] * (1 + index)) for index in range(TOKENS)]
     return clock.now - started

@@ -1,0 +1,125 @@
+"""The kinds of value that the commands take, and the flags that several of them share."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import click
+
+from .engines.registry import BACKENDS
+from .exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, PRECISIONS, ExportSettings
+from .runtime.options import Speculate
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+_Flag = Callable[[Any], Any]
+
+
+class _Json(click.ParamType):  # type: ignore[type-arg]
+    """JSON given in place, or as @FILE."""
+
+    name = "json"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return json.loads(Path(value[1:]).read_bytes() if value.startswith("@") else value)
+        except (OSError, ValueError) as error:
+            self.fail(f"{error}. Give JSON, or @FILE to read it from a file.", param, ctx)
+
+
+class Capabilities(click.ParamType):  # type: ignore[type-arg]
+    """Compute capabilities, as in 86,89. NVIDIA also writes them 8.6 and sm_86."""
+
+    name = "sm"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[int]:
+        parts = [re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", part.strip(), re.I | re.A) for part in value.split(",")]
+        if not all(parts):
+            self.fail(f"{value!r} is not a list of compute capabilities, such as 86,89.", param, ctx)
+        return [int(part[1] + part[2]) for part in parts if part]
+
+
+class Size(click.ParamType):  # type: ignore[type-arg]
+    """Bytes, as in 4GB, 3.5 GiB or 800M."""
+
+    name = "size"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)", value.strip().lower(), re.A)
+        if not size:
+            self.fail(f"{value!r} is not a size with its unit, such as 4GB, 3.5GiB or 800MB.", param, ctx)
+        return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
+
+
+def _together(*flags: _Flag) -> Callable[[_Command], _Command]:
+    def add(command: _Command) -> _Command:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return add
+
+
+SOURCES = click.Choice(get_args(Speculate))
+RULES = "exact or rejection; lossy: top-k:N or typical."
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+draft = click.option("--draft", metavar="DRAFT", help="A smaller model, best one with the same tokenizer.")
+raw = click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
+prompts = click.option(
+    "--prompts", metavar="FILE", type=Path, help="Text, a prompt a line, or JSON Lines.  [default: built in]"
+)
+threads = click.option("--threads", type=click.IntRange(min=1), help="[default: the physical cores]")
+device = _together(
+    click.option("--backend", type=click.Choice(list(BACKENDS)), help="[default: the bundle's]"), threads
+)
+# The generation options that choose no drafter, acceptance rule or length.
+sampling = _together(
+    click.option("--system", help="A system message to start with."),
+    click.option("--temperature", type=float, help="0 is greedy.  [default: the checkpoint's, else 0]"),
+    click.option("--top-k", type=int, help="Sample from the K likeliest tokens; 0 for all."),
+    click.option("--top-p", type=float, help="Sample from the likeliest tokens that hold this much probability."),
+    click.option("--min-p", type=float, help="Drop tokens less likely than this share of the likeliest."),
+    click.option("--repetition-penalty", type=float, help="Above 1, discourages tokens of the prompt and output."),
+    click.option("--presence-penalty", type=float, help="Subtracted from the logit of each token in the output."),
+    click.option("--frequency-penalty", type=float, help="Subtracted once for each time a token was output."),
+    click.option("--seed", type=int, help="Makes sampling repeatable."),
+    click.option("--stop", multiple=True, help="End before this text. May be repeated."),
+    click.option("--draft-tokens", type=int, help="Tokens to draft a step.  [default: chosen at each step]"),
+    click.option("--tools", type=_Json(), help="Tools for the chat template: a JSON list, or @FILE."),
+    click.option("--template-variables", type=_Json(), help="For the chat template: a JSON object, or @FILE."),
+)
+generation = _together(
+    draft,
+    click.option("--max-tokens", type=int, help="New tokens at most.  [default: until the model stops]"),
+    click.option("--speculate", type=SOURCES, help="What drafts.  [default: auto]"),
+    click.option("--accept", metavar="RULE", help=f"{RULES}  [default: exact]"),
+    sampling,
+    click.option("--logprobs", type=int, help="Alternatives to report for each token, in `run --json`."),
+    device,
+)
+exporting = _together(
+    click.option("-o", "--output", required=True, metavar="BUNDLE", type=Path, help="The folder to write."),
+    click.option(
+        "--backend", type=click.Choice(list(EXPORT_BACKENDS)), default=ExportSettings.backend, show_default=True
+    ),
+    click.option(
+        "--precision", type=click.Choice(PRECISIONS), help=f"[default: {DEFAULT_PRECISION}; fp32 from Optimum]"
+    ),
+    click.option(
+        "--draft-vocabulary",
+        type=click.IntRange(min=256),
+        default=ExportSettings.draft_vocabulary,
+        show_default=True,
+        help="How many of the commonest tokens the draft can guess.",
+    ),
+    click.option(
+        "--context",
+        type=click.IntRange(min=2),
+        help=f"Tokens of prompt and output together.  [default: the model's, at most {DEFAULT_CONTEXT}]",
+    ),
+    click.option("--via", type=click.Choice(["optimum"]), help="For an architecture that has no native family."),
+    click.option("--revision", help="The target's branch, tag or commit on the Hub.  [default: main]"),
+    click.option("--force", is_flag=True, help="Replace a bundle that is already there."),
+)

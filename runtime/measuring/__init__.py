@@ -1,0 +1,1 @@
+"""`foredraft bench`: speed with and without speculation."""

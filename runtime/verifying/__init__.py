@@ -1,0 +1,1 @@
+"""`foredraft verify`: evidence that speculation leaves the output unchanged on this machine."""

@@ -1,0 +1,94 @@
+"""A generator with its insides in reach, for tracing, verifying and measuring. For one thread."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..engines.backend import Backend
+from ..engines.bundle import Bundle
+from ..engines.registry import find_backend
+from .cached_model import CachedModel
+from .drafts import Step
+from .generator import Generator
+from .options import Options, parse_options
+from .prompts import Prompt
+from .results import Chunk, Result
+from .trace import Piece, Speller
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: list[int]
+    result: Result
+    steps: list[Step]  # the first is the prefill
+
+
+class Workbench(Generator):
+    @property
+    def bundle(self) -> Bundle:
+        return self._bundle
+
+    @property
+    def backend(self) -> str:
+        return self._backend_name
+
+    @property
+    def target(self) -> CachedModel:
+        return self._target
+
+    @property
+    def sources(self) -> list[str]:
+        """The drafters that this bundle has."""
+        return self._scheduler.source_names
+
+    def device_bytes(self) -> int | None:
+        """By how much a GPU's free memory has fallen since before loading. None where there is no telling."""
+        free = None if self.backend == "cpu" else find_backend(self.backend).free_memory()
+        return None if free is None or self._free_before is None else self._free_before - free
+
+    def options(self, given: Mapping[str, object]) -> Options:
+        """As they would be carried out. Raises ForedraftError as `generate` would."""
+        return self._scheduler.check(parse_options(given, self._text.sampling))
+
+    def encode(self, prompt: Prompt, **options: object) -> list[int]:
+        """The ids that `generate` would start from, however many they are."""
+        return self._encode(prompt, self.options(options)).ids
+
+    def text_of(self, token: int) -> str:
+        return self._tokenizer.spell([token])
+
+    def record(self, prompt: Prompt, **options: object) -> Answer:
+        """As `generate`."""
+        request = self._request(prompt, options)
+        ids, request.steps = list(request.tokens), []
+        return Answer(ids, self._finish(request), request.steps)
+
+    def spell(self, answer: Answer) -> list[list[Piece]]:
+        return list(map(Speller(self._tokenizer.spell, answer.prompt).spell, answer.steps))
+
+    def trace(self, prompt: Prompt, **options: object) -> Iterator[tuple[Chunk, list[Piece]]]:
+        """As `stream`."""
+        request = self._request(prompt, options)
+        speller, request.steps = Speller(self._tokenizer.spell, request.tokens), []
+        steps = request.steps
+        return ((chunk, speller.spell(steps.pop()) if steps else []) for chunk in self._chunks(request))
+
+    def forget(self) -> None:
+        """Make the next call read its whole prompt, and know no earlier answer."""
+        self._target.forget()
+        self._scheduler.forget()
+
+    def lend_backends(self) -> Mapping[str, Backend]:
+        """By role. Their caches may be overwritten until the next call."""
+        self.forget()
+        return self._backends
+
+    @contextmanager
+    def through(self, wrap: Callable[[Backend], Backend]) -> Iterator[None]:
+        """Within this, every pass goes through `wrap`'s backends."""
+        own = self._target, self._scheduler
+        self._decode_with({role: wrap(backend) for role, backend in self.lend_backends().items()})
+        try:
+            yield
+        finally:
+            self._target, self._scheduler = own

@@ -14,14 +14,22 @@ from .engines.memory import format_bytes
 from .engines.trt.backend import NAMES as TENSORRT_BACKENDS
 from .engines.trt.build import build_engines
 from .errors import ForedraftError
-from .exporter.cache import find_bundle, load_exporter
-from .exporter.settings import PRECISIONS, ExportSettings
+from .exporter.cache import find_bundle, importing_exporter
+from .exporter.settings import EXPORT_BACKENDS, PRECISIONS, ExportSettings
 from .runtime.generator import Generator
 from .runtime.inspection import inspect_bundle
+from .runtime.measuring.bench import DEFAULT_REPEATS, measure
+from .runtime.measuring.rounds import Setting
+from .runtime.measuring.workload import encode_case, read_questions, tasks_in_turn
 from .runtime.options import parse_options
 from .runtime.prompt_files import read_lines, read_prompt
+from .runtime.verifying.verify import verify_bundle
 from .runtime.workbench import Workbench
+from .views.measurement import print_measurement
+from .views.page import check_writable, write_page
+from .views.ranking import print_ranking
 from .views.trace import print_trace
+from .views.verdict import print_verdict
 
 
 class _Commands(click.Group):
@@ -62,7 +70,8 @@ def export(output: Path, force: bool, **settings: Any) -> None:
     for setting in ("precision", "revision"):
         if settings[f"draft_{setting}"] and settings["draft"] is None:
             raise click.UsageError(f"--draft-{setting} needs --draft.")
-    export_bundle = load_exporter("Exporting")
+    with importing_exporter("Exporting"):
+        from .exporter.export import export as export_bundle
     manifest = export_bundle(ExportSettings(**settings), output, force, terminal.progress_bar, terminal.note)
     terminal.note(f"Wrote {output} ({format_bytes(sum(file.size for file in manifest.files.values()))}).")
     if manifest.backend in TENSORRT_BACKENDS:
@@ -105,9 +114,7 @@ def run(
     **options: Any,
 ) -> None:
     """Answer PROMPT, or the text on standard input."""
-    _check_usage(options, logprobs_shown=as_json)
-    if raw and system is not None:
-        raise click.UsageError("--system needs the chat template, which --raw leaves out.")
+    _check_usage(options, raw, system, logprobs_shown=as_json)
     if prompt is None:
         if sys.stdin.isatty():
             raise click.UsageError("Give a PROMPT, or pipe one to standard input.")
@@ -139,7 +146,7 @@ def chat(
     **options: Any,
 ) -> None:
     """Hold a conversation in the terminal."""
-    _check_usage(options, logprobs_shown=False)
+    _check_usage(options)
     with Generator(_find(model, draft, backend), backend, threads) as generator:
         messages = _opening(system)
         # A model or an option that can never answer is refused now, not after each message.
@@ -176,17 +183,127 @@ def inspect(model: str, draft: str | None, as_json: bool) -> None:
     (terminal.print_json if as_json else terminal.print_report)(report)
 
 
+@main.command()
+@click.argument("bundle", type=Path)
+@flags.as_json
+@flags.device
+def verify(bundle: Path, as_json: bool, backend: str | None, threads: int | None) -> None:
+    """Show that speculation leaves the output unchanged on this machine."""
+    verdict = verify_bundle(bundle, backend, threads, terminal.progress_bar)
+    (terminal.print_json if as_json else print_verdict)(verdict)
+    if verdict.cause:
+        raise ForedraftError(verdict.cause)
+
+
+@main.command()
+@click.argument("bundle", type=Path)
+@flags.prompts
+@click.option("--per-task", type=click.IntRange(min=1), help="Prompts to take from each task.  [default: all]")
+@click.option(
+    "--repeats", type=click.IntRange(min=1), default=DEFAULT_REPEATS, show_default=True, help="Rounds a prompt."
+)
+@flags.answer_length
+@click.option(
+    "--speculate", type=flags.SOURCES, multiple=True, help="What to time beside off. May be repeated.  [default: auto]"
+)
+@click.option(
+    "--accept",
+    metavar="RULE",
+    multiple=True,
+    help="What to time beside exact: rejection, top-k:N or typical. May be repeated.",
+)
+@click.option("--report", metavar="FILE.html", type=Path, help="Also write a self-contained web page.")
+@flags.as_json
+@flags.raw
+@flags.sampling
+@flags.device
+def bench(
+    bundle: Path,
+    prompts: Path | None,
+    per_task: int | None,
+    repeats: int,
+    speculate: tuple[str, ...],
+    accept: tuple[str, ...],
+    report: Path | None,
+    as_json: bool,
+    raw: bool,
+    system: str | None,
+    backend: str | None,
+    threads: int | None,
+    **options: Any,
+) -> None:
+    """Measure speed with and without speculation."""
+    rules = ("exact", *accept)
+    for rule in rules:
+        _check_usage(options | {"accept": rule}, raw, system)
+    settings = [Setting(source, rule) for source in speculate or ["auto"] if source != "off" for rule in rules]
+    questions = tasks_in_turn(read_questions(prompts), per_task)
+    if report:
+        check_writable(report, prompts)
+    framing = {name: options.pop(name) for name in ("tools", "template_variables")}
+    with Workbench(bundle, backend, threads) as workbench:
+        cases = [encode_case(workbench, question, raw, system, **framing) for question in questions]
+        found = measure(workbench, cases, settings, repeats, options, terminal.progress_bar)
+    (terminal.print_json if as_json else print_measurement)(found)
+    if report:
+        write_page(found, report)
+        terminal.note(f"Wrote {report}.")
+
+
+@main.command()
+@click.argument("target")
+@click.option("--draft", "drafts", metavar="DRAFT", multiple=True, required=True, help="A candidate. May be repeated.")
+@click.option(
+    "--draft-precision",
+    "precisions",
+    type=click.Choice(PRECISIONS),
+    multiple=True,
+    help="One to try. May be repeated.  [default: int4, int8 and a float type]",
+)
+@click.option("--memory", type=flags.Size(), help="The most for the bundle, such as 4GB.  [default: what is free]")
+@flags.exporting
+@flags.prompts
+@flags.answer_length
+@flags.threads
+@flags.as_json
+def tune(
+    drafts: tuple[str, ...],
+    precisions: tuple[str, ...],
+    memory: int | None,
+    output: Path,
+    force: bool,
+    prompts: Path | None,
+    max_tokens: int,
+    threads: int | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Write the fastest pairing that fits, which may have no draft."""
+    if lacking := set(precisions) - set(offered := EXPORT_BACKENDS[settings["backend"]]):
+        raise click.UsageError(f"This backend has no {min(lacking)} kernels. Choose from {', '.join(offered)}.")
+    with importing_exporter("Tuning"):
+        from .exporter.tuning import tune as tuning
+    trial = tuning.Trial(drafts, precisions, memory, read_questions(prompts), max_tokens, threads)
+    ranking = tuning.tune(ExportSettings(**settings), trial, output, force, terminal.progress_bar, terminal.note)
+    (terminal.print_json if as_json else print_ranking)(ranking)
+    terminal.note(f"Wrote {output}, with {ranking.winner.name}.")
+
+
 def _find(model: str, draft: str | None, backend: str | None) -> Path:
     return find_bundle(model, draft, backend, terminal.progress_bar, terminal.note)
 
 
-def _check_usage(options: dict[str, Any], logprobs_shown: bool) -> None:
+def _check_usage(
+    options: dict[str, Any], raw: bool = False, system: str | None = None, logprobs_shown: bool = False
+) -> None:
     """Refuse wrong values before a model takes seconds to load."""
     try:
         parse_options(options, SamplingDefaults())
     except ForedraftError as error:
         raise click.UsageError(str(error)) from None
-    if options["logprobs"] is not None and not logprobs_shown:
+    if raw and system is not None:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out.")
+    if options.get("logprobs") is not None and not logprobs_shown:
         terminal.note("Note: log probabilities are shown only by `run --json`.")
 
 

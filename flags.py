@@ -10,6 +10,7 @@ import click
 
 from .engines.registry import BACKENDS
 from .exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, PRECISIONS, ExportSettings
+from .runtime.measuring.bench import DEFAULT_TOKENS
 from .runtime.options import Speculate
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -62,13 +63,15 @@ def _together(*flags: _Flag) -> Callable[[_Command], _Command]:
 
 
 SOURCES = click.Choice(get_args(Speculate))
-RULES = "exact or rejection; lossy: top-k:N or typical."
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 draft = click.option("--draft", metavar="DRAFT", help="A smaller model, best one with the same tokenizer.")
 raw = click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
 prompts = click.option(
     "--prompts", metavar="FILE", type=Path, help="Text, a prompt a line, or JSON Lines.  [default: built in]"
+)
+answer_length = click.option(
+    "--max-tokens", type=click.IntRange(min=2), default=DEFAULT_TOKENS, show_default=True, help="New tokens at most."
 )
 threads = click.option("--threads", type=click.IntRange(min=1), help="[default: the physical cores]")
 device = _together(
@@ -94,7 +97,7 @@ generation = _together(
     draft,
     click.option("--max-tokens", type=int, help="New tokens at most.  [default: until the model stops]"),
     click.option("--speculate", type=SOURCES, help="What drafts.  [default: auto]"),
-    click.option("--accept", metavar="RULE", help=f"{RULES}  [default: exact]"),
+    click.option("--accept", metavar="RULE", help="exact or rejection; lossy: top-k:N or typical.  [default: exact]"),
     sampling,
     click.option("--logprobs", type=int, help="Alternatives to report for each token, in `run --json`."),
     device,

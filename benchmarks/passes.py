@@ -4,27 +4,14 @@ A bundle whose draft is its own target, in the same precision, shows what the ta
 """
 
 import argparse
-import itertools
-import time
-from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
-from statistics import median
 
 from report import print_table
 
-from foredraft.engines.backend import Backend
-from foredraft.engines.bundle import open_bundle
-from foredraft.engines.registry import check_runs, find_backend
+from foredraft.runtime.measuring.costs import time_passes
+from foredraft.runtime.workbench import Workbench
 
-WIDTHS = (1, 2, 3, 4, 6, 8, 16)
 CACHED = (100, 700)
-
-
-def time_chain(backend: Backend, start: int, width: int) -> float:
-    started = time.perf_counter()
-    backend.forward(start, range(start, start + width), range(-1, width - 1), width)
-    return time.perf_counter() - started
 
 
 def main() -> None:
@@ -33,25 +20,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
-    bundle = open_bundle(args.bundle)
-    check_runs(bundle.manifest.backend, bundle)
-    with find_backend(bundle.manifest.backend).open(bundle, args.threads) as backends:
-        measure(backends, args.repeats)
-
-
-def measure(backends: Mapping[str, Backend], repeats: int) -> None:
-    for backend in backends.values():
-        for start in range(0, max(CACHED), backend.limits.widest_pass):
-            time_chain(backend, start, backend.limits.widest_pass)
-
-    seconds = defaultdict(list)
-    for _, cached, width, role in itertools.product(range(repeats), CACHED, WIDTHS, backends):
-        seconds[role, cached, width].append(time_chain(backends[role], cached, width))
+    with Workbench(args.bundle, threads=args.threads) as bench:
+        costs = time_passes(bench.lend_backends(), CACHED, args.repeats)
     rows = [
-        [role, str(cached), *(f"{median(seconds[role, cached, width]) * 1e3:.3g}" for width in WIDTHS)]
-        for role, cached in itertools.product(backends, CACHED)
+        [role, str(cached), *(f"{seconds * 1e3:.3g}" for seconds in curves[role].values())]
+        for role in costs[0]
+        for cached, curves in zip(CACHED, costs, strict=True)
     ]
-    print_table(["Model", "Cached tokens", *map(str, WIDTHS)], rows)
+    print_table(["Model", "Cached tokens", *map(str, costs[0]["target"])], rows)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def _read_manifest(folder: Path) -> Manifest:
 def _check_consistent(folder: Path, manifest: Manifest) -> None:
     named = [manifest.text.tokenizer, *manifest.text.chat_templates.values()]
     for role, graph in manifest.graphs.items():
-        named += [graph.graph, graph.weights, *filter(None, [graph.mover, graph.tokenizer])]
+        named += graph.files
         sizes = graph.geometry
         if (
             graph.inputs != contract.inputs(sizes)

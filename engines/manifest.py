@@ -47,6 +47,11 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     mover: str | None = None  # see `contract.mover_inputs`
     traced: bool = False  # by Optimum: it ignores the mask, and so takes chains alone
     tokenizer: str | None = None  # a draft's own, where it is not the target's
+    reference: str | None = None  # a target's: see `reference.Reference`
+
+    @property
+    def files(self) -> list[str]:
+        return [self.graph, self.weights, *filter(None, [self.mover, self.tokenizer, self.reference])]
 
 
 class SamplingDefaults(msgspec.Struct, frozen=True):

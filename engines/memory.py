@@ -67,8 +67,14 @@ def total_memory(plans: Mapping[str, MemoryPlan], shared: bool) -> int:
 
 
 def check_fits(
-    manifest: Manifest, free: int | None, compiled: Mapping[str, Counted] | None = None, shared: bool = False
+    manifest: Manifest,
+    free: int | None,
+    compiled: Mapping[str, Counted] | None = None,
+    shared: bool = False,
+    budgeted: bool = False,
 ) -> None:
+    """With `budgeted`, `free` is what the user allows."""
+
     def needed(context: int | None) -> int:
         return total_memory(plan_memory(manifest, context, compiled), shared)
 
@@ -82,9 +88,11 @@ def check_fits(
     shorter = range(contract.SPAN_BUCKET, manifest.target.geometry.context, contract.SPAN_BUCKET)
     fitting = next((context for context in reversed(shorter) if needed(context) <= free), None)
     remedy = f"`--context {fitting}`" if fitting else "a smaller `--precision` or model, since no context fits"
+    limit = f"{format_bytes(free)} is free. Free some, or export"
+    if budgeted:
+        limit = f"`--memory` allows {format_bytes(free)}. Allow more, or tune"
     raise ForedraftError(
-        f"The bundle needs {format_bytes(needed(None))} of memory ({parts}), and {format_bytes(free)} is "
-        f"free. Free some, or export again with {remedy}."
+        f"The bundle needs {format_bytes(needed(None))} of memory ({parts}), and {limit} again with {remedy}."
     )
 
 

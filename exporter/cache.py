@@ -2,11 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..engines.bundle import open_bundle
-from ..engines.manifest import MANIFEST_FILE, Manifest, format_version_for
+from ..engines.manifest import MANIFEST_FILE, format_version_for
 from ..engines.progress import Announce, Progress
 from ..engines.registry import find_backend
 from ..engines.trt.backend import NAMES as TENSORRT_BACKENDS
@@ -19,12 +20,12 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SOURCE_FILES = ("*.json", "*.safetensors", "*.jinja", "*/*.jinja", "*.onnx*", "onnx/*")
 
 
-def load_exporter(purpose: str) -> Callable[[ExportSettings, Path, bool, Progress, Announce], Manifest]:
+@contextmanager
+def importing_exporter(purpose: str) -> Iterator[None]:
     try:
-        from .export import export
+        yield
     except ModuleNotFoundError as error:
         raise ForedraftError(f"{purpose} needs the {error.name} package. {install_hint('export')}") from None
-    return export
 
 
 def find_bundle(model: str, draft: str | None, backend: str | None, progress: Progress, announce: Announce) -> Path:
@@ -46,7 +47,8 @@ def find_bundle(model: str, draft: str | None, backend: str | None, progress: Pr
     if not bundle.exists():
         if backend is not None:
             find_backend(backend).require()  # before minutes go into a bundle that can't run here
-        export = load_exporter(f"{model} is not a bundle folder, and exporting it as a checkpoint")
+        with importing_exporter(f"{model} is not a bundle folder, and exporting it as a checkpoint"):
+            from .export import export
         announce(f"{model} is not a bundle: exporting it once, to {bundle}")
         export(settings, bundle, False, progress, announce)
     if backend in TENSORRT_BACKENDS:

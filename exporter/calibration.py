@@ -1,18 +1,15 @@
-"""Running a little text through a model as it is exported, so that each layer is quantized for real inputs."""
+"""The text that a model is run on as it is exported, and quantizing each layer for the inputs that it gives."""
 
 from dataclasses import replace
 from importlib.resources import files
 
 import numpy as np
 
-from ..engines.contract import Geometry
-from ..engines.manifest import Activations
 from ..errors import ForedraftError
 from ..runtime.chat_template import ChatTemplate
-from .dialect import Dialect
-from .float_pass import FloatPass, normalize, project
-from .graph import Array, Value
-from .layers import Attention, Embedding, Linear, Mlp, Norm, Shape
+from .computed import Computed
+from .graph import Array
+from .layers import Linear
 from .text_files import TextFiles
 
 _LONGEST = 160  # tokens of one conversation
@@ -40,64 +37,20 @@ def calibration_tokens(text: TextFiles, vocabulary: int, context: int) -> list[l
     return [ids or [0] for ids in sequences]
 
 
-class Calibrated:
-    """A dialect that computes each layer before `inner` writes it, and gives each linear layer its `input_power`."""
-
-    def __init__(self, inner: Dialect, shape: Shape, sequences: list[list[int]]) -> None:
-        self._inner = inner
-        self._pass = FloatPass(shape, sequences)
-        self._arrays: dict[Value, Array] = {}  # each is dropped at its last use
-
-    @property
-    def geometry(self) -> Geometry:
-        return self._inner.geometry
-
-    @property
-    def opsets(self) -> dict[str, int]:
-        return self._inner.opsets
-
-    @property
-    def activations(self) -> Activations:
-        return self._inner.activations
-
-    def embed(self, embedding: Embedding) -> Value:
-        return self._holding(self._inner.embed(embedding), self._pass.embed(embedding))
-
-    def norm(self, x: Value, norm: Norm) -> Value:
-        return self._holding(self._inner.norm(x, norm), normalize(self._arrays[x], norm))
-
-    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
-        array = self._arrays.pop(x)
-        array = self._arrays.pop(residual) + (normalize(array, first) if first else array)
-        total, normed = self._inner.add_norm(residual, x, norm, first)
-        return self._holding(total, array), self._holding(normed, normalize(array, norm))
-
-    def attention(self, x: Value, index: int, layer: Attention) -> Value:
-        inputs = self._arrays.pop(x)
-        attended = self._pass.attend(inputs, layer)
-        power = _power(inputs)
-        query, key, value = (replace(linear, input_power=power) for linear in (layer.query, layer.key, layer.value))
-        output = replace(layer.output, input_power=_power(attended))
-        layer = replace(layer, query=query, key=key, value=value, output=output)
-        return self._holding(self._inner.attention(x, index, layer), project(attended, layer.output))
-
-    def mlp(self, x: Value, layer: Mlp) -> Value:
-        inputs = self._arrays.pop(x)
-        hidden = self._pass.expand(inputs, layer)
-        up = replace(layer.up, input_power=_power(inputs))
-        gate = layer.gate and replace(layer.gate, input_power=up.input_power)
-        layer = replace(layer, gate=gate, up=up, down=replace(layer.down, input_power=_power(hidden)))
-        return self._holding(self._inner.mlp(x, layer), project(hidden, layer.down))
-
-    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
-        self._inner.head(x, replace(linear, input_power=_power(self._arrays.pop(x))), common)
-
-    def _holding(self, value: Value, array: Array) -> Value:
-        self._arrays[value] = array
-        return value
+def sample_tokens(text: TextFiles, vocabulary: int, length: int) -> list[int]:
+    """The conversations as one plain text. A template's boilerplate is so predictable that it would hide errors."""
+    prose = "\n\n".join(turn for turns in conversations() for turn in turns)
+    return [token for token in text.tokenizer.encode(prose, add_special_tokens=True) if token < vocabulary][
+        :length
+    ] or [0]
 
 
-def _power(inputs: Array) -> Array | None:
-    """A model that overflows here is still exported, and says so if it does in use."""
-    power: Array = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
-    return power if np.isfinite(power).all() else None
+class Calibrated(Computed):
+    """Gives each linear layer its `input_power`."""
+
+    def _given(self, inputs: Array, *linears: Linear) -> list[Linear]:
+        power = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
+        finite = np.isfinite(
+            power
+        ).all()  # a model that overflows here is still exported, and says so if it does in use
+        return [replace(linear, input_power=power if finite else None) for linear in linears]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..engines.bundle import record_file
+from ..engines.bundle import Bundle, record_file
+from ..engines.files import link_or_copy
 from ..engines.manifest import MANIFEST_FILE, FileRecord, Manifest, format_version_for
 from ..engines.progress import Announce, Progress, no_progress
 from ..errors import ForedraftError
@@ -29,10 +30,12 @@ def export(
     force: bool = False,
     progress: Progress = no_progress,
     announce: Announce = lambda message: None,
+    same_target: Bundle | None = None,
 ) -> Manifest:
+    """`same_target` was exported with the same settings but for the draft, and lends its target's files."""
     with staged(destination, force) as folder:
         # Whatever can be refused without the weights is refused before they download.
-        models = _open_models(settings)
+        models = open_models(settings)
         text, context = gather_text_files(models["target"].checkpoint), _context(settings, models["target"])
         texts, contexts, contents = {"target": text}, {"target": context}, dict(text.contents)
         if draft := models.get("draft"):
@@ -47,7 +50,13 @@ def export(
         for model in models.values():
             model.fetch()
 
-        graphs = {}
+        graphs, known = {}, {}
+        if same_target:
+            graphs["target"] = same_target.manifest.target
+            known = {name: same_target.manifest.files[name] for name in graphs["target"].files}
+            for name in known:
+                link_or_copy(same_target.folder / name, folder / name)
+            del models["target"]
         for role, model in models.items():
             with progress(f"{role.capitalize()}: {model.checkpoint.name}, {plans[role].precision}") as report:
                 graphs[role] = model.write(GraphFiles(folder, role, settings.backend), plans[role], texts[role], report)
@@ -63,13 +72,13 @@ def export(
             target=graphs["target"],
             draft=graphs.get("draft"),
             text=text.settings,
-            files=_record_files(folder, progress),
+            files=_record_files(folder, known, progress),
         )
         (folder / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle
     return manifest
 
 
-def _open_models(settings: ExportSettings) -> dict[str, Model]:
+def open_models(settings: ExportSettings) -> dict[str, Model]:
     """`via` is for whichever has no native family. Where both have one, it can only be meant for the target."""
     checkpoints = {"target": Checkpoint(settings.target, settings.revision)}
     if settings.draft is not None:
@@ -104,11 +113,11 @@ def _context(settings: ExportSettings, target: Model) -> int:
     return context
 
 
-def _record_files(folder: Path, progress: Progress) -> dict[str, FileRecord]:
+def _record_files(folder: Path, known: dict[str, FileRecord], progress: Progress) -> dict[str, FileRecord]:
     files = {}
     with progress("Checksums") as report:
         paths = sorted(folder.iterdir())
         for path in paths:
-            files[path.name] = record_file(path)
+            files[path.name] = known.get(path.name) or record_file(path)
             report(len(files) / len(paths))
     return files

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
+
 from ..engines import contract
 from ..engines.manifest import Activations, Graph
+from ..engines.reference import Reference
 from .checkpoint import Checkpoint
 from .dialect import Plan
 from .graph import GraphWriter
@@ -26,6 +29,7 @@ class Written:
     opsets: dict[str, int]
     activations: Activations
     parameters: int
+    reference: Reference | None = None
 
 
 class Model(Protocol):
@@ -71,7 +75,13 @@ class GraphFiles:
             outputs=outputs,
             activations=written.activations,
             mover=self._write_mover(written) if self.backend in ("cuda", "webgpu") else None,
+            reference=self._write_reference(written.reference) if written.reference else None,
         )
+
+    def _write_reference(self, reference: Reference) -> str:
+        name = f"{self.role}.reference.json"
+        (self.folder / name).write_bytes(msgspec.json.encode(reference))
+        return name
 
     def _write_mover(self, written: Written) -> str:
         name, geometry = f"{self.role}.mover.onnx", written.geometry

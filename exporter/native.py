@@ -7,7 +7,7 @@ import numpy as np
 from ..engines.manifest import Graph
 from ..errors import ForedraftError
 from .architecture import read_family
-from .calibration import Calibrated, calibration_tokens
+from .calibration import Calibrated, calibration_tokens, sample_tokens
 from .checkpoint import Checkpoint
 from .cpu_dialect import CpuDialect
 from .dialect import Dialect, Plan
@@ -15,6 +15,7 @@ from .graph import GraphWriter
 from .layers import Shape
 from .model import GraphFiles, Report, Written
 from .ort_gpu_dialect import OrtGpuDialect
+from .reference import REFERENCE_LENGTH, Referenced
 from .scores import likely_tokens
 from .settings import EXPORT_BACKENDS, ExportSettings
 from .tensorrt_dialect import LegacyTensorRtDialect, TensorRtDialect
@@ -61,8 +62,11 @@ class NativeModel:
             net = DIALECTS[files.backend](writer, shape, plan)
             if plan.precision == "int4":
                 net = Calibrated(net, shape, calibration_tokens(text, shape.vocabulary, plan.context))
-            with np.errstate(over="ignore", invalid="ignore"):  # calibration notices an overflow itself
+            if not plan.is_draft:
+                net = Referenced(net, shape, sample_tokens(text, shape.vocabulary, min(REFERENCE_LENGTH, plan.context)))
+            with np.errstate(over="ignore", invalid="ignore"):  # both of those notice an overflow themselves
                 self.family.build(net, tensors)
-            return Written(net.geometry, net.opsets, net.activations, tensors.parameters)
+            reference = net.reference if isinstance(net, Referenced) else None
+            return Written(net.geometry, net.opsets, net.activations, tensors.parameters, reference)
 
         return files.write(self.checkpoint, plan.precision, build)

@@ -56,8 +56,7 @@ def inspect_bundle(folder: Path) -> Report:
     manifest = bundle.manifest
     store = EngineStore(bundle)
     store.check_all()
-    by_size = sorted(store.records, key=lambda record: record.memory.weights + record.memory.activations)
-    plans = plan_memory(manifest, compiled={record.role: record.memory for record in by_size})  # the largest stays
+    plans = planned_memory(bundle)
     return Report(
         path=str(bundle.folder),
         format_version=manifest.format_version,
@@ -78,7 +77,7 @@ def inspect_bundle(folder: Path) -> Report:
             )
             for role, graph in manifest.graphs.items()
         },
-        memory_total=total_memory(plans, shared=manifest.backend in TENSORRT_BACKENDS),
+        memory_total=needed_memory(bundle),
         chat_template="default" in manifest.text.chat_templates,
         end_tokens=manifest.text.end_tokens,
         sampling=manifest.text.sampling,
@@ -86,6 +85,17 @@ def inspect_bundle(folder: Path) -> Report:
         backends={name: _try_backend(name, bundle) for name in BACKENDS},
         engines=store.records,
     )
+
+
+def planned_memory(bundle: Bundle) -> dict[str, MemoryPlan]:
+    """By role, with the largest of its engines."""
+    by_size = sorted(EngineStore(bundle).records, key=lambda record: record.memory.weights + record.memory.activations)
+    return plan_memory(bundle.manifest, compiled={record.role: record.memory for record in by_size})
+
+
+def needed_memory(bundle: Bundle) -> int:
+    """With the context full."""
+    return total_memory(planned_memory(bundle), shared=bundle.manifest.backend in TENSORRT_BACKENDS)
 
 
 def _try_backend(name: str, bundle: Bundle) -> BackendReport:

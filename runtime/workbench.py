@@ -54,8 +54,8 @@ class Workbench(Generator):
         """The ids that `generate` would start from, however many they are."""
         return self._encode(prompt, self.options(options)).ids
 
-    def text_of(self, token: int) -> str:
-        return self._tokenizer.spell([token])
+    def text_of(self, *tokens: int) -> str:
+        return self._tokenizer.spell(tokens)
 
     def record(self, prompt: Prompt, **options: object) -> Answer:
         """As `generate`."""
@@ -84,10 +84,10 @@ class Workbench(Generator):
         return self._backends
 
     @contextmanager
-    def through(self, wrap: Callable[[Backend], Backend]) -> Iterator[None]:
-        """Within this, every pass goes through `wrap`'s backends."""
+    def through(self, wrap: Callable[[Backend, str], Backend]) -> Iterator[None]:
+        """Within this, every pass goes through what `wrap` makes of a backend and its role."""
         own = self._target, self._scheduler
-        self._decode_with({role: wrap(backend) for role, backend in self.lend_backends().items()})
+        self._decode_with({role: wrap(backend, role) for role, backend in self.lend_backends().items()})
         try:
             yield
         finally:

@@ -45,7 +45,7 @@ def test_importing_the_package_and_the_command_loads_no_optional_dependency():
 def test_the_public_surface():
     assert foredraft.__all__ == ["Chunk", "ForedraftError", "Generator", "Result", "Stats", "TokenLogprob"]
     assert {name for name in vars(foredraft.Generator) if name[0] != "_"} == {"close", "generate", "logits", "stream"}
-    assert set(cli.main.commands) == {"build", "chat", "export", "inspect", "run"}
+    assert set(cli.main.commands) == {"bench", "build", "chat", "export", "inspect", "run", "tune", "verify"}
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

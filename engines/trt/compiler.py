@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ForedraftError
+from ..files import write_atomically
 from ..manifest import Graph
 from ..memory import Counted
 from .library import LOG, Library
 from .shapes import profiles
-from .store import Target, write_atomically
+from .store import Target
 
 _REMEDY = (
     "Check that there is free memory of about three times the weights, and that the GPU has the bundle's precision "

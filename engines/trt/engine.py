@@ -7,10 +7,11 @@ from typing import Any
 
 from ...errors import ForedraftError
 from ..cuda import Device, Gpu
+from ..files import write_atomically
 from ..user_cache import cache_folder
 from .library import Library
 from .shapes import PREFILL, VERIFY
-from .store import EngineRecord, EngineStore, write_atomically
+from .store import EngineRecord, EngineStore
 
 _NO_CACHE = (OSError, RuntimeError)  # the second is for a service's user that has no home folder
 

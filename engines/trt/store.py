@@ -1,12 +1,9 @@
 """The engines in a bundle, each with a record of what it was built from, with and for."""
 
 import hashlib
-import os
 import re
-import secrets
 import shlex
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ import msgspec
 from ...errors import ForedraftError
 from ..bundle import ENGINES_FOLDER, Bundle, check_digest, check_size, path_inside
 from ..cuda import Gpu
+from ..files import write_atomically
 from ..manifest import FileRecord
 from ..memory import Counted
 from .library import Library
@@ -142,16 +140,3 @@ class EngineStore:
         graph = manifest.graphs[role]
         parts = (manifest.files[graph.graph], manifest.files[graph.weights], profiles(graph.geometry))
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
-
-
-def write_atomically(path: Path, content: Any) -> None:
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -9,11 +10,12 @@ import msgspec
 from ...engines.manifest import Graph
 from ...engines.ort_providers import PROVIDERS, import_onnxruntime
 from ...errors import ForedraftError
-from ..calibration import calibration_tokens
+from ..calibration import sample_tokens
 from ..checkpoint import Checkpoint
 from ..dialect import Plan
 from ..families.reading import Size
 from ..model import GraphFiles, Report
+from ..reference import summarize
 from ..rope import rope_section
 from ..settings import ExportSettings
 from ..text_files import TextFiles
@@ -74,8 +76,7 @@ class TracedModel:
             self.checkpoint.weight_files()
 
     def write(self, files: GraphFiles, plan: Plan, text: TextFiles, report: Report) -> Graph:
-        sequences = calibration_tokens(text, self._config.vocab_size, plan.context)
-        sample = [token for ids in sequences for token in ids][: min(_SAMPLE, plan.context)]
+        sample = sample_tokens(text, self._config.vocab_size, min(_SAMPLE, plan.context))
         with self.checkpoint.explaining():
             # Beside the bundle, since the system's temporary folder may be too small for a model.
             with tempfile.TemporaryDirectory(dir=files.folder) as scratch:
@@ -83,8 +84,11 @@ class TracedModel:
                 report(0.7)
                 inner = self._exported or ForeignGraph(Path(scratch, "model.onnx"))
                 vocabulary = inner.vocabulary or self._config.vocab_size
+                reference = summarize(sample, [expected]) if expected is not None and files.role == "target" else None
                 graph = files.write(
-                    self.checkpoint, plan.precision, lambda writer: wrap(writer, inner, vocabulary, plan.context)
+                    self.checkpoint,
+                    plan.precision,
+                    lambda writer: replace(wrap(writer, inner, vocabulary, plan.context), reference=reference),
                 )
             report(0.8)
             graph = msgspec.structs.replace(graph, traced=True)

@@ -1,0 +1,60 @@
+"""Writing a bundle for each candidate. The target is exported once, and its files are shared."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from ...engines.bundle import ENGINES_FOLDER, Bundle, open_bundle
+from ...engines.files import link_or_copy
+from ...engines.progress import Announce, Progress
+from ...engines.trt.backend import NAMES as TENSORRT_BACKENDS
+from ...engines.trt.build import build_engines
+from ..export import export, open_models
+from ..native import NativeModel
+from ..settings import ExportSettings
+from ..unsupported import UnsupportedError
+
+
+def plan_candidates(target: ExportSettings, drafts: Sequence[str], precisions: Sequence[str]) -> list[ExportSettings]:
+    """No draft comes first. A checkpoint that can't be exported is refused here, before anything is written."""
+    planned = [_needing_via(target)[0]]
+    for draft in dict.fromkeys(drafts):
+        settings, native = _needing_via(replace(target, draft=draft))
+        tried = dict.fromkeys(precisions or _precisions(target)) if native else [None]  # Optimum's graph has its own
+        planned += [replace(settings, draft_precision=precision) for precision in tried]
+    return planned
+
+
+def write_candidates(
+    planned: Sequence[ExportSettings], folder: Path, progress: Progress, announce: Announce
+) -> Iterator[Bundle]:
+    announce_once = cache(announce)
+    alone: Bundle | None = None
+    for index, settings in enumerate(planned):
+        place = folder / str(index)
+        export(settings, place, False, progress, announce_once, same_target=alone)
+        if settings.backend in TENSORRT_BACKENDS:
+            if alone:
+                shutil.copytree(alone.folder / ENGINES_FOLDER, place / ENGINES_FOLDER, copy_function=link_or_copy)
+            build_engines(place, progress=progress)
+        bundle = open_bundle(place)
+        alone = alone or bundle
+        yield bundle
+
+
+def _precisions(target: ExportSettings) -> list[str]:
+    """Both quantized ones, and one float type."""
+    own = target.native_precision("target")
+    return ["int4", "int8", own if not own.startswith("int") else "fp32" if target.backend == "cpu" else "fp16"]
+
+
+def _needing_via(settings: ExportSettings) -> tuple[ExportSettings, bool]:
+    """The settings, with `via` only if a model has no family, and whether the draft is native."""
+    try:
+        models = open_models(native := replace(settings, via=None))
+        settings = native
+    except UnsupportedError:
+        models = open_models(settings)
+    return settings, isinstance(models.get("draft"), NativeModel)

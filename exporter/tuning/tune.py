@@ -1,0 +1,119 @@
+"""Short heats for every candidate, and a longer final for the best two drafts and for none.
+
+Candidates are loaded one at a time, since they may not fit together. Each is timed against plain decoding in
+interleaved rounds, so that the machine's drift between them cancels.
+"""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...engines.bundle import Bundle
+from ...engines.memory import check_fits, format_bytes
+from ...engines.progress import Announce, Progress, no_progress
+from ...engines.registry import check_runs, find_backend
+from ...engines.trt.backend import NAMES as TENSORRT_BACKENDS
+from ...errors import ForedraftError
+from ...runtime.inspection import needed_memory
+from ...runtime.measuring.figures import Spread, Tally, summarize
+from ...runtime.measuring.rounds import OFF, Setting, play_rounds
+from ...runtime.measuring.workload import Question, encode_case, tasks_in_turn
+from ...runtime.workbench import Workbench
+from ..settings import ExportSettings
+from ..staging import staged
+from .candidates import plan_candidates, write_candidates
+from .ranking import Candidate, Ranking, choose, ranked
+
+_AUTO = Setting("auto")
+_HEAT_PROMPTS, _HEAT_TOKENS = 6, 32
+_FINALISTS = 2  # drafts
+_FINAL_SECONDS = 270  # as far as that allows more than the heats' prompts
+_MOST_FINAL_ROUNDS = 36
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What to try, and on what."""
+
+    drafts: Sequence[str]
+    precisions: Sequence[str]  # of the drafts. Empty for all that may pay
+    memory: int | None  # bytes; without it, what is free
+    questions: Sequence[Question]
+    max_tokens: int
+    threads: int | None
+
+
+def tune(
+    target: ExportSettings,
+    trial: Trial,
+    destination: Path,
+    force: bool = False,
+    progress: Progress = no_progress,
+    announce: Announce = lambda message: None,
+) -> Ranking:
+    find_backend(target.backend).require()
+    with staged(destination, force) as folder:
+        planned, scratch = plan_candidates(target, trial.drafts, trial.precisions), folder / "candidates"
+        entries = []
+        for settings, bundle in zip(planned, write_candidates(planned, scratch, progress, announce), strict=True):
+            entries.append(entry := _Entry(settings, bundle, trial, progress))
+            if not entry.candidate.left_out:
+                entry.run_heat()
+
+        alone, *drafts = entries
+        measured = [entry for entry in drafts if entry.candidate.heat]
+        finalists = sorted(measured, key=lambda entry: -entry.candidate.speedup)[:_FINALISTS]
+        rounds = int(_FINAL_SECONDS / sum(entry.round_seconds for entry in [alone, *finalists]))
+        for entry in [alone, *finalists] if finalists else ():
+            entry.run_final(min(max(rounds, _HEAT_PROMPTS), _MOST_FINAL_ROUNDS))
+
+        winner, verdict = choose(alone.candidate, [entry.candidate for entry in drafts])
+        for path in next(entry for entry in entries if entry.candidate is winner).bundle.folder.iterdir():
+            path.rename(folder / path.name)
+        shutil.rmtree(scratch)
+    return Ranking(str(destination), winner, verdict, ranked(entry.candidate for entry in entries))
+
+
+class _Entry:
+    def __init__(self, settings: ExportSettings, bundle: Bundle, trial: Trial, progress: Progress) -> None:
+        self.bundle, self._trial, self._progress = bundle, trial, progress
+        self._questions = tasks_in_turn(trial.questions)
+        self.round_seconds = 0.0  # expected of the final
+        manifest = bundle.manifest
+        precision = manifest.draft.precision if manifest.draft else None
+        self.candidate = Candidate(settings.draft, precision, needed_memory(bundle))
+        if not manifest.draft:  # if the target alone doesn't fit, nothing does
+            counted = find_backend(manifest.backend).counted_memory(bundle)
+            check_fits(manifest, trial.memory, counted, manifest.backend in TENSORRT_BACKENDS, budgeted=True)
+            check_runs(manifest.backend, bundle)
+        elif trial.memory is not None and self.candidate.memory > trial.memory:
+            self.candidate.left_out = f"more than {format_bytes(trial.memory)}"
+        else:
+            try:
+                check_runs(manifest.backend, bundle)
+            except ForedraftError:
+                self.candidate.left_out = "more than is free here"
+
+    def run_heat(self) -> None:
+        max_tokens = min(_HEAT_TOKENS, self._trial.max_tokens)
+        self.candidate.heat = self._run("Heat", _HEAT_PROMPTS, 1, max_tokens)
+
+    def run_final(self, rounds: int) -> None:
+        self.candidate.final = self._run(
+            "Final", rounds, max(rounds // len(self._questions), 1), self._trial.max_tokens
+        )
+
+    def _run(self, stage: str, prompts: int, repeats: int, max_tokens: int) -> Spread:
+        with (
+            Workbench(self.bundle.folder, threads=self._trial.threads) as bench,
+            self._progress(f"{stage}: {self.candidate.name}") as report,
+        ):
+            cases = [encode_case(bench, question) for question in self._questions][:prompts]  # a bad one shows at once
+            rounds = play_rounds(bench, cases, [OFF, _AUTO], repeats, {"max_tokens": max_tokens}, report)
+        figures = summarize(rounds, _AUTO)
+        self.candidate.from_model = figures.by_source.get("model", Tally()).accepted / figures.new_tokens
+        stats = [answer.result.stats for played in rounds for answer in played.answers.values()]
+        longer = self._trial.max_tokens / max_tokens
+        self.round_seconds = sum(each.prefill_seconds + longer * each.decode_seconds for each in stats) / len(rounds)
+        return figures.speedup

@@ -1,0 +1,28 @@
+"""The report of `foredraft bench`: one HTML file, with no scripts and nothing to fetch."""
+
+import os
+from pathlib import Path
+
+from ..engines.files import write_atomically
+from ..errors import ForedraftError
+from ..runtime.measuring.bench import Measurement
+from . import charts, measurement
+from .templates import render
+
+_REMEDY = "Give `--report` a file name in a folder that you can write to."
+
+
+def check_writable(path: Path, prompts: Path | None) -> None:
+    """Before minutes go into measuring."""
+    if prompts and path.exists() and path.samefile(prompts):
+        raise ForedraftError(f"The report would replace the prompts in {path}. Give `--report` another file name.")
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ForedraftError(f"Cannot write the report to {path}. {_REMEDY}")
+
+
+def write_page(found: Measurement, path: Path) -> None:
+    page = render("page.html.jinja", found=found, words=measurement, charts=charts)
+    try:
+        write_atomically(path.resolve(), page.encode(errors="replace"))
+    except OSError as error:
+        raise ForedraftError(f"Cannot write the report to {path}: {error.strerror}. {_REMEDY}") from None

@@ -1,0 +1,21 @@
+"""What `foredraft tune` prints."""
+
+from ..engines.memory import format_bytes
+from ..exporter.tuning.ranking import Ranking
+from .tables import Table, print_table, ratio
+from .text import visible
+
+
+def print_ranking(ranking: Ranking) -> None:
+    rows = [
+        [
+            "" if candidate.left_out else str(place),
+            candidate.name,
+            format_bytes(candidate.memory),
+            f"{candidate.heat.value:.2f}x" if candidate.heat else f"left out: {candidate.left_out}",
+            ratio(candidate.final) if candidate.final else "",
+        ]
+        for place, candidate in enumerate(ranking.candidates, 1)
+    ]
+    print_table(Table(["", "Draft", "Memory in all", "Speed-up: heat", "Final (range)"], rows))
+    print(visible(ranking.verdict))

@@ -1,0 +1,32 @@
+"""Tables of plain strings, which the terminal and the web page both show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import rich.table
+
+from ..runtime.measuring.figures import Spread
+from .text import plain_console, visible
+
+
+@dataclass(frozen=True)
+class Table:
+    heads: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def ratio(spread: Spread) -> str:
+    return f"{spread.value:.2f}x ({spread.low:.2f} to {spread.high:.2f})"
+
+
+def print_table(table: Table) -> None:
+    """A pipe gets whole lines, however long."""
+    console, shown = plain_console(), rich.table.Table(box=None, pad_edge=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    for head in table.heads:
+        shown.add_column(visible(head), overflow="fold")
+    for row in table.rows:
+        shown.add_row(*map(visible, row))
+    console.print(shown)
+    console.print()

@@ -23,7 +23,7 @@ class Panel:
         self.asked = False  # the model, in this step and because that paid
         self._free_odds = Odds([*drafters])
         self._all_odds = Odds([*drafters, "model"])
-        self._free_rate = Mean(0.0, weight=2, memory=60)  # of the free drafters' best offer, where the model was asked
+        self._free_rate = Mean(0.0, weight=2, memory=60)  # of the free drafters' best offer, where the model was needed
         # The hits that the model added to theirs, and the room that there was for that.
         self._added = Mean(_PRIOR_LIFT, weight=4, memory=60)
         self._room = Mean(1.0, weight=4, memory=60)
@@ -87,10 +87,11 @@ class Panel:
             offered, free, ranking = expanded
             if free:
                 self._free_odds.observe(offered[: len(self.drafters)], free, token)
+            free_chance, free_token = free[0] if free else (0.0, -1)
+            if ranking or not self._may_ask:  # or a run of free hits would keep the model off for good
+                self._free_rate.observe(free_token == token)
             if ranking:
                 self._all_odds.observe(offered, ranking, token)
-                free_chance, free_token = free[0] if free else (0.0, -1)
-                self._free_rate.observe(free_token == token)
                 self._added.observe((ranking[0][1] == token) - (free_token == token))
                 self._room.observe(_room(free_chance))
 

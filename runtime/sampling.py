@@ -53,8 +53,8 @@ class Sampler:
 
     @property
     def needs_fixed_drafts(self) -> bool:
-        """The call must be repeatable, and under its rule the tokens depend on the drafts."""
-        return (self.by_rejection or self.relaxed) and (self._greedy or self._options.seed is not None)
+        """Under every rule but `exact` the tokens depend on the drafts, so a seed must pin those down too."""
+        return (self.by_rejection or self.relaxed) and self._options.seed is not None
 
     def commit(self, token: int) -> None:
         self._noise.pop(len(self._output), None)
@@ -75,7 +75,8 @@ class Sampler:
         own = self.choose(scores, row, path)
         if self._rule == "typical":
             probs = self.probs(scores, row, path)
-            entropy = -np.dot(probs[probs > 0], np.log(probs[probs > 0]))
+            possible = probs[probs > 0]
+            entropy = -(possible * np.log(possible)).sum()  # `dot` would wake BLAS threads, which spin against a pass
             passing = np.flatnonzero(probs > min(_TYPICAL_ALWAYS, _TYPICAL_SHARE * np.exp(-entropy)))
             return [own, *(token for token in passing[np.argsort(-probs[passing])].tolist() if token != own)]
         count = int(self._rule_count)

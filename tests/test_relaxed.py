@@ -8,7 +8,7 @@ from scipy.stats import entropy
 from foredraft import Generator
 from foredraft.runtime.acceptance import accept_relaxed
 from foredraft.runtime.drafts import Draft
-from support import BOS, EOS, encode, make_bundle, reference_logits
+from support import BOS, EOS, SimulatedClock, encode, make_bundle, reference_logits
 
 PROMPT = encode("the cat in the hat and the rat in the vat")
 SOURCES = ["auto", "model", "lookup", "recycle"]
@@ -17,6 +17,7 @@ SOURCES = ["auto", "model", "lookup", "recycle"]
 @pytest.mark.parametrize("speculate", SOURCES)
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3}, {"temperature": 0.8, "seed": 3}], ids=str)
 def test_top_1_equals_plain_decoding(generator, speculate, options):
+    SimulatedClock(generator, lambda rows: 1 + 0.05 * rows, lambda rows: 0.05)
     plain = generator.generate(PROMPT, max_tokens=80, speculate="off", **options)
     relaxed = generator.generate(PROMPT, max_tokens=80, speculate=speculate, accept="top-k:1", **options)
     assert relaxed.token_ids == plain.token_ids and relaxed.stats.drafted
@@ -72,8 +73,10 @@ def test_in_a_tree_the_targets_own_token_comes_first_and_then_the_best():
 
 
 @pytest.mark.parametrize("with_model", [True, False])
-@pytest.mark.parametrize("options", [{"accept": "top-k:30"}, {"accept": "typical", "temperature": 1.5, "seed": 1}])
-def test_greedy_and_seeded_calls_repeat_whatever_came_between(bundles, checkpoints, tmp_path, with_model, options):
+@pytest.mark.parametrize(
+    "options", [{"accept": "top-k:30", "seed": 1}, {"accept": "typical", "temperature": 1.5, "seed": 1}]
+)
+def test_seeded_calls_repeat_whatever_came_between(bundles, checkpoints, tmp_path, with_model, options):
     bundle = bundles["fp32"] if with_model else make_bundle(tmp_path / "alone", checkpoints[0])
     with Generator(bundle, threads=1) as generator:
         for speculate in ("auto", "lookup", "recycle"):

@@ -89,6 +89,19 @@ def test_auto_takes_drafting_up_again_when_it_pays(scripted, fault):
     assert timed(generator, clock, speculate="off") / timed(generator, clock) > 2
 
 
+def test_a_repeated_answer_does_not_keep_the_draft_model_from_the_next_prompt(scripted):
+    generator = scripted(counting)
+    clock = SimulatedClock(generator, stepped, lambda rows: 6 + 2 * rows)
+    generator.generate([BOS], max_tokens=24, temperature=0.1)  # which teaches `recycle`, but not the greedy odds
+    generator.generate([BOS], max_tokens=24)
+    seconds = {}
+    for first, speculate in enumerate(("off", "auto"), 5):
+        started = clock.now
+        generator.generate([first, *[BOS] * 150], max_tokens=200, speculate=speculate)
+        seconds[speculate] = clock.now - started
+    assert seconds["off"] / seconds["auto"] > 1.4 and clock.widths[-20:].count(1) <= 2
+
+
 def test_a_named_source_drafts_at_every_step_even_at_a_loss(scripted):
     generator = scripted(counting, useless)
     clock = SimulatedClock(generator, stepped, lambda rows: 100)

@@ -26,8 +26,8 @@ def subject(found: Measurement) -> str:
 def method(found: Measurement) -> str:
     sampling = f"temperature {found.temperature:g}" if found.temperature else "greedy"
     return (
-        f"{found.prompts} prompt(s), answered {found.repeats} time(s) in each setting, interleaved; up to "
-        f"{found.max_tokens} tokens, {sampling}; on {found.backend} ({found.machine})."
+        f"Prompts: {found.prompts}. Interleaved rounds of each: {found.repeats}. Up to {found.max_tokens} tokens, "
+        f"{sampling}, on {found.backend} ({found.machine})."
     )
 
 

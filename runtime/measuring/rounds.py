@@ -44,8 +44,10 @@ def play_rounds(
     report: Callable[[float], None],
 ) -> list[Round]:
     """Each answer starts from empty caches, and from a `recycle` that has not seen it."""
+    shortest = min((case.ids for case in cases), key=len)
     for setting in settings:  # the first passes allocate, compile, and touch the weights
-        bench.generate(cases[-1].ids[:_WARM_UP_TOKENS], **setting.options(options) | {"max_tokens": _WARM_UP_TOKENS})
+        bench.forget()
+        bench.generate(shortest, **setting.options(options) | {"max_tokens": _WARM_UP_TOKENS})
     rounds: list[Round] = []
     for repeat, (index, case) in itertools.product(range(repeats), enumerate(cases)):
         first, answers = (repeat + index) % len(settings), {}

@@ -29,11 +29,13 @@ class Fit:
 
 def goodness_of_fit(counts: Counter[_Outcome], probs: Mapping[_Outcome, float]) -> Fit:
     samples = counts.total()
-    table = np.array([(counts[outcome], samples * prob) for outcome, prob in probs.items()], np.float64)
-    table = table[np.argsort(table[:, 1])]
-    # The pool takes the rare outcomes, and as many more as it needs not to be rare itself.
-    pooled = max(np.sum(table[:, 1] < _FEWEST_EXPECTED), np.sum(table[:, 1].cumsum() < _FEWEST_EXPECTED) + 1)
-    observed, expected = np.vstack([table[:pooled].sum(axis=0), table[pooled:]]).T
+    pools = [[0.0, 0.0]]  # counts: observed, and expected
+    for outcome in sorted(probs, key=probs.__getitem__):  # rarest first, so that the last pool is not rare either
+        if pools[-1][1] >= _FEWEST_EXPECTED:
+            pools.append([0.0, 0.0])
+        pools[-1][0] += counts[outcome]
+        pools[-1][1] += samples * probs[outcome]
+    observed, expected = np.array(pools).T
     impossible = samples - int(observed.sum())
 
     def statistic(tallies: Doubles) -> Doubles:

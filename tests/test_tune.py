@@ -1,0 +1,149 @@
+"""`foredraft tune`, on a simulated clock."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from foredraft.engines.bundle import open_bundle
+from foredraft.engines.ort import OrtBackend
+from foredraft.exporter.native import NativeModel
+from foredraft.exporter.tuning.ranking import Candidate, choose
+from foredraft.flags import Size
+from foredraft.runtime import generator, request, scheduler
+from foredraft.runtime.inspection import needed_memory
+from foredraft.runtime.measuring.figures import Spread
+from support import edit_json, invoke, make_bundle, save_checkpoint, tiny_model
+
+
+@pytest.fixture(scope="module")
+def useless(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("tune") / "useless", tiny_model(seed=9))
+
+
+@pytest.fixture
+def guess_costs(monkeypatch):
+    """A draft's pass by its precision, where the target's takes 1 and a little for each row."""
+    costs, now = {"int4": 0.4, "int8": 0.02, "fp32": 0.3}, [0.0]
+    start, forward = OrtBackend.__init__, OrtBackend.forward
+
+    def starting(self, folder, graph, *rest):
+        self.cost = costs[graph.precision] if graph.graph == "draft.onnx" else None
+        start(self, folder, graph, *rest)
+
+    def timed(self, first, tokens, parents, scored):
+        now[0] += self.cost or 1 + 0.05 * len(tokens)
+        return forward(self, first, tokens, parents, scored)
+
+    monkeypatch.setattr(OrtBackend, "__init__", starting)
+    monkeypatch.setattr(OrtBackend, "forward", timed)
+    for module in (generator, request, scheduler):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    return costs
+
+
+def tune(target, out, *flags, status=0):
+    return invoke("tune", target, "-o", out, "--max-tokens", 48, "--threads", 1, *flags, status=status)
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_the_fastest_draft_and_precision_win_and_are_written_as_export_would(
+    checkpoints, useless, guess_costs, tmp_path, monkeypatch
+):
+    written, write = [], NativeModel.write
+    monkeypatch.setattr(
+        NativeModel, "write", lambda self, files, *rest: written.append(files.role) or write(self, files, *rest)
+    )
+    target, good = checkpoints
+    found = json.loads(
+        tune(target, tmp_path / "out", "--draft", useless, "--draft", good, "--draft", good, "--json").stdout
+    )
+    assert written == ["target"] + ["draft"] * 6
+    tried = [(candidate["draft"], candidate["precision"]) for candidate in found["candidates"]]
+    assert set(tried) == {(None, None), *((str(draft), name) for draft in (good, useless) for name in guess_costs)}
+    assert tried[0] == (str(good), "int8") and found["winner"] == found["candidates"][0]
+    assert [candidate["final"] is not None for candidate in found["candidates"]] == [True] * 3 + [False] * 4
+    assert (None, None) in tried[:3] and os.listdir(tmp_path) == ["out"]  # noqa: PTH208
+    assert files(tmp_path / "out") == files(make_bundle(tmp_path / "same", target, good, None, draft_precision="int8"))
+
+
+@pytest.mark.parametrize("why", ["wrong", "slow"])
+def test_it_says_when_no_draft_is_worth_its_memory(checkpoints, useless, guess_costs, tmp_path, why):
+    guess_costs["int8"] = 1.0 if why == "slow" else 0.02
+    draft = useless if why == "wrong" else checkpoints[1]
+    shown = tune(checkpoints[0], tmp_path / "out", "--draft", draft, "--draft-precision", "int8").stdout
+    assert "No draft is worth its memory" in shown and f"{draft} in int8" in shown and "no draft model" in shown
+    assert open_bundle(tmp_path / "out").manifest.draft is None and not list((tmp_path / "out").glob("draft*"))
+
+
+def test_nothing_over_the_memory_limit_is_chosen(checkpoints, bundles, guess_costs, tmp_path):
+    guess_costs.update(int4=0.05, int8=0.02, fp32=0.01)
+    target, draft = checkpoints
+    limit, out = (
+        needed_memory(open_bundle(make_bundle(tmp_path / "a", target, draft, None, draft_precision="int8"))),
+        tmp_path / "out",
+    )
+    shown = tune(target, out, "--draft", draft, "--memory", f"{limit}B").stdout
+    assert "left out: more than" in next(line for line in shown.splitlines() if "in fp32" in line)
+    assert open_bundle(out).manifest.draft and needed_memory(open_bundle(out)) <= limit
+
+    alone = needed_memory(open_bundle(make_bundle(tmp_path / "b", target, None, None)))
+    assert "No draft fits" in tune(target, out, "--draft", draft, "--memory", f"{alone}B", "--force").stdout
+    before = files(out)
+    refused = tune(target, out, "--draft", draft, "--memory", f"{alone - 1}B", "--force", status=1).stderr
+    assert "`--memory` allows" in refused and "`--context 320`" in refused and files(out) == before
+
+
+def test_a_gain_within_the_noise_or_not_from_the_drafts_guesses_does_not_count():
+    def candidate(name, speedup, from_model):
+        return Candidate(name, "int8", 10, None, None, Spread(speedup, speedup, speedup), from_model)
+
+    alone, lucky, slight, real = (
+        candidate(None, 1.2, 0),
+        candidate("a", 1.5, 0.01),
+        candidate("b", 1.25, 0.5),
+        candidate("c", 1.27, 0.5),
+    )
+    assert choose(alone, [lucky, slight])[0] is alone and choose(alone, [lucky, slight, real])[0] is real
+
+
+def test_what_can_be_refused_is_refused_before_any_export(checkpoints, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delattr(NativeModel, "write")
+    target, draft = checkpoints
+    edit_json(checkpoint / "config.json", model_type="mamba")
+    out = tmp_path / "out"
+    assert "recurrent" in tune(target, out, "--draft", draft, "--draft", checkpoint, status=1).stderr
+    assert "not part of a bundle" in tune(target, checkpoint, "--draft", draft, status=1).stderr
+    assert "Cannot read" in tune(target, out, "--draft", draft, "--prompts", tmp_path / "absent", status=1).stderr
+    assert "no fp16 kernels" in tune(target, out, "--draft", draft, "--draft-precision", "fp16", status=2).stderr
+    for size in ("4", "-1GB", "GB", "4 gigs", "1e9B"):
+        assert "such as 4GB" in tune(target, out, "--draft", draft, "--memory", size, status=2).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint"]
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("4GB", 4e9), ("4g", 4e9), (" 1.5 GiB", 1.5 * 2**30), ("800MB", 8e8), ("9B", 9)]
+)
+def test_sizes(text, size):
+    assert Size().convert(text, None, None) == size
+
+
+def test_without_hard_links_the_target_is_copied(checkpoints, guess_costs, tmp_path, monkeypatch):
+    def refusing(*arguments):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refusing)
+    tune(checkpoints[0], tmp_path / "out", "--draft", checkpoints[1], "--draft-precision", "int8")
+    assert json.loads(invoke("inspect", tmp_path / "out", "--json").stdout)["models"]["draft"]["precision"] == "int8"
+
+
+def test_for_tensorrt_the_targets_engine_is_built_once_and_the_winner_runs(checkpoints, stand_in, tmp_path):
+    stand_in()
+    flags = ["--backend", "tensorrt", "--precision", "fp32", "--draft-precision", "fp32", "--max-tokens", 4]
+    tuned = tune(checkpoints[0], tmp_path / "out", "--draft", checkpoints[1], *flags)
+    assert (tuned.stderr.count("Target: "), tuned.stderr.count("Draft: ")) == (2, 2)  # a graph and an engine each
+    assert "5 tokens" in invoke("run", tmp_path / "out", "Hi", "--max-tokens", 5).stderr

@@ -2,7 +2,10 @@
 
 import json
 import re
+import subprocess
+import sys
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -175,6 +178,17 @@ def test_a_small_context_and_no_draft_model(checkpoints, tmp_path):
     shown = invoke("bench", bundle, "--repeats", 1, "--report", tmp_path / "a.html").stdout
     assert "with no draft model" in shown and "translation" in Page(tmp_path / "a.html").text
     assert "needs a draft model" in invoke("bench", bundle, "--speculate", "model", status=1).stderr
+
+
+def test_the_readmes_chart_is_drawn_from_the_json(bundles, prompts):
+    script, found = (
+        Path(__file__).parent.parent / "benchmarks" / "chart.py",
+        bench(bundles["int8"], "--prompts", prompts),
+    )
+    drawing = ElementTree.fromstring(
+        subprocess.check_output([sys.executable, script], input=json.dumps(found).encode())
+    )
+    assert f"{found['settings'][1]['speedup']['value']:.2f}x" in drawing.itertext()
 
 
 def test_answers_of_one_token_are_refused(checkpoint, tmp_path):

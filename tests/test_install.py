@@ -72,7 +72,10 @@ def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles
     export = [command, "export", checkpoints[0], "--draft", checkpoints[1], "-o", "bundle"]
     assert install("cpu") == ["onnxruntime"]
     assert generate(bundles["int8"]) == expected
-    assert 'pip install ".[export]"' in run(*export, cwd=tmp_path, status=1)
+    assert "ok" in run(command, "verify", bundles["int8"], cwd=tmp_path)
+    run(command, "bench", bundles["int8"], "--max-tokens", 8, "--report", "report.html", cwd=tmp_path)
+    for needing in (export, [command, "tune", *export[2:]]):
+        assert 'pip install ".[export]"' in run(*needing, cwd=tmp_path, status=1)
 
     assert install("cpu,export") == ["onnx", "onnxruntime"]
     run(*export, cwd=tmp_path)

@@ -20,10 +20,12 @@ from foredraft import ForedraftError, Generator, cli
 from foredraft.engines.bundle import open_bundle
 from foredraft.exporter.traced import tracing
 from foredraft.exporter.traced.foreign import ForeignGraph
+from foredraft.runtime.verifying.verify import verify_bundle
 from support import (
     VOCABULARY,
     SimulatedClock,
     edit_json,
+    invoke,
     make_bundle,
     reference_logits,
     reference_tokens,
@@ -159,6 +161,22 @@ def test_optimum_takes_only_the_model_that_needs_it_or_else_the_target(traced, n
     with Generator(traced[0] / name) as generator:
         drafted, plain = (generator.generate("the", max_tokens=30, speculate=source) for source in ("model", "off"))
     assert drafted.token_ids == plain.token_ids and drafted.stats.drafted
+
+
+@pytest.mark.install
+def test_a_traced_target_is_verified_against_transformers_logits(traced):
+    checks = {check.name: check for check in verify_bundle(traced[0] / "gpt_neox").checks}
+    assert checks["reference"].figures["mean_kl"] < 1e-6 and not any(check.cause for check in checks.values())
+
+
+@pytest.mark.install
+def test_a_traced_draft_is_tuned_in_its_own_precision(checkpoints, by_optimum, tmp_path):
+    found = json.loads(
+        invoke(
+            "tune", checkpoints[0], "--draft", by_optimum, "-o", tmp_path / "out", "--max-tokens", 4, "--json"
+        ).stdout
+    )
+    assert {candidate["precision"] for candidate in found["candidates"]} == {None, "fp32"}
 
 
 @pytest.mark.install

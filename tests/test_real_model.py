@@ -9,6 +9,7 @@ import transformers
 from scipy.special import log_softmax
 
 from foredraft import Generator
+from foredraft.runtime.verifying.verify import verify_bundle
 from support import check_tree_passes, make_bundle, open_target, reference_logits, reference_tokens
 
 pytestmark = pytest.mark.real
@@ -55,6 +56,12 @@ def test_fp32_logits_tokens_and_text_match_transformers(real_bundles, reference,
     assert (result.token_ids, result.stats.prompt_tokens) == (expected, len(prompt))
     assert result.text == tokenizer.decode(expected, skip_special_tokens=True)
     np.testing.assert_allclose(logits, reference_logits(reference, prompt + expected), atol=1e-3, rtol=0)
+
+
+def test_verify_passes_and_int8_is_well_within_its_limit(real_bundles):
+    checks = {check.name: check for check in verify_bundle(real_bundles["int8"], threads=2).checks}
+    assert {check.status for name, check in checks.items() if "auto" not in name} == {"passed"}
+    assert 0.001 < checks["reference"].figures["mean_kl"] < 0.02
 
 
 def test_every_node_of_a_tree_matches_transformers(real_bundles, reference):

@@ -1,0 +1,11 @@
+"""The README's chart, as SVG, from the output of `foredraft bench --json` on standard input."""
+
+import sys
+
+import msgspec
+
+from foredraft.runtime.measuring.bench import Measurement
+from foredraft.views.charts import speedup_chart
+
+if __name__ == "__main__":
+    print(speedup_chart(msgspec.json.decode(sys.stdin.buffer.read(), type=Measurement)))

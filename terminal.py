@@ -15,6 +15,7 @@ from rich.table import Table
 from .engines.memory import format_bytes
 from .runtime.inspection import Report
 from .runtime.results import Chunk, FinishReason, Stats
+from .views.text import plain_console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -84,7 +85,7 @@ def summarize(stats: Stats, reason: FinishReason) -> str:
 
 
 def print_report(report: Report) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
 
     def line(text: str) -> None:
         console.print(text, soft_wrap=True)

@@ -54,7 +54,7 @@ def copy(request, bundles, gpu_bundles, tmp_path):
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 def test_a_good_bundle_passes_every_check(bundles, precision):
     verdict = verify(bundles[precision])
-    compared = [f"{mode}, {name}" for mode in ("greedy", "seeded") for name in ("model", "lookup", "recycle", "auto")]
+    compared = [f"{mode}, {name}" for mode in ("greedy", "seeded") for name in ("auto", "model", "lookup", "recycle")]
     distributions = ["distribution, exact", "distribution, rejection"]
     assert list(verdict["checks"]) == ["checksums", "cache", "mask", "reference", *compared, *distributions]
     assert set(named(verdict, "skipped")) <= {
@@ -200,7 +200,7 @@ def test_an_exact_rule_that_favours_the_draft_is_named_with_position_and_margin(
 
     monkeypatch.setattr(loop, "accept_exact", wrong)
     verdict = verify(bundles["int8"], status=1)
-    assert named(verdict, "failed")[0] == "greedy, model" and "distribution, exact" in named(verdict, "failed")
+    assert {"greedy, model", "seeded, model", "distribution, exact"} <= set(named(verdict, "failed"))
     assert "acceptance rule is wrong" in verdict["cause"]
     found = verdict["checks"]["greedy, model"]["differences"][0]
     assert found["origin"] == "model" and found["margin"] > 0 and not found["tie"]

@@ -20,10 +20,7 @@ def ratio(spread: Spread) -> str:
 
 
 def print_table(table: Table) -> None:
-    """A pipe gets whole lines, however long."""
     console, shown = plain_console(), rich.table.Table(box=None, pad_edge=False)
-    if not console.is_terminal:
-        console.width = 10_000
     for head in table.heads:
         shown.add_column(visible(head), overflow="fold")
     for row in table.rows:

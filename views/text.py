@@ -20,6 +20,9 @@ def quoted(text: str) -> str:
     return f'"{visible(text)}"'
 
 
-def plain_console(stderr: bool = False) -> Console:
-    """One that reads nothing in a string as markup."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+def plain_console() -> Console:
+    """One that reads nothing in a string as markup, and gives a pipe whole lines."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    return console

@@ -26,9 +26,9 @@ from .candidates import plan_candidates, write_candidates
 from .ranking import Candidate, Ranking, choose, ranked
 
 _AUTO = Setting("auto")
-_HEAT_PROMPTS, _HEAT_TOKENS = 6, 32
+_HEAT_ROUNDS, _HEAT_TOKENS = 6, 32
 _FINALISTS = 2  # drafts
-_FINAL_SECONDS = 270  # as far as that allows more than the heats' prompts
+_FINAL_SECONDS = 270  # as far as that allows as many rounds as a heat
 _MOST_FINAL_ROUNDS = 36
 
 
@@ -66,7 +66,7 @@ def tune(
         finalists = sorted(measured, key=lambda entry: -entry.candidate.speedup)[:_FINALISTS]
         rounds = int(_FINAL_SECONDS / sum(entry.round_seconds for entry in [alone, *finalists]))
         for entry in [alone, *finalists] if finalists else ():
-            entry.run_final(min(max(rounds, _HEAT_PROMPTS), _MOST_FINAL_ROUNDS))
+            entry.run_final(min(max(rounds, _HEAT_ROUNDS), _MOST_FINAL_ROUNDS))
 
         winner, verdict = choose(alone.candidate, [entry.candidate for entry in drafts])
         for path in next(entry for entry in entries if entry.candidate is winner).bundle.folder.iterdir():
@@ -96,21 +96,19 @@ class _Entry:
                 self.candidate.left_out = "more than is free here"
 
     def run_heat(self) -> None:
-        max_tokens = min(_HEAT_TOKENS, self._trial.max_tokens)
-        self.candidate.heat = self._run("Heat", _HEAT_PROMPTS, 1, max_tokens)
+        self.candidate.heat = self._run("Heat", _HEAT_ROUNDS, min(_HEAT_TOKENS, self._trial.max_tokens))
 
     def run_final(self, rounds: int) -> None:
-        self.candidate.final = self._run(
-            "Final", rounds, max(rounds // len(self._questions), 1), self._trial.max_tokens
-        )
+        self.candidate.final = self._run("Final", rounds, self._trial.max_tokens)
 
-    def _run(self, stage: str, prompts: int, repeats: int, max_tokens: int) -> Spread:
+    def _run(self, stage: str, count: int, max_tokens: int) -> Spread:
+        """About `count` rounds, which repeat the prompts if there are fewer."""
         with (
             Workbench(self.bundle.folder, threads=self._trial.threads) as bench,
             self._progress(f"{stage}: {self.candidate.name}") as report,
         ):
-            cases = [encode_case(bench, question) for question in self._questions][:prompts]  # a bad one shows at once
-            rounds = play_rounds(bench, cases, [OFF, _AUTO], repeats, {"max_tokens": max_tokens}, report)
+            cases = [encode_case(bench, question) for question in self._questions][:count]  # a bad one shows at once
+            rounds = play_rounds(bench, cases, [OFF, _AUTO], count // len(cases), {"max_tokens": max_tokens}, report)
         figures = summarize(rounds, _AUTO)
         self.candidate.from_model = figures.by_source.get("model", Tally()).accepted / figures.new_tokens
         stats = [answer.result.stats for played in rounds for answer in played.answers.values()]

@@ -28,7 +28,7 @@ def check_answers(bench: Workbench, cases: Sequence[Case], mode: str, margin: fl
     options = {**UNFILTERED, **MODES[mode], "max_tokens": _NEW_TOKENS, "logprobs": 1}
     bench.forget()
     plain = [bench.generate(case.ids, speculate="off", **options).token_ids for case in cases]
-    for source in [*bench.sources, "auto"]:
+    for source in ["auto", *bench.sources]:  # from the first, `recycle` learns guesses that will be accepted
         length = None if source == "auto" else _DRAFTED
         answers = [bench.record(case.ids, speculate=source, draft_tokens=length, **options) for case in cases]
         yield _compare(bench, f"{mode}, {source}", list(zip(cases, plain, answers, strict=True)), options, margin)

@@ -20,6 +20,7 @@ from support import HELLO, edit_json, make_bundle, open_target
 FILES = [
     "target.onnx",
     "target.weights",
+    "target.reference.json",
     "draft.onnx",
     "draft.weights",
     "tokenizer.json",
@@ -106,6 +107,7 @@ def test_a_moved_read_only_bundle_under_an_awkward_path_works_offline(bundle, ge
 
 def test_a_version_1_manifest_needs_no_key_that_came_with_version_2(bundle, generator):
     manifest = json.loads((bundle / "manifest.json").read_text())
+    del manifest["target"]["reference"]
     for role in ("target", "draft"):
         del manifest[role]["activations"]
         assert len(manifest[role]) == 9 and len(manifest[role]["geometry"]) == 8

@@ -99,7 +99,8 @@ def test_a_repeated_answer_does_not_keep_the_draft_model_from_the_next_prompt(sc
         started = clock.now
         generator.generate([first, *[BOS] * 150], max_tokens=200, speculate=speculate)
         seconds[speculate] = clock.now - started
-    assert seconds["off"] / seconds["auto"] > 1.4 and clock.widths[-20:].count(1) <= 2
+    assert seconds["off"] / seconds["auto"] > 1.4
+    assert min(clock.widths[-5:]) > 1  # it ends with the model drafting
 
 
 def test_a_named_source_drafts_at_every_step_even_at_a_loss(scripted):

@@ -1,8 +1,12 @@
-"""The one exception that callers catch."""
+"""The exceptions that callers catch."""
 
 
 class ForedraftError(Exception):
     """A failure that the caller can put right. The message gives the cause and the remedy."""
+
+
+class QueueFullError(ForedraftError):
+    """Too many requests are waiting. The same call may succeed later."""
 
 
 def install_hint(extra: str) -> str:

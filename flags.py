@@ -92,6 +92,7 @@ sampling = _together(
     click.option("--draft-tokens", type=int, help="Tokens to draft a step.  [default: chosen at each step]"),
     click.option("--tools", type=_Json(), help="Tools for the chat template: a JSON list, or @FILE."),
     click.option("--template-variables", type=_Json(), help="For the chat template: a JSON object, or @FILE."),
+    click.option("--json-schema", type=_Json(), help="A schema that the output conforms to: JSON, or @FILE."),
 )
 generation = _together(
     draft,

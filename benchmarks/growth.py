@@ -40,7 +40,7 @@ def main() -> None:
     pages = [Path(__file__).parent.parent / name for name in ("LICENSE", "docs/architecture.md", "docs/api.md")]
     print("| Prompt | Reading, ms a token | Plain step, ms | `auto` outside passes, ms | Peak MB | Less the caches |")
     print("|---" * 6 + "|")
-    with Generator(args.bundle, threads=args.threads) as generator:
+    with Generator(args.bundle, threads=args.threads, max_batch=1) as generator:
         words = " ".join(word for page in pages for word in page.read_text(encoding="utf-8").split())
         text, in_passes = generator._tokenizer.encode(words, add_special_tokens=False), time_passes(generator)
         for length in LENGTHS:

@@ -53,7 +53,7 @@ def follow_script(generator: Generator) -> list[int]:
     logits = logits.astype(np.float32)
     script(generator._target._backend, right_ids, 0.010)
     script(generator._scheduler._model.drafter._model._backend, right_ids + wrong[:, None], 0.001)
-    generator._scheduler.clock = lambda: time.perf_counter() + clock[0]
+    generator._dispatcher.load.clock = lambda: time.perf_counter() + clock[0]
     return text
 
 

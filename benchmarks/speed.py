@@ -66,7 +66,7 @@ def main() -> None:
         if args.peers:
             tuning = [ids for _, ids in load_prompts(argparse.Namespace(**vars(args) | {"skip": 0, "per_task": 1}))]
             peers = start_peers(stack, args.peers, {"target": args.target, "draft": args.draft}, tuning, args.threads)
-        generator = stack.enter_context(Generator(args.bundle, threads=args.threads))
+        generator = stack.enter_context(Generator(args.bundle, max_batch=1, threads=args.threads))
         ours = [our_contender(generator, setting, args) for setting in ["off", *args.settings.split(",")]]
         contenders = ours + peers
         warm_up(contenders, prompts[0][1])

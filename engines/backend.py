@@ -19,12 +19,11 @@ class Limits:
     context: int
     widest_pass: int
     takes_trees: bool  # False where rows off the first branch could change the output
-    batch_takes_drafts: bool
     widest_prefill: int = WIDEST_PASS  # for a pass that scores one row
 
     @classmethod
     def of(cls, sizes: Geometry, takes_trees: bool = True) -> "Limits":
-        return cls(sizes.vocabulary, sizes.context, sizes.widest_pass, takes_trees, False, sizes.widest_prefill)
+        return cls(sizes.vocabulary, sizes.context, sizes.widest_pass, takes_trees, sizes.widest_prefill)
 
 
 class Scores(Protocol):

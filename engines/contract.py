@@ -1,6 +1,6 @@
 """Names, shapes and types of a verification graph's tensors, for exporter and runtime alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Literal
 
 import msgspec
@@ -17,6 +17,9 @@ LOGIT_SUMS = "logit_sums"
 NEW_ROWS = "new_rows"
 FROM_SLOTS = "from_slots"
 TO_SLOTS = "to_slots"
+LANE_ROWS = "rows"
+OWN_ROWS = "own_rows"
+LANES_USED = "lanes_used"
 
 # Symbolic axes: requests, new tokens, mask columns, rows that need logits, and cache rows to move.
 BATCH, ROWS, SPAN, SCORED, MOVED = "B", "T", "S", "R", "P"
@@ -28,6 +31,7 @@ SPAN_BUCKET = 64
 WIDEST_PASS = 64
 WIDEST_GPU_PREFILL = 256  # a GPU spends most of a narrower pass reading weights
 TOP_K = 8
+BATCH_LANES = 8
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 ITEM_BYTES = {"int64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
@@ -177,6 +181,49 @@ def outputs(geometry: Geometry) -> tuple[Tensor, ...]:
 def mover_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     """Of the graph that moves accepted rows where a device's memory has no addresses. It returns `presents`."""
     return (Tensor(FROM_SLOTS, "int64", (BATCH, MOVED)), Tensor(TO_SLOTS, "int64", (BATCH, MOVED)), *pasts(geometry))
+
+
+def in_lane(index: int, name: str) -> str:
+    return f"lane.{index}.{name}"
+
+
+def lane_cache_shape(geometry: Geometry) -> tuple[int, ...]:
+    return 1, geometry.kv_heads, geometry.capacity, geometry.head_size
+
+
+def shared_inputs() -> tuple[Tensor, ...]:
+    """Of a batch graph. T counts the rows of all its lanes, end to end."""
+    return (
+        Tensor(TOKENS, "int64", (1, ROWS)),
+        Tensor(POSITIONS, "int64", (1, ROWS)),
+        Tensor(LOGIT_ROWS, "int64", (SCORED,)),
+        Tensor(OWN_ROWS, "int64", (ROWS,)),  # where each is among the lanes' padded rows
+        Tensor(LANES_USED, "int64", (1,)),  # the first so many
+    )
+
+
+def lane_inputs() -> tuple[Tensor, ...]:
+    """Of each lane of a batch graph. Here T is even, and the first says which of the shared rows they are."""
+    return Tensor(LANE_ROWS, "int64", (ROWS,)), *(t for t in step_inputs() if t.name not in (TOKENS, LOGIT_ROWS))
+
+
+def batch_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
+    return shared_inputs() + _in_every_lane(lane_inputs() + pasts(geometry))
+
+
+def batch_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
+    return step_outputs(geometry) + _in_every_lane(presents(geometry))
+
+
+def _in_every_lane(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    def size(lane: int, axis: int | str) -> int | str:
+        return 1 if axis == BATCH else in_lane(lane, axis) if isinstance(axis, str) else axis
+
+    return tuple(
+        Tensor(in_lane(lane, tensor.name), tensor.dtype, tuple(size(lane, axis) for axis in tensor.shape))
+        for tensor in tensors
+        for lane in range(BATCH_LANES)
+    )
 
 
 def _caches(names: list[str], geometry: Geometry) -> tuple[Tensor, ...]:

@@ -48,10 +48,11 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     traced: bool = False  # by Optimum: it ignores the mask, and so takes chains alone
     tokenizer: str | None = None  # a draft's own, where it is not the target's
     reference: str | None = None  # a target's: see `reference.Reference`
+    batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `contract.batch_inputs`
 
     @property
     def files(self) -> list[str]:
-        return [self.graph, self.weights, *filter(None, [self.mover, self.tokenizer, self.reference])]
+        return [self.graph, self.weights, *filter(None, [self.mover, self.tokenizer, self.reference, self.batch])]
 
 
 class SamplingDefaults(msgspec.Struct, frozen=True):

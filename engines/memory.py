@@ -96,6 +96,17 @@ def check_fits(
     )
 
 
+def check_caches_fit(manifest: Manifest, free: int | None, tokens: int) -> None:
+    """`tokens` is the budget of all lanes together. The plan has the first context of it."""
+    context, slot = manifest.target.geometry.context, sum(g.geometry.slot_bytes for g in manifest.graphs.values())
+    spare = None if free is None else free - total_memory(plan_memory(manifest), shared=False)
+    if spare is not None and tokens > context and (tokens - context) * slot > spare:
+        raise ForedraftError(
+            f"Caches for {tokens} tokens take {format_bytes(tokens * slot)}, and beside the models there is room for "
+            f"{context + max(spare, 0) // slot} tokens. Lower `cache_tokens`, or on a GPU `max_batch`."
+        )
+
+
 def free_host_memory() -> int | None:
     """Bytes that can be had without swapping, capped by the container's limit. None outside Linux."""
     available = re.search(r"MemAvailable:\s*(\d+) kB", _read(_MEMINFO))

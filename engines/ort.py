@@ -3,7 +3,9 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from ..errors import ForedraftError
 from . import contract
 from .backend import Backend, Limits, PassScores, moves
 from .bundle import Bundle
+from .host_cache import HostCache
 from .manifest import Graph
 from .masks import PassInputs
 from .ort_memory import DeviceMemory, HostBuffers, HostMemory, Memory
@@ -21,27 +24,59 @@ from .ort_providers import failure, open_session
 _WEBGPU_TURN = threading.RLock()
 
 
+def turn_on(backend: str) -> AbstractContextManager[object]:
+    return _WEBGPU_TURN if backend == "webgpu" else nullcontext()
+
+
+@contextmanager
+def calling(action: str, source: str, backend: str = "cpu") -> Iterator[None]:
+    """Around every call to onnxruntime."""
+    try:
+        with turn_on(backend):
+            yield
+    except (ForedraftError, MemoryError):
+        raise
+    except Exception as error:  # onnxruntime's exceptions share no base class
+        raise failure(f"{action} {source}", backend, error) from error
+
+
+def limits_of(graph: Graph) -> Limits:
+    # Only the CPU's graphs quantize activations, which turns a tree's rounding differences into other tokens.
+    return Limits.of(graph.geometry, (graph.precision == "fp32" or graph.geometry.is_for_gpu) and not graph.traced)
+
+
 class OrtBackend:
     """Runs a graph on the provider that `backend` names. The cache and the logits stay where it computes."""
 
-    def __init__(self, folder: Path, graph: Graph, threads: int | None, backend: str = "cpu") -> None:
+    def __init__(
+        self, folder: Path, graph: Graph, threads: int | None, backend: str = "cpu", session: Any = None
+    ) -> None:
         self._sizes = sizes = graph.geometry
-        # Only the CPU's graphs quantize activations, which turns a tree's rounding differences into other tokens.
-        self.limits = Limits.of(sizes, takes_trees=(graph.precision == "fp32" or sizes.is_for_gpu) and not graph.traced)
-        self._name, self._source = backend, graph.source
-        self._turn: AbstractContextManager[object] = _WEBGPU_TURN if backend == "webgpu" else nullcontext()
+        self.limits = limits_of(graph)
+        self._folder, self._graph, self._name = folder, graph, backend
+        self._calling = partial(calling, source=graph.source, backend=backend)
         with self._calling("load"):
-            self._session = open_session(folder / graph.graph, backend, threads, optimize=graph.traced)
+            self._session = session or open_session(folder / graph.graph, backend, threads, optimize=graph.traced)
             self._binding = self._session.io_binding()
             self._memory: Memory = (
                 HostMemory(graph, self._binding)
                 if backend == "cpu"
                 else DeviceMemory(folder, graph, backend, self._session, self._binding)
             )
-        self._sent = HostBuffers(contract.step_inputs(), sizes)
-        self._summaries = HostBuffers(contract.summaries(sizes), sizes)
+        self._sent = HostBuffers(contract.step_inputs(), sizes.largest_axes)
+        self._summaries = HostBuffers(contract.summaries(sizes), sizes.largest_axes)
         self._axes: dict[str, int] = {}
         self._widths_run: set[int] = set()
+
+    @property
+    def host_cache(self) -> HostCache | None:
+        return self._memory.cache if isinstance(self._memory, HostMemory) else None
+
+    def with_new_cache(self) -> "OrtBackend":
+        """On the same session."""
+        other = OrtBackend(self._folder, self._graph, None, self._name, self._session)
+        other._widths_run = self._widths_run
+        return other
 
     def forward(self, start: int, tokens: Sequence[int], parents: Sequence[int], scored: int) -> PassScores:
         rows, memory = len(tokens), self._memory
@@ -68,7 +103,7 @@ class OrtBackend:
                 self._memory.move(pairs)
 
     def close(self) -> None:
-        with self._turn:
+        with turn_on(self._name):
             self._binding = self._session = None
             self._memory.close()
 
@@ -87,17 +122,6 @@ class OrtBackend:
         self._summaries.bind(self._binding.bind_output)
         self._memory.reshape(axes)
         self._axes = axes
-
-    @contextmanager
-    def _calling(self, action: str) -> Iterator[None]:
-        """Around every call to onnxruntime."""
-        try:
-            with self._turn:
-                yield
-        except (ForedraftError, MemoryError):
-            raise
-        except Exception as error:  # onnxruntime's exceptions share no base class
-            raise failure(f"{action} {self._source}", self._name, error) from error
 
 
 @contextmanager

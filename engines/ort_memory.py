@@ -1,17 +1,16 @@
 """The buffers of an onnxruntime session. Its cache and its logits are in host memory, or on a GPU."""
 
 import math
-import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ForedraftError
 from . import contract
 from .backend import Floats
+from .host_cache import HostCache
 from .manifest import Graph
 from .ort_providers import import_onnxruntime, open_session
 
@@ -21,8 +20,8 @@ _ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
 class HostBuffers:
     """A buffer for each tensor, which never moves: only its shape follows the pass."""
 
-    def __init__(self, tensors: Sequence[contract.Tensor], sizes: contract.Geometry) -> None:
-        self._buffers = {t: np.zeros(math.prod(t.sized(sizes.largest_axes)), t.dtype) for t in tensors}
+    def __init__(self, tensors: Sequence[contract.Tensor], largest: Mapping[str, int]) -> None:
+        self._buffers = {t: np.zeros(math.prod(t.sized(largest)), t.dtype) for t in tensors}
         self.arrays: dict[str, NDArray[Any]] = {}
 
     def reshape(self, axes: dict[str, int]) -> None:
@@ -30,10 +29,11 @@ class HostBuffers:
             shape = tensor.sized(axes)
             self.arrays[tensor.name] = buffer[: math.prod(shape)].reshape(shape)
 
-    def bind(self, method: Any) -> None:
-        """`method` is an IO binding's `bind_input` or `bind_output`."""
+    def bind(self, method: Any, names: Mapping[str, str] | None = None) -> None:
+        """`method` is an IO binding's `bind_input` or `bind_output`. With `names`, only those, and so renamed."""
         for name, array in self.arrays.items():
-            method(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+            if names is None or name in names:
+                method(names[name] if names else name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 
     def close(self) -> None:
         self._buffers, self.arrays = {}, {}
@@ -65,28 +65,10 @@ class HostMemory:
     on_device = False
 
     def __init__(self, graph: Graph, binding: Any) -> None:
-        sizes = graph.geometry
         self._binding = binding
-        try:
-            # An anonymous mapping is zeroed and aligned, and takes memory only as slots are filled.
-            memory = mmap.mmap(-1, sizes.slot_bytes * sizes.capacity, access=mmap.ACCESS_COPY)
-        except OSError as error:
-            raise ForedraftError(
-                f"Cannot allocate the cache of {graph.source} for {sizes.context} tokens: {error.strerror}. Free "
-                "some memory, or export again with a smaller `--context`."
-            ) from None
-        # [key or value of a layer, B, head, slot, head size]
-        self.cache = np.frombuffer(memory, sizes.cache_type).reshape(
-            -1, 1, sizes.kv_heads, sizes.capacity, sizes.head_size
-        )
-        for tensors, bind in (
-            (contract.pasts(sizes), binding.bind_input),
-            (contract.presents(sizes), binding.bind_output),
-        ):
-            for tensor, part in zip(tensors, self.cache, strict=False):
-                bind(tensor.name, "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)
-
-        self._outputs = HostBuffers(contract.bulk_outputs(sizes), sizes)
+        self.cache = HostCache(graph)
+        self.cache.bind(binding)
+        self._outputs = HostBuffers(contract.bulk_outputs(graph.geometry), graph.geometry.largest_axes)
 
     def reshape(self, axes: dict[str, int]) -> None:
         self._outputs.reshape(axes)
@@ -94,23 +76,22 @@ class HostMemory:
 
     def finish_pass(self, start: int) -> None:
         if (rows := self._outputs.arrays.get(contract.NEW_ROWS)) is not None:
-            self.cache[..., start : start + rows.shape[-2], :] = rows
+            self.cache.array[..., start : start + rows.shape[-2], :] = rows
 
     def logits(self) -> Floats:
         logits: Floats = self._outputs.arrays[contract.LOGITS]
         return logits
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:
-        for source, place in pairs:
-            self.cache[..., place, :] = self.cache[..., source, :]
+        self.cache.move(pairs)
 
     def clear(self, slots: int) -> None:
-        self.cache[..., :slots, :] = 0
+        self.cache.clear(slots)
 
     def close(self) -> None:
         self._binding = None
         self._outputs.close()
-        self.cache = np.empty(0)
+        del self.cache
 
 
 class DeviceMemory:
@@ -118,7 +99,7 @@ class DeviceMemory:
 
     on_device = True
 
-    def __init__(self, folder: Path, graph: Graph, backend: str, session: Any, binding: Any) -> None:
+    def __init__(self, folder: Path, graph: Graph, backend: str, session: Any, binding: Any, lanes: int = 1) -> None:
         self._sizes = sizes = graph.geometry
         self._onnxruntime = import_onnxruntime(backend)
         self._device, self._binding = backend, binding
@@ -130,7 +111,7 @@ class DeviceMemory:
         )
         self._mover = open_session(folder / str(graph.mover), backend, None)
         self._mover_binding = self._mover.io_binding()
-        self._shape = (1, sizes.kv_heads, sizes.capacity, sizes.head_size)
+        self._shape = (lanes, *contract.lane_cache_shape(sizes)[1:])
         self.cache = [self._create(self._shape, _ONNX_TYPES[sizes.cache_type], backend) for _ in contract.pasts(sizes)]
         for past, present, value in zip(contract.pasts(sizes), contract.presents(sizes), self.cache, strict=True):
             for bound in (binding, self._mover_binding):
@@ -156,9 +137,12 @@ class DeviceMemory:
             self._fetched = host
         return self._fetched
 
-    def move(self, pairs: Sequence[tuple[int, int]]) -> None:
-        for name, slots in zip((contract.FROM_SLOTS, contract.TO_SLOTS), zip(*pairs, strict=True), strict=True):
-            self._mover_binding.bind_cpu_input(name, np.array([slots], np.int64))
+    def move(self, pairs: Sequence[tuple[int, int]], lane: int = 0) -> None:
+        sources, places = (np.array([slots] * self._shape[0], np.int64) for slots in zip(*pairs, strict=True))
+        others = np.arange(len(sources)) != lane
+        sources[others] = places[others]
+        for name, slots in ((contract.FROM_SLOTS, sources), (contract.TO_SLOTS, places)):
+            self._mover_binding.bind_cpu_input(name, slots)
         self._mover.run_with_iobinding(self._mover_binding)
 
     def clear(self, slots: int) -> None:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..errors import ForedraftError
-from . import cuda, memory, ort, ort_providers
+from . import cuda, memory, ort, ort_lanes, ort_providers
 from .backend import Backend
 from .bundle import Bundle
+from .lanes import Lanes
 from .manifest import Manifest
 from .trt import backend as trt
 from .trt.library import require_tensorrt
@@ -27,13 +28,16 @@ class BackendKind:
     open: Callable[[Bundle, int | None], AbstractContextManager[Mapping[str, Backend]]]  # given threads; by role
     # By role, where a compiler counts it. Raises ForedraftError if that has yet to run.
     counted_memory: Callable[[Bundle], Mapping[str, memory.Counted]] = _estimated
+    # Given threads and the number of lanes, where it can have more than one.
+    open_lanes: Callable[[Bundle, int | None, int], AbstractContextManager[Mapping[str, Lanes]]] | None = None
 
 
 def _onnxruntime(
     name: str, require: Callable[[], object], free_memory: Callable[[], int | None], takes_bf16: bool = False
 ) -> BackendKind:
     runs = None if name == "cpu" else ("cuda", "webgpu")
-    return BackendKind(runs, takes_bf16, require, free_memory, partial(ort.open_models, name))
+    one, several = partial(ort.open_models, name), partial(ort_lanes.open_lanes, name)
+    return BackendKind(runs, takes_bf16, require, free_memory, one, open_lanes=several)
 
 
 def _tensorrt(*runs: str) -> BackendKind:

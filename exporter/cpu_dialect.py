@@ -31,6 +31,14 @@ class _Padding:
     attention: Value
 
 
+def cache_bounds(graph: GraphWriter, write_index: Value, positions: Value, mask: Value) -> list[Value]:
+    """The last slot that `GroupQueryAttention` is to write, and S."""
+    end = graph.op("Add", write_index, graph.size(positions, 1))
+    last_slot = graph.op("Cast", graph.op("Sub", end, graph.constant(1)), to=onnx.TensorProto.INT32)
+    # S always exceeds T, which keeps the kernel off its first-prompt path, where positions are ignored.
+    return [last_slot, graph.op("Cast", graph.size(mask, 3), to=onnx.TensorProto.INT32)]
+
+
 class CpuDialect:
     """Builds attention on `GroupQueryAttention`, which costs the live length, not the cache's capacity.
 
@@ -64,10 +72,12 @@ class CpuDialect:
             self._positions = op("Gather", self._positions, self._padding.attention, axis=1)
             mask = op("Gather", mask, self._padding.attention, axis=2)
         self._masks: dict[int | None, Value] = {None: mask}  # by window
-        end = op("Add", contract.WRITE_INDEX, self._graph.size(self._positions, 1))
-        self._last_slot = op("Cast", op("Sub", end, graph.constant(1)), to=onnx.TensorProto.INT32)
-        # S always exceeds T, which keeps the kernel off its first-prompt path, where positions are ignored.
-        self._span = op("Cast", self._graph.size(contract.MASK, 3), to=onnx.TensorProto.INT32)
+        self._bounds = cache_bounds(graph, contract.WRITE_INDEX, self._positions, contract.MASK)
+
+    @property
+    def windows(self) -> dict[Value, int | None]:
+        """Of each mask that attention has been given."""
+        return {mask: window for window, mask in self._masks.items()}
 
     @property
     def activations(self) -> Activations:
@@ -107,7 +117,7 @@ class CpuDialect:
         if self._padding:
             x = graph.op("Gather", x, self._padding.attention, axis=1)
         heads = self._normalize_heads(x, *layer.head_norms) if layer.head_norms else [x, "", ""]
-        cache = [*contract.past_names(index), self._last_slot, self._span]
+        cache = [*contract.past_names(index), *self._bounds]
         rotation = [*self._tables(layer.rope), self._positions] if layer.rope else ["", "", ""]
         x, _, _ = graph.node(
             "com.microsoft.GroupQueryAttention",

@@ -1,6 +1,7 @@
 """Writing an ONNX graph node by node, with its weights streamed to a file beside it."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,9 +25,43 @@ class GraphWriter:
         self._weights = weights
         self._weights_name = weights_name
         self._nodes: list[onnx.NodeProto] = []
+        self._elsewhere = 0  # nodes that have names, and are not among those
         self._initializers: list[onnx.TensorProto] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
         self.scope = "input"  # prefixes the names of what is added next, for readable profiles
+
+    @property
+    def nodes(self) -> Sequence[onnx.NodeProto]:
+        return self._nodes
+
+    def fork(self) -> "GraphWriter":
+        """A graph with these weights and no nodes, which may include any of this one's."""
+        other = copy.copy(self)
+        other._nodes, other._elsewhere = [], len(self._nodes) + self._elsewhere
+        other._initializers, other._constants = list(self._initializers), dict(self._constants)
+        return other
+
+    def branch(self, build: Callable[[], Sequence[Value]], shapes: Sequence[Sequence[int] | None]) -> onnx.GraphProto:
+        """The nodes that `build` adds, as a graph for `If`. Its outputs are float32."""
+        first = len(self._nodes)
+        outputs = [
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+            for name, shape in zip(build(), shapes, strict=True)
+        ]
+        nodes, self._nodes = self._nodes[first:], self._nodes[:first]
+        self._elsewhere += len(nodes)
+        return helper.make_graph(nodes, f"{nodes[-1].name}/branch", [], outputs)
+
+    def prune(self, outputs: Iterable[Value]) -> None:
+        """Drop what these don't depend on."""
+        needed, kept = set(outputs), []
+        for node in reversed(self._nodes):
+            if needed.intersection(filter(None, node.output)):
+                needed.update(_read_by(node))
+                kept.append(node)
+        self._elsewhere += len(self._nodes) - len(kept)
+        self._nodes = kept[::-1]
+        self._initializers = [tensor for tensor in self._initializers if tensor.name in needed]
 
     def op(self, kind: str, *inputs: Value, **attributes: Any) -> Value:
         """Add a node with one output. `kind` may carry a domain, as in `com.microsoft.QuickGelu`."""
@@ -37,7 +72,7 @@ class GraphWriter:
     ) -> list[Value]:
         """Add a node. An output given as None gets a fresh name."""
         domain, _, op_type = kind.rpartition(".")
-        name = f"{self.scope}/{op_type}_{len(self._nodes)}"
+        name = f"{self.scope}/{op_type}_{len(self._nodes) + self._elsewhere}"
         named = [f"{name}:{index}" if output is None else output for index, output in enumerate(outputs)]
         self._nodes.append(helper.make_node(op_type, list(inputs), named, name, domain=domain, **attributes))
         return named
@@ -103,6 +138,13 @@ class GraphWriter:
 
 def onnx_type(dtype: str) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _read_by(node: onnx.NodeProto) -> Iterator[Value]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _read_by(inner)
 
 
 def _declare(tensors: Iterable[Tensor]) -> list[onnx.ValueInfoProto]:

@@ -1,7 +1,7 @@
 """One model on its way into a bundle, whether a family writes its graph or Optimum traces it."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,9 +11,10 @@ import msgspec
 from ..engines import contract
 from ..engines.manifest import Activations, Graph
 from ..engines.reference import Reference
+from .batch_graph import batch_graph
 from .checkpoint import Checkpoint
 from .dialect import Plan
-from .graph import GraphWriter
+from .graph import GraphWriter, Value
 from .ort_gpu_dialect import build_mover
 from .settings import ExportSettings
 from .text_files import TextFiles
@@ -30,6 +31,7 @@ class Written:
     activations: Activations
     parameters: int
     reference: Reference | None = None
+    windows: Mapping[Value, int | None] | None = None  # of each mask, if there is to be a batch graph
 
 
 class Model(Protocol):
@@ -76,7 +78,14 @@ class GraphFiles:
             activations=written.activations,
             mover=self._write_mover(written) if self.backend in ("cuda", "webgpu") else None,
             reference=self._write_reference(written.reference) if written.reference else None,
+            batch=self._write_batch(writer, written) if written.windows else None,
         )
+
+    def _write_batch(self, alone: GraphWriter, written: Written) -> str:
+        name, sizes = f"{self.role}.batch.onnx", written.geometry
+        graph = batch_graph(alone, sizes, written.windows or {})
+        graph.save(self.folder / name, contract.batch_inputs(sizes), contract.batch_outputs(sizes), written.opsets)
+        return name
 
     def _write_reference(self, reference: Reference) -> str:
         name = f"{self.role}.reference.json"

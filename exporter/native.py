@@ -59,7 +59,7 @@ class NativeModel:
 
         def build(writer: GraphWriter) -> Written:
             tensors = self.checkpoint.open_tensors(report)
-            net = DIALECTS[files.backend](writer, shape, plan)
+            net = dialect = DIALECTS[files.backend](writer, shape, plan)
             if plan.precision == "int4":
                 net = Calibrated(net, shape, calibration_tokens(text, shape.vocabulary, plan.context))
             if not plan.is_draft:
@@ -67,6 +67,7 @@ class NativeModel:
             with np.errstate(over="ignore", invalid="ignore"):  # both of those notice an overflow themselves
                 self.family.build(net, tensors)
             reference = net.reference if isinstance(net, Referenced) else None
-            return Written(net.geometry, net.opsets, net.activations, tensors.parameters, reference)
+            windows = dialect.windows if isinstance(dialect, CpuDialect) and not plan.is_draft else None
+            return Written(net.geometry, net.opsets, net.activations, tensors.parameters, reference, windows)
 
         return files.write(self.checkpoint, plan.precision, build)

@@ -6,7 +6,9 @@ from ..engines import contract
 from .graph import GraphWriter, Value
 
 
-def within_window(graph: GraphWriter, mask: Value, positions: Value, window: int) -> Value:
+def within_window(
+    graph: GraphWriter, mask: Value, positions: Value, window: int, write_index: Value = contract.WRITE_INDEX
+) -> Value:
     """`mask` [B, 1, T, S], in which a row also loses the columns that are `window` or more positions behind it.
 
     Columns count slots, and a tree's branches share positions. So the pass's own columns look their positions up,
@@ -14,7 +16,7 @@ def within_window(graph: GraphWriter, mask: Value, positions: Value, window: int
     """
     op, constant = graph.op, graph.constant
     slots = op("Range", constant(0), graph.size(mask, 3), constant(1))
-    rows = op("Sub", slots, op("Unsqueeze", contract.WRITE_INDEX, constant([1])))  # [B, S], negative in the cache
+    rows = op("Sub", slots, op("Unsqueeze", write_index, constant([1])))  # [B, S], negative in the cache
     padded = op("Concat", positions, rows, axis=1)  # anything will do for the columns after the pass, which are hidden
     own = op("GatherElements", padded, op("Max", rows, constant(0)), axis=1)
     columns = op("Add", own, op("Min", rows, constant(0)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..engines.backend import Backend, Floats, Scores
+from ..engines.lanes import Pass
 from ..errors import ForedraftError
 from .drafts import Draft
 
@@ -29,34 +30,61 @@ class CachedModel:
         self.limits = backend.limits
         self.cold_passes = 0
 
+    @property
+    def held(self) -> int:
+        return len(self._cached)
+
     def reusable(self, tokens: list[int]) -> int:
         """How many leading tokens need not be run again. The last always is, for its logits."""
         cached, (source, agreed) = self._cached, self._compared
-        shared = min(len(cached), len(tokens) - 1)
+        shared = max(min(len(cached), len(tokens) - 1), 0)
         first = agreed if source is tokens else 0
         if first < shared and cached[first:shared] != tokens[first:shared]:
             shared = next(index for index in range(first, shared) if cached[index] != tokens[index])
         self._compared = tokens, shared
         return shared
 
+    def backlog(self, tokens: list[int]) -> int:
+        """How many must be read before the last."""
+        return len(tokens) - 1 - self.reusable(tokens)
+
+    def reading(self, tokens: list[int]) -> Pass:
+        """The pass that takes as much of the backlog as one can. Whoever runs it must `record` it."""
+        start = self.roll_back(tokens)
+        chunk = tokens[start : min(start + self.limits.widest_prefill, len(tokens) - 1)]
+        return Pass(start, chunk, range(-1, len(chunk) - 1), 1)
+
+    def scoring(self, tokens: list[int], draft: Draft) -> Pass:
+        """Likewise, for the pass of `score`, where the backlog fits beside the draft."""
+        start = self.roll_back(tokens)
+        new = tokens[start:]
+        if not draft.tokens:
+            return Pass(start, new, range(-1, len(new) - 1), 1)
+        parents = [*range(-1, len(new) - 1), *[len(new) + parent for parent in draft.parents]]
+        return Pass(start, [*new, *draft.tokens], parents, 1 + len(draft.tokens))
+
+    def record(self, done: Pass, scores: Scores) -> None:
+        """Its rows before any draft are now cached."""
+        if not scores.finite:
+            self.forget()  # a NaN spreads through the cache
+            raise ForedraftError(
+                f"The {self._role} model's logits are not finite: its activations overflowed. Export it again in "
+                "a precision with more range (bf16 in place of fp16, else fp32), and check its weights."
+            )
+        self._cached += done.tokens[: len(done.tokens) - done.scored + 1]
+        self.cold_passes += scores.cold
+
     def score(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> Scores:
         """Scores the last of `tokens` in row 0, and node n of `draft` in row n + 1."""
-        start, guessed = self.reusable(tokens), len(draft.tokens)
-        del self._cached[start:]
-        while len(tokens) - start + guessed > (self.limits.widest_pass if guessed else self.limits.widest_prefill):
-            start += self._prefill(tokens, start)
-        new = tokens[start:]
-        if not guessed:
-            return self._run(new, new, range(-1, len(new) - 1), 1)
-        parents = [*range(-1, len(new) - 1), *[len(new) + parent for parent in draft.parents]]
-        return self._run(new, [*new, *draft.tokens], parents, 1 + guessed)
+        widest = self.limits.widest_pass if draft.tokens else self.limits.widest_prefill
+        while self.backlog(tokens) + len(draft.tokens) >= widest:
+            self._run(self.reading(tokens))
+        return self._run(self.scoring(tokens, draft))
 
     def catch_up(self, tokens: list[int]) -> None:
         """Cache all but the last of `tokens`."""
-        start = self.reusable(tokens)
-        del self._cached[start:]
-        while start < len(tokens) - 1:
-            start += self._prefill(tokens, start)
+        while self.roll_back(tokens) < len(tokens) - 1:
+            self._run(self.reading(tokens))
 
     def score_path(self, tokens: list[int], path: Sequence[int]) -> Scores:
         """Scores the last of `tokens` and then `path`, which stays in the cache for a longer path to build on."""
@@ -69,7 +97,7 @@ class CachedModel:
         while held < most and cached[start + held] == new[held]:
             held += 1
         del cached[start + held :], new[:held]
-        return self._run(new, new, range(-1, len(new) - 1), 1)
+        return self._run(Pass(len(cached), new, range(-1, len(new) - 1), 1))
 
     def keep(self, draft: Draft, nodes: Sequence[int]) -> None:
         """Cache these accepted nodes of the draft just scored. The rest is overwritten by the next pass."""
@@ -82,7 +110,8 @@ class CachedModel:
         self.catch_up(tokens[: first + 1])
         for start in range(first, len(tokens), self.limits.widest_pass):
             chunk = tokens[start : start + self.limits.widest_pass]
-            scores = self._run(chunk, chunk, range(-1, len(chunk) - 1), len(chunk))
+            scores = self._run(Pass(start, chunk, range(-1, len(chunk) - 1), len(chunk)))
+            self._cached += chunk[1:]
             yield from ((scores, row) for row in range(len(chunk)))
 
     def all_logits(self, tokens: list[int]) -> Floats:
@@ -95,24 +124,22 @@ class CachedModel:
         self._compared = [], 0
         self._cached = []
 
-    def _prefill(self, tokens: list[int], start: int) -> int:
-        """Runs as many as one pass takes, short of the last, and returns how many."""
-        chunk = tokens[start : min(start + self.limits.widest_prefill, len(tokens) - 1)]
-        self._run(chunk, chunk, range(-1, len(chunk) - 1), 1)
-        return len(chunk)
+    def assume(self, tokens: list[int]) -> None:
+        """These were copied into the cache from another."""
+        self.forget()
+        self._cached = tokens
 
-    def _run(self, new: list[int], rows: list[int], parents: Sequence[int], scored: int) -> Scores:
-        """One pass over `rows`, which start with the tokens that are `new` to the cache."""
+    def roll_back(self, tokens: list[int]) -> int:
+        """Keep only what is `reusable`, and return how much that is."""
+        start = self.reusable(tokens)
+        del self._cached[start:]
+        return start
+
+    def _run(self, planned: Pass) -> Scores:
+        start, rows, parents, scored = planned
         if max(rows) >= (size := self.limits.vocabulary):
             # A draft's vocabulary may be the shorter. Any stand-in will do, since the target checks the result.
             rows = [token if token < size else 0 for token in rows]
-        scores = self._backend.forward(len(self._cached), rows, parents, scored)
-        if not scores.finite:
-            self.forget()  # a NaN spreads through the cache
-            raise ForedraftError(
-                f"The {self._role} model's logits are not finite: its activations overflowed. Export it again in "
-                "a precision with more range (bf16 in place of fp16, else fp32), and check its weights."
-            )
-        self._cached += new
-        self.cold_passes += scores.cold
+        scores = self._backend.forward(start, rows, parents, scored)
+        self.record(planned, scores)
         return scores

@@ -16,6 +16,7 @@ from ..errors import ForedraftError
 Message = Mapping[str, Any]
 
 _READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
+_READS_TOOLS = re.compile(r"\{[{%][^}]*(?<![\w.'\"])tools\b")
 # APIs name it differently, and templates read the first two.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
@@ -26,6 +27,10 @@ class ChatTemplate:
         self._sources = sources
         self._special_tokens = special_tokens
         self._compiled: dict[str, jinja2.Template] = {}
+
+    @property
+    def reads_tools(self) -> bool:
+        return any(_READS_TOOLS.search(source) for source in self._sources.values())
 
     def render(
         self,

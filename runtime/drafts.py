@@ -54,6 +54,9 @@ class CostlyDrafter(Protocol):
     def cold_passes(self) -> int:
         """A count that rises with work that is done once, such as compiling, which must not be timed."""
 
+    def as_read(self, tokens: list[int]) -> list[int]:
+        """The ids that its own cache would hold for `tokens`."""
+
     def backlog(self, tokens: list[int]) -> int | None:
         """How many of `tokens` it has yet to read. None if they are more than it can hold."""
 

@@ -27,21 +27,26 @@ class CostCurve:
     so that timing one width informs the others.
     """
 
-    def __init__(self, widest: int) -> None:
+    def __init__(self, widest: int, first: int = 1) -> None:
+        """Width 1 is a pass without drafts, which has `first` rows."""
         self._terms = list(np.tri(widest)[:, None])  # item w - 1 sums the state into the cost of width w
         # The covariance with the state beside it, so that one call to numpy serves both. Calls are what costs here.
         self._belief = np.zeros((widest, widest + 1))
         self._covariance, self._state = self._belief[:, :-1], self._belief[:, -1]
         self._wander = np.zeros_like(self._belief)
         np.fill_diagonal(self._wander, [_LEVEL_DRIFT**2] + [_RELAXATION * _STEP_SPREAD**2] * (widest - 1))
-        log_ratios = np.diff(np.log(np.arange(1, widest + 1)))
-        self._state[1:] = _PRIOR_POWER * log_ratios
-        power = _POWER_SPREAD * log_ratios
+        self._log_ratios = np.diff(np.log(np.arange(first, first + widest)))
+        self.assume(_PRIOR_POWER)
+        power = _POWER_SPREAD * self._log_ratios
         self._covariance[1:, 1:] = np.outer(power, power) + _SLOPE_SPREAD**2 + _STEP_SPREAD**2 * np.eye(widest - 1)
         self._covariance[1, 1] += _SECOND_ROW_SPREAD**2
         self.passes = 0
         self.widest_timed = 1
         self.plain_seconds = 1.0
+
+    def assume(self, power: float) -> None:
+        """That a pass's cost is this power of its rows. Call it before any is timed."""
+        self._state[1:] = power * self._log_ratios
 
     def unsettle(self) -> None:
         """The level may have jumped, as it does with a new prompt."""

@@ -1,72 +1,104 @@
 """The public entry point of the runtime."""
 
+import asyncio
 import os
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections import abc
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import ExitStack, aclosing
 from pathlib import Path
 from typing import TypeVar
 
-from ..engines.backend import Backend, Floats
+from ..engines.backend import Floats
 from ..engines.bundle import open_bundle
+from ..engines.contract import BATCH_LANES
+from ..engines.lanes import Lanes, OneLane
+from ..engines.memory import check_caches_fit
 from ..engines.registry import check_runs, find_backend
 from ..errors import ForedraftError
-from .cached_model import CachedModel
+from .assembly import assemble
 from .chat_template import ChatTemplate
-from .drafts import CostlyDrafter, Drafter
-from .lookup_drafter import LookupDrafter
-from .loop import step
-from .model_drafter import ModelDrafter
+from .grammar import Grammars
 from .options import Options, parse_options
 from .prompts import EncodedPrompt, Prompt, checked_ids, encode_prompt
-from .recycle_drafter import RecycleDrafter
 from .request import Request
 from .results import Chunk, Result
-from .scheduler import Scheduler
 from .tokenizer import Tokenizer
-from .translated_drafter import TranslatedDrafter
 
 _MOST_THREADS = 1024
+_MOST_LANES = 256
 _Self = TypeVar("_Self", bound="Generator")
 
 
 class Generator:
-    """Generates text from a bundle. docs/api.md lists the options of `generate` and `stream`.
+    """Generates text from a bundle, for any number of threads and tasks. docs/api.md lists the options.
 
-    `backend` defaults to the one that the bundle was exported for, and `threads` to the physical cores.
+    `backend` defaults to the one that the bundle was exported for, and `threads` to the physical cores. Up to
+    `max_batch` requests run together, within caches of `cache_tokens` in all, and `max_queue` more may wait.
     Every error that a caller can cause is a `ForedraftError`, after which the generator still works.
     """
 
-    def __init__(self, bundle: str | os.PathLike[str], backend: str | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        bundle: str | os.PathLike[str],
+        backend: str | None = None,
+        threads: int | None = None,
+        *,
+        max_batch: int | None = None,
+        cache_tokens: int | None = None,
+        max_queue: int = 1024,
+    ) -> None:
         if not isinstance(bundle, str | os.PathLike):
             raise ForedraftError(f"The bundle is {bundle!r}: expected the path of a bundle folder.")
-        if threads is not None and (type(threads) is not int or not 1 <= threads <= _MOST_THREADS):
-            raise ForedraftError(
-                f"threads={threads!r} is not valid: expected a whole number from 1 to {_MOST_THREADS}."
-            )
+        for argument, value, most in (("threads", threads, _MOST_THREADS), ("max_batch", max_batch, _MOST_LANES)):
+            if value is not None:
+                _check_count(argument, value, 1, most)
+        _check_count("max_queue", max_queue, 0)
         self._bundle = opened = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's may raise)
         self._backend_name = name = opened.manifest.backend if backend is None else backend
         self._free_before = check_runs(name, opened)
 
+        kind, sizes = find_backend(name), opened.manifest.target.geometry
+        lanes = (max_batch or (BATCH_LANES if name == "cpu" else 1)) if kind.open_lanes else 1
+        if cache_tokens is not None:
+            _check_count("cache_tokens", cache_tokens, sizes.context)
+        # The host's caches take memory as they fill, and a device's from the start.
+        whole = lanes * sizes.context
+        budget = min(cache_tokens or sizes.context, whole) if name == "cpu" else whole
+        check_caches_fit(opened.manifest, self._free_before, budget)
+
         self._text = text = opened.manifest.text
         self._tokenizer = Tokenizer(opened.read_text(text.tokenizer), str(opened.folder))
+        self._grammars = Grammars(self._tokenizer, sizes.vocabulary, text.end_tokens)
         templates = {name: opened.read_text(file) for name, file in text.chat_templates.items()}
         self._template = ChatTemplate(templates, text.special_tokens)
 
         self._opened = ExitStack()
-        self._backends = self._opened.enter_context(find_backend(name).open(opened, threads))
-        self._decode_with(self._backends)
-        self._lock = threading.RLock()
-        self._closed = False
+        self._models: Mapping[str, Lanes]
+        if lanes > 1 and kind.open_lanes:
+            self._models = self._opened.enter_context(kind.open_lanes(opened, threads, lanes))
+        else:
+            backends = self._opened.enter_context(kind.open(opened, threads))
+            self._models = {role: OneLane(model) for role, model in backends.items()}
+        self._decode_with(self._models, budget, max_queue)
 
     def generate(self, prompt: Prompt, **options: object) -> Result:
         """Continue `prompt`: raw text, a list of chat messages, or a list of token ids."""
         return self._finish(self._request(prompt, options))
 
-    def stream(self, prompt: Prompt, **options: object) -> Iterator[Chunk]:
+    def stream(self, prompt: Prompt, **options: object) -> abc.Generator[Chunk, None, None]:
         """As `generate`, a chunk a step. Bad input is refused here, before the first chunk is asked for."""
-        return self._chunks(self._request(prompt, options))
+        return self._dispatcher.chunks(self._request(prompt, options), streamed=True)
+
+    async def agenerate(self, prompt: Prompt, **options: object) -> Result:
+        """As `generate`, without blocking the event loop. Cancelling it ends the request."""
+        request = await asyncio.to_thread(self._request, prompt, options)
+        async with aclosing(self._dispatcher.achunks(request, streamed=False)) as chunks:
+            return _result(request, await anext(chunks))
+
+    def astream(self, prompt: Prompt, **options: object) -> AsyncGenerator[Chunk, None]:
+        """As `stream`, for `async for`."""
+        return self._dispatcher.achunks(self._request(prompt, options), streamed=True)
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         """The target's raw logits after each token: float32 [tokens, vocabulary]."""
@@ -77,15 +109,12 @@ class Generator:
                 f"{len(ids)} tokens don't fit the context of {limits.context}. Give fewer, or export again with a "
                 "larger `--context`."
             )
-        with self._lock:
-            self._require_open()
-            return self._target.all_logits(ids)
+        with self._dispatcher.between_passes():
+            return self._dispatcher.pool.borrow(len(ids)).all_logits(ids)
 
     def close(self) -> None:
-        """Free the models and their caches. Closing twice is harmless."""
-        with self._lock:
-            self._closed = True
-            self._opened.close()
+        """Free the models and their caches. Calls that are under way end in an error. Closing twice is harmless."""
+        self._dispatcher.close(self._opened.close)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -93,50 +122,32 @@ class Generator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _decode_with(self, backends: Mapping[str, Backend]) -> None:
-        models = {role: CachedModel(model, role) for role, model in backends.items()}
-        self._target = models["target"]
-        drafters: dict[str, Drafter] = {"lookup": LookupDrafter(), "recycle": RecycleDrafter()}
-        bundle, draft = self._bundle, self._bundle.manifest.draft
-        model: CostlyDrafter | None = None
-        if draft and draft.tokenizer:
-            theirs = Tokenizer(bundle.read_text(draft.tokenizer), f"the draft in {bundle.folder}")
-            model = TranslatedDrafter(models["draft"], theirs, self._tokenizer, self._target.limits.vocabulary)
-        elif "draft" in models:
-            model = ModelDrafter(models["draft"])
-        self._scheduler = Scheduler(drafters, model, self._target.limits)
+    def _decode_with(self, models: Mapping[str, Lanes], cache_tokens: int, max_queue: int) -> None:
+        self._dispatcher = assemble(self._bundle, self._tokenizer, models, cache_tokens, max_queue)
+        first = self._dispatcher.pool.lanes[0]
+        self._target, self._scheduler = first.target, first.scheduler
 
     def _request(self, prompt: Prompt, given: Mapping[str, object]) -> Request:
         called_at = time.perf_counter()
-        self._require_open()
+        self._dispatcher.require_open()
         options = self._scheduler.check(parse_options(given, self._text.sampling))
         encoded, limits = self._encode(prompt, options), self._target.limits
-        return Request(encoded, options, limits, self._text.end_tokens, self._tokenizer.decode, called_at)
+        grammar = None if options.json_schema is None else self._grammars.compile(options.json_schema)
+        return Request(encoded, options, limits, self._text.end_tokens, self._tokenizer.decode, called_at, grammar)
 
     def _encode(self, prompt: Prompt, options: Options) -> EncodedPrompt:
         return encode_prompt(prompt, options, self._tokenizer, self._template, self._target.limits.vocabulary)
 
     def _finish(self, request: Request) -> Result:
-        with self._lock:  # held throughout, so that threads take turns by call and don't evict each other
-            while request.finish_reason is None:
-                self._step(request)
-        whole = request.take_chunk()
-        return Result(whole.text, whole.token_ids, request.finish_reason, whole.logprobs, request.stats())
+        (whole,) = self._dispatcher.chunks(request, streamed=False)
+        return _result(request, whole)
 
-    def _chunks(self, request: Request) -> Iterator[Chunk]:
-        # No lock is held between chunks, so a stream that is dropped or paused blocks nobody.
-        while True:
-            if request.finish_reason is None:
-                self._step(request)
-            yield request.take_chunk()
-            if request.finish_reason is not None:
-                return
 
-    def _step(self, request: Request) -> None:
-        with self._lock:
-            self._require_open()
-            step(request, self._target, self._scheduler)
+def _result(request: Request, whole: Chunk) -> Result:
+    return Result(whole.text, whole.token_ids, whole.finish_reason or "length", whole.logprobs, request.stats())
 
-    def _require_open(self) -> None:
-        if self._closed:
-            raise ForedraftError("This generator is closed. Create a new one, or move the call inside its `with`.")
+
+def _check_count(name: str, value: object, least: int, most: int | None = None) -> None:
+    if type(value) is not int or value < least or (most is not None and value > most):
+        expected = f"from {least} to {most}" if most else f"of {least} or more"
+        raise ForedraftError(f"{name}={value!r} is not valid: expected a whole number {expected}.")

@@ -1,35 +1,74 @@
 """The decoding loop: draft, verify, accept, commit."""
 
+from collections.abc import Mapping
 from functools import partial
 
+from ..engines.backend import Scores
+from ..engines.lanes import Lanes, Pass
 from .acceptance import accept_exact, accept_rejection, accept_relaxed
-from .cached_model import CachedModel
-from .drafts import Step
+from .drafts import Draft, Step
+from .lane import Lane
+from .load import Load
 from .request import Request
-from .scheduler import PLAIN, Scheduler
+from .scheduler import PLAIN
 
 
-def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
-    """Add at least one token to `request`. Its first step is the prefill, which verifies the empty draft."""
-    cached = target.reusable(request.tokens)
-    backlog = len(request.tokens) - 1 - cached
+def step(batch: Mapping[Request, Lane], target: Lanes, load: Load) -> None:
+    """One pass of the target. Each request reads more of its prompt, gains tokens, or fails by itself."""
+    backlogs = {request: lane.target.backlog(request.tokens) for request, lane in batch.items()}
+    reading = any(backlogs.values())
+    load.begin_pass(len(batch), reading)
 
-    # Draft.
+    drafts: dict[Request, Draft | None] = {}
+    passes: dict[int, Pass] = {}
+    for request, lane in batch.items():
+        try:
+            drafts[request], passes[lane.index] = _draft(request, lane, backlogs[request])
+            load.drafted += passes[lane.index].scored - 1
+        except Exception as error:
+            request.error = error
+
+    started = load.clock()
+    try:
+        scores = target.forward(passes) if passes else {}
+    except Exception as error:  # whose fault that is shows when each runs alone
+        for request in drafts:
+            if len(drafts) > 1:
+                step({request: batch[request]}, target, load)
+            else:
+                request.error = error
+        return
+    if len(passes) == len(batch) and not any(each.cold for each in scores.values()):
+        if reading:
+            load.observe_reading(sum(len(part.tokens) for part in passes.values()), load.clock() - started)
+        else:
+            load.observe(load.clock() - started)
+
+    for request, draft in drafts.items():
+        lane = batch[request]
+        try:
+            lane.target.record(passes[lane.index], scores[lane.index])
+            if draft is not None:
+                _accept(request, lane, draft, scores[lane.index])
+        except Exception as error:
+            request.error = error
+
+
+def _draft(request: Request, lane: Lane, backlog: int) -> tuple[Draft | None, Pass]:
+    """No draft while there is more to read. The last chunk of a prompt verifies the empty one."""
+    if backlog >= (1 if request.new_tokens else lane.target.limits.widest_prefill):
+        return None, lane.target.reading(request.tokens)
     if request.new_tokens == 0:
-        request.reused_tokens = cached
-        scheduler.begin(request)
+        lane.scheduler.begin(request)
         draft = PLAIN
     else:
-        request.target_steps += 1
-        draft = scheduler.propose(request)
+        draft = lane.scheduler.propose(request)
+    return draft, lane.target.scoring(request.tokens, draft)
 
-    # Verify.
-    started = scheduler.clock()
-    scores = target.score(request.tokens, draft)
-    scheduler.learn(request, draft, scores, None if backlog or scores.cold else scheduler.clock() - started)
 
-    # Accept.
-    sampler = request.sampler
+def _accept(request: Request, lane: Lane, draft: Draft, scores: Scores) -> None:
+    sampler, scheduler = request.sampler, lane.scheduler
+    scheduler.learn(request, draft, scores)
     if sampler.by_rejection:
         nodes, own_token = accept_rejection(draft, partial(sampler.probs, scores), sampler.random)
     elif sampler.relaxed:
@@ -45,7 +84,8 @@ def step(request: Request, target: CachedModel, scheduler: Scheduler) -> None:
         if request.finish_reason:
             break
     kept = nodes[: request.new_tokens - before]
-    target.keep(draft, kept)
+    lane.target.keep(draft, kept)
+    request.target_steps += before > 0
     request.drafted += len(draft.tokens)
     request.accepted += len(kept)
     if request.steps is not None:

@@ -14,6 +14,9 @@ class ModelDrafter:
     def cold_passes(self) -> int:
         return self._model.cold_passes
 
+    def as_read(self, tokens: list[int]) -> list[int]:
+        return tokens
+
     def backlog(self, tokens: list[int]) -> int | None:
         return len(tokens) - self._model.reusable(tokens) if len(tokens) <= self._context else None
 

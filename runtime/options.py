@@ -53,6 +53,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: _Count | None = None
     tools: Annotated[list[dict[str, Any]], Meta(description="a list of dicts, one for each tool")] | None = None
     template_variables: Annotated[dict[str, Any], Meta(description="a dict with string keys")] | None = None
+    json_schema: Annotated[dict[str, Any], Meta(description='a dict such as {"type": "object"}')] | None = None
 
     @property
     def lossless(self) -> bool:

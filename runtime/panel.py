@@ -10,50 +10,64 @@ from .request import Request
 from .sampling import Doubles, Offers, Path
 from .timed_drafter import TimedDrafter
 
+GRAMMAR = "grammar"  # the source of a token that a schema forces
+
 _PRIOR_LIFT = 0.7
 _MOST_RATE = 0.99
+
+
+class Record:
+    """What has been learned of one set of drafters, in one kind of call."""
+
+    def __init__(self, free: Sequence[str]) -> None:
+        self.free_odds = Odds(free)
+        self.all_odds = Odds([*free, "model"])
+        self.free_rate = Mean(0.0, weight=2, memory=60)  # of the free drafters' best offer, where the model was needed
+        # The hits that the model added to theirs, and the room that there was for that.
+        self.added = Mean(_PRIOR_LIFT, weight=4, memory=60)
+        self.room = Mean(1.0, weight=4, memory=60)
+        self.step_cost = Mean(1.0, weight=2, memory=40)
+        self.step_tokens = Mean(1.0, weight=2, memory=40)
 
 
 class Panel:
     """Expands the nodes of one step's tree, and then learns from the tokens that the step yielded."""
 
-    def __init__(self, drafters: Mapping[str, Drafter], model: TimedDrafter | None) -> None:
+    def __init__(self, drafters: Mapping[str, Drafter], model: TimedDrafter | None, record: Record) -> None:
         self.drafters = list(drafters.values())
         self.model = model
         self.asked = False  # the model, in this step and because that paid
-        self._free_odds = Odds([*drafters])
-        self._all_odds = Odds([*drafters, "model"])
-        self._free_rate = Mean(0.0, weight=2, memory=60)  # of the free drafters' best offer, where the model was needed
-        # The hits that the model added to theirs, and the room that there was for that.
-        self._added = Mean(_PRIOR_LIFT, weight=4, memory=60)
-        self._room = Mean(1.0, weight=4, memory=60)
-        self._step_cost = Mean(1.0, weight=2, memory=40)
-        self._step_tokens = Mean(1.0, weight=2, memory=40)
-        self._expanded: dict[Path, tuple[list[Offers], Ranking, Ranking | None]] = {}
+        self._record = record
+        self._expanded: dict[Path, tuple[list[Offers], Ranking, Ranking | None]] = {}  # but for forced tokens
 
     @property
     def token_worth(self) -> float:
         """The time that a token takes of late, which is what an accepted node saves."""
-        return min(self._step_cost.value / self._step_tokens.value, 1.0)
+        return min(self._record.step_cost.value / self._record.step_tokens.value, 1.0)
 
     def model_saving(self, costs: list[float]) -> float:
         """The time that the model would save for each token, beside the free drafters alone."""
         if self.model is None:
             return 0.0
-        free = self._free_rate.value
+        free = self._record.free_rate.value
         return token_cost(costs, free, 0.0) - token_cost(costs, self._with_model(free), self.model.guess_cost)
 
-    def begin_step(self, request: Request, economy: Economy, may_ask: bool, probe: bool) -> None:
+    def begin_step(self, economy: Economy, may_ask: bool, probe: bool) -> None:
         """With `may_ask` the model is asked wherever that pays. A `probe` asks it once in any case."""
-        self._request, self._economy, self._may_ask, self._probe = request, economy, may_ask, probe
-        self._rate = self._with_model(self._free_rate.value)
+        self._economy, self._may_ask, self._probe = economy, may_ask, probe
+        self._rate = self._with_model(self._record.free_rate.value)
         self._expanded = {}
         self.asked = self._only_probed = False
 
-    def expand(self, path: Path, chance: float) -> tuple[Ranking, Doubles | None]:
-        tokens, sampler = self._request.tokens, self._request.sampler
+    def expand(self, request: Request, path: Path, chance: float) -> tuple[Ranking, Doubles | None]:
+        tokens, sampler = request.tokens, request.sampler
         offered = [drafter.offers(tokens, path, sampler) for drafter in self.drafters]
-        free = self._free_odds.rank(offered) if offered else []
+        if grammar := sampler.grammar:
+            if (forced := grammar.forced(path)) is not None:
+                return [(1.0, forced)], None
+            allowed = grammar.allowed(path)
+            offered = [[offer for offer in offers if allowed[offer[0]]] for offers in offered]
+        free = self._record.free_odds.rank(offered) if offered else []
         self._expanded[path] = offered, free, None
         if self.model is None:
             return free, None
@@ -62,7 +76,7 @@ class Panel:
             return free, None
         offers, probs = sampler.offers(scores, path)
         offered.append(offers)
-        ranking = self._all_odds.rank(offered)
+        ranking = self._record.all_odds.rank(offered)
         self._expanded[path] = offered, free, ranking
         if not pays:  # the target's next token will judge a probe, without a row for it
             self._only_probed = True
@@ -72,28 +86,30 @@ class Panel:
 
     def source_of(self, path: Path) -> str:
         """Which drafter is credited with the node at the end of `path`."""
+        if path[:-1] not in self._expanded:
+            return GRAMMAR
         offered, _, ranking = self._expanded[path[:-1]]
         by_all = ranking is not None and not (self._only_probed and len(path) == 1)
-        return (self._all_odds if by_all else self._free_odds).source_of(offered, path[-1])
+        return (self._record.all_odds if by_all else self._record.free_odds).source_of(offered, path[-1])
 
     def observe_pace(self, expected_tokens: float, cost: float) -> None:
-        self._step_tokens.observe(expected_tokens)
-        self._step_cost.observe(cost)
+        self._record.step_tokens.observe(expected_tokens)
+        self._record.step_cost.observe(cost)
 
     def observe(self, tokens: Sequence[int]) -> None:
         for depth, token in enumerate(tokens):
             if (expanded := self._expanded.get(tuple(tokens[:depth]))) is None:
-                break
+                continue
             offered, free, ranking = expanded
             if free:
-                self._free_odds.observe(offered[: len(self.drafters)], free, token)
+                self._record.free_odds.observe(offered[: len(self.drafters)], free, token)
             free_chance, free_token = free[0] if free else (0.0, -1)
             if ranking or not self._may_ask:  # or a run of free hits would keep the model off for good
-                self._free_rate.observe(free_token == token)
+                self._record.free_rate.observe(free_token == token)
             if ranking:
-                self._all_odds.observe(offered, ranking, token)
-                self._added.observe((ranking[0][1] == token) - (free_token == token))
-                self._room.observe(_room(free_chance))
+                self._record.all_odds.observe(offered, ranking, token)
+                self._record.added.observe((ranking[0][1] == token) - (free_token == token))
+                self._record.room.observe(_room(free_chance))
 
     def forget(self) -> None:
         for drafter in self.drafters:
@@ -107,7 +123,7 @@ class Panel:
 
     def _with_model(self, free: float) -> float:
         """The chance of a node's best token once the model is asked, where it is `free` before."""
-        return min(free + _room(free) * max(self._added.value, 0.0) / self._room.value, _MOST_RATE)
+        return min(free + _room(free) * max(self._record.added.value, 0.0) / self._record.room.value, _MOST_RATE)
 
 
 def _room(free: float) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from ..engines.backend import Limits, Scores
 from ..errors import ForedraftError
 from .drafts import Step
+from .grammar import Grammar
 from .options import Options
 from .prompts import EncodedPrompt
 from .results import Chunk, FinishReason, Stats, TokenLogprob
@@ -22,8 +23,9 @@ class Request:
         end_tokens: Collection[int],
         decode: Decode,
         called_at: float,
+        grammar: Grammar | None = None,
     ) -> None:
-        self._prompt_tokens = count = len(prompt.ids)
+        self.prompt_tokens = count = len(prompt.ids)
         if count >= limits.context:
             raise ForedraftError(
                 f"The prompt has {count} tokens, and the context of {limits.context} must hold it and at least "
@@ -32,15 +34,17 @@ class Request:
         self.options = options
         self.end_tokens = end_tokens
         self.tokens = list(prompt.ids)  # prompt and output
-        self.sampler = Sampler(options, prompt.ids, limits.vocabulary)
+        self.sampler = Sampler(options, prompt.ids, limits.vocabulary, grammar)
         self._end = limits.context if options.max_tokens is None else min(limits.context, count + options.max_tokens)
         self.finish_reason: FinishReason | None = None if self.room else "length"
         self.reused_tokens = self.target_steps = self.drafted = self.accepted = 0
+        self.error: Exception | None = None  # what ended it, if it failed
+        self.queued = self._begun = False
         self.steps: list[Step] | None = None  # a list here has them recorded
 
         self._detokenizer = Detokenizer(decode, [] if prompt.is_chat else prompt.ids)
         self._stops = StopFilter(options.stop)
-        self._called_at = self._first_at = self._last_at = called_at
+        self.called_at = self._first_at = self._last_at = called_at
         # Not yet handed out in a chunk:
         self._unsent_from = count
         self._unsent_text = ""
@@ -48,12 +52,21 @@ class Request:
 
     @property
     def new_tokens(self) -> int:
-        return len(self.tokens) - self._prompt_tokens
+        return len(self.tokens) - self.prompt_tokens
 
     @property
     def room(self) -> int:
         """How many more tokens may be added."""
         return self._end - len(self.tokens)
+
+    @property
+    def has_unsent(self) -> bool:
+        return self._unsent_from < len(self.tokens)
+
+    def begin(self, reused: int) -> None:
+        """It has a lane. Only the first counts."""
+        if not self._begun:
+            self._begun, self.reused_tokens = True, reused
 
     def append(self, token: int, scores: Scores, row: int) -> None:
         """Commit the token that the target scored in `row`."""
@@ -64,8 +77,9 @@ class Request:
         ended = token in self.end_tokens
         # A character that the length limit cuts in two is dropped; stray bytes before an end token are not.
         self._unsent_text += self._stops.push(self._detokenizer.rest() if ended else self._detokenizer.push(token))
-        if ended or self._stops.stopped or not self.room:
-            self.finish_reason = "stop" if ended or self._stops.stopped else "length"
+        stopped = ended or self._stops.stopped or (self.sampler.grammar and self.sampler.grammar.is_over)
+        if stopped or not self.room:
+            self.finish_reason = "stop" if stopped else "length"
             self._unsent_text += self._stops.held
         self._last_at = time.perf_counter()
         if self.new_tokens == 1:
@@ -85,13 +99,13 @@ class Request:
 
     def stats(self) -> Stats:
         return Stats(
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=self.prompt_tokens,
             reused_tokens=self.reused_tokens,
             new_tokens=self.new_tokens,
             target_steps=self.target_steps,
             drafted=self.drafted,
             accepted=self.accepted,
-            prefill_seconds=self._first_at - self._called_at,
+            prefill_seconds=self._first_at - self.called_at,
             decode_seconds=self._last_at - self._first_at,
             lossless=self.options.lossless,
         )

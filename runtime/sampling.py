@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..engines.backend import Floats, Scores
+from .grammar import Grammar
 from .options import Options
 from .results import TokenLogprob
 
@@ -31,7 +32,10 @@ class Sampler:
     sample it.
     """
 
-    def __init__(self, options: Options, prompt: Sequence[int], vocabulary: int) -> None:
+    def __init__(
+        self, options: Options, prompt: Sequence[int], vocabulary: int, grammar: Grammar | None = None
+    ) -> None:
+        self.grammar = grammar
         self._options = options
         self._vocabulary = vocabulary
         self._prompt = np.unique(prompt)
@@ -40,6 +44,7 @@ class Sampler:
         self._noise: dict[int, Doubles] = {}  # by output index
         self._greedy = options.temperature == 0
         self._penalized = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
+        self._by_top = self._greedy and not self._penalized and not grammar  # the graph's own ranking stands
         # With no randomness, the two rules are the same.
         self.by_rejection = options.accept == "rejection" and not self._greedy
         self.relaxed = not options.lossless
@@ -59,10 +64,12 @@ class Sampler:
     def commit(self, token: int) -> None:
         self._noise.pop(len(self._output), None)
         self._output.append(token)
+        if self.grammar:
+            self.grammar.commit(token)
 
     def choose(self, scores: Scores, row: int, path: Sequence[int]) -> int:
         """The target's token."""
-        if self._greedy and not self._penalized:
+        if self._by_top:
             return scores.top_ids.item(row, 0)
         return int(self._perturb(self._log_weights(scores.logits(row), path), path).argmax())
 
@@ -80,7 +87,7 @@ class Sampler:
             passing = np.flatnonzero(probs > min(_TYPICAL_ALWAYS, _TYPICAL_SHARE * np.exp(-entropy)))
             return [own, *(token for token in passing[np.argsort(-probs[passing])].tolist() if token != own)]
         count = int(self._rule_count)
-        if self._greedy and not self._penalized and count <= scores.top_ids.shape[1]:
+        if self._by_top and count <= scores.top_ids.shape[1]:
             best = scores.top_ids[row].tolist()
         else:
             preferences = self.preferences(scores.logits(row), path)
@@ -93,7 +100,7 @@ class Sampler:
 
         Under the rejection rule the first is a draw, from the distribution that is returned too.
         """
-        if self._greedy and not self._penalized:
+        if self._by_top:
             ids = scores.top_ids[0].tolist()
             if max(ids) < self._vocabulary:
                 return _offers(ids, scores.top_logits[0].tolist()), None
@@ -119,10 +126,12 @@ class Sampler:
     def _log_weights(self, logits: Floats, path: Sequence[int]) -> Doubles:
         """[vocabulary] log probabilities up to a constant; -inf where a token can't be chosen."""
         options = self._options
-        weights: Doubles = np.full(self._vocabulary, -np.inf)
+        weights: Doubles = np.full(self._vocabulary, -1e30)  # finite, in case a grammar allows nothing else
         weights[: len(logits)] = logits[: self._vocabulary]
         if self._penalized:
             self._penalize(weights, Counter([*self._output, *path]))
+        if self.grammar:
+            weights[~self.grammar.allowed(path)] = -np.inf
         if self._greedy:
             return weights
         weights -= weights.max()

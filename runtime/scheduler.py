@@ -1,9 +1,8 @@
 """Choosing what to draft at each step, for the most tokens a second. Times are in plain passes of the target."""
 
 import math
-import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import msgspec
@@ -12,20 +11,16 @@ from ..engines.backend import Limits, Scores
 from ..errors import ForedraftError
 from .drafts import CostlyDrafter, Draft, Drafter
 from .economy import Allowance, Economy
-from .estimates import CostCurve
+from .load import Load
 from .options import Options
-from .panel import Panel
+from .panel import GRAMMAR, Panel, Record
 from .request import Request
 from .sampling import Path
-from .timed_drafter import TimedDrafter
+from .timed_drafter import ModelTimings, TimedDrafter
 from .tree import grow
 
-_WIDEST_CHOSEN = 16  # rows: a GPU's bucket, and about as many as Python can choose without holding it up
 _REPEATABLE_LENGTH = 3  # for calls whose tokens would otherwise depend on timing
 _HORIZON = 256  # the most tokens that a call is assumed to have left
-# `auto` times plain decoding, the figure to beat, on its first passes and then at doubling intervals.
-_OPENING_PASSES = 3
-_LONGEST_PLAIN_INTERVAL = 128
 _HOPEFUL_INTERVAL = 8  # passes; otherwise a width that once looked dear would never be timed again
 _RESERVE = 2.0  # what an allowance keeps for bad times
 # A draft must promise this share of what drafting has lately lost in the call, which bounds that loss.
@@ -45,23 +40,33 @@ class _Step(msgspec.Struct):
     routine: bool  # it was no trial, and had no work that is done once, so it shows what drafting gains
 
 
-class Scheduler:
-    """Owns the drafters, and what has been learned about them and the target across calls."""
+class Experience:
+    """What the schedulers of all lanes have learned about the drafters and the target, across calls."""
 
-    def __init__(self, drafters: Mapping[str, Drafter], model: CostlyDrafter | None, target: Limits) -> None:
-        self.clock: Callable[[], float] = time.perf_counter
+    def __init__(self, load: Load) -> None:
+        self.load = load
+        self.timings = ModelTimings()
+        self.records: dict[tuple[str, str], Record] = {}
+        self.node_costs = deque([0.0], maxlen=5)  # of choosing a node. The least of these has met no stall
+        # With the model's probes, these bound what `auto` loses in the long run where no drafting pays.
+        self.widths = Allowance(0.004, opening=0.5)  # for verifying more than seems to pay
+        self.upkeep = Allowance(0.005, opening=_RESERVE)  # for drafting at all
+
+
+class Scheduler:
+    """Owns one lane's drafters."""
+
+    def __init__(
+        self, drafters: Mapping[str, Drafter], model: CostlyDrafter | None, target: Limits, shared: Experience
+    ) -> None:
         self._drafters = drafters
         self._target = target
-        self._costs = CostCurve(min(_WIDEST_CHOSEN, target.widest_pass))
-        self._model = TimedDrafter(model, self._costs, lambda: self.clock()) if model else None
+        self._load, self._records, self._node_costs = shared.load, shared.records, shared.node_costs
+        self._widths, self._upkeep = shared.widths, shared.upkeep
+        self._model = TimedDrafter(model, shared.load, shared.timings) if model else None
         self._panels: dict[tuple[str, str], Panel] = {}
         self._step: _Step | None = None
         self._lost = 0.0  # against plain decoding, lately in this call
-        self._node_costs = deque([0.0], maxlen=5)  # of choosing a node. The least of these has met no stall
-        self._plain_due = 0  # the count of timed passes at which to time a plain one again
-        # With the model's probes, these bound what `auto` loses in the long run where no drafting pays.
-        self._widths = Allowance(0.004, opening=0.5)  # for verifying more than seems to pay
-        self._upkeep = Allowance(0.005, opening=_RESERVE)  # for drafting at all
 
     @property
     def source_names(self) -> list[str]:
@@ -85,48 +90,55 @@ class Scheduler:
 
     def begin(self, request: Request) -> None:
         """The draft model's share of prompt processing, if it will be used."""
-        self._costs.unsettle()
+        self._load.unsettle()
         self._step, self._lost = None, 0.0
         panel = self._panel(request)
         if panel and request.sampler.needs_fixed_drafts:
             panel.forget()  # even a draft model's last bits depend on how its cache was filled
         if panel and (model := panel.model):
-            model.read_prompt(
-                request.tokens, self._model_saving(request, panel) if self._is_free(request) else math.inf
-            )
+            model.price_guess()
+            saving = math.inf
+            if self._is_free(request):  # a batch is still forming while it reads prompts, so there a later step decides
+                saving = self._model_saving(request, panel) if self._load.requests == 1 else 0.0
+            model.read_prompt(request.tokens, saving)
 
     def propose(self, request: Request) -> Draft:
         self._step = None
         if not (panel := self._panel(request)):
             return PLAIN
         free, fixed = self._is_free(request), self._fixed_length(request)
+        grammar, longest = request.sampler.grammar, min(request.room, self._target.widest_pass) - 1
+        forced = grammar.forced_run(longest) if grammar and fixed is None else ()
         self._widths.earn()
         if free:
             self._upkeep.earn()
-            if self._costs.passes >= self._plain_due or self._upkeep.balance < 0:
-                return PLAIN
+            if self._load.wants_plain or self._upkeep.balance < 0:
+                return Draft.chain(forced) if forced else PLAIN
 
-        started, model = self.clock(), panel.model
-        hopeful = self._costs.passes % _HOPEFUL_INTERVAL == _HOPEFUL_INTERVAL - 1 and self._widths.balance > 0
+        started, model = self._load.clock(), panel.model
+        hopeful = self._load.passes % _HOPEFUL_INTERVAL == _HOPEFUL_INTERVAL - 1 and self._widths.balance > 0
         if fixed is None:
-            # Little is known of widths beyond those that have been timed, so they are approached by doubling.
-            costs = self._costs.shares(hopeful)[: min(2 * self._costs.widest_timed, request.room)]
+            least = max(len(forced), 0 if free else 1)
+            costs = self._load.shares(hopeful)[: min(max(self._load.reach, least + 1), request.room)]
             caution = _CAUTION * max(self._lost, 0)
-            economy = Economy(costs, panel.token_worth, 0 if free else 1, caution, min(self._node_costs))
+            economy = Economy(costs, panel.token_worth, least, caution, min(self._node_costs))
         else:
             economy = Economy([1.0] * min(fixed + 1, request.room), 1.0, least=fixed)
         may_ask, probe = True, False
+        if model:
+            model.price_guess()
         if free and model:
             may_ask, probe = model.plan_step(request.tokens, partial(self._model_saving, request, panel), panel.asked)
         extra_work, guessed = (model.extra_work, model.guessing_seconds) if model else (0, 0.0)
-        panel.begin_step(request, economy, may_ask, probe)
+        panel.begin_step(economy, may_ask, probe)
         # The model alone makes chains, which keep every bit of the logits on the CPU.
         chains = request.sampler.by_rejection or request.sampler.needs_fixed_drafts or not panel.drafters
-        draft = grow(panel.expand, economy, self._target.takes_trees and not chains, request.end_tokens)
+        expand = partial(panel.expand, request)
+        draft = grow(expand, economy, self._target.takes_trees and not chains, request.end_tokens)
 
-        seconds = self.clock() - started
+        seconds = self._load.clock() - started
         if hopeful and fixed is None:
-            self._widths.spend(economy.regret(self._costs.shares(), seconds / self._costs.plain_seconds), _RESERVE)
+            self._widths.spend(economy.regret(self._load.shares(), seconds / self._load.plain_seconds), _RESERVE)
         routine = not (fixed or hopeful or probe or (model and model.extra_work > extra_work))
         self._step = _Step(panel, economy, seconds, model.guessing_seconds - guessed if model else 0.0, routine)
         return draft
@@ -136,33 +148,29 @@ class Scheduler:
         paths: list[Path] = []
         for token, parent in zip(draft.tokens, draft.parents, strict=True):
             paths.append((*paths[parent], token) if parent >= 0 else (token,))
-        return [self._step.panel.source_of(path) for path in paths] if self._step else []
+        return [self._step.panel.source_of(path) for path in paths] if self._step else [GRAMMAR] * len(paths)
 
-    def learn(self, request: Request, draft: Draft, scores: Scores, seconds: float | None) -> None:
-        """From a pass, before its tokens are committed. `seconds` is None if it had other work too."""
-        if seconds is not None:
-            self._costs.observe(1 + len(draft.tokens), seconds)
-            if not draft.tokens and self._costs.passes >= _OPENING_PASSES:
-                self._plain_due = self._costs.passes + min(self._costs.passes, _LONGEST_PLAIN_INTERVAL)
+    def learn(self, request: Request, draft: Draft, scores: Scores) -> None:
+        """From a pass, before its tokens are committed."""
         if self._step:
-            started = self.clock()
+            started = self._load.clock()
             for drafter in self._step.panel.drafters:
                 drafter.learn(request.tokens, draft, scores)
-            self._step.drafting_seconds += self.clock() - started
+            self._step.drafting_seconds += self._load.clock() - started
 
     def observe(self, request: Request, tokens: Sequence[int]) -> None:
         """Learn from the tokens that the step yielded."""
         if not (step := self._step):
             return
-        started, economy = self.clock(), step.economy
+        started, economy = self._load.clock(), step.economy
         step.panel.observe(tokens)
-        if step.routine and self._costs.passes:
-            seconds = step.drafting_seconds + self.clock() - started
-            cost = economy.costs[economy.length] + seconds / self._costs.plain_seconds
+        if step.routine and self._load.passes:
+            seconds = step.drafting_seconds + self._load.clock() - started
+            cost = economy.costs[economy.length] + seconds / self._load.plain_seconds
             expected = 1 + economy.expected[economy.length]
             step.panel.observe_pace(expected, cost)
             self._node_costs.append(
-                (seconds - step.guessing_seconds) / self._costs.plain_seconds / len(economy.expected)
+                (seconds - step.guessing_seconds) / self._load.plain_seconds / len(economy.expected)
             )
             if self._is_free(request):
                 self._lost = max(self._lost * _FORGIVENESS + min(cost - len(tokens), _RESERVE), -_RESERVE)
@@ -170,7 +178,7 @@ class Scheduler:
 
     def forget(self) -> None:
         """Drop the text that drafters hold from earlier calls. Costs and odds stay."""
-        Panel(self._drafters, self._model).forget()
+        Panel(self._drafters, self._model, Record([])).forget()
 
     def _panel(self, request: Request) -> Panel | None:
         options = request.options
@@ -184,7 +192,8 @@ class Scheduler:
         key = source, request.sampler.mode
         if key not in self._panels:
             drafters = {name: drafter for name, drafter in self._drafters.items() if source in (name, "auto")}
-            self._panels[key] = Panel(drafters, self._model if source in ("model", "auto") else None)
+            record = self._records.setdefault(key, Record([*drafters]))
+            self._panels[key] = Panel(drafters, self._model if source in ("model", "auto") else None, record)
         return self._panels[key]
 
     def _fixed_length(self, request: Request) -> int | None:
@@ -197,4 +206,4 @@ class Scheduler:
 
     def _model_saving(self, request: Request, panel: Panel) -> float:
         """Over the rest of the call."""
-        return panel.model_saving(self._costs.shares()) * min(request.room - 1, _HORIZON)
+        return panel.model_saving(self._load.shares()) * min(request.room - 1, _HORIZON)

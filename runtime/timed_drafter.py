@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ..engines.backend import Scores
 from .drafts import CostlyDrafter
 from .economy import Allowance
-from .estimates import CostCurve
+from .load import Load
 from .sampling import Path
 
 _SHORT_BACKLOG = 16  # tokens; about what one step can leave
@@ -19,17 +19,34 @@ _PRIOR_GUESS = 0.1
 _PRIOR_ROW = 0.02
 
 
+class ModelTimings:
+    """What the lanes of one draft model have in common."""
+
+    def __init__(self) -> None:
+        self.probes = Allowance(0.004, opening=_PROBE_RESERVE)  # for asking it while it seems not to pay
+        # Seconds, with those of a plain pass at the time, so that the machine's load cancels, and its requests.
+        self.guesses: deque[tuple[float, float, int]] = deque(maxlen=7)
+        self.row_seconds: deque[float] = deque(maxlen=3)  # the first is measured before any plain pass
+
+
 class TimedDrafter:
-    def __init__(self, drafter: CostlyDrafter, target_costs: CostCurve, clock: Callable[[], float]) -> None:
+    def __init__(self, drafter: CostlyDrafter, load: Load, timings: ModelTimings) -> None:
         self.drafter = drafter
         self.guess_cost = _PRIOR_GUESS
         self.extra_work = 0  # counts the passes that are no part of a usual step
         self.guessing_seconds = 0.0  # in all
-        self._target_costs = target_costs
-        self._clock = clock
-        self._probes = Allowance(0.004, opening=_PROBE_RESERVE)  # for asking it while it seems not to pay
-        self._guesses: deque[float] = deque(maxlen=7)  # in plain passes, so that the machine's load cancels
-        self._row_seconds: deque[float] = deque(maxlen=3)  # the first is measured before any plain pass
+        self._load = load
+        self._probes, self._guesses, self._row_seconds = timings.probes, timings.guesses, timings.row_seconds
+
+    def price_guess(self) -> None:
+        """Update `guess_cost` for the pass that is being drafted."""
+        load = self._load
+        if not self._guesses or not load.passes:
+            self.guess_cost = _PRIOR_GUESS * load.prior_scale
+            return
+        now = load.plain_seconds
+        costs = sorted([seconds / (then if count == load.requests else now) for seconds, then, count in self._guesses])
+        self.guess_cost = costs[len(costs) // 3]  # below the median: the slow ones also read a backlog, or met a stall
 
     def read_prompt(self, tokens: list[int], saving: float) -> None:
         """If that costs less than the `saving` which it opens up, or if enough has been saved up for probes."""
@@ -41,9 +58,9 @@ class TimedDrafter:
             if self._probes.balance < price + _PROBES_A_PROMPT * self.guess_cost:
                 return
             self._probes.spend(price)
-        started, cold = self._clock(), self.drafter.cold_passes
+        started, cold = self._load.clock(), self.drafter.cold_passes
         self.drafter.catch_up(tokens)
-        self._observe(backlog, self._clock() - started, cold)
+        self._observe(backlog, self._load.clock() - started, cold)
 
     def plan_step(self, tokens: list[int], saving: Callable[[], float], in_use: bool) -> tuple[bool, bool]:
         """Whether it may be asked where that pays, and whether it is to be asked once in any case, as a probe."""
@@ -60,18 +77,18 @@ class TimedDrafter:
         return may_ask, False
 
     def scores(self, tokens: list[int], path: Path) -> Scores | None:
-        backlog, started, cold = self.drafter.backlog(tokens), self._clock(), self.drafter.cold_passes
+        backlog, started, cold = self.drafter.backlog(tokens), self._load.clock(), self.drafter.cold_passes
         scores = self.drafter.scores(tokens, path)
-        seconds = self._clock() - started
+        seconds = self._load.clock() - started
         self.guessing_seconds += seconds
         if scores and backlog:
             self._observe(backlog, seconds, cold)
         return scores
 
     def _reading_cost(self, backlog: int) -> float:
-        if not self._row_seconds or not self._target_costs.passes:
-            return backlog * _PRIOR_ROW
-        return backlog * min(self._row_seconds) / self._target_costs.plain_seconds
+        if not self._row_seconds or not self._load.passes:
+            return backlog * _PRIOR_ROW * self._load.prior_scale
+        return backlog * min(self._row_seconds) / self._load.plain_seconds
 
     def _observe(self, backlog: int, seconds: float, cold_before: int) -> None:
         if self.drafter.cold_passes > cold_before:
@@ -79,7 +96,6 @@ class TimedDrafter:
         elif backlog > _SHORT_BACKLOG:
             self.extra_work += 1
             self._row_seconds.append(seconds / backlog)
-        elif self._target_costs.passes:
-            self._guesses.append(seconds / self._target_costs.plain_seconds)
-            # A little below the median: the slow ones also read a backlog, or met a stall.
-            self.guess_cost = sorted(self._guesses)[len(self._guesses) // 3]
+        elif self._load.passes:
+            self._guesses.append((seconds, self._load.plain_seconds, self._load.requests))
+            self.price_guess()

@@ -10,6 +10,7 @@ from ..errors import ForedraftError
 class Tokenizer:
     def __init__(self, definition: str, source: str) -> None:
         """`definition` is the content of a tokenizer.json, and `source` names it in errors."""
+        self.definition = definition
         try:
             self._inner = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing more specific
@@ -20,6 +21,11 @@ class Tokenizer:
         # Some files keep these from training, and would cut or pad a prompt silently.
         self._inner.no_truncation()
         self._inner.no_padding()
+
+    @property
+    def size(self) -> int:
+        """One more than the highest id."""
+        return max(self._tokens(with_added=True), default=-1) + 1
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """With `add_special_tokens`, a BOS that the text already starts with is not added again."""
@@ -53,7 +59,7 @@ class Tokenizer:
 
     def pieces(self) -> list[str]:
         """By id, the text that each token adds in the middle of a text. Empty unless that is whole characters."""
-        ids, special = range(max(self._tokens(with_added=True), default=-1) + 1), self.special_tokens()
+        ids, special = range(self.size), self.special_tokens()
         # A decoder may drop the space at the start of a text, so each is decoded after another token.
         lead = next((token for token in ids if token not in special and self.decode([token]).isalnum()), 0)
         before = len(self.decode([lead]))

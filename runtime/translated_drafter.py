@@ -1,5 +1,6 @@
 """Drafting with a model that has another tokenizer, by way of the text."""
 
+import copy
 from bisect import bisect_left
 from collections import defaultdict
 
@@ -38,6 +39,16 @@ class TranslatedDrafter:
     @property
     def cold_passes(self) -> int:
         return self._model.cold_passes
+
+    def on(self, model: CachedModel) -> "TranslatedDrafter":
+        """Another for the same tokenizers, which shares their tables."""
+        other = copy.copy(self)
+        other._model, other._retokenizer = model, copy.copy(self._retokenizer)
+        other.forget()
+        return other
+
+    def as_read(self, tokens: list[int]) -> list[int]:
+        return self._ids(tokens)
 
     def backlog(self, tokens: list[int]) -> int | None:
         ids = self._ids(tokens)

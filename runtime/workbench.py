@@ -1,11 +1,13 @@
 """A generator with its insides in reach, for tracing, verifying and measuring. For one thread."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..engines.backend import Backend
 from ..engines.bundle import Bundle
+from ..engines.lanes import OneLane
 from ..engines.registry import find_backend
 from .cached_model import CachedModel
 from .drafts import Step
@@ -24,6 +26,9 @@ class Answer:
 
 
 class Workbench(Generator):
+    def __init__(self, bundle: str | os.PathLike[str], backend: str | None = None, threads: int | None = None) -> None:
+        super().__init__(bundle, backend, threads, max_batch=1)
+
     @property
     def bundle(self) -> Bundle:
         return self._bundle
@@ -71,7 +76,8 @@ class Workbench(Generator):
         request = self._request(prompt, options)
         speller, request.steps = Speller(self._tokenizer.spell, request.tokens), []
         steps = request.steps
-        return ((chunk, speller.spell(steps.pop()) if steps else []) for chunk in self._chunks(request))
+        chunks = self._dispatcher.chunks(request, streamed=True)
+        return ((chunk, speller.spell(steps.pop(0)) if steps else []) for chunk in chunks)
 
     def forget(self) -> None:
         """Make the next call read its whole prompt, and know no earlier answer."""
@@ -81,14 +87,15 @@ class Workbench(Generator):
     def lend_backends(self) -> Mapping[str, Backend]:
         """By role. Their caches may be overwritten until the next call."""
         self.forget()
-        return self._backends
+        return {role: model.lane(0) for role, model in self._models.items()}
 
     @contextmanager
     def through(self, wrap: Callable[[Backend, str], Backend]) -> Iterator[None]:
         """Within this, every pass goes through what `wrap` makes of a backend and its role."""
-        own = self._target, self._scheduler
-        self._decode_with({role: wrap(backend, role) for role, backend in self.lend_backends().items()})
+        own = self._dispatcher, self._target, self._scheduler
+        wrapped = {role: OneLane(wrap(backend, role)) for role, backend in self.lend_backends().items()}
+        self._decode_with(wrapped, self._target.limits.context, max_queue=0)
         try:
             yield
         finally:
-            self._target, self._scheduler = own
+            self._dispatcher, self._target, self._scheduler = own

@@ -148,7 +148,7 @@ def scripted(bundle_with_end_tokens, monkeypatch):
             scripts = {"target": target} | ({} if draft is False else {"draft": draft or target})
             return nullcontext({role: ScriptedBackend(script, context) for role, script in scripts.items()})
 
-        monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], open=open_backend))
+        monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], open=open_backend, open_lanes=None))
         return Generator(bundle_with_end_tokens)
 
     return open_generator

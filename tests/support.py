@@ -1,5 +1,6 @@
 """Tiny checkpoints, a scripted backend and a simulated clock."""
 
+import asyncio
 import copy
 import functools
 import itertools
@@ -222,7 +223,7 @@ class ScriptedBackend:
     """
 
     def __init__(self, predict, context):
-        self.limits = Limits(VOCABULARY, context, 64, takes_trees=True, batch_takes_drafts=False)
+        self.limits = Limits(VOCABULARY, context, 64, takes_trees=True)
         self.predict = predict
         self.slots = []
 
@@ -281,9 +282,28 @@ def interrupted(call, files, nth):
     return False
 
 
+def together(generator, calls):
+    """The result or the error of each (prompt, options). All are in the queue, in order, before the first pass."""
+
+    async def joined(stream):
+        chunks = [chunk async for chunk in stream]
+        ids, last = [token for chunk in chunks for token in chunk.token_ids], chunks[-1]
+        logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()] or None
+        return foredraft.Result("".join(chunk.text for chunk in chunks), ids, last.finish_reason, logprobs, last.stats)
+
+    async def run():
+        with generator._dispatcher.between_passes():
+            tasks = [asyncio.create_task(joined(generator.astream(prompt, **options))) for prompt, options in calls]
+            await asyncio.sleep(0)
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    return asyncio.run(run())
+
+
 def backends_of(generator):
-    model = generator._scheduler._model
-    return [generator._target._backend, *([model.drafter._model._backend] if model else [])]
+    """The first lane's, until two requests meet."""
+    model, target = generator._scheduler._model, generator._models["target"]
+    return [(getattr(target, "_alone", None) or target).lane(0), *([model.drafter._model._backend] if model else [])]
 
 
 class SimulatedClock:
@@ -294,7 +314,8 @@ class SimulatedClock:
         self.widths = []
         self.trees = 0  # target passes that were no chain
         self.costs = [target_cost, draft_cost]
-        generator._scheduler.clock = lambda: self.now
+        generator._dispatcher.load.clock = lambda: self.now
+        generator._models["target"].count = 1  # no other lane is timed
         for index, backend in enumerate(backends_of(generator)):
             backend.forward = self._timed(backend.forward, index)
 

@@ -20,6 +20,7 @@ from support import HELLO, edit_json, make_bundle, open_target
 FILES = [
     "target.onnx",
     "target.weights",
+    "target.batch.onnx",
     "target.reference.json",
     "draft.onnx",
     "draft.weights",
@@ -107,7 +108,7 @@ def test_a_moved_read_only_bundle_under_an_awkward_path_works_offline(bundle, ge
 
 def test_a_version_1_manifest_needs_no_key_that_came_with_version_2(bundle, generator):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    del manifest["target"]["reference"]
+    del manifest["target"]["reference"], manifest["target"]["batch"]
     for role in ("target", "draft"):
         del manifest[role]["activations"]
         assert len(manifest[role]) == 9 and len(manifest[role]["geometry"]) == 8
@@ -119,7 +120,7 @@ def test_a_version_1_manifest_needs_no_key_that_came_with_version_2(bundle, gene
 
 def test_the_planned_cache_is_the_one_allocated(bundles):
     plan = memory.plan_memory(open_bundle(bundles["int8"]).manifest)["target"]
-    assert plan.cache == open_target(bundles["int8"])._memory.cache.nbytes
+    assert plan.cache == open_target(bundles["int8"]).host_cache.array.nbytes
 
 
 def test_a_bundle_that_does_not_fit_is_refused_with_a_context_that_does(bundle, checkpoints, tmp_path, monkeypatch):

@@ -194,11 +194,11 @@ def test_caches_are_bound_once_and_updated_in_place(bundles, monkeypatch):
 
     with closing(open_target(bundles["fp32"])) as backend:
         addresses = dict(bound)
-        assert addresses["past.1.value"] == addresses["present.1.value"] == backend._memory.cache[3].ctypes.data
+        assert addresses["past.1.value"] == addresses["present.1.value"] == backend.host_cache.array[3].ctypes.data
         backend.forward(0, [5, 6, 7, 8], [-1, 0, 1, 2], 1)
-        before = backend._memory.cache.copy()
+        before = backend.host_cache.array.copy()
         backend.forward(2, [9], [-1], 1)  # a rollback
-        changed = np.flatnonzero((backend._memory.cache != before).any(axis=(0, 1, 2, 4)))
+        changed = np.flatnonzero((backend.host_cache.array != before).any(axis=(0, 1, 2, 4)))
         assert changed.tolist() == [2, 3]  # the token, and attention's padding row
 
         assert len(set(bound)) == len(dict(bound))  # no tensor ever changed its address

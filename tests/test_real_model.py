@@ -59,7 +59,7 @@ def test_fp32_logits_tokens_and_text_match_transformers(real_bundles, reference,
 
 
 def test_verify_passes_and_int8_is_well_within_its_limit(real_bundles):
-    checks = {check.name: check for check in verify_bundle(real_bundles["int8"], threads=2).checks}
+    checks = {check.name: check for check in verify_bundle(real_bundles["int8"], threads=1).checks}
     assert {check.status for name, check in checks.items() if "auto" not in name} == {"passed"}
     assert 0.001 < checks["reference"].figures["mean_kl"] < 0.02
 

@@ -62,10 +62,10 @@ def test_each_bucket_is_captured_once_and_its_first_pass_is_not_timed(stand_in, 
         prefills = [target.forward(0, [5] * rows, range(-1, rows - 1), 1).cold for rows in (20, 100, 30)]
         assert prefills == [True, True, False] and len(driver.executables) == 4
         assert generator.generate(PROMPT, max_tokens=6, speculate="off").stats.target_steps == 5
-        assert generator._scheduler._costs.passes == 5
+        assert generator._dispatcher.load.passes == 5
     with Generator(built_bundles()) as generator:
         generator.generate(PROMPT, max_tokens=6, speculate="off")
-        assert generator._scheduler._costs.passes == 4
+        assert generator._dispatcher.load.passes == 4
 
 
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)

@@ -11,7 +11,7 @@ from foredraft.engines.ort import OrtBackend
 from foredraft.exporter.native import NativeModel
 from foredraft.exporter.tuning.ranking import Candidate, choose
 from foredraft.flags import Size
-from foredraft.runtime import generator, request, scheduler
+from foredraft.runtime import generator, load, request
 from foredraft.runtime.inspection import needed_memory
 from foredraft.runtime.measuring.figures import Spread
 from support import edit_json, invoke, make_bundle, save_checkpoint, tiny_model
@@ -38,7 +38,7 @@ def guess_costs(monkeypatch):
 
     monkeypatch.setattr(OrtBackend, "__init__", starting)
     monkeypatch.setattr(OrtBackend, "forward", timed)
-    for module in (generator, request, scheduler):
+    for module in (generator, load, request):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     return costs
 

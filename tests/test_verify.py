@@ -13,6 +13,7 @@ from families import SETTINGS
 from foredraft.engines import contract, masks
 from foredraft.engines.bundle import record_file
 from foredraft.engines.ort import OrtBackend
+from foredraft.engines.ort_batch import BatchGraph
 from foredraft.runtime import acceptance, loop
 from foredraft.runtime.verifying import distribution, fit
 from foredraft.runtime.verifying import verify as verifying
@@ -56,7 +57,7 @@ def test_a_good_bundle_passes_every_check(bundles, precision):
     verdict = verify(bundles[precision])
     compared = [f"{mode}, {name}" for mode in ("greedy", "seeded") for name in ("auto", "model", "lookup", "recycle")]
     distributions = ["distribution, exact", "distribution, rejection"]
-    assert list(verdict["checks"]) == ["checksums", "cache", "mask", "reference", *compared, *distributions]
+    assert list(verdict["checks"]) == ["checksums", "cache", "mask", "reference", *compared, *distributions, "batch"]
     assert set(named(verdict, "skipped")) <= {
         "greedy, auto",
         "seeded, auto",
@@ -190,6 +191,13 @@ def test_a_trees_rejected_rows_left_in_place_are_named(bundles, monkeypatch):
     monkeypatch.setattr(OrtBackend, "keep", lambda self, start, rows: None)
     verdict = verify(bundles["fp32"], status=1)
     assert "mask" in named(verdict, "passed") and "cache is not rolled back" in verdict["cause"]
+
+
+def test_requests_that_share_a_cache_are_named(bundles, monkeypatch):
+    forward = BatchGraph.forward
+    monkeypatch.setattr(BatchGraph, "forward", lambda self, passes, caches: forward(self, passes, caches[:4] * 2))
+    verdict = verify(bundles["int8"], status=1)
+    assert named(verdict, "failed") == ["batch"] and "batch graph is wrong" in verdict["cause"]
 
 
 def test_an_exact_rule_that_favours_the_draft_is_named_with_position_and_margin(bundles, monkeypatch):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from rich.color import ColorSystem
 from rich.style import Style
 
+from ..runtime.panel import GRAMMAR
 from ..runtime.results import Chunk
 from ..runtime.trace import BONUS, CORRECTION, PLAIN, Piece
 from ..terminal import note, summarize
@@ -14,6 +15,7 @@ _STYLES = {
     "model": Style(color="green"),
     "lookup": Style(color="cyan"),
     "recycle": Style(color="magenta"),
+    GRAMMAR: Style(color="white", italic=True),
     CORRECTION: Style(color="yellow", underline=True),
     BONUS: Style(color="blue", bold=True),
     PLAIN: Style(),

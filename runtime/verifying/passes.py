@@ -28,7 +28,7 @@ _NOT_ROLLED_BACK = (
     "backend's library, and until this check passes, use `speculate='off'`."
 )
 
-_Shift = tuple[float, int]  # in logits, and the position of the token
+Shift = tuple[float, int]  # in logits, and the position of the token
 
 
 class PassChecks:
@@ -37,29 +37,29 @@ class PassChecks:
         self._alone: list[tuple[np.ndarray, Floats]] = []  # each row's likeliest ids, and their logits
 
     def run(self) -> list[Check]:
-        cache = self._judge("cache", self._repeated(), "after a token is taken back", _NOT_ROLLED_BACK)
+        cache = judge("cache", self._repeated(), "after a token is taken back", _NOT_ROLLED_BACK, self._margin)
         if cache.status == "failed":
             return [cache, Check("mask", "skipped", "it needs a cache that rolls back")]
         self._target.forget()
-        self._alone = [_likeliest(self._row(self._tokens[: end + 1])) for end in range(len(self._tokens))]
+        self._alone = [likeliest(self._row(self._tokens[: end + 1])) for end in range(len(self._tokens))]
         shapes = "chains and trees" if self._target.limits.takes_trees else "chains"
-        mask = self._judge("mask", self._among_guesses(), f"in {shapes}", _WRONG_MASK)
+        mask = judge("mask", self._among_guesses(), f"in {shapes}", _WRONG_MASK, self._margin)
         if mask.status == "passed":
-            cache = self._judge("cache", self._after_rejections(), "after rejected guesses", _NOT_ROLLED_BACK)
+            cache = judge("cache", self._after_rejections(), "after rejected guesses", _NOT_ROLLED_BACK, self._margin)
         return [cache, mask]
 
-    def _repeated(self) -> Iterator[_Shift]:
+    def _repeated(self) -> Iterator[Shift]:
         """Passes of one row, which need no mask between guesses."""
         for end in range(min(6, len(self._tokens))):
-            first = _likeliest(self._row(self._tokens[: end + 1]))
+            first = likeliest(self._row(self._tokens[: end + 1]))
             self._row([*self._tokens[:end], self._wrong(end)])
-            yield _shift(first, self._row(self._tokens[: end + 1])), end
+            yield shift(first, self._row(self._tokens[: end + 1])), end
 
-    def _among_guesses(self) -> Iterator[_Shift]:
+    def _among_guesses(self) -> Iterator[Shift]:
         """Nothing is taken back but the whole cache."""
         target, tokens = self._target, self._tokens
         target.forget()
-        yield _shift(self._alone[-1], self._row(tokens)), len(tokens) - 1
+        yield shift(self._alone[-1], self._row(tokens)), len(tokens) - 1
         target.forget()
         yield from self._walk((right, 0, False) for right in _CHAINS)
         for start in {1, len(tokens) // 2, max(len(tokens) - 4, 1)} if target.limits.takes_trees else ():
@@ -67,12 +67,12 @@ class PassChecks:
             target.catch_up(tokens[:start])
             yield from self._verify(tokens[:start], 3, 2, branches=True)
 
-    def _after_rejections(self) -> Iterator[_Shift]:
+    def _after_rejections(self) -> Iterator[Shift]:
         self._target.forget()
         shapes = [False, self._target.limits.takes_trees]
         return self._walk((right, wrong, branches) for branches in shapes for right, wrong in _RIGHT_AND_WRONG)
 
-    def _walk(self, drafts: Iterable[tuple[int, int, bool]]) -> Iterator[_Shift]:
+    def _walk(self, drafts: Iterable[tuple[int, int, bool]]) -> Iterator[Shift]:
         committed = self._tokens[:1]
         for right, wrong, branches in cycle(drafts):
             yield from self._verify(committed, right, wrong, branches)
@@ -80,7 +80,7 @@ class PassChecks:
                 return
             committed += self._tokens[len(committed) : len(committed) + right + 1]
 
-    def _verify(self, committed: list[int], right: int, wrong: int, branches: bool) -> Iterator[_Shift]:
+    def _verify(self, committed: list[int], right: int, wrong: int, branches: bool) -> Iterator[Shift]:
         """A draft of `right` tokens and then `wrong` ones. With `branches`, each right one has a rival."""
         start = len(committed)
         tokens: list[int] = []
@@ -97,7 +97,7 @@ class PassChecks:
         draft = Draft(tokens, parents)
         scores = self._target.score(committed, draft)
         for position, node in enumerate(path, start - 1):
-            yield _shift(self._alone[position], scores.logits(node + 1)), position
+            yield shift(self._alone[position], scores.logits(node + 1)), position
         self._target.keep(draft, path[1:])
 
     def _row(self, tokens: list[int]) -> Floats:
@@ -106,20 +106,21 @@ class PassChecks:
     def _wrong(self, position: int) -> int:
         return (self._tokens[position] + 1) % self._target.limits.vocabulary
 
-    def _judge(self, name: str, shifts: Iterable[_Shift], where: str, cause: str) -> Check:
-        found = list(shifts)
-        worst, position = max(found)
-        detail = f"{len(found)} tokens {where} have the same logits as alone"
-        if worst:
-            detail = f"logits {where} move by up to {worst:.2g}, at position {position} (limit {self._margin:g})"
-        return Check.judged(name, worst <= self._margin, detail, cause, largest_shift=worst, position=position)
+
+def judge(name: str, shifts: Iterable[Shift], where: str, cause: str, margin: float) -> Check:
+    found = list(shifts)
+    worst, position = max(found)
+    detail = f"{len(found)} tokens {where} have the same logits as alone"
+    if worst:
+        detail = f"logits {where} move by up to {worst:.2g}, at position {position} (limit {margin:g})"
+    return Check.judged(name, worst <= margin, detail, cause, largest_shift=worst, position=position)
 
 
-def _likeliest(logits: Floats) -> tuple[np.ndarray, Floats]:
+def likeliest(logits: Floats) -> tuple[np.ndarray, Floats]:
     ids = largest(logits, _COMPARED)
     return ids, logits[ids]
 
 
-def _shift(before: tuple[np.ndarray, Floats], logits: Floats) -> float:
+def shift(before: tuple[np.ndarray, Floats], logits: Floats) -> float:
     """The most that one of the likeliest tokens has gained on another."""
     return float(np.ptp(logits[before[0]] - before[1]))

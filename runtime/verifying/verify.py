@@ -13,6 +13,7 @@ from ..measuring.workload import built_in_questions, encode_case, tasks_in_turn
 from ..workbench import Workbench
 from . import passes
 from .answers import MODES, check_answers
+from .batch import check_batch
 from .check import Check, tie_margin
 from .distribution import check_distributions
 from .reference import check_reference
@@ -47,6 +48,7 @@ def verify_bundle(
             "reference": lambda: [check_reference(bench)],
             **{mode: partial(check_answers, bench, cases, mode, margin) for mode in MODES},
             "distribution": partial(check_distributions, bench),
+            "batch": partial(check_batch, bench, sample, threads, margin),  # last, as it closes the workbench
         }
         for done, (name, stage) in enumerate(stages.items(), 1):
             try:

@@ -1,0 +1,64 @@
+"""One request's keys and values in host memory."""
+
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import ForedraftError
+from . import contract
+from .manifest import Graph
+
+
+class HostCache:
+    """An anonymous mapping, which is zeroed and aligned, and takes memory only as slots are filled."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._sizes = sizes = graph.geometry
+        try:
+            self._memory = mmap.mmap(-1, sizes.slot_bytes * sizes.capacity, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise ForedraftError(
+                f"Cannot allocate the cache of {graph.source} for {sizes.context} tokens: {error.strerror}. Free "
+                "some memory, or export again with a smaller `--context`."
+            ) from None
+        if hasattr(mmap, "MADV_NOHUGEPAGE"):  # a huge page would commit a head's whole context for its first token
+            self._advise(mmap.MADV_NOHUGEPAGE, 0, len(self._memory))
+        # [key or value of a layer, B, head, slot, head size]
+        self.array = np.frombuffer(self._memory, sizes.cache_type).reshape(-1, *contract.lane_cache_shape(sizes))
+
+    def bind(self, binding: Any, named: Callable[[str], str] = str) -> None:
+        """Past and present get one buffer, which makes a pass append in place."""
+        for tensors, bind in (
+            (contract.pasts(self._sizes), binding.bind_input),
+            (contract.presents(self._sizes), binding.bind_output),
+        ):
+            for tensor, part in zip(tensors, self.array, strict=False):
+                bind(named(tensor.name), "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)
+
+    def move(self, pairs: Sequence[tuple[int, int]]) -> None:
+        for source, place in pairs:
+            self.array[..., place, :] = self.array[..., source, :]
+
+    def clear(self, slots: int) -> None:
+        self.array[..., :slots, :] = 0
+
+    def copy_from(self, other: "HostCache", slots: int) -> None:
+        self.array[..., :slots, :] = other.array[..., :slots, :]
+
+    def trim(self, slots: int) -> None:
+        """Give back the whole pages after the first `slots` of each head."""
+        if not hasattr(mmap, "MADV_DONTNEED"):
+            return
+        line, slot = self.array.strides[-3:-1] if slots else (len(self._memory), 0)
+        for first in range(0, len(self._memory), line):
+            self._advise(mmap.MADV_DONTNEED, first + slots * slot, first + line)
+
+    def _advise(self, advice: int, first: int, end: int) -> None:
+        first, end = first + -first % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        try:
+            if first < end:
+                self._memory.madvise(advice, first, end - first)
+        except OSError:
+            pass  # a kernel need not know it, and locked memory can't be given back

@@ -1,0 +1,109 @@
+"""A `cpu` target's batch graph: the rows of several requests end to end, each with attention of its own."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import contract
+from .backend import Floats, PassScores
+from .host_cache import HostCache
+from .lanes import IDLE, Pass
+from .manifest import Graph
+from .masks import PassInputs
+from .ort import calling
+from .ort_memory import HostBuffers
+from .ort_providers import open_session
+
+
+class _Place:
+    """The inputs of one of the graph's lanes, which any cache may be bound to."""
+
+    def __init__(self, index: int, sizes: contract.Geometry, binding: Any) -> None:
+        self.named = partial(contract.in_lane, index)
+        self.cache: HostCache | None = None
+        self._buffers = HostBuffers([*contract.step_inputs(), contract.lane_inputs()[0]], sizes.largest_axes)
+        self._bound = {tensor.name: self.named(tensor.name) for tensor in contract.lane_inputs()}
+        self._bind = binding.bind_input
+        self._axes: dict[str, int] = {}
+
+    def write(self, part: Pass, first_row: int) -> list[int]:
+        """Returns the position of each row, with the one that pads them to an even number as a lone pass does."""
+        count = len(part.tokens)
+        axes = contract.axes(count + count % 2, contract.span_for(part.start + count), 1)
+        if axes != self._axes:
+            self._axes = {}  # an interrupt below must not leave a stale match
+            self._buffers.reshape(axes)
+            self._inputs = PassInputs(self._buffers.arrays)
+            self._buffers.bind(self._bind, self._bound)
+            self._axes = axes
+        self._inputs.write(part.start, part.tokens, part.parents, 1)
+        self._buffers.arrays[contract.LANE_ROWS][:] = [*range(first_row, first_row + count), *[first_row] * (count % 2)]
+        positions: list[int] = self._buffers.arrays[contract.POSITIONS][0].tolist()
+        return positions
+
+
+class BatchGraph:
+    def __init__(self, folder: Path, graph: Graph, threads: int | None, any_cache: HostCache) -> None:
+        self._graph, sizes = graph, graph.geometry
+        with calling("load", graph.source):
+            self._session = open_session(folder / str(graph.batch), "cpu", threads)
+            self._binding = self._session.io_binding()
+        most = contract.BATCH_LANES * sizes.widest_pass
+        self._sent = HostBuffers(contract.shared_inputs(), contract.axes(most, 0, most))
+        self._received = HostBuffers(contract.step_outputs(sizes), contract.axes(most, 0, most))
+        self._axes: dict[str, int] = {}
+        self._places = [_Place(index, sizes, self._binding) for index in range(contract.BATCH_LANES)]
+        for place in self._places:  # one that is not in use touches neither its cache nor its inputs' values
+            place.write(IDLE, 0)
+            self._seat(place, any_cache)
+        self._cold = True
+
+    def forward(self, passes: Mapping[int, Pass], caches: Sequence[HostCache]) -> Mapping[int, PassScores]:
+        tokens: list[int] = []
+        positions: list[int] = []
+        own_rows: list[int] = []
+        logit_rows: list[int] = []
+        ordered, attended = sorted(passes.items()), 0  # in order, a cache seldom has to be bound again
+        with calling("run", self._graph.source):
+            for place, (index, part) in zip(self._places, ordered, strict=False):
+                self._seat(place, caches[index])
+                padded = place.write(part, len(tokens))
+                positions += padded[: len(part.tokens)]
+                own_rows += range(attended, attended + len(part.tokens))
+                attended += len(padded)
+                tokens += part.tokens
+                logit_rows += range(len(tokens) - part.scored, len(tokens))
+            self._reshape(contract.axes(len(tokens), 0, len(logit_rows)))
+            values = (tokens, positions, logit_rows, own_rows, len(passes))
+            for array, value in zip(self._sent.arrays.values(), values, strict=True):
+                array[...] = value
+            self._session.run_with_iobinding(self._binding)
+
+        scores, first, received = {}, 0, self._received.arrays
+        for index, part in ordered:
+            rows, first = slice(first, first + part.scored), first + part.scored
+            logits: Floats = received[contract.LOGITS][rows]
+            finite = bool(np.isfinite(logits).all())
+            if not finite:
+                caches[index].clear(contract.span_for(part.start + len(part.tokens)))
+            top = received[contract.TOP_IDS][rows], received[contract.TOP_LOGITS][rows]
+            scores[index] = PassScores(*top, finite, self._cold, logits.__getitem__)
+        self._cold = False
+        return scores
+
+    def _seat(self, place: _Place, cache: HostCache) -> None:
+        if place.cache is not cache:
+            place.cache = None  # true wherever an interrupt lands
+            cache.bind(self._binding, place.named)
+            place.cache = cache
+
+    def _reshape(self, axes: dict[str, int]) -> None:
+        if axes != self._axes:
+            self._axes = {}
+            for buffers, bind in ((self._sent, self._binding.bind_input), (self._received, self._binding.bind_output)):
+                buffers.reshape(axes)
+                buffers.bind(bind)
+            self._axes = axes

@@ -1,0 +1,40 @@
+"""Putting a bundle's models, drafters and lanes together."""
+
+from collections.abc import Mapping
+
+from ..engines.bundle import Bundle
+from ..engines.lanes import Lanes
+from .cached_model import CachedModel
+from .dispatcher import Dispatcher
+from .drafts import CostlyDrafter, Drafter
+from .lane import Lane
+from .load import Load
+from .lookup_drafter import LookupDrafter
+from .model_drafter import ModelDrafter
+from .pool import Pool
+from .recycle_drafter import RecycleDrafter
+from .scheduler import Experience
+from .tokenizer import Tokenizer
+from .translated_drafter import TranslatedDrafter
+
+
+def assemble(
+    bundle: Bundle, tokenizer: Tokenizer, models: Mapping[str, Lanes], cache_tokens: int, max_queue: int
+) -> Dispatcher:
+    limits, draft = models["target"].lane(0).limits, bundle.manifest.draft
+    experience, recycle = Experience(Load(limits.widest_pass)), RecycleDrafter()
+    translated = None
+    if draft and draft.tokenizer:
+        theirs = Tokenizer(bundle.read_text(draft.tokenizer), f"the draft in {bundle.folder}")
+        translated = TranslatedDrafter(
+            CachedModel(models["draft"].lane(0), "draft"), theirs, tokenizer, limits.vocabulary
+        )
+
+    def draft_with(model: CachedModel) -> CostlyDrafter:
+        return translated.on(model) if translated else ModelDrafter(model)
+
+    def open_lane(index: int) -> Lane:
+        drafters: dict[str, Drafter] = {"lookup": LookupDrafter(), "recycle": recycle}
+        return Lane(index, models, drafters, draft_with, experience)
+
+    return Dispatcher(Pool(models["target"], open_lane, cache_tokens), experience.load, max_queue)

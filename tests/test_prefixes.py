@@ -1,0 +1,72 @@
+"""A request skips what a cache already holds, and its output is that of a cold call."""
+
+import numpy as np
+import pytest
+
+from foredraft import Generator
+from support import together
+
+SYSTEM = list(range(20, 110))
+OPTIONS = {"max_tokens": 10, "logprobs": 1, "speculate": "model"}
+
+
+@pytest.fixture
+def warm(bundles):
+    with Generator(bundles["int8"], threads=1, cache_tokens=1000) as generator:
+        yield generator
+
+
+@pytest.fixture
+def cold(bundles):
+    def answer(prompt):
+        generator._target.forget()
+        return generator.generate(prompt, **OPTIONS | {"speculate": "off"}).logprobs
+
+    with Generator(bundles["int8"], threads=1, max_batch=1) as generator:
+        yield answer
+
+
+def test_conversations_that_alternate_each_keep_their_history(warm, cold):
+    histories = [[*SYSTEM, *[token] * 20] for token in (5, 6, 7)]
+    for turn in range(3):
+        for index, history in enumerate(histories):
+            result = warm.generate(history, **OPTIONS)
+            assert result.stats.reused_tokens == (len(history) - 4 if turn else len(SYSTEM) if index else 0)
+            assert result.logprobs == cold(history)
+            history += [*result.token_ids, 8, 9, 10]
+    assert len(warm._dispatcher.pool.lanes) == 3  # a later turn goes on in its own
+
+
+def test_a_system_prompt_is_copied_in_target_and_draft(warm, cold):
+    warm.generate([*SYSTEM, *[5] * 20], **OPTIONS)
+    draft, read = warm._models["draft"], []
+    for lane in map(draft.lane, range(4)):
+        lane.forward = lambda start, *rest, forward=lane.forward: read.append(start) or forward(start, *rest)
+    prompts = [[*SYSTEM, *[token] * 20] for token in (6, 7, 8)]
+    for prompt, result in zip(prompts, together(warm, [(prompt, OPTIONS) for prompt in prompts]), strict=True):
+        assert result.stats.reused_tokens == len(SYSTEM) and result.logprobs == cold(prompt)
+    assert min(read) == len(SYSTEM)
+
+
+def test_with_no_room_for_a_copy_the_cache_is_reused_in_place(bundles):
+    with Generator(bundles["int8"], threads=1) as generator:
+        generator.generate([*SYSTEM * 3, *[5] * 20], **OPTIONS)
+        assert generator.generate([*SYSTEM * 3, *[6] * 20], **OPTIONS).stats.reused_tokens == 3 * len(SYSTEM)
+        assert len(generator._dispatcher.pool.lanes) == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_history_of_calls_gives_cold_output_within_the_budget(bundles, cold, seed):
+    random, known, reused = np.random.default_rng(seed), [SYSTEM], 0
+    with Generator(bundles["int8"], threads=1, max_batch=3, cache_tokens=500) as generator:
+        for _ in range(12):
+            starts = [known[random.integers(len(known))][: random.integers(300)] for _ in range(random.integers(1, 5))]
+            prompts = [start + random.integers(5, 9, random.integers(1, 40)).tolist() for start in starts]
+            for prompt, result in zip(prompts, together(generator, [(p, OPTIONS) for p in prompts]), strict=True):
+                assert result.logprobs == cold(prompt)
+                known.append(prompt + result.token_ids)
+                reused += result.stats.reused_tokens
+            if random.random() < 0.3:
+                generator.logits(known[-1][:50])
+            assert sum(lane.target.held for lane in generator._dispatcher.pool.lanes) <= 500 + 50
+    assert reused > 300

@@ -36,5 +36,5 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.runtime
-	.venv/bin/pip install --quiet --editable ".[cpu,export,dev$(GPU_EXTRAS)]"
+	.venv/bin/pip install --quiet --editable ".[cpu,export,serve,ray,dev$(GPU_EXTRAS)]"
 	touch $@

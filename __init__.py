@@ -3,8 +3,9 @@
 The names in `__all__` and the `foredraft` command are the public interface. Submodules are private.
 """
 
-from .errors import ForedraftError
+from .errors import ForedraftError, QueueFullError
 from .runtime.generator import Generator
 from .runtime.results import Chunk, Result, Stats, TokenLogprob
+from .runtime.serving import create_app
 
-__all__ = ["Chunk", "ForedraftError", "Generator", "Result", "Stats", "TokenLogprob"]
+__all__ = ["Chunk", "ForedraftError", "Generator", "QueueFullError", "Result", "Stats", "TokenLogprob", "create_app"]

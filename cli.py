@@ -23,6 +23,7 @@ from .runtime.measuring.rounds import Setting
 from .runtime.measuring.workload import encode_case, read_questions, tasks_in_turn
 from .runtime.options import parse_options
 from .runtime.prompt_files import read_lines, read_prompt
+from .runtime.serving.launch import ServerSettings, launch
 from .runtime.verifying.verify import verify_bundle
 from .runtime.workbench import Workbench
 from .views.measurement import print_measurement
@@ -147,7 +148,7 @@ def chat(
 ) -> None:
     """Hold a conversation in the terminal."""
     _check_usage(options)
-    with Generator(_find(model, draft, backend), backend, threads) as generator:
+    with Generator(_find(model, draft, backend), backend, threads, max_batch=1) as generator:
         messages = _opening(system)
         # A model or an option that can never answer is refused now, not after each message.
         generator.generate([*messages, {"role": "user", "content": "Hi"}], **options | {"max_tokens": 0})
@@ -287,6 +288,23 @@ def tune(
     ranking = tuning.tune(ExportSettings(**settings), trial, output, force, terminal.progress_bar, terminal.note)
     (terminal.print_json if as_json else print_ranking)(ranking)
     terminal.note(f"Wrote {output}, with {ranking.winner.name}.")
+
+
+@main.command()
+@click.argument("bundle", type=Path)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--api-key", envvar="FOREDRAFT_API_KEY", show_envvar=True, help="What clients must send as a bearer.")
+@click.option("--name", help="The model's name in answers.  [default: the target's]")
+@click.option("--max-batch", type=click.IntRange(min=1), help="Requests run together.  [default: 8 on cpu, else 1]")
+@click.option("--max-queue", type=click.IntRange(min=0), default=64, show_default=True, help="Requests that may wait.")
+@click.option("--cache-tokens", type=click.IntRange(min=1), help="For all requests together.  [default: the context]")
+@click.option("--max-body", type=flags.Size(), default="1MB", show_default=True, help="The largest request.")
+@click.option("--replicas", type=click.IntRange(min=1), help="Run this many copies on Ray Serve.")
+@flags.device
+def serve(replicas: int | None, **settings: Any) -> None:
+    """Answer the OpenAI API over HTTP."""
+    launch(ServerSettings(**settings), replicas, terminal.note)
 
 
 def _find(model: str, draft: str | None, backend: str | None) -> Path:

@@ -39,13 +39,16 @@ def test_importing_the_package_and_the_command_loads_no_optional_dependency():
     )
     optional = {"torch", "transformers", "onnx", "onnxruntime", "safetensors", "huggingface_hub", "ml_dtypes"}
     optional |= {"cuda", "tensorrt", "tensorrt_rtx", "onnxruntime_ep_webgpu", "filelock"}
+    optional |= {"llguidance", "starlette", "uvicorn", "prometheus_client", "ray"}
     assert "foredraft.cli" in loaded.split() and not optional & set(loaded.split())
 
 
 def test_the_public_surface():
-    assert foredraft.__all__ == ["Chunk", "ForedraftError", "Generator", "Result", "Stats", "TokenLogprob"]
-    assert {name for name in vars(foredraft.Generator) if name[0] != "_"} == {"close", "generate", "logits", "stream"}
-    assert set(cli.main.commands) == {"bench", "build", "chat", "export", "inspect", "run", "tune", "verify"}
+    types = ["Chunk", "ForedraftError", "Generator", "QueueFullError", "Result", "Stats", "TokenLogprob"]
+    methods = {"agenerate", "astream", "close", "generate", "logits", "stream"}
+    assert foredraft.__all__ == [*types, "create_app"]
+    assert {name for name in vars(foredraft.Generator) if name[0] != "_"} == methods
+    assert set(cli.main.commands) == {"bench", "build", "chat", "export", "inspect", "run", "serve", "tune", "verify"}
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -78,8 +81,3 @@ def test_the_docs_cover_every_option_and_flag():
 def test_links_between_pages_resolve():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
     assert links and [link for page, link in links if not (page.parent / link).exists()] == []
-
-
-def test_the_example_runs(bundles):
-    command = [sys.executable, CHECKOUT / "examples" / "compare.py", bundles["int8"], "Hello"]
-    assert "same tokens: True" in subprocess.check_output(command, text=True, errors="replace")

@@ -1,0 +1,112 @@
+"""Total tokens a second for several clients, with and without speculation, and the first token of a second turn.
+
+Every setting answers the same kind of prompts, in interleaved rounds that start from empty caches. Time runs from
+the first call to the last token, so it includes reading the prompts.
+"""
+
+import argparse
+import asyncio
+import itertools
+import time
+from pathlib import Path
+from statistics import median
+
+from report import print_table
+
+from foredraft import Generator, Result
+from foredraft.runtime.measuring.workload import built_in_questions, tasks_in_turn
+
+_LONGEST_PROMPT = 100
+_HISTORY = 1000
+
+
+def forget(generator: Generator) -> None:
+    with generator._dispatcher.between_passes():
+        for lane in generator._dispatcher.pool.lanes:
+            lane.target.forget()
+            lane.scheduler.forget()
+
+
+def serve(generator: Generator, prompts: list, clients: int, **options: object) -> tuple[float, list[Result]]:
+    """Each client takes the next prompt when its last is answered."""
+    results, left = [None] * len(prompts), iter(enumerate(prompts))
+
+    async def client() -> None:
+        for index, prompt in left:
+            results[index] = await generator.agenerate(prompt, **options)
+
+    async def all_clients() -> None:
+        await asyncio.gather(*(client() for _ in range(clients)))
+
+    forget(generator)
+    started = time.perf_counter()
+    asyncio.run(all_clients())
+    return sum(result.stats.new_tokens for result in results) / (time.perf_counter() - started), results
+
+
+def second_turn(generator: Generator) -> tuple[int, int, float, float]:
+    """The tokens of its prompt, those reused, and the seconds to its first token, cold and after the first turn."""
+    texts, messages = (
+        itertools.cycle(question.content for question in built_in_questions()),
+        [{"role": "user", "content": ""}],
+    )
+    while generator.generate(messages, max_tokens=0).stats.prompt_tokens < _HISTORY - 40:
+        messages[0]["content"] += next(texts) + "\n"
+    forget(generator)
+    answer = generator.generate(messages, max_tokens=40).text
+    messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Say that more briefly."}]
+    warm = generator.generate(messages, max_tokens=24)
+    forget(generator)
+    cold = generator.generate(messages, max_tokens=24)
+    if warm.token_ids != cold.token_ids:
+        raise SystemExit("The second turn differs from a cold call.")
+    return warm.stats.prompt_tokens, warm.stats.reused_tokens, cold.stats.prefill_seconds, warm.stats.prefill_seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--clients", default="1,2,4,8")
+    parser.add_argument("--repeats", type=int, default=12)
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--threads", type=int, default=2)
+    args = parser.parse_args()
+    counts = [int(count) for count in args.clients.split(",")]
+    with Generator(args.bundle, threads=args.threads) as generator:
+        chats = [[{"role": "user", "content": question.content}] for question in tasks_in_turn(built_in_questions())]
+        chats = [c for c in chats if generator.generate(c, max_tokens=0).stats.prompt_tokens < _LONGEST_PROMPT]
+        serve(generator, chats[:2], 2, max_tokens=8)  # loads the batch graph
+        rates, answers = {}, {}
+        for repeat, count in itertools.product(range(args.repeats), counts):
+            chosen = [(repeat * count + index) % len(chats) for index in range(count)]
+            for source in ("off", "auto")[:: 1 if repeat % 2 else -1]:
+                options = {"speculate": source, "max_tokens": args.max_tokens}
+                rate, results = serve(generator, [chats[index] for index in chosen], count, **options)
+                rates.setdefault((count, source), []).append(rate)
+                for index, result in zip(chosen, results, strict=True):
+                    answers.setdefault(index, set()).add(tuple(result.token_ids))
+
+        def ratio(ours: list[float], theirs: list[float]) -> str:
+            each = [one / other for one, other in zip(ours, theirs, strict=True)]
+            return f"{median(each):.2f}x ({min(each):.2f} to {max(each):.2f})"
+
+        rows = [
+            [
+                str(count),
+                *(f"{median(rates[count, source]):.1f}" for source in ("off", "auto")),
+                ratio(rates[count, "off"], rates[counts[0], "off"]),
+                ratio(rates[count, "auto"], rates[count, "off"]),
+            ]
+            for count in counts
+        ]
+        print_table(["Clients", "off, tokens/s", "auto", f"off against {counts[0]} client", "auto against off"], rows)
+        changed = sum(len(found) > 1 for found in answers.values())
+        print(f"Prompts with more than one answer: {changed} of {len(answers)}", flush=True)
+        tokens, reused, cold, warm = map(median, zip(*(second_turn(generator) for _ in range(3)), strict=True))
+        print(
+            f"A second turn reuses {reused} of {tokens} tokens: {warm:.2f} s against {cold:.2f} s, {cold / warm:.1f}x"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""The same app as a Ray Serve deployment. Placing, routing and replacing replicas are Ray's."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray import serve
+
+from ...engines.bundle import open_bundle
+from ...engines.contract import BATCH_LANES
+from ...errors import ForedraftError
+from . import App
+from .launch import GRACE, ServerSettings
+
+_APPLICATION = "foredraft"
+
+
+class Replica:
+    def __init__(self, settings: ServerSettings) -> None:
+        self._app = settings.app_for(settings.load())
+
+    def __serve_build_asgi_app__(self) -> App:
+        return self._app
+
+
+def serve_replicas(settings: ServerSettings, host: str, port: int, count: int, ready: Callable[[], None]) -> None:
+    """On the cluster that RAY_ADDRESS names, or else on one of this machine alone. Returns after a signal."""
+    backend = settings.backend or open_bundle(settings.bundle).manifest.backend
+    cluster, gpus = os.environ.get("RAY_ADDRESS"), int(backend not in ("cpu", "webgpu"))
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    cores = os.cpu_count() or 1
+    threads = settings.threads or max(cores // (1 if cluster else count), 1)
+    cpus = threads if backend == "cpu" else 1
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name=_APPLICATION,
+        num_replicas=count,
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
+        # Beyond what a replica takes, so that the app refuses the excess, as it does without Ray.
+        max_ongoing_requests=2 * ((settings.max_batch or BATCH_LANES) + settings.max_queue),
+        max_constructor_retry_count=1,
+        graceful_shutdown_timeout_s=GRACE,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )
+    alone = {"address": "local", "num_cpus": count * cpus, "include_dashboard": False}
+    try:
+        ray.init(logging_level="WARNING", **({} if cluster else alone))
+    except (ConnectionError, ValueError) as error:
+        raise ForedraftError(f"Cannot start or reach Ray ({error}). Check RAY_ADDRESS, or unset it.") from None
+    try:
+        if (found := ray.cluster_resources()).get("CPU", 0) < count * cpus or found.get("GPU", 0) < count * gpus:
+            raise ForedraftError(
+                f"{count} replicas need {count * cpus} cores and {count * gpus} GPUs, and Ray has "
+                f"{found.get('CPU', 0):g} and {found.get('GPU', 0):g}. Lower `--replicas` or `--threads`."
+            )
+        _run(deployment.bind(replace(settings, bundle=settings.bundle.absolute(), threads=threads)), host, port, ready)
+    finally:
+        ray.shutdown()
+
+
+def _run(application: Any, host: str, port: int, ready: Callable[[], None]) -> None:
+    serve.start(http_options={"host": host, "port": port})
+    try:
+        try:
+            serve.run(application, name=_APPLICATION)
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[-1].rpartition("ForedraftError: ")[2]
+            raise ForedraftError(f"A replica did not start. {cause} Every node needs the bundle at one path.") from None
+        stopping = threading.Event()
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, lambda *_: stopping.set())
+        ready()
+        stopping.wait()
+    finally:
+        serve.delete(_APPLICATION)

@@ -1,0 +1,56 @@
+"""Real servers on loopback."""
+
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import openai
+import uvicorn
+
+
+def client_for(url, key="none"):
+    return openai.OpenAI(
+        base_url=url, api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False)
+    )
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+@contextmanager
+def running(app):
+    """In this process. Yields the root URL."""
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def serving(log, bundle, *flags):
+    """`foredraft serve`. Yields its process, and its URL with /v1."""
+    command = [sys.executable, "-m", "foredraft", "serve", bundle, "--port", 0, "--threads", 1, *flags]
+    with log.open("w") as file, subprocess.Popen(list(map(str, command)), stderr=file) as process:
+
+        def announced():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"Serving .* at (\S+/v1)", log.read_text())
+
+        try:
+            yield process, wait_until(announced, 180)[1]
+        finally:
+            process.terminate()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ForedraftError, install_hint
+from ..errors import ForedraftError, importing
 from .memory import format_bytes, free_host_memory
 
 _NO_GPU = "Install NVIDIA's driver and check that `nvidia-smi` lists the GPU, or use `--backend cpu`."
@@ -150,10 +150,8 @@ class Device:
 
 
 def _start(extra: str) -> tuple[Any, Any]:
-    try:
+    with importing(extra, "NVIDIA GPUs need cuda-bindings"):
         from cuda.bindings import driver
-    except ImportError as error:
-        raise ForedraftError(f"NVIDIA GPUs need cuda-bindings ({error}). {install_hint(extra)}") from None
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError:  # the driver's library is not there to load

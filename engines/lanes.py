@@ -14,8 +14,12 @@ class Pass(NamedTuple):
     parents: Sequence[int]
     scored: int
 
+    @classmethod
+    def chain(cls, start: int, tokens: Sequence[int], scored: int = 1) -> "Pass":
+        return cls(start, tokens, range(-1, len(tokens) - 1), scored)
 
-IDLE = Pass(0, [0], [-1], 1)  # what a graph is given for a lane that has no part
+
+IDLE = Pass.chain(0, [0])  # what a graph is given for a lane that has no part
 
 
 class Lanes(Protocol):

@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from ..errors import ForedraftError, install_hint
+from ..errors import ForedraftError, importing, install_hint
 from . import cuda
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
@@ -20,10 +20,8 @@ def import_onnxruntime(backend: str = "cpu") -> Any:
     # Read once, when the library loads; the call below covers a host application that loaded it first.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     package = "onnxruntime-gpu" if backend == "cuda" else "onnxruntime"
-    try:
+    with importing(backend, f"The {backend} backend needs {package}"):
         import onnxruntime
-    except ImportError as error:
-        raise ForedraftError(f"The {backend} backend needs {package} ({error}). {install_hint(backend)}") from None
     if tuple(int(part) for part in onnxruntime.__version__.split(".")[:2]) < _OLDEST_VERSION:
         raise ForedraftError(
             f"The {backend} backend needs {package} {_OLDEST_VERSION[0]}.{_OLDEST_VERSION[1]} or later, and found "
@@ -44,12 +42,8 @@ def require_cuda() -> None:
 
 def webgpu_device() -> Any:
     onnxruntime = import_onnxruntime("webgpu")
-    try:
+    with importing("webgpu", "The webgpu backend needs onnxruntime-ep-webgpu"):
         import onnxruntime_ep_webgpu as plugin
-    except ImportError as error:
-        raise ForedraftError(
-            f"The webgpu backend needs onnxruntime-ep-webgpu ({error}). {install_hint('webgpu')}"
-        ) from None
 
     def find() -> Any:
         return next((device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDERS["webgpu"]), None)

@@ -52,14 +52,14 @@ class CachedModel:
         """The pass that takes as much of the backlog as one can. Whoever runs it must `record` it."""
         start = self.roll_back(tokens)
         chunk = tokens[start : min(start + self.limits.widest_prefill, len(tokens) - 1)]
-        return Pass(start, chunk, range(-1, len(chunk) - 1), 1)
+        return Pass.chain(start, chunk)
 
     def scoring(self, tokens: list[int], draft: Draft) -> Pass:
         """Likewise, for the pass of `score`, where the backlog fits beside the draft."""
         start = self.roll_back(tokens)
         new = tokens[start:]
         if not draft.tokens:
-            return Pass(start, new, range(-1, len(new) - 1), 1)
+            return Pass.chain(start, new)
         parents = [*range(-1, len(new) - 1), *[len(new) + parent for parent in draft.parents]]
         return Pass(start, [*new, *draft.tokens], parents, 1 + len(draft.tokens))
 
@@ -97,7 +97,7 @@ class CachedModel:
         while held < most and cached[start + held] == new[held]:
             held += 1
         del cached[start + held :], new[:held]
-        return self._run(Pass(len(cached), new, range(-1, len(new) - 1), 1))
+        return self._run(Pass.chain(len(cached), new))
 
     def keep(self, draft: Draft, nodes: Sequence[int]) -> None:
         """Cache these accepted nodes of the draft just scored. The rest is overwritten by the next pass."""
@@ -110,7 +110,7 @@ class CachedModel:
         self.catch_up(tokens[: first + 1])
         for start in range(first, len(tokens), self.limits.widest_pass):
             chunk = tokens[start : start + self.limits.widest_pass]
-            scores = self._run(Pass(start, chunk, range(-1, len(chunk) - 1), len(chunk)))
+            scores = self._run(Pass.chain(start, chunk, len(chunk)))
             self._cached += chunk[1:]
             yield from ((scores, row) for row in range(len(chunk)))
 

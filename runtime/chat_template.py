@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -28,7 +29,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._compiled: dict[str, jinja2.Template] = {}
 
-    @property
+    @cached_property
     def reads_tools(self) -> bool:
         return any(_READS_TOOLS.search(source) for source in self._sources.values())
 

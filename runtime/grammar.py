@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ForedraftError, install_hint
+from ..errors import ForedraftError, importing
 from .tokenizer import Tokenizer
 
 LARGEST_SCHEMA = 100_000  # bytes of JSON
@@ -131,10 +131,8 @@ class Grammar:
 
 
 def _import_llguidance() -> Any:
-    try:
+    with importing("serve", "json_schema needs llguidance"):
         import llguidance
-    except ImportError as error:
-        raise ForedraftError(f"json_schema needs llguidance ({error}). {install_hint('serve')}") from None
     return llguidance
 
 

@@ -1,13 +1,13 @@
 """The OpenAI-compatible server. Importable without the `serve` extra."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ...errors import ForedraftError, install_hint
+from ...errors import ForedraftError, importing
 from ..generator import Generator
 
 DEFAULT_BODY = 1_000_000
+NEEDS_PACKAGE = "Serving needs a package that is missing"
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
@@ -27,14 +27,6 @@ def create_app(
         raise ForedraftError(f"name={name!r} is not valid: expected some printable text.")
     if type(max_body) is not int or max_body < 1:
         raise ForedraftError(f"max_body={max_body!r} is not valid: expected a whole number of bytes, 1 or more.")
-    with needing("serve"):
+    with importing("serve", NEEDS_PACKAGE):
         from .app import Server
     return Server(generator, api_key, name, max_body).app
-
-
-@contextmanager
-def needing(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise ForedraftError(f"Serving needs a package that is missing ({error}). {install_hint(extra)}") from None

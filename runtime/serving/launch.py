@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...engines.progress import Announce
-from ...errors import ForedraftError
+from ...errors import ForedraftError, importing
 from ..generator import Generator
-from . import App, create_app, needing
+from . import NEEDS_PACKAGE, App, create_app
 
 GRACE = 30  # seconds that requests get to finish, after SIGTERM or Ctrl-C
 
@@ -54,12 +54,12 @@ def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -
             listener.close()
             if not os.environ.get("RAY_ADDRESS"):  # Ray reads this on import. On Linux too, it keeps Ray to loopback
                 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-            with needing("ray"):
+            with importing("ray", NEEDS_PACKAGE):
                 from .replicas import serve_replicas
             announce("Warning: Ray opens ports on all interfaces that no API key guards. Use a trusted network.")
             serve_replicas(settings, host, port, replicas, lambda: announce(ready))
             return
-        with needing("serve"):
+        with importing("serve", NEEDS_PACKAGE):
             import uvicorn
         with settings.load() as generator:
             config = uvicorn.Config(settings.app_for(generator), log_level="warning", timeout_graceful_shutdown=GRACE)

@@ -36,7 +36,7 @@ def check_batch(bench: Workbench, sample: list[int], threads: int | None, margin
             for lane, text in enumerate(texts):
                 width = 4 - lane % 4
                 if rows := text[number * width :][:width]:
-                    passes[lane] = Pass(number * width, rows, range(-1, len(rows) - 1), len(rows))
+                    passes[lane] = Pass.chain(number * width, rows, len(rows))
             for lane, scores in (graph.forward(passes, caches) if passes else {}).items():
                 for row in range(passes[lane].scored):
                     position = passes[lane].start + row

@@ -6,6 +6,8 @@ export PROMPT
 # The tests use these without a GPU. Where there are no wheels for them, those tests are skipped.
 GPU_EXTRAS ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tensorrt-rtx$(COMMA)webgpu)
 COMMA := ,
+# What the drafters are compared with. Their own dependencies serve training on data sets, and pin other versions.
+REFERENCES := dflash==0.1.0 speculators==0.9.0
 
 .PHONY: demo test lint
 
@@ -37,4 +39,5 @@ lint: .venv/.dev
 
 .venv/.dev: .venv/.runtime
 	.venv/bin/pip install --quiet --editable ".[cpu,export,serve,ray,dev$(GPU_EXTRAS)]"
+	.venv/bin/pip install --quiet --no-deps $(REFERENCES)
 	touch $@

@@ -13,8 +13,9 @@ from .engines.manifest import SamplingDefaults
 from .engines.memory import format_bytes
 from .engines.trt.backend import NAMES as TENSORRT_BACKENDS
 from .engines.trt.build import build_engines
-from .errors import ForedraftError
+from .errors import ForedraftError, importing
 from .exporter.cache import find_bundle, importing_exporter
+from .exporter.distilling.settings import DistillSettings
 from .exporter.settings import EXPORT_BACKENDS, PRECISIONS, ExportSettings
 from .runtime.generator import Generator
 from .runtime.inspection import inspect_bundle
@@ -288,6 +289,25 @@ def tune(
     ranking = tuning.tune(ExportSettings(**settings), trial, output, force, terminal.progress_bar, terminal.note)
     (terminal.print_json if as_json else print_ranking)(ranking)
     terminal.note(f"Wrote {output}, with {ranking.winner.name}.")
+
+
+@main.command()
+@click.argument("target")
+@flags.distilling
+def distill(output: Path, force: bool, **settings: Any) -> None:
+    """Train a drafter for TARGET on its own answers. The same command resumes."""
+    _check_usage({}, settings["raw"], settings["system"])
+    with importing("distill", "Distilling needs torch, transformers and the exporter's packages"):
+        from .exporter.distilling.distill import distill as train
+    try:
+        score = train(DistillSettings(**settings), output, force, terminal.progress_bar, terminal.note)
+    except KeyboardInterrupt:
+        raise ForedraftError("Interrupted. To resume, run the same command, without `--force`.") from None
+    terminal.note(f"Wrote {output}: {score:.2f} tokens a target step on the held-out answers.")
+    revision = ["--revision", settings["revision"]] if settings["revision"] else []
+    terminal.note(
+        f"Next: foredraft export {shlex.join([settings['target'], *revision, '--draft', str(output)])} -o BUNDLE"
+    )
 
 
 @main.command()

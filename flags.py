@@ -1,6 +1,7 @@
 """The kinds of value that the commands take, and the flags that several of them share."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from .engines.registry import BACKENDS
+from .exporter.distilling.settings import KINDS, DistillSettings
 from .exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, PRECISIONS, ExportSettings
 from .runtime.measuring.bench import DEFAULT_TOKENS
 from .runtime.options import Speculate
@@ -53,6 +55,13 @@ class Size(click.ParamType):  # type: ignore[type-arg]
         return int(float(size[1]) * (1024 if size[3] else 1000) ** " kmgt".index(size[2] or " "))
 
 
+class _Minutes(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(minutes := super().convert(value, param, ctx)):
+            self.fail(f"{value!r} is not a number of minutes.", param, ctx)
+        return minutes
+
+
 def _together(*flags: _Flag) -> Callable[[_Command], _Command]:
     def add(command: _Command) -> _Command:
         for flag in reversed(flags):
@@ -65,7 +74,7 @@ def _together(*flags: _Flag) -> Callable[[_Command], _Command]:
 SOURCES = click.Choice(get_args(Speculate))
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-draft = click.option("--draft", metavar="DRAFT", help="A smaller model, best one with the same tokenizer.")
+draft = click.option("--draft", metavar="DRAFT", help="A smaller model, or a Medusa, EAGLE-3 or DFlash drafter.")
 raw = click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
 prompts = click.option(
     "--prompts", metavar="FILE", type=Path, help="Text, a prompt a line, or JSON Lines.  [default: built in]"
@@ -73,13 +82,15 @@ prompts = click.option(
 answer_length = click.option(
     "--max-tokens", type=click.IntRange(min=2), default=DEFAULT_TOKENS, show_default=True, help="New tokens at most."
 )
+_system = click.option("--system", help="A system message to start with.")
+_revision = click.option("--revision", help="The target's branch, tag or commit on the Hub.  [default: main]")
 threads = click.option("--threads", type=click.IntRange(min=1), help="[default: the physical cores]")
 device = _together(
     click.option("--backend", type=click.Choice(list(BACKENDS)), help="[default: the bundle's]"), threads
 )
 # The generation options that choose no drafter, acceptance rule or length.
 sampling = _together(
-    click.option("--system", help="A system message to start with."),
+    _system,
     click.option("--temperature", type=float, help="0 is greedy.  [default: the checkpoint's, else 0]"),
     click.option("--top-k", type=int, help="Sample from the K likeliest tokens; 0 for all."),
     click.option("--top-p", type=float, help="Sample from the likeliest tokens that hold this much probability."),
@@ -124,6 +135,36 @@ exporting = _together(
         help=f"Tokens of prompt and output together.  [default: the model's, at most {DEFAULT_CONTEXT}]",
     ),
     click.option("--via", type=click.Choice(["optimum"]), help="For an architecture that has no native family."),
-    click.option("--revision", help="The target's branch, tag or commit on the Hub.  [default: main]"),
+    _revision,
     click.option("--force", is_flag=True, help="Replace a bundle that is already there."),
+)
+distilling = _together(
+    click.option("--prompts", required=True, metavar="FILE", type=Path, help="Text, a prompt a line, or JSON Lines."),
+    click.option("-o", "--output", required=True, metavar="FOLDER", type=Path, help="The folder to write."),
+    click.option("--kind", type=click.Choice(KINDS), default=DistillSettings.kind, show_default=True),
+    click.option(
+        "--minutes",
+        type=_Minutes(min=0, min_open=True),
+        default=DistillSettings.minutes,
+        show_default=True,
+        help="For answering and training together.",
+    ),
+    click.option(
+        "--disk",
+        type=Size(),
+        default=f"{DistillSettings.disk // 10**9}GB",
+        show_default=True,
+        help="The most for the target's hidden states.",
+    ),
+    click.option(
+        "--max-tokens",
+        type=click.IntRange(min=8),
+        default=DistillSettings.max_tokens,
+        show_default=True,
+        help="Of an answer.",
+    ),
+    raw,
+    _system,
+    _revision,
+    click.option("--force", is_flag=True, help="Start over, and replace a drafter that is already there."),
 )

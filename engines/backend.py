@@ -20,10 +20,12 @@ class Limits:
     widest_pass: int
     takes_trees: bool  # False where rows off the first branch could change the output
     widest_prefill: int = WIDEST_PASS  # for a pass that scores one row
+    is_head: bool = False  # it reads the target's states
 
     @classmethod
     def of(cls, sizes: Geometry, takes_trees: bool = True) -> "Limits":
-        return cls(sizes.vocabulary, sizes.context, sizes.widest_pass, takes_trees, sizes.widest_prefill)
+        is_head = sizes.target_states is not None
+        return cls(sizes.vocabulary, sizes.context, sizes.widest_pass, takes_trees, sizes.widest_prefill, is_head)
 
 
 class Scores(Protocol):

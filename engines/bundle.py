@@ -121,6 +121,7 @@ def _check_consistent(folder: Path, manifest: Manifest) -> None:
             graph.inputs != contract.inputs(sizes)
             or graph.outputs != contract.outputs(sizes)
             or sizes.capacity_for(sizes.context) != sizes.capacity
+            or sizes.target_states != (graph.head and manifest.target.geometry.states)
         ):
             raise ForedraftError(
                 f"{folder / MANIFEST_FILE} gives the {role} a geometry that contradicts its tensors. {_RESTORE}"

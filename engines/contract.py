@@ -1,6 +1,6 @@
 """Names, shapes and types of a verification graph's tensors, for exporter and runtime alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Literal
 
 import msgspec
@@ -20,9 +20,11 @@ TO_SLOTS = "to_slots"
 LANE_ROWS = "rows"
 OWN_ROWS = "own_rows"
 LANES_USED = "lanes_used"
+TARGET_LANE = "target_lane"
 
 # Symbolic axes: requests, new tokens, mask columns, rows that need logits, and cache rows to move.
 BATCH, ROWS, SPAN, SCORED, MOVED = "B", "T", "S", "R", "P"
+TARGET_BATCH = "L"  # the target's B, in a head's graph
 
 # Added to the score of a slot that a row must not see. Finite, so that no kernel meets inf - inf.
 HIDDEN = -1e30
@@ -37,6 +39,7 @@ FloatType = Literal["float32", "float16", "bfloat16"]
 ITEM_BYTES = {"int64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
+_Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Tensor(msgspec.Struct, frozen=True):
@@ -45,14 +48,29 @@ class Tensor(msgspec.Struct, frozen=True):
     shape: tuple[int | str, ...]
 
     def sized(self, axes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple(axes[size] if isinstance(size, str) else size for size in self.shape)
+        known = {TARGET_BATCH: 1, **axes}
+        return tuple(known[size] if isinstance(size, str) else size for size in self.shape)
+
+
+class Sheets(msgspec.Struct, frozen=True):
+    """Hidden states in a cache. A token's are cut into sheets that have the shape and type of a layer's keys.
+
+    So whatever stores, moves, copies or frees a token's keys does the same to its states, and a head that was
+    paused finds them all there.
+    """
+
+    count: _Count
+    kv_heads: _Count
+    capacity: _Count
+    head_size: _Count
+    dtype: FloatType
 
 
 class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     """The sizes from which a graph's inputs and outputs follow. The defaults describe the CPU's graph."""
 
     vocabulary: _Count
-    layers: _Count
+    layers: _Size  # with attention
     kv_heads: _Count
     head_size: _Count
     context: _Count  # positions: prompt and output together
@@ -63,6 +81,8 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     cache_type: FloatType = "float32"
     sums_logits: bool = False
     read_only_cache: bool = False  # a pass returns its keys and values, and the caller stores them
+    state_sheets: _Size = 0  # in its own cache, after the keys and values
+    target_states: Sheets | None = None  # what a head reads
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
@@ -77,9 +97,24 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
         return axes(self.widest_prefill, self.capacity, self.widest_pass)
 
     @property
+    def states(self) -> Sheets | None:
+        sizes = self.kv_heads, self.capacity, self.head_size
+        return Sheets(self.state_sheets, *sizes, self.cache_type) if self.state_sheets else None
+
+    @property
+    def sheets(self) -> int:
+        """The tensors of its cache."""
+        return 2 * self.layers + self.state_sheets
+
+    @property
+    def returned_sheets(self) -> int:
+        """The last so many, which a pass doesn't write. It returns their new rows, for the caller to store."""
+        return self.sheets if self.read_only_cache else 0 if self.is_for_gpu else self.state_sheets
+
+    @property
     def slot_bytes(self) -> int:
         """What one token takes in the cache."""
-        return 2 * self.layers * self.kv_heads * self.head_size * ITEM_BYTES[self.cache_type]
+        return self.sheets * self.kv_heads * self.head_size * ITEM_BYTES[self.cache_type]
 
 
 def plan_geometry(
@@ -91,6 +126,8 @@ def plan_geometry(
     context: int,
     gpu_type: FloatType | None = None,
     read_only_cache: bool = False,
+    state_width: int = 0,
+    target_states: Sheets | None = None,
 ) -> Geometry:
     """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's."""
     widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
@@ -107,6 +144,8 @@ def plan_geometry(
         cache_type=gpu_type or "float32",
         sums_logits=gpu_type is not None,
         read_only_cache=read_only_cache,
+        state_sheets=-(-state_width // (kv_heads * head_size)),
+        target_states=target_states,
     )
 
 
@@ -128,15 +167,31 @@ def present_names(layer: int) -> tuple[str, str]:
     return f"present.{layer}.key", f"present.{layer}.value"
 
 
+def state_names(sheet: int) -> tuple[str, str]:
+    return f"past.states.{sheet}", f"present.states.{sheet}"
+
+
 def pasts(geometry: Geometry) -> tuple[Tensor, ...]:
-    """Key and value, layer by layer. `presents` and NEW_ROWS keep this order."""
-    return _caches([name for layer in range(geometry.layers) for name in past_names(layer)], geometry)
+    """Key and value, layer by layer, and then any states. `presents` and NEW_ROWS keep this order."""
+    return _caches(past_names, 0, geometry)
 
 
 def presents(geometry: Geometry) -> tuple[Tensor, ...]:
     """Each shares its buffer with its past."""
-    layers = 0 if geometry.read_only_cache else geometry.layers
-    return _caches([name for layer in range(layers) for name in present_names(layer)], geometry)
+    return _caches(present_names, 1, geometry)[: geometry.sheets - geometry.returned_sheets]
+
+
+def target_states(geometry: Geometry) -> tuple[Tensor, ...]:
+    """A head's graph reads these in place: they are the last tensors of the target's cache."""
+    if not (sheets := geometry.target_states):
+        return ()
+    shape = (TARGET_BATCH, sheets.kv_heads, sheets.capacity, sheets.head_size)
+    return tuple(Tensor(f"target.states.{index}", sheets.dtype, shape) for index in range(sheets.count))
+
+
+def ahead(token: int, vocabulary: int) -> int:
+    """Marks a row of a head's pass for which the target has no state yet."""
+    return token + vocabulary
 
 
 def step_inputs() -> tuple[Tensor, ...]:
@@ -161,8 +216,8 @@ def summaries(geometry: Geometry) -> tuple[Tensor, ...]:
 
 def step_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
     scores = (Tensor(LOGITS, "float32", (SCORED, geometry.vocabulary)), *summaries(geometry))
-    rows = (2 * geometry.layers, BATCH, geometry.kv_heads, ROWS, geometry.head_size)
-    return (*scores, Tensor(NEW_ROWS, geometry.cache_type, rows)) if geometry.read_only_cache else scores
+    rows = (geometry.returned_sheets, BATCH, geometry.kv_heads, ROWS, geometry.head_size)
+    return (*scores, Tensor(NEW_ROWS, geometry.cache_type, rows)) if geometry.returned_sheets else scores
 
 
 def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
@@ -171,7 +226,8 @@ def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def inputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    return step_inputs() + pasts(geometry)
+    lane = (Tensor(TARGET_LANE, "int64", (1,)),) if geometry.target_states else ()  # an index along TARGET_BATCH
+    return step_inputs() + pasts(geometry) + target_states(geometry) + lane
 
 
 def outputs(geometry: Geometry) -> tuple[Tensor, ...]:
@@ -226,6 +282,8 @@ def _in_every_lane(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
     )
 
 
-def _caches(names: list[str], geometry: Geometry) -> tuple[Tensor, ...]:
+def _caches(of_layer: Callable[[int], tuple[str, str]], side: int, geometry: Geometry) -> tuple[Tensor, ...]:
+    names = [name for layer in range(geometry.layers) for name in of_layer(layer)]
+    names += [state_names(sheet)[side] for sheet in range(geometry.state_sheets)]
     shape = (BATCH, geometry.kv_heads, geometry.capacity, geometry.head_size)
     return tuple(Tensor(name, geometry.cache_type, shape) for name in names)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import ForedraftError
 from . import contract
@@ -17,7 +18,7 @@ class HostCache:
     def __init__(self, graph: Graph) -> None:
         self._sizes = sizes = graph.geometry
         try:
-            self._memory = mmap.mmap(-1, sizes.slot_bytes * sizes.capacity, access=mmap.ACCESS_COPY)
+            self._memory = mmap.mmap(-1, max(sizes.slot_bytes * sizes.capacity, 1), access=mmap.ACCESS_COPY)
         except OSError as error:
             raise ForedraftError(
                 f"Cannot allocate the cache of {graph.source} for {sizes.context} tokens: {error.strerror}. Free "
@@ -25,8 +26,8 @@ class HostCache:
             ) from None
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # a huge page would commit a head's whole context for its first token
             self._advise(mmap.MADV_NOHUGEPAGE, 0, len(self._memory))
-        # [key or value of a layer, B, head, slot, head size]
-        self.array = np.frombuffer(self._memory, sizes.cache_type).reshape(-1, *contract.lane_cache_shape(sizes))
+        shape = (sizes.sheets, *contract.lane_cache_shape(sizes))  # [sheet, B, head, slot, head size]
+        self.array = np.ndarray(shape, sizes.cache_type, self._memory)
 
     def bind(self, binding: Any, named: Callable[[str], str] = str) -> None:
         """Past and present get one buffer, which makes a pass append in place."""
@@ -36,6 +37,15 @@ class HostCache:
         ):
             for tensor, part in zip(tensors, self.array, strict=False):
                 bind(named(tensor.name), "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)
+
+    def lend_states(self, tensors: Sequence[contract.Tensor], binding: Any) -> None:
+        """To a head's graph."""
+        for tensor, part in zip(tensors, self.array[-len(tensors) :], strict=True):
+            binding.bind_input(tensor.name, "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)
+
+    def store(self, start: int, rows: NDArray[Any]) -> None:
+        """`rows` are a pass's `contract.NEW_ROWS`."""
+        self.array[-len(rows) :, ..., start : start + rows.shape[-2], :] = rows
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:
         for source, place in pairs:
@@ -49,7 +59,7 @@ class HostCache:
 
     def trim(self, slots: int) -> None:
         """Give back the whole pages after the first `slots` of each head."""
-        if not hasattr(mmap, "MADV_DONTNEED"):
+        if not hasattr(mmap, "MADV_DONTNEED") or not self.array.size:
             return
         line, slot = self.array.strides[-3:-1] if slots else (len(self._memory), 0)
         for first in range(0, len(self._memory), line):

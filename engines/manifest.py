@@ -1,7 +1,7 @@
 """The schema of a bundle's manifest. docs/bundle-format.md describes it."""
 
-from collections.abc import Iterable
-from typing import Annotated
+from collections.abc import Collection
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -9,11 +9,13 @@ from .contract import Geometry, Tensor
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "foredraft-bundle"
-FORMAT_VERSION = 3  # the newest that is read
+FORMAT_VERSION = 4  # the newest that is read
 
 
-def format_version_for(backend: str, graphs: Iterable["Graph"] = ()) -> int:
+def format_version_for(backend: str, graphs: Collection["Graph"] = ()) -> int:
     """The oldest version that describes such a bundle, so that older releases open what they can run."""
+    if any(graph.head for graph in graphs):
+        return 4
     if any(graph.traced or graph.tokenizer for graph in graphs):
         return 3
     return 1 if backend == "cpu" else 2
@@ -29,6 +31,15 @@ class Activations(msgspec.Struct, frozen=True):
 
     fixed: int = 0
     per_slot: int = 0  # of the cache
+
+
+class Head(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How to run a draft that reads the target's hidden states."""
+
+    kind: Literal["medusa", "eagle3", "dflash"]
+    guesses: Annotated[int, msgspec.Meta(ge=1)] = 1  # that one pass makes
+    mask_token: Annotated[int, msgspec.Meta(ge=0)] = 0  # what DFlash is given for each
+    guesses_from_anchor: bool = False  # DFlash's rows score the next token, not their own
 
 
 class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -49,6 +60,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     tokenizer: str | None = None  # a draft's own, where it is not the target's
     reference: str | None = None  # a target's: see `reference.Reference`
     batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `contract.batch_inputs`
+    head: Head | None = None  # a draft's, if it is no model of its own
 
     @property
     def files(self) -> list[str]:
@@ -88,6 +100,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def graphs(self) -> dict[str, Graph]:
         """The graphs by role."""
         return {"target": self.target} | ({"draft": self.draft} if self.draft else {})
+
+    @property
+    def head(self) -> Head | None:
+        return self.draft.head if self.draft else None
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"

@@ -49,7 +49,7 @@ def plan_memory(
     def plan(role: str, graph: Graph) -> MemoryPlan:
         sizes, estimate, counted = graph.geometry, graph.activations, (compiled or {}).get(role, Counted())
         slots = sizes.capacity if context is None else min(sizes.capacity, sizes.capacity_for(context))
-        new_rows = sizes.widest_prefill * sizes.slot_bytes if sizes.read_only_cache else 0
+        new_rows = sizes.widest_prefill * sizes.slot_bytes * sizes.returned_sheets // max(sizes.sheets, 1)
         return MemoryPlan(
             weights=counted.weights or manifest.files[graph.weights].size,
             cache=slots * sizes.slot_bytes,

@@ -17,7 +17,7 @@ from .bundle import Bundle
 from .host_cache import HostCache
 from .manifest import Graph
 from .masks import PassInputs
-from .ort_memory import DeviceMemory, HostBuffers, HostMemory, Memory
+from .ort_memory import DeviceMemory, HostBuffers, HostMemory, Memory, States
 from .ort_providers import failure, open_session
 
 # All WebGPU sessions of a process record into one command encoder, and crash if two threads use it at once.
@@ -67,6 +67,16 @@ class OrtBackend:
         self._summaries = HostBuffers(contract.summaries(sizes), sizes.largest_axes)
         self._axes: dict[str, int] = {}
         self._widths_run: set[int] = set()
+        self._borrowed: object = None
+
+    @property
+    def states(self) -> States:
+        return self._memory.states
+
+    def read_from(self, states: States) -> None:
+        """A head must be given the target's, before its first pass."""
+        with self._calling("load"):
+            self._borrowed = states.bind(self._sizes, self._binding)
 
     @property
     def host_cache(self) -> HostCache | None:
@@ -104,7 +114,7 @@ class OrtBackend:
 
     def close(self) -> None:
         with turn_on(self._name):
-            self._binding = self._session = None
+            self._binding = self._session = self._borrowed = None
             self._memory.close()
 
     def _logits(self, row: int) -> NDArray[np.float32]:
@@ -132,4 +142,6 @@ def open_models(backend: str, bundle: Bundle, threads: int | None) -> Iterator[M
                 role: opened.enter_context(closing(OrtBackend(bundle.folder, graph, threads, backend)))
                 for role, graph in bundle.manifest.graphs.items()
             }
+        if bundle.manifest.head:
+            models["draft"].read_from(models["target"].states)
         yield models

@@ -83,7 +83,11 @@ class BatchGraph:
             self._session.run_with_iobinding(self._binding)
 
         scores, first, received = {}, 0, self._received.arrays
+        states = received.get(contract.NEW_ROWS)
         for index, part in ordered:
+            if states is not None:
+                caches[index].store(part.start, states[..., : len(part.tokens), :])
+                states = states[..., len(part.tokens) :, :]
             rows, first = slice(first, first + part.scored), first + part.scored
             logits: Floats = received[contract.LOGITS][rows]
             finite = bool(np.isfinite(logits).all())

@@ -1,6 +1,6 @@
 """Opening a bundle on onnxruntime for several requests at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from .lanes import BatchLane, Lanes, Pass
 from .manifest import Graph
 from .ort import OrtBackend, limits_of
 from .ort_batch import BatchGraph
+from .ort_memory import States
 from .ort_rows import DeviceBatch
 
 
@@ -21,10 +22,22 @@ class Turns:
     def __init__(self, first: OrtBackend, count: int) -> None:
         self.count, self.per_pass, self.copies = count, 1, first.host_cache is not None
         self._lanes = [first]
+        self._target_states: Callable[[int], States] | None = None
+
+    def states(self, index: int) -> States:
+        return self.lane(index).states
+
+    def read_from(self, states: Callable[[int], States]) -> None:
+        """Each lane of a head reads the same lane of the target."""
+        self._target_states = states
+        self._lanes[0].read_from(states(0))
 
     def lane(self, index: int) -> OrtBackend:
         if index == len(self._lanes):
-            self._lanes.append(self._lanes[0].with_new_cache())
+            lane = self._lanes[0].with_new_cache()
+            if self._target_states:
+                lane.read_from(self._target_states(index))
+            self._lanes.append(lane)
         return self._lanes[index]
 
     def forward(self, passes: Mapping[int, Pass]) -> Mapping[int, Scores]:
@@ -69,6 +82,10 @@ class CpuBatch:
             self._caches.append((self._alone and self._alone.lane(index).host_cache) or HostCache(self._graph))
         return BatchLane(self, index)
 
+    def states(self, index: int) -> States:
+        self.lane(index)
+        return States(self._caches[index])
+
     def forward(self, passes: Mapping[int, Pass]) -> Mapping[int, Scores]:
         if self._alone and len(passes) == 1:
             return self._alone.forward(passes)
@@ -111,6 +128,8 @@ def open_lanes(backend: str, bundle: Bundle, threads: int | None, count: int) ->
                 role: opened.enter_context(closing(_open(bundle.folder, graph, role, backend, threads, count)))
                 for role, graph in bundle.manifest.graphs.items()
             }
+        if bundle.manifest.head and isinstance(head := models["draft"], Turns):
+            head.read_from(models["target"].states)
         yield models
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,10 +39,31 @@ class HostBuffers:
         self._buffers, self.arrays = {}, {}
 
 
+class StateOwner(Protocol):
+    def lend_states(self, tensors: Sequence[contract.Tensor], binding: Any) -> None:
+        """Bind the last tensors of the cache as these inputs of a head's graph."""
+
+
+class States(NamedTuple):
+    """Where a head finds the target's hidden states for one request."""
+
+    owner: StateOwner
+    lane: int = 0  # along the batch axis of the owner's cache
+
+    def bind(self, sizes: contract.Geometry, binding: Any) -> object:
+        """Returns what must live as long as the binding."""
+        self.owner.lend_states(contract.target_states(sizes), binding)
+        binding.bind_cpu_input(contract.TARGET_LANE, lane := np.array([self.lane], np.int64))
+        return self.owner, lane
+
+
 class Memory(Protocol):
     """Binds what it owns. Past and present get one buffer, which makes a pass append in place."""
 
     on_device: bool
+
+    @property
+    def states(self) -> States: ...
 
     def reshape(self, axes: dict[str, int]) -> None:
         """Bind the outputs for passes of these sizes."""
@@ -70,13 +91,17 @@ class HostMemory:
         self.cache.bind(binding)
         self._outputs = HostBuffers(contract.bulk_outputs(graph.geometry), graph.geometry.largest_axes)
 
+    @property
+    def states(self) -> States:
+        return States(self.cache)
+
     def reshape(self, axes: dict[str, int]) -> None:
         self._outputs.reshape(axes)
         self._outputs.bind(self._binding.bind_output)
 
     def finish_pass(self, start: int) -> None:
         if (rows := self._outputs.arrays.get(contract.NEW_ROWS)) is not None:
-            self.cache.array[..., start : start + rows.shape[-2], :] = rows
+            self.cache.store(start, rows)
 
     def logits(self) -> Floats:
         logits: Floats = self._outputs.arrays[contract.LOGITS]
@@ -109,10 +134,10 @@ class DeviceMemory:
             if backend == "webgpu"
             else self._onnxruntime.OrtValue.ortvalue_from_shape_and_type
         )
-        self._mover = open_session(folder / str(graph.mover), backend, None)
-        self._mover_binding = self._mover.io_binding()
         self._shape = (lanes, *contract.lane_cache_shape(sizes)[1:])
         self.cache = [self._create(self._shape, _ONNX_TYPES[sizes.cache_type], backend) for _ in contract.pasts(sizes)]
+        self._mover: Any = open_session(folder / str(graph.mover), backend, None) if self.cache else None
+        self._mover_binding: Any = self._mover.io_binding() if self.cache else None
         for past, present, value in zip(contract.pasts(sizes), contract.presents(sizes), self.cache, strict=True):
             for bound in (binding, self._mover_binding):
                 bound.bind_ortvalue_input(past.name, value)
@@ -120,6 +145,14 @@ class DeviceMemory:
         self.clear(sizes.capacity)
         self._logits: Any = None
         self._fetched: Floats | None = None
+
+    @property
+    def states(self) -> States:
+        return States(self)
+
+    def lend_states(self, tensors: Sequence[contract.Tensor], binding: Any) -> None:
+        for tensor, value in zip(tensors, self.cache[-len(tensors) :], strict=True):
+            binding.bind_ortvalue_input(tensor.name, value)
 
     def reshape(self, axes: dict[str, int]) -> None:
         shape = [axes[contract.SCORED], self._sizes.vocabulary]

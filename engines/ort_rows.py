@@ -15,7 +15,7 @@ from .lanes import IDLE, BatchLane, Pass
 from .manifest import Graph
 from .masks import PassInputs
 from .ort import calling, limits_of, turn_on
-from .ort_memory import DeviceMemory, HostBuffers
+from .ort_memory import DeviceMemory, HostBuffers, States
 from .ort_providers import open_session
 
 
@@ -36,6 +36,9 @@ class DeviceBatch:
 
     def lane(self, index: int) -> Backend:
         return BatchLane(self, index)
+
+    def states(self, index: int) -> States:
+        return States(self._memory, index)
 
     def forward(self, passes: Mapping[int, Pass]) -> Mapping[int, PassScores]:
         rows = max(len(part.tokens) for part in passes.values())

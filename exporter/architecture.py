@@ -23,6 +23,18 @@ def language_config(config: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": f"{config.get('model_type')}_text"} | nested | tied
 
 
+def head_kind(config: dict[str, Any]) -> str | None:
+    """Of a drafter that reads a target's hidden states. None for a model of its own."""
+    if kind := config.get("speculators_model_type"):
+        return str(kind)
+    names = str(config.get("architectures")).lower()
+    if "dflash_config" in config or "dflash" in names:
+        return "dflash"
+    if "draft_vocab_size" in config or "eagle3" in names:
+        return "eagle3"
+    return "medusa" if "medusa_num_heads" in config or "medusa_num_layers" in config else None
+
+
 def refuse_impossible(config: dict[str, Any]) -> None:
     """What can't be exported in any way."""
     model_type = str(config.get("model_type"))

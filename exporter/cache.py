@@ -17,7 +17,7 @@ from ..errors import ForedraftError, install_hint
 from .settings import ExportSettings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SOURCE_FILES = ("*.json", "*.safetensors", "*.jinja", "*/*.jinja", "*.onnx*", "onnx/*")
+_SOURCE_FILES = ("*.json", "*.safetensors", "*.pt", "*.bin", "*.jinja", "*/*.jinja", "*.onnx*", "onnx/*")
 
 
 @contextmanager

@@ -11,11 +11,12 @@ import msgspec
 from ..engines.bundle import listed_files
 from ..errors import ForedraftError
 from . import hub
-from .architecture import language_config, refuse_impossible
+from .architecture import head_kind, language_config, refuse_impossible
 from .tensors import Tensors
 from .unsupported import UnsupportedError
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_HEAD_FILES = ("medusa_lm_head.safetensors", _WHOLE, "medusa_lm_head.pt", "pytorch_model.bin")  # by preference
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -45,9 +46,11 @@ class Checkpoint:
         self.outer_config = self.read_json("config.json")
         self.config = language_config(self.outer_config)
         self.model_type = str(self.config.get("model_type"))
+        self.head_kind = head_kind(self.outer_config)
         with self.explaining():
-            refuse_impossible(self.outer_config)
-            refuse_impossible(self.config)
+            if not self.head_kind:
+                refuse_impossible(self.outer_config)
+                refuse_impossible(self.config)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -55,6 +58,11 @@ class Checkpoint:
         try:
             yield
         except UnsupportedError as error:
+            if self.head_kind:
+                raise ForedraftError(
+                    f"Cannot export {self.source}: {error}. Choose another drafter, or train one with "
+                    "`foredraft distill`."
+                ) from None
             raise UnsupportedError(
                 f"Cannot export {self.source}: {error}. Optimum may have it: try `foredraft export --via optimum`."
             ) from None
@@ -95,6 +103,8 @@ class Checkpoint:
         names = [_WHOLE]
         if isinstance(shards, dict) and not (self.folder / _WHOLE).is_file():
             names = sorted({str(name) for name in shards.values()})
+        elif self.head_kind:
+            names = [self._head_file()]
         if self._on_hub:
             hub.fetch_weights(self.source, self.folder, names)
         if missing := [name for name in names if not (self.folder / name).is_file()]:
@@ -104,9 +114,18 @@ class Checkpoint:
     def open_tensors(self, on_progress: Callable[[float], None]) -> Tensors:
         return Tensors(self.source, self.weight_files(), on_progress)
 
+    def _head_file(self) -> str:
+        """One that was downloaded before needs no network."""
+        present = [name for name in _HEAD_FILES if (self.folder / name).is_file()]
+        if self._on_hub and not present:
+            present = hub.list_files(self.source, self.folder)
+        return next((name for name in _HEAD_FILES if name in present), _WHOLE)
+
     def _remedy_for(self, missing: str) -> str:
         present = hub.list_files(self.source, self.folder) if self._on_hub else [p.name for p in self.folder.iterdir()]
         pickles = sorted(name for name in present if name.endswith(_PICKLES) and name != "training_args.bin")
+        if self.head_kind:
+            return f"A drafter's weights are read from {', '.join(_HEAD_FILES)}: fetch the file, or rename it."
         if missing == _WHOLE and pickles:
             return (
                 f"Its weights are pickled ({pickles[0]}), and a pickle is not read, since it can run code. If you "

@@ -2,33 +2,20 @@
 
 from dataclasses import replace
 
-from ..engines.contract import Geometry
-from ..engines.manifest import Activations
 from .dialect import Dialect
 from .float_pass import FloatPass, normalize, project
+from .forwarding import Forwarding
 from .graph import Array, Value
 from .layers import Attention, Embedding, Linear, Mlp, Norm, Shape
 
 
-class Computed:
+class Computed(Forwarding):
     """A dialect that computes each layer before `inner` writes it."""
 
     def __init__(self, inner: Dialect, shape: Shape, sequences: list[list[int]]) -> None:
-        self._inner = inner
+        super().__init__(inner)
         self._pass = FloatPass(shape, sequences)
         self._arrays: dict[Value, Array] = {}  # each is dropped at its last use
-
-    @property
-    def geometry(self) -> Geometry:
-        return self._inner.geometry
-
-    @property
-    def opsets(self) -> dict[str, int]:
-        return self._inner.opsets
-
-    @property
-    def activations(self) -> Activations:
-        return self._inner.activations
 
     def embed(self, embedding: Embedding) -> Value:
         return self._holding(self._inner.embed(embedding), self._pass.embed(embedding))

@@ -1,6 +1,6 @@
 """The graph for onnxruntime's CPU provider."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from .graph import Array, GraphWriter, Value
 from .layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
 from .rope import Rope
 from .scores import add_common, trim, write_scores
+from .states import into_lines
 from .window import within_window
 
 _HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
@@ -54,13 +55,15 @@ class CpuDialect:
             kv_heads=shape.kv_heads,
             head_size=shape.head_size + -shape.head_size % _HEAD_MULTIPLE,
             context=plan.context,
+            state_width=plan.state_width,
+            target_states=plan.target_states,
         )
         self._graph = graph
         self._shape = shape
         self._kernels = (DRAFT_KERNELS if plan.is_draft else TARGET_KERNELS)[plan.precision]
         self._product = self._kernels.layers
-        self._head_tokens = plan.head_tokens
-        self._unselected_residual = False
+        self._head_tokens, self._state_width = plan.head_tokens, plan.state_width
+        self._selects_early, self._unselected_residual = not plan.keeps_last_state, False
         self._rope_tables: dict[Rope, list[Value]] = {}
         self._widest_layer = 0
 
@@ -128,8 +131,10 @@ class CpuDialect:
             scale=layer.scale,
             do_rotary=int(layer.rope is not None),
         )
-        if index == self._shape.layers - 1:  # the other rows have left their keys and values, and are done
-            x, self._product, self._unselected_residual = self._scored_rows(x), self._kernels.sensitive, True
+        if is_last := index == self._shape.layers - 1:
+            self._product = self._kernels.sensitive
+        if is_last and self._selects_early:  # the other rows have left their keys and values, and are done
+            x, self._unselected_residual = self._scored_rows(x), True
         else:
             x = self._layer_rows(x)
         output = layer.output
@@ -148,9 +153,34 @@ class CpuDialect:
             x = activate(graph, x)
         return self._linear(x, layer.down)
 
+    def keep_states(self, states: Sequence[Value]) -> None:
+        graph, sizes = self._graph, self.geometry
+        lines = into_lines(graph, states, sizes, self._state_width)
+        if self._padding:
+            rows = graph.op("Shape", contract.TOKENS, start=1)
+            lines = graph.op("Slice", lines, graph.constant([0]), rows, graph.constant([1]))
+        sheets = graph.op("Reshape", lines, graph.constant([0, 0, -1, sizes.kv_heads, sizes.head_size]))
+        graph.node("Transpose", [sheets], [contract.NEW_ROWS], perm=[2, 0, 3, 1, 4])
+
+    def linear(self, x: Value, linear: Linear) -> Value:
+        return self._linear(x, linear, self._kernels.sensitive)
+
+    def wide_norm(self, x: Value, norm: Norm) -> Value:
+        return self.norm(x, norm)
+
+    def narrow(self, x: Value) -> Value:
+        return x
+
+    def widen(self, x: Value) -> Value:
+        return x
+
+    def substitute(self, tokens: Value, mask: Value) -> None:
+        self._tokens, self._masks = tokens, {None: mask}
+
     def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         graph = self._graph
         graph.scope = "head"
+        x = x if self._selects_early else self._scored_rows(x)
         logits = self._linear(x, trim(linear, self._head_tokens))
         if common is not None:
             logits = add_common(graph, logits, x, common)

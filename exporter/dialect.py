@@ -1,9 +1,10 @@
 """What turns a family's layers into the operators of one backend."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..engines.contract import Geometry
+from ..engines.contract import Geometry, Sheets
 from ..engines.manifest import Activations
 from .graph import Array, Value
 from .layers import Attention, Embedding, Linear, Mlp, Norm
@@ -17,6 +18,9 @@ class Plan:
     context: int
     is_draft: bool = False  # it only guesses, so speed counts for more than the last bit
     head_tokens: Array | None = None  # the ids that its head covers, if not all
+    state_width: int = 0  # of the hidden states that it keeps for each token
+    keeps_last_state: bool = False  # one of them is from the last layer, which must then run for every row
+    target_states: Sheets | None = None  # what a head reads
 
 
 class Dialect(Protocol):
@@ -45,3 +49,23 @@ class Dialect(Protocol):
 
     def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         """Score the requested rows, and end the graph. `common` is added to every token's weights, and not rounded."""
+
+
+class HeadDialect(Dialect, Protocol):
+    """What a head and its target need beyond a family's layers. These take and give float32."""
+
+    def keep_states(self, states: Sequence[Value]) -> None:
+        """Put these in the cache, side by side. Call it once, before `head`, if the plan has a `state_width`."""
+
+    def linear(self, x: Value, linear: Linear) -> Value: ...
+
+    def wide_norm(self, x: Value, norm: Norm) -> Value: ...
+
+    def narrow(self, x: Value) -> Value:
+        """To the type that `attention`, `mlp` and `head` take."""
+
+    def widen(self, x: Value) -> Value:
+        """And back."""
+
+    def substitute(self, tokens: Value, mask: Value) -> None:
+        """Use these in place of the graph's inputs. Call it first."""

@@ -11,6 +11,7 @@ from ..engines.manifest import MANIFEST_FILE, FileRecord, Manifest, format_versi
 from ..engines.progress import Announce, Progress, no_progress
 from ..errors import ForedraftError
 from .checkpoint import Checkpoint
+from .heads.model import HeadModel, pair_with_head
 from .model import GraphFiles, Model
 from .native import NativeModel
 from .pairing import measure_translation
@@ -38,7 +39,10 @@ def export(
         models = open_models(settings)
         text, context = gather_text_files(models["target"].checkpoint), _context(settings, models["target"])
         texts, contexts, contents = {"target": text}, {"target": context}, dict(text.contents)
-        if draft := models.get("draft"):
+        if isinstance(draft := models.get("draft"), HeadModel):
+            texts["draft"], contexts["draft"] = text, context
+            same_target = None  # which keeps no hidden states
+        elif draft:
             texts["draft"], contexts["draft"] = text, min(context, draft.max_positions)
             definition, tokenizer = read_tokenizer(draft.checkpoint)
             if tokenizer.differs_from(text.tokenizer):
@@ -47,7 +51,7 @@ def export(
                 contexts["draft"] = min(translation.draft_context(context), draft.max_positions)
                 announce(translation.note(draft.checkpoint.source, contexts["draft"], context))
         plans = {role: model.plan(settings, role, contexts[role], texts[role]) for role, model in models.items()}
-        for model in models.values():
+        for model in reversed(models.values()):  # a head's weights may show that it is for another target
             model.fetch()
 
         graphs, known = {}, {}
@@ -81,8 +85,15 @@ def export(
 def open_models(settings: ExportSettings) -> dict[str, Model]:
     """`via` is for whichever has no native family. Where both have one, it can only be meant for the target."""
     checkpoints = {"target": Checkpoint(settings.target, settings.revision)}
+    if kind := checkpoints["target"].head_kind:
+        raise ForedraftError(
+            f"{settings.target} is a drafter ({kind}), which can't write text by itself. Name the model that it was "
+            "trained for, and give this as `--draft`."
+        )
     if settings.draft is not None:
         checkpoints["draft"] = Checkpoint(settings.draft, settings.draft_revision)
+        if checkpoints["draft"].head_kind:
+            return pair_with_head(checkpoints["target"], checkpoints["draft"], settings)
     models = {role: _open_model(checkpoint, settings.via) for role, checkpoint in checkpoints.items()}
     if settings.via and all(isinstance(model, NativeModel) for model in models.values()):
         models["target"] = TracedModel(checkpoints["target"], None)

@@ -1,6 +1,7 @@
 """What the graphs for GPUs share: a model in the elementary operators that every runtime has."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from .graph import Array, GraphWriter, Value, onnx_type
 from .layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
 from .rope import Rope
 from .scores import add_common, trim, write_scores
+from .states import into_lines
 from .window import within_window
 
 # `contract.HIDDEN` is -inf in float16. This leaves room to add a score and stay finite.
@@ -28,12 +30,12 @@ class GpuDialect(ABC):
 
     opsets: ClassVar[dict[str, int]] = {"": 21}
     _products: ClassVar[dict[str, Product]]  # by precision
+    _types: ClassVar[dict[str, contract.FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
     _read_only_cache: ClassVar[bool] = False
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         precision = plan.precision
-        floats: dict[str, contract.FloatType] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-        self._type = floats.get(precision, "float16")  # which int8 and int4 weights are multiplied in
+        self._type = self._types.get(precision, "float16")  # which int8 and int4 weights are multiplied in
         self.geometry = contract.plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.layers,
@@ -42,16 +44,19 @@ class GpuDialect(ABC):
             context=plan.context,
             gpu_type=self._type,
             read_only_cache=self._read_only_cache,
+            state_width=plan.state_width,
+            target_states=plan.target_states,
         )
         self._graph = graph
         self._shape = shape
         self._group = shape.heads // shape.kv_heads
-        self._head_tokens = plan.head_tokens
+        self._head_tokens, self._state_width = plan.head_tokens, plan.state_width
+        self._tokens, self._given_mask = contract.TOKENS, contract.MASK
         self._product = self._products[precision]
         # From the last attention on, an error goes straight into the logits.
         self._ending_product = self._products["int8" if precision == "int4" else precision]
         self._angles: dict[Rope, list[Value]] = {}
-        self._masks: dict[int | None, Value] = {}  # by window
+        self._masks: dict[tuple[int | None, bool], Value] = {}  # by window, and whether they are causal
         self._widest_layer = 0
         self._span = graph.op("Shape", contract.MASK, start=3)  # [1]
         self._begin()
@@ -66,7 +71,7 @@ class GpuDialect(ABC):
 
     def embed(self, embedding: Embedding) -> Value:
         graph, op = self._graph, self._graph.op
-        x = self._widen(op("Gather", graph.floats(embedding.table, self._type), contract.TOKENS))
+        x = self.widen(op("Gather", graph.floats(embedding.table, self._type), self._tokens))
         if embedding.scale != 1:
             x = op("Mul", x, graph.constant(embedding.scale, "float32"))
         if embedding.positions is not None:
@@ -74,12 +79,12 @@ class GpuDialect(ABC):
         return x
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        return self._narrow(self._wide_norm(x, norm))
+        return self.narrow(self.wide_norm(x, norm))
 
     def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
-        x = self._widen(x)
+        x = self.widen(x)
         # The result of `first` is never narrowed: Gemma's is beyond float16.
-        total = self._graph.op("Add", residual, self._wide_norm(x, first) if first else x)
+        total = self._graph.op("Add", residual, self.wide_norm(x, first) if first else x)
         return total, self.norm(total, norm)
 
     def attention(self, x: Value, index: int, layer: Attention) -> Value:
@@ -91,7 +96,7 @@ class GpuDialect(ABC):
             graph.op("Transpose", x, perm=[0, 2, 1, 3]), shape.heads + shape.kv_heads, shape.kv_heads
         )
         if layer.head_norms:
-            parts = zip(self._split(self._widen(x), shape.heads, shape.kv_heads), layer.head_norms, strict=True)
+            parts = zip(self._split(self.widen(x), shape.heads, shape.kv_heads), layer.head_norms, strict=True)
             x = graph.op("Concat", *(self.norm(part, norm) for part, norm in parts), axis=1)
         if rope := layer.rope:
             if rope not in self._angles:
@@ -103,7 +108,7 @@ class GpuDialect(ABC):
         keys, values = (self._extend_cache(past, present, new) for past, present, new in names)
         # The heads that share keys become rows of one head, so that the cache need not be repeated for each.
         x = graph.op("Reshape", queries, graph.constant([0, shape.kv_heads, -1, shape.head_size]))
-        x = self._attend(x, keys, values, self._mask(layer.window), layer.scale)
+        x = self._attend(x, keys, values, self._mask(layer.window, layer.causal), layer.scale)
         x = graph.op("Reshape", x, graph.constant([0, shape.heads, -1, shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
         x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
@@ -120,6 +125,31 @@ class GpuDialect(ABC):
             x = self._activate(self._linear(x, layer.up), layer.activation)
         return self._linear(x, layer.down)
 
+    def keep_states(self, states: Sequence[Value]) -> None:
+        graph, sizes = self._graph, self.geometry
+        lines = self.narrow(into_lines(graph, states, sizes, self._state_width))
+        lines = graph.op("Transpose", lines, perm=[0, 2, 1, 3])
+        for index, sheet in enumerate(self._split(lines, *[sizes.kv_heads] * sizes.state_sheets)):
+            self._extend_cache(*contract.state_names(index), sheet)
+
+    def linear(self, x: Value, linear: Linear) -> Value:
+        return self.widen(self._linear(self.narrow(x), linear))
+
+    def wide_norm(self, x: Value, norm: Norm) -> Value:
+        graph, weight = self._graph, self._graph.floats(norm.weight, "float32")
+        if norm.bias is None:
+            return self._normalize(x, weight, norm.epsilon)
+        return graph.op("LayerNormalization", x, weight, graph.floats(norm.bias, "float32"), epsilon=norm.epsilon)
+
+    def widen(self, x: Value) -> Value:
+        return x if self._type == "float32" else self._graph.op("Cast", x, to=TensorProto.FLOAT)
+
+    def narrow(self, x: Value) -> Value:
+        return x if self._type == "float32" else self._graph.op("Cast", x, to=onnx_type(self._type))
+
+    def substitute(self, tokens: Value, mask: Value) -> None:
+        self._tokens, self._given_mask = tokens, mask
+
     def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         graph = self._graph
         graph.scope = "head"
@@ -127,9 +157,9 @@ class GpuDialect(ABC):
             "Gather", graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]])), contract.LOGIT_ROWS
         )
         linear = trim(linear, self._head_tokens)
-        logits = self._widen(self._biased(self._product(graph, x, linear, self._type), linear))
+        logits = self.widen(self._biased(self._product(graph, x, linear, self._type), linear))
         if common is not None:
-            logits = add_common(graph, logits, self._widen(x), common)
+            logits = add_common(graph, logits, self.widen(x), common)
         write_scores(graph, logits, self._head_tokens, self.geometry)
 
     @abstractmethod
@@ -139,29 +169,26 @@ class GpuDialect(ABC):
     def _begin(self) -> None:  # noqa: B027  (optional)
         """Compute what all layers share."""
 
-    def _mask(self, window: int | None) -> Value:
-        if window not in self._masks:
-            mask = within_window(self._graph, contract.MASK, contract.POSITIONS, window) if window else contract.MASK
-            self._masks[window] = self._fold_mask(mask)
-        return self._masks[window]
+    def _mask(self, window: int | None, causal: bool) -> Value:
+        if (window, causal) not in self._masks:
+            graph, mask = self._graph, self._given_mask
+            if not causal:
+                mask = graph.op("Max", mask, graph.op("ReduceMax", mask, graph.constant([2])))
+            mask = within_window(graph, mask, contract.POSITIONS, window) if window else mask
+            self._masks[window, causal] = self._fold_mask(mask)
+        return self._masks[window, causal]
 
     def _fold_mask(self, mask: Value) -> Value:
         """The mask in the working type, with a row for each row of the folded queries."""
         graph = self._graph
         if self._type == "float16":
             mask = graph.op("Clip", mask, graph.constant(_HIDDEN_IN_FLOAT16, "float32"))
-        mask = self._narrow(mask)
+        mask = self.narrow(mask)
         return graph.op("Concat", *[mask] * self._group, axis=2) if self._group > 1 else mask
 
     def _live(self, cache: Value) -> Value:
         """The first S slots. Attention over the rest would cost the whole capacity."""
         return self._graph.op("Slice", cache, self._graph.constant([0]), self._span, self._graph.constant([2]))
-
-    def _wide_norm(self, x: Value, norm: Norm) -> Value:
-        graph, weight = self._graph, self._graph.floats(norm.weight, "float32")
-        if norm.bias is None:
-            return self._normalize(x, weight, norm.epsilon)
-        return graph.op("LayerNormalization", x, weight, graph.floats(norm.bias, "float32"), epsilon=norm.epsilon)
 
     def _activate(self, x: Value, activation: Activation) -> Value:
         op = self._graph.op
@@ -200,9 +227,3 @@ class GpuDialect(ABC):
 
     def _split(self, x: Value, *sizes: int, axis: int = 1) -> list[Value]:
         return self._graph.node("Split", [x, self._graph.constant(sizes)], [None] * len(sizes), axis=axis)
-
-    def _widen(self, x: Value) -> Value:
-        return x if self._type == "float32" else self._graph.op("Cast", x, to=TensorProto.FLOAT)
-
-    def _narrow(self, x: Value) -> Value:
-        return x if self._type == "float32" else self._graph.op("Cast", x, to=onnx_type(self._type))

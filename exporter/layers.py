@@ -21,6 +21,7 @@ class Shape:
     kv_heads: int
     head_size: int
     max_positions: int
+    width: int  # of the residual stream
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Norm:
     weight: Array
     epsilon: float
     bias: Array | None = None
+    folded: Array | None = None  # factors in the weight and the bias that belong to the next layer
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Attention:
     rope: Rope | None = None
     window: int | None = None  # how many positions a token sees, its own included
     head_norms: tuple[Norm, Norm] | None = None  # of each query head and each key head, before they are rotated
+    causal: bool = True  # else every row sees all that any row does. `CpuDialect` can't do that
 
 
 @dataclass(frozen=True)

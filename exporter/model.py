@@ -63,7 +63,10 @@ class GraphFiles:
         with (self.folder / weights_name).open("wb") as weights:
             writer = GraphWriter(weights, weights_name)
             written = build(writer)
-        inputs, outputs = contract.inputs(written.geometry), contract.outputs(written.geometry)
+        sizes = written.geometry
+        inputs, outputs = contract.inputs(sizes), contract.outputs(sizes)
+        if sizes.state_sheets or sizes.target_states:
+            writer.prune(tensor.name for tensor in outputs)
         writer.save(self.folder / graph_name, inputs, outputs, written.opsets)
         return Graph(
             source=checkpoint.name,
@@ -72,11 +75,11 @@ class GraphFiles:
             precision=precision,
             graph=graph_name,
             weights=weights_name,
-            geometry=written.geometry,
+            geometry=sizes,
             inputs=inputs,
             outputs=outputs,
             activations=written.activations,
-            mover=self._write_mover(written) if self.backend in ("cuda", "webgpu") else None,
+            mover=self._write_mover(written) if self.backend in ("cuda", "webgpu") and sizes.sheets else None,
             reference=self._write_reference(written.reference) if written.reference else None,
             batch=self._write_batch(writer, written) if written.windows else None,
         )

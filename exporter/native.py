@@ -1,27 +1,28 @@
 """A model whose graph its family writes, one tensor at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..engines.contract import Sheets
 from ..engines.manifest import Graph
-from ..errors import ForedraftError
 from .architecture import read_family
 from .calibration import Calibrated, calibration_tokens, sample_tokens
 from .checkpoint import Checkpoint
 from .cpu_dialect import CpuDialect
-from .dialect import Dialect, Plan
+from .dialect import Dialect, HeadDialect, Plan
 from .graph import GraphWriter
 from .layers import Shape
 from .model import GraphFiles, Report, Written
 from .ort_gpu_dialect import OrtGpuDialect
 from .reference import REFERENCE_LENGTH, Referenced
 from .scores import likely_tokens
-from .settings import EXPORT_BACKENDS, ExportSettings
+from .settings import ExportSettings
+from .tapped import Tapped
 from .tensorrt_dialect import LegacyTensorRtDialect, TensorRtDialect
 from .text_files import TextFiles
 
-DIALECTS: dict[str, Callable[[GraphWriter, Shape, Plan], Dialect]] = {
+DIALECTS: dict[str, Callable[[GraphWriter, Shape, Plan], HeadDialect]] = {
     "cpu": CpuDialect,
     "cuda": OrtGpuDialect,
     "tensorrt": TensorRtDialect,
@@ -36,17 +37,15 @@ class NativeModel:
         with checkpoint.explaining():
             self.family = read_family(checkpoint.config)
         self.max_positions = self.family.shape.max_positions
+        self.taps: Sequence[int] = ()  # the hidden states that a head reads: see `Tapped`
+        self.states: Sheets | None = None  # where its graph keeps them, once that is written
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
-        precision, offered = settings.native_precision(role), EXPORT_BACKENDS[settings.backend]
-        if precision not in offered:
-            others = [name for name, precisions in EXPORT_BACKENDS.items() if precision in precisions]
-            raise ForedraftError(
-                f"The {settings.backend} backend has no {precision} kernels. Choose one of {', '.join(offered)}, or "
-                f"export for another `--backend`: {', '.join(others)}."
-            )
+        precision = settings.checked_precision(role)
         if role == "target":
-            return Plan(precision, context)
+            shape = self.family.shape
+            last = any(tap >= shape.layers for tap in self.taps)
+            return Plan(precision, context, state_width=len(self.taps) * shape.width, keeps_last_state=last)
         vocabulary = self.family.shape.vocabulary
         likely = likely_tokens(text.tokenizer, text.settings.end_tokens, vocabulary, settings.draft_vocabulary)
         return Plan(precision, context, is_draft=True, head_tokens=likely)
@@ -59,7 +58,8 @@ class NativeModel:
 
         def build(writer: GraphWriter) -> Written:
             tensors = self.checkpoint.open_tensors(report)
-            net = dialect = DIALECTS[files.backend](writer, shape, plan)
+            dialect = DIALECTS[files.backend](writer, shape, plan)
+            net: Dialect = Tapped(dialect, writer, self.taps) if self.taps else dialect
             if plan.precision == "int4":
                 net = Calibrated(net, shape, calibration_tokens(text, shape.vocabulary, plan.context))
             if not plan.is_draft:
@@ -70,4 +70,6 @@ class NativeModel:
             windows = dialect.windows if isinstance(dialect, CpuDialect) and not plan.is_draft else None
             return Written(net.geometry, net.opsets, net.activations, tensors.parameters, reference, windows)
 
-        return files.write(self.checkpoint, plan.precision, build)
+        graph = files.write(self.checkpoint, plan.precision, build)
+        self.states = graph.geometry.states
+        return graph

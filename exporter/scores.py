@@ -10,6 +10,7 @@ from .graph import Array, GraphWriter, Value
 from .layers import Linear
 
 _LEFT_OUT = -1e4  # the logit of a token that the head doesn't cover
+_MOST_RUNS = 64  # of consecutive ids, to be copied by a node each
 
 
 def likely_tokens(tokenizer: Tokenizer, end_tokens: tuple[int, ...], vocabulary: int, count: int) -> Array | None:
@@ -25,7 +26,8 @@ def likely_tokens(tokenizer: Tokenizer, end_tokens: tuple[int, ...], vocabulary:
 
 
 def trim(head: Linear, ids: Array | None) -> Linear:
-    return head if ids is None else head.rows(ids)
+    """A drafter's may have those rows alone already."""
+    return head if ids is None or len(ids) == len(head.weight) else head.rows(ids)
 
 
 def add_common(graph: GraphWriter, logits: Value, x: Value, common: Array) -> Value:
@@ -42,14 +44,17 @@ def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: co
     else:
         _, places = graph.node("TopK", [logits, graph.constant([sizes.top_k])], [contract.TOP_LOGITS, None])
         graph.node("Gather", [graph.weight(ids.astype(np.int64)), places], [contract.TOP_IDS])
-        graph.node("Concat", _spread(graph, logits, ids, sizes.vocabulary), [contract.LOGITS], axis=1)
+        runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
+        if len(runs) <= _MOST_RUNS:
+            graph.node("Concat", _spread(graph, logits, runs, sizes.vocabulary), [contract.LOGITS], axis=1)
+        else:
+            _scatter(graph, logits, ids, sizes.vocabulary)
     if sizes.sums_logits:
         graph.node("ReduceSum", [logits, graph.constant([1])], [contract.LOGIT_SUMS], keepdims=0)
 
 
-def _spread(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> list[Value]:
+def _spread(graph: GraphWriter, logits: Value, runs: list[Array], vocabulary: int) -> list[Value]:
     """Each run of consecutive ids, padded to the next. Copying runs is much faster than gathering by token."""
-    runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
     parts = graph.node("Split", [logits, graph.constant([len(run) for run in runs])], [None] * len(runs), axis=1)
     filler, padded, end = graph.constant(_LEFT_OUT, "float32"), [], 0
     for run, part in zip(runs, parts, strict=True):
@@ -57,3 +62,10 @@ def _spread(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> l
         padded.append(graph.op("Pad", part, graph.constant([0, run[0] - end, 0, after]), filler))
         end = run[-1] + 1
     return padded
+
+
+def _scatter(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> None:
+    rows = graph.op("Concat", graph.op("Shape", logits, end=1), graph.constant([1]), axis=0)  # R, 1
+    filled = graph.op("Expand", graph.weight(np.full((1, vocabulary), _LEFT_OUT, np.float32)), rows)
+    places = graph.op("Expand", graph.weight(ids.astype(np.int32)[None]), rows)
+    graph.node("ScatterElements", [filled, places, logits], [contract.LOGITS], axis=1)

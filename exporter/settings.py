@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..errors import ForedraftError
+
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
 # The precisions that each backend has kernels for.
 EXPORT_BACKENDS = {
@@ -34,3 +36,13 @@ class ExportSettings:
         target = self.precision or DEFAULT_PRECISION
         cheaper = "int4" if (self.backend, target) == ("cpu", "int8") else target
         return target if role == "target" else self.draft_precision or cheaper
+
+    def checked_precision(self, role: str) -> str:
+        precision, offered = self.native_precision(role), EXPORT_BACKENDS[self.backend]
+        if precision not in offered:
+            others = [name for name, precisions in EXPORT_BACKENDS.items() if precision in precisions]
+            raise ForedraftError(
+                f"The {self.backend} backend has no {precision} kernels. Choose one of {', '.join(offered)}, or "
+                f"export for another `--backend`: {', '.join(others)}."
+            )
+        return precision

@@ -47,7 +47,8 @@ class LegacyTensorRtDialect(GpuDialect):
         super().head(x, linear, common)
         graph = self._graph
         stacked = [graph.op("Unsqueeze", rows, graph.constant([0])) for rows in self._new_rows]
-        graph.node("Concat", stacked, [contract.NEW_ROWS], axis=0)
+        if stacked:
+            graph.node("Concat", stacked, [contract.NEW_ROWS], axis=0)
 
     def _begin(self) -> None:
         self._new_rows: list[Value] = []

@@ -1,4 +1,4 @@
-"""Reading a checkpoint's safetensors, one tensor at a time."""
+"""Reading a checkpoint's weights, one tensor at a time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from ..errors import ForedraftError
 from .graph import Array
+from .pickles import Pickled
 
+_PICKLED = (".pt", ".bin")  # which only a drafter's weights may be
 _FLOAT_TYPES = ("BF16", "F16", "F32")
 # Angles and masks that old checkpoints store, and that transformers computes afresh too.
 _DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
@@ -23,14 +25,14 @@ class Tensors:
         self._source = source
         self._on_progress = on_progress
         self._files: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._read: set[str] = set()
-        self._stored = 0
         self.parameters = 0  # in the tensors read so far
         for path in files:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (not a mapping)
-                    self._files[name] = path
-                    self._stored += math.prod(file.get_slice(name).get_shape())
+                    self._files[name], self._shapes[name] = path, tuple(file.get_slice(name).get_shape())
+        self._stored = sum(map(math.prod, self._shapes.values()))
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -40,23 +42,26 @@ class Tensors:
         found = [name.removesuffix(suffix) for name in self._files if f".{name}".endswith(f".{suffix}")]
         return found[0] if len(found) == 1 else usual
 
-    def read(self, name: str, *shape: int) -> Array:
-        """The tensor in its stored type. The file is mapped anew each time, so its pages don't pile up."""
+    def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._files:
             raise ForedraftError(
                 f"{self._source} has no tensor {name}, which its config.json calls for. Check that the config "
                 "belongs to these weights, and that every shard is there."
             )
+        return self._shapes[name]
+
+    def read(self, name: str, *shape: int, types: tuple[str, ...] = _FLOAT_TYPES) -> Array:
+        """The tensor in its stored type. The file is mapped anew each time, so its pages don't pile up."""
+        found = self.shape(name)
         with _open(self._files[name]) as file:
-            header = file.get_slice(name)
-            if header.get_dtype() not in _FLOAT_TYPES:
+            if (stored := file.get_slice(name).get_dtype()) not in types:
                 raise ForedraftError(
-                    f"{name} in {self._source} is stored as {header.get_dtype()}, expected one of "
-                    f"{', '.join(_FLOAT_TYPES)}. If the checkpoint is pre-quantized, export its original."
+                    f"{name} in {self._source} is stored as {stored}, expected one of "
+                    f"{', '.join(types)}. If the checkpoint is pre-quantized, export its original."
                 )
-            if tuple(header.get_shape()) != shape:
+            if found != shape:
                 raise ForedraftError(
-                    f"{name} in {self._source} has shape {header.get_shape()}, and config.json implies "
+                    f"{name} in {self._source} has shape {list(found)}, and config.json implies "
                     f"{list(shape)}. Check that the config belongs to these weights."
                 )
             tensor: Array = file.get_tensor(name)
@@ -70,12 +75,12 @@ class Tensors:
             self._on_progress(self.parameters / self._stored)
         return tensor
 
-    def refuse_unread(self, prefix: str) -> None:
+    def refuse_unread(self, prefix: str, spared: tuple[str, ...] = ()) -> None:
         """A weight that the graph doesn't use means that the model computes something the graph doesn't."""
         unread = [
             name
             for name in self._files
-            if name.startswith(prefix) and name not in self._read and not name.endswith(_DERIVED)
+            if name.startswith(prefix) and name not in self._read and not name.endswith(_DERIVED + spared)
         ]
         if unread:
             raise ForedraftError(
@@ -87,7 +92,7 @@ class Tensors:
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
-        with safe_open(path, framework="numpy") as file:
+        with safe_open(path, framework="numpy") if path.suffix not in _PICKLED else Pickled.open(path) as file:
             yield file
     except (SafetensorError, OSError) as error:
         raise ForedraftError(f"Cannot read {path} ({error}). Download or save the checkpoint again.") from None

@@ -7,6 +7,7 @@ from ..engines.lanes import Lanes
 from .cached_model import CachedModel
 from .dispatcher import Dispatcher
 from .drafts import CostlyDrafter, Drafter
+from .head_drafters import HEAD_DRAFTERS
 from .lane import Lane
 from .load import Load
 from .lookup_drafter import LookupDrafter
@@ -31,6 +32,8 @@ def assemble(
         )
 
     def draft_with(model: CachedModel) -> CostlyDrafter:
+        if head := bundle.manifest.head:
+            return HEAD_DRAFTERS[head.kind](model, head)
         return translated.on(model) if translated else ModelDrafter(model)
 
     def open_lane(index: int) -> Lane:

@@ -28,6 +28,7 @@ class CachedModel:
         self._cached: list[int] = []
         self._compared: tuple[list[int], int] = ([], 0)  # a list, and how many of its tokens the cache holds
         self.limits = backend.limits
+        self._ids = backend.limits.vocabulary * (2 if backend.limits.is_head else 1)  # see `contract.ahead`
         self.cold_passes = 0
 
     @property
@@ -93,11 +94,32 @@ class CachedModel:
             self.catch_up(tokens)
             start = len(tokens) - 1
         new = [*tokens[start:], *path]
-        held, most = 0, min(len(cached) - start, len(new) - 1)
-        while held < most and cached[start + held] == new[held]:
-            held += 1
+        held = self.agreeing(start, new[:-1])
         del cached[start + held :], new[:held]
         return self._run(Pass.chain(len(cached), new))
+
+    def agreeing(self, start: int, tokens: Sequence[int]) -> int:
+        """How many of `tokens` the cache holds from slot `start` on."""
+        cached = self._cached
+        held, most = 0, min(len(cached) - start, len(tokens))
+        while held < most and cached[start + held] == tokens[held]:
+            held += 1
+        return held
+
+    def score_ahead(self, tokens: list[int], rows: Sequence[int], scored: int) -> Scores:
+        """Runs `rows` in the place of the last of `tokens`, in one pass with any short backlog. None is cached."""
+        if self.backlog(tokens) + len(rows) > self.limits.widest_pass:
+            self.catch_up(tokens)
+        start = self.roll_back(tokens)
+        scores = self._run(Pass.chain(start, [*tokens[start:-1], *rows], scored))
+        del self._cached[len(tokens) - 1 :]
+        return scores
+
+    def score_state(self, slot: int, rows: int) -> Scores:
+        """For a head that has no cache, and reads one of the target's states."""
+        scores = self._run(Pass.chain(slot, [0] * rows, rows))
+        self.forget()
+        return scores
 
     def keep(self, draft: Draft, nodes: Sequence[int]) -> None:
         """Cache these accepted nodes of the draft just scored. The rest is overwritten by the next pass."""
@@ -137,7 +159,7 @@ class CachedModel:
 
     def _run(self, planned: Pass) -> Scores:
         start, rows, parents, scored = planned
-        if max(rows) >= (size := self.limits.vocabulary):
+        if max(rows) >= (size := self._ids):
             # A draft's vocabulary may be the shorter. Any stand-in will do, since the target checks the result.
             rows = [token if token < size else 0 for token in rows]
         scores = self._backend.forward(start, rows, parents, scored)

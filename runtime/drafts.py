@@ -51,6 +51,14 @@ class CostlyDrafter(Protocol):
     """A source that runs a model, and so is asked only where that is worth its time."""
 
     @property
+    def name(self) -> str:
+        """One of `COSTLY_SOURCES`."""
+
+    @property
+    def guesses_at_once(self) -> bool:
+        """A step's first guess makes all the others, which are then free."""
+
+    @property
     def cold_passes(self) -> int:
         """A count that rises with work that is done once, such as compiling, which must not be timed."""
 
@@ -61,7 +69,7 @@ class CostlyDrafter(Protocol):
         """How many of `tokens` it has yet to read. None if they are more than it can hold."""
 
     def catch_up(self, tokens: list[int]) -> None:
-        """Read all but the last of `tokens`."""
+        """Read all but the last of `tokens`. Here and in `scores`, the target has read those already."""
 
     def scores(self, tokens: list[int], path: Path) -> Scores | None:
         """For the token after `tokens` and `path`, from one pass that also reads any short backlog."""

@@ -43,13 +43,13 @@ class Economy:
         """Is a node of this chance worth looking for children of?"""
         return chance * _USUAL_CHILD >= self._least_chance
 
-    def pays_to_ask(self, unasked: float, asked: float, rate: float, guess_cost: float) -> bool:
-        """Is a costly guess worth raising the next node's chance from `unasked` to `asked`?"""
+    def pays_to_ask(self, unasked: float, asked: float, rate: float, guess_cost: float, later_cost: float) -> bool:
+        """Is a guess worth raising the next node's chance from `unasked` to `asked`, at what later ones cost?"""
         if len(self.expected) <= self.least:
             return True
-        profit = self._prospect(asked, rate, guess_cost) - guess_cost
+        profit = self._prospect(asked, rate, later_cost) - guess_cost
         to_beat = self._profit if self.length else _MARGIN - self.costs[0]
-        if profit <= to_beat or profit <= self._prospect(unasked, rate, guess_cost):
+        if profit <= to_beat or profit <= self._prospect(unasked, rate, later_cost):
             return False
         self._profit = to_beat
         return True
@@ -73,13 +73,13 @@ class Economy:
         return best
 
 
-def token_cost(costs: list[float], rate: float, guess_cost: float) -> float:
+def token_cost(costs: list[float], rate: float, guess_cost: float, later_cost: float) -> float:
     """The time for a token, with chains of the best length that are accepted at `rate`."""
     tokens, chance, best = 1.0, 1.0, costs[0]
     for length in range(1, len(costs)):
         chance *= rate
         tokens += chance
-        best = min(best, (costs[length] + length * guess_cost) / tokens)
+        best = min(best, (costs[length] + guess_cost + (length - 1) * later_cost) / tokens)
     return best
 
 

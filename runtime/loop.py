@@ -68,6 +68,8 @@ def _draft(request: Request, lane: Lane, backlog: int) -> tuple[Draft | None, Pa
 
 def _accept(request: Request, lane: Lane, draft: Draft, scores: Scores) -> None:
     sampler, scheduler = request.sampler, lane.scheduler
+    if request.new_tokens == 0:
+        scheduler.read_prompt(request)
     scheduler.learn(request, draft, scores)
     if sampler.by_rejection:
         nodes, own_token = accept_rejection(draft, partial(sampler.probs, scores), sampler.random)

@@ -6,6 +6,8 @@ from .sampling import Path
 
 
 class ModelDrafter:
+    name, guesses_at_once = "model", False
+
     def __init__(self, model: CachedModel) -> None:
         self._model = model
         self._context = model.limits.context

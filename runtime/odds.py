@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from math import exp
 
+from .options import COSTLY_SOURCES
 from .sampling import Offers
 
 # The weights that learning starts from: a base, and each source's bias and slope. Fitted to SmolLM2-1.7B's answers.
 _WITHOUT_MODEL = (-1.5, {"lookup": (0.7, 1.1), "recycle": (-0.9, 0.15)})
-_WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), "model": (1.2, 1.1)})
+_WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), **dict.fromkeys(COSTLY_SOURCES, (1.2, 1.1))})
 
 _BIAS_RATE = 0.03
 _SLOPE_RATE = 0.003  # strengths are about 3, and the step grows with their square
@@ -26,7 +27,7 @@ class Odds:
     """
 
     def __init__(self, sources: Sequence[str]) -> None:
-        self._base, priors = _WITH_MODEL if "model" in sources else _WITHOUT_MODEL
+        self._base, priors = _WITH_MODEL if set(COSTLY_SOURCES) & set(sources) else _WITHOUT_MODEL
         self._weights = [priors[source] for source in sources]
         self._sources = sources
         self._haste = _FIRST_HASTE

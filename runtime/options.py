@@ -12,7 +12,8 @@ from msgspec import Meta
 from ..engines.manifest import SamplingDefaults
 from ..errors import ForedraftError
 
-Speculate = Literal["auto", "off", "model", "lookup", "recycle"]
+Speculate = Literal["auto", "off", "model", "lookup", "recycle", "head"]
+COSTLY_SOURCES = ("model", "head")  # a bundle's draft is one or the other
 LOSSLESS_RULES = ("exact", "rejection")
 
 # The outer bounds only keep the arithmetic finite.

@@ -19,9 +19,9 @@ _MOST_RATE = 0.99
 class Record:
     """What has been learned of one set of drafters, in one kind of call."""
 
-    def __init__(self, free: Sequence[str]) -> None:
+    def __init__(self, free: Sequence[str], costly: str = "model") -> None:
         self.free_odds = Odds(free)
-        self.all_odds = Odds([*free, "model"])
+        self.all_odds = Odds([*free, costly])
         self.free_rate = Mean(0.0, weight=2, memory=60)  # of the free drafters' best offer, where the model was needed
         # The hits that the model added to theirs, and the room that there was for that.
         self.added = Mean(_PRIOR_LIFT, weight=4, memory=60)
@@ -50,7 +50,7 @@ class Panel:
         if self.model is None:
             return 0.0
         free = self._record.free_rate.value
-        return token_cost(costs, free, 0.0) - token_cost(costs, self._with_model(free), self.model.guess_cost)
+        return token_cost(costs, free, 0.0, 0.0) - token_cost(costs, self._with_model(free), *self.model.prices())
 
     def begin_step(self, economy: Economy, may_ask: bool, probe: bool) -> None:
         """With `may_ask` the model is asked wherever that pays. A `probe` asks it once in any case."""
@@ -71,7 +71,7 @@ class Panel:
         self._expanded[path] = offered, free, None
         if self.model is None:
             return free, None
-        pays = self._may_ask and self._pays_to_ask(chance, free[0][0] if free else 0.0, self.model.guess_cost)
+        pays = self._may_ask and self._pays_to_ask(chance, free[0][0] if free else 0.0, self.model)
         if not (pays or (self._probe and not path)) or (scores := self.model.scores(tokens, path)) is None:
             return free, None
         offers, probs = sampler.offers(scores, path)
@@ -117,9 +117,9 @@ class Panel:
         if self.model:
             self.model.drafter.forget()
 
-    def _pays_to_ask(self, chance: float, free: float, guess_cost: float) -> bool:
+    def _pays_to_ask(self, chance: float, free: float, model: TimedDrafter) -> bool:
         asked = chance * self._with_model(free)
-        return self._economy.pays_to_ask(chance * free, asked, self._rate, guess_cost)
+        return self._economy.pays_to_ask(chance * free, asked, self._rate, *model.prices(self.asked))
 
     def _with_model(self, free: float) -> float:
         """The chance of a node's best token once the model is asked, where it is `free` before."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import msgspec
@@ -12,7 +12,7 @@ from ..errors import ForedraftError
 from .drafts import CostlyDrafter, Draft, Drafter
 from .economy import Allowance, Economy
 from .load import Load
-from .options import Options
+from .options import COSTLY_SOURCES, Options
 from .panel import GRAMMAR, Panel, Record
 from .request import Request
 from .sampling import Path
@@ -26,6 +26,9 @@ _RESERVE = 2.0  # what an allowance keeps for bad times
 # A draft must promise this share of what drafting has lately lost in the call, which bounds that loss.
 _CAUTION = 0.4
 _FORGIVENESS = 0.99  # of that loss, what is still counted a step later
+
+_NEEDS = {"model": "a draft model", "head": "a Medusa, EAGLE-3 or DFlash drafter"}
+_EXPORT_AGAIN = "none. Export it again with `--draft`"
 
 PLAIN = Draft()
 
@@ -64,38 +67,43 @@ class Scheduler:
         self._load, self._records, self._node_costs = shared.load, shared.records, shared.node_costs
         self._widths, self._upkeep = shared.widths, shared.upkeep
         self._model = TimedDrafter(model, shared.load, shared.timings) if model else None
+        self._costly = model.name if model else ""
         self._panels: dict[tuple[str, str], Panel] = {}
         self._step: _Step | None = None
         self._lost = 0.0  # against plain decoding, lately in this call
 
     @property
     def source_names(self) -> list[str]:
-        return [*(["model"] if self._model else []), *self._drafters]
+        return [*filter(None, [self._costly]), *self._drafters]
 
     def check(self, options: Options) -> Options:
         """The options as they will be carried out."""
-        if options.speculate == "model" and not self._model:
+        if options.speculate in COSTLY_SOURCES and options.speculate != self._costly:
+            has = f"{_NEEDS[self._costly]}. Use speculate={self._costly!r}" if self._costly else _EXPORT_AGAIN
             raise ForedraftError(
-                "speculate='model' needs a draft model, and this bundle has none. Export it again with `--draft`, or "
+                f"speculate={options.speculate!r} needs {_NEEDS[options.speculate]}, and this bundle has {has}, or "
                 "leave speculate at 'auto'."
             )
         if (options.draft_tokens or 0) > (longest := self._target.widest_pass - 1):
             raise ForedraftError(
                 f"draft_tokens={options.draft_tokens} is more than one pass can verify: use {longest} or fewer."
             )
-        if options.accept != "rejection" or (self._model and options.speculate in ("auto", "model")):
+        if options.accept != "rejection" or (self._model and options.speculate in ("auto", self._costly)):
             return options
         # Where nothing is drawn, the two rules accept with the same probability, and this one takes trees.
         return msgspec.structs.replace(options, accept="exact")
 
     def begin(self, request: Request) -> None:
-        """The draft model's share of prompt processing, if it will be used."""
+        """Before the pass that ends its prompt."""
         self._load.unsettle()
         self._step, self._lost = None, 0.0
         panel = self._panel(request)
         if panel and request.sampler.needs_fixed_drafts:
             panel.forget()  # even a draft model's last bits depend on how its cache was filled
-        if panel and (model := panel.model):
+
+    def read_prompt(self, request: Request) -> None:
+        """The draft's share of prompt processing, if it will be used. A head needs the target to have gone first."""
+        if (panel := self._panel(request)) and (model := panel.model):
             model.price_guess()
             saving = math.inf
             if self._is_free(request):  # a batch is still forming while it reads prompts, so there a later step decides
@@ -131,8 +139,9 @@ class Scheduler:
             may_ask, probe = model.plan_step(request.tokens, partial(self._model_saving, request, panel), panel.asked)
         extra_work, guessed = (model.extra_work, model.guessing_seconds) if model else (0, 0.0)
         panel.begin_step(economy, may_ask, probe)
-        # The model alone makes chains, which keep every bit of the logits on the CPU.
-        chains = request.sampler.by_rejection or request.sampler.needs_fixed_drafts or not panel.drafters
+        # A draft model alone makes chains, which keep every bit of the logits on the CPU.
+        alone = self._costly == "model" and not panel.drafters
+        chains = request.sampler.by_rejection or request.sampler.needs_fixed_drafts or alone
         expand = partial(panel.expand, request)
         draft = grow(expand, economy, self._target.takes_trees and not chains, request.end_tokens)
 
@@ -176,6 +185,10 @@ class Scheduler:
                 self._lost = max(self._lost * _FORGIVENESS + min(cost - len(tokens), _RESERVE), -_RESERVE)
                 self._upkeep.spend(min(cost - expected, _RESERVE / 4), _RESERVE)  # one stall proves nothing
 
+    def wrap_costly(self, wrap: Callable[[CostlyDrafter], CostlyDrafter]) -> None:
+        if self._model:
+            self._model.drafter = wrap(self._model.drafter)
+
     def forget(self) -> None:
         """Drop the text that drafters hold from earlier calls. Costs and odds stay."""
         Panel(self._drafters, self._model, Record([])).forget()
@@ -186,14 +199,14 @@ class Scheduler:
             return None  # the last token is always the target's own
         source: str = options.speculate
         if source == "auto" and self._model and not self._is_free(request):
-            source = "model"
+            source = self._costly
         elif source == "auto" and request.sampler.needs_fixed_drafts:
             source = "lookup"  # a merger of sources would depend on the odds that earlier calls taught
         key = source, request.sampler.mode
         if key not in self._panels:
             drafters = {name: drafter for name, drafter in self._drafters.items() if source in (name, "auto")}
-            record = self._records.setdefault(key, Record([*drafters]))
-            self._panels[key] = Panel(drafters, self._model if source in ("model", "auto") else None, record)
+            record = self._records.setdefault(key, Record([*drafters], self._costly or "model"))
+            self._panels[key] = Panel(drafters, self._model if source in (self._costly, "auto") else None, record)
         return self._panels[key]
 
     def _fixed_length(self, request: Request) -> int | None:

@@ -36,6 +36,7 @@ class TimedDrafter:
         self.extra_work = 0  # counts the passes that are no part of a usual step
         self.guessing_seconds = 0.0  # in all
         self._load = load
+        self._guessed = (0, 0)  # the step of the last guess
         self._probes, self._guesses, self._row_seconds = timings.probes, timings.guesses, timings.row_seconds
 
     def price_guess(self) -> None:
@@ -47,6 +48,11 @@ class TimedDrafter:
         now = load.plain_seconds
         costs = sorted([seconds / (then if count == load.requests else now) for seconds, then, count in self._guesses])
         self.guess_cost = costs[len(costs) // 3]  # below the median: the slow ones also read a backlog, or met a stall
+
+    def prices(self, has_guessed: bool = False) -> tuple[float, float]:
+        """Of the next guess in a step, and of each after that."""
+        later = 0.0 if self.drafter.guesses_at_once else self.guess_cost
+        return later if has_guessed else self.guess_cost, later
 
     def read_prompt(self, tokens: list[int], saving: float) -> None:
         """If that costs less than the `saving` which it opens up, or if enough has been saved up for probes."""
@@ -81,8 +87,9 @@ class TimedDrafter:
         scores = self.drafter.scores(tokens, path)
         seconds = self._load.clock() - started
         self.guessing_seconds += seconds
-        if scores and backlog:
+        if scores and backlog and not (self.drafter.guesses_at_once and self._guessed == (id(tokens), len(tokens))):
             self._observe(backlog, seconds, cold)
+        self._guessed = id(tokens), len(tokens)
         return scores
 
     def _reading_cost(self, backlog: int) -> float:

@@ -25,6 +25,8 @@ class TranslatedDrafter:
     may also end inside one of the draft's tokens, as " 19" does inside " 1984", whose rest then counts likewise.
     """
 
+    name, guesses_at_once = "model", False
+
     def __init__(self, model: CachedModel, draft: Tokenizer, target: Tokenizer, vocabulary: int) -> None:
         self._model, self._vocabulary = model, vocabulary
         self._retokenizer = Retokenizer(target, draft)

@@ -4,18 +4,21 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ..engines.backend import Backend
 from ..engines.bundle import Bundle
 from ..engines.lanes import OneLane
 from ..engines.registry import find_backend
 from .cached_model import CachedModel
-from .drafts import Step
+from .drafts import CostlyDrafter, Step
 from .generator import Generator
 from .options import Options, parse_options
 from .prompts import Prompt
 from .results import Chunk, Result
 from .trace import Piece, Speller
+
+_Wrapped = TypeVar("_Wrapped", bound=Backend)
 
 
 @dataclass(frozen=True)
@@ -90,11 +93,21 @@ class Workbench(Generator):
         return {role: model.lane(0) for role, model in self._models.items()}
 
     @contextmanager
-    def through(self, wrap: Callable[[Backend, str], Backend]) -> Iterator[None]:
-        """Within this, every pass goes through what `wrap` makes of a backend and its role."""
+    def through(
+        self, wrap: Callable[[Backend, str], _Wrapped], wrap_head: Callable[[CostlyDrafter, _Wrapped], CostlyDrafter]
+    ) -> Iterator[None]:
+        """Within this, every pass of a model goes through what `wrap` makes of its backend and its role.
+
+        A head is wrapped as a whole instead, given the wrapped target.
+        """
         own = self._dispatcher, self._target, self._scheduler
-        wrapped = {role: OneLane(wrap(backend, role)) for role, backend in self.lend_backends().items()}
-        self._decode_with(wrapped, self._target.limits.context, max_queue=0)
+        backends = {**self.lend_backends()}
+        backends["target"] = target = wrap(backends["target"], "target")
+        if "model" in self.sources:
+            backends["draft"] = wrap(backends["draft"], "draft")
+        self._decode_with({role: OneLane(each) for role, each in backends.items()}, target.limits.context, max_queue=0)
+        if "head" in self.sources:
+            self._scheduler.wrap_costly(lambda head: wrap_head(head, target))
         try:
             yield
         finally:

@@ -91,7 +91,7 @@ def test_a_drawn_token_is_verified_however_unlikely_and_so_is_the_path_to_it():
     [(0, 0.7, 0.1, True), (0, 0.7, 0.7, False), (0.9, 0.91, 0.1, False), (0.3, 0.8, 0.1, True), (0, 0.1, 0, False)],
 )
 def test_the_model_is_asked_only_where_it_adds_more_than_it_costs(unasked, asked, guess_cost, pays):
-    assert Economy([1, 1.1, 1.2, 1.3], 1.0).pays_to_ask(unasked, asked, asked, guess_cost) == pays
+    assert Economy([1, 1.1, 1.2, 1.3], 1.0).pays_to_ask(unasked, asked, asked, guess_cost, guess_cost) == pays
 
 
 @pytest.mark.parametrize(("lookup", "model"), [(0.9, 0.05), (0.1, 0.7), (0.02, 0.02), (0.45, 0.45)])

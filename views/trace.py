@@ -13,6 +13,7 @@ from .text import plain_console, quoted, visible
 
 _STYLES = {
     "model": Style(color="green"),
+    "head": Style(color="green"),
     "lookup": Style(color="cyan"),
     "recycle": Style(color="magenta"),
     GRAMMAR: Style(color="white", italic=True),

@@ -47,11 +47,12 @@ class TensorRtBackend:
         self._device, self._engine, self._sizes, self._activations = device, engine, sizes, activations
 
         # The cache is one block: a line of `capacity` slots for each head's keys, and for each head's values.
-        self._lines = 2 * sizes.layers * sizes.kv_heads
-        self._slot = sizes.slot_bytes // self._lines
+        self._lines = sizes.sheets * sizes.kv_heads
+        self._slot = sizes.head_size * contract.ITEM_BYTES[sizes.cache_type]
         self._pitch = sizes.capacity * self._slot
-        self._cache = device.allocate(self._lines * self._pitch)
-        device.zero(self._cache, self._lines * self._pitch)
+        self._cache_bytes = max(self._lines * self._pitch, 1)  # Medusa has no cache
+        self._cache = device.allocate(self._cache_bytes)
+        device.zero(self._cache, self._cache_bytes)
         self._resident = {
             tensor.name: self._cache + index * sizes.kv_heads * self._pitch
             for tensors in (contract.pasts(sizes), contract.presents(sizes))
@@ -74,6 +75,15 @@ class TensorRtBackend:
         self._by_kind: dict[_Kind, tuple[_Pass, PassScores]] = {}  # so that a step has nothing to work out
         self._in_flight = False
 
+    def read_from(self, target: "TensorRtBackend") -> None:
+        """A head must be given the target's states, before its first pass."""
+        theirs = [target._resident[tensor.name] for tensor in contract.pasts(target._sizes)]
+        tensors = contract.target_states(self._sizes)
+        self._resident.update(zip((tensor.name for tensor in tensors), theirs[-len(tensors) :], strict=True))
+        size = contract.ITEM_BYTES["int64"]
+        self._resident[contract.TARGET_LANE] = lane = self._device.allocate(size)
+        self._device.zero(lane, size)
+
     def forward(self, start: int, tokens: Sequence[int], parents: Sequence[int], scored: int) -> PassScores:
         with self._device as device:
             if self._in_flight:  # an interrupted pass may still be reading what is written next
@@ -87,7 +97,7 @@ class TensorRtBackend:
                 device.launch(prepared.graph)
             else:
                 self._enqueue(prepared)
-            if self._sizes.read_only_cache:
+            if self._sizes.returned_sheets:
                 rows, place = self._resident[contract.NEW_ROWS], self._cache + start * self._slot
                 pitch, width = prepared.bucket.rows * self._slot, len(tokens) * self._slot
                 device.copy_lines(place, self._pitch, rows, pitch, width, self._lines)
@@ -101,7 +111,7 @@ class TensorRtBackend:
 
             scores.finite = math.isfinite(sum(prepared.logit_sums))
             if not scores.finite:
-                device.zero(self._cache, self._lines * self._pitch)
+                device.zero(self._cache, self._cache_bytes)
         return scores
 
     def keep(self, start: int, rows: Sequence[int]) -> None:
@@ -175,6 +185,8 @@ def open_models(bundle: Bundle, threads: int | None) -> Iterator[Mapping[str, Ba
                 activations = (device.allocate(size), size)
                 for role, graph in bundle.manifest.graphs.items():
                     models[role] = TensorRtBackend(device, engines[role], graph.geometry, activations)
+                if bundle.manifest.head:
+                    models["draft"].read_from(models["target"])
             yield models
         finally:
             for model in models.values():

@@ -22,6 +22,10 @@ class Family(Protocol):
     @property
     def shape(self) -> Shape: ...
 
+    @property
+    def table(self) -> str:
+        """How the name of its embedding ends."""
+
     def build(self, net: Dialect, tensors: Tensors) -> None: ...
 
 

@@ -42,6 +42,7 @@ _Config = TypeVar("_Config", bound=DecoderConfig)
 
 
 class Decoder(Generic[_Config]):
+    table = _TABLE
     config_type: type[_Config]
     default_theta: ClassVar[float] = 10_000.0
     unimplemented: ClassVar[tuple[str, ...]] = ()  # settings that are refused if they are on
@@ -58,6 +59,7 @@ class Decoder(Generic[_Config]):
             kv_heads=read.num_key_value_heads or read.num_attention_heads,
             head_size=read.head_dim or read.hidden_size // read.num_attention_heads,
             max_positions=read.max_position_embeddings,
+            width=read.hidden_size,
         )
         self._activation = self.activation()
         self._windows = self.windows()
@@ -71,7 +73,7 @@ class Decoder(Generic[_Config]):
         for index in range(self.shape.layers):
             layer = model.under(f"layers.{index}")
             after_attention, before_mlp, after_mlp = self.inner_norms(layer)
-            x = net.attention(x, index, self._attention(layer.under("self_attn"), index, net.geometry.context))
+            x = net.attention(x, index, self.attention(layer.under("self_attn"), index, net.geometry.context))
             residual, x = net.add_norm(residual, x, before_mlp, after_attention)
             x = net.mlp(x, Mlp(*self.mlp_projections(layer.under("mlp")), self._activation))
             following = f"layers.{index + 1}.input_layernorm" if index + 1 < self.shape.layers else "norm"
@@ -103,10 +105,10 @@ class Decoder(Generic[_Config]):
         """Of attention's output, the MLP's input and the MLP's output."""
         return None, self.norm(layer, "post_attention_layernorm", self.config.hidden_size), None
 
-    def attention_projections(self, weights: Weights, queries: int, keys: int) -> list[Linear]:
+    def attention_projections(self, weights: Weights, queries: int, keys: int, inputs: int) -> list[Linear]:
         """Query, key and value."""
         sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        return [self.linear(weights, name, outputs, self.config.hidden_size) for name, outputs in sizes.items()]
+        return [self.linear(weights, name, outputs, inputs) for name, outputs in sizes.items()]
 
     def mlp_projections(self, weights: Weights) -> tuple[Linear, Linear, Linear]:
         """Gate, up and down."""
@@ -126,17 +128,12 @@ class Decoder(Generic[_Config]):
             raise msgspec.ValidationError("`layer_types` has sliding layers, and no `sliding_window` is in effect")
         return [window if kind == SLIDING else None for kind in layer_types]
 
-    def _read_rope(self, section: dict[str, Any] | None) -> RopeSettings | None:
-        if section is None:
-            return None
-        if (share := section.get("partial_rotary_factor", 1)) != 1 and not self.rotates_partly:
-            raise UnsupportedError(f"partial_rotary_factor={share} is not implemented for this family")
-        return read_rope(section, self.shape.head_size, self.shape.max_positions)
-
-    def _attention(self, weights: Weights, index: int, context: int) -> Attention:
+    def attention(self, weights: Weights, index: int, context: int, inputs: int = 0) -> Attention:
+        """`inputs` is the width that it reads, if not the model's."""
         shape, settings, window = self.shape, self._ropes[index], self._windows[index]
         queries = shape.heads * shape.head_size
-        query, key, value = self.attention_projections(weights, queries, shape.kv_heads * shape.head_size)
+        keys = shape.kv_heads * shape.head_size
+        query, key, value = self.attention_projections(weights, queries, keys, inputs or shape.width)
         rope = settings.for_context(context) if settings else None
         if rope and rope.still_pairs:
             query, key = query.rows(rope.pairing(shape.heads)), key.rows(rope.pairing(shape.kv_heads))
@@ -146,3 +143,10 @@ class Decoder(Generic[_Config]):
             norms = self.norm(weights, "q_norm", shape.head_size), self.norm(weights, "k_norm", shape.head_size)
         window = window if window and window < context else None
         return Attention(query, key, value, output, self.score_scale(), rope, window, norms)
+
+    def _read_rope(self, section: dict[str, Any] | None) -> RopeSettings | None:
+        if section is None:
+            return None
+        if (share := section.get("partial_rotary_factor", 1)) != 1 and not self.rotates_partly:
+            raise UnsupportedError(f"partial_rotary_factor={share} is not implemented for this family")
+        return read_rope(section, self.shape.head_size, self.shape.max_positions)

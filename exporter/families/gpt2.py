@@ -35,6 +35,8 @@ class Gpt2Config(msgspec.Struct, frozen=True):
 
 
 class Gpt2:
+    table = _TABLE
+
     def __init__(self, config: dict[str, Any]) -> None:
         refuse_settings(config, ["add_cross_attention"])
         renamed = {ours: config[theirs] for theirs, ours in _OTHER_NAMES.items() if theirs in config}
@@ -43,18 +45,20 @@ class Gpt2:
         if read.n_embd % read.n_head:
             raise msgspec.ValidationError(f"n_head={read.n_head} doesn't divide n_embd={read.n_embd}")
         head_size = read.n_embd // read.n_head
-        self.shape = Shape(read.vocab_size, read.n_layer, read.n_head, read.n_head, head_size, read.n_positions)
+        heads = read.n_head, read.n_head, head_size
+        self.shape = Shape(read.vocab_size, read.n_layer, *heads, read.n_positions, read.n_embd)
 
     def build(self, net: Dialect, tensors: Tensors) -> None:
         config, width = self._config, self._config.n_embd
         inner = config.n_inner or 4 * width
         model = Weights(tensors, tensors.prefix_of(_TABLE, usual="transformer."))
 
-        def norm(name: str, factors: Array | float = 1.0) -> Norm:
+        def norm(name: str, folded: Array | None = None) -> Norm:
             weight, bias = (
-                model.read(f"{name}.{part}", width).astype(np.float32) * factors for part in ("weight", "bias")
+                model.read(f"{name}.{part}", width).astype(np.float32) * (1 if folded is None else folded)
+                for part in ("weight", "bias")
             )
-            return Norm(weight, config.layer_norm_epsilon, bias)
+            return Norm(weight, config.layer_norm_epsilon, bias, folded)
 
         def linear(name: str, outputs: int, inputs: int) -> Linear:  # stored transposed
             return Linear(model.read(f"{name}.weight", inputs, outputs).T, model.read(f"{name}.bias", outputs))

@@ -31,8 +31,8 @@ class Phi3(Decoder[Phi3Config]):
     def windows(self) -> list[int | None]:
         return [self.config.sliding_window] * self.shape.layers
 
-    def attention_projections(self, weights: Weights, queries: int, keys: int) -> list[Linear]:
-        return split(weights.linear("qkv_proj", queries + 2 * keys, self.config.hidden_size), queries, keys, keys)
+    def attention_projections(self, weights: Weights, queries: int, keys: int, inputs: int) -> list[Linear]:
+        return split(weights.linear("qkv_proj", queries + 2 * keys, inputs), queries, keys, keys)
 
     def mlp_projections(self, weights: Weights) -> tuple[Linear, Linear, Linear]:
         width, inner = self.config.hidden_size, self.config.intermediate_size

@@ -1,4 +1,4 @@
-"""Writing a bundle for each candidate. The target is exported once, and its files are shared."""
+"""Writing a bundle for each candidate. The target is exported once and shared, but anew for a head."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ from ...engines.progress import Announce, Progress
 from ...engines.trt.backend import NAMES as TENSORRT_BACKENDS
 from ...engines.trt.build import build_engines
 from ..export import export, open_models
+from ..heads.model import HeadModel
 from ..native import NativeModel
 from ..settings import ExportSettings
 from ..unsupported import UnsupportedError
@@ -35,11 +36,11 @@ def write_candidates(
     for index, settings in enumerate(planned):
         place = folder / str(index)
         export(settings, place, False, progress, announce_once, same_target=alone)
+        bundle = open_bundle(place)
         if settings.backend in TENSORRT_BACKENDS:
-            if alone:
+            if alone and not bundle.manifest.head:
                 shutil.copytree(alone.folder / ENGINES_FOLDER, place / ENGINES_FOLDER, copy_function=link_or_copy)
             build_engines(place, progress=progress)
-        bundle = open_bundle(place)
         alone = alone or bundle
         yield bundle
 
@@ -57,4 +58,4 @@ def _needing_via(settings: ExportSettings) -> tuple[ExportSettings, bool]:
         settings = native
     except UnsupportedError:
         models = open_models(settings)
-    return settings, isinstance(models.get("draft"), NativeModel)
+    return settings, isinstance(models.get("draft"), NativeModel | HeadModel)

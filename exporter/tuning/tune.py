@@ -19,6 +19,7 @@ from ...runtime.inspection import needed_memory
 from ...runtime.measuring.figures import Spread, Tally, summarize
 from ...runtime.measuring.rounds import OFF, Setting, play_rounds
 from ...runtime.measuring.workload import Question, encode_case, tasks_in_turn
+from ...runtime.options import COSTLY_SOURCES
 from ...runtime.workbench import Workbench
 from ..settings import ExportSettings
 from ..staging import staged
@@ -110,7 +111,8 @@ class _Entry:
             cases = [encode_case(bench, question) for question in self._questions][:count]  # a bad one shows at once
             rounds = play_rounds(bench, cases, [OFF, _AUTO], count // len(cases), {"max_tokens": max_tokens}, report)
         figures = summarize(rounds, _AUTO)
-        self.candidate.from_model = figures.by_source.get("model", Tally()).accepted / figures.new_tokens
+        accepted = sum(figures.by_source.get(source, Tally()).accepted for source in COSTLY_SOURCES)
+        self.candidate.from_model = accepted / figures.new_tokens
         stats = [answer.result.stats for played in rounds for answer in played.answers.values()]
         longer = self._trial.max_tokens / max_tokens
         self.round_seconds = sum(each.prefill_seconds + longer * each.decode_seconds for each in stats) / len(rounds)

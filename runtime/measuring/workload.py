@@ -79,19 +79,22 @@ def tasks_in_turn(questions: Iterable[Question], per_task: int | None = None) ->
     return [question for turn in turns for question in turn if question]
 
 
-def encode_case(
-    bench: Workbench, question: Question, raw: bool = False, system: str | None = None, **options: object
-) -> Case:
-    """Text goes through the chat template, if there is one. A built-in question is cut to half of a small context."""
-    prompt, context = question.content, bench.target.limits.context
-    if (
-        isinstance(prompt, str)
-        and not raw
-        and (system is not None or "default" in bench.bundle.manifest.text.chat_templates)
-    ):
+def framed(question: Question, has_template: bool, raw: bool, system: str | None) -> str | list[dict[str, Any]]:
+    """Text goes through the chat template, if there is one."""
+    prompt = question.content
+    if isinstance(prompt, str) and not raw and (system is not None or has_template):
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, list) and system is not None and prompt[0].get("role") != "system":
         prompt = [{"role": "system", "content": system}, *prompt]
+    return prompt
+
+
+def encode_case(
+    bench: Workbench, question: Question, raw: bool = False, system: str | None = None, **options: object
+) -> Case:
+    """A built-in question is cut to half of a small context."""
+    context = bench.target.limits.context
+    prompt = framed(question, "default" in bench.bundle.manifest.text.chat_templates, raw, system)
     try:
         ids = bench.encode(prompt, **options)
     except ForedraftError as error:

@@ -10,7 +10,7 @@ from ..workbench import Workbench
 from .answers import FAVOURS_DRAFT, UNFILTERED
 from .check import Check
 from .fit import LEVEL, POWER, goodness_of_fit
-from .remembered import Remembered
+from .remembered import Remembered, RememberedHead
 
 SAMPLES = 3000
 _OPENING = "One morning, the"  # which many words can follow
@@ -22,9 +22,12 @@ def check_distributions(bench: Workbench) -> Iterator[Check]:
     context = bench.target.limits.context
     prompt = bench.encode(_OPENING)[-max(context - _LENGTH, 1) :]
     options = UNFILTERED | {"temperature": 1.0, "top_k": _CHOICES, "max_tokens": _LENGTH, "draft_tokens": _LENGTH - 2}
-    with bench.through(Remembered):
+    with bench.through(Remembered, RememberedHead):
         probs = dict(_answers(bench, prompt, min(_LENGTH, context - len(prompt))))
-        for rule in ["exact", *(["rejection"] if "model" in bench.sources else [])]:  # without draws they are one rule
+        for rule in [
+            "exact",
+            *(["rejection"] if bench.bundle.manifest.draft else []),
+        ]:  # without draws they are one rule
             results = [bench.generate(prompt, seed=seed, accept=rule, **options) for seed in range(SAMPLES)]
             fit, name = goodness_of_fit(Counter(tuple(r.token_ids) for r in results), probs), f"distribution, {rule}"
             drafted, accepted = sum(r.stats.drafted for r in results), sum(r.stats.accepted for r in results)

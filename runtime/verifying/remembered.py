@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...engines.backend import Backend, Floats, Ids, PassScores
+from ...engines.backend import Backend, Floats, Ids, PassScores, Scores
 from ..cached_model import CachedModel
+from ..drafts import CostlyDrafter
+from ..sampling import Path
 
 
 class Remembered:
     def __init__(self, backend: Backend, role: str) -> None:
         self.limits = backend.limits
-        self._model = CachedModel(backend, role)
+        self.model = CachedModel(backend, role)
         self._slots: list[int] = []
         self._rows: dict[tuple[int, ...], tuple[Ids, Floats, Floats]] = {}
 
@@ -31,6 +33,37 @@ class Remembered:
 
     def _row(self, sequence: tuple[int, ...]) -> tuple[Ids, Floats, Floats]:
         if sequence not in self._rows:
-            scores = self._model.score(list(sequence))
+            scores = self.model.score(list(sequence))
             self._rows[sequence] = scores.top_ids[0].copy(), scores.top_logits[0].copy(), scores.logits(0).copy()
         return self._rows[sequence]
+
+
+class RememberedHead:
+    """Likewise for a head, which reads the real target's cache. That must first be given the same tokens."""
+
+    name, guesses_at_once, cold_passes = "head", False, 0
+
+    def __init__(self, head: CostlyDrafter, target: Remembered) -> None:
+        self._head, self._target = head, target.model
+        self._found: dict[tuple[tuple[int, ...], Path], Scores | None] = {}
+
+    def as_read(self, tokens: list[int]) -> list[int]:
+        return self._head.as_read(tokens)
+
+    def backlog(self, tokens: list[int]) -> int | None:
+        return 1
+
+    def catch_up(self, tokens: list[int]) -> None:
+        """`scores` does."""
+
+    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+        if (key := (tuple(tokens), path)) not in self._found:
+            self._target.catch_up(tokens)
+            scores = self._head.scores(tokens, path)
+            self._found[key] = scores and PassScores(
+                scores.top_ids.copy(), scores.top_logits.copy(), True, False, [scores.logits(0).copy()].__getitem__
+            )
+        return self._found[key]
+
+    def forget(self) -> None:
+        """It remembers only what is always true."""

@@ -1,0 +1,55 @@
+"""Where distillation computes, and in which type."""
+
+import time
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+
+from ...engines.memory import free_host_memory
+
+_MOST_HOST_BATCH = 3 << 30  # bytes
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    floats: torch.dtype
+
+    def __str__(self) -> str:
+        name = torch.cuda.get_device_name(self.place) if self.place.type == "cuda" else self.place.type
+        return f"{name} in {str(self.floats).removeprefix('torch.')}"
+
+    @property
+    def batch_bytes(self) -> int:
+        """What a batch of answers may take."""
+        if self.place.type == "cuda":
+            return int(torch.cuda.mem_get_info(self.place)[0]) // 2
+        return min((free_host_memory() or _MOST_HOST_BATCH) // 3, _MOST_HOST_BATCH)
+
+    @property
+    def step_tokens(self) -> int:
+        """To train on at a time."""
+        return 1024 if self.place.type == "cpu" else 4096
+
+    def autocast(self) -> AbstractContextManager[object]:
+        mixed: AbstractContextManager[object] = torch.autocast(
+            self.place.type, torch.bfloat16, enabled=self.floats != torch.float32
+        )
+        return mixed
+
+
+def choose_device() -> Device:
+    """A GPU if torch has one. A CPU takes bfloat16 only if that is the faster there, as few have it in hardware."""
+    if gpu := torch.accelerator.current_accelerator(check_available=True):
+        return Device(gpu, torch.bfloat16)
+    return Device(torch.device("cpu"), min((torch.float32, torch.bfloat16), key=_product_seconds))
+
+
+def _product_seconds(floats: torch.dtype) -> float:
+    matrix, times = torch.ones(512, 512, dtype=floats), []
+    for _ in range(5):
+        started = time.perf_counter()
+        matrix @ matrix.T
+        times.append(time.perf_counter() - started)
+    return min(times)

@@ -1,0 +1,134 @@
+"""An EAGLE-3 drafter to train, whose tensors have the names that the `speculators` package gives them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .student import Batch, Material
+
+_DEPTH = 3
+_EPSILON = 1e-6
+_THETA = 1e6
+_MLP_RATIO = 2
+
+
+class Eagle3(nn.Module):  # type: ignore[misc]
+    def __init__(self, material: Material) -> None:
+        super().__init__()
+        self._material, shape = material, material.shape
+        width, tapped = shape.width, self.taps(shape.layers)
+        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+
+        def norm() -> nn.Module:
+            return nn.RMSNorm(width, _EPSILON)
+
+        def linears(**sizes: tuple[int, int]) -> nn.Module:
+            return nn.ModuleDict({name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
+
+        inner = _MLP_RATIO * width
+        layer = {
+            "self_attn": linears(
+                q_proj=(2 * width, queries), k_proj=(2 * width, keys), v_proj=(2 * width, keys), o_proj=(queries, width)
+            ),
+            "mlp": linears(gate_proj=(width, inner), up_proj=(width, inner), down_proj=(inner, width)),
+            **{name: norm() for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")},
+        }
+        self.fc_norm = nn.ModuleList(norm() for _ in tapped)
+        self.fc = nn.Linear(len(tapped) * width, width, bias=False)
+        self.layers = nn.ModuleList([nn.ModuleDict(layer)])
+        self.norm = norm()
+        self.norm.weight.data.copy_(material.scale)
+
+    @staticmethod
+    def taps(layers: int) -> list[int]:
+        """The usual three, or all of a model that is too shallow for them to differ."""
+        return [2, layers // 2, layers - 3] if layers > 6 else list(range(layers + 1))[-3:]
+
+    def guess(self, batch: Batch) -> Iterator[Tensor]:
+        """Each guess sees the target's states up to its anchor, and then its own earlier ones, as in decoding."""
+        layer, window = self.layers[0], self._material.window
+        attention, mlp, anchors = layer.self_attn, layer.mlp, batch.anchors
+        tapped = [norm(batch.states[:, :, index].float()) for index, norm in enumerate(self.fc_norm)]
+        read = layer.hidden_norm(self.fc(torch.cat(tapped, -1)).float())
+        embedded = layer.input_layernorm(self._material.embedding[batch.tokens[:, 1:]].float())
+        slots = torch.arange(read.shape[1], device=read.device)
+        keys, values = self._keys_and_values(torch.cat([embedded, read], -1), slots[None])
+        behind = anchors[..., None] - slots
+        own = torch.eye(anchors.shape[1], dtype=torch.bool, device=read.device).expand(len(read), -1, -1)
+
+        state = batch.at(read, 0)
+        for depth in range(_DEPTH):
+            joined = torch.cat([batch.at(embedded, depth), state], -1)
+            if depth:
+                new = self._keys_and_values(joined, anchors + depth)
+                keys, values = (torch.cat(parts, 2) for parts in zip((keys, values), new, strict=True))
+            seen = ((behind >= 0) & (behind + depth < window)) | ~batch.reaches(0)[..., None]
+            attended = functional.scaled_dot_product_attention(
+                self._rotate(self._heads(attention.q_proj(joined)), anchors + depth),
+                keys,
+                values,
+                torch.cat([seen, *[own] * depth], -1)[:, None],
+                enable_gqa=True,
+            )
+            state = state + attention.o_proj(attended.transpose(1, 2).flatten(2))
+            x = layer.post_attention_layernorm(state)
+            state = self.norm(state + mlp.down_proj(functional.silu(mlp.gate_proj(x)) * mlp.up_proj(x)))
+            yield state
+            state = layer.hidden_norm(state)
+
+    def files(self) -> tuple[dict[str, Any], str, dict[str, Tensor]]:
+        material, shape = self._material, self._material.shape
+        vocabulary, width, ids = shape.vocabulary, shape.width, material.vocabulary.cpu()
+        config = {
+            "architectures": ["Eagle3DraftModel"],
+            "speculators_model_type": "eagle3",
+            "speculators_config": {
+                "algorithm": "eagle3",
+                "default_proposal_method": "greedy",
+                "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": _DEPTH}],
+                "verifier": {"name_or_path": material.target, "architectures": []},
+            },
+            "transformer_layer_config": {
+                "model_type": "llama",
+                "vocab_size": vocabulary,
+                "hidden_size": width,
+                "intermediate_size": _MLP_RATIO * width,
+                "num_hidden_layers": 1,
+                "num_attention_heads": shape.heads,
+                "num_key_value_heads": shape.kv_heads,
+                "head_dim": shape.head_size,
+                "max_position_embeddings": shape.max_positions,
+                "rms_norm_eps": _EPSILON,
+                "rope_parameters": {"rope_type": "default", "rope_theta": _THETA},
+                # Or it would meet distances in a long text that it has never been trained on.
+                "layer_types": ["sliding_attention"],
+                "sliding_window": material.window,
+            },
+            "draft_vocab_size": len(ids),
+            "eagle_aux_hidden_state_layer_ids": self.taps(shape.layers),
+            "num_target_layers": shape.layers,
+            "fc_norm": True,
+            "norm_before_residual": True,
+            "norm_output": True,
+        }
+        tensors = self.state_dict() | {"lm_head.weight": material.head}
+        if len(ids) < vocabulary:
+            tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(vocabulary), ids)}
+        return config, "model.safetensors", tensors
+
+    def _keys_and_values(self, joined: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        attention = self.layers[0].self_attn
+        return self._rotate(self._heads(attention.k_proj(joined)), positions), self._heads(attention.v_proj(joined))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (-1, self._material.shape.head_size)).transpose(1, 2)
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        size = x.shape[-1]
+        angles = positions[:, None, :, None] * _THETA ** -(torch.arange(0, size, 2, device=x.device) / size)
+        cosines, sines = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)

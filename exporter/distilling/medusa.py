@@ -1,0 +1,52 @@
+"""Medusa heads to train: a residual layer each, before the target's own output layer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .student import Batch, Material
+
+_HEADS = 3
+
+
+class Medusa(nn.Module):  # type: ignore[misc]
+    def __init__(self, material: Material) -> None:
+        super().__init__()
+        self._material, width = material, material.shape.width
+        self.heads = nn.ModuleList(nn.Linear(width, width) for _ in range(_HEADS))
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+        self.outputs = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(_HEADS))
+        for output in self.outputs:  # multiplied into the target's head in the end, and far cheaper to train than it
+            nn.init.eye_(output.weight)
+
+    @staticmethod
+    def taps(layers: int) -> list[int]:
+        return []
+
+    def guess(self, batch: Batch) -> Iterator[Tensor]:
+        state = batch.at(batch.states[:, :, -1], 0).float()
+        for head, output in zip(self.heads, self.outputs, strict=True):
+            yield output(state + nn.functional.silu(head(state)))
+
+    def files(self) -> tuple[dict[str, Any], str, dict[str, Tensor]]:
+        """The format has no list of tokens. Those that it was not trained on get zeros, and export leaves them out."""
+        material, shape = self._material, self._material.shape
+        tensors: dict[str, Tensor] = {}
+        for index, (head, output) in enumerate(zip(self.heads, self.outputs, strict=True)):
+            rows = material.head.float() @ output.weight
+            whole = torch.zeros(shape.vocabulary, shape.width, dtype=torch.bfloat16)
+            whole[material.vocabulary.cpu()] = rows.to(whole)
+            tensors |= {f"{index}.0.linear.{name}": value for name, value in head.state_dict().items()}
+            tensors[f"{index}.1.weight"] = whole
+        config = {
+            "base_model_name_or_path": material.target,
+            "medusa_num_heads": _HEADS,
+            "medusa_num_layers": 1,
+            "hidden_size": shape.width,
+            "vocab_size": shape.vocabulary,
+            "num_target_layers": shape.layers,
+        }
+        return config, "medusa_lm_head.safetensors", tensors

@@ -1,0 +1,99 @@
+"""DFlash: block diffusion in one step. A block of masks attends to the target's states, and becomes guesses.
+
+A row is a token that the target has read, which leaves keys and values from its states, or one of the block.
+"""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+import msgspec
+
+from ...engines.contract import MASK, WIDEST_PASS
+from ...engines.manifest import Head
+from ..families.reading import Weights, refuse_settings
+from ..graph import Array
+from ..layers import Embedding, Linear, Shape
+from ..tensors import Tensors
+from ..unsupported import UnsupportedError
+from .kind import Outline, Site, mapped_tokens
+from .stack import Index, Stack, Taps
+
+_UNIMPLEMENTED = ("final_logit_softcapping", "conv_kernel_size", "selector_rank")  # the last two are DFlash 2's
+_UNUSED = ("t2d", "d2t", "embed_tokens.weight", "verifier_norm.weight", "verifier_lm_head.weight")
+
+
+class _Config(msgspec.Struct):
+    mask_token_id: Index
+    block_size: Annotated[int, msgspec.Meta(ge=2)] | None = None
+    target_layer_ids: Taps | None = None  # of layers whose output is read
+    aux_hidden_state_layer_ids: Taps | None = None  # one more than those, in the `speculators` layout
+    sample_from_anchor: bool = False
+    is_causal: bool | None = None
+    sliding_window_non_causal: bool = False
+    input_embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+
+
+class DFlash:
+    def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
+        self._source, self._target = source, target
+        settings = config | msgspec.convert(config.get("dflash_config") or {}, dict[str, Any])
+        refuse_settings(settings | {"is_causal": None}, _UNIMPLEMENTED)
+        self._config = read = msgspec.convert(settings, _Config)
+        self._stack = stack = Stack(config, "qwen3")
+        self._block = read.block_size or (8 if stack.is_nested else 16)
+        if self._block > WIDEST_PASS:
+            raise UnsupportedError(f"its blocks have {self._block} tokens, and a pass takes {WIDEST_PASS}")
+        if read.mask_token_id >= stack.shape.vocabulary:
+            raise msgspec.ValidationError(f"mask_token_id={read.mask_token_id} is outside its vocabulary")
+        if read.aux_hidden_state_layer_ids:
+            self.taps = counted = read.aux_hidden_state_layer_ids
+        else:
+            counted = [layer + 1 for layer in read.target_layer_ids or _spread(stack.shape.layers, target.layers)]
+            # The `dflash` package takes these from transformers, whose last one has been normalized.
+            self.taps = [tap + (tap == target.layers) for tap in counted]
+        self.made_for = stack.made_for(max(counted))
+
+    def outline(self, tensors: Tensors) -> Outline:
+        config = self._config
+        head = Head(
+            "dflash", self._block - (not config.sample_from_anchor), config.mask_token_id, config.sample_from_anchor
+        )
+        tokens = mapped_tokens(tensors, self._source, self._target.vocabulary)
+        return Outline(head, self._stack.shape, self.made_for, tokens, causal=False)
+
+    def build(self, site: Site, tensors: Tensors, rows: Array | slice) -> None:
+        graph, net, stack, config = site.graph, site.net, self._stack, self._config
+        model, width, read = Weights(tensors, ""), stack.shape.width, len(self.taps) * self._target.width
+        layers = [model.under(f"layers.{index}") for index in range(stack.shape.layers)]
+        tokens, in_block = site.unmark()
+        net.substitute(tokens, MASK)
+
+        states = site.project(site.target_states(site.slots(), read), model.linear("fc", width, read))
+        context = net.norm(states, stack.norm(model, "hidden_norm"))
+        norms = [*(stack.norm(layer, "input_layernorm") for layer in layers), stack.norm(model, "norm")]
+        residual = net.embed(Embedding(site.target.embedding(), config.input_embedding_scale))
+        x = net.norm(residual, norms[0])
+        for index, layer in enumerate(layers):
+            attention = replace(stack.attention(layer, index, net.geometry.context), causal=self._is_causal(index))
+            x = net.attention(graph.op("Where", in_block, x, context), index, attention)
+            residual, x = stack.finish(site, layer, residual, x, norms[index + 1])
+
+        count = tensors.shape("lm_head.weight")[0] if "d2t" in tensors else stack.shape.vocabulary
+        head = (model.linear("lm_head", count, width) if "lm_head.weight" in tensors else site.target.head()).rows(rows)
+        if config.output_multiplier != 1:
+            head = Linear(head.weight.astype("float32") * config.output_multiplier)
+        net.head(x, head)
+        tensors.refuse_unread("", _UNUSED)
+
+    def _is_causal(self, layer: int) -> bool:
+        config = self._config
+        usual = self._stack.windows[layer] is not None and not config.sliding_window_non_causal
+        return usual if config.is_causal is None else config.is_causal
+
+
+def _spread(count: int, layers: int) -> list[int]:
+    """The layers that are read where a config names none: evenly from the second to the third from the end."""
+    if count == 1:
+        return [layers // 2]
+    return [max(round(1 + index * (layers - 4) / (count - 1)), 0) for index in range(count)]

@@ -1,0 +1,102 @@
+"""EAGLE-3: a decoder layer that reads a token and the hidden state before it, and feeds its own state back.
+
+Slot i of its cache holds token i, with the target's states of slot i - 1, or for a guess, with its own.
+"""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...engines import contract
+from ...engines.manifest import Head
+from ..families.reading import Weights
+from ..graph import Array, Value
+from ..layers import Embedding, Shape
+from ..states import from_sheets
+from ..tensors import Tensors
+from ..unsupported import UnsupportedError
+from .kind import Outline, Site, mapped_tokens
+from .stack import Stack, Taps
+
+_TABLE = "embed_tokens.weight"
+_FOR_TRAINING = ("t2d", "d2t", "verifier_norm.weight", "verifier_lm_head.weight")
+
+
+class _Nested(msgspec.Struct):
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None  # of layers whose output is read
+    use_aux_hidden_state: bool = True
+
+
+class _Config(msgspec.Struct):
+    eagle_aux_hidden_state_layer_ids: Taps | None = None
+    eagle_config: _Nested | None = None
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+
+class Eagle3:
+    def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
+        self._source, self._target = source, target
+        self._config = read = msgspec.convert(config, _Config)
+        self._stack = Stack({"num_hidden_layers": 1} | config, "llama")
+        nested = read.eagle_config or _Nested()
+        if not nested.use_aux_hidden_state:
+            raise UnsupportedError("use_aux_hidden_state=False is not implemented")
+        named = read.eagle_aux_hidden_state_layer_ids or [i + 1 for i in nested.eagle_aux_hidden_state_layer_ids or ()]
+        self.taps = msgspec.convert(named, Taps) if named else [2, target.layers // 2, target.layers - 3]
+        self.made_for = self._stack.made_for(max(named, default=3))
+
+    def outline(self, tensors: Tensors) -> Outline:
+        tokens, shape = mapped_tokens(tensors, self._source, self._target.vocabulary), self._stack.shape
+        return Outline(Head("eagle3"), shape, self.made_for, tokens, own_state=shape.width)
+
+    def build(self, site: Site, tensors: Tensors, rows: Array | slice) -> None:
+        graph, net, stack, shape = site.graph, site.net, self._stack, self._stack.shape
+        model, sizes = Weights(tensors, ""), site.net.geometry
+        first = "midlayer" if "midlayer.hidden_norm.weight" in tensors else "layers.0"
+        layers = [model.under(f"layers.{index}" if index else first) for index in range(shape.layers)]
+        tokens, is_guess = site.unmark()
+        net.substitute(tokens, _without_first_slot(site))
+
+        slots = site.slots(back=1)
+        own = from_sheets(graph, contract.pasts(sizes)[-sizes.state_sheets :], slots, shape.width)
+        state = graph.op("Where", is_guess, own, self._fuse(site, model, slots))
+        table = model.read(_TABLE, shape.vocabulary, shape.width) if _TABLE in tensors else site.target.embedding()
+        embedded = net.wide_norm(net.embed(Embedding(table)), stack.norm(layers[0], "input_layernorm"))
+        normed = net.wide_norm(state, stack.norm(layers[0], "hidden_norm"))
+        x = net.narrow(graph.op("Concat", embedded, normed, axis=2))
+        state = normed if self._config.norm_before_residual else state
+
+        following = [*(stack.norm(layer, "input_layernorm") for layer in layers[1:]), stack.norm(model, "norm")]
+        for index, layer in enumerate(layers):
+            x = net.attention(x, index, stack.attention(layer, index, sizes.context, 0 if index else 2 * shape.width))
+            state, x = stack.finish(site, layer, state, x, following[index])
+        net.keep_states([net.widen(x) if self._config.norm_output else state])
+        count = tensors.shape("lm_head.weight")[0] if "d2t" in tensors else shape.vocabulary
+        head = model.linear("lm_head", count, shape.width) if "lm_head.weight" in tensors else site.target.head()
+        net.head(x, head.rows(rows))
+        tensors.refuse_unread("", _FOR_TRAINING)
+
+    def _fuse(self, site: Site, model: Weights, slots: Value) -> Value:
+        """The target's states as one."""
+        graph, net, count, width = site.graph, site.net, len(self.taps), self._target.width
+        x = site.target_states(slots, count * width)
+        if self._config.norm_before_fc:
+            x = net.wide_norm(x, self._stack.norm(model, "input_norm", count * width))
+        if self._config.fc_norm:
+            parts = graph.node("Split", [x, graph.constant([width] * count)], [None] * count, axis=2)
+            norms = (self._stack.norm(model, f"fc_norm.{index}", width) for index in range(count))
+            x = graph.op("Concat", *map(net.wide_norm, parts, norms), axis=2)
+        return site.project(x, model.linear("fc", self._stack.shape.width, count * width))
+
+
+def _without_first_slot(site: Site) -> Value:
+    """The mask. The first token has no state before it, so the drafter was never shown it."""
+    graph = site.graph
+    hidden = np.zeros(site.net.geometry.capacity, np.float32)
+    hidden[0] = contract.HIDDEN
+    span = graph.op("Shape", contract.MASK, start=3)
+    return graph.op("Min", contract.MASK, graph.op("Slice", graph.weight(hidden), graph.constant([0]), span))

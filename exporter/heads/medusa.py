@@ -1,0 +1,64 @@
+"""Medusa: each head turns the target's final state into a guess at one distance, through residual layers.
+
+A pass has a row for each head, and reads the state at the first row's position.
+"""
+
+import itertools
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ...engines.contract import WIDEST_PASS
+from ...engines.manifest import Head
+from ..families.reading import Size, Weights
+from ..graph import Array
+from ..layers import Shape
+from ..tensors import Tensors
+from .kind import MadeFor, Outline, Site
+
+_PREFIX = "medusa_head."  # where they are stored with the whole model
+
+
+class _Config(msgspec.Struct):
+    hidden_size: Size | None = None
+    vocab_size: Size | None = None
+    num_target_layers: Size | None = None
+
+
+class Medusa:
+    def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
+        read, self._target = msgspec.convert(config, _Config), target
+        self.made_for = MadeFor(read.hidden_size, read.vocab_size, read.num_target_layers)
+        self.taps = [target.layers + 1]
+
+    def outline(self, tensors: Tensors) -> Outline:
+        prefix, heads, layers = _count(tensors)
+        found = tensors.shape(f"{prefix}0.{layers}.weight")
+        made_for = MadeFor(found[-1], found[0], self.made_for.layers) if found else self.made_for
+        shape = Shape(self._target.vocabulary, 0, 1, 1, 2, self._target.max_positions, self._target.width)
+        # A token whose weights are all zero is one that the heads were not trained to guess.
+        known = np.flatnonzero(tensors.read(f"{prefix}0.{layers}.weight", *found).any(axis=-1))
+        return Outline(Head("medusa", heads), shape, made_for, None, known=known if 0 < len(known) < found[0] else None)
+
+    def build(self, site: Site, tensors: Tensors, rows: Array | slice) -> None:
+        graph, net, width = site.graph, site.net, self._target.width
+        prefix, heads, layers = _count(tensors)
+        state = site.target_states(graph.op("Slice", site.slots(), graph.constant([0]), graph.constant([1])), width)
+        logits = []
+        for index in range(heads):
+            graph.scope, head, x = f"head.{index}", Weights(tensors, f"{prefix}{index}."), state
+            for layer in range(layers):
+                inner = net.linear(x, head.linear(f"{layer}.linear", width, width, biased=True))
+                x = graph.op("Add", x, graph.op("Mul", inner, graph.op("Sigmoid", inner)))
+            logits.append(net.linear(x, head.linear(str(layers), self._target.vocabulary, width).rows(rows)))
+        site.score(graph.op("Concat", *logits, axis=1))
+        tensors.refuse_unread(prefix)
+
+
+def _count(tensors: Tensors) -> tuple[str, int, int]:
+    """The prefix, the heads and the residual layers of each. Published configs have these wrong."""
+    prefix = _PREFIX if any(f"{_PREFIX}0.0.{name}" in tensors for name in ("linear.weight", "weight")) else ""
+    layers = next(n for n in itertools.count() if f"{prefix}0.{n}.linear.weight" not in tensors)
+    heads = next(n for n in itertools.count(1) if f"{prefix}{n}.{layers}.weight" not in tensors)
+    return prefix, min(heads, WIDEST_PASS), layers

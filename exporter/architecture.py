@@ -23,7 +23,7 @@ def language_config(config: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": f"{config.get('model_type')}_text"} | nested | tied
 
 
-def head_kind(config: dict[str, Any]) -> str | None:
+def head_kind(config: dict[str, Any], is_draft: bool) -> str | None:
     """Of a drafter that reads a target's hidden states. None for a model of its own."""
     if kind := config.get("speculators_model_type"):
         return str(kind)
@@ -32,6 +32,8 @@ def head_kind(config: dict[str, Any]) -> str | None:
         return "dflash"
     if "draft_vocab_size" in config or "eagle3" in names:
         return "eagle3"
+    if "num_attention_heads" in config and not is_draft:  # Medusa heads may come with their whole target
+        return None
     return "medusa" if "medusa_num_heads" in config or "medusa_num_layers" in config else None
 
 

@@ -21,7 +21,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 class Checkpoint:
-    def __init__(self, source: str, revision: str | None = None) -> None:
+    def __init__(self, source: str, revision: str | None = None, is_draft: bool = False) -> None:
         """`source` is a folder or a Hub id. Weights are not fetched until `weight_files` is called."""
         if not source:  # as an unset shell variable gives; as a path it would be the current folder
             raise ForedraftError("A model's name is empty. Name a Hugging Face id or a checkpoint folder.")
@@ -46,7 +46,7 @@ class Checkpoint:
         self.outer_config = self.read_json("config.json")
         self.config = language_config(self.outer_config)
         self.model_type = str(self.config.get("model_type"))
-        self.head_kind = head_kind(self.outer_config)
+        self.head_kind = head_kind(self.outer_config, is_draft)
         with self.explaining():
             if not self.head_kind:
                 refuse_impossible(self.outer_config)
@@ -103,8 +103,8 @@ class Checkpoint:
         names = [_WHOLE]
         if isinstance(shards, dict) and not (self.folder / _WHOLE).is_file():
             names = sorted({str(name) for name in shards.values()})
-        elif self.head_kind:
-            names = [self._head_file()]
+        if self.head_kind and (name := self._head_file()):
+            names = [name]
         if self._on_hub:
             hub.fetch_weights(self.source, self.folder, names)
         if missing := [name for name in names if not (self.folder / name).is_file()]:
@@ -114,12 +114,12 @@ class Checkpoint:
     def open_tensors(self, on_progress: Callable[[float], None]) -> Tensors:
         return Tensors(self.source, self.weight_files(), on_progress)
 
-    def _head_file(self) -> str:
+    def _head_file(self) -> str | None:
         """One that was downloaded before needs no network."""
         present = [name for name in _HEAD_FILES if (self.folder / name).is_file()]
         if self._on_hub and not present:
             present = hub.list_files(self.source, self.folder)
-        return next((name for name in _HEAD_FILES if name in present), _WHOLE)
+        return next((name for name in _HEAD_FILES if name in present), None)
 
     def _remedy_for(self, missing: str) -> str:
         present = hub.list_files(self.source, self.folder) if self._on_hub else [p.name for p in self.folder.iterdir()]

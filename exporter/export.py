@@ -91,7 +91,7 @@ def open_models(settings: ExportSettings) -> dict[str, Model]:
             "trained for, and give this as `--draft`."
         )
     if settings.draft is not None:
-        checkpoints["draft"] = Checkpoint(settings.draft, settings.draft_revision)
+        checkpoints["draft"] = Checkpoint(settings.draft, settings.draft_revision, is_draft=True)
         if checkpoints["draft"].head_kind:
             return pair_with_head(checkpoints["target"], checkpoints["draft"], settings)
     models = {role: _open_model(checkpoint, settings.via) for role, checkpoint in checkpoints.items()}

@@ -11,6 +11,7 @@ from families import tiny_family
 from foredraft import Generator
 from foredraft.engines.registry import BACKENDS
 from foredraft.engines.trt.build import build_engines
+from heads import VARIANTS, deep_model
 from support import END_OF_TURN, EOS, ScriptedBackend, edit_json, make_bundle, save_checkpoint, tiny_model
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
@@ -69,6 +70,24 @@ def family_bundles(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         checkpoint = save_checkpoint(folder / "checkpoint", tiny_family(family))
         return make_bundle(folder / "bundle", checkpoint, None, precision, backend=backend)
+
+    return bundle
+
+
+@pytest.fixture(scope="session")
+def head_bundles(tmp_path_factory):
+    """A bundle with a random head of some variant, and that head's reference. Exports on first use."""
+    folder = tmp_path_factory.mktemp("heads")
+    target = save_checkpoint(folder / "target", deep_model())
+
+    @functools.cache
+    def reference(variant):
+        return VARIANTS[variant](folder / variant, deep_model())
+
+    @functools.cache
+    def bundle(variant, backend="cpu", precision="fp32"):
+        place, expected = folder / f"{variant} {backend} {precision}", reference(variant)
+        return make_bundle(place, target, folder / variant, precision, backend=backend), expected
 
     return bundle
 

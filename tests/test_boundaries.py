@@ -48,7 +48,8 @@ def test_the_public_surface():
     methods = {"agenerate", "astream", "close", "generate", "logits", "stream"}
     assert foredraft.__all__ == [*types, "create_app"]
     assert {name for name in vars(foredraft.Generator) if name[0] != "_"} == methods
-    assert set(cli.main.commands) == {"bench", "build", "chat", "export", "inspect", "run", "serve", "tune", "verify"}
+    commands = {"bench", "build", "chat", "distill", "export", "inspect", "run", "serve", "tune", "verify"}
+    assert set(cli.main.commands) == commands
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

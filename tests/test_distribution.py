@@ -15,6 +15,7 @@ from foredraft import Generator
 from foredraft.runtime import acceptance, loop
 from foredraft.runtime.drafts import Draft
 from foredraft.runtime.scheduler import Scheduler
+from heads import KINDS
 from support import SimulatedClock, make_bundle, reference_logits, save_checkpoint, tiny_model
 
 LETTERS, LENGTH, SAMPLES = 4, 4, 4000
@@ -51,6 +52,13 @@ def translated_pair(tmp_path_factory, target):
     return make_bundle(folder / "bundle", *saved)
 
 
+@pytest.fixture(scope="module", params=KINDS)
+def headed(request, pair, target):
+    folder = pair.parent
+    KINDS[request.param](folder / request.param, target)
+    return make_bundle(folder / f"{request.param} bundle", folder / "target", folder / request.param)
+
+
 def exact_joint(model, prompt, temperature, top_k=0, repetition_penalty=1.0):
     steps = [transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty)]
     steps += [transformers.TemperatureLogitsWarper(temperature), transformers.TopKLogitsWarper(top_k or LETTERS)]
@@ -81,7 +89,7 @@ def fit(pair, target, monkeypatch):
             options |= sampling | {"max_tokens": LENGTH, "speculate": speculate}
             results = [generator.generate(prompt, **options) for _ in range(SAMPLES)]
         accepted, drafted = (sum(getattr(r.stats, count) for r in results) for count in ("accepted", "drafted"))
-        assert 0.1 < accepted / drafted < (0.8 if speculate == "model" else 0.95)  # recycle soon knows four letters
+        assert 0.1 < accepted / drafted < (0.8 if speculate in ("model", "head") else 0.95)  # recycle soon knows four letters
         assert {2, 3} <= set(clock.widths)
         assert clock.trees > 50 or speculate == "model" or options["accept"] == "rejection"
 
@@ -113,6 +121,11 @@ def test_trees_and_mixed_sources_fit(fit, speculate, accept):
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
 def test_a_draft_with_another_tokenizer_fits(fit, translated_pair, accept):
     assert fit({"temperature": 1.0}, bundle=translated_pair, accept=accept, draft_tokens=2) > FITS
+
+
+@pytest.mark.parametrize("accept", ["exact", "rejection"])
+def test_every_kind_of_head_fits(fit, headed, accept):
+    assert fit({"temperature": 1.0}, "head", bundle=headed, accept=accept) > FITS
 
 
 def test_redrawing_from_the_target_in_place_of_the_residual_is_caught(fit, monkeypatch):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from foredraft import Generator
+from heads import medusa
 from support import HELLO
 
 pytestmark = pytest.mark.install
@@ -52,7 +53,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles, checkpoints, tmp_path, source):
+def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles, checkpoints, model, tmp_path, source):
     # Older pips refuse a git URL that has no host.
     url = wheel.as_uri() if source == "wheel" else repository.as_uri().replace("file://", "git+file://localhost")
     run(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
@@ -65,8 +66,8 @@ def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles
         names = ["torch", "transformers", "onnx", "onnxruntime", "cli", "engines", "exporter", "runtime"]
         return run(python, "-c", PRESENT, *names, cwd=tmp_path).split()
 
-    def generate(bundle):
-        flags = ["--json", "--max-tokens", 12, "--speculate", "model"]
+    def generate(bundle, speculate="model"):
+        flags = ["--json", "--max-tokens", 12, "--speculate", speculate]
         return json.loads(run(command, "run", bundle, "Hello", *flags, cwd=tmp_path))["token_ids"]
 
     export = [command, "export", checkpoints[0], "--draft", checkpoints[1], "-o", "bundle"]
@@ -80,3 +81,8 @@ def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles
     assert install("cpu,export") == ["onnx", "onnxruntime"]
     run(*export, cwd=tmp_path)
     assert generate("bundle") == expected
+    distill = [command, "distill", checkpoints[0], "--prompts", "prompts.txt", "-o", "drafter"]
+    assert 'pip install ".[distill]"' in run(*distill, cwd=tmp_path, status=1)
+    medusa(tmp_path / "pickled", model)
+    run(*export[:3], "--draft", "pickled", "-o", "headed", cwd=tmp_path)
+    assert generate("headed", "head") == expected

@@ -21,6 +21,7 @@ from foredraft.engines.ort import OrtBackend
 from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.settings import EXPORT_BACKENDS
 from foredraft.runtime.inspection import inspect_bundle
+from heads import KINDS
 from placeholder_libraries import write_placeholders
 from support import backends_of, check_tree_passes, make_bundle, reference_tokens, save_checkpoint, tiny_model
 
@@ -89,6 +90,24 @@ def test_on_webgpu_only_integers_are_computed_on_the_host_and_no_cache_comes_bac
 def test_on_webgpu_every_familys_floats_stay_on_the_device(software_webgpu, family_bundles, tmp_path, placed, family):
     Generator(family_bundles(family, "webgpu", "int4")).close()
     assert_only_integers_on_the_host(*placed[0], tmp_path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_webgpu_a_head_reads_the_targets_states_on_the_device(
+    software_webgpu, head_bundles, tmp_path, monkeypatch, placed, kind
+):
+    sources, copy = [], onnxruntime.copy_tensors
+
+    def recording_copy(values, places):
+        sources.extend(value.device_name() for value in values)
+        copy(values, places)
+
+    monkeypatch.setattr(onnxruntime, "copy_tensors", recording_copy)
+    with Generator(head_bundles(kind, "webgpu", "int4")[0]) as generator:
+        assert generator.generate([5, 6, 7], max_tokens=6, speculate="head").stats.drafted
+    assert set(sources) == {"cpu"} and "draft.onnx" in [path.name for path, _ in placed]
+    for path, opened in placed:
+        assert_only_integers_on_the_host(path, opened, tmp_path)
 
 
 def test_webgpu_generators_may_run_on_several_threads_at_once(software_webgpu, gpu_bundles, model):

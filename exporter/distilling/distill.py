@@ -23,7 +23,7 @@ from .settings import DistillSettings
 from .student import Material
 from .teacher import Teacher
 from .training import Training
-from .workshop import Plan, Text, Workshop, open_workshop
+from .workshop import Plan, Text, Workshop, check_destination, open_workshop
 
 STUDENTS: dict[str, type[Eagle3 | Medusa]] = {"eagle3": Eagle3, "medusa": Medusa}
 
@@ -45,9 +45,9 @@ def distill(
     text, shape, kind = gather_text_files(target.checkpoint), target.family.shape, STUDENTS[settings.kind]
     prompts = read_prompts(settings, text, shape, announce)
     digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
-    with open_workshop(
-        destination, Plan(target.checkpoint.name, settings.kind, digest, settings.max_tokens), force
-    ) as shop:
+    check_destination(destination, force)  # before the weights download
+    plan = Plan(_sampled_digest(target.checkpoint.weight_files()), settings.kind, digest, settings.max_tokens)
+    with open_workshop(destination, plan, force) as shop:
         device = choose_device()
         verb = "Resuming" if shop.ledger.batches else "Distilling"
         announce(f"{verb} on {device}, from {len(prompts)} prompts.")
@@ -85,6 +85,17 @@ def _open_target(settings: DistillSettings) -> NativeModel:
             f"{settings.target} has no native family as it is configured, so its graph could not give a drafter its "
             "hidden states. Use a smaller model as its `--draft`."
         ) from None
+
+
+def _sampled_digest(files: Sequence[Path]) -> str:
+    """Tells a model from its fine-tunes without reading it all."""
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            for part in range(64):
+                file.seek(path.stat().st_size * part // 64)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
 
 
 def _answer(

@@ -29,7 +29,6 @@ class Answered:
 class Teacher:
     def __init__(self, target: NativeModel, taps: Sequence[int], device: Device, end_tokens: Collection[int]) -> None:
         """`taps` count layers: 0 is the embedding."""
-        target.fetch()
         transformers.logging.disable_progress_bar()
         model = transformers.AutoModelForCausalLM.from_pretrained(
             target.checkpoint.folder, dtype=device.floats, attn_implementation=ATTENTION, use_safetensors=True

@@ -28,7 +28,7 @@ _START_OVER = "Add `--force` to start over, or name another folder with `-o`."
 class Plan(msgspec.Struct, frozen=True):
     """A run goes on only from one that agrees in all of these."""
 
-    target: str
+    target: str  # a digest of its weights
     kind: str
     prompts: str  # a digest of their tokens
     max_tokens: int
@@ -127,7 +127,6 @@ class Workshop:
 @contextmanager
 def open_workshop(destination: Path, plan: Plan, force: bool) -> Iterator[Workshop]:
     folder = destination / UNFINISHED
-    _check_destination(destination, force)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / "lock", timeout=0):
@@ -142,7 +141,7 @@ def open_workshop(destination: Path, plan: Plan, force: bool) -> Iterator[Worksh
             folder.rmdir()
 
 
-def _check_destination(destination: Path, force: bool) -> None:
+def check_destination(destination: Path, force: bool) -> None:
     if not destination.exists():
         return
     if not destination.is_dir():

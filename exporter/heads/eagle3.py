@@ -24,7 +24,7 @@ _FOR_TRAINING = ("t2d", "d2t", "verifier_norm.weight", "verifier_lm_head.weight"
 
 
 class _Nested(msgspec.Struct):
-    eagle_aux_hidden_state_layer_ids: list[int] | None = None  # of layers whose output is read
+    eagle_aux_hidden_state_layer_ids: Taps | None = None
     use_aux_hidden_state: bool = True
 
 
@@ -45,8 +45,10 @@ class Eagle3:
         nested = read.eagle_config or _Nested()
         if not nested.use_aux_hidden_state:
             raise UnsupportedError("use_aux_hidden_state=False is not implemented")
-        named = read.eagle_aux_hidden_state_layer_ids or [i + 1 for i in nested.eagle_aux_hidden_state_layer_ids or ()]
-        self.taps = msgspec.convert(named, Taps) if named else [2, target.layers // 2, target.layers - 3]
+        named = nested.eagle_aux_hidden_state_layer_ids or []
+        # Published lists count either the layers whose output is read, and then start at 1, or those that read it.
+        named = read.eagle_aux_hidden_state_layer_ids or [layer + (named[0] == 1) for layer in named]
+        self.taps = named or [2, target.layers // 2, target.layers - 3]
         self.made_for = self._stack.made_for(max(named, default=3))
 
     def outline(self, tensors: Tensors) -> Outline:

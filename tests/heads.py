@@ -1,0 +1,245 @@
+"""Drafter checkpoints with random weights, as their reference packages write and run them.
+
+Each maker saves one for a target, and returns `reference(tokens, path)`: the logits for what follows both, over the
+target's vocabulary, with NaN for a token that the drafter lacks.
+"""
+
+import functools
+import json
+import sys
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from foredraft.runtime.drafts import Draft
+from support import path_to, tiny_model
+
+BLOCK = 5
+
+
+@functools.cache
+def deep_model():
+    """Deep enough for the layers that a drafter reads by default to differ."""
+    return tiny_model(num_hidden_layers=7, intermediate_size=64)
+
+
+@functools.cache
+def speculators():
+    """Its models import its training data's readers, whose dependencies aren't installed."""
+    sys.modules |= {name: mock.MagicMock(__spec__=None) for name in ("datasets", "hs_connectors")}
+    try:
+        import speculators.models
+    finally:
+        del sys.modules["datasets"], sys.modules["hs_connectors"]
+    return speculators
+
+
+def hidden_states(target, tokens):
+    with torch.no_grad():
+        return target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+
+
+def fill(module):
+    torch.manual_seed(3)
+    for parameter in module.parameters():
+        parameter.data.normal_(*((1, 0.2) if parameter.ndim == 1 else (0, 0.1)))
+    return module.eval().requires_grad_(False)
+
+
+def layer_config(target, family, **changes):
+    sizes = {"vocab_size": target.config.vocab_size, "hidden_size": target.config.hidden_size, "intermediate_size": 48}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12, "num_hidden_layers": 1}
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}}
+    return transformers.AutoConfig.for_model(family, **sizes | rope | changes, attn_implementation="sdpa")
+
+
+def speculators_model(kind, target, layers, reduced, **settings):
+    """With `reduced`, it has a scattered half of the target's tokens."""
+    package, vocabulary = speculators(), target.config.vocab_size
+    ids = torch.arange(vocabulary)
+    if reduced:
+        ids = torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0))[: vocabulary // 2].sort().values
+    about = package.SpeculatorsConfig(
+        algorithm=kind.lower(),
+        proposal_methods=[package.proposals.GreedyTokenProposalConfig()],
+        default_proposal_method="greedy",
+        verifier=package.VerifierConfig(name_or_path=None, architectures=[]),
+    )
+    config = getattr(package.models, f"{kind}SpeculatorConfig")(
+        transformer_layer_config=layers, draft_vocab_size=len(ids), speculators_config=about, **settings
+    )
+    model = fill(getattr(package.models, f"{kind}DraftModel")(config))
+    if reduced:
+        model.d2t[:], model.t2d[ids] = ids - torch.arange(len(ids)), True
+    return model, ids
+
+
+def spread(logits, ids, target):
+    whole = np.full(target.config.vocab_size, np.nan, np.float32)
+    whole[ids] = logits
+    return whole
+
+
+def eagle3_reference(model, target, taps, ids, states_of=hidden_states):
+    def reference(tokens, path):
+        states = states_of(target, tokens[:-1])
+        states = torch.nn.functional.pad(torch.cat([states[tap] for tap in taps], -1), (0, 0, 0, len(path)))
+        following, logits = torch.tensor([[*tokens[1:], *path]]), []
+        with model.lm_head.register_forward_hook(lambda *seen: logits.append(seen[-1])), torch.no_grad():
+            model(states, following, torch.zeros_like(following), ttt_steps=len(path) + 1)
+        return spread(logits[-1][0, len(tokens) - 2], ids, target)
+
+    return reference
+
+
+def eagle3(folder, target, family="llama", layers=1, **settings):
+    """In the layout of `speculators`."""
+    deepest = target.config.num_hidden_layers - 1
+    taps = sorted({0, deepest // 2, deepest})
+    config, reduced = layer_config(target, family, num_hidden_layers=layers), target.config.vocab_size > 8
+    model, ids = speculators_model("Eagle3", target, config, reduced, eagle_aux_hidden_state_layer_ids=taps, **settings)
+    model.save_pretrained(folder)
+    return eagle3_reference(model, target, taps, ids)
+
+
+def eagle3_midlayer(folder, target, pickled=True, taps=None, **settings):
+    """In the layout of its authors, which has no embedding and a flat config."""
+    config, count = layer_config(target, "llama"), target.config.num_hidden_layers
+    model, ids = speculators_model("Eagle3", target, config, reduced=True)
+    model.embed_tokens.weight.data = target.get_input_embeddings().weight.data
+    kept = {k: v for k, v in model.state_dict().items() if not k.startswith(("embed_tokens", "verifier"))}
+    kept = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in kept.items()}
+    folder.mkdir()
+    (torch.save if pickled else save_file)(kept, folder / ("pytorch_model.bin" if pickled else "model.safetensors"))
+    flat = config.to_diff_dict() | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": len(ids)} | settings
+    (folder / "config.json").write_text(json.dumps(flat))
+    return eagle3_reference(model, target, taps or [2, count // 2, count - 3], ids)
+
+
+def dflash(folder, target, extras=None, **changes):
+    """In the layout of its authors."""
+    from dflash.model import DFlashDraftModel, extract_context_feature
+
+    count = target.config.num_hidden_layers
+    own = {"mask_token_id": 3, "target_layer_ids": sorted({0, count // 2, count - 1})} if extras is None else extras
+    settings = {"num_hidden_layers": 2, "num_target_layers": count, "block_size": BLOCK, "dflash_config": own}
+    model = fill(DFlashDraftModel(layer_config(target, "qwen3", **settings | changes)))
+    model.config.auto_map = {"AutoModel": "dflash.DFlashDraftModel"}
+    model.save_pretrained(folder)
+
+    @torch.no_grad()
+    def reference(tokens, path):
+        block = torch.tensor([[tokens[-1], *[3] * (BLOCK - 1)]])
+        hidden = model(
+            target_hidden=extract_context_feature(hidden_states(target, tokens[:-1]), model.target_layer_ids),
+            noise_embedding=target.get_input_embeddings().weight[block] * own.get("input_embedding_scale", 1),
+            position_ids=torch.arange(len(tokens) - 1 + BLOCK)[None],
+        )
+        return model.compute_logits(hidden, target.lm_head)[0, len(path) + 1].numpy()
+
+    return reference
+
+
+def dflash_speculators(folder, target, reduced=True, **settings):
+    taps, config = [1, 4], layer_config(target, "qwen3", num_hidden_layers=2)
+    settings |= {"aux_hidden_state_layer_ids": taps, "mask_token_id": 3, "block_size": BLOCK}
+    model, ids = speculators_model("DFlash", target, config, reduced, **settings)
+    model.embed_tokens.weight.data = target.get_input_embeddings().weight.data
+    if not reduced:
+        model.lm_head.weight.data = target.lm_head.weight.data
+    model.save_pretrained(folder)
+
+    @torch.no_grad()
+    def reference(tokens, path):
+        padded = [*tokens, *[0] * (BLOCK + 1)]
+        states, given = hidden_states(target, padded), torch.tensor([padded])
+        anchor = (torch.arange(len(padded)) == len(tokens) - 1)[None]
+        read = torch.cat([states[tap] for tap in taps], -1)
+        logits = model._backbone_forward(read, given, anchor, states[-1], torch.zeros_like(given), max_anchors=1)[1]
+        return spread(logits[0, len(path) + (not model.config.sample_from_anchor)], ids, target)
+
+    return reference
+
+
+def medusa(folder, target, layers=1, heads=BLOCK - 1, prefix=""):
+    """From section 2.1.1 of the paper (Cai et al., 2024): head k is W2 (SiLU(W1 h) + h). The config miscounts."""
+    width, vocabulary, weights = target.config.hidden_size, target.config.vocab_size, {}
+    torch.manual_seed(3)
+    for head in range(heads):
+        for layer in range(layers):
+            weights[f"{head}.{layer}.linear.weight"] = 0.1 * torch.randn(width, width)
+            weights[f"{head}.{layer}.linear.bias"] = 0.1 * torch.randn(width)
+        weights[f"{head}.{layers}.weight"] = 0.1 * torch.randn(vocabulary, width)
+    if prefix:  # with the whole target
+        target.save_pretrained(folder)
+        stored = load_file(folder / "model.safetensors") | {prefix + name: value for name, value in weights.items()}
+        save_file(stored, folder / "model.safetensors")
+    else:
+        folder.mkdir()
+        torch.save(weights, folder / "medusa_lm_head.pt")
+    config = (target.config.to_dict() if prefix else {}) | {"medusa_num_heads": 2, "medusa_num_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    return medusa_reference(weights, target, layers)
+
+
+def medusa_reference(weights, target, layers=1):
+    def reference(tokens, path):
+        state, head = hidden_states(target, tokens[:-1])[-1][0, -1], len(path)
+        for layer in range(layers):
+            first, bias = (weights[f"{head}.{layer}.linear.{part}"].float() for part in ("weight", "bias"))
+            state = torch.nn.functional.silu(first @ state + bias) + state
+        return (weights[f"{head}.{layers}.weight"].float() @ state).numpy()
+
+    return reference
+
+
+KINDS = {"eagle3": eagle3, "dflash": dflash, "medusa": medusa}
+_SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 9}
+_IDS = "eagle_aux_hidden_state_layer_ids"
+VARIANTS = KINDS | {
+    "eagle3, normed": functools.partial(eagle3, norm_before_residual=True, fc_norm=True, norm_output=True),
+    "eagle3, two qwen3 layers": functools.partial(eagle3, family="qwen3", layers=2, norm_before_fc=True),
+    "eagle3, midlayer": eagle3_midlayer,
+    "eagle3, outputs named": functools.partial(
+        eagle3_midlayer, pickled=False, taps=[2, 4, 6], eagle_config={_IDS: [1, 3, 5]}
+    ),
+    "eagle3, inputs named": functools.partial(eagle3_midlayer, taps=[2, 4, 6], eagle_config={_IDS: [2, 4, 6]}),
+    "dflash, sliding": functools.partial(dflash, **_SLIDING),
+    "dflash, scaled": functools.partial(
+        dflash, extras={"mask_token_id": 3, "input_embedding_scale": 2.0, "output_multiplier": 0.5}
+    ),
+    "dflash, speculators": dflash_speculators,
+    "dflash, from the anchor": functools.partial(dflash_speculators, reduced=False, sample_from_anchor=True),
+    "medusa, with its target": functools.partial(medusa, layers=2, prefix="medusa_head."),
+}
+
+
+def difference(scores, expected):
+    found, known = scores.logits(0), ~np.isnan(expected)
+    assert (found[~known] == -1e4).all() and found[scores.top_ids[0, 0]] == found.max()
+    return np.abs(found - expected)[known].max()
+
+
+def check_head(generator, reference, steps=5, pause=70, parents=(-1, 0, -1, 2, 1)):
+    """Trees of which a random path is accepted, with a pause midway. Returns the largest difference in a logit."""
+    target, drafter, random = generator._target, generator._scheduler._model.drafter, np.random.default_rng(0)
+
+    def draw(count):
+        return random.integers(target.limits.vocabulary, size=count).tolist()
+
+    tokens, worst = draw(9), 0.0
+    for step in range(steps):
+        tokens += draw(pause) if step == steps // 2 else []
+        target.catch_up(tokens)
+        draft = Draft(draw(len(parents)), parents)
+        for node in range(-1, len(parents)) if step % 2 else [len(parents) - 1, -1]:  # also out of order
+            path = tuple(draft.tokens[each] for each in path_to(node, parents))
+            worst = max(worst, difference(drafter.scores(tokens, path), reference(tokens, path)))
+        target.score(tokens, draft)
+        accepted = path_to([len(parents) - 2, -1, len(parents) - 1][step % 3], parents)
+        target.keep(draft, accepted)
+        tokens += [*(draft.tokens[node] for node in accepted), *draw(1)]
+    return worst

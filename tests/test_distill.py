@@ -49,7 +49,9 @@ def target(tmp_path_factory, pupil):
 
 def texts(seed, count):
     chance = random.Random(seed)
-    return ["".join(chance.choices("abcdefghijklmnopqrstuvwxyz0123456789", k=chance.randint(3, 9))) for _ in range(count)]
+    return [
+        "".join(chance.choices("abcdefghijklmnopqrstuvwxyz0123456789", k=chance.randint(3, 9))) for _ in range(count)
+    ]
 
 
 @pytest.fixture
@@ -108,7 +110,9 @@ def test_acceptance_rises_well_above_an_untrained_drafters(target, pupil, tmp_pa
     assert len([*(tmp_path / "trained").iterdir()]) == 2
 
 
-def test_a_distilled_eagle3_is_the_same_in_training_in_speculators_and_in_its_graph(run, target, pupil, tmp_path, monkeypatch):
+def test_a_distilled_eagle3_is_the_same_in_training_in_speculators_and_in_its_graph(
+    run, target, pupil, tmp_path, monkeypatch
+):
     students, finish = [], distilling.Eagle3.files
     monkeypatch.setattr(distilling.Eagle3, "files", lambda self: students.append(self) or finish(self))
     stored = run()
@@ -120,7 +124,9 @@ def test_a_distilled_eagle3_is_the_same_in_training_in_speculators_and_in_its_gr
     def in_training(tokens, path):
         whole = [*tokens, *path, 0, 0, 0, 0]
         states = torch.stack(unnormed_states(pupil, whole[:-1]), 2)
-        batch = Batch(torch.tensor([whole]), states, torch.tensor([[len(tokens) - 2]]), torch.tensor([[len(whole) - 1]]))
+        batch = Batch(
+            torch.tensor([whole]), states, torch.tensor([[len(tokens) - 2]]), torch.tensor([[len(whole) - 1]])
+        )
         return (head @ [*student.guess(batch)][len(path)][0, 0]).numpy()
 
     with Generator(make_bundle(tmp_path / "bundle", target, tmp_path / "out"), threads=1) as generator:
@@ -144,7 +150,9 @@ def unnormed_states(model, tokens):
         return [*hidden_states(model, tokens)[:-1], *last]
 
 
-def test_distilled_medusa_heads_are_the_papers_and_score_only_the_tokens_they_know(run, target, pupil, tmp_path, monkeypatch):
+def test_distilled_medusa_heads_are_the_papers_and_score_only_the_tokens_they_know(
+    run, target, pupil, tmp_path, monkeypatch
+):
     monkeypatch.setattr(distilling, "_LEAST_VOCABULARY", 1)
     stored = run(kind="medusa")
     known, reference = stored["0.1.weight"].any(1).numpy(), medusa_reference(stored, pupil)
@@ -187,10 +195,17 @@ def test_another_run_is_not_resumed_and_nothing_is_lost_without_force(run, check
     stop_at(monkeypatch, training.Training, "_step", 1)
     with pytest.raises(KeyboardInterrupt):
         run()
-    for changes, what in [({"kind": "medusa"}, "kind"), ({"raw": False}, "prompts"), ({"target": str(checkpoints[0])}, "target")]:
+    for changes, what in [
+        ({"kind": "medusa"}, "kind"),
+        ({"raw": False}, "prompts"),
+        ({"target": str(checkpoints[0])}, "target"),
+    ]:
         with pytest.raises(ForedraftError, match=f"differs in its {what}.*--force"):
             run(**changes)
-    with FileLock(tmp_path / "out" / "unfinished" / "lock"), pytest.raises(ForedraftError, match="Another distillation"):
+    with (
+        FileLock(tmp_path / "out" / "unfinished" / "lock"),
+        pytest.raises(ForedraftError, match="Another distillation"),
+    ):
         run(force=True)
     for name in ("training.pt", "answers-0.safetensors", "ledger.json"):
         (tmp_path / "out" / "unfinished" / name).write_bytes(b"damaged")
@@ -246,13 +261,21 @@ def test_held_out_prompts_are_never_trained_on_and_batches_keep_their_size():
 
 def test_bad_input_is_refused_before_any_work(target, pupil, tmp_path):
     def refusal(model, *flags, status=1):
-        return invoke("distill", model, "--prompts", tmp_path / "p.txt", "-o", tmp_path / "out", *flags, status=status).stderr
+        return invoke(
+            "distill", model, "--prompts", tmp_path / "p.txt", "-o", tmp_path / "out", *flags, status=status
+        ).stderr
 
     assert "Cannot read" in refusal(target)
     (tmp_path / "p.txt").write_text(f"Same\nSame\n{'long ' * 200}\n")
     assert "1 different prompt(s) of up to 376 tokens" in refusal(target)
     medusa(tmp_path / "head", pupil)
     assert "a drafter already" in refusal(tmp_path / "head")
-    for flags in (["--minutes", "0"], ["--minutes", "nan"], ["--disk", "much"], ["--kind", "dflash"], ["--raw", "--system", "x"]):
+    for flags in (
+        ["--minutes", "0"],
+        ["--minutes", "nan"],
+        ["--disk", "much"],
+        ["--kind", "dflash"],
+        ["--raw", "--system", "x"],
+    ):
         assert "Usage" in refusal(target, *flags, status=2)
     assert not (tmp_path / "out").exists()

@@ -90,7 +90,9 @@ def test_a_config_that_is_wrong_or_beyond_us_is_refused(target, tmp_path, varian
 def test_a_token_map_must_fit_the_vocabulary(target, tmp_path, shift):
     eagle3_midlayer(tmp_path / "head", deep_model(), pickled=False)
     tensors = load_file(path := tmp_path / "head" / "model.safetensors")
-    tensors["d2t"] = torch.cat([tensors["d2t"][:1], tensors["d2t"][:1] - 1 if shift == "twice" else torch.tensor([shift]), tensors["d2t"][2:]])
+    tensors["d2t"] = torch.cat(
+        [tensors["d2t"][:1], tensors["d2t"][:1] - 1 if shift == "twice" else torch.tensor([shift]), tensors["d2t"][2:]]
+    )
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
     with pytest.raises(ForedraftError, match="d2t"):
         make_bundle(tmp_path / "out", target, tmp_path / "head")

@@ -32,9 +32,13 @@ PROMPT = [1, 2, 3, 0, 2, 4, 1]
 def lettered(request, tmp_path_factory):
     """Bundles by precision, whose target has so few tokens that a random head is often right."""
     folder, target = tmp_path_factory.mktemp("letters"), tiny_model(seed=1, vocab_size=5, max_position_embeddings=96)
-    save_checkpoint(folder / "target", target, Tokenizer(models.WordLevel(dict(zip("abcde", range(5), strict=True)), "a")))
+    save_checkpoint(
+        folder / "target", target, Tokenizer(models.WordLevel(dict(zip("abcde", range(5), strict=True)), "a"))
+    )
     KINDS[request.param](folder / "head", target)
-    return {name: make_bundle(folder / name, folder / "target", folder / "head", name) for name in ("fp32", "int8", "int4")}
+    return {
+        name: make_bundle(folder / name, folder / "target", folder / "head", name) for name in ("fp32", "int8", "int4")
+    }
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -48,7 +52,9 @@ def test_logits_match_the_reference(head_bundles, variant, record_property):
 @pytest.mark.parametrize("kind", KINDS)
 def test_quantized_heads_stay_close(head_bundles, kind):
     bundle, reference = head_bundles(kind)
-    rough = make_bundle(bundle.with_name(f"{kind} rough"), *(bundle.with_name(n) for n in ("target", kind)), draft_precision="int8")
+    rough = make_bundle(
+        bundle.with_name(f"{kind} rough"), *(bundle.with_name(n) for n in ("target", kind)), draft_precision="int8"
+    )
     with Generator(rough, threads=1) as generator:
         assert 1e-3 < check_head(generator, reference, steps=3) < 0.3
 
@@ -94,7 +100,9 @@ def test_states_beyond_float16_reach_a_head(tmp_path):
     first = target.model.layers[0]
     first.self_attn.o_proj.bias.data[0] = first.mlp.down_proj.bias.data[0] = 6e4  # and so twice that in their sum
     reference = dflash(tmp_path / "head", target, extras={"mask_token_id": 3, "target_layer_ids": [0]})
-    bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", target), tmp_path / "head", "fp16", backend="cuda")
+    bundle = make_bundle(
+        tmp_path / "out", save_checkpoint(tmp_path / "in", target), tmp_path / "head", "fp16", backend="cuda"
+    )
     with Generator(bundle, "cpu", threads=1) as generator:
         assert check_head(generator, reference, steps=2) < 0.12
 
@@ -148,7 +156,9 @@ def test_after_an_interrupt_anywhere_the_guesses_are_right(head_bundles, kind):
         for nth in range(1, 1000, 3):
             tokens = [nth % 200, *PROMPT]
             target.catch_up(tokens)
-            stopped = interrupted(lambda t=tokens: drafter.scores(t, (5, 6)), ("head_drafters.py", "cached_model.py"), nth)
+            stopped = interrupted(
+                lambda t=tokens: drafter.scores(t, (5, 6)), ("head_drafters.py", "cached_model.py"), nth
+            )
             assert difference(drafter.scores(tokens, (5,)), reference(tokens, (5,))) < 1e-3
             if not stopped:
                 break

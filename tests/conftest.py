@@ -85,11 +85,11 @@ def head_bundles(tmp_path_factory):
         return VARIANTS[variant](folder / variant, deep_model())
 
     @functools.cache
-    def bundle(variant, backend="cpu", precision="fp32"):
+    def bundle(variant, backend, precision):
         place, expected = folder / f"{variant} {backend} {precision}", reference(variant)
         return make_bundle(place, target, folder / variant, precision, backend=backend), expected
 
-    return bundle
+    return lambda variant, backend="cpu", precision="fp32": bundle(variant, backend, precision)
 
 
 @pytest.fixture

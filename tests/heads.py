@@ -220,7 +220,7 @@ VARIANTS = KINDS | {
 def difference(scores, expected):
     found, known = scores.logits(0), ~np.isnan(expected)
     assert (found[~known] == -1e4).all() and found[scores.top_ids[0, 0]] == found.max()
-    return np.abs(found - expected)[known].max()
+    return float(np.abs(found - expected)[known].max())
 
 
 def check_head(generator, reference, steps=5, pause=70, parents=(-1, 0, -1, 2, 1)):

@@ -242,7 +242,7 @@ def test_the_time_budget_ends_both_stages(run, monkeypatch):
     clock = type("Clock", (), {"monotonic": staticmethod(lambda: next(ticks))})
     for module in ("distill", "training", "workshop"):
         monkeypatch.setattr(f"foredraft.exporter.distilling.{module}.time", clock)
-    with pytest.raises(ForedraftError, match="too few to train on.*more `--minutes`"):
+    with pytest.raises(ForedraftError, match=r"too few to train on.*more `--minutes`"):
         run(minutes=0.05)
     run(minutes=1)
     assert 60 <= next(ticks) <= 72

@@ -11,7 +11,7 @@ from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle import open_bundle
 from foredraft.engines.trt.build import build_engines
 from foredraft.runtime import head_drafters
-from heads import BLOCK, KINDS, VARIANTS, check_head, deep_model, difference, dflash, eagle3, medusa
+from heads import BLOCK, KINDS, VARIANTS, check_head, deep_model, dflash, difference, eagle3, medusa
 from support import (
     SimulatedClock,
     backends_of,

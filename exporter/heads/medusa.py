@@ -50,7 +50,9 @@ class Medusa:
             graph.scope, head, x = f"head.{index}", Weights(tensors, f"{prefix}{index}."), state
             for layer in range(layers):
                 inner = net.linear(x, head.linear(f"{layer}.linear", width, width, biased=True))
-                x = graph.op("Add", x, graph.op("Mul", inner, graph.op("Sigmoid", inner)))
+                added = graph.op("Mul", inner, graph.op("Sigmoid", inner))
+                # TensorRT-RTX 1.7 finds no kernel for a float32 sum with what was gathered from a narrower cache.
+                x = net.widen(graph.op("Add", net.narrow(x), net.narrow(added)))
             logits.append(net.linear(x, head.linear(str(layers), self._target.vocabulary, width).rows(rows)))
         site.score(graph.op("Concat", *logits, axis=1))
         tensors.refuse_unread(prefix)

@@ -136,8 +136,9 @@ class DeviceMemory:
         )
         self._shape = (lanes, *contract.lane_cache_shape(sizes)[1:])
         self.cache = [self._create(self._shape, _ONNX_TYPES[sizes.cache_type], backend) for _ in contract.pasts(sizes)]
-        self._mover: Any = open_session(folder / str(graph.mover), backend, None) if self.cache else None
-        self._mover_binding: Any = self._mover.io_binding() if self.cache else None
+        if self.cache:  # Medusa has none
+            self._mover = open_session(folder / str(graph.mover), backend, None)
+            self._mover_binding = self._mover.io_binding()
         for past, present, value in zip(contract.pasts(sizes), contract.presents(sizes), self.cache, strict=True):
             for bound in (binding, self._mover_binding):
                 bound.bind_ortvalue_input(past.name, value)

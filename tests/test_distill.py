@@ -9,6 +9,7 @@ import pytest
 import torch
 from filelock import FileLock
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from families import tiny_family
 from foredraft import ForedraftError, Generator
@@ -232,6 +233,24 @@ def test_states_beyond_the_disk_limit_are_computed_again(run, tmp_path, monkeypa
     monkeypatch.setattr(Workshop, "finish", measuring)
     assert_same(run("ample"), run("tight", disk=30_000), tolerance=0.01)
     assert sizes[0] > 100_000 and 20_000 < sizes[1] <= 30_000
+
+
+@pytest.mark.parametrize("floats", [torch.float32, torch.bfloat16], ids=str)
+def test_every_product_is_in_the_devices_type(run, monkeypatch, floats):
+    """On a CPU without bfloat16, one in that type would take most of the time."""
+    monkeypatch.setattr(distilling, "choose_device", lambda: Device(CPU.place, floats))
+    monkeypatch.setattr(training, "_MOST_EPOCHS", 1)
+    seen = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+                seen.add(args[0].dtype)
+            return func(*args, **kwargs or {})
+
+    with Products():
+        run()
+    assert seen == {floats}
 
 
 def test_the_time_budget_ends_both_stages(run, monkeypatch):

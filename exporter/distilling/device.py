@@ -1,8 +1,10 @@
 """Where distillation computes, and in which type."""
 
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -37,6 +39,15 @@ class Device:
             self.place.type, torch.bfloat16, enabled=self.floats != torch.float32
         )
         return mixed
+
+    def optimizing(self) -> AbstractContextManager[object]:
+        """Muon multiplies in bfloat16 unasked, which takes many times as long on a CPU that lacks it."""
+        return _NoBfloat16() if self.floats == torch.float32 else nullcontext()
+
+
+class _NoBfloat16(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func is torch.Tensor.bfloat16 else func(*args, **kwargs or {})
 
 
 def choose_device() -> Device:

@@ -95,7 +95,8 @@ class Training:
             for optimizer in self._optimizers:
                 share = min((self._state["steps"] + 1) / _WARM_UP, 1, (1 - done) / _COOL_DOWN)
                 optimizer.param_groups[0]["lr"] = self._rate * share
-                optimizer.step()
+                with self._teacher.device.optimizing():
+                    optimizer.step()
         for optimizer in self._optimizers:
             optimizer.zero_grad()
 

@@ -24,10 +24,7 @@ def check_distributions(bench: Workbench) -> Iterator[Check]:
     options = UNFILTERED | {"temperature": 1.0, "top_k": _CHOICES, "max_tokens": _LENGTH, "draft_tokens": _LENGTH - 2}
     with bench.through(Remembered, RememberedHead):
         probs = dict(_answers(bench, prompt, min(_LENGTH, context - len(prompt))))
-        for rule in [
-            "exact",
-            *(["rejection"] if bench.bundle.manifest.draft else []),
-        ]:  # without draws they are one rule
+        for rule in ["exact", "rejection"] if bench.bundle.manifest.draft else ["exact"]:  # no draws, no difference
             results = [bench.generate(prompt, seed=seed, accept=rule, **options) for seed in range(SAMPLES)]
             fit, name = goodness_of_fit(Counter(tuple(r.token_ids) for r in results), probs), f"distribution, {rule}"
             drafted, accepted = sum(r.stats.drafted for r in results), sum(r.stats.accepted for r in results)

@@ -50,9 +50,12 @@ def placed(tmp_path, monkeypatch):
     return sessions
 
 
-def assert_only_integers_on_the_host(path, opened, saved):
-    inserted = {node.op_type for node in onnx.load(saved / path.name, load_external_data=False).graph.node}
-    assert "MemcpyFromHost" in inserted and "MemcpyToHost" not in inserted
+def assert_only_integers_on_the_host(path, opened, saved, trimmed=False):
+    """With a `trimmed` vocabulary, the places of the top few come down in place of their ids."""
+    nodes = onnx.load(saved / path.name, load_external_data=False).graph.node
+    places = [node.output[1] for node in nodes if node.op_type == "TopK" and trimmed]
+    assert "MemcpyFromHost" in {node.op_type for node in nodes}
+    assert [node.input[0] for node in nodes if node.op_type == "MemcpyToHost"] == places
     parts = [part for part in opened.get_provider_graph_assignment_info() if part.ep_name.startswith("CPU")]
     on_host = {node.name for part in parts for node in part.get_nodes()}
     types = tensor_types(onnx.load(path))
@@ -107,7 +110,7 @@ def test_on_webgpu_a_head_reads_the_targets_states_on_the_device(
         assert generator.generate([5, 6, 7], max_tokens=6, speculate="head").stats.drafted
     assert set(sources) == {"cpu"} and "draft.onnx" in [path.name for path, _ in placed]
     for path, opened in placed:
-        assert_only_integers_on_the_host(path, opened, tmp_path)
+        assert_only_integers_on_the_host(path, opened, tmp_path, trimmed=(kind, path.name) == ("eagle3", "draft.onnx"))
 
 
 def test_webgpu_generators_may_run_on_several_threads_at_once(software_webgpu, gpu_bundles, model):
@@ -174,7 +177,9 @@ def cuda_environment(tmp_path_factory):
 
 
 @pytest.mark.install
-def test_cuda_has_a_kernel_for_every_operator_and_type(cuda_environment, gpu_bundles, family_bundles, tmp_path):
+def test_cuda_has_a_kernel_for_every_operator_and_type(
+    cuda_environment, gpu_bundles, family_bundles, head_bundles, tmp_path
+):
     """From the registry of onnxruntime-gpu's own binary."""
     providers = [
         path for name in ("cuda", "tensorrt") for path in cuda_environment.glob(f"lib/**/*providers_{name}.so")
@@ -188,6 +193,8 @@ def test_cuda_has_a_kernel_for_every_operator_and_type(cuda_environment, gpu_bun
     graphs = [path for bundle in bundles for path in bundle.glob("target*.onnx")]
     assert len(graphs) == 12
     graphs += [family_bundles(f, "cuda", p) / "target.onnx" for f in FAMILIES for p in ("fp32", "fp16", "bf16")]
+    headed = [head_bundles(kind, "cuda", p)[0] for kind in KINDS for p in ("fp32", "bf16", "int4")]
+    graphs += [path for bundle in headed for path in bundle.glob("*.onnx")]
     assert set().union(*(without_cuda_kernel(path, kernels) for path in graphs)) == set()
 
     no_bf16 = [

@@ -186,22 +186,23 @@ def test_a_block_takes_one_pass_a_step_and_makes_trees(head_bundles, kind):
     assert stats.target_steps - 1 <= clock.now <= stats.target_steps and clock.trees
 
 
-def test_the_commands_take_a_head(head_bundles, tmp_path):
-    bundle, _ = head_bundles("eagle3")
-    assert "eagle3" in invoke("inspect", bundle).output
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_commands_take_a_head(head_bundles, tmp_path, kind):
+    bundle, _ = head_bundles(kind)
+    assert kind in invoke("inspect", bundle).output
     traced = invoke("run", bundle, "Hi", "--trace", "--speculate", "head", "--max-tokens", 5)
     assert "rejected: head" in traced.output
     invoke("bench", bundle, "--per-task", 1, "--repeats", 1, "--max-tokens", 4, "--report", tmp_path / "report.html")
-    target, head = bundle.with_name("target"), bundle.with_name("medusa")
-    head_bundles("medusa")
+    target, head = bundle.with_name("target"), bundle.with_name(kind)
     invoke("run", target, "Hi", "--draft", head, "--speculate", "head", "--max-tokens", 3)
     flags = ["--draft-precision", "int8", "--max-tokens", 3, "-o", tmp_path / "tuned"]
-    assert "medusa" in invoke("tune", target, "--draft", head, *flags).output
+    assert kind in invoke("tune", target, "--draft", head, *flags).output
 
 
-def test_verify_checks_a_head(head_bundles, monkeypatch):
+@pytest.mark.parametrize("variant", ["eagle3, normed", "dflash", "medusa"])
+def test_verify_checks_a_head(head_bundles, monkeypatch, variant):
     monkeypatch.setattr("foredraft.runtime.verifying.distribution.SAMPLES", 400)
-    rows = invoke("verify", head_bundles("eagle3, normed", precision="int8")[0], "--json").stdout
+    rows = invoke("verify", head_bundles(variant, precision="int8")[0], "--json").stdout
     checks = {check["name"]: check["status"] for check in json.loads(rows)["checks"]}
     assert {checks[name] for name in ("greedy, head", "seeded, head", "distribution, rejection", "batch")} == {"passed"}
 

@@ -95,10 +95,11 @@ class Site:
         factor = self.graph.constant(SHRINK, "float32")
         return self.graph.op("Mul", self.net.linear(self.graph.op("Div", states, factor), linear), factor)
 
-    def score(self, logits: Value) -> None:
-        """End the graph with these, [1, rows, tokens], in place of `Dialect.head`."""
-        op = self.graph.op
-        scored = op("Gather", op("Squeeze", logits, self.graph.constant([0])), contract.LOGIT_ROWS)
+    def score(self, logits: Sequence[Value]) -> None:
+        """End the graph with these rows, each [1, 1, tokens], not with `Dialect.head`. The last serves any beyond."""
+        op, constant = self.graph.op, self.graph.constant
+        rows = op("Squeeze", op("Concat", *logits, axis=1), constant([0]))
+        scored = op("Gather", rows, op("Min", contract.LOGIT_ROWS, constant(len(logits) - 1)))
         write_scores(self.graph, scored, self.tokens, self.net.geometry)
 
 

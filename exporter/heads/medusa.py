@@ -54,7 +54,7 @@ class Medusa:
                 # TensorRT-RTX 1.7 finds no kernel for a float32 sum with what was gathered from a narrower cache.
                 x = net.widen(graph.op("Add", net.narrow(x), net.narrow(added)))
             logits.append(net.linear(x, head.linear(str(layers), self._target.vocabulary, width).rows(rows)))
-        site.score(graph.op("Concat", *logits, axis=1))
+        site.score(logits)
         tensors.refuse_unread(prefix)
 
 

@@ -89,9 +89,8 @@ def fit(pair, target, monkeypatch):
             options |= sampling | {"max_tokens": LENGTH, "speculate": speculate}
             results = [generator.generate(prompt, **options) for _ in range(SAMPLES)]
         accepted, drafted = (sum(getattr(r.stats, count) for r in results) for count in ("accepted", "drafted"))
-        assert (
-            0.1 < accepted / drafted < (0.8 if speculate in ("model", "head") else 0.95)
-        )  # recycle soon knows four letters
+        most = 0.8 if speculate in ("model", "head") else 0.95  # recycle soon knows four letters
+        assert 0.1 < accepted / drafted < most
         assert {2, 3} <= set(clock.widths)
         assert clock.trees > 50 or speculate == "model" or options["accept"] == "rejection"
 

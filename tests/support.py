@@ -299,13 +299,24 @@ def reciting(text):
     return lambda tokens: ids[len(tokens) - 1] if len(tokens) <= len(ids) else EOS
 
 
+@functools.cache
+def source_files(patterns):
+    """The package's files that these glob patterns name. Each must name some, or a rename would thin a test."""
+    found = set()
+    for pattern in patterns:
+        matches = list(Path(foredraft.__path__[0]).glob(pattern))
+        assert matches, f"{pattern} matches no file of the package"
+        found.update(map(str, matches))
+    return found
+
+
 def interrupted(call, files, nth):
     """Raises KeyboardInterrupt at the nth line that `call` runs in the package's `files`. False if it ran fewer."""
+    chosen = source_files(files)
     lines = itertools.count(1)
 
     def interrupt(frame, event, argument):
-        file = frame.f_code.co_filename
-        if not (file.startswith(foredraft.__path__[0]) and file.endswith(files)):
+        if frame.f_code.co_filename not in chosen:
             return None
         if event == "line" and next(lines) == nth:
             raise KeyboardInterrupt

@@ -188,9 +188,26 @@ def test_threads_take_turns(generator, model):
         assert list(pool.map(answer, range(5, 13))) == [reference_tokens(model, [t], 30) for t in range(5, 13)]
 
 
+def test_ctrl_c_is_not_aimed_at_a_file_that_is_gone():
+    with pytest.raises(AssertionError, match=r"runtime/renamed\.py matches no file"):
+        interrupted(list, ("runtime/generator.py", "runtime/renamed.py"), 1)
+
+
 def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
-    stateful = ("cached_model.py", "ort.py", "loop.py", "model_drafter.py", "scheduler.py", "estimates.py")
-    stateful += ("ort_buffers.py", "masks.py", "dispatcher.py", "pool.py", "lane.py", "load.py")
+    stateful = (
+        "engines/ort.py",
+        "engines/ort_buffers.py",
+        "engines/masks.py",
+        "runtime/cached_model.py",
+        "runtime/loop.py",
+        "runtime/model_drafter.py",
+        "runtime/scheduler.py",
+        "runtime/estimates.py",
+        "runtime/dispatcher.py",
+        "runtime/pool.py",
+        "runtime/lane.py",
+        "runtime/load.py",
+    )
     prompts = [[5] * 70, [5] * 66 + [6, 7]]
     expected = [generator.generate(prompt, max_tokens=5, speculate="off", logprobs=0).logprobs for prompt in prompts]
     for nth in itertools.count(1, 3):
@@ -202,7 +219,15 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
 
 
 def test_ctrl_c_at_any_line_of_drafting_leaves_the_next_call_correct(scripted):
-    stateful = ("_drafter.py", "panel.py", "odds.py", "scheduler.py")
+    stateful = (
+        "runtime/lookup_drafter.py",
+        "runtime/recycle_drafter.py",
+        "runtime/model_drafter.py",
+        "runtime/timed_drafter.py",
+        "runtime/panel.py",
+        "runtime/odds.py",
+        "runtime/scheduler.py",
+    )
     generator = scripted(lambda tokens: 5 + (tokens[-1] + tokens[-2]) % 3)
     SimulatedClock(generator, lambda rows: 1 + 0.02 * rows, lambda rows: 0.05)
     prompt = [5, 6, 6, 5, 7, 6, 5, 6]

@@ -248,7 +248,7 @@ def test_on_webgpu_an_interrupted_resize_loses_nothing(software_webgpu, opened, 
     backend, expected = opened(bundle, "webgpu"), reference_logits(model, IDS[:11])[-1]
     run_chain(backend, 0, IDS[:10])
     for nth in range(1, 100, 6):
-        stopped = interrupted(lambda: run_chain(backend, 600, [5]), ("ort_device_memory.py",), nth)
+        stopped = interrupted(lambda: run_chain(backend, 600, [5]), ("engines/ort_device_memory.py",), nth)
         np.testing.assert_allclose(run_chain(backend, 10, IDS[10:11]).logits(0), expected, atol=1e-3)
         if not stopped:
             break

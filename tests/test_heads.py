@@ -177,7 +177,7 @@ def test_after_an_interrupt_anywhere_the_guesses_are_right(head_bundles, kind):
             tokens = [nth % 200, *PROMPT]
             target.catch_up(tokens)
             stopped = interrupted(
-                lambda t=tokens: drafter.scores(t, (5, 6)), ("head_drafters.py", "cached_model.py"), nth
+                lambda t=tokens: drafter.scores(t, (5, 6)), ("runtime/head_drafters.py", "runtime/cached_model.py"), nth
             )
             assert difference(drafter.scores(tokens, (5,)), reference(tokens, (5,))) < 1e-3
             if not stopped:

@@ -165,7 +165,7 @@ def test_an_interrupt_anywhere_leaves_the_next_call_drafting_as_well(renumbered)
             return generator.generate("hello" * 5, max_tokens=9, speculate="model", draft_tokens=3)
 
         expected, nth = call(), 1
-        while interrupted(call, ("retokenizer.py", "translated_drafter.py"), nth):
+        while interrupted(call, ("runtime/retokenizer.py", "runtime/translated_drafter.py"), nth):
             again = call()
             assert (again.token_ids, again.stats.accepted) == (expected.token_ids, 6)
             nth += 23

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from . import flags, terminal
-from .engines.manifest import SamplingDefaults
-from .engines.memory import format_bytes
+from .engines.bundle.manifest import SamplingDefaults
+from .engines.bundle.memory_plan import format_bytes
 from .engines.registry import find_backend
 from .engines.trt.build import build_advice, build_engines, caveat
 from .errors import ForedraftError, importing

@@ -12,7 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from .engines.memory import format_bytes
+from .engines.bundle.memory_plan import format_bytes
 from .runtime.inspection import Report
 from .runtime.results import Chunk, FinishReason, Stats
 from .views.text import plain_console

@@ -12,7 +12,7 @@ from pathlib import Path
 from builder_log import cache_copies, kernels_by_profile
 from report import print_table
 
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
 from foredraft.runtime.inspection import inspect_bundle
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from contender import peak_bytes
 
 from foredraft import Generator
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle.reader import open_bundle
 
 LENGTHS = (400, 2200, 4000)
 NEW_TOKENS = 48

@@ -7,8 +7,8 @@ from unittest import mock
 
 from cuda.bindings import driver
 
-from foredraft.engines.bundle import open_bundle
-from foredraft.engines.memory import Counted
+from foredraft.engines.bundle.memory_plan import Counted
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.store import EngineStore, Target
 
 CONTEXT_METHODS = (

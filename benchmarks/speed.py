@@ -18,7 +18,7 @@ from rounds import Record, play_round, warm_up
 from workload import DRAFT, TARGET, arguments, load_prompts
 
 from foredraft import Generator
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle.reader import open_bundle
 
 
 def our_contender(generator: Generator, setting: str, args: argparse.Namespace) -> Contender:

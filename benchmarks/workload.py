@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.runtime.chat_template import ChatTemplate
 from foredraft.runtime.tokenizer import Tokenizer
 

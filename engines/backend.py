@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from . import contract
-from .contract import WIDEST_PASS, Geometry
+from .bundle import graph_io
+from .bundle.graph_io import WIDEST_PASS, Geometry
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
@@ -105,9 +105,9 @@ class PassScores:
         fetch: Callable[[int], Floats],
     ) -> "PassScores":
         """A view of these `rows` of a graph's `contract.summaries`."""
-        scores = cls(summaries[contract.TOP_IDS][rows], summaries[contract.TOP_LOGITS][rows], finite, cold, fetch)
-        if contract.LOGSUMEXP in summaries:
-            scores.logsumexp = summaries[contract.LOGSUMEXP][rows]
+        scores = cls(summaries[graph_io.TOP_IDS][rows], summaries[graph_io.TOP_LOGITS][rows], finite, cold, fetch)
+        if graph_io.LOGSUMEXP in summaries:
+            scores.logsumexp = summaries[graph_io.LOGSUMEXP][rows]
         return scores
 
     def logits(self, row: int) -> Floats:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import ForedraftError, driver_hint, importing
-from .memory import format_bytes, free_host_memory
+from .bundle.memory_plan import format_bytes, free_host_memory
 
 
 @dataclass(frozen=True)

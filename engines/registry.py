@@ -7,21 +7,23 @@ from functools import partial
 from typing import Any
 
 from ..errors import ForedraftError
-from . import cuda, memory, ort_providers
+from . import cuda
 from .backend import Backend
-from .bundle import Bundle
-from .contract import BATCH_LANES
-from .manifest import Manifest
-from .ort import OrtBackend
-from .ort_device import OrtDeviceBackend
-from .trt import models as trt
+from .bundle import memory_plan
+from .bundle.graph_io import BATCH_LANES
+from .bundle.manifest import Manifest
+from .bundle.reader import Bundle
+from .ort import providers
+from .ort.cpu_backend import OrtBackend
+from .ort.gpu_backend import OrtDeviceBackend
+from .trt import loader as trt
 from .trt.library import require_tensorrt
 
 # Given a bundle, threads and the most sequences wanted: its models by role.
 Open = Callable[[Bundle, int | None, int], AbstractContextManager[Mapping[str, Backend]]]
 
 
-def _estimated(bundle: Bundle) -> Mapping[str, memory.Counted]:
+def _estimated(bundle: Bundle) -> Mapping[str, memory_plan.Counted]:
     return {}
 
 
@@ -39,7 +41,7 @@ class BackendKind:
     compiled: bool = False  # it runs engines, which `foredraft build` makes and which share their activations
     default_batch: int = 1
     # By role, where a compiler counts it. Raises ForedraftError if that has yet to run.
-    counted_memory: Callable[[Bundle], Mapping[str, memory.Counted]] = _estimated
+    counted_memory: Callable[[Bundle], Mapping[str, memory_plan.Counted]] = _estimated
 
 
 @contextmanager
@@ -73,15 +75,15 @@ def _tensorrt(*runs: str) -> BackendKind:
 BACKENDS = {
     "cpu": BackendKind(
         None,
-        ort_providers.import_onnxruntime,
-        memory.free_host_memory,
+        providers.import_onnxruntime,
+        memory_plan.free_host_memory,
         partial(_open_sessions, "cpu"),
         on_host=True,
         default_batch=BATCH_LANES,
     ),
     "cuda": BackendKind(
         ("cuda", "webgpu"),
-        ort_providers.require_cuda,
+        providers.require_cuda,
         cuda.free_gpu_memory,
         partial(_open_sessions, "cuda"),
         takes_bf16=True,
@@ -89,9 +91,7 @@ BACKENDS = {
     ),
     "tensorrt": _tensorrt("tensorrt", "tensorrt-legacy"),
     "tensorrt-legacy": _tensorrt("tensorrt-legacy"),
-    "webgpu": BackendKind(
-        ("cuda", "webgpu"), ort_providers.webgpu_device, lambda: None, partial(_open_sessions, "webgpu")
-    ),
+    "webgpu": BackendKind(("cuda", "webgpu"), providers.webgpu_device, lambda: None, partial(_open_sessions, "webgpu")),
 }
 
 
@@ -130,5 +130,5 @@ def check_runs(name: str, bundle: Bundle) -> int | None:
     if wrong_graph:
         raise ForedraftError(wrong_graph)
     free = kind.free_memory()
-    memory.check_fits(bundle.manifest, free, kind.counted_memory(bundle), shared=kind.compiled)
+    memory_plan.check_fits(bundle.manifest, free, kind.counted_memory(bundle), shared=kind.compiled)
     return free

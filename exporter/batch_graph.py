@@ -12,7 +12,7 @@ from functools import partial
 import onnx
 from onnx import helper
 
-from ..engines import contract
+from ..engines.bundle import graph_io
 from .cpu_dialect import cache_bounds
 from .graph import GraphWriter, Value
 from .window import within_window
@@ -28,52 +28,52 @@ class _Lane:
     masks: dict[Value, Value]  # by the mask of a lone request
 
 
-def batch_graph(alone: GraphWriter, sizes: contract.Geometry, windows: Mapping[Value, int | None]) -> GraphWriter:
+def batch_graph(alone: GraphWriter, sizes: graph_io.Geometry, windows: Mapping[Value, int | None]) -> GraphWriter:
     """From the graph for one request, whose weights it shares. `windows` has each of that graph's masks."""
     graph, layer = alone.fork(), 0
-    lanes = [_lane(graph, index, windows) for index in range(contract.BATCH_LANES)]
+    lanes = [_lane(graph, index, windows) for index in range(graph_io.BATCH_LANES)]
     for node in alone.nodes:
         if node.op_type != "GroupQueryAttention":
             graph.include([node], [])
             continue
         graph.scope = f"batch.{layer}"
-        attended = _attend(graph, node, lanes, sizes, [contract.in_lane(lane.index, "") for lane in lanes])
-        graph.node("Gather", [attended, contract.OWN_ROWS], node.output[:1], axis=1)
+        attended = _attend(graph, node, lanes, sizes, [graph_io.in_lane(lane.index, "") for lane in lanes])
+        graph.node("Gather", [attended, graph_io.OWN_ROWS], node.output[:1], axis=1)
         layer += 1
-    graph.prune(tensor.name for tensor in contract.batch_outputs(sizes))
+    graph.prune(tensor.name for tensor in graph_io.batch_outputs(sizes))
     return graph
 
 
 def _lane(graph: GraphWriter, index: int, windows: Mapping[Value, int | None]) -> _Lane:
     graph.scope = f"lane.{index}"
     start, positions, mask = (
-        contract.in_lane(index, name) for name in (contract.WRITE_INDEX, contract.POSITIONS, contract.MASK)
+        graph_io.in_lane(index, name) for name in (graph_io.WRITE_INDEX, graph_io.POSITIONS, graph_io.MASK)
     )
     masks = {
         name: within_window(graph, mask, positions, window, start) if window else mask
         for name, window in windows.items()
     }
-    in_use = graph.op("Greater", contract.LANES_USED, graph.constant(index))
+    in_use = graph.op("Greater", graph_io.LANES_USED, graph.constant(index))
     return _Lane(index, in_use, cache_bounds(graph, start, positions, mask), masks)
 
 
 def _attend(
-    graph: GraphWriter, node: onnx.NodeProto, lanes: list[_Lane], sizes: contract.Geometry, prefixes: list[str]
+    graph: GraphWriter, node: onnx.NodeProto, lanes: list[_Lane], sizes: graph_io.Geometry, prefixes: list[str]
 ) -> Value:
     """The attention of these lanes, end to end. Each one's presents get its prefix before their usual names.
 
     The lanes after the first are in nested branches, so that a lone request passes one `If` a layer.
     """
     lane, *others = lanes
-    own = partial(contract.in_lane, lane.index)
+    own = partial(graph_io.in_lane, lane.index)
     *heads, key, value, _, _, cosines, sines, positions, mask = node.input
-    heads = [part and graph.op("Gather", part, own(contract.LANE_ROWS), axis=1) for part in heads]
+    heads = [part and graph.op("Gather", part, own(graph_io.LANE_ROWS), axis=1) for part in heads]
     attended, *_ = graph.node(
         f"{node.domain}.{node.op_type}",
         [
             *heads,
             *(own(key), own(value), *lane.bounds),
-            *(cosines, sines, positions and own(contract.POSITIONS), lane.masks[mask]),
+            *(cosines, sines, positions and own(graph_io.POSITIONS), lane.masks[mask]),
         ],
         [None, *(prefixes[0] + name for name in node.output[1:])],
         **{attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute},
@@ -88,10 +88,10 @@ def _attend(
 
     def idle() -> list[Value]:
         # Past and present are one buffer, so this copies nothing.
-        pasts = (contract.in_lane(other.index, name) for other in others for name in (key, value))
+        pasts = (graph_io.in_lane(other.index, name) for other in others for name in (key, value))
         return [graph.op("Identity", name) for name in (attended, *pasts)]
 
     presents = [prefix + name for prefix in prefixes[1:] for name in node.output[1:]]
-    shapes = [None, *[contract.lane_cache_shape(sizes)] * len(presents)]
+    shapes = [None, *[graph_io.lane_cache_shape(sizes)] * len(presents)]
     then, otherwise = graph.branch(used, shapes), graph.branch(idle, shapes)
     return graph.node("If", [others[0].in_use], [None, *presents], then_branch=then, else_branch=otherwise)[0]

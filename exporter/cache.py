@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..engines.bundle import open_bundle
-from ..engines.manifest import MANIFEST_FILE, format_version_for
+from ..engines.bundle.manifest import MANIFEST_FILE, format_version_for
+from ..engines.bundle.reader import open_bundle
 from ..engines.progress import Announce, Progress
 from ..engines.registry import find_backend
 from ..engines.trt.build import build_engines

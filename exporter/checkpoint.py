@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ..engines.bundle import listed_files
+from ..engines.bundle.reader import listed_files
 from ..errors import ForedraftError
 from . import hub
 from .architecture import head_kind, language_config, refuse_impossible

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import msgspec
 
-from ..engines import contract
+from ..engines.bundle import graph_io
 from .cpu_linear import DRAFT_KERNELS
 from .cpu_linear import Product as CpuProduct
 from .gpu_dialect import GpuDialect
@@ -34,7 +34,7 @@ class CpuBlockDialect(GpuDialect):
     def _begin(self) -> None:
         # Whole rows are at hand on the CPU, and without this output the bundle needs no newer format.
         self.geometry = msgspec.structs.replace(self.geometry, returns_logsumexp=False)
-        self._span = self._graph.op("Shape", contract.MASK, start=3)  # [1]
+        self._span = self._graph.op("Shape", graph_io.MASK, start=3)  # [1]
         self._slots = slots_of_pass(self._graph, self.geometry)
 
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from ..engines import contract
-from ..engines.manifest import Activations
+from ..engines.bundle import graph_io
+from ..engines.bundle.manifest import Activations
 from .cpu_linear import DRAFT_KERNELS, TARGET_KERNELS, Product
 from .dialect import Plan
 from .graph import Array, GraphWriter, Value
@@ -49,7 +49,7 @@ class CpuDialect:
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         self.opsets = {"": 23, "com.microsoft": 1}
-        self.geometry = contract.plan_geometry(
+        self.geometry = graph_io.plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.layers,
             kv_heads=shape.kv_heads,
@@ -68,14 +68,14 @@ class CpuDialect:
         self._widest_layer = 0
 
         op = graph.op
-        self._tokens, self._positions, mask = contract.TOKENS, contract.POSITIONS, contract.MASK
+        self._tokens, self._positions, mask = graph_io.TOKENS, graph_io.POSITIONS, graph_io.MASK
         self._padding = None if plan.is_draft else self._plan_padding()
         if self._padding:
             self._tokens = op("Gather", self._tokens, self._padding.layers, axis=1)
             self._positions = op("Gather", self._positions, self._padding.attention, axis=1)
             mask = op("Gather", mask, self._padding.attention, axis=2)
         self._masks: dict[int | None, Value] = {None: mask}  # by window
-        self._bounds = cache_bounds(graph, contract.WRITE_INDEX, self._positions, contract.MASK)
+        self._bounds = cache_bounds(graph, graph_io.WRITE_INDEX, self._positions, graph_io.MASK)
 
     @property
     def windows(self) -> dict[Value, int | None]:
@@ -120,12 +120,12 @@ class CpuDialect:
         if self._padding:
             x = graph.op("Gather", x, self._padding.attention, axis=1)
         heads = self._normalize_heads(x, *layer.head_norms) if layer.head_norms else [x, "", ""]
-        cache = [*contract.past_names(index), *self._bounds]
+        cache = [*graph_io.past_names(index), *self._bounds]
         rotation = [*self._tables(layer.rope), self._positions] if layer.rope else ["", "", ""]
         x, _, _ = graph.node(
             "com.microsoft.GroupQueryAttention",
             [*heads, *cache, *rotation, self._mask(layer.window)],
-            [None, *contract.present_names(index)],
+            [None, *graph_io.present_names(index)],
             num_heads=self._shape.heads,
             kv_num_heads=self._shape.kv_heads,
             scale=layer.scale,
@@ -157,10 +157,10 @@ class CpuDialect:
         graph, sizes = self._graph, self.geometry
         lines = into_lines(graph, states, sizes, self._state_width)
         if self._padding:
-            rows = graph.op("Shape", contract.TOKENS, start=1)
+            rows = graph.op("Shape", graph_io.TOKENS, start=1)
             lines = graph.op("Slice", lines, graph.constant([0]), rows, graph.constant([1]))
         sheets = graph.op("Reshape", lines, graph.constant([0, 0, -1, sizes.kv_heads, sizes.head_size]))
-        graph.node("Transpose", [sheets], [contract.NEW_ROWS], perm=[2, 0, 3, 1, 4])
+        graph.node("Transpose", [sheets], [graph_io.NEW_ROWS], perm=[2, 0, 3, 1, 4])
 
     def linear(self, x: Value, linear: Linear) -> Value:
         return self._linear(x, linear, self._kernels.sensitive)
@@ -189,7 +189,7 @@ class CpuDialect:
     def _scored_rows(self, x: Value) -> Value:
         """[1, R, width]"""
         op = self._graph.op
-        rows = op("Gather", op("Flatten", x, axis=2), contract.LOGIT_ROWS)
+        rows = op("Gather", op("Flatten", x, axis=2), graph_io.LOGIT_ROWS)
         return op("Unsqueeze", rows, self._graph.constant([0]))
 
     def _layer_rows(self, x: Value) -> Value:
@@ -219,8 +219,8 @@ class CpuDialect:
         one. The extra row is written to the spare slot after the pass, which no other row sees.
         """
         op, constant = self._graph.op, self._graph.constant
-        rows = self._graph.size(contract.TOKENS, 1)
-        alone = op("Equal", self._graph.size(contract.TOKENS, 0), constant(1))
+        rows = self._graph.size(graph_io.TOKENS, 1)
+        alone = op("Equal", self._graph.size(graph_io.TOKENS, 0), constant(1))
 
         def indices(count: Value) -> Value:
             counted = op("Range", constant(0), op("Where", alone, count, rows), constant(1))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..engines.contract import Geometry, Sheets
-from ..engines.manifest import Activations
+from ..engines.bundle.graph_io import Geometry, Sheets
+from ..engines.bundle.manifest import Activations
 from .graph import Array, Value
 from .layers import Attention, Embedding, Linear, Mlp, Norm
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from ..engines.bundle import Bundle, record_file
+from ..engines.bundle.manifest import MANIFEST_FILE, FileRecord, Manifest, format_version_for
+from ..engines.bundle.reader import Bundle, record_file
 from ..engines.files import link_or_copy
-from ..engines.manifest import MANIFEST_FILE, FileRecord, Manifest, format_version_for
 from ..engines.progress import Announce, Progress, no_progress
 from ..errors import ForedraftError
 from .checkpoint import Checkpoint

@@ -1,7 +1,7 @@
 """A dialect that hands everything on, for those that add something to a few of its methods."""
 
-from ..engines.contract import Geometry
-from ..engines.manifest import Activations
+from ..engines.bundle.graph_io import Geometry
+from ..engines.bundle.manifest import Activations
 from .dialect import Dialect
 from .graph import Array, Value
 from .layers import Attention, Embedding, Linear, Mlp, Norm

@@ -7,8 +7,8 @@ from typing import ClassVar
 import numpy as np
 from onnx import TensorProto
 
-from ..engines import contract
-from ..engines.manifest import Activations
+from ..engines.bundle import graph_io
+from ..engines.bundle.manifest import Activations
 from .dialect import Plan
 from .gpu_linear import Product
 from .graph import Array, GraphWriter, Value, onnx_type
@@ -28,14 +28,14 @@ class GpuDialect(ABC):
     opsets: ClassVar[dict[str, int]] = {"": 21}
     _products: ClassVar[dict[str, Product]]  # by precision
     _int4_ending: ClassVar[str] = "int8"  # which of those an int4 model ends in
-    _types: ClassVar[dict[str, contract.FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+    _types: ClassVar[dict[str, graph_io.FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
     _read_only_cache: ClassVar[bool] = False
     _tree_mask: ClassVar[bool] = False  # then `_begin` must compute `contract.MASK`
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         precision = plan.precision
         self._type = self._types.get(precision, "float16")  # which int8 and int4 weights are multiplied in
-        self.geometry = contract.plan_geometry(
+        self.geometry = graph_io.plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.layers,
             kv_heads=shape.kv_heads,
@@ -51,7 +51,7 @@ class GpuDialect(ABC):
         self._shape = shape
         self._group = shape.heads // shape.kv_heads
         self._head_tokens, self._state_width = plan.head_tokens, plan.state_width
-        self._tokens, self._given_mask = contract.TOKENS, contract.MASK
+        self._tokens, self._given_mask = graph_io.TOKENS, graph_io.MASK
         self._product = self._products[precision]
         # From the last attention on, an error goes straight into the logits.
         self._ending_product = self._products[self._int4_ending if precision == "int4" else precision]
@@ -62,7 +62,7 @@ class GpuDialect(ABC):
 
     @property
     def activations(self) -> Activations:
-        shape, item = self._shape, contract.ITEM_BYTES[self._type]
+        shape, item = self._shape, graph_io.ITEM_BYTES[self._type]
         rows = self.geometry.widest_prefill
         # For each slot: two tensors of scores, the mask for every head, and copies of one layer's keys and values.
         per_slot = item * shape.heads * (3 * rows + 4 * shape.head_size)
@@ -74,7 +74,7 @@ class GpuDialect(ABC):
         if embedding.scale != 1:
             x = op("Mul", x, graph.constant(embedding.scale, "float32"))
         if embedding.positions is not None:
-            x = op("Add", x, op("Gather", graph.floats(embedding.positions, "float32"), contract.POSITIONS))
+            x = op("Add", x, op("Gather", graph.floats(embedding.positions, "float32"), graph_io.POSITIONS))
         return x
 
     def norm(self, x: Value, norm: Norm) -> Value:
@@ -124,7 +124,7 @@ class GpuDialect(ABC):
         lines = self.narrow(into_lines(graph, states, sizes, self._state_width))
         lines = graph.op("Transpose", lines, perm=[0, 2, 1, 3])
         for index, sheet in enumerate(self._split(lines, *[sizes.kv_heads] * sizes.state_sheets)):
-            self._extend_cache(*contract.state_names(index), sheet)
+            self._extend_cache(*graph_io.state_names(index), sheet)
 
     def linear(self, x: Value, linear: Linear) -> Value:
         return self.widen(self._linear(self.narrow(x), linear))
@@ -148,7 +148,7 @@ class GpuDialect(ABC):
         graph = self._graph
         graph.scope = "head"
         x = graph.op(
-            "Gather", graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]])), contract.LOGIT_ROWS
+            "Gather", graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]])), graph_io.LOGIT_ROWS
         )
         linear = trim(linear, self._head_tokens)
         logits = self.widen(self._score(x, linear))
@@ -180,7 +180,7 @@ class GpuDialect(ABC):
         return self._within_window(mask, window) if window else mask
 
     def _within_window(self, mask: Value, window: int) -> Value:
-        return within_window(self._graph, mask, contract.POSITIONS, window)
+        return within_window(self._graph, mask, graph_io.POSITIONS, window)
 
     def _fold_mask(self, mask: Value) -> Value:
         """The mask in the working type, with a row for each row of the folded queries."""
@@ -189,7 +189,7 @@ class GpuDialect(ABC):
 
     def _narrow_mask(self, mask: Value) -> Value:
         if self._type == "float16":
-            mask = self._graph.op("Clip", mask, self._graph.constant(contract.HIDDEN_IN_FLOAT16, "float32"))
+            mask = self._graph.op("Clip", mask, self._graph.constant(graph_io.HIDDEN_IN_FLOAT16, "float32"))
         return self.narrow(mask)
 
     def _activate(self, x: Value, activation: Activation) -> Value:
@@ -205,7 +205,7 @@ class GpuDialect(ABC):
         """What `_rotate` needs for the positions of this pass: here, two factors [B, 1, T, head size]."""
         graph = self._graph
         tables = (np.hstack([cosines, cosines]), np.hstack([-sines, sines]))
-        rows = (graph.op("Gather", graph.floats(table, self._type), contract.POSITIONS) for table in tables)
+        rows = (graph.op("Gather", graph.floats(table, self._type), graph_io.POSITIONS) for table in tables)
         return [graph.op("Unsqueeze", row, graph.constant([1])) for row in rows]
 
     def _rotate(self, x: Value, cosines: Value, sines: Value) -> Value:
@@ -222,7 +222,7 @@ class GpuDialect(ABC):
         return self._unfold(op("MatMul", weights, values))
 
     def _extend_layer(self, index: int, keys: Value, values: Value) -> list[Value]:
-        names = zip(contract.past_names(index), contract.present_names(index), (keys, values), strict=True)
+        names = zip(graph_io.past_names(index), graph_io.present_names(index), (keys, values), strict=True)
         return [self._extend_cache(past, present, new) for past, present, new in names]
 
     def _scaled(self, queries: Value, layer: Attention) -> Value:

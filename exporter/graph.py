@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from ..engines.contract import Tensor
+from ..engines.bundle.graph_io import Tensor
 from ..errors import ForedraftError
 
 Value = str  # the name of a tensor in the graph; "" is an omitted optional input

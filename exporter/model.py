@@ -8,9 +8,9 @@ from typing import Protocol
 
 import msgspec
 
-from ..engines import contract
-from ..engines.manifest import Activations, Graph
-from ..engines.reference import Reference
+from ..engines.bundle import graph_io
+from ..engines.bundle.manifest import Activations, Graph
+from ..engines.bundle.reference import Reference
 from ..engines.trt.variants import READ_ONLY, read_only
 from .batch_graph import batch_graph
 from .checkpoint import Checkpoint
@@ -29,7 +29,7 @@ _SMALL_OPSETS = {"": 21}  # of the graphs that have no weights
 class Written:
     """What a manifest must know of a graph that was given to a `GraphWriter`."""
 
-    geometry: contract.Geometry
+    geometry: graph_io.Geometry
     opsets: dict[str, int]
     activations: Activations
     parameters: int
@@ -67,7 +67,7 @@ class GraphFiles:
             writer = GraphWriter(weights, weights_name)
             written = build(writer)
         sizes = written.geometry
-        inputs, outputs = contract.inputs(sizes), contract.outputs(sizes)
+        inputs, outputs = graph_io.inputs(sizes), graph_io.outputs(sizes)
         companions = self._write_companions(writer, written)
         if sizes.state_sheets or sizes.target_states or sizes.capturable or sizes.tree_mask:
             writer.prune(tensor.name for tensor in outputs)
@@ -92,7 +92,7 @@ class GraphFiles:
     def _write_batch(self, alone: GraphWriter, written: Written) -> str:
         name, sizes = f"{self.role}.batch.onnx", written.geometry
         graph = batch_graph(alone, sizes, written.windows or {})
-        graph.save(self.folder / name, contract.batch_inputs(sizes), contract.batch_outputs(sizes), written.opsets)
+        graph.save(self.folder / name, graph_io.batch_inputs(sizes), graph_io.batch_outputs(sizes), written.opsets)
         return name
 
     def _write_reference(self, reference: Reference) -> str:
@@ -104,22 +104,22 @@ class GraphFiles:
         name, geometry = f"{self.role}.mover.onnx", written.geometry
         writer = GraphWriter(io.BytesIO(), "")  # it has no weights
         build_mover(writer, geometry)
-        inputs = contract.resizable(contract.mover_inputs(geometry), geometry)
-        outputs = contract.resizable(contract.presents(geometry), geometry)
+        inputs = graph_io.resizable(graph_io.mover_inputs(geometry), geometry)
+        outputs = graph_io.resizable(graph_io.presents(geometry), geometry)
         writer.save(self.folder / name, inputs, outputs, _SMALL_OPSETS)
         return name
 
     def _write_companions(self, writer: GraphWriter, written: Written) -> dict[str, str]:
         """The graph's variants, and any gatherers. Returns their files by name."""
         sizes = written.geometry
-        gatherers = contract.gatherers(sizes) if sizes.capturable else {}
+        gatherers = graph_io.gatherers(sizes) if sizes.capturable else {}
         files = {name: f"{self.role}.{name}.onnx" for name in (*writer.variants, *gatherers)}
         for provider in writer.variants:
             geometry = read_only(sizes) if provider == READ_ONLY else sizes
-            inputs, outputs = contract.inputs(geometry), contract.outputs(geometry)
-            if provider in contract.RESIZING_PROVIDERS:
-                inputs = contract.resizable(inputs, sizes)
-                outputs = contract.resizable(outputs, sizes)
+            inputs, outputs = graph_io.inputs(geometry), graph_io.outputs(geometry)
+            if provider in graph_io.RESIZING_PROVIDERS:
+                inputs = graph_io.resizable(inputs, sizes)
+                outputs = graph_io.resizable(outputs, sizes)
             variant = writer.variant(provider)
             variant.prune(tensor.name for tensor in outputs)
             variant.save(self.folder / files[provider], inputs, outputs, written.opsets)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..engines.contract import Sheets
-from ..engines.manifest import Graph
+from ..engines.bundle.graph_io import Sheets
+from ..engines.bundle.manifest import Graph
 from .architecture import read_family
 from .calibration import Calibrated, calibration_tokens, sample_tokens
 from .checkpoint import Checkpoint

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from onnx import TensorProto
 
-from ..engines import contract
+from ..engines.bundle import graph_io
 from .graph import GraphWriter, Value, onnx_type
 from .layers import Attention, Norm, Shape
 from .rope import Rope
@@ -23,7 +23,7 @@ _ROTARY_MULTIPLE = 16
 class OrtAttention:
     """Writes every form of a layer, and tells the graph which is whose. What layers share is written once."""
 
-    def __init__(self, graph: GraphWriter, shape: Shape, geometry: contract.Geometry) -> None:
+    def __init__(self, graph: GraphWriter, shape: Shape, geometry: graph_io.Geometry) -> None:
         self._graph = graph
         self._shape = shape
         self._geometry = geometry
@@ -34,7 +34,7 @@ class OrtAttention:
     def attend(self, packed: Value, index: int, layer: Attention, mask: Value) -> Value:
         """From queries, keys and values side by side to [B, T, heads * head size]. `mask` is float32 [B, 1, T, S]."""
         graph = self._graph
-        pasts, presents = contract.past_names(index), contract.present_names(index)
+        pasts, presents = graph_io.past_names(index), graph_io.present_names(index)
         weights = [graph.floats(norm.weight, self._type) for norm in layer.head_norms or ()]
         heads = self._split_heads(packed, layer, weights)
         if layer.causal and self._type != "float32" and self._shape.head_size % _ROTARY_MULTIPLE == 0:
@@ -63,7 +63,7 @@ class OrtAttention:
         settings = {"num_heads": shape.heads, "kv_num_heads": shape.kv_heads, "scale": layer.scale}
         rotary = ["", "", ""]
         if layer.rope:
-            rotary = [*self._rope_tables(layer.rope), contract.POSITIONS]
+            rotary = [*self._rope_tables(layer.rope), graph_io.POSITIONS]
             settings["do_rotary"] = 1
         # The three that are left out are for attention sinks and a quantized cache.
         shared = [*pasts, self._last_slots, self._span, *rotary, self._bias(mask), "", "", ""]
@@ -89,7 +89,7 @@ class OrtAttention:
         graph = self._graph
         queries, *new = heads
         for past, rows, present in zip(pasts, new, presents, strict=True):
-            graph.node("TensorScatter", [past, rows, contract.WRITE_INDEX], [present])
+            graph.node("TensorScatter", [past, rows, graph_io.WRITE_INDEX], [present])
         bias = self._bias(mask, folded=True, whole=True)
         # The lengths spare it the slots beyond them, which the mask hides in any case.
         x = graph.op("Attention", self._fold(queries), *presents, bias, "", "", self._lengths, scale=layer.scale)
@@ -119,7 +119,7 @@ class OrtAttention:
             parts[place] = self._normalize(parts[place], weights[place], norm)
         if layer.rope:
             tables = self._rope_tables(layer.rope)
-            parts[:2] = [graph.op("RotaryEmbedding", part, *tables, contract.POSITIONS) for part in parts[:2]]
+            parts[:2] = [graph.op("RotaryEmbedding", part, *tables, graph_io.POSITIONS) for part in parts[:2]]
         return parts
 
     def _normalize(self, x: Value, weight: Value, norm: Norm) -> Value:
@@ -150,11 +150,11 @@ class OrtAttention:
         if key not in self._biases:
             op, constant = self._graph.op, self._graph.constant
             if whole:
-                missing = op("Sub", constant([self._geometry.capacity]), op("Shape", contract.MASK, start=3))
+                missing = op("Sub", constant([self._geometry.capacity]), op("Shape", graph_io.MASK, start=3))
                 widths = op("Concat", constant([0] * 7), missing, axis=0)
-                mask = op("Pad", mask, widths, constant(contract.HIDDEN, "float32"))
+                mask = op("Pad", mask, widths, constant(graph_io.HIDDEN, "float32"))
             if self._type == "float16":
-                mask = op("Clip", mask, constant(contract.HIDDEN_IN_FLOAT16, "float32"))
+                mask = op("Clip", mask, constant(graph_io.HIDDEN_IN_FLOAT16, "float32"))
             if self._type != "float32":
                 mask = op("Cast", mask, to=onnx_type(self._type))
             group = self._shape.heads // self._shape.kv_heads
@@ -167,13 +167,13 @@ class OrtAttention:
     def _rows(self) -> Value:
         """T as [1], on the device. `Range` takes it from the host without the copy that would rule out capture."""
         graph = self._graph
-        rows = graph.size(contract.TOKENS, 1)
+        rows = graph.size(graph_io.TOKENS, 1)
         return graph.op("Range", rows, graph.op("Add", rows, graph.constant(1)), graph.constant(1))
 
     @cached_property
     def _lengths(self) -> Value:
         """[B]: the slots that are filled after the pass."""
-        return self._graph.op("Add", contract.WRITE_INDEX, self._rows)
+        return self._graph.op("Add", graph_io.WRITE_INDEX, self._rows)
 
     @cached_property
     def _last_slots(self) -> Value:
@@ -185,9 +185,9 @@ class OrtAttention:
         """[B], all T. Without them, `GroupQueryAttention` takes several sequences only with one row each."""
         graph = self._graph
         rows = graph.op("Cast", self._rows, to=TensorProto.INT32)
-        return graph.op("Expand", rows, graph.op("Shape", contract.WRITE_INDEX))
+        return graph.op("Expand", rows, graph.op("Shape", graph_io.WRITE_INDEX))
 
     @cached_property
     def _span(self) -> Value:
         """S, which stays on the host. It is all that the kernel reads of the cache."""
-        return self._graph.op("Cast", self._graph.size(contract.MASK, 3), to=TensorProto.INT32)
+        return self._graph.op("Cast", self._graph.size(graph_io.MASK, 3), to=TensorProto.INT32)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..engines.reference import Reference
+from ..engines.bundle.reference import Reference
 from .computed import Computed
 from .dialect import Dialect
 from .float_pass import project

@@ -5,7 +5,7 @@ import string
 import numpy as np
 from onnx import TensorProto
 
-from ..engines import contract
+from ..engines.bundle import graph_io
 from ..runtime.tokenizer import Tokenizer
 from .graph import Array, GraphWriter, Value
 from .layers import Linear
@@ -38,20 +38,20 @@ def add_common(graph: GraphWriter, logits: Value, x: Value, common: Array) -> Va
     return graph.op("Add", logits, graph.op("ReduceSum", products, graph.constant([-1])))
 
 
-def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: contract.Geometry) -> None:
+def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: graph_io.Geometry) -> None:
     """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`."""
     if ids is None:
         if sizes.capturable:  # WebGPU makes an output of `Identity` by a copy, which a replay leaves out
-            logits = graph.rename_last(logits, contract.LOGITS)
+            logits = graph.rename_last(logits, graph_io.LOGITS)
         else:
-            graph.node("Identity", [logits], [contract.LOGITS])
-        _write_top(graph, logits, sizes.vocabulary, contract.TOP_IDS, sizes)
+            graph.node("Identity", [logits], [graph_io.LOGITS])
+        _write_top(graph, logits, sizes.vocabulary, graph_io.TOP_IDS, sizes)
     else:
         places = _write_top(graph, logits, len(ids), None, sizes)
-        graph.node("Gather", [graph.weight(ids.astype(np.int64)), places], [contract.TOP_IDS])
+        graph.node("Gather", [graph.weight(ids.astype(np.int64)), places], [graph_io.TOP_IDS])
         runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
         if len(runs) <= _MOST_RUNS:
-            graph.node("Concat", _spread(graph, logits, runs, sizes.vocabulary), [contract.LOGITS], axis=1)
+            graph.node("Concat", _spread(graph, logits, runs, sizes.vocabulary), [graph_io.LOGITS], axis=1)
         elif sizes.capturable:
             _gather(graph, logits, ids, sizes.vocabulary)
         else:
@@ -60,14 +60,14 @@ def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: co
         _write_packed_summaries(graph, logits)
         return
     if sizes.sums_logits:
-        graph.node("ReduceSum", [logits, graph.constant([1])], [contract.LOGIT_SUMS], keepdims=0)
+        graph.node("ReduceSum", [logits, graph.constant([1])], [graph_io.LOGIT_SUMS], keepdims=0)
     if sizes.returns_logsumexp:
-        graph.node("Squeeze", [_logsumexp(graph, logits), graph.constant([1])], [contract.LOGSUMEXP])
+        graph.node("Squeeze", [_logsumexp(graph, logits), graph.constant([1])], [graph_io.LOGSUMEXP])
 
 
-def _write_top(graph: GraphWriter, logits: Value, width: int, name: Value | None, sizes: contract.Geometry) -> Value:
+def _write_top(graph: GraphWriter, logits: Value, width: int, name: Value | None, sizes: graph_io.Geometry) -> Value:
     """Writes TOP_LOGITS, and returns their columns under `name`."""
-    usual = graph.node("TopK", [logits, graph.constant([sizes.top_k])], [contract.TOP_LOGITS, name])
+    usual = graph.node("TopK", [logits, graph.constant([sizes.top_k])], [graph_io.TOP_LOGITS, name])
     if sizes.capturable and width > _WEBGPU_SORTS:
         top, columns = _top_by_chunks(graph, logits, width, sizes.top_k)
         graph.add_variant("webgpu", usual, [top, graph.op("Cast", columns, to=TensorProto.INT64)])
@@ -94,11 +94,11 @@ def _write_packed_summaries(graph: GraphWriter, logits: Value) -> None:
     """Packed from the sums before they are squeezed: that too is a copy, which WebGPU's replay leaves out."""
     along_rows = graph.constant([1])
     totals = {
-        contract.LOGIT_SUMS: graph.op("ReduceSum", logits, along_rows),
-        contract.LOGSUMEXP: _logsumexp(graph, logits),
+        graph_io.LOGIT_SUMS: graph.op("ReduceSum", logits, along_rows),
+        graph_io.LOGSUMEXP: _logsumexp(graph, logits),
     }
-    ids = graph.op("Cast", contract.TOP_IDS, to=TensorProto.FLOAT)
-    graph.node("Concat", [ids, contract.TOP_LOGITS, *totals.values()], [contract.PACKED_SUMMARIES], axis=1)
+    ids = graph.op("Cast", graph_io.TOP_IDS, to=TensorProto.FLOAT)
+    graph.node("Concat", [ids, graph_io.TOP_LOGITS, *totals.values()], [graph_io.PACKED_SUMMARIES], axis=1)
     for name, total in totals.items():
         graph.node("Squeeze", [total, along_rows], [name])
 
@@ -106,7 +106,7 @@ def _write_packed_summaries(graph: GraphWriter, logits: Value) -> None:
 def _logsumexp(graph: GraphWriter, logits: Value) -> Value:
     """[R, 1]. Spelled out, since not every `ReduceLogSumExp` kernel subtracts the largest logit first."""
     op, along_rows = graph.op, graph.constant([1])
-    largest = op("Slice", contract.TOP_LOGITS, graph.constant([0]), graph.constant([1]), along_rows)
+    largest = op("Slice", graph_io.TOP_LOGITS, graph.constant([0]), graph.constant([1]), along_rows)
     total = op("ReduceSum", op("Exp", op("Sub", logits, largest)), along_rows)
     return op("Add", op("Log", total), largest)
 
@@ -126,7 +126,7 @@ def _scatter(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> 
     rows = graph.op("Concat", graph.op("Shape", logits, end=1), graph.constant([1]), axis=0)  # R, 1
     filled = graph.op("Expand", graph.weight(np.full((1, vocabulary), _LEFT_OUT, np.float32)), rows)
     places = graph.op("Expand", graph.weight(ids.astype(np.int32)[None]), rows)
-    graph.node("ScatterElements", [filled, places, logits], [contract.LOGITS], axis=1)
+    graph.node("ScatterElements", [filled, places, logits], [graph_io.LOGITS], axis=1)
 
 
 def _gather(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> None:
@@ -134,4 +134,4 @@ def _gather(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> N
     columns = np.full(vocabulary, len(ids), np.int32)
     columns[ids] = np.arange(len(ids))
     padded = graph.op("Pad", logits, graph.constant([0, 0, 0, 1]), graph.constant(_LEFT_OUT, "float32"))
-    graph.node("Gather", [padded, graph.weight(columns)], [contract.LOGITS], axis=1)
+    graph.node("Gather", [padded, graph.weight(columns)], [graph_io.LOGITS], axis=1)

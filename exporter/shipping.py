@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..engines.bundle import Bundle, open_bundle
-from ..engines.manifest import MANIFEST_FILE
+from ..engines.bundle.manifest import MANIFEST_FILE
+from ..engines.bundle.reader import Bundle, open_bundle
 from ..engines.progress import Progress, no_progress
 from ..engines.trt.build import Outcome, build_engines
 from ..engines.trt.store import EngineStore

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..engines.bundle import listed_files
+from ..engines.bundle.reader import listed_files
 from ..errors import ForedraftError
 
 if sys.platform == "win32":

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from ..engines import contract
+from ..engines.bundle import graph_io
 from .graph import GraphWriter, Value
 
 SHRINK = 32.0  # in float16, which a residual stream may exceed: Gemma 3's does tenfold
 
 
-def into_lines(graph: GraphWriter, states: Sequence[Value], sizes: contract.Geometry, width: int) -> Value:
+def into_lines(graph: GraphWriter, states: Sequence[Value], sizes: graph_io.Geometry, width: int) -> Value:
     """From float32 [B, T, `width` in all] to float32 [B, T, sheets * kv heads, head size]."""
     lines = sizes.state_sheets * sizes.kv_heads
     x = graph.op("Concat", *states, axis=2) if len(states) > 1 else states[0]
@@ -22,7 +22,7 @@ def into_lines(graph: GraphWriter, states: Sequence[Value], sizes: contract.Geom
 
 
 def from_sheets(
-    graph: GraphWriter, sheets: Sequence[contract.Tensor], slots: Value, width: int, lane: Value | None = None
+    graph: GraphWriter, sheets: Sequence[graph_io.Tensor], slots: Value, width: int, lane: Value | None = None
 ) -> Value:
     """The states in `slots` [T], as float32 [1, T, `width`]. Without a `lane` [1], the sheets have but one."""
     op, constant = graph.op, graph.constant

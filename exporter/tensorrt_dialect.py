@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 from onnx import TensorProto
 
-from ..engines import contract
+from ..engines.bundle import graph_io
 from ..engines.trt.variants import READ_ONLY
 from .gpu_dialect import GpuDialect
 from .graph import Array, Value
@@ -34,38 +34,38 @@ class LegacyTensorRtDialect(GpuDialect):
         graph = self._graph
         stacked = [graph.op("Unsqueeze", rows, graph.constant([0])) for rows in self._new_rows]
         if stacked:
-            graph.node("Concat", stacked, [contract.NEW_ROWS], axis=0)
+            graph.node("Concat", stacked, [graph_io.NEW_ROWS], axis=0)
 
     def _slots(self) -> Value:
         """How many slots of the cache a pass reads, as a scalar."""
         graph = self._graph
         if not self.geometry.layers:
             return graph.constant(self.geometry.capacity)
-        return graph.op("Mul", graph.size(contract.past_names(0)[0], 2), graph.constant(contract.SPAN_BUCKET))
+        return graph.op("Mul", graph.size(graph_io.past_names(0)[0], 2), graph.constant(graph_io.SPAN_BUCKET))
 
     def _begin(self) -> None:
         """Computes the mask [B, 1, T, S] from the tree's own columns, which begin at the write index."""
         graph, op, constant = self._graph, self._graph.op, self._graph.constant
         self._new_rows: list[Value] = []
-        tree = op("Pad", contract.TREE_MASK, constant([0, 0, 0, 1, 0, 0, 0, 0]))  # a first column for what is cached
-        tree = op("Pad", tree, constant([0, 0, 0, 0, 0, 0, 0, 1]), constant(contract.HIDDEN, "float32"))
+        tree = op("Pad", graph_io.TREE_MASK, constant([0, 0, 0, 1, 0, 0, 0, 0]))  # a first column for what is cached
+        tree = op("Pad", tree, constant([0, 0, 0, 0, 0, 0, 0, 1]), constant(graph_io.HIDDEN, "float32"))
         slots = op("Range", constant(1), op("Add", self._slots(), constant(1)), constant(1))
-        columns = op("Sub", slots, op("Reshape", contract.WRITE_INDEX, constant([-1, 1, 1, 1])))
-        last = op("Add", graph.size(contract.TREE_MASK, 3), constant(1))
+        columns = op("Sub", slots, op("Reshape", graph_io.WRITE_INDEX, constant([-1, 1, 1, 1])))
+        last = op("Add", graph.size(graph_io.TREE_MASK, 3), constant(1))
         columns = op("Cast", op("Min", op("Max", columns, constant(0)), last), to=TensorProto.INT32)
-        every_row = op("Concat", op("Shape", contract.TREE_MASK, end=3), constant([1]), axis=0)
-        graph.node("GatherElements", [tree, op("Expand", columns, every_row)], [contract.MASK], axis=3)
-        self._span = op("Shape", contract.MASK, start=3)
+        every_row = op("Concat", op("Shape", graph_io.TREE_MASK, end=3), constant([1]), axis=0)
+        graph.node("GatherElements", [tree, op("Expand", columns, every_row)], [graph_io.MASK], axis=3)
+        self._span = op("Shape", graph_io.MASK, start=3)
 
     def _fold_mask(self, mask: Value) -> Value:
         """`mask` has the pass's own T columns at the write index. Here they follow all S slots."""
         op, constant = self._graph.op, self._graph.constant
 
         def count(axis: int) -> Value:
-            return op("Range", constant(0), self._graph.size(contract.MASK, axis), constant(1))
+            return op("Range", constant(0), self._graph.size(graph_io.MASK, axis), constant(1))
 
-        start = op("Reshape", contract.WRITE_INDEX, constant([-1, 1, 1, 1]))
-        cached = op("Where", op("Less", count(3), start), mask, constant(contract.HIDDEN, "float32"))
+        start = op("Reshape", graph_io.WRITE_INDEX, constant([-1, 1, 1, 1]))
+        cached = op("Where", op("Less", count(3), start), mask, constant(graph_io.HIDDEN, "float32"))
         columns = op("Add", op("Mul", op("Unsqueeze", count(2), constant([1])), constant(0)), count(2))  # [T, T]
         own = op("GatherElements", mask, op("Add", start, columns), axis=3)
         return super()._fold_mask(op("Concat", cached, own, axis=3))
@@ -78,7 +78,7 @@ class LegacyTensorRtDialect(GpuDialect):
         op, constant = self._graph.op, self._graph.constant
         self._extend_layer(index, keys, values)
         joined = constant([0, 0, -1, self.geometry.head_size])
-        cached_keys, cached_values = (op("Reshape", past, joined) for past in contract.past_names(index))
+        cached_keys, cached_values = (op("Reshape", past, joined) for past in graph_io.past_names(index))
         # Keys are the left factor, since the builder would transpose a cache by copying it.
         queries = op("Transpose", self._fold(self._scaled(queries, layer)), perm=[0, 1, 3, 2])
         scores = [op("Transpose", op("MatMul", part, queries), perm=[0, 1, 3, 2]) for part in (cached_keys, keys)]
@@ -124,7 +124,7 @@ class TensorRtDialect(LegacyTensorRtDialect):
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:
         super()._extend_cache(past, present, new)
         # TensorRT takes this only if its result is an output of the graph.
-        return self._graph.node("TensorScatter", [past, new, contract.WRITE_INDEX], [present])[0]
+        return self._graph.node("TensorScatter", [past, new, graph_io.WRITE_INDEX], [present])[0]
 
     def _normalize(self, x: Value, weight: Value, epsilon: float) -> Value:
         return self._graph.op("RMSNormalization", x, weight, epsilon=epsilon)
@@ -133,11 +133,11 @@ class TensorRtDialect(LegacyTensorRtDialect):
         return [self._graph.floats(table, self._type) for table in (cosines, sines)]
 
     def _rotate(self, x: Value, cosines: Value, sines: Value) -> Value:
-        return self._graph.op("RotaryEmbedding", x, cosines, sines, contract.POSITIONS)
+        return self._graph.op("RotaryEmbedding", x, cosines, sines, graph_io.POSITIONS)
 
     def _attend(self, queries: Value, keys: Value, values: Value, index: int, layer: Attention) -> Value:
         read_only = super()._attend(queries, keys, values, index, layer)
-        fused = self._attend_fused(queries, *contract.present_names(index), layer)
+        fused = self._attend_fused(queries, *graph_io.present_names(index), layer)
         self._graph.add_variant(READ_ONLY, [fused], [read_only])
         return fused
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ..engines.manifest import SamplingDefaults, TextSettings
+from ..engines.bundle.manifest import SamplingDefaults, TextSettings
 from ..errors import ForedraftError
 from ..runtime.tokenizer import Tokenizer
 from .checkpoint import Checkpoint

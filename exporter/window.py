@@ -2,13 +2,13 @@
 
 from onnx import TensorProto
 
-from ..engines import contract
+from ..engines.bundle import graph_io
 from .graph import GraphWriter, Value
 from .slots import count_along_mask
 
 
 def within_window(
-    graph: GraphWriter, mask: Value, positions: Value, window: int, write_index: Value = contract.WRITE_INDEX
+    graph: GraphWriter, mask: Value, positions: Value, window: int, write_index: Value = graph_io.WRITE_INDEX
 ) -> Value:
     """`mask` [B, 1, T, S], in which a row also loses the columns that are `window` or more positions behind it.
 
@@ -26,18 +26,18 @@ def within_window(
         return op("Cast", op("Unsqueeze", numbers, constant(axes)), to=TensorProto.INT32)
 
     seen = op("Greater", spread(columns, [1, 2]), spread(op("Sub", positions, constant(window)), [1, 3]))
-    return op("Where", seen, mask, constant(contract.HIDDEN, "float32"))
+    return op("Where", seen, mask, constant(graph_io.HIDDEN, "float32"))
 
 
 def within_window_on_device(graph: GraphWriter, mask: Value, window: int, capacity: int) -> Value:
     """As `within_window`, for a graph that is captured. It computes in float32, for which WebGPU has every kernel."""
     op, constant = graph.op, graph.constant
     zero = constant(0, "float32")
-    positions = op("Cast", contract.POSITIONS, to=TensorProto.FLOAT)
-    starts = op("Unsqueeze", op("Cast", contract.WRITE_INDEX, to=TensorProto.FLOAT), constant([1]))
+    positions = op("Cast", graph_io.POSITIONS, to=TensorProto.FLOAT)
+    starts = op("Unsqueeze", op("Cast", graph_io.WRITE_INDEX, to=TensorProto.FLOAT), constant([1]))
     rows = op("Sub", count_along_mask(graph, 3, capacity), starts)  # [B, S], negative in the cache
     padded = op("Concat", positions, rows, axis=1)
     own = op("GatherElements", padded, op("Cast", op("Max", rows, zero), to=TensorProto.INT32), axis=1)
     columns = op("Unsqueeze", op("Add", own, op("Min", rows, zero)), constant([1, 2]))
     too_old = op("Unsqueeze", op("Sub", positions, constant(window, "float32")), constant([1, 3]))
-    return op("Where", op("Greater", columns, too_old), mask, constant(contract.HIDDEN, "float32"))
+    return op("Where", op("Greater", columns, too_old), mask, constant(graph_io.HIDDEN, "float32"))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ..engines.backend import Backend
-from ..engines.bundle import Bundle
+from ..engines.bundle.reader import Bundle
 from .cached_model import CachedModel
 from .dispatcher import Dispatcher
 from .drafts import CostlyDrafter, Drafter

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..engines.backend import Scores
-from ..engines.contract import ahead
+from ..engines.bundle.graph_io import ahead
 from .cached_model import CachedModel
 from .sampling import Path
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..engines.backend import Backend, Floats
-from ..engines.bundle import open_bundle
-from ..engines.memory import check_caches_fit
+from ..engines.bundle.memory_plan import check_caches_fit
+from ..engines.bundle.reader import open_bundle
 from ..engines.registry import check_runs, find_backend
 from ..errors import ForedraftError
 from .assembly import assemble

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from ..engines.backend import PassScores, Scores
-from ..engines.contract import ahead
-from ..engines.manifest import Head
+from ..engines.bundle.graph_io import ahead
+from ..engines.bundle.manifest import Head
 from .cached_model import CachedModel
 from .drafts import CostlyDrafter
 from .model_drafter import ModelDrafter

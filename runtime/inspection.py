@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..engines.bundle import ENGINES_FOLDER, Bundle, open_bundle
-from ..engines.manifest import SamplingDefaults
-from ..engines.memory import MemoryPlan, plan_memory, total_memory
+from ..engines.bundle.manifest import SamplingDefaults
+from ..engines.bundle.memory_plan import MemoryPlan, plan_memory, total_memory
+from ..engines.bundle.reader import ENGINES_FOLDER, Bundle, open_bundle
 from ..engines.registry import BACKENDS, check_runs, mismatch
 from ..engines.trt.store import EngineRecord, EngineStore
 from ..errors import ForedraftError

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from ..engines.manifest import SamplingDefaults
+from ..engines.bundle.manifest import SamplingDefaults
 from ..errors import ForedraftError
 
 Speculate = Literal["auto", "off", "model", "lookup", "recycle", "head"]

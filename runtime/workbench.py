@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ..engines.backend import Backend
-from ..engines.bundle import Bundle
+from ..engines.bundle.reader import Bundle
 from ..engines.registry import find_backend
 from .cached_model import CachedModel
 from .drafts import CostlyDrafter, Step

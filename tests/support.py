@@ -21,8 +21,8 @@ from transformers.pytorch_utils import Conv1D
 import foredraft
 from foredraft import cli
 from foredraft.engines.backend import Limits, Pass
-from foredraft.engines.bundle import open_bundle
-from foredraft.engines.ort import OrtBackend
+from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.ort.cpu_backend import OrtBackend
 from foredraft.exporter import quantize, tensorrt_linear
 from foredraft.exporter.export import export
 from foredraft.exporter.families.gpt2 import levelled

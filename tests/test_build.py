@@ -19,8 +19,9 @@ from click.testing import CliRunner
 
 from families import LONG_CONTEXT, with_a_large_cache
 from foredraft import ForedraftError, cli
-from foredraft.engines import contract, cuda
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines import cuda
+from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt import compiler, hints, variants
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.variants import read_only
@@ -81,13 +82,13 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False):
     sizes = read_only(graph.geometry) if ampere or graph.precision == "fp32" else graph.geometry
     assert warnings == []
     in_place = {
-        present.name: past.name for past, present in zip(contract.pasts(sizes), contract.presents(sizes), strict=False)
+        present.name: past.name for past, present in zip(graph_io.pasts(sizes), graph_io.presents(sizes), strict=False)
     }
     assert aliases == in_place and bool(aliases) != sizes.read_only_cache
 
     for kernels in by_profile:
         read = {tensor.name for kernel in kernels for tensor in kernel.inputs}
-        for tensor in contract.inputs(sizes):
+        for tensor in graph_io.inputs(sizes):
             names = {tensor.name, *(present for present, past in aliases.items() if past == tensor.name)}
             assert names & read, f"{tensor.name} is unused"
 
@@ -158,7 +159,7 @@ def test_a_lost_hint_would_be_noticed(checkpoints, tmp_path, caplog, monkeypatch
 
 def test_where_the_builder_refuses_fused_attention_the_variant_is_built(checkpoints, tmp_path, caplog, monkeypatch):
     """As this one does for a profile with one sequence and few rows."""
-    monkeypatch.setattr(compiler, "profiles", lambda sizes: [[contract.axes(rows, 64, 1) for rows in (1, 2, 4)]])
+    monkeypatch.setattr(compiler, "profiles", lambda sizes: [[graph_io.axes(rows, 64, 1) for rows in (1, 2, 4)]])
     bundle = make_bundle(tmp_path / "out", checkpoints[0], None, "fp16", backend="tensorrt")
     assert [outcome.built for outcome in build_engines(bundle, [89])] == [True]
     assert re.search(r"cannot compile target\.onnx.*Trying target\.read-only\.onnx", caplog.text)

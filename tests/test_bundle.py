@@ -11,8 +11,8 @@ import socket
 import pytest
 
 from foredraft import ForedraftError, Generator
-from foredraft.engines import memory
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle import memory_plan
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.registry import BACKENDS
 from foredraft.runtime.inspection import inspect_bundle
 from support import HELLO, edit_json, make_bundle, open_target
@@ -119,7 +119,7 @@ def test_a_version_1_manifest_needs_no_key_that_came_with_version_2(bundle, gene
 
 
 def test_the_planned_cache_is_the_one_allocated(bundles):
-    plan = memory.plan_memory(open_bundle(bundles["int8"]).manifest)["target"]
+    plan = memory_plan.plan_memory(open_bundle(bundles["int8"]).manifest)["target"]
     assert plan.cache == open_target(bundles["int8"]).caches[0].array.nbytes
 
 
@@ -151,6 +151,6 @@ def test_a_cache_that_the_system_refuses(bundle, monkeypatch):
 def test_free_memory_respects_a_containers_limit(tmp_path, monkeypatch, limit, expected):
     (tmp_path / "meminfo").write_text("MemTotal: 9000 kB\nMemAvailable:    2000 kB\n")
     (tmp_path / "limit").write_text(limit)
-    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", (tmp_path / "limit", tmp_path / "absent"))
-    assert memory.free_host_memory() == expected
+    monkeypatch.setattr(memory_plan, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(memory_plan, "_CONTAINER_LIMITS", (tmp_path / "limit", tmp_path / "absent"))
+    assert memory_plan.free_host_memory() == expected

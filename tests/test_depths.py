@@ -9,7 +9,7 @@ import pytest
 from test_scheduler import counting
 
 from foredraft import Generator
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.runtime.draft_tree import DraftTree
 from foredraft.runtime.workbench import Workbench
 from heads import check_depths, check_head, deep_model

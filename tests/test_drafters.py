@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from foredraft import Generator
-from foredraft.engines.manifest import SamplingDefaults
+from foredraft.engines.bundle.manifest import SamplingDefaults
 from foredraft.runtime import recycle_drafter
 from foredraft.runtime.drafts import Draft
 from foredraft.runtime.lookup_drafter import LookupDrafter, SuffixIndex

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from foredraft import ForedraftError, Generator
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.exporter import quantize, staging
 from foredraft.exporter.export import export
 from foredraft.exporter.graph import GraphWriter

@@ -195,9 +195,9 @@ def test_ctrl_c_is_not_aimed_at_a_file_that_is_gone():
 
 def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
     stateful = (
-        "engines/ort.py",
-        "engines/ort_buffers.py",
-        "engines/masks.py",
+        "engines/ort/cpu_backend.py",
+        "engines/ort/host_buffers.py",
+        "engines/inputs.py",
         "runtime/cached_model.py",
         "runtime/loop.py",
         "runtime/model_drafter.py",

@@ -9,8 +9,8 @@ import pytest
 
 from families import from_config, tiny_config
 from foredraft import ForedraftError, Generator
-from foredraft.engines import contract
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.settings import PRECISIONS
 from support import (
@@ -149,17 +149,17 @@ def test_the_batch_axis_gives_each_request_its_own_cache_row(gpu_bundles, model,
     for starts in ([0, 0], [2, 1]):  # two rows each, and the second request falls a token behind
         positions = np.array(starts)[:, None] + [0, 1]
         feed = {
-            contract.TOKENS: np.array([np.take(*pair) for pair in zip(sequences, positions, strict=True)]),
-            contract.POSITIONS: positions,
-            contract.MASK: np.where(np.arange(64) <= positions[:, None, :, None], 0, contract.HIDDEN).astype("f"),
-            contract.WRITE_INDEX: np.array(starts),
-            contract.LOGIT_ROWS: np.array([1, 3]),
+            graph_io.TOKENS: np.array([np.take(*pair) for pair in zip(sequences, positions, strict=True)]),
+            graph_io.POSITIONS: positions,
+            graph_io.MASK: np.where(np.arange(64) <= positions[:, None, :, None], 0, graph_io.HIDDEN).astype("f"),
+            graph_io.WRITE_INDEX: np.array(starts),
+            graph_io.LOGIT_ROWS: np.array([1, 3]),
         }
         if sizes.tree_mask:
-            del feed[contract.MASK]
-            feed[contract.TREE_MASK] = np.array([[[[0, contract.HIDDEN], [0, 0]]]] * 2, np.float32)
-        whole = {contract.BATCH: 2, contract.SPAN: sizes.capacity}
-        feed |= {t.name: cache[i].reshape(t.sized(whole)) for i, t in enumerate(contract.pasts(sizes))}
+            del feed[graph_io.MASK]
+            feed[graph_io.TREE_MASK] = np.array([[[[0, graph_io.HIDDEN], [0, 0]]]] * 2, np.float32)
+        whole = {graph_io.BATCH: 2, graph_io.SPAN: sizes.capacity}
+        feed |= {t.name: cache[i].reshape(t.sized(whole)) for i, t in enumerate(graph_io.pasts(sizes))}
         logits, _, _, _, _, *rest = session.run(None, feed)
         if sizes.read_only_cache:
             for request, start in enumerate(starts):

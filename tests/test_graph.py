@@ -11,8 +11,8 @@ import transformers
 from scipy.special import log_softmax
 
 from foredraft import Generator
-from foredraft.engines import contract
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.exporter.families import FAMILIES
 from support import (
     TINY,
@@ -161,11 +161,11 @@ def test_the_batch_axis_gives_each_request_its_own_cache_row(bundles, model):
     for slots in ([0, 0], [1, 0], [2, 1]):  # the second request falls a token behind
         index = np.array(slots)
         feed = {
-            contract.TOKENS: np.array([[sequence[slot]] for sequence, slot in zip(sequences, slots, strict=True)]),
-            contract.POSITIONS: index[:, None],
-            contract.MASK: np.where(np.arange(64) <= index[:, None, None, None], 0, contract.HIDDEN).astype("f"),
-            contract.WRITE_INDEX: index,
-            contract.LOGIT_ROWS: np.array([0, 1]),
+            graph_io.TOKENS: np.array([[sequence[slot]] for sequence, slot in zip(sequences, slots, strict=True)]),
+            graph_io.POSITIONS: index[:, None],
+            graph_io.MASK: np.where(np.arange(64) <= index[:, None, None, None], 0, graph_io.HIDDEN).astype("f"),
+            graph_io.WRITE_INDEX: index,
+            graph_io.LOGIT_ROWS: np.array([0, 1]),
         }
         logits, _, _, *present = session.run(None, feed | caches)
         caches = dict(zip(caches, present, strict=True))

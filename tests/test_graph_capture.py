@@ -14,11 +14,11 @@ from scipy.special import logsumexp
 
 from families import from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
-from foredraft.engines import contract
 from foredraft.engines.backend import Execution, Pass
-from foredraft.engines.bundle import open_bundle
-from foredraft.engines.ort_device import OrtDeviceBackend
-from foredraft.engines.ort_runs import span_bucket
+from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.ort.gpu_backend import OrtDeviceBackend
+from foredraft.engines.ort.gpu_runs import span_bucket
 from foredraft.exporter.families import FAMILIES
 from heads import KINDS, check_head
 from stand_in_cuda_provider import host_copies
@@ -104,7 +104,7 @@ def test_batches_of_trees_and_their_commits_match_transformers(provider, opened,
                 expected = reference_logits(model, committed[sequence] + [tokens[n] for n in path])[-1]
                 logits = scores.logits(row)
                 assert np.abs(logits - expected).max() < BOUNDS[precision]
-                assert scores.top_logits[row].tolist() == sorted(logits, reverse=True)[: contract.TOP_K]
+                assert scores.top_logits[row].tolist() == sorted(logits, reverse=True)[: graph_io.TOP_K]
                 assert logits[scores.top_ids[row]].tolist() == scores.top_logits[row].tolist()
                 assert scores.logsumexp[row] == pytest.approx(logsumexp(logits), abs=1e-4)
             backend.commit(sequence, start, path)
@@ -164,7 +164,7 @@ def test_on_webgpu_the_top_of_a_large_vocabulary_is_found_by_chunks(software_web
         for backend, start in itertools.product(backends_of(generator), (0, 2)):
             scores = backend.forward({0: Pass.chain(start, IDS[start : start + 2], 2)})[0]
             for row in (0, 1):
-                best = np.argsort(-scores.logits(row), kind="stable")[: contract.TOP_K]
+                best = np.argsort(-scores.logits(row), kind="stable")[: graph_io.TOP_K]
                 assert scores.top_ids[row].tolist() == best.tolist()
                 assert scores.top_logits[row].tolist() == scores.logits(row)[best].tolist()
             assert backend.last_pass() == CAPTURED
@@ -188,14 +188,14 @@ def test_accepted_rows_move_in_one_run_that_is_not_captured(cuda, opened, gpu_bu
     backend.commit(0, 0, [0, 1])
     backend.commit(0, 0, [0, 2, 4, 5])
     [(graph_id, shapes)] = cuda.session("target.mover.onnx").runs
-    assert (graph_id, shapes[contract.FROM_SLOTS]) == (-1, (1, 3))
+    assert (graph_id, shapes[graph_io.FROM_SLOTS]) == (-1, (1, 3))
 
 
 def test_on_cuda_a_lone_sequence_runs_alone_and_over_its_own_length(cuda, opened, gpu_bundles):
     backend = opened(gpu_bundles("cuda", "fp16"), "cuda", 4)
     backend.forward({0: Pass.chain(0, IDS[:256]), 1: Pass.chain(0, IDS[:3])})
     backend.forward({1: Pass.chain(3, [5])})
-    masks = [shapes[contract.MASK] for _, shapes in cuda.session("target.cuda.onnx").runs]
+    masks = [shapes[graph_io.MASK] for _, shapes in cuda.session("target.cuda.onnx").runs]
     assert masks == [(2, 1, 256, 384), (1, 1, 1, 256)]
 
 
@@ -231,7 +231,7 @@ def test_a_pass_downloads_its_summaries_once_and_only_the_rows_that_are_read(
     scores = backend.forward({0: Pass(0, IDS[:4], [-1, 0, 0, 2], 4)})[0]
     backend.commit(0, 0, [0, 2, 3])
     assert scores.logits(2).argmax() == scores.logits(2).argmax() == scores.top_ids[2, 0]
-    assert downloads == [[4, 2 * contract.TOP_K + 2], [1, VOCABULARY]]
+    assert downloads == [[4, 2 * graph_io.TOP_K + 2], [1, VOCABULARY]]
 
 
 def test_on_webgpu_the_cache_follows_the_sequences_length(software_webgpu, opened, long_bundle):
@@ -248,7 +248,7 @@ def test_on_webgpu_an_interrupted_resize_loses_nothing(software_webgpu, opened, 
     backend, expected = opened(bundle, "webgpu"), reference_logits(model, IDS[:11])[-1]
     run_chain(backend, 0, IDS[:10])
     for nth in range(1, 100, 6):
-        stopped = interrupted(lambda: run_chain(backend, 600, [5]), ("engines/ort_device_memory.py",), nth)
+        stopped = interrupted(lambda: run_chain(backend, 600, [5]), ("engines/ort/gpu_buffers.py",), nth)
         np.testing.assert_allclose(run_chain(backend, 10, IDS[10:11]).logits(0), expected, atol=1e-3)
         if not stopped:
             break
@@ -271,7 +271,7 @@ def test_where_webgpu_refuses_to_capture_it_says_so_and_goes_on(
     software_webgpu, opened, checkpoints, model, tmp_path, monkeypatch, caplog
 ):
     def counted_by_range(graph, axis, most):  # which WebGPU does by way of the host
-        count = graph.op("Range", graph.constant(0), graph.size(contract.MASK, axis), graph.constant(1))
+        count = graph.op("Range", graph.constant(0), graph.size(graph_io.MASK, axis), graph.constant(1))
         return graph.op("Cast", count, to=onnx.TensorProto.FLOAT)
 
     monkeypatch.setattr("foredraft.exporter.slots.count_along_mask", counted_by_range)

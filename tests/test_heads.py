@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 
 from families import tiny_family
 from foredraft import ForedraftError, Generator
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
 from foredraft.runtime import head_drafters
 from foredraft.runtime.draft_tree import DraftTree

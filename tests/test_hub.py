@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle.reader import open_bundle
 from support import edit_json
 
 ROUTE = re.compile(r"(/api/models)?/own/([^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 from families import WINDOW, from_config, tiny_config
 from foredraft import ForedraftError, Generator, cli
-from foredraft.engines.bundle import open_bundle
+from foredraft.engines.bundle.reader import open_bundle
 from foredraft.exporter.traced import tracing
 from foredraft.exporter.traced.foreign import ForeignGraph
 from foredraft.runtime.verifying.verify import verify_bundle

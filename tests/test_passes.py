@@ -3,9 +3,17 @@
 import numpy as np
 import pytest
 
-from foredraft.engines import contract
-from foredraft.engines.masks import PassInputs
-from foredraft.engines.trt.shapes import SPAN_STEP, Bucket, most_sequences, padded_rows, profile_for, profiles, span_for
+from foredraft.engines.bundle import graph_io
+from foredraft.engines.inputs import PassInputs
+from foredraft.engines.trt.buckets import (
+    SPAN_STEP,
+    Bucket,
+    most_sequences,
+    padded_rows,
+    profile_for,
+    profiles,
+    span_for,
+)
 from foredraft.runtime.cached_model import CachedModel
 from foredraft.runtime.drafts import Draft
 from support import ScriptedBackend, path_to
@@ -15,9 +23,9 @@ from support import ScriptedBackend, path_to
 def test_inputs_are_right_whatever_was_written_before(seed):
     random = np.random.default_rng(seed)
     padded, span, start = int(random.choice([1, 4, 16])), 512, 0
-    sizes = contract.plan_geometry(vocabulary=99, layers=1, kv_heads=1, head_size=2, context=span)
-    axes = contract.axes(padded, span, padded)
-    arrays = {t.name: np.full(t.sized(axes), 77, t.dtype) for t in contract.step_inputs(sizes)}
+    sizes = graph_io.plan_geometry(vocabulary=99, layers=1, kv_heads=1, head_size=2, context=span)
+    axes = graph_io.axes(padded, span, padded)
+    arrays = {t.name: np.full(t.sized(axes), 77, t.dtype) for t in graph_io.step_inputs(sizes)}
     inputs = PassInputs(arrays)
     for _ in range(40):
         start = int(np.clip(start + random.choice([1, 2, -3, 64, 65, -64, -65, 300, -300]), 0, span - padded))
@@ -28,7 +36,7 @@ def test_inputs_are_right_whatever_was_written_before(seed):
         for row in range(padded):
             node = row if row < len(tokens) else 0
             path = path_to(node, parents)
-            expected = np.full(span, contract.HIDDEN, np.float32)
+            expected = np.full(span, graph_io.HIDDEN, np.float32)
             expected[[*range(start), *(start + n for n in path)]] = 0
             np.testing.assert_array_equal(arrays["mask"][0, 0, row], expected)
             assert (arrays["tokens"][0, row], arrays["positions"][0, row]) == (tokens[node], start + len(path) - 1)
@@ -39,7 +47,7 @@ def test_inputs_are_right_whatever_was_written_before(seed):
 @pytest.mark.parametrize("kind", [{}, {"tree_mask": True}, {"tree_mask": True, "read_only_cache": True}], ids=str)
 @pytest.mark.parametrize("context", [2, 63, 64, 255, 384, 1000, 4096, 32768])
 def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context, kind):
-    sizes = contract.plan_geometry(
+    sizes = graph_io.plan_geometry(
         vocabulary=9, layers=1, kv_heads=1, head_size=2, context=context, gpu_type="float16", **kind
     )
     random, captured, allowed = np.random.default_rng(context), set(), profiles(sizes)
@@ -52,7 +60,7 @@ def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context, kind)
         least, _, most = allowed[profile_for(sizes, bucket)]
         assert all(least[axis] <= size <= most[axis] for axis, size in bucket.axes.items())
         assert rows <= bucket.rows and scored <= bucket.scored
-        assert start + bucket.rows <= bucket.span <= sizes.capacity and bucket.span % contract.SPAN_BUCKET == 0
+        assert start + bucket.rows <= bucket.span <= sizes.capacity and bucket.span % graph_io.SPAN_BUCKET == 0
         assert bucket.span == span_for(sizes, start - start % SPAN_STEP, padded)
         if not bucket.is_prefill:
             captured.add((bucket.rows, bucket.span))

@@ -13,8 +13,8 @@ from tokenizers import models
 
 from families import tiny_family
 from foredraft import Generator
-from foredraft.engines.bundle import open_bundle
-from foredraft.engines.ort import OrtBackend
+from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.ort.cpu_backend import OrtBackend
 from foredraft.exporter import quantize, scores
 from foredraft.exporter.architecture import read_family
 from foredraft.exporter.calibration import Calibrated, calibration_tokens

@@ -7,8 +7,8 @@ import pytest
 from scipy.special import log_softmax
 
 from families import SETTINGS, tiny_family
-from foredraft.engines.bundle import open_bundle
-from foredraft.engines.reference import read_reference
+from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.bundle.reference import read_reference
 from foredraft.exporter import reference as computing
 from foredraft.runtime.verifying.reference import divergence
 from support import make_bundle, reference_logits

@@ -8,7 +8,7 @@ from scipy.special import log_softmax, softmax
 from scipy.stats import chisquare
 
 from foredraft import Generator
-from foredraft.engines.manifest import SamplingDefaults
+from foredraft.engines.bundle.manifest import SamplingDefaults
 from foredraft.runtime.acceptance import accept_exact, accept_rejection
 from foredraft.runtime.drafts import Draft
 from foredraft.runtime.options import parse_options

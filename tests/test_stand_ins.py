@@ -10,7 +10,8 @@ import pytest
 from foredraft import ForedraftError, Generator
 from foredraft.engines.cuda import Device
 from foredraft.engines.trt import backend as trt_backend
-from foredraft.engines.trt import row_mover, staging
+from foredraft.engines.trt import pinned as staging
+from foredraft.engines.trt import row_mover
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.engine import Engine
 from placeholder_libraries import write_placeholders

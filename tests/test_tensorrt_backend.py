@@ -14,9 +14,9 @@ from click.testing import CliRunner
 
 import foredraft
 from foredraft import ForedraftError, Generator, cli
-from foredraft.engines import memory
 from foredraft.engines.backend import Execution, Pass
-from foredraft.engines.contract import TOP_K
+from foredraft.engines.bundle import memory_plan
+from foredraft.engines.bundle.graph_io import TOP_K
 from foredraft.engines.trt.build import build_engines
 from foredraft.runtime.inspection import inspect_bundle
 from heads import check_head
@@ -279,7 +279,7 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(stand_in, built_bundles
         for nth in itertools.count(1, 7):
             if not interrupted(
                 lambda: generator.generate(PROMPT, max_tokens=4, draft_tokens=2),
-                ("engines/trt/backend.py", "engines/masks.py", "engines/trt/kv_cache.py"),
+                ("engines/trt/backend.py", "engines/inputs.py", "engines/trt/kv_cache.py"),
                 nth,
             ):
                 break
@@ -403,7 +403,7 @@ def test_what_does_not_fit_is_refused_with_a_context_that_does(
     world = stand_in(integrated=integrated, memory=1 << 32 if integrated else free)
     monkeypatch.setattr("foredraft.engines.cuda.free_host_memory", lambda: free if integrated else None)
     sizes = r"target: .* of weights, .* of cache, .* of activations; draft: .*"
-    with pytest.raises(ForedraftError, match=f"{sizes} {memory.format_bytes(free)} is free") as error:
+    with pytest.raises(ForedraftError, match=f"{sizes} {memory_plan.format_bytes(free)} is free") as error:
         Generator(bundle)
     assert not world.calls["deserialize_cuda_engine"] and not world.driver.calls["cuMemAlloc"]
     context = int(re.search(r"--context (\d+)", str(error.value))[1])

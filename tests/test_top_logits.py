@@ -6,7 +6,7 @@ from scipy.special import log_softmax, logsumexp, softmax
 from scipy.stats import chisquare, gumbel_r, kstest
 
 from foredraft.engines.backend import PassScores
-from foredraft.engines.manifest import SamplingDefaults
+from foredraft.engines.bundle.manifest import SamplingDefaults
 from foredraft.runtime import whole_row
 from foredraft.runtime.logprobs import token_logprob
 from foredraft.runtime.noise import NoiseByIndex

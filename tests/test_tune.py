@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from foredraft.engines.bundle import open_bundle
-from foredraft.engines.ort import OrtBackend
+from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.ort.cpu_backend import OrtBackend
 from foredraft.exporter.native import NativeModel
 from foredraft.exporter.tuning.ranking import Candidate, choose
 from foredraft.flags import Size

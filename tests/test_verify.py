@@ -10,10 +10,11 @@ import pytest
 from scipy.stats import chisquare
 
 from families import SETTINGS
-from foredraft.engines import contract, masks
-from foredraft.engines.bundle import record_file
-from foredraft.engines.ort import OrtBackend
-from foredraft.engines.ort_batch import BatchGraph
+from foredraft.engines import inputs
+from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle.reader import record_file
+from foredraft.engines.ort.cpu_backend import OrtBackend
+from foredraft.engines.ort.cpu_batch import BatchGraph
 from foredraft.runtime import acceptance, loop
 from foredraft.runtime.verifying import distribution, fit
 from foredraft.runtime.verifying import verify as verifying
@@ -148,18 +149,18 @@ def test_malformed_reference_values_fail_with_a_remedy(bundle, content):
 
 
 def plant_mask(monkeypatch, alter):
-    write = masks.PassInputs.write
+    write = inputs.PassInputs.write
 
     def wrong(self, start, tokens, parents, scored):
         write(self, start, tokens, parents, scored)
         alter(self._mask, start, len(tokens))
         self._unsettled = (0, self._span)
 
-    monkeypatch.setattr(masks.PassInputs, "write", wrong)
+    monkeypatch.setattr(inputs.PassInputs, "write", wrong)
 
 
 def test_a_mask_that_hides_a_guesss_parent_is_named(copy, monkeypatch):
-    plant_mask(monkeypatch, lambda mask, start, rows: mask[1:rows, start].fill(contract.HIDDEN))
+    plant_mask(monkeypatch, lambda mask, start, rows: mask[1:rows, start].fill(graph_io.HIDDEN))
     verdict = verify(copy, "--backend", "cpu", status=1)
     assert named(verdict, "failed")[0] == "mask" and "mask or the positions are wrong" in verdict["cause"]
 

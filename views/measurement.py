@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..engines.memory import format_bytes
+from ..engines.bundle.memory_plan import format_bytes
 from ..runtime.measuring.bench import Measurement
 from ..runtime.measuring.figures import Figures, Tally
 from .tables import Table, print_table, ratio

@@ -1,6 +1,6 @@
 """What `foredraft tune` prints."""
 
-from ..engines.memory import format_bytes
+from ..engines.bundle.memory_plan import format_bytes
 from ..exporter.tuning.ranking import Ranking
 from .tables import Table, print_table, ratio
 from .text import visible

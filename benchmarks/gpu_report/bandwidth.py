@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from foredraft.engines import cuda, ort_providers
+from foredraft.engines import cuda
+from foredraft.engines.ort import providers
 from foredraft.engines.registry import BACKENDS
 
 # Of a buffer. A copy touches two, which no GPU's cache holds. WebGPU promises bindings of only 128 MiB.
@@ -79,11 +80,11 @@ def _time_negations(size: int, count: int) -> float:
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
 
-    onnxruntime = ort_providers.import_onnxruntime("webgpu")
+    onnxruntime = providers.import_onnxruntime("webgpu")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    options.add_provider_for_devices([ort_providers.webgpu_device()], {})
+    options.add_provider_for_devices([providers.webgpu_device()], {})
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return _fastest(lambda: session.run(None, {"x": np.ones(1, np.float32)}))
 

@@ -18,7 +18,8 @@ _ROOMY_BYTES = 5e9  # for the default shape in fp16, ours and the peer's togethe
 
 def probe(settings: Settings, backend: str, findings: Findings) -> None:
     from foredraft import ForedraftError
-    from foredraft.engines import cuda, ort_providers
+    from foredraft.engines import cuda
+    from foredraft.engines.ort import providers
     from foredraft.engines.registry import BACKENDS
     from foredraft.engines.trt.build import choose_target
 
@@ -36,7 +37,7 @@ def probe(settings: Settings, backend: str, findings: Findings) -> None:
         device = f"{gpu.name} (sm {gpu.sm})"
         findings.add(small=gpu.integrated or kind.free_memory() < _ROOMY_BYTES)
     else:
-        adapter = ort_providers.webgpu_device().device
+        adapter = providers.webgpu_device().device
         device = adapter.metadata.get("Description") or f"{adapter.vendor} adapter {adapter.device_id:#x}".strip()
     simulated = simulation(settings, backend)
     findings.add(device=simulated or device, compiled=kind.compiled, simulated=simulated)

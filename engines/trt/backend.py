@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import contract
 from ..backend import Execution, Floats, Limits, Pass, PassScores, moves
+from ..bundle import graph_io
 from ..cuda import Box, Device
-from ..masks import BatchInputs, PassInputs
-from . import shapes
+from ..inputs import BatchInputs, PassInputs
+from . import buckets
+from .buckets import SPAN_STEP, WIDEST_SHARED, Bucket
 from .engine import Engine
 from .kv_cache import KvCache
-from .shapes import SPAN_STEP, WIDEST_SHARED, Bucket
-from .staging import Staging, size_of
+from .pinned import Staging, size_of
 
 NAMES = ("tensorrt", "tensorrt-legacy")
 
@@ -63,26 +63,26 @@ class TensorRtBackend:
         self._returns_rows = sizes.returned_sheets > 0
         self._target_cache: KvCache | None = target.cache if target else None
 
-        self._sent_tensors = contract.step_inputs(sizes) + tuple(
-            tensor for tensor in contract.inputs(sizes) if tensor.name == contract.TARGET_LANE
+        self._sent_tensors = graph_io.step_inputs(sizes) + tuple(
+            tensor for tensor in graph_io.inputs(sizes) if tensor.name == graph_io.TARGET_LANE
         )
-        self._summaries = contract.summaries(sizes)
+        self._summaries = graph_io.summaries(sizes)
         largest = sizes.largest_axes
         # Each lane has its own rows of logits, so that a pass that is split overwrites none. A batch takes the first.
         self._row = device.allocate_pinned(4 * sizes.vocabulary).view(np.float32)
         self._lane_logits = sizes.widest_pass * self._row.nbytes
         self._logits_address = device.allocate(sequences * self._lane_logits)
-        new_rows = [tensor for tensor in contract.bulk_outputs(sizes) if tensor.name == contract.NEW_ROWS]
+        new_rows = [tensor for tensor in graph_io.bulk_outputs(sizes) if tensor.name == graph_io.NEW_ROWS]
         self._new_rows = device.allocate(size_of(new_rows, largest)) if new_rows else 0
         sent = size_of(self._sent_tensors, largest)
-        received = size_of(self._summaries, {contract.SCORED: max(sequences * WIDEST_SHARED, sizes.widest_pass)})
+        received = size_of(self._summaries, {graph_io.SCORED: max(sequences * WIDEST_SHARED, sizes.widest_pass)})
         self._sent_address = device.allocate(sent)
         self._received_address = device.allocate(received)
         self._received = [device.allocate_pinned(received) for _ in range(sequences)]
         self._prefill_sent = device.allocate_pinned(sent)
 
         prefill = Bucket(range(1), sizes.widest_prefill, 1, sizes.capacity)
-        self._prefill_context = engine.add_context(shapes.profile_for(sizes, prefill), captured=False)
+        self._prefill_context = engine.add_context(buckets.profile_for(sizes, prefill), captured=False)
         self._prefill: _Prepared | None = None
         self._prefilled: set[tuple[int, int]] = set()
         self._prepared: dict[Bucket, _Prepared] = {}
@@ -138,13 +138,13 @@ class TensorRtBackend:
         start, tokens, parents, scored = part
         cache, count = self.cache, len(tokens)
         if self._resizes:
-            self._fit({sequence: part}, shapes.padded_rows(self._sizes, count, scored)[0])
+            self._fit({sequence: part}, buckets.padded_rows(self._sizes, count, scored)[0])
         kind = (cache.lanes[sequence], start // SPAN_STEP, count, scored, cache.span)
         prepared, scores = self._by_kind.get(kind) or self._find(kind)
         scores.cold = not prepared.warm
         prepared.inputs.write(start, tokens, parents, scored)
         if self._target_cache:
-            prepared.sent.arrays[contract.TARGET_LANE][0] = self._target_cache.lanes[sequence]
+            prepared.sent.arrays[graph_io.TARGET_LANE][0] = self._target_cache.lanes[sequence]
         self._run(prepared, ((sequence, part),))
         scores.finite = math.isfinite(sum(prepared.logit_sums))
         if not scores.finite:
@@ -153,7 +153,7 @@ class TensorRtBackend:
 
     def _run_together(self, passes: Mapping[int, Pass]) -> dict[int, PassScores]:
         cache = self.cache
-        rows, _ = shapes.padded_rows(self._sizes, max(len(part.tokens) for part in passes.values()), 1)
+        rows, _ = buckets.padded_rows(self._sizes, max(len(part.tokens) for part in passes.values()), 1)
         if self._resizes:
             self._fit(passes, rows)
         cache.gather(passes)
@@ -177,7 +177,7 @@ class TensorRtBackend:
     def _fit(self, passes: Mapping[int, Pass], rows: int) -> None:
         for sequence, part in passes.items():
             self.cache.ends[sequence] = part.start
-        self.cache.fit(shapes.span_for(self._sizes, max(part.start for part in passes.values()), rows))
+        self.cache.fit(buckets.span_for(self._sizes, max(part.start for part in passes.values()), rows))
 
     def _run(self, prepared: _Prepared, parts: Sequence[tuple[int, Pass]]) -> None:
         """Runs what has been written to its inputs, and waits for the summaries."""
@@ -202,7 +202,7 @@ class TensorRtBackend:
     def _rows_of(self, bucket: Bucket, sequence: int) -> Box:
         """Where a sequence's part of `contract.NEW_ROWS` is."""
         sizes = self._sizes
-        head_pitch = bucket.rows * sizes.head_size * contract.ITEM_BYTES[sizes.cache_type]
+        head_pitch = bucket.rows * sizes.head_size * graph_io.ITEM_BYTES[sizes.cache_type]
         lane_bytes = sizes.kv_heads * head_pitch
         place = bucket.lanes.index(self.cache.lanes[sequence])
         return Box(self._new_rows + place * lane_bytes, len(bucket.lanes) * lane_bytes, head_pitch)
@@ -231,9 +231,9 @@ class TensorRtBackend:
 
     def _find(self, kind: tuple[int, ...]) -> tuple[_Prepared, PassScores]:
         lane, stretch, count, scored, span = kind
-        rows, scored_rows = shapes.padded_rows(self._sizes, count, scored)
+        rows, scored_rows = buckets.padded_rows(self._sizes, count, scored)
         if not self._sizes.tree_mask:
-            span = shapes.span_for(self._sizes, stretch * SPAN_STEP, rows)
+            span = buckets.span_for(self._sizes, stretch * SPAN_STEP, rows)
         prepared = self._prepare(Bucket(range(lane, lane + 1), rows, scored_rows, span))
         fetch = partial(self._logits, self._logits_address + lane * self._lane_logits)
         found = prepared, PassScores.of(prepared.received.arrays, slice(scored), True, False, fetch)
@@ -252,24 +252,24 @@ class TensorRtBackend:
             return self._prefill
         if bucket not in self._prepared:
             pinned = self._device.allocate_pinned(size_of(self._sent_tensors, bucket.axes))
-            context = self._engine.add_context(shapes.profile_for(self._sizes, bucket), captured=True)
+            context = self._engine.add_context(buckets.profile_for(self._sizes, bucket), captured=True)
             self._prepared[bucket] = self._bind(context, bucket, pinned)
         return self._prepared[bucket]
 
     def _bind(self, context: int, bucket: Bucket, pinned: NDArray[np.uint8]) -> _Prepared:
         sizes, lane = self._sizes, bucket.lanes.start
-        axes = bucket.axes | {contract.TARGET_BATCH: self.limits.sequences}
+        axes = bucket.axes | {graph_io.TARGET_BATCH: self.limits.sequences}
         sent = Staging(self._sent_tensors, axes, pinned, self._sent_address)
         received = Staging(self._summaries, axes, self._received[lane], self._received_address)
         addresses = sent.addresses | received.addresses
-        addresses[contract.LOGITS] = self._logits_address + lane * self._lane_logits
+        addresses[graph_io.LOGITS] = self._logits_address + lane * self._lane_logits
         if self._returns_rows:
-            addresses[contract.NEW_ROWS] = self._new_rows
-        for tensors in (contract.pasts(sizes), contract.presents(sizes)):
+            addresses[graph_io.NEW_ROWS] = self._new_rows
+        for tensors in (graph_io.pasts(sizes), graph_io.presents(sizes)):
             addresses.update(zip((tensor.name for tensor in tensors), self.cache.addresses(lane), strict=False))
         if self._target_cache:
-            names = [tensor.name for tensor in contract.target_states(sizes)]
+            names = [tensor.name for tensor in graph_io.target_states(sizes)]
             addresses.update(zip(names, self._target_cache.addresses(0)[-len(names) :], strict=True))
-        self._engine.bind(context, {tensor.name: tensor.sized(axes) for tensor in contract.inputs(sizes)}, addresses)
+        self._engine.bind(context, {tensor.name: tensor.sized(axes) for tensor in graph_io.inputs(sizes)}, addresses)
         inputs = PassInputs(sent.arrays) if len(bucket.lanes) == 1 else BatchInputs(sent.arrays, bucket.lanes)
-        return _Prepared(bucket, context, sent, received, inputs, received.arrays[contract.LOGIT_SUMS].data)
+        return _Prepared(bucket, context, sent, received, inputs, received.arrays[graph_io.LOGIT_SUMS].data)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...errors import ForedraftError, install_hint, is_jetson
 from .. import cuda
-from ..bundle import Bundle, open_bundle
+from ..bundle.reader import Bundle, open_bundle
 from ..progress import Progress, no_progress
 from . import library as libraries
 from .backend import NAMES

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import ForedraftError
-from .. import contract
-from ..contract import Geometry
+from ..bundle import graph_io
+from ..bundle.graph_io import Geometry
+from ..bundle.manifest import Graph
+from ..bundle.memory_plan import Counted
 from ..files import write_atomically
-from ..manifest import Graph
-from ..memory import Counted
 from . import hints
+from .buckets import profiles
 from .library import LOG, Library
-from .shapes import profiles
-from .staging import aligned
+from .pinned import aligned
 from .store import Target
 from .variants import graphs_to_try
 
@@ -74,7 +74,7 @@ def _compile(
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # the log then describes every kernel
     for shapes in profiles(sizes):
         profile = builder.create_optimization_profile()
-        for tensor in contract.inputs(sizes):
+        for tensor in graph_io.inputs(sizes):
             profile.set_shape(tensor.name, *(tensor.sized(axes) for axes in shapes))
         checked(config.add_optimization_profile(profile) >= 0)
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import ForedraftError
-from ..contract import NEW_ROWS, Geometry
+from ..bundle.graph_io import NEW_ROWS, Geometry
 from ..cuda import Device, Gpu
 from ..files import write_atomically
 from ..user_cache import cache_folder
 from . import hints
 from .library import Library
-from .staging import aligned
+from .pinned import aligned
 from .store import EngineRecord, EngineStore
 from .variants import read_only
 

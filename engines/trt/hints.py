@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..contract import Geometry, Tensor
-from .staging import size_of
+from ..bundle.graph_io import Geometry, Tensor
+from .pinned import size_of
 
 QUERIES = "queries."  # begins the name of each output that `expose_queries` adds
 

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from .. import contract
+from ..bundle import graph_io
 from ..cuda import Box, Device
+from .buckets import SPAN_STEP
 from .row_mover import RowMover
-from .shapes import SPAN_STEP
 
 
 class _Region(NamedTuple):
@@ -33,10 +33,10 @@ class KvCache:
     sequence. Both rearrangements go through a spare sheet, and are finished by the next call if one is interrupted.
     """
 
-    def __init__(self, device: Device, sizes: contract.Geometry, sequences: int) -> None:
+    def __init__(self, device: Device, sizes: graph_io.Geometry, sequences: int) -> None:
         self._device = device
         self._sizes = sizes
-        self._slot = sizes.head_size * contract.ITEM_BYTES[sizes.cache_type]
+        self._slot = sizes.head_size * graph_io.ITEM_BYTES[sizes.cache_type]
         self._mover = RowMover(device)
         self.lanes = list(range(sequences))  # by sequence
         self.ends = [0] * sequences  # by sequence: no later slot is of use

@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 
 from ...errors import ForedraftError
-from ..bundle import ENGINES_FOLDER, Bundle, check_digest, check_size, path_inside
+from ..bundle.manifest import FileRecord
+from ..bundle.memory_plan import Counted
+from ..bundle.reader import ENGINES_FOLDER, Bundle, check_digest, check_size, path_inside
 from ..cuda import Gpu
 from ..files import write_atomically
-from ..manifest import FileRecord
-from ..memory import Counted
+from .buckets import profiles
 from .library import Library
-from .shapes import profiles
 
 
 class Target(msgspec.Struct, frozen=True):

@@ -7,8 +7,8 @@ matrix products, as a `tensorrt-legacy` graph does. No builder that we can ask c
 
 import msgspec
 
-from ..contract import Geometry
-from ..manifest import Graph
+from ..bundle.graph_io import Geometry
+from ..bundle.manifest import Graph
 
 READ_ONLY = "read-only"  # the variant's name among `Graph.companions`
 

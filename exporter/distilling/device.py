@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...engines.memory import free_host_memory
+from ...engines.bundle.memory_plan import free_host_memory
 
 _MOST_HOST_BATCH = 3 << 30  # bytes
 

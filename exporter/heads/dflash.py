@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ...engines.contract import MASK, WIDEST_PASS
-from ...engines.manifest import Head
+from ...engines.bundle.graph_io import MASK, WIDEST_PASS
+from ...engines.bundle.manifest import Head
 from ..families.reading import Weights, refuse_settings
 from ..graph import Array
 from ..layers import Embedding, Linear, Shape

@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 from onnx import TensorProto
 
-from ...engines import contract
-from ...engines.manifest import Head
+from ...engines.bundle import graph_io
+from ...engines.bundle.manifest import Head
 from ..families.reading import Weights
 from ..graph import Array, Value
 from ..layers import Embedding, Shape
@@ -67,7 +67,7 @@ class Eagle3:
 
         slots = site.slots(back=1)
         parents = _parent_slots(site) if sizes.is_for_gpu else slots
-        own = from_sheets(graph, contract.pasts(sizes)[-sizes.state_sheets :], parents, shape.width)
+        own = from_sheets(graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, shape.width)
         state = graph.op("Where", is_guess, own, self._fuse(site, model, slots))
         table = model.read(_TABLE, shape.vocabulary, shape.width) if _TABLE in tensors else site.target.embedding()
         embedded = net.wide_norm(net.embed(Embedding(table)), stack.norm(layers[0], "input_layernorm"))
@@ -103,8 +103,8 @@ def _parent_slots(site: Site) -> Value:
     graph = site.graph
     op, along_rows = graph.op, graph.constant([3])
     every_slot = graph.weight(np.arange(site.net.geometry.capacity, dtype=np.float32))
-    slots = op("Slice", every_slot, graph.constant([0]), op("Shape", contract.MASK, start=3))
-    seen = op("Add", contract.MASK, slots)  # [1, 1, T, S]: a slot's number, or far below 0 where it is hidden
+    slots = op("Slice", every_slot, graph.constant([0]), op("Shape", graph_io.MASK, start=3))
+    seen = op("Add", graph_io.MASK, slots)  # [1, 1, T, S]: a slot's number, or far below 0 where it is hidden
     zero = graph.constant(0, "float32")
     earlier = op("Where", op("Less", seen, op("ReduceMax", seen, along_rows)), seen, zero)
     parents = op("Reshape", op("ReduceMax", earlier, along_rows), graph.constant([-1]))
@@ -115,6 +115,6 @@ def _without_first_slot(site: Site) -> Value:
     """The mask. The first token has no state before it, so the drafter was never shown it."""
     graph = site.graph
     hidden = np.zeros(site.net.geometry.capacity, np.float32)
-    hidden[0] = contract.HIDDEN
-    span = graph.op("Shape", contract.MASK, start=3)
-    return graph.op("Min", contract.MASK, graph.op("Slice", graph.weight(hidden), graph.constant([0]), span))
+    hidden[0] = graph_io.HIDDEN
+    span = graph.op("Shape", graph_io.MASK, start=3)
+    return graph.op("Min", graph_io.MASK, graph.op("Slice", graph.weight(hidden), graph.constant([0]), span))

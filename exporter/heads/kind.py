@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 from onnx import TensorProto
 
-from ...engines import contract
-from ...engines.manifest import Head
+from ...engines.bundle import graph_io
+from ...engines.bundle.manifest import Head
 from ...errors import ForedraftError
 from ..dialect import HeadDialect
 from ..graph import Array, GraphWriter, Value
@@ -75,18 +75,18 @@ class Site:
     def unmark(self) -> tuple[Value, Value]:
         """The token ids [1, T], and [1, T, 1] whether `contract.ahead` marked them."""
         op, constant = self.graph.op, self.graph.constant
-        given, size = op("Cast", contract.TOKENS, to=TensorProto.INT32), constant(self.net.geometry.vocabulary, "int32")
+        given, size = op("Cast", graph_io.TOKENS, to=TensorProto.INT32), constant(self.net.geometry.vocabulary, "int32")
         marked = op("GreaterOrEqual", given, size)
         return op("Where", marked, op("Sub", given, size), given), op("Unsqueeze", marked, constant([2]))
 
     def slots(self, back: int = 0) -> Value:
         """[T]: so many before each row's position, or 0."""
         op, constant = self.graph.op, self.graph.constant
-        positions = op("Reshape", contract.POSITIONS, constant([-1]))
+        positions = op("Reshape", graph_io.POSITIONS, constant([-1]))
         return op("Max", op("Sub", positions, constant(back)), constant(0)) if back else positions
 
     def target_states(self, slots: Value, width: int) -> Value:
-        return from_sheets(self.graph, contract.target_states(self.net.geometry), slots, width, contract.TARGET_LANE)
+        return from_sheets(self.graph, graph_io.target_states(self.net.geometry), slots, width, graph_io.TARGET_LANE)
 
     def project(self, states: Value, linear: Linear) -> Value:
         """A layer with no bias on raw states, which may be beyond float16."""
@@ -99,7 +99,7 @@ class Site:
         """End the graph with these rows, each [1, 1, tokens], not with `Dialect.head`. The last serves any beyond."""
         op, constant = self.graph.op, self.graph.constant
         rows = op("Squeeze", op("Concat", *logits, axis=1), constant([0]))
-        scored = op("Gather", rows, op("Min", contract.LOGIT_ROWS, constant(len(logits) - 1)))
+        scored = op("Gather", rows, op("Min", graph_io.LOGIT_ROWS, constant(len(logits) - 1)))
         write_scores(self.graph, scored, self.tokens, self.net.geometry)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...engines.contract import WIDEST_PASS
-from ...engines.manifest import Head
+from ...engines.bundle.graph_io import WIDEST_PASS
+from ...engines.bundle.manifest import Head
 from ..families.reading import Size, Weights
 from ..graph import Array
 from ..layers import Shape

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...engines.manifest import Graph
+from ...engines.bundle.manifest import Graph
 from ...errors import ForedraftError
 from ..checkpoint import Checkpoint
 from ..cpu_block_dialect import CpuBlockDialect

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from ...engines.backend import Backend, Floats, Pass
-from ...engines.manifest import Graph
-from ...engines.ort import OrtBackend
+from ...engines.bundle.manifest import Graph
+from ...engines.ort.cpu_backend import OrtBackend
 from ...errors import ForedraftError
 from .foreign import AGAIN
 

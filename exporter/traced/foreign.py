@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
-from ...engines.contract import FloatType
+from ...engines.bundle.graph_io import FloatType
 from ...errors import ForedraftError
 from ..graph import GraphWriter, Value
 

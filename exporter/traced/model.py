@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from ...engines.manifest import Graph
-from ...engines.ort_providers import PROVIDERS, import_onnxruntime
+from ...engines.bundle.manifest import Graph
+from ...engines.ort.providers import PROVIDERS, import_onnxruntime
 from ...errors import ForedraftError
 from ..calibration import sample_tokens
 from ..checkpoint import Checkpoint

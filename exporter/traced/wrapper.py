@@ -3,8 +3,8 @@
 import msgspec
 from onnx import TensorProto
 
-from ...engines import contract
-from ...engines.manifest import Activations
+from ...engines.bundle import graph_io
+from ...engines.bundle.manifest import Activations
 from ..graph import GraphWriter
 from ..model import Written
 from ..scores import write_scores
@@ -17,7 +17,7 @@ def wrap(graph: GraphWriter, inner: foreign.ForeignGraph, vocabulary: int, conte
 
     It makes its own causal mask, so ours goes unused. B must be 1.
     """
-    sizes = contract.plan_geometry(
+    sizes = graph_io.plan_geometry(
         vocabulary=vocabulary,
         layers=len(inner.pasts) // 2,
         kv_heads=inner.kv_heads,
@@ -26,21 +26,21 @@ def wrap(graph: GraphWriter, inner: foreign.ForeignGraph, vocabulary: int, conte
     )
     sizes = msgspec.structs.replace(sizes, cache_type=inner.float_type, sums_logits=True)
     op, constant = graph.op, graph.constant
-    rows, slot_axis = op("Unsqueeze", graph.size(contract.TOKENS, 1), constant([0])), constant([2])
+    rows, slot_axis = op("Unsqueeze", graph.size(graph_io.TOKENS, 1), constant([0])), constant([2])
 
-    given = {foreign.TOKENS: contract.TOKENS, foreign.POSITIONS: contract.POSITIONS}
-    everything = op("Concat", constant([1]), op("Add", contract.WRITE_INDEX, rows), axis=0)
+    given = {foreign.TOKENS: graph_io.TOKENS, foreign.POSITIONS: graph_io.POSITIONS}
+    everything = op("Concat", constant([1]), op("Add", graph_io.WRITE_INDEX, rows), axis=0)
     given[foreign.MASK] = op("Expand", constant(1), everything)
-    for name, past in zip(inner.pasts, contract.pasts(sizes), strict=True):
-        given[name] = op("Slice", past.name, constant([0]), contract.WRITE_INDEX, slot_axis)
+    for name, past in zip(inner.pasts, graph_io.pasts(sizes), strict=True):
+        given[name] = op("Slice", past.name, constant([0]), graph_io.WRITE_INDEX, slot_axis)
     made = inner.copy_into(graph, given)
 
     graph.scope = "output"
     slots, first_new = slots_of_pass(graph, sizes), op("Neg", rows)
-    for name, past, present in zip(inner.presents, contract.pasts(sizes), contract.presents(sizes), strict=True):
+    for name, past, present in zip(inner.presents, graph_io.pasts(sizes), graph_io.presents(sizes), strict=True):
         new = op("Slice", made[name], first_new, constant([sizes.capacity]), slot_axis)
         graph.node("ScatterElements", [past.name, slots, new], [present.name], axis=2)
-    logits = op("Gather", op("Flatten", made[foreign.LOGITS], axis=2), contract.LOGIT_ROWS)
+    logits = op("Gather", op("Flatten", made[foreign.LOGITS], axis=2), graph_io.LOGIT_ROWS)
     write_scores(graph, op("Cast", logits, to=TensorProto.FLOAT), None, sizes)
 
     # It scores every row, and holds the live cache twice more: sliced, and joined to the new rows.

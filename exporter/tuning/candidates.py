@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from ...engines.bundle import ENGINES_FOLDER, Bundle, open_bundle
+from ...engines.bundle.reader import ENGINES_FOLDER, Bundle, open_bundle
 from ...engines.files import link_or_copy
 from ...engines.progress import Announce, Progress
 from ...engines.registry import find_backend

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...engines.memory import format_bytes
+from ...engines.bundle.memory_plan import format_bytes
 from ...runtime.measuring.figures import Spread
 
 LEAST_GAIN = 0.05  # over no draft model. A smaller one is within the noise

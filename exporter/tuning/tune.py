@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...engines.bundle import Bundle
-from ...engines.memory import check_fits, format_bytes
+from ...engines.bundle.memory_plan import check_fits, format_bytes
+from ...engines.bundle.reader import Bundle
 from ...engines.progress import Announce, Progress, no_progress
 from ...engines.registry import check_runs, find_backend
 from ...errors import ForedraftError

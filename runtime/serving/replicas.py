@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from ...engines.bundle import open_bundle
+from ...engines.bundle.reader import open_bundle
 from ...engines.registry import find_backend
 from ...errors import ForedraftError
 from . import App

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from ...engines.backend import Backend, Pass
-from ...engines.contract import BATCH_LANES
-from ...engines.memory import check_caches_fit
+from ...engines.bundle.graph_io import BATCH_LANES
+from ...engines.bundle.memory_plan import check_caches_fit
 from ...engines.registry import check_runs, find_backend
 from ...errors import ForedraftError
 from ..workbench import Workbench

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from ...engines.manifest import Graph
+from ...engines.bundle.manifest import Graph
 
 Status = Literal["passed", "failed", "skipped"]
 

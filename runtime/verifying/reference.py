@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...engines.reference import read_reference
+from ...engines.bundle.reference import read_reference
 from ..sampling import Doubles, log_softmax
 from ..workbench import Workbench
 from .check import Check

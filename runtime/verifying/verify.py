@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ...engines.bundle import listed_files, open_bundle
+from ...engines.bundle.reader import listed_files, open_bundle
 from ...engines.progress import Progress, no_progress
 from ...engines.trt.store import EngineStore
 from ...errors import ForedraftError

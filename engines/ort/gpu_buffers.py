@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import contract
-from .backend import Floats
-from .manifest import Graph
-from .ort_providers import import_onnxruntime, open_session
+from ..backend import Floats
+from ..bundle import graph_io
+from ..bundle.manifest import Graph
+from .providers import import_onnxruntime, open_session
 
 _ONNX_TYPES = {"float32": 1, "uint8": 2, "int64": 7, "float16": 10, "bfloat16": 16}
 _ALIGNMENT = 256  # as CUDA's own allocations have
@@ -33,7 +33,7 @@ class Device:
         self.provider = provider
         self.has_addresses = provider == "cuda"  # so a part of a buffer can be bound
         self.captures_per_thread = provider == "cuda"
-        self.resizes_cache = provider in contract.RESIZING_PROVIDERS and provider in graph.companions
+        self.resizes_cache = provider in graph_io.RESIZING_PROVIDERS and provider in graph.companions
         self._onnxruntime = import_onnxruntime(provider)
         # Two sessions may share a CUDA buffer only if neither owns it, and only a session makes WebGPU's.
         self._create: Any = (
@@ -45,15 +45,15 @@ class Device:
         self.mover = open_session(folder / graph.mover, provider, None) if graph.mover else None
         self._gatherers = {
             name: (gatherer, open_session(folder / graph.companions[name], provider, None))
-            for name, gatherer in contract.gatherers(graph.geometry).items()
-            if name in graph.companions and (name == contract.PICKER or self.resizes_cache)
+            for name, gatherer in graph_io.gatherers(graph.geometry).items()
+            if name in graph.companions and (name == graph_io.PICKER or self.resizes_cache)
         }
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return self._create(shape, _ONNX_TYPES[dtype], self.provider)
 
     def zeros(self, shape: Sequence[int], dtype: str) -> Any:
-        zeros = np.zeros(shape, f"u{contract.ITEM_BYTES[dtype]}")  # numpy has no bfloat16
+        zeros = np.zeros(shape, f"u{graph_io.ITEM_BYTES[dtype]}")  # numpy has no bfloat16
         buffer = self.empty(shape, dtype)
         self.copy([self._onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(zeros, _ONNX_TYPES[dtype])], [buffer])
         return buffer
@@ -69,7 +69,7 @@ class Device:
             for source, place in zip(sources, places, strict=True):
                 place.update_inplace(source)
 
-    def mirror(self, tensors: Sequence[contract.Tensor], axes: Mapping[str, int], binding: Any) -> "Mirror":
+    def mirror(self, tensors: Sequence[graph_io.Tensor], axes: Mapping[str, int], binding: Any) -> "Mirror":
         """Bind device buffers as these inputs. Where buffers have addresses they are one block, for one copy."""
         shapes = [tensor.sized(axes) for tensor in tensors]
         if not self.has_addresses:
@@ -79,7 +79,7 @@ class Device:
                 binding.bind_ortvalue_input(name, buffer)
             return Mirror(arrays, [self.on_host(array) for array in arrays.values()], buffers)
 
-        lengths = [math.prod(shape) * contract.ITEM_BYTES[t.dtype] for t, shape in zip(tensors, shapes, strict=True)]
+        lengths = [math.prod(shape) * graph_io.ITEM_BYTES[t.dtype] for t, shape in zip(tensors, shapes, strict=True)]
         *offsets, total = itertools.accumulate((length + -length % _ALIGNMENT for length in lengths), initial=0)
         host_block = np.zeros(total, np.uint8)
         block = self.empty((total,), "uint8")
@@ -102,9 +102,9 @@ class Device:
     def download_rows(self, logits: Any, row: int) -> dict[int, Floats]:
         """That row of the logits, by its number. A bundle that has no picker gives all of them."""
         rows, vocabulary = logits.shape()
-        if rows > 1 and contract.PICKER in self._gatherers:
+        if rows > 1 and graph_io.PICKER in self._gatherers:
             host = np.empty((1, vocabulary), np.float32)
-            self.gather(contract.PICKER, logits, np.array([row], np.int32), self.on_host(host))
+            self.gather(graph_io.PICKER, logits, np.array([row], np.int32), self.on_host(host))
             return {row: host[0]}
         host = np.empty((rows, vocabulary), np.float32)
         self.copy([logits], [self.on_host(host)])
@@ -121,31 +121,31 @@ class DeviceCache:
     No pass writes to the last slot, which therefore stays zero.
     """
 
-    def __init__(self, device: Device, sizes: contract.Geometry, lanes: int) -> None:
+    def __init__(self, device: Device, sizes: graph_io.Geometry, lanes: int) -> None:
         self._device = device
         self._sizes = sizes
         self.lengths = [0] * lanes  # the slots of each lane that must be kept
-        self.slots = contract.SPAN_BUCKET if device.resizes_cache else sizes.capacity  # of keys and values
-        axes = {contract.BATCH: lanes, contract.SPAN: self.slots}
-        tensors = contract.resizable(contract.pasts(sizes), sizes)
+        self.slots = graph_io.SPAN_BUCKET if device.resizes_cache else sizes.capacity  # of keys and values
+        axes = {graph_io.BATCH: lanes, graph_io.SPAN: self.slots}
+        tensors = graph_io.resizable(graph_io.pasts(sizes), sizes)
         self.buffers = [device.zeros(tensor.sized(axes), tensor.dtype) for tensor in tensors]
         self._mover_binding: Any = None
 
     def bind(self, binding: Any, lanes: range) -> None:
         """Past and present get one buffer, which makes a pass append in place."""
         sizes = self._sizes
-        for past, present, buffer in zip(contract.pasts(sizes), contract.presents(sizes), self.buffers, strict=True):
+        for past, present, buffer in zip(graph_io.pasts(sizes), graph_io.presents(sizes), self.buffers, strict=True):
             if len(lanes) == len(self.lengths):
                 binding.bind_ortvalue_input(past.name, buffer)
                 binding.bind_ortvalue_output(present.name, buffer)
                 continue
             lane_shape = buffer.shape()[1:]
-            address = buffer.data_ptr() + lanes.start * math.prod(lane_shape) * contract.ITEM_BYTES[past.dtype]
+            address = buffer.data_ptr() + lanes.start * math.prod(lane_shape) * graph_io.ITEM_BYTES[past.dtype]
             place = (self._device.provider, 0, _ONNX_TYPES[past.dtype], [len(lanes), *lane_shape], address)
             binding.bind_input(past.name, *place)
             binding.bind_output(present.name, *place)
 
-    def lend_states(self, tensors: Sequence[contract.Tensor], binding: Any) -> None:
+    def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
         """Bind the last buffers, which are never resized, as these inputs of a head's graph."""
         for tensor, buffer in zip(tensors, self.buffers[-len(tensors) :], strict=True):
             binding.bind_ortvalue_input(tensor.name, buffer)
@@ -159,7 +159,7 @@ class DeviceCache:
             sources = np.minimum(np.arange(slots, dtype=np.int32), old_slots - 1)
             sources[-1] = old_slots - 1
             resized = self._device.empty((lanes, heads, slots, head_size), self._sizes.cache_type)
-            self._device.gather(contract.RESIZER, self.buffers[index], sources, resized)
+            self._device.gather(graph_io.RESIZER, self.buffers[index], sources, resized)
             self.buffers[index] = resized
         self.slots = slots
 
@@ -175,8 +175,8 @@ class DeviceCache:
         sources, places = (np.array([slots] * lanes, np.int64) for slots in zip(*pairs, strict=True))
         others = np.arange(lanes) != lane
         sources[others] = places[others]
-        self._mover_binding.bind_cpu_input(contract.FROM_SLOTS, sources)
-        self._mover_binding.bind_cpu_input(contract.TO_SLOTS, places)
+        self._mover_binding.bind_cpu_input(graph_io.FROM_SLOTS, sources)
+        self._mover_binding.bind_cpu_input(graph_io.TO_SLOTS, places)
         mover.run_with_iobinding(self._mover_binding)
 
     def clear(self, lane: int, slots: int) -> None:

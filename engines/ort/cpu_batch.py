@@ -5,30 +5,30 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import contract
-from .backend import IDLE, Pass, PassScores
-from .host_cache import HostCache
-from .manifest import Graph
-from .masks import PassInputs
-from .ort_buffers import HostBuffers, finish_on_host
-from .ort_providers import calling, open_session
+from ..backend import IDLE, Pass, PassScores
+from ..bundle import graph_io
+from ..bundle.manifest import Graph
+from ..inputs import PassInputs
+from .host_buffers import HostBuffers, finish_on_host
+from .host_kv_cache import HostCache
+from .providers import calling, open_session
 
 
 class _Place:
     """The inputs of one of the graph's lanes, which any cache may be bound to."""
 
-    def __init__(self, index: int, sizes: contract.Geometry, binding: Any) -> None:
-        self.named = partial(contract.in_lane, index)
+    def __init__(self, index: int, sizes: graph_io.Geometry, binding: Any) -> None:
+        self.named = partial(graph_io.in_lane, index)
         self.cache: HostCache | None = None
-        self._buffers = HostBuffers([*contract.step_inputs(sizes), contract.lane_inputs(sizes)[0]], sizes.largest_axes)
-        self._bound = {tensor.name: self.named(tensor.name) for tensor in contract.lane_inputs(sizes)}
+        self._buffers = HostBuffers([*graph_io.step_inputs(sizes), graph_io.lane_inputs(sizes)[0]], sizes.largest_axes)
+        self._bound = {tensor.name: self.named(tensor.name) for tensor in graph_io.lane_inputs(sizes)}
         self._bind = binding.bind_input
         self._axes: dict[str, int] = {}
 
     def write(self, part: Pass, first_row: int) -> list[int]:
         """Returns the position of each row, with the one that pads them to an even number as a lone pass does."""
         count = len(part.tokens)
-        axes = contract.axes(count + count % 2, contract.span_for(part.start + count), 1)
+        axes = graph_io.axes(count + count % 2, graph_io.span_for(part.start + count), 1)
         if axes != self._axes:
             self._axes = {}  # an interrupt below must not leave a stale match
             self._buffers.reshape(axes)
@@ -36,8 +36,8 @@ class _Place:
             self._buffers.bind(self._bind, self._bound)
             self._axes = axes
         self._inputs.write(part.start, part.tokens, part.parents, 1)
-        self._buffers.arrays[contract.LANE_ROWS][:] = [*range(first_row, first_row + count), *[first_row] * (count % 2)]
-        positions: list[int] = self._buffers.arrays[contract.POSITIONS][0].tolist()
+        self._buffers.arrays[graph_io.LANE_ROWS][:] = [*range(first_row, first_row + count), *[first_row] * (count % 2)]
+        positions: list[int] = self._buffers.arrays[graph_io.POSITIONS][0].tolist()
         return positions
 
 
@@ -47,11 +47,11 @@ class BatchGraph:
         with calling("load", graph.source):
             self._session = open_session(folder / str(graph.batch), "cpu", threads)
             self._binding = self._session.io_binding()
-        most = contract.BATCH_LANES * sizes.widest_pass
-        self._sent = HostBuffers(contract.shared_inputs(), contract.axes(most, 0, most))
-        self._received = HostBuffers(contract.step_outputs(sizes), contract.axes(most, 0, most))
+        most = graph_io.BATCH_LANES * sizes.widest_pass
+        self._sent = HostBuffers(graph_io.shared_inputs(), graph_io.axes(most, 0, most))
+        self._received = HostBuffers(graph_io.step_outputs(sizes), graph_io.axes(most, 0, most))
         self._axes: dict[str, int] = {}
-        self._places = [_Place(index, sizes, self._binding) for index in range(contract.BATCH_LANES)]
+        self._places = [_Place(index, sizes, self._binding) for index in range(graph_io.BATCH_LANES)]
         for place in self._places:  # one that is not in use touches neither its cache nor its inputs' values
             place.write(IDLE, 0)
             self._seat(place, any_cache)
@@ -72,7 +72,7 @@ class BatchGraph:
                 attended += len(padded)
                 tokens += part.tokens
                 logit_rows += range(len(tokens) - part.scored, len(tokens))
-            self._reshape(contract.axes(len(tokens), 0, len(logit_rows)))
+            self._reshape(graph_io.axes(len(tokens), 0, len(logit_rows)))
             values = (tokens, positions, logit_rows, own_rows, len(passes))
             for array, value in zip(self._sent.arrays.values(), values, strict=True):
                 array[...] = value

@@ -8,9 +8,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from ..errors import ForedraftError, importing, install_hint
-from . import cuda
-from .user_cache import cache_folder
+from ...errors import ForedraftError, importing, install_hint
+from .. import cuda
+from ..user_cache import cache_folder
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..contract import ITEM_BYTES, Tensor
+from ..bundle.graph_io import ITEM_BYTES, Tensor
 
 _ALIGNMENT = 256  # of every address that TensorRT is given
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .. import contract
-from ..contract import BATCH_LANES, Geometry, power_of_two
+from ..bundle import graph_io
+from ..bundle.graph_io import BATCH_LANES, Geometry, power_of_two
 
 SPAN_STEP = 64  # passes of one width that start within one such stretch of slots share a bucket
 WIDEST_SHARED = 16  # rows of a sequence in a pass for several. A wider part runs by itself
@@ -31,7 +31,7 @@ class Bucket(NamedTuple):
     @property
     def axes(self) -> Axes:
         count = len(self.lanes)
-        return contract.axes(self.rows, self.span, count * self.scored) | {contract.BATCH: count}
+        return graph_io.axes(self.rows, self.span, count * self.scored) | {graph_io.BATCH: count}
 
 
 def most_sequences(sizes: Geometry) -> int:
@@ -46,23 +46,23 @@ def profiles(sizes: Geometry) -> list[list[Axes]]:
     fixed at a single row or logit: the builder would then dequantize whole matrices, and attend to the whole capacity.
     """
     shortest, usual, longest = min(_SHORTEST_SPAN, sizes.capacity), min(_USUAL_SPAN, sizes.capacity), sizes.capacity
-    smallest = contract.axes(1, shortest, 1)
+    smallest = graph_io.axes(1, shortest, 1)
     prefill, widest = sizes.widest_prefill, sizes.widest_pass
     if not sizes.tree_mask:  # what the engines of format versions before 5 were compiled for
         return [
-            [smallest, contract.axes(prefill, usual, 1), contract.axes(prefill, longest, 2)],
-            [smallest, contract.axes(4, usual, 4), contract.axes(widest, longest, widest)],
+            [smallest, graph_io.axes(prefill, usual, 1), graph_io.axes(prefill, longest, 2)],
+            [smallest, graph_io.axes(4, usual, 4), graph_io.axes(widest, longest, widest)],
         ]
-    tuned = [contract.axes(rows, usual, scored) for rows, scored in ((1, 1), (WIDEST_SHARED,) * 2, (prefill, 1))]
-    many = contract.axes(prefill, longest, widest)
+    tuned = [graph_io.axes(rows, usual, scored) for rows, scored in ((1, 1), (WIDEST_SHARED,) * 2, (prefill, 1))]
+    many = graph_io.axes(prefill, longest, widest)
     # TensorRT-RTX 1.7 can't compile a boolean mask for two layers unless B, or T in blocks of 64, may vary.
     largest = [
-        contract.axes(2, longest, 2) | {contract.BATCH: 2},
-        contract.axes(WIDEST_SHARED, longest, BATCH_LANES * WIDEST_SHARED) | {contract.BATCH: BATCH_LANES},
+        graph_io.axes(2, longest, 2) | {graph_io.BATCH: 2},
+        graph_io.axes(WIDEST_SHARED, longest, BATCH_LANES * WIDEST_SHARED) | {graph_io.BATCH: BATCH_LANES},
         many,
     ]
     if sizes.target_states:  # a head's B is 1
-        largest = [many | {contract.TARGET_BATCH: BATCH_LANES}] * 3
+        largest = [many | {graph_io.TARGET_BATCH: BATCH_LANES}] * 3
     return [[smallest, *pair] for pair in zip(tuned, largest, strict=True)]
 
 

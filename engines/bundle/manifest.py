@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from .contract import Geometry, Tensor
+from .graph_io import Geometry, Tensor
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "foredraft-bundle"

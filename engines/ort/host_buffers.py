@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import contract
-from .backend import Floats, Pass, PassScores
-from .host_cache import HostCache
+from ..backend import Floats, Pass, PassScores
+from ..bundle import graph_io
+from .host_kv_cache import HostCache
 
 
 class HostBuffers:
     """A buffer for each tensor, which never moves: only its shape follows the pass."""
 
-    def __init__(self, tensors: Sequence[contract.Tensor], largest: Mapping[str, int]) -> None:
+    def __init__(self, tensors: Sequence[graph_io.Tensor], largest: Mapping[str, int]) -> None:
         self._buffers = {t: np.zeros(math.prod(t.sized(largest)), t.dtype) for t in tensors}
         self.arrays: dict[str, NDArray[Any]] = {}
 
@@ -40,17 +40,17 @@ def finish_on_host(
     """The scores of each part of a pass, whose rows lie end to end. Stores what the graph returned for the caches."""
     found = []
     first = 0
-    new_rows = outputs.get(contract.NEW_ROWS)
+    new_rows = outputs.get(graph_io.NEW_ROWS)
     for part, cache in parts:
         count = len(part.tokens)
         if new_rows is not None:
             cache.store(part.start, new_rows[..., :count, :])
             new_rows = new_rows[..., count:, :]
         rows = slice(first, first + part.scored)
-        logits: Floats = outputs[contract.LOGITS][rows]
+        logits: Floats = outputs[graph_io.LOGITS][rows]
         finite = bool(np.isfinite(logits).all())
         if not finite:
-            cache.clear(contract.span_for(part.start + count))
+            cache.clear(graph_io.span_for(part.start + count))
         found.append(PassScores.of(outputs, rows, finite, cold, logits.__getitem__))
         first = rows.stop
     return found

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ForedraftError
-from . import contract
-from .manifest import Graph
+from ...errors import ForedraftError
+from ..bundle import graph_io
+from ..bundle.manifest import Graph
 
 
 class HostCache:
@@ -26,20 +26,20 @@ class HostCache:
             ) from None
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # a huge page would commit a head's whole context for its first token
             self._advise(mmap.MADV_NOHUGEPAGE, 0, len(self._memory))
-        shape = (sizes.sheets, *contract.lane_cache_shape(sizes))  # [sheet, B, head, slot, head size]
+        shape = (sizes.sheets, *graph_io.lane_cache_shape(sizes))  # [sheet, B, head, slot, head size]
         self.array = np.ndarray(shape, sizes.cache_type, self._memory)
 
     def bind(self, binding: Any, named: Callable[[str], str] = str) -> None:
         """Past and present get one buffer, which makes a pass append in place."""
         for tensors, bind in (
-            (contract.pasts(self._sizes), binding.bind_input),
-            (contract.presents(self._sizes), binding.bind_output),
+            (graph_io.pasts(self._sizes), binding.bind_input),
+            (graph_io.presents(self._sizes), binding.bind_output),
         ):
             for tensor, part in zip(tensors, self.array, strict=False):
                 shape = tensor.sized(self._sizes.largest_axes)
                 bind(named(tensor.name), "cpu", 0, part.dtype.type, shape, part.ctypes.data)
 
-    def lend_states(self, tensors: Sequence[contract.Tensor], binding: Any) -> None:
+    def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
         """To a head's graph."""
         for tensor, part in zip(tensors, self.array[-len(tensors) :], strict=True):
             binding.bind_input(tensor.name, "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)

@@ -10,8 +10,8 @@ from pathlib import Path, PureWindowsPath
 
 import msgspec
 
-from ..errors import ForedraftError
-from . import contract
+from ...errors import ForedraftError
+from . import graph_io
 from .manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
 
 ENGINES_FOLDER = "engines"
@@ -120,8 +120,8 @@ def _check_consistent(folder: Path, manifest: Manifest) -> None:
         named += [name for name in graph.files if name not in left_out]
         sizes = graph.geometry
         if (
-            graph.inputs != contract.inputs(sizes)
-            or graph.outputs != contract.outputs(sizes)
+            graph.inputs != graph_io.inputs(sizes)
+            or graph.outputs != graph_io.outputs(sizes)
             or sizes.capacity_for(sizes.context) != sizes.capacity
             or sizes.target_states != (graph.head and manifest.target.geometry.states)
         ):

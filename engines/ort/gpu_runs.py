@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import contract
-from .backend import Pass
-from .masks import BatchInputs
-from .ort_buffers import HostBuffers
-from .ort_device_memory import Device
-from .ort_providers import run_options
+from ..backend import Pass
+from ..bundle import graph_io
+from ..inputs import BatchInputs
+from .gpu_buffers import Device
+from .host_buffers import HostBuffers
+from .providers import run_options
 
 Summaries = Mapping[str, NDArray[Any]]  # see `contract.summaries`
 
@@ -27,12 +27,12 @@ class PassShape(NamedTuple):
 
     @property
     def axes(self) -> dict[str, int]:
-        return contract.axes(self.rows, self.span, self.scored) | {contract.BATCH: len(self.lanes)}
+        return graph_io.axes(self.rows, self.span, self.scored) | {graph_io.BATCH: len(self.lanes)}
 
 
 def span_bucket(span: int, capacity: int) -> int:
     """256, 384, 512, 768, 1024, ...: attention reads every column, so there are two buckets to a doubling."""
-    bucket = max(contract.power_of_two(span), _NARROWEST_SPAN)
+    bucket = max(graph_io.power_of_two(span), _NARROWEST_SPAN)
     if _NARROWEST_SPAN < span <= bucket * 3 // 4:
         bucket = bucket * 3 // 4
     return min(bucket, capacity)
@@ -41,14 +41,14 @@ def span_bucket(span: int, capacity: int) -> int:
 class PlainRun:
     """Takes any shape. Its inputs and summaries are in host memory, and onnxruntime copies them."""
 
-    def __init__(self, device: Device, sizes: contract.Geometry, session: Any, lanes: int) -> None:
+    def __init__(self, device: Device, sizes: graph_io.Geometry, session: Any, lanes: int) -> None:
         self._device = device
         self._sizes = sizes
         self._session = session
         self._options = run_options(None)
-        largest = sizes.largest_axes | {contract.BATCH: lanes, contract.SCORED: lanes * sizes.widest_pass}
-        self._sent = HostBuffers(contract.step_inputs(sizes), largest)
-        self._summaries = HostBuffers(contract.summaries(sizes), largest)
+        largest = sizes.largest_axes | {graph_io.BATCH: lanes, graph_io.SCORED: lanes * sizes.widest_pass}
+        self._sent = HostBuffers(graph_io.step_inputs(sizes), largest)
+        self._summaries = HostBuffers(graph_io.summaries(sizes), largest)
         self.logits: Any = None
 
     def run(self, binding: Any, shape: PassShape, passes: Mapping[int, Pass], idle: Mapping[int, int]) -> Summaries:
@@ -60,7 +60,7 @@ class PlainRun:
         self._summaries.bind(binding.bind_output)
         if self.logits is None or self.logits.shape()[0] != shape.scored:
             self.logits = self._device.empty((shape.scored, self._sizes.vocabulary), "float32")
-        binding.bind_ortvalue_output(contract.LOGITS, self.logits)
+        binding.bind_ortvalue_output(graph_io.LOGITS, self.logits)
         self._session.run_with_iobinding(binding, self._options)
         return self._summaries.arrays
 
@@ -77,7 +77,7 @@ class CapturedRun:
     def __init__(
         self,
         device: Device,
-        sizes: contract.Geometry,
+        sizes: graph_io.Geometry,
         session: Any,
         binding: Any,
         shape: PassShape,
@@ -92,15 +92,15 @@ class CapturedRun:
         self._binding = binding
         self._options = run_options(graph_id)
         self._threads: set[int] = set()  # that have run it
-        self._sent = device.mirror(contract.step_inputs(sizes), shape.axes, binding)
+        self._sent = device.mirror(graph_io.step_inputs(sizes), shape.axes, binding)
         self._inputs = BatchInputs(self._sent.arrays, shape.lanes)
 
-        packed = contract.packed_summaries(sizes)
+        packed = graph_io.packed_summaries(sizes)
         self._packed = np.zeros(packed.sized(shape.axes), packed.dtype)
         self._host_output = device.on_host(self._packed)
         self._device_output = device.empty(self._packed.shape, packed.dtype)
         binding.bind_ortvalue_output(packed.name, self._device_output)
-        binding.bind_ortvalue_output(contract.LOGITS, logits)
+        binding.bind_ortvalue_output(graph_io.LOGITS, logits)
 
     @property
     def is_cold(self) -> bool:
@@ -115,4 +115,4 @@ class CapturedRun:
         self._session.run_with_iobinding(self._binding, self._options)
         self._threads.add(threading.get_ident())
         self._device.copy([self._device_output], [self._host_output])
-        return contract.unpack_summaries(self._packed)
+        return graph_io.unpack_summaries(self._packed)

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from ..errors import ForedraftError
-from .bundle import Bundle
+from ...errors import ForedraftError
+from .reader import Bundle
 
 
 class Reference(msgspec.Struct, frozen=True):

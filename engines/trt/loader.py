@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 
 from ..backend import Backend
-from ..bundle import Bundle
+from ..bundle.memory_plan import Counted, plan_memory, total_memory
+from ..bundle.reader import Bundle
 from ..cuda import Device, Gpu, free_gpu_memory
-from ..memory import Counted, plan_memory, total_memory
 from . import library as libraries
 from .backend import TensorRtBackend
+from .buckets import most_sequences
 from .engine import Engine
-from .shapes import most_sequences
 from .store import EngineRecord, EngineStore, target_here
 
 

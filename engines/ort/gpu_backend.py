@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ForedraftError
-from . import contract
-from .backend import Execution, Floats, Limits, Pass, PassScores, moves
-from .contract import power_of_two
+from ...errors import ForedraftError
+from ..backend import Execution, Floats, Limits, Pass, PassScores, moves
+from ..bundle import graph_io
+from ..bundle.graph_io import power_of_two
+from ..bundle.manifest import Graph
+from .gpu_buffers import Device, DeviceCache
+from .gpu_runs import CapturedRun, PassShape, PlainRun, Summaries, span_bucket
 from .lasting_thread import on_lasting_thread
-from .manifest import Graph
-from .ort_device_memory import Device, DeviceCache
-from .ort_providers import calling, one_line, open_session, turn_on
-from .ort_runs import CapturedRun, PassShape, PlainRun, Summaries, span_bucket
+from .providers import calling, one_line, open_session, turn_on
 
 _logger = logging.getLogger("foredraft")
 _CAPTURED = Execution(captured=True)
@@ -144,7 +144,7 @@ class OrtDeviceBackend:
             summaries, span, cold = self._run(batch, by_lane)
             for sequence, part in passes.items():
                 own = slice(first, first + part.scored)
-                finite = bool(np.isfinite(summaries[contract.LOGIT_SUMS][own]).all())
+                finite = bool(np.isfinite(summaries[graph_io.LOGIT_SUMS][own]).all())
                 if not finite:
                     batch.cache.clear(sequence % self.per_pass, span)
                 scores[sequence] = PassScores.of(summaries, own, finite, cold, partial(self._row_of_logits, first))
@@ -198,11 +198,11 @@ class OrtDeviceBackend:
         end = max(part.start for part in passes.values()) + rows
         if not sizes.capturable:  # such a graph may write beyond the mask, to the spare slots after the context
             idle = {lane: sizes.context for lane in lanes if lane not in passes}
-            return PassShape(lanes, rows, contract.span_for(end), scored), idle
+            return PassShape(lanes, rows, graph_io.span_for(end), scored), idle
 
         idle = {lane: min(cache.lengths[lane], sizes.context) for lane in lanes if lane not in passes}
         end = max([end, *(slot + rows for slot in idle.values())])
-        span = span_bucket(contract.span_for(end), sizes.capacity)
+        span = span_bucket(graph_io.span_for(end), sizes.capacity)
         if self._device.resizes_cache:
             if not span <= cache.slots < 2 * span:  # so it doesn't change back and forth at a bucket's edge
                 self._unbind(batch)
@@ -233,8 +233,8 @@ class OrtDeviceBackend:
         batch.cache.bind(binding, lanes)
         if batch.states:
             target_cache, lane = batch.states
-            target_cache.lend_states(contract.target_states(self._sizes), binding)
-            binding.bind_ortvalue_input(contract.TARGET_LANE, lane)
+            target_cache.lend_states(graph_io.target_states(self._sizes), binding)
+            binding.bind_ortvalue_input(graph_io.TARGET_LANE, lane)
         return binding
 
     def _unbind(self, batch: _Batch) -> None:

@@ -6,37 +6,37 @@ from typing import Any
 
 import numpy as np
 
-from . import contract
-from .backend import Execution, Limits, Pass, PassScores, moves
-from .host_cache import HostCache
-from .manifest import Graph
-from .masks import PassInputs
-from .ort_batch import BatchGraph
-from .ort_buffers import HostBuffers, finish_on_host
-from .ort_providers import calling, open_session
+from ..backend import Execution, Limits, Pass, PassScores, moves
+from ..bundle import graph_io
+from ..bundle.manifest import Graph
+from ..inputs import PassInputs
+from .cpu_batch import BatchGraph
+from .host_buffers import HostBuffers, finish_on_host
+from .host_kv_cache import HostCache
+from .providers import calling, open_session
 
 
 class _Binding:
     """One sequence's buffers on the graph for a lone sequence. They are allocated once."""
 
-    def __init__(self, session: Any, sizes: contract.Geometry, cache: HostCache) -> None:
+    def __init__(self, session: Any, sizes: graph_io.Geometry, cache: HostCache) -> None:
         self._session = session
         self._sizes = sizes
         self._cache = cache
         self._binding = session.io_binding()
         cache.bind(self._binding)
-        self._sent = HostBuffers(contract.step_inputs(sizes), sizes.largest_axes)
-        self._received = HostBuffers(contract.step_outputs(sizes), sizes.largest_axes)
+        self._sent = HostBuffers(graph_io.step_inputs(sizes), sizes.largest_axes)
+        self._received = HostBuffers(graph_io.step_outputs(sizes), sizes.largest_axes)
         self._axes: dict[str, int] = {}
 
     def read_states(self, target: HostCache) -> None:
-        target.lend_states(contract.target_states(self._sizes), self._binding)
+        target.lend_states(graph_io.target_states(self._sizes), self._binding)
         self._target_lane = np.zeros(1, np.int64)  # bound by its address
-        self._binding.bind_cpu_input(contract.TARGET_LANE, self._target_lane)
+        self._binding.bind_cpu_input(graph_io.TARGET_LANE, self._target_lane)
 
     def run(self, part: Pass) -> PassScores:
         rows = len(part.tokens)
-        axes = contract.axes(rows, contract.span_for(part.start + rows), part.scored)
+        axes = graph_io.axes(rows, graph_io.span_for(part.start + rows), part.scored)
         if axes != self._axes:
             self._reshape(axes)
         self._inputs.write(*part)
@@ -84,7 +84,7 @@ class OrtBackend:
         """Sequences take turns if the bundle has been moved or replaced before the batch graph was loaded."""
         if self._session and (self._checked_files is None or self._batch_files() != self._checked_files):
             return 1
-        return min(self.limits.sequences, contract.BATCH_LANES)
+        return min(self.limits.sequences, graph_io.BATCH_LANES)
 
     def open(self, sequence: int) -> None:
         if sequence == len(self.caches):

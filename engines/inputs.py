@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import contract
 from .backend import IDLE, Floats, Pass
+from .bundle import graph_io
 
 _MARGIN = 64  # columns on either side of a pass's own, within which one assignment brings the mask up to date
-_LONE_ROW = memoryview(array("f", [0] * (_MARGIN + 1) + [contract.HIDDEN] * _MARGIN))
+_LONE_ROW = memoryview(array("f", [0] * (_MARGIN + 1) + [graph_io.HIDDEN] * _MARGIN))
 
 
 class PassInputs:
@@ -25,11 +25,11 @@ class PassInputs:
     """
 
     def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self._is_tree_mask = contract.TREE_MASK in arrays
-        self._mask = arrays[contract.TREE_MASK if self._is_tree_mask else contract.MASK][0, 0]  # [T, T or S]
+        self._is_tree_mask = graph_io.TREE_MASK in arrays
+        self._mask = arrays[graph_io.TREE_MASK if self._is_tree_mask else graph_io.MASK][0, 0]  # [T, T or S]
         self._rows, self._span = self._mask.shape
-        self._scored_rows = len(arrays[contract.LOGIT_ROWS])
-        names = (contract.TOKENS, contract.POSITIONS, contract.WRITE_INDEX, contract.LOGIT_ROWS)
+        self._scored_rows = len(arrays[graph_io.LOGIT_ROWS])
+        names = (graph_io.TOKENS, graph_io.POSITIONS, graph_io.WRITE_INDEX, graph_io.LOGIT_ROWS)
         self._tokens, self._positions, self._write_index, self._logit_rows = (
             arrays[name].data.cast("B").cast("q") for name in names
         )
@@ -67,7 +67,7 @@ class PassInputs:
         if start - low <= _MARGIN and high - end <= _MARGIN:
             return min(low, start), max(high, end)
         self._mask[:, low:start] = 0
-        self._mask[:, end:high] = contract.HIDDEN
+        self._mask[:, end:high] = graph_io.HIDDEN
         return start, end
 
 
@@ -76,13 +76,13 @@ class BatchInputs:
 
     def __init__(self, arrays: Mapping[str, NDArray[Any]], lanes: range) -> None:
         self._lanes = lanes
-        self._rows = arrays[contract.TOKENS].shape[1]
-        self._write_index = arrays[contract.WRITE_INDEX]
-        self._logit_rows = arrays[contract.LOGIT_ROWS]
+        self._rows = arrays[graph_io.TOKENS].shape[1]
+        self._write_index = arrays[graph_io.WRITE_INDEX]
+        self._logit_rows = arrays[graph_io.LOGIT_ROWS]
         self._inputs = {}
         for place, lane in enumerate(lanes):
             own = {name: array[place : place + 1] for name, array in arrays.items()}
-            self._inputs[lane] = PassInputs(own | {contract.LOGIT_ROWS: np.zeros(1, np.int64)})
+            self._inputs[lane] = PassInputs(own | {graph_io.LOGIT_ROWS: np.zeros(1, np.int64)})
 
     def write(self, passes: Mapping[int, Pass], idle: Mapping[int, int]) -> None:
         """Both are by lane. A lane that has no part in the pass writes its rows from the slot that `idle` gives."""
@@ -104,7 +104,7 @@ def _shape_of_tree(
 ) -> tuple[list[int], Floats, memoryview]:
     """Depths [T], the mask around the pass's own columns [T, margin + T + margin], and the rows to score [R]."""
     depths = [0] * rows
-    block = np.full((rows, rows + 2 * _MARGIN), contract.HIDDEN, np.float32)
+    block = np.full((rows, rows + 2 * _MARGIN), graph_io.HIDDEN, np.float32)
     block[:, :_MARGIN] = 0
     for row, parent in enumerate(parents):
         if parent >= 0:

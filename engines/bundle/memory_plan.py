@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..errors import ForedraftError
-from . import contract
+from ...errors import ForedraftError
+from . import graph_io
 from .manifest import Graph, Manifest
 
 _FLOAT_BYTES = 4
@@ -88,7 +88,7 @@ def check_fits(
         f"{format_bytes(plan.activations + plan.buffers)} of activations"
         for role, plan in plan_memory(manifest, None, compiled).items()
     )
-    shorter = range(contract.SPAN_BUCKET, manifest.target.geometry.context, contract.SPAN_BUCKET)
+    shorter = range(graph_io.SPAN_BUCKET, manifest.target.geometry.context, graph_io.SPAN_BUCKET)
     fitting = next((context for context in reversed(shorter) if needed(context) <= free), None)
     remedy = f"`--context {fitting}`" if fitting else "a smaller `--precision` or model, since no context fits"
     limit = f"{format_bytes(free)} is free. Free some, or export"

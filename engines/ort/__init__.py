@@ -1,0 +1,1 @@
+"""onnxruntime: the backends for the CPU, CUDA and WebGPU."""

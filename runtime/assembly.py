@@ -14,7 +14,7 @@ from .lookup_drafter import LookupDrafter
 from .model_drafter import ModelDrafter
 from .pool import Pool
 from .recycle_drafter import RecycleDrafter
-from .scheduler import Experience
+from .speculation.proposer import Experience
 from .tokenizer import Tokenizer
 from .translated_drafter import TranslatedDrafter
 

@@ -6,7 +6,7 @@ from ..engines.backend import Backend
 from .cached_model import CachedModel
 from .drafts import CostlyDrafter, Drafter
 from .request import Request
-from .scheduler import Experience, Scheduler
+from .speculation.proposer import Experience, Scheduler
 
 
 class Lane:

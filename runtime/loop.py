@@ -9,7 +9,7 @@ from .drafts import Draft, Step
 from .lane import Lane
 from .load import Load
 from .request import Request
-from .scheduler import PLAIN
+from .speculation.proposer import PLAIN
 
 
 def step(batch: Mapping[Request, Lane], target: Backend, load: Load) -> None:

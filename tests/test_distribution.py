@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models
 from foredraft import Generator
 from foredraft.runtime import acceptance, loop
 from foredraft.runtime.drafts import Draft
-from foredraft.runtime.scheduler import Scheduler
+from foredraft.runtime.speculation.proposer import Scheduler
 from heads import KINDS
 from support import SimulatedClock, make_bundle, reference_logits, save_checkpoint, tiny_model
 

@@ -201,7 +201,7 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
         "runtime/cached_model.py",
         "runtime/loop.py",
         "runtime/model_drafter.py",
-        "runtime/scheduler.py",
+        "runtime/speculation/proposer.py",
         "runtime/estimates.py",
         "runtime/dispatcher.py",
         "runtime/pool.py",
@@ -226,7 +226,7 @@ def test_ctrl_c_at_any_line_of_drafting_leaves_the_next_call_correct(scripted):
         "runtime/timed_drafter.py",
         "runtime/panel.py",
         "runtime/odds.py",
-        "runtime/scheduler.py",
+        "runtime/speculation/proposer.py",
     )
     generator = scripted(lambda tokens: 5 + (tokens[-1] + tokens[-2]) % 3)
     SimulatedClock(generator, lambda rows: 1 + 0.02 * rows, lambda rows: 0.05)

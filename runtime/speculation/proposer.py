@@ -7,17 +7,17 @@ from functools import partial
 
 import msgspec
 
-from ..engines.backend import Limits, Scores
-from ..errors import ForedraftError
-from .drafts import CostlyDrafter, Draft, Drafter
-from .economy import Allowance, Economy
-from .load import Load
-from .options import COSTLY_SOURCES, Options
-from .panel import GRAMMAR, Panel, Record
-from .request import Request
-from .sampling import Path
-from .timed_drafter import ModelTimings, TimedDrafter
-from .tree import grow, grow_by_depth
+from ...engines.backend import Limits, Scores
+from ...errors import ForedraftError
+from ..drafts import CostlyDrafter, Draft, Drafter
+from ..economy import Allowance, Economy
+from ..load import Load
+from ..options import COSTLY_SOURCES, Options
+from ..panel import GRAMMAR, Panel, Record
+from ..request import Request
+from ..sampling import Path
+from ..timed_drafter import ModelTimings, TimedDrafter
+from ..tree import grow, grow_by_depth
 
 _REPEATABLE_LENGTH = 3  # for calls whose tokens would otherwise depend on timing
 _HORIZON = 256  # the most tokens that a call is assumed to have left

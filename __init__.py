@@ -6,6 +6,6 @@ The names in `__all__` and the `foredraft` command are the public interface. Sub
 from .errors import ForedraftError, QueueFullError
 from .runtime.generator import Generator
 from .runtime.results import Chunk, Result, Stats, TokenLogprob
-from .runtime.serving import create_app
+from .runtime.server import create_app
 
 __all__ = ["Chunk", "ForedraftError", "Generator", "QueueFullError", "Result", "Stats", "TokenLogprob", "create_app"]

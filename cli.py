@@ -18,16 +18,16 @@ from .exporter.cache import find_bundle, importing_exporter
 from .exporter.distilling.settings import DistillSettings
 from .exporter.settings import EXPORT_BACKENDS, PRECISIONS, ExportSettings
 from .exporter.shipping import ship
+from .runtime.diagnostics.bench.rounds import Setting
+from .runtime.diagnostics.bench.run import DEFAULT_REPEATS, measure
+from .runtime.diagnostics.bundle_report import inspect_bundle
+from .runtime.diagnostics.instrumented import Workbench
+from .runtime.diagnostics.verify.run import verify_bundle
+from .runtime.diagnostics.workload import encode_case, read_questions, tasks_in_turn
 from .runtime.generator import Generator
-from .runtime.inspection import inspect_bundle
-from .runtime.measuring.bench import DEFAULT_REPEATS, measure
-from .runtime.measuring.rounds import Setting
-from .runtime.measuring.workload import encode_case, read_questions, tasks_in_turn
 from .runtime.options import parse_options
-from .runtime.prompt_files import read_lines, read_prompt
-from .runtime.serving.launch import ServerSettings, launch
-from .runtime.verifying.verify import verify_bundle
-from .runtime.workbench import Workbench
+from .runtime.server.launch import ServerSettings, launch
+from .runtime.text.prompt_files import read_lines, read_prompt
 from .views.measurement import print_measurement
 from .views.page import check_writable, write_page
 from .views.ranking import print_ranking

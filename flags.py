@@ -12,7 +12,7 @@ import click
 from .engines.registry import BACKENDS
 from .exporter.distilling.settings import KINDS, DistillSettings
 from .exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, PRECISIONS, ExportSettings
-from .runtime.measuring.bench import DEFAULT_TOKENS
+from .runtime.diagnostics.bench.run import DEFAULT_TOKENS
 from .runtime.options import Speculate
 
 _Command = TypeVar("_Command", bound=Callable[..., None])

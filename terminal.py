@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from .engines.bundle.memory_plan import format_bytes
-from .runtime.inspection import Report
+from .runtime.diagnostics.bundle_report import Report
 from .runtime.results import Chunk, FinishReason, Stats
 from .views.text import plain_console
 

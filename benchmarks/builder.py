@@ -14,7 +14,7 @@ from report import print_table
 
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
-from foredraft.runtime.inspection import inspect_bundle
+from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 
 
 def build_and_read(bundle: Path, sm: int) -> list[str]:

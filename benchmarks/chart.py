@@ -4,7 +4,7 @@ import sys
 
 import msgspec
 
-from foredraft.runtime.measuring.bench import Measurement
+from foredraft.runtime.diagnostics.bench.run import Measurement
 from foredraft.views.charts import speedup_chart
 
 if __name__ == "__main__":

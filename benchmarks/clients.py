@@ -14,7 +14,7 @@ from statistics import median
 from report import print_table
 
 from foredraft import Generator, Result
-from foredraft.runtime.measuring.workload import built_in_questions, tasks_in_turn
+from foredraft.runtime.diagnostics.workload import built_in_questions, tasks_in_turn
 
 _LONGEST_PROMPT = 100
 _HISTORY = 1000

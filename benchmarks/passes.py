@@ -8,8 +8,8 @@ from pathlib import Path
 
 from report import print_table
 
-from foredraft.runtime.measuring.costs import time_passes
-from foredraft.runtime.workbench import Workbench
+from foredraft.runtime.diagnostics.bench.forward_latency import time_passes
+from foredraft.runtime.diagnostics.instrumented import Workbench
 
 CACHED = (100, 700)
 

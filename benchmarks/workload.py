@@ -6,8 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.runtime.chat_template import ChatTemplate
-from foredraft.runtime.tokenizer import Tokenizer
+from foredraft.runtime.text.chat_template import ChatTemplate
+from foredraft.runtime.text.tokenizer import Tokenizer
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,7 @@ from importlib.resources import files
 import numpy as np
 
 from ..errors import ForedraftError
-from ..runtime.chat_template import ChatTemplate
+from ..runtime.text.chat_template import ChatTemplate
 from .computed import Computed
 from .graph import Array
 from .layers import Linear

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..runtime.tokenizer import Tokenizer
+from ..runtime.text.tokenizer import Tokenizer
 from .calibration import conversations
 
 _SLACK = 1.25  # other text may take the draft more tokens than the sample does

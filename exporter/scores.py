@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ..engines.bundle import graph_io
-from ..runtime.tokenizer import Tokenizer
+from ..runtime.text.tokenizer import Tokenizer
 from .graph import Array, GraphWriter, Value
 from .layers import Linear
 

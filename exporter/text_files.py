@@ -7,7 +7,7 @@ import msgspec
 
 from ..engines.bundle.manifest import SamplingDefaults, TextSettings
 from ..errors import ForedraftError
-from ..runtime.tokenizer import Tokenizer
+from ..runtime.text.tokenizer import Tokenizer
 from .checkpoint import Checkpoint
 
 _TOKENIZER = "tokenizer.json"

@@ -4,19 +4,19 @@ from collections.abc import Mapping
 
 from ..engines.backend import Backend
 from ..engines.bundle.reader import Bundle
-from .cached_model import CachedModel
-from .dispatcher import Dispatcher
-from .drafts import CostlyDrafter, Drafter
-from .head_drafters import HEAD_DRAFTERS
-from .lane import Lane
-from .load import Load
-from .lookup_drafter import LookupDrafter
-from .model_drafter import ModelDrafter
-from .pool import Pool
-from .recycle_drafter import RecycleDrafter
+from .decoding.draft import CostlyDrafter, Drafter
+from .decoding.model_runner import CachedModel
+from .drafters.cross_tokenizer import TranslatedDrafter
+from .drafters.draft_model import ModelDrafter
+from .drafters.heads import HEAD_DRAFTERS
+from .drafters.lookup import LookupDrafter
+from .drafters.recycle import RecycleDrafter
+from .scheduling.dispatcher import Dispatcher
+from .scheduling.scheduler import Pool
+from .scheduling.sequence_slot import Lane
 from .speculation.proposer import Experience
-from .tokenizer import Tokenizer
-from .translated_drafter import TranslatedDrafter
+from .speculation.verify_cost import Load
+from .text.tokenizer import Tokenizer
 
 
 def assemble(

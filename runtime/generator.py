@@ -15,13 +15,13 @@ from ..engines.bundle.reader import open_bundle
 from ..engines.registry import check_runs, find_backend
 from ..errors import ForedraftError
 from .assembly import assemble
-from .chat_template import ChatTemplate
-from .grammar import Grammars
+from .decoding.request import Request
 from .options import Options, parse_options
-from .prompts import EncodedPrompt, Prompt, checked_ids, encode_prompt
-from .request import Request
 from .results import Chunk, Result
-from .tokenizer import Tokenizer
+from .text.chat_template import ChatTemplate
+from .text.grammar import Grammars
+from .text.prompts import EncodedPrompt, Prompt, checked_ids, encode_prompt
+from .text.tokenizer import Tokenizer
 
 _MOST_THREADS = 1024
 _MOST_LANES = 256

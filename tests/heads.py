@@ -14,7 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from foredraft.runtime.drafts import Draft
+from foredraft.runtime.decoding.draft import Draft
 from support import path_to, tiny_model
 
 BLOCK = 5

@@ -15,7 +15,7 @@ import pytest
 from families import SETTINGS
 from foredraft import ForedraftError, Generator, QueueFullError
 from foredraft.engines.registry import BACKENDS
-from foredraft.runtime import dispatcher
+from foredraft.runtime.scheduling import dispatcher
 from support import VOCABULARY, byte_tokenizer, make_bundle, overflowing_model, save_checkpoint, tiny_model, together
 
 

@@ -30,7 +30,7 @@ from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.settings import PRECISIONS
 from foredraft.exporter.tensorrt_dialect import TensorRtDialect
 from foredraft.exporter.tensorrt_linear import round_twice
-from foredraft.runtime.inspection import inspect_bundle
+from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from support import make_bundle, save_checkpoint, tiny_model
 
 DIALECTS = ["tensorrt", "tensorrt-legacy"]

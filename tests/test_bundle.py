@@ -14,7 +14,7 @@ from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle import memory_plan
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.registry import BACKENDS
-from foredraft.runtime.inspection import inspect_bundle
+from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from support import HELLO, edit_json, make_bundle, open_target
 
 FILES = [

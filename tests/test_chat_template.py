@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from foredraft import ForedraftError, Generator
-from foredraft.runtime.tokenizer import Tokenizer
+from foredraft.runtime.text.tokenizer import Tokenizer
 from support import BOS, HELLO, byte_tokenizer, edit_json, make_bundle
 
 MESSAGES = [

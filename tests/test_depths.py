@@ -10,8 +10,8 @@ from test_scheduler import counting
 
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.runtime.draft_tree import DraftTree
-from foredraft.runtime.workbench import Workbench
+from foredraft.runtime.decoding.tree_runner import DraftTree
+from foredraft.runtime.diagnostics.instrumented import Workbench
 from heads import check_depths, check_head, deep_model
 from support import BOS, SimulatedClock, backends_of, edit_json, encode, path_to, reference_tokens
 

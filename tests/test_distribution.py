@@ -13,8 +13,9 @@ from scipy.stats import chisquare, kstest
 from tokenizers import Tokenizer, decoders, models
 
 from foredraft import Generator
-from foredraft.runtime import acceptance, loop
-from foredraft.runtime.drafts import Draft
+from foredraft.runtime.decoding import acceptance
+from foredraft.runtime.decoding.draft import Draft
+from foredraft.runtime.scheduling import step
 from foredraft.runtime.speculation.proposer import Scheduler
 from heads import KINDS
 from support import SimulatedClock, make_bundle, reference_logits, save_checkpoint, tiny_model
@@ -155,7 +156,7 @@ def test_redrawing_from_the_target_in_place_of_the_residual_is_caught(fit, monke
         nodes, _ = acceptance.accept_rejection(chain, probs_at, random)
         return nodes, int(random.choice(LETTERS, p=probs_at(len(nodes), chain.tokens[: len(nodes)])))
 
-    monkeypatch.setattr(loop, "accept_rejection", wrong)
+    monkeypatch.setattr(step, "accept_rejection", wrong)
     assert fit({"temperature": 1.0}, accept="rejection", draft_tokens=2) < REFUTED
 
 
@@ -181,5 +182,5 @@ def test_an_exact_rule_that_favours_the_draft_is_caught(fit, monkeypatch):
 
         return acceptance.accept_exact(draft, lenient)
 
-    monkeypatch.setattr(loop, "accept_exact", wrong)
+    monkeypatch.setattr(step, "accept_exact", wrong)
     assert fit({"temperature": 1.0}, accept="exact", draft_tokens=2) < REFUTED

@@ -8,12 +8,12 @@ import pytest
 
 from foredraft import Generator
 from foredraft.engines.bundle.manifest import SamplingDefaults
-from foredraft.runtime import recycle_drafter
-from foredraft.runtime.drafts import Draft
-from foredraft.runtime.lookup_drafter import LookupDrafter, SuffixIndex
+from foredraft.runtime.decoding.draft import Draft
+from foredraft.runtime.decoding.sampler import Sampler
+from foredraft.runtime.drafters import recycle
+from foredraft.runtime.drafters.lookup import LookupDrafter, SuffixIndex
+from foredraft.runtime.drafters.recycle import RecycleDrafter
 from foredraft.runtime.options import parse_options
-from foredraft.runtime.recycle_drafter import RecycleDrafter
-from foredraft.runtime.sampling import Sampler
 from support import BOS, VOCABULARY, ArrayScores, SimulatedClock, encode, make_bundle
 
 
@@ -108,7 +108,7 @@ def test_recycle_ranks_its_candidates_by_the_targets_noise():
 
 
 def test_the_recycle_table_is_bounded_and_drops_the_oldest(monkeypatch):
-    monkeypatch.setattr(recycle_drafter, "CAPACITY", 50)
+    monkeypatch.setattr(recycle, "CAPACITY", 50)
     drafter = RecycleDrafter()
     for token in range(200):
         drafter.learn([0, token], Draft(), top_scores([1, 2, 3, 4]))

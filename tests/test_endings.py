@@ -5,7 +5,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from foredraft.runtime.text_stream import Detokenizer
+from foredraft.runtime.text.detokenizer import Detokenizer
 from support import BOS, END_OF_TURN, EOS, byte_tokenizer, encode
 
 LENGTHS = [0, 1, 2, 5, 20]

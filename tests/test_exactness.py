@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from foredraft import Generator
-from foredraft.runtime.trace import CORRECTION, origins
-from foredraft.runtime.whole_row import edge_of
-from foredraft.runtime.workbench import Workbench
+from foredraft.runtime.decoding.whole_row import edge_of
+from foredraft.runtime.diagnostics.instrumented import Workbench
+from foredraft.runtime.diagnostics.trace import CORRECTION, origins
 from support import VOCABULARY, SimulatedClock, make_bundle, reference_tokens, save_checkpoint, tiny_model
 
 PROMPT = "the rain in the plain"

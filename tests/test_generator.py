@@ -198,15 +198,15 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
         "engines/ort/cpu_backend.py",
         "engines/ort/host_buffers.py",
         "engines/inputs.py",
-        "runtime/cached_model.py",
-        "runtime/loop.py",
-        "runtime/model_drafter.py",
+        "runtime/decoding/model_runner.py",
+        "runtime/scheduling/step.py",
+        "runtime/drafters/draft_model.py",
         "runtime/speculation/proposer.py",
-        "runtime/estimates.py",
-        "runtime/dispatcher.py",
-        "runtime/pool.py",
-        "runtime/lane.py",
-        "runtime/load.py",
+        "runtime/speculation/estimators.py",
+        "runtime/scheduling/dispatcher.py",
+        "runtime/scheduling/scheduler.py",
+        "runtime/scheduling/sequence_slot.py",
+        "runtime/speculation/verify_cost.py",
     )
     prompts = [[5] * 70, [5] * 66 + [6, 7]]
     expected = [generator.generate(prompt, max_tokens=5, speculate="off", logprobs=0).logprobs for prompt in prompts]
@@ -220,12 +220,12 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
 
 def test_ctrl_c_at_any_line_of_drafting_leaves_the_next_call_correct(scripted):
     stateful = (
-        "runtime/lookup_drafter.py",
-        "runtime/recycle_drafter.py",
-        "runtime/model_drafter.py",
-        "runtime/timed_drafter.py",
-        "runtime/panel.py",
-        "runtime/odds.py",
+        "runtime/drafters/lookup.py",
+        "runtime/drafters/recycle.py",
+        "runtime/drafters/draft_model.py",
+        "runtime/speculation/draft_cost.py",
+        "runtime/speculation/ensemble.py",
+        "runtime/speculation/acceptance_model.py",
         "runtime/speculation/proposer.py",
     )
     generator = scripted(lambda tokens: 5 + (tokens[-1] + tokens[-2]) % 3)

@@ -12,8 +12,8 @@ from families import tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
-from foredraft.runtime import head_drafters
-from foredraft.runtime.draft_tree import DraftTree
+from foredraft.runtime.decoding.tree_runner import DraftTree
+from foredraft.runtime.drafters import heads
 from heads import BLOCK, KINDS, VARIANTS, check_head, deep_model, dflash, difference, eagle3, medusa
 from support import (
     VOCABULARY,
@@ -143,7 +143,7 @@ def test_each_request_of_a_batch_is_drafted_from_its_own_states(head_bundles, re
     if backend == "webgpu":
         request.getfixturevalue("software_webgpu")
     (bundle, reference), differences = head_bundles(kind, backend), []
-    drafter = head_drafters.HEAD_DRAFTERS[kind]
+    drafter = heads.HEAD_DRAFTERS[kind]
     scores = drafter.scores
 
     def checked(self, tokens, path):
@@ -177,7 +177,9 @@ def test_after_an_interrupt_anywhere_the_guesses_are_right(head_bundles, kind):
             tokens = [nth % 200, *PROMPT]
             target.catch_up(tokens)
             stopped = interrupted(
-                lambda t=tokens: drafter.scores(t, (5, 6)), ("runtime/head_drafters.py", "runtime/cached_model.py"), nth
+                lambda t=tokens: drafter.scores(t, (5, 6)),
+                ("runtime/drafters/heads.py", "runtime/decoding/model_runner.py"),
+                nth,
             )
             assert difference(drafter.scores(tokens, (5,)), reference(tokens, (5,))) < 1e-3
             if not stopped:
@@ -224,7 +226,7 @@ def test_the_commands_take_a_head(head_bundles, tmp_path, kind):
 
 @pytest.mark.parametrize("variant", ["eagle3, normed", "dflash", "medusa"])
 def test_verify_checks_a_head(head_bundles, monkeypatch, variant):
-    monkeypatch.setattr("foredraft.runtime.verifying.distribution.SAMPLES", 400)
+    monkeypatch.setattr("foredraft.runtime.diagnostics.verify.distribution.SAMPLES", 400)
     rows = invoke("verify", head_bundles(variant, precision="int8")[0], "--json").stdout
     checks = {check["name"]: check["status"] for check in json.loads(rows)["checks"]}
     assert {checks[name] for name in ("greedy, head", "seeded, head", "distribution, rejection", "batch")} == {"passed"}

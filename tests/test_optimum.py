@@ -20,7 +20,7 @@ from foredraft import ForedraftError, Generator, cli
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.exporter.traced import tracing
 from foredraft.exporter.traced.foreign import ForeignGraph
-from foredraft.runtime.verifying.verify import verify_bundle
+from foredraft.runtime.diagnostics.verify.run import verify_bundle
 from support import (
     VOCABULARY,
     SimulatedClock,

@@ -21,7 +21,7 @@ from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort import providers as ort_providers
 from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.settings import EXPORT_BACKENDS
-from foredraft.runtime.inspection import inspect_bundle
+from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from heads import KINDS
 from placeholder_libraries import write_placeholders
 from stand_in_cuda_provider import StandInCudaProvider, host_copies

@@ -14,8 +14,8 @@ from foredraft.engines.trt.buckets import (
     profiles,
     span_for,
 )
-from foredraft.runtime.cached_model import CachedModel
-from foredraft.runtime.drafts import Draft
+from foredraft.runtime.decoding.draft import Draft
+from foredraft.runtime.decoding.model_runner import CachedModel
 from support import ScriptedBackend, path_to
 
 

@@ -25,7 +25,7 @@ from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.graph import GraphWriter
 from foredraft.exporter.text_files import gather_text_files
-from foredraft.runtime.tokenizer import Tokenizer
+from foredraft.runtime.text.tokenizer import Tokenizer
 from support import VOCABULARY, edit_json, encode, make_bundle, reference_logits, run_pass, save_checkpoint, tiny_model
 
 TEXT = encode("A text that the calibration has not seen: 42 owls, one barn, and a long winter.")

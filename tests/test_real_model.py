@@ -9,7 +9,7 @@ import transformers
 from scipy.special import log_softmax
 
 from foredraft import Generator
-from foredraft.runtime.verifying.verify import verify_bundle
+from foredraft.runtime.diagnostics.verify.run import verify_bundle
 from support import check_tree_passes, make_bundle, open_target, reference_logits, reference_tokens, run_pass
 
 pytestmark = pytest.mark.real

@@ -10,7 +10,7 @@ from families import SETTINGS, tiny_family
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.bundle.reference import read_reference
 from foredraft.exporter import reference as computing
-from foredraft.runtime.verifying.reference import divergence
+from foredraft.runtime.diagnostics.verify.reference import divergence
 from support import make_bundle, reference_logits
 
 

@@ -6,8 +6,8 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from foredraft import Generator
-from foredraft.runtime.acceptance import accept_relaxed
-from foredraft.runtime.drafts import Draft
+from foredraft.runtime.decoding.acceptance import accept_relaxed
+from foredraft.runtime.decoding.draft import Draft
 from support import BOS, EOS, SimulatedClock, encode, make_bundle, reference_logits
 
 PROMPT = encode("the cat in the hat and the rat in the vat")

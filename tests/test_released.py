@@ -17,7 +17,7 @@ import pytest
 from foredraft import ForedraftError, Generator
 from foredraft.engines.trt.build import build_engines
 from foredraft.exporter.shipping import ship
-from foredraft.runtime.inspection import inspect_bundle
+from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from heads import VARIANTS, check_head
 from support import BOUNDS, reference_tokens, together
 

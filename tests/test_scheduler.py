@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from foredraft.runtime.estimates import CostCurve
+from foredraft.runtime.speculation.estimators import CostCurve
 from support import BOS, SimulatedClock, backends_of
 
 TOKENS = 300

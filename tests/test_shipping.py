@@ -15,8 +15,8 @@ from foredraft import ForedraftError, Generator, create_app
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.store import EngineStore
 from foredraft.exporter.shipping import ship
-from foredraft.runtime.inspection import inspect_bundle
-from foredraft.runtime.verifying import verify
+from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
+from foredraft.runtime.diagnostics.verify import run
 from servers import client_for, running
 from support import HELLO, invoke, make_bundle, reference_tokens
 
@@ -76,7 +76,7 @@ def test_inspect_counts_engines_in_its_sizes(full, shipped):
 
 
 def test_it_runs_verifies_measures_and_serves_without_the_full_bundle(full, shipped, model, generator, monkeypatch):
-    monkeypatch.setattr(verify, "check_distributions", lambda bench: [])  # the slowest check, and it reads no file
+    monkeypatch.setattr(run, "check_distributions", lambda bench: [])  # the slowest check, and it reads no file
     shutil.rmtree(full)
     expected = generator.generate(HELLO, max_tokens=6)
     assert json.loads(invoke("run", shipped, "Hello", "--max-tokens", 6, "--json").stdout)["text"] == expected.text

@@ -5,7 +5,7 @@ import gc
 import soak
 
 from foredraft import Generator
-from foredraft.runtime.request import Request
+from foredraft.runtime.decoding.request import Request
 
 
 def test_none_is_lost_and_none_is_kept(bundles):

@@ -18,7 +18,7 @@ from foredraft.engines.backend import Execution, Pass
 from foredraft.engines.bundle import memory_plan
 from foredraft.engines.bundle.graph_io import TOP_K
 from foredraft.engines.trt.build import build_engines
-from foredraft.runtime.inspection import inspect_bundle
+from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from heads import check_head
 from support import (
     VOCABULARY,

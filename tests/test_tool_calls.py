@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from foredraft import create_app
-from foredraft.runtime.chat_template import ChatTemplate
-from foredraft.runtime.serving.tools import CallFinder, frame
-from foredraft.runtime.serving.wire import ChatBody, Function, read_body
+from foredraft.runtime.server.protocol import ChatBody, Function, read_body
+from foredraft.runtime.server.tool_calls import CallFinder, frame
+from foredraft.runtime.text.chat_template import ChatTemplate
 from servers import client_for, running
 from support import EOS, HELLO, TEMPLATE, encode
 

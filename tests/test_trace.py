@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from foredraft.runtime.drafts import Draft, Step
-from foredraft.runtime.trace import Piece, Speller
-from foredraft.runtime.workbench import Workbench
+from foredraft.runtime.decoding.draft import Draft, Step
+from foredraft.runtime.diagnostics.instrumented import Workbench
+from foredraft.runtime.diagnostics.trace import Piece, Speller
 from support import BOS, HELLO, SimulatedClock, encode, invoke, reciting
 
 COLOUR = {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": ""}

@@ -12,10 +12,10 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from foredraft import ForedraftError, Generator, cli
 from foredraft.exporter.calibration import conversations
-from foredraft.runtime.cached_model import CachedModel
-from foredraft.runtime.retokenizer import Retokenizer
-from foredraft.runtime.tokenizer import Tokenizer
-from foredraft.runtime.translated_drafter import TranslatedDrafter
+from foredraft.runtime.decoding.model_runner import CachedModel
+from foredraft.runtime.drafters.cross_tokenizer import TranslatedDrafter
+from foredraft.runtime.drafters.retokenizer import Retokenizer
+from foredraft.runtime.text.tokenizer import Tokenizer
 from support import (
     HELLO,
     VOCABULARY,
@@ -165,7 +165,7 @@ def test_an_interrupt_anywhere_leaves_the_next_call_drafting_as_well(renumbered)
             return generator.generate("hello" * 5, max_tokens=9, speculate="model", draft_tokens=3)
 
         expected, nth = call(), 1
-        while interrupted(call, ("runtime/retokenizer.py", "runtime/translated_drafter.py"), nth):
+        while interrupted(call, ("runtime/drafters/retokenizer.py", "runtime/drafters/cross_tokenizer.py"), nth):
             again = call()
             assert (again.token_ids, again.stats.accepted) == (expected.token_ids, 6)
             nth += 23

@@ -7,9 +7,9 @@ import random
 import numpy as np
 import pytest
 
-from foredraft.runtime.economy import Economy
-from foredraft.runtime.odds import Odds
-from foredraft.runtime.tree import grow, grow_by_depth
+from foredraft.runtime.speculation.acceptance_model import Odds
+from foredraft.runtime.speculation.draft_budget import Economy
+from foredraft.runtime.speculation.tree import grow, grow_by_depth
 from support import path_to
 
 END = 2

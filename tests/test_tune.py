@@ -11,9 +11,11 @@ from foredraft.engines.ort.cpu_backend import OrtBackend
 from foredraft.exporter.native import NativeModel
 from foredraft.exporter.tuning.ranking import Candidate, choose
 from foredraft.flags import Size
-from foredraft.runtime import generator, load, request
-from foredraft.runtime.inspection import needed_memory
-from foredraft.runtime.measuring.figures import Spread
+from foredraft.runtime import generator
+from foredraft.runtime.decoding import request
+from foredraft.runtime.diagnostics.bench.metrics import Spread
+from foredraft.runtime.diagnostics.bundle_report import needed_memory
+from foredraft.runtime.speculation import verify_cost
 from support import edit_json, invoke, make_bundle, save_checkpoint, tiny_model
 
 
@@ -38,7 +40,7 @@ def guess_costs(monkeypatch):
 
     monkeypatch.setattr(OrtBackend, "__init__", starting)
     monkeypatch.setattr(OrtBackend, "forward", timed)
-    for module in (generator, load, request):
+    for module in (generator, verify_cost, request):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     return costs
 

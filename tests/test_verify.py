@@ -15,9 +15,10 @@ from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import record_file
 from foredraft.engines.ort.cpu_backend import OrtBackend
 from foredraft.engines.ort.cpu_batch import BatchGraph
-from foredraft.runtime import acceptance, loop
-from foredraft.runtime.verifying import distribution, fit
-from foredraft.runtime.verifying import verify as verifying
+from foredraft.runtime.decoding import acceptance
+from foredraft.runtime.diagnostics.verify import chi_square, distribution
+from foredraft.runtime.diagnostics.verify import run as verifying
+from foredraft.runtime.scheduling import step
 from support import EOS, edit_json, invoke, make_bundle, overflowing_model, save_checkpoint
 
 SAMPLES = distribution.SAMPLES
@@ -210,7 +211,7 @@ def test_an_exact_rule_that_favours_the_draft_is_named_with_position_and_margin(
             draft, lambda row, path: draft.tokens[0] if row == 0 < len(draft.tokens) else choose(row, path)
         )
 
-    monkeypatch.setattr(loop, "accept_exact", wrong)
+    monkeypatch.setattr(step, "accept_exact", wrong)
     verdict = verify(bundles["int8"], status=1)
     assert {"greedy, model", "seeded, model", "distribution, exact"} <= set(named(verdict, "failed"))
     assert "acceptance rule is wrong" in verdict["cause"]
@@ -233,7 +234,7 @@ def test_a_rejection_rule_that_favours_the_draft_is_caught_by_the_distribution_a
 
     monkeypatch.setattr(distribution, "SAMPLES", SAMPLES)
     monkeypatch.setattr(
-        loop,
+        step,
         "accept_rejection",
         lambda chain, probs, random: acceptance.accept_rejection(chain, probs, Lenient(random)),
     )
@@ -282,15 +283,15 @@ def test_what_is_no_bundle_is_an_error_and_no_verdict(checkpoints, tmp_path):
 
 def test_the_p_value_is_pearsons():
     probs, counts = [0.4, 0.3, 0.2, 0.1], [1250, 850, 620, 280]
-    found = fit.goodness_of_fit(Counter(dict(enumerate(counts))), dict(enumerate(probs)))
+    found = chi_square.goodness_of_fit(Counter(dict(enumerate(counts))), dict(enumerate(probs)))
     assert found.p_value == pytest.approx(chisquare(counts, 3000 * np.array(probs)).pvalue, rel=0.05)
-    assert fit.goodness_of_fit(Counter({0: 2999, 9: 1}), {0: 1.0}).p_value == 0
+    assert chi_square.goodness_of_fit(Counter({0: 2999, 9: 1}), {0: 1.0}).p_value == 0
 
 
 def test_the_stated_power_is_real(monkeypatch):
     """Against the shift that is hardest to see: half of the probability gains what the other half loses."""
-    monkeypatch.setattr(fit, "_SIMULATIONS", 20_000)
-    monkeypatch.setattr(fit, "LEVEL", 0.01)
+    monkeypatch.setattr(chi_square, "_SIMULATIONS", 20_000)
+    monkeypatch.setattr(chi_square, "LEVEL", 0.01)
     random = np.random.default_rng(0)
     half = random.dirichlet([2] * 10) / 2
     probs = dict(enumerate([*half, *half]))
@@ -298,7 +299,7 @@ def test_the_stated_power_is_real(monkeypatch):
     def tests_of(distance, count):
         shifted = np.concatenate([half * (1 + 2 * distance), half * (1 - 2 * distance)])
         return [
-            fit.goodness_of_fit(Counter(dict(enumerate(row))), probs)
+            chi_square.goodness_of_fit(Counter(dict(enumerate(row))), probs)
             for row in random.multinomial(SAMPLES, shifted, count)
         ]
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from ..engines.bundle.memory_plan import format_bytes
-from ..runtime.measuring.bench import Measurement
-from ..runtime.measuring.figures import Figures, Tally
+from ..runtime.diagnostics.bench.metrics import Figures, Tally
+from ..runtime.diagnostics.bench.run import Measurement
 from .tables import Table, print_table, ratio
 from .text import visible
 

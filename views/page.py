@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..engines.files import write_atomically
 from ..errors import ForedraftError
-from ..runtime.measuring.bench import Measurement
+from ..runtime.diagnostics.bench.run import Measurement
 from . import charts, measurement
 from .templates import render
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import rich.table
 
-from ..runtime.measuring.figures import Spread
+from ..runtime.diagnostics.bench.metrics import Spread
 from .text import plain_console, visible
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from rich.color import ColorSystem
 from rich.style import Style
 
-from ..runtime.panel import GRAMMAR
+from ..runtime.diagnostics.trace import BONUS, CORRECTION, PLAIN, Piece
 from ..runtime.results import Chunk
-from ..runtime.trace import BONUS, CORRECTION, PLAIN, Piece
+from ..runtime.speculation.ensemble import GRAMMAR
 from ..terminal import note, summarize
 from .text import plain_console, quoted, visible
 

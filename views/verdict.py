@@ -5,8 +5,8 @@ from collections import Counter
 from rich.table import Table
 from rich.text import Text
 
-from ..runtime.verifying.check import Difference
-from ..runtime.verifying.verify import Verdict
+from ..runtime.diagnostics.verify.check import Difference
+from ..runtime.diagnostics.verify.run import Verdict
 from .text import plain_console, quoted, visible
 
 _LABELS = {"passed": Text("ok", "green"), "failed": Text("FAILED", "bold red"), "skipped": Text("skipped", "yellow")}

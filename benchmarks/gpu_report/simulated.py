@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from foredraft.runtime.verifying import distribution
+from foredraft.runtime.diagnostics.verify import distribution
 
 from .findings import LeftOutError
 from .settings import CHECKOUT, Settings

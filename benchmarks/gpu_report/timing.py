@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from foredraft.engines.backend import Backend, Pass
-from foredraft.runtime.measuring.costs import time_passes
-from foredraft.runtime.measuring.workload import Case, built_in_questions, encode_case, tasks_in_turn
+from foredraft.runtime.diagnostics.bench.forward_latency import time_passes
+from foredraft.runtime.diagnostics.instrumented import Workbench
+from foredraft.runtime.diagnostics.workload import Case, built_in_questions, encode_case, tasks_in_turn
 from foredraft.runtime.options import COSTLY_SOURCES
-from foredraft.runtime.workbench import Workbench
 
 from .bandwidth import measure_bandwidth, weight_bytes
 from .findings import Findings

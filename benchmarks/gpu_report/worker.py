@@ -80,7 +80,7 @@ def build(settings: Settings, backend: str, findings: Findings) -> None:
 
 
 def verify(settings: Settings, backend: str, findings: Findings) -> None:
-    from foredraft.runtime.verifying.verify import verify_bundle
+    from foredraft.runtime.diagnostics.verify.run import verify_bundle
 
     verdict = verify_bundle(settings.folder_of(backend))
     findings.add(checks=[{"name": each.name, "status": each.status, "message": each.detail} for each in verdict.checks])

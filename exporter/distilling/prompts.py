@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from ...engines.progress import Announce
 from ...errors import ForedraftError
-from ...runtime.chat_template import ChatTemplate
-from ...runtime.measuring.workload import framed, read_questions
+from ...runtime.diagnostics.workload import framed, read_questions
 from ...runtime.options import parse_options
-from ...runtime.prompts import encode_prompt
+from ...runtime.text.chat_template import ChatTemplate
+from ...runtime.text.prompts import encode_prompt
 from ..layers import Shape
 from ..text_files import TextFiles
 from .settings import DistillSettings

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...engines.bundle.memory_plan import format_bytes
-from ...runtime.measuring.figures import Spread
+from ...runtime.diagnostics.bench.metrics import Spread
 
 LEAST_GAIN = 0.05  # over no draft model. A smaller one is within the noise
 

@@ -14,12 +14,12 @@ from ...engines.bundle.reader import Bundle
 from ...engines.progress import Announce, Progress, no_progress
 from ...engines.registry import check_runs, find_backend
 from ...errors import ForedraftError
-from ...runtime.inspection import needed_memory
-from ...runtime.measuring.figures import Spread, Tally, summarize
-from ...runtime.measuring.rounds import OFF, Setting, play_rounds
-from ...runtime.measuring.workload import Question, encode_case, tasks_in_turn
+from ...runtime.diagnostics.bench.metrics import Spread, Tally, summarize
+from ...runtime.diagnostics.bench.rounds import OFF, Setting, play_rounds
+from ...runtime.diagnostics.bundle_report import needed_memory
+from ...runtime.diagnostics.instrumented import Workbench
+from ...runtime.diagnostics.workload import Question, encode_case, tasks_in_turn
 from ...runtime.options import COSTLY_SOURCES
-from ...runtime.workbench import Workbench
 from ..settings import ExportSettings
 from ..staging import staged
 from .candidates import plan_candidates, write_candidates

@@ -9,15 +9,15 @@ import msgspec
 
 from ...engines.backend import Limits, Scores
 from ...errors import ForedraftError
-from ..drafts import CostlyDrafter, Draft, Drafter
-from ..economy import Allowance, Economy
-from ..load import Load
+from ..decoding.draft import CostlyDrafter, Draft, Drafter
+from ..decoding.request import Request
+from ..decoding.sampler import Path
 from ..options import COSTLY_SOURCES, Options
-from ..panel import GRAMMAR, Panel, Record
-from ..request import Request
-from ..sampling import Path
-from ..timed_drafter import ModelTimings, TimedDrafter
-from ..tree import grow, grow_by_depth
+from .draft_budget import Allowance, Economy
+from .draft_cost import ModelTimings, TimedDrafter
+from .ensemble import GRAMMAR, Panel, Record
+from .tree import grow, grow_by_depth
+from .verify_cost import Load
 
 _REPEATABLE_LENGTH = 3  # for calls whose tokens would otherwise depend on timing
 _HORIZON = 256  # the most tokens that a call is assumed to have left

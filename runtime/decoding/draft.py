@@ -1,0 +1,93 @@
+"""A draft, what became of it, and the protocols that drafters implement."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import msgspec
+
+from ...engines.backend import Scores
+from .candidates import Offers, Proposal
+from .sampler import Path, Sampler
+
+
+class Draft(msgspec.Struct, frozen=True):
+    """A tree of guessed tokens. A chain is a tree, and plain decoding verifies the empty one."""
+
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()  # the earlier node that each node continues; -1 is the last committed token
+    # For the rejection rule, what each node was drawn from. One that wasn't drawn is a point mass.
+    drawn_from: Mapping[int, Proposal] = {}
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int]) -> "Draft":
+        return cls(tokens, range(-1, len(tokens) - 1))
+
+
+class Step(msgspec.Struct, frozen=True):
+    """One pass of the target."""
+
+    draft: Draft
+    sources: Sequence[str]  # of each node
+    accepted: Sequence[int]  # the nodes that are in the output, root first
+    tokens: Sequence[int]  # theirs, and then the target's own unless the output ended before it
+
+
+class Drafter(Protocol):
+    """A source that takes microseconds, and so is asked at every node of a tree.
+
+    A list of tokens that is given again must only have grown.
+    """
+
+    def offers(self, tokens: list[int], path: Path, sampler: Sampler) -> Offers:
+        """What may follow `tokens` and then `path`. In each step, a path is asked about after its prefixes."""
+
+    def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
+        """See the target's pass over the last of `tokens` and `draft`."""
+
+    def forget(self) -> None:
+        """Drop what earlier calls left behind."""
+
+
+class DepthScorer(Protocol):
+    """The part of a costly drafter that scores a whole depth of a tree in one pass."""
+
+    def clear(self) -> None:
+        """Call it at the start of each step."""
+
+    def scores(self, tokens: list[int], paths: Sequence[Path]) -> Scores | None:
+        """A row for what follows `tokens` and each of `paths`. They are longer than the last, and all equally long."""
+
+
+class CostlyDrafter(Protocol):
+    """A source that runs a model, and so is asked only where that is worth its time."""
+
+    @property
+    def name(self) -> str:
+        """One of `COSTLY_SOURCES`."""
+
+    @property
+    def guesses_at_once(self) -> bool:
+        """A step's first guess makes all the others, which are then free."""
+
+    @property
+    def tree(self) -> DepthScorer | None:
+        """None where it takes a pass for each node, or needs none."""
+
+    @property
+    def cold_passes(self) -> int:
+        """A count that rises with work that is done once, such as compiling, which must not be timed."""
+
+    def as_read(self, tokens: list[int]) -> list[int]:
+        """The ids that its own cache would hold for `tokens`."""
+
+    def backlog(self, tokens: list[int]) -> int | None:
+        """How many of `tokens` it has yet to read. None if they are more than it can hold."""
+
+    def catch_up(self, tokens: list[int]) -> None:
+        """Read all but the last of `tokens`. Here and in `scores`, the target has read those already."""
+
+    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+        """For the token after `tokens` and `path`, from one pass that also reads any short backlog."""
+
+    def forget(self) -> None:
+        """Drop what earlier calls left behind."""

@@ -1,0 +1,108 @@
+"""The state of one call: its tokens, its text, and when it ends."""
+
+import time
+from collections.abc import Collection
+
+from ...engines.backend import Limits, Scores
+from ...errors import ForedraftError
+from ..options import Options
+from ..results import Chunk, FinishReason, Stats, TokenLogprob
+from ..text.detokenizer import Decode, Detokenizer, StopFilter
+from ..text.grammar import Grammar
+from ..text.prompts import EncodedPrompt
+from .draft import Step
+from .logprobs import token_logprob
+from .sampler import Sampler
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: EncodedPrompt,
+        options: Options,
+        limits: Limits,
+        end_tokens: Collection[int],
+        decode: Decode,
+        called_at: float,
+        grammar: Grammar | None = None,
+    ) -> None:
+        self.prompt_tokens = count = len(prompt.ids)
+        if count >= limits.context:
+            raise ForedraftError(
+                f"The prompt has {count} tokens, and the context of {limits.context} must hold it and at least "
+                "one new token. Shorten the prompt, or export again with a larger `--context`."
+            )
+        self.options = options
+        self.end_tokens = end_tokens
+        self.tokens = list(prompt.ids)  # prompt and output
+        self.sampler = Sampler(options, prompt.ids, limits.vocabulary, grammar)
+        self.new_tokens = 0
+        self.room = limits.context - count  # how many more tokens may be added
+        if options.max_tokens is not None:
+            self.room = min(self.room, options.max_tokens)
+        self.finish_reason: FinishReason | None = None if self.room else "length"
+        self.reused_tokens = self.target_steps = self.drafted = self.accepted = 0
+        self.error: Exception | None = None  # what ended it, if it failed
+        self.queued = self._begun = False
+        self.steps: list[Step] | None = None  # a list here has them recorded
+
+        self._detokenizer = Detokenizer(decode, [] if prompt.is_chat else prompt.ids)
+        self._stops = StopFilter(options.stop)
+        self.called_at = self._first_at = self._last_at = called_at
+        # Not yet handed out in a chunk:
+        self._unsent_from = count
+        self._unsent_text = ""
+        self._unsent_logprobs: list[TokenLogprob] = []
+
+    @property
+    def has_unsent(self) -> bool:
+        return self._unsent_from < len(self.tokens)
+
+    def begin(self, reused: int) -> None:
+        """It has a lane. Only the first counts."""
+        if not self._begun:
+            self._begun, self.reused_tokens = True, reused
+
+    def append(self, token: int, scores: Scores, row: int) -> None:
+        """Commit the token that the target scored in `row`."""
+        self.tokens.append(token)
+        self.new_tokens += 1
+        self.room -= 1
+        self.sampler.commit(token)
+        if self.options.logprobs is not None:
+            self._unsent_logprobs.append(token_logprob(scores, row, token, self.options.logprobs))
+        ended = token in self.end_tokens
+        # A character that the length limit cuts in two is dropped; stray bytes before an end token are not.
+        self._unsent_text += self._stops.push(self._detokenizer.rest() if ended else self._detokenizer.push(token))
+        stopped = ended or self._stops.stopped or (self.sampler.grammar and self.sampler.grammar.is_over)
+        if stopped or not self.room:
+            self.finish_reason = "stop" if stopped else "length"
+            self._unsent_text += self._stops.held
+        self._last_at = time.perf_counter()
+        if self.new_tokens == 1:
+            self._first_at = self._last_at
+
+    def take_chunk(self) -> Chunk:
+        """Everything added since the last chunk."""
+        chunk = Chunk(
+            text=self._unsent_text,
+            token_ids=self.tokens[self._unsent_from :],
+            logprobs=None if self.options.logprobs is None else self._unsent_logprobs,
+            finish_reason=self.finish_reason,
+            stats=self.stats() if self.finish_reason else None,
+        )
+        self._unsent_from, self._unsent_text, self._unsent_logprobs = len(self.tokens), "", []
+        return chunk
+
+    def stats(self) -> Stats:
+        return Stats(
+            prompt_tokens=self.prompt_tokens,
+            reused_tokens=self.reused_tokens,
+            new_tokens=self.new_tokens,
+            target_steps=self.target_steps,
+            drafted=self.drafted,
+            accepted=self.accepted,
+            prefill_seconds=self._first_at - self.called_at,
+            decode_seconds=self._last_at - self._first_at,
+            lossless=self.options.lossless,
+        )

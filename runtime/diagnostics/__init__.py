@@ -1,0 +1,1 @@
+"""Looking into a bundle: `inspect`, `run --trace`, `bench` and `verify`."""

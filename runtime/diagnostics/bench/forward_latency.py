@@ -1,0 +1,38 @@
+"""What one pass of each model takes, by its width."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from ....engines.backend import Backend, Pass
+
+WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16)
+
+Costs = dict[str, dict[int, float]]  # seconds, by role and then by rows
+
+
+def time_passes(backends: Mapping[str, Backend], cached: Sequence[int], repeats: int) -> list[Costs]:
+    """After each number of `cached` tokens, or as many as fit. Medians of interleaved passes."""
+    context = min(backend.limits.context for backend in backends.values())
+    widths = [width for width in WIDTHS if width <= context]
+    starts = [min(count, context - widths[-1]) for count in cached]
+    for backend in backends.values():
+        for start in range(0, max(starts), backend.limits.widest_pass):
+            _time_chain(backend, start, min(backend.limits.widest_pass, max(starts) - start))
+    seconds = defaultdict(list)
+    for _, start, width, role in itertools.product(range(repeats), starts, widths, backends):
+        seconds[start, role, width].append(_time_chain(backends[role], start, width))
+    return [
+        {role: {width: median(seconds[start, role, width]) for width in widths} for role in backends}
+        for start in starts
+    ]
+
+
+def _time_chain(backend: Backend, start: int, width: int) -> float:
+    tokens = [position % backend.limits.vocabulary for position in range(start, start + width)]
+    started = time.perf_counter()
+    backend.forward({0: Pass.chain(start, tokens, width)})
+    backend.commit(0, start, range(width))
+    return time.perf_counter() - started

@@ -1,0 +1,126 @@
+"""Measuring one bundle in several settings."""
+
+import os
+import platform
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.metadata import version
+from statistics import fmean
+
+from ....engines.progress import Progress, no_progress
+from ...decoding.sampler import log_softmax
+from ..bundle_report import planned_memory
+from ..instrumented import Workbench
+from ..trace import Piece
+from ..workload import Case
+from .forward_latency import Costs, time_passes
+from .metrics import Figures, summarize
+from .rounds import OFF, Round, Setting, play_rounds
+
+DEFAULT_TOKENS = 128
+DEFAULT_REPEATS = 2
+_CACHED, _TIMINGS = 128, 7  # for the cost of a pass
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes."""
+
+    planned: dict[str, int]  # by role, with the context full
+    process_peak: int | None  # None where the system doesn't tell
+    device: int | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    setting: str
+    task: str
+    prompt: str
+    steps: list[list[Piece]]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    bundle: str
+    models: dict[str, str]  # by role
+    backend: str
+    machine: str
+    created_by: str
+    prompts: int
+    repeats: int
+    max_tokens: int | None
+    temperature: float
+    settings: list[Figures]  # `off` first
+    pass_seconds: Costs
+    memory: Memory
+    trace: Trace
+
+
+def measure(
+    bench: Workbench,
+    cases: Sequence[Case],
+    settings: Sequence[Setting],
+    repeats: int,
+    options: Mapping[str, object],
+    progress: Progress = no_progress,
+) -> Measurement:
+    """`off` is added to `settings`."""
+    settings = list(dict.fromkeys([OFF, *settings]))
+    shared, *_ = checked = [bench.options(setting.options(options)) for setting in settings]
+    with progress("Answering") as report:
+        rounds = play_rounds(bench, cases, settings, repeats, options, report)
+    figures = [summarize(rounds, setting) for setting in settings]
+    planned = {role: plan.total for role, plan in planned_memory(bench.bundle).items()}
+    memory = Memory(planned, _peak_bytes(), bench.device_bytes())
+    if not all(each.lossless for each in checked):
+        likelihoods = _log_likelihoods(bench, rounds, settings, progress)
+        figures = [replace(each, log_likelihood=value) for each, value in zip(figures, likelihoods, strict=True)]
+    with progress("Timing passes") as report:
+        (costs,) = time_passes(bench.lend_backends(), [_CACHED], _TIMINGS)
+        report(1.0)
+    traced = settings[:2][-1]
+    answer = rounds[0].answers[traced]
+    return Measurement(
+        bundle=str(bench.bundle.folder),
+        models={role: f"{g.source} in {g.precision}" for role, g in bench.bundle.manifest.graphs.items()},
+        backend=bench.backend,
+        machine=f"{platform.system()} {platform.machine()}, {os.cpu_count()} logical cores",
+        created_by=f"foredraft {version('foredraft')}",
+        prompts=len(cases),
+        repeats=repeats,
+        max_tokens=shared.max_tokens,
+        temperature=shared.temperature,
+        settings=figures,
+        pass_seconds=costs,
+        memory=memory,
+        trace=Trace(traced.name, rounds[0].task, bench.text_of(*answer.prompt), bench.spell(answer)),
+    )
+
+
+def _log_likelihoods(
+    bench: Workbench, rounds: Sequence[Round], settings: Sequence[Setting], progress: Progress
+) -> list[float]:
+    """Of each setting's output under the target's raw logits, in nats a token. Scored apart, so as not to be timed."""
+
+    @cache
+    def logprobs(prompt: tuple[int, ...], output: tuple[int, ...]) -> list[float]:
+        rows = bench.target.score_each([*prompt, *output[:-1]], len(prompt) - 1)
+        return [log_softmax(scores.logits(row))[token] for (scores, row), token in zip(rows, output, strict=True)]
+
+    found: dict[Setting, list[float]] = {setting: [] for setting in settings}
+    with progress("Scoring the answers") as report:
+        for done, played in enumerate(rounds, 1):
+            for setting, answer in played.answers.items():
+                found[setting] += logprobs(tuple(answer.prompt), tuple(answer.result.token_ids))
+            report(done / len(rounds))
+    return [fmean(values) for values in found.values()]
+
+
+def _peak_bytes() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

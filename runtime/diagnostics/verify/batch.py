@@ -1,0 +1,62 @@
+"""A request must get the same logits in a batch as it gets alone."""
+
+from collections.abc import Iterator
+
+from ....engines.backend import Backend, Pass
+from ....engines.bundle.graph_io import BATCH_LANES
+from ....engines.bundle.memory_plan import check_caches_fit
+from ....engines.registry import check_runs, find_backend
+from ....errors import ForedraftError
+from ..instrumented import Workbench
+from .check import Check
+from .mask_and_cache import Shift, judge, likeliest, shift
+
+_LENGTH = 12  # tokens of each request
+_ON_A_DEVICE = 3  # requests, since each takes a whole KV cache there
+
+_WRONG_BATCH = (
+    "The batch graph is wrong: a request's logits depend on the others in its pass. Export the bundle again, and "
+    "until this check passes, use `max_batch=1` or `--max-batch 1`."
+)
+
+
+def check_batch(bench: Workbench, sample: list[int], threads: int | None, margin: float) -> list[Check]:
+    """No check where requests take turns. Closes `bench`, so that the weights are never held twice."""
+    kind = find_backend(bench.backend)
+    manifest = bench.bundle.manifest
+    if kind.on_host and not manifest.target.batch:
+        return []
+    count = BATCH_LANES if kind.on_host else _ON_A_DEVICE
+    texts = [sample[sequence % len(sample) :][:_LENGTH] for sequence in range(count)]
+    alone = [[likeliest(row) for row in bench.logits(text)] for text in texts]
+    bench.close()
+    if not kind.on_host:
+        try:
+            check_caches_fit(
+                manifest, check_runs(bench.backend, bench.bundle), count * manifest.target.geometry.context
+            )
+        except ForedraftError:
+            return [Check("batch", "skipped", f"there is no room for the KV caches of {count} requests")]
+
+    def shifts(target: Backend) -> Iterator[Shift]:
+        """Each request has its own pace, so the batch shrinks and its requests change places."""
+        for sequence in range(count):
+            target.open(sequence)
+        for number in range(_LENGTH):
+            passes = {}
+            for sequence, text in enumerate(texts):
+                width = 4 - sequence % 4
+                if rows := text[number * width :][:width]:
+                    passes[sequence] = Pass.chain(number * width, rows, len(rows))
+            if not passes:
+                return
+            for sequence, scores in target.forward(passes).items():
+                start, _, _, scored = passes[sequence]
+                for row in range(scored):
+                    yield shift(alone[sequence][start + row], scores.logits(row)), start + row
+                target.commit(sequence, start, range(scored))
+
+    with kind.open(bench.bundle, threads, count) as models:
+        if models["target"].per_pass < count:
+            return []
+        return [judge("batch", shifts(models["target"]), f"in batches of up to {count} requests", _WRONG_BATCH, margin)]

@@ -1,0 +1,49 @@
+"""The outcome of one check, and how much of a difference rounding may explain."""
+
+from typing import Literal
+
+import msgspec
+
+from ....engines.bundle.manifest import Graph
+
+Status = Literal["passed", "failed", "skipped"]
+
+
+class Difference(msgspec.Struct, frozen=True):
+    """The first token at which an answer left that of plain decoding."""
+
+    task: str
+    position: int  # among the new tokens, from 0
+    expected_id: int
+    expected: str
+    found_id: int
+    found: str
+    origin: str  # of the token found
+    margin: float  # by which plain decoding preferred its token, in logits
+    tie: bool
+
+
+class Check(msgspec.Struct, frozen=True):
+    name: str
+    status: Status
+    detail: str
+    cause: str | None = None  # of a failure, with its remedy
+    figures: dict[str, float] = {}
+    differences: list[Difference] = []
+
+    @classmethod
+    def judged(cls, name: str, passed: bool, detail: str, cause: str, **figures: float) -> "Check":
+        return cls(name, "passed", detail, None, figures) if passed else cls(name, "failed", detail, cause, figures)
+
+
+def float_type(graph: Graph) -> str:
+    """What a graph computes in. A GPU's quantized weights meet float16 activations."""
+    return "fp16" if graph.precision.startswith("int") and graph.geometry.is_for_gpu else graph.precision
+
+
+def tie_margin(graph: Graph) -> float:
+    """In logits: how far the shape of a pass may move two likely tokens against each other."""
+    if graph.precision == "fp32" and not (graph.traced or graph.geometry.is_for_gpu):
+        return 0.002  # a tree's rows are summed in another order
+    # A GPU may multiply float32 as TF32. The CPU's quantized graphs keep every bit.
+    return {"fp32": 0.05, "fp16": 0.25, "bf16": 1.0}.get(float_type(graph), 0.0)

@@ -1,0 +1,100 @@
+"""A backend that runs each sequence through the real one once, so that thousands of short answers take seconds."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ....engines.backend import Backend, Execution, Pass, PassScores, Scores
+from ...decoding.draft import CostlyDrafter
+from ...decoding.model_runner import CachedModel
+from ...decoding.sampler import Path
+
+
+class Remembered:
+    """For one sequence."""
+
+    per_pass = 1
+
+    def __init__(self, backend: Backend, role: str) -> None:
+        self.limits = backend.limits
+        self.model = CachedModel(backend, role)
+        self._slots: list[int] = []
+        self._rows: dict[tuple[int, ...], Scores] = {}
+
+    def open(self, sequence: int) -> None:
+        pass
+
+    def forward(self, passes: Mapping[int, Pass]) -> Mapping[int, PassScores]:
+        start, tokens, parents, scored = passes[0]
+        self._slots[start:] = tokens
+        sequences = [tuple(self._slots[:start])]
+        for token, parent in zip(tokens, parents, strict=True):
+            sequences.append((*sequences[parent + 1], token))
+        return {0: _joined([self._row(sequence) for sequence in sequences[-scored:]])}
+
+    def commit(self, sequence: int, start: int, rows: Sequence[int]) -> None:
+        self._slots[start:] = [self._slots[start + row] for row in rows]
+
+    def copy(self, source: int, place: int, slots: int) -> None:
+        raise ValueError("there is only one sequence")
+
+    def trim(self, sequence: int, slots: int) -> None:
+        pass
+
+    def last_pass(self) -> Execution:
+        return Execution()
+
+    def close(self) -> None:
+        """The real backend is its owner's to close."""
+
+    def _row(self, sequence: tuple[int, ...]) -> Scores:
+        if sequence not in self._rows:
+            self._rows[sequence] = _copied(self.model.score(list(sequence)))
+        return self._rows[sequence]
+
+
+class RememberedHead:
+    """Likewise for a head, which reads the real target's cache. That must first be given the same tokens."""
+
+    name, guesses_at_once, cold_passes = "head", False, 0
+    tree = None
+
+    def __init__(self, head: CostlyDrafter, target: Remembered) -> None:
+        self._head, self._target = head, target.model
+        self._found: dict[tuple[tuple[int, ...], Path], Scores | None] = {}
+
+    def as_read(self, tokens: list[int]) -> list[int]:
+        return self._head.as_read(tokens)
+
+    def backlog(self, tokens: list[int]) -> int | None:
+        return 1
+
+    def catch_up(self, tokens: list[int]) -> None:
+        """`scores` does."""
+
+    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+        if (key := (tuple(tokens), path)) not in self._found:
+            self._target.catch_up(tokens)
+            scores = self._head.scores(tokens, path)
+            self._found[key] = scores and _copied(scores)
+        return self._found[key]
+
+    def forget(self) -> None:
+        """It remembers only what is always true."""
+
+
+def _joined(rows: Sequence[Scores]) -> PassScores:
+    """The first row of each."""
+    top_ids = np.array([row.top_ids[0] for row in rows])
+    top_logits = np.array([row.top_logits[0] for row in rows])
+    totals = [row.logsumexp[0] for row in rows if row.logsumexp is not None]
+    scores = PassScores(top_ids, top_logits, True, False, lambda row: rows[row].logits(0))
+    scores.logsumexp = np.array(totals) if totals else None
+    return scores
+
+
+def _copied(scores: Scores) -> PassScores:
+    """The first row, to outlast the next pass."""
+    copy = _joined([scores])
+    copy.fetch = [scores.logits(0).copy()].__getitem__
+    return copy

@@ -1,0 +1,75 @@
+"""Running the checks, the most basic first, so that the first failure is the cause of any others."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ....engines.bundle.reader import listed_files, open_bundle
+from ....engines.progress import Progress, no_progress
+from ....engines.trt.store import EngineStore
+from ....errors import ForedraftError
+from ..instrumented import Workbench
+from ..workload import built_in_questions, encode_case, tasks_in_turn
+from . import mask_and_cache
+from .batch import check_batch
+from .check import Check, tie_margin
+from .distribution import check_distributions
+from .reference import check_reference
+from .same_tokens import MODES, check_answers
+
+_TASKS = ("editing", "chat")  # one whose answer repeats the prompt, for `lookup`, and one whose answer is open
+
+
+@dataclass(frozen=True)
+class Verdict:
+    bundle: str
+    backend: str | None  # None if it was never loaded
+    passed: bool
+    cause: str | None  # that of the first check to fail
+    tie_margin: float | None
+    checks: list[Check]
+
+
+def verify_bundle(
+    folder: Path, backend: str | None = None, threads: int | None = None, progress: Progress = no_progress
+) -> Verdict:
+    """Raises ForedraftError only if there is no bundle, or the backend can't load it here."""
+    checks = [_check_files(folder)]
+    if checks[0].cause:
+        return Verdict(str(folder), None, False, checks[0].cause, None, checks)
+    with Workbench(folder, backend, threads) as bench, progress("Verifying") as report:
+        margin = tie_margin(bench.bundle.manifest.target)
+        questions = tasks_in_turn(built_in_questions(), 1)
+        cases = [encode_case(bench, question) for question in questions if question.task in _TASKS]
+        sample = [token for case in cases for token in case.ids][
+            : min(mask_and_cache.LENGTH, bench.target.limits.context)
+        ]
+        stages: dict[str, Callable[[], Iterable[Check]]] = {
+            "passes": mask_and_cache.PassChecks(bench.target, sample, margin).run,
+            "reference": lambda: [check_reference(bench)],
+            **{mode: partial(check_answers, bench, cases, mode, margin) for mode in MODES},
+            "distribution": partial(check_distributions, bench),
+            "batch": partial(check_batch, bench, sample, threads, margin),  # last, as it closes the workbench
+        }
+        for done, (name, stage) in enumerate(stages.items(), 1):
+            try:
+                checks.extend(stage())
+            except ForedraftError as error:  # such as logits that are not finite
+                checks.append(Check(name, "failed", "it ended in an error", str(error)))
+            report(done / len(stages))
+    cause = next((check.cause for check in checks if check.cause), None)
+    return Verdict(str(folder), bench.backend, cause is None, cause, margin, checks)
+
+
+def _check_files(folder: Path) -> Check:
+    try:
+        bundle = open_bundle(folder)
+        bundle.check_weights()
+        store = EngineStore(bundle)
+        store.check_all()
+    except ForedraftError as error:
+        if listed_files(folder) is None:
+            raise
+        return Check("checksums", "failed", "the bundle is not as it was written, so nothing was run", str(error))
+    return Check("checksums", "passed", f"{len(bundle.manifest.files) + len(store.records)} files are intact")

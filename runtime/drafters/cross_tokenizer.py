@@ -1,0 +1,126 @@
+"""Drafting with a model that has another tokenizer, by way of the text."""
+
+import copy
+from bisect import bisect_left
+from collections import defaultdict
+
+import numpy as np
+
+from ...engines.backend import Floats, Ids, PassScores, Scores
+from ..decoding.draft import Draft
+from ..decoding.model_runner import CachedModel
+from ..decoding.sampler import Path, largest, softmax
+from ..text.tokenizer import Tokenizer
+from .retokenizer import Retokenizer
+
+_CANDIDATES = 16  # of the draft's likeliest tokens, from each row
+_LEFT_OUT = -1e4  # the logit of a target token that none of them starts with
+_LAST_CHARACTER = "\U0010ffff"
+
+
+class TranslatedDrafter:
+    """Gives a distribution over the target's tokens, so that both acceptance rules treat it as any other draft's.
+
+    Each of the draft's likely tokens counts for the longest target token that its text starts with. The text so far
+    may also end inside one of the draft's tokens, as " 19" does inside " 1984", whose rest then counts likewise.
+    """
+
+    name, guesses_at_once = "model", False
+    tree = None
+
+    def __init__(self, model: CachedModel, draft: Tokenizer, target: Tokenizer, vocabulary: int) -> None:
+        self._model, self._vocabulary = model, vocabulary
+        self._retokenizer = Retokenizer(target, draft)
+        self._pieces = dict(enumerate(draft.pieces()[: model.limits.vocabulary]))
+        self._target_ids = {piece: token for token, piece in enumerate(target.pieces()[:vocabulary]) if piece}
+        # The target writes only these in parts. Sorted, those with one beginning lie together.
+        split = sorted((piece, token) for token, piece in self._pieces.items() if piece not in self._target_ids)
+        self._split_pieces = [piece for piece, _ in split]
+        self._split_ids = np.array([token for _, token in split], np.int64)
+        self._latest: tuple[list[int], Floats] | None = None  # some ids, and the probabilities of the next
+
+    @property
+    def cold_passes(self) -> int:
+        return self._model.cold_passes
+
+    def on(self, model: CachedModel) -> "TranslatedDrafter":
+        """Another for the same tokenizers, which shares their tables."""
+        other = copy.copy(self)
+        other._model, other._retokenizer = model, copy.copy(self._retokenizer)
+        other.forget()
+        return other
+
+    def as_read(self, tokens: list[int]) -> list[int]:
+        return self._ids(tokens)
+
+    def backlog(self, tokens: list[int]) -> int | None:
+        ids = self._ids(tokens)
+        return len(ids) - self._model.reusable(ids) if ids else None
+
+    def catch_up(self, tokens: list[int]) -> None:
+        if ids := self._ids(tokens):
+            self._model.catch_up(ids)
+
+    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+        if not (ids := self._ids(tokens, path)):
+            return None
+        chances: dict[int, float] = defaultdict(float)
+        for text, chance in self._continuations(ids):
+            while text and text not in self._target_ids:
+                text = text[:-1]
+            if text and chance:
+                chances[self._target_ids[text]] += chance
+        return _as_scores(chances, self._vocabulary) if chances else None
+
+    def forget(self) -> None:
+        self._latest = None
+        self._retokenizer.forget()
+        self._model.forget()
+
+    def _ids(self, tokens: list[int], path: Path = ()) -> list[int]:
+        """Empty if they are more than the draft can hold."""
+        ids = self._retokenizer.ids(tokens, path)
+        return ids if len(ids) <= self._model.limits.context else []
+
+    def _continuations(self, ids: list[int]) -> list[tuple[str, float]]:
+        """Texts that may follow, with chances that are in proportion."""
+        ending = self._pieces.get(ids[-1], "")
+        longer = self._starting_with(ending) if len(ids) > 1 and ending else self._split_ids[:0]
+        before, after = self._run(ids, both=len(longer) > 0)
+        found, ended = [], 1.0
+        if before is not None:
+            likely = longer[largest(before[longer], _CANDIDATES)].tolist()
+            found = [(self._pieces[token][len(ending) :], before.item(token)) for token in likely]
+            ended = max(before.item(ids[-1]), 1e-30)  # a trimmed head may not cover it
+        return found + [
+            (self._pieces.get(token, ""), ended * after.item(token)) for token in largest(after, _CANDIDATES).tolist()
+        ]
+
+    def _starting_with(self, text: str) -> Ids:
+        first, last = (bisect_left(self._split_pieces, text + more) for more in ("\0", _LAST_CHARACTER))
+        return self._split_ids[first:last]
+
+    def _run(self, ids: list[int], both: bool) -> tuple[Floats | None, Floats]:
+        """From one pass, the probabilities after `ids`, and with `both` those before the last of them too."""
+        before = self._latest[1] if both and self._latest and self._latest[0] == ids[:-1] else None
+        if both and before is None:
+            last = Draft.chain(ids[-1:])
+            scores = self._model.score(ids[:-1], last)
+            before, after = softmax(scores.logits(0)), softmax(scores.logits(1))
+            self._model.keep(last, [0])
+        else:
+            after = softmax(self._model.score(ids).logits(0))
+        self._latest = ids, after
+        return before, after
+
+
+def _as_scores(chances: dict[int, float], vocabulary: int) -> Scores:
+    ids = np.array([sorted(chances, key=chances.__getitem__, reverse=True)], np.int64)
+    top = np.log([sorted(chances.values(), reverse=True)]).astype(np.float32)
+
+    def logits(row: int) -> Floats:
+        whole = np.full(vocabulary, _LEFT_OUT, np.float32)
+        whole[ids[row]] = top[row]
+        return whole
+
+    return PassScores(ids, top, finite=True, cold=False, fetch=logits)

@@ -1,0 +1,1 @@
+"""Running requests together: the queue, continuous batching, prefix reuse, and the decoding step."""

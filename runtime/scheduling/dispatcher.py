@@ -1,0 +1,194 @@
+"""Sharing the models between callers: the queue, and which thread runs the next pass.
+
+A blocking call that is alone runs its own passes. Otherwise a worker thread runs everyone's, so that Ctrl-C in
+one caller never lands in another's step. The worker ends when nobody is waiting.
+"""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
+
+from ...errors import ForedraftError, QueueFullError
+from ..decoding.request import Request
+from ..results import Chunk
+from ..speculation.verify_cost import Load
+from .scheduler import Pool
+from .step import step
+
+PATIENCE = 0.5  # seconds for which a stream runs ahead of a reader who has not asked for more
+
+
+class _Ticket:
+    def __init__(self, request: Request, streamed: bool, wake: Callable[[], object]) -> None:
+        self.request, self.streamed, self._wake = request, streamed, wake
+        self.news: deque[Chunk | Exception] = deque()
+        self.away_since: float | None = None  # its reader
+        self.over = False  # set without a lock, since the garbage collector may be what ends a stream
+        if request.finish_reason:
+            self.post(request.take_chunk())
+
+    def post(self, news: Chunk | Exception) -> None:
+        self.news.append(news)
+        if isinstance(news, Exception) or news.finish_reason:
+            self.over = True
+        try:
+            self._wake()
+        except RuntimeError:  # its event loop is closed
+            self.over = True
+
+    def take(self) -> Chunk:
+        news = self.news.popleft()
+        if isinstance(news, Exception):
+            raise news
+        self.away_since = time.monotonic()
+        return news
+
+
+class Dispatcher:
+    def __init__(self, pool: Pool, load: Load, max_queue: int) -> None:
+        self.pool, self.load, self._max_queue = pool, load, max_queue
+        self._tickets: list[_Ticket] = []  # oldest first, and replaced whole
+        self._worker: threading.Thread | None = None
+        self._closed = False
+        self._state = threading.RLock()  # for those three
+        self._turn = threading.RLock()  # for the pool and the models
+        self._gate = threading.RLock()  # held while waiting for the turn, which the worker would else take again
+
+    def chunks(self, request: Request, streamed: bool) -> Generator[Chunk, None, None]:
+        """One for each step if `streamed`, else one in all. The request joins the queue at the first `next`."""
+        woken: SimpleQueue[None] = SimpleQueue()  # as an Event, in a tenth of the time
+        ticket = _Ticket(request, streamed, partial(woken.put, None))
+        try:
+            while True:
+                while not ticket.news:
+                    while not woken.empty():
+                        woken.get()
+                    if self._enlist(ticket, may_drive=True):
+                        self._drive(ticket)
+                    elif not ticket.news:
+                        woken.get()
+                yield (chunk := ticket.take())
+                if chunk.finish_reason:
+                    return
+        finally:
+            ticket.over = True
+
+    async def achunks(self, request: Request, streamed: bool) -> AsyncGenerator[Chunk, None]:
+        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+        ticket = _Ticket(request, streamed, lambda: loop.call_soon_threadsafe(woken.set))
+        try:
+            while True:
+                while not ticket.news:
+                    woken.clear()
+                    self._enlist(ticket, may_drive=False)
+                    await woken.wait()
+                yield (chunk := ticket.take())
+                if chunk.finish_reason:
+                    return
+        finally:
+            ticket.over = True
+
+    def counts(self) -> tuple[int, int]:
+        """The requests that have a lane, and those waiting for one."""
+        live, busy = [ticket for ticket in self._tickets if not ticket.over], self.pool.busy
+        running = sum(ticket.request in busy for ticket in live)
+        return running, len(live) - running
+
+    @contextmanager
+    def between_passes(self) -> Iterator[None]:
+        with self._gate, self._turn:
+            self.require_open()
+            yield
+
+    def close(self, free: Callable[[], object]) -> None:
+        """Ends every call with an error, and calls `free` once no pass is running."""
+        with self._state:
+            self._closed = True
+        with self._gate, self._turn:
+            for ticket in self._tickets:
+                if not ticket.over:
+                    ticket.post(_closed_error())
+            self._tickets = []
+            free()
+
+    def require_open(self) -> None:
+        if self._closed:
+            raise _closed_error()
+
+    def _enlist(self, ticket: _Ticket, may_drive: bool) -> bool:
+        """Its reader is waiting. Returns whether the reader is to run the next pass itself."""
+        with self._state:
+            self.require_open()
+            is_new, ticket.away_since = not ticket.request.queued, None
+            tickets = self._wanted()
+            if ticket not in tickets and not ticket.over:
+                if is_new and len(tickets) >= self.pool.limits.sequences + self._max_queue:
+                    raise QueueFullError(
+                        f"The queue is full: {len(tickets)} requests are running or waiting. Try again later, or "
+                        "raise `max_queue`."
+                    )
+                ticket.request.queued = True
+                self._tickets = tickets = [*tickets, ticket] if is_new else [ticket, *tickets]
+            if self._worker is None and may_drive and tickets == [ticket]:
+                return True
+            if self._worker is None:
+                worker = threading.Thread(target=self._work, name="foredraft")
+                worker.start()
+                self._worker = worker
+            return False
+
+    def _wanted(self) -> list[_Ticket]:
+        """A stream that nobody reads leaves the queue, and its lane, until its reader has caught up."""
+        absent = time.monotonic() - PATIENCE
+        self._tickets = [t for t in self._tickets if not t.over and (t.away_since is None or t.away_since > absent)]
+        return self._tickets
+
+    def _drive(self, ticket: _Ticket) -> None:
+        with self._gate, self._turn:
+            if not self._closed and self._tickets == [ticket] and not ticket.over:
+                self._step([ticket])
+
+    def _work(self) -> None:
+        while True:
+            with self._gate:
+                pass
+            with self._turn:
+                with self._state:
+                    tickets = self._wanted()
+                    if self._closed or not tickets or self._worker is not threading.current_thread():
+                        self._worker = None if self._worker is threading.current_thread() else self._worker
+                        return
+                try:
+                    self._step(tickets)
+                except BaseException as error:  # or its callers would wait for good. A Rust panic is no Exception
+                    for ticket in tickets:
+                        ticket.post(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    def _step(self, tickets: list[_Ticket]) -> None:
+        pool, waiting = self.pool, {ticket.request: ticket for ticket in tickets}
+        pool.dismiss_all_but(waiting)
+        busy = pool.busy
+        for request, ticket in waiting.items():
+            try:
+                if request not in busy and not pool.seat(request):
+                    break
+            except ForedraftError as error:  # no memory for another cache
+                ticket.post(error)
+        pool.keep_within_budget()
+        if batch := pool.next_pass():
+            step(batch, pool.target, self.load)
+        for request, lane in batch.items():
+            if request.error or request.finish_reason:
+                lane.dismiss()
+                waiting[request].post(request.error or request.take_chunk())
+            elif waiting[request].streamed and request.has_unsent:
+                waiting[request].post(request.take_chunk())
+
+
+def _closed_error() -> ForedraftError:
+    return ForedraftError("This generator is closed. Create a new one, or move the call inside its `with`.")

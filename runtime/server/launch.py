@@ -1,0 +1,81 @@
+"""`foredraft serve`: listening, and stopping without cutting answers short."""
+
+import ipaddress
+import os
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...engines.progress import Announce
+from ...errors import ForedraftError, importing
+from ..generator import Generator
+from . import NEEDS_PACKAGE, App, create_app
+
+GRACE = 30  # seconds that requests get to finish, after SIGTERM or Ctrl-C
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    bundle: Path
+    host: str
+    port: int
+    api_key: str | None
+    name: str | None
+    max_batch: int | None
+    max_queue: int
+    cache_tokens: int | None
+    max_body: int
+    backend: str | None
+    threads: int | None
+
+    def load(self) -> Generator:
+        return Generator(
+            self.bundle,
+            self.backend,
+            self.threads,
+            max_batch=self.max_batch,
+            cache_tokens=self.cache_tokens,
+            max_queue=self.max_queue,
+        )
+
+    def app_for(self, generator: Generator) -> App:
+        return create_app(generator, api_key=self.api_key, name=self.name, max_body=self.max_body)
+
+
+def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -> None:
+    """Returns once it has been told to stop, and has."""
+    with _bind(settings.host, settings.port) as listener:  # first, since a model takes seconds to load
+        host, port = listener.getsockname()[:2]
+        if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
+            announce(f"Warning: anyone who can reach {host} may use this server. Set --api-key to prevent that.")
+        ready = f"Serving {settings.bundle} at http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        if replicas:
+            listener.close()
+            if not os.environ.get("RAY_ADDRESS"):  # Ray reads this on import. On Linux too, it keeps Ray to loopback
+                os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+            with importing("ray", NEEDS_PACKAGE):
+                from .ray_serve import serve_replicas
+            announce("Warning: Ray opens ports on all interfaces that no API key guards. Use a trusted network.")
+            serve_replicas(settings, host, port, replicas, lambda: announce(ready))
+            return
+        with importing("serve", NEEDS_PACKAGE):
+            import uvicorn
+        with settings.load() as generator:
+            config = uvicorn.Config(settings.app_for(generator), log_level="warning", timeout_graceful_shutdown=GRACE)
+            server = uvicorn.Server(config)
+            for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again when it has stopped
+                signal.signal(stop, server.handle_exit)
+            announce(ready)
+            server.run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address[:2], family=family)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ForedraftError(
+            f"Cannot listen on {host}, port {port}: {reason}. Choose another `--host` or `--port`."
+        ) from None

@@ -1,0 +1,73 @@
+"""Merging what several drafters offer into one chance of acceptance for each token."""
+
+from collections.abc import Sequence
+from math import exp
+
+from ..decoding.candidates import Offers
+from ..options import COSTLY_SOURCES
+
+# The weights that learning starts from: a base, and each source's bias and slope. Fitted to SmolLM2-1.7B's answers.
+_WITHOUT_MODEL = (-1.5, {"lookup": (0.7, 1.1), "recycle": (-0.9, 0.15)})
+_WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), **dict.fromkeys(COSTLY_SOURCES, (1.2, 1.1))})
+
+_BIAS_RATE = 0.03
+_SLOPE_RATE = 0.003  # strengths are about 3, and the step grows with their square
+_LEAST_SLOPE = 1e-6  # a source's own order always stands
+_FIRST_HASTE = 2.0  # the first outcomes count for more, since the priors may be far off
+_HASTE_DECAY = 0.95
+
+Ranking = list[tuple[float, int]]  # (chance, token), likeliest first
+
+
+class Odds:
+    """A multinomial logistic model, learned one outcome at a time.
+
+    A token's score is the base, plus a bias and a multiple of the strength for each source that offers it. The
+    outcome that none of them is right has a score of 0.
+    """
+
+    def __init__(self, sources: Sequence[str]) -> None:
+        self._base, priors = _WITH_MODEL if set(COSTLY_SOURCES) & set(sources) else _WITHOUT_MODEL
+        self._weights = [priors[source] for source in sources]
+        self._sources = sources
+        self._haste = _FIRST_HASTE
+
+    def rank(self, offered: Sequence[Offers]) -> Ranking:
+        """`offered` is in the order of the sources."""
+        odds: dict[int, float] = {}
+        base, weights = exp(self._base), self._weights
+        for source, offers in enumerate(offered):
+            bias, slope = weights[source]
+            for token, strength in offers:
+                odds[token] = odds.get(token, base) * exp(bias + slope * strength)
+        total = 1 + sum(odds.values())
+        ranking = []
+        for token, value in odds.items():
+            ranking.append((value / total, token))
+        ranking.sort(reverse=True)
+        return ranking
+
+    def source_of(self, offered: Sequence[Offers], token: int) -> str:
+        """Of those that offer `token`, the one that adds most to its score."""
+        scores = {
+            source: bias + slope * strength
+            for source, (bias, slope), offers in zip(self._sources, self._weights, offered, strict=False)
+            for guess, strength in offers
+            if guess == token
+        }
+        return max(scores, key=scores.__getitem__)
+
+    def observe(self, offered: Sequence[Offers], ranking: Ranking, chosen: int) -> None:
+        excess = {token: chance for chance, token in ranking}  # of each chance over what happened
+        if chosen in excess:
+            excess[chosen] -= 1
+        bias_rate = _BIAS_RATE * (1 + self._haste)
+        slope_rate = _SLOPE_RATE * (1 + self._haste)
+        self._haste *= _HASTE_DECAY
+        self._base -= bias_rate * sum(excess.values())
+        for source, offers in enumerate(offered):
+            bias, slope = self._weights[source]
+            for token, strength in offers:
+                bias -= bias_rate * excess[token]
+                slope -= slope_rate * excess[token] * strength
+            self._weights[source] = bias, slope if slope > _LEAST_SLOPE else _LEAST_SLOPE

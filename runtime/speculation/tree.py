@@ -1,0 +1,101 @@
+"""Growing one step's draft from all its sources: likeliest node first, or a whole depth at a time."""
+
+from collections.abc import Callable, Collection
+from heapq import heappop, heappush
+
+from ..decoding.candidates import Proposal
+from ..decoding.draft import Draft
+from ..decoding.sampler import Path
+from .acceptance_model import Ranking
+from .draft_budget import Economy
+
+Node = tuple[float, Path]  # its chance is negated, so that the likeliest sorts first, and a parent before its child
+# Given a path and its chance: the tokens that may follow, and the distribution if the first of them was drawn.
+Expand = Callable[[Path, float], tuple[Ranking, Proposal | None]]
+# Given the paths of one depth, likeliest first, and the sum of their chances: the tokens that may follow each.
+ExpandDepth = Callable[[list[Path], float], list[Ranking]]
+
+_LIKELY_CHILD = 0.6  # its chance, as a share of its parent's
+
+
+def grow(expand: Expand, economy: Economy, branches: bool, end_tokens: Collection[int]) -> Draft:
+    """A child is no likelier than its parent, so the first n nodes are the best tree of n, for every n."""
+    paths: list[Path] = []
+    drawn_from: dict[int, Proposal] = {}
+    candidates: list[Node] = []  # a heap
+    path: Path = ()
+    chance, most = 1.0, len(economy.costs) - 1
+    while len(paths) < most:
+        if not path or (chance >= economy.least_to_expand and path[-1] not in end_tokens):
+            ranking, probs = expand(path, chance)
+            for given_parent, token in ranking if branches else ranking[:1]:
+                heappush(candidates, (-chance * given_parent, (*path, token)))
+            if probs is not None:
+                drawn_from[len(paths)] = probs
+        if not candidates:
+            break
+        negated, path = heappop(candidates)
+        chance = -negated
+        # Dropping a drawn token for being unlikely would bias the rejection rule.
+        if not economy.add(chance, must_verify=len(paths) in drawn_from):
+            break
+        paths.append(path)
+    del paths[economy.length :]
+    return _as_draft(paths) if branches else Draft([p[-1] for p in paths], range(-1, len(paths) - 1), drawn_from)
+
+
+def grow_by_depth(expand: ExpandDepth, economy: Economy, end_tokens: Collection[int]) -> Draft:
+    """Expands each depth once, for a draft that scores a depth in one pass, and then takes the best nodes found.
+
+    While the tree grows, `economy` sees each depth as one node with their summed chance, and so prices passes.
+    """
+    most = len(economy.costs) - 1
+    least_to_expand = max(economy.least_to_expand, economy.least_for_a_row())
+    best: list[Node] = []  # at most `most`, likeliest first
+    frontier: list[Node] = [(-1.0, ())]
+    total = 1.0
+    for depth in range(1, most + 1):
+        rankings = expand([path for _, path in frontier], total)
+        floor = economy.least_chance if len(best) >= economy.least else 0.0
+        if len(best) == most:
+            floor = max(floor, -best[-1][0])
+        for place, (negated, path) in enumerate(frontier):
+            for given_parent, token in rankings[place]:
+                if -negated * given_parent < floor:
+                    break
+                best.append((negated * given_parent, (*path, token)))
+        best.sort()
+        del best[most:]
+
+        # In a full tree, a child must push another node out.
+        least = max(least_to_expand, -best[-1][0] / _LIKELY_CHILD) if len(best) == most else least_to_expand
+        frontier = []
+        total = 0.0
+        for negated, path in best:
+            if -negated < least:
+                break
+            if len(path) == depth and path[-1] not in end_tokens:
+                frontier.append((negated, path))
+                total -= negated
+        if not frontier or not economy.add(total):
+            break
+
+    economy.start_over()
+    for negated, _ in best:
+        if not economy.add(-negated):
+            break
+    return _as_draft([path for _, path in best[: economy.length]])
+
+
+def _as_draft(paths: list[Path]) -> Draft:
+    """The likeliest branch goes first, where its rows are in the slots that they will keep."""
+    tip: Path = ()
+    first, others = [], []
+    for path in paths:
+        if path[:-1] == tip:
+            first.append(tip := path)
+        else:
+            others.append(path)
+    ordered = first + others
+    nodes = {path: node for node, path in enumerate(ordered)}
+    return Draft([path[-1] for path in ordered], [nodes.get(path[:-1], -1) for path in ordered])

@@ -1,0 +1,114 @@
+"""Rendering a checkpoint's chat template to the same text as transformers, in a sandbox."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ...errors import ForedraftError
+
+Message = Mapping[str, Any]
+
+_READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
+_READS_TOOLS = re.compile(r"\{[{%][^}]*(?<![\w.'\"])tools\b")
+# APIs name it differently, and templates read the first two.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatTemplate:
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        """`sources` are by name: `default`, and for some models `tool_use`."""
+        self._sources = sources
+        self._special_tokens = special_tokens
+        self._compiled: dict[str, jinja2.Template] = {}
+
+    @cached_property
+    def reads_tools(self) -> bool:
+        return any(_READS_TOOLS.search(source) for source in self._sources.values())
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: list[dict[str, Any]] | None,
+        variables: Mapping[str, Any] | None,
+    ) -> str:
+        name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise ForedraftError(
+                "This model has no chat template, so it can't take messages. Give the prompt as raw text (a "
+                "string in Python, `run --raw` on the command line), or export an instruction-tuned model."
+            )
+        variables = variables or {}
+        if clash := {"messages", "tools"} & variables.keys():
+            raise ForedraftError(
+                f"template_variables can't set {min(clash)!r}. Pass messages as the prompt, and tools as `tools`."
+            )
+        reads_parts = _READS_PARTS.search(self._sources[name]) is not None
+        messages = [_as_templates_expect(message, reads_parts) for message in messages]
+        usual = {**self._special_tokens, "add_generation_prompt": True, "documents": None}
+        try:
+            if name not in self._compiled:
+                self._compiled[name] = _environment().from_string(self._sources[name])
+            return self._compiled[name].render({**usual, **variables, "messages": messages, "tools": tools})
+        except jinja2.TemplateSyntaxError as error:
+            raise ForedraftError(
+                f"The model's chat template is malformed at line {error.lineno}: {error.message} Correct it in "
+                "the checkpoint and export again, or give the prompt as raw text."
+            ) from None
+        except Exception as error:  # a template is a program, and can fail in any way on unexpected input
+            raise ForedraftError(
+                f"The model's chat template refused these messages: {str(error).rstrip('.')}. Check their roles "
+                "and content, or give the prompt as raw text."
+            ) from None
+
+
+def is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+
+
+def _as_templates_expect(message: Message, reads_parts: bool) -> Message:
+    """A template would print the Python repr of a content that is None, or of parts where it expects a string."""
+    fields, content = dict(message), message.get("content")
+    if content is None:
+        fields.pop("content", None)
+    elif isinstance(content, list) and not reads_parts and all(map(is_text_part, content)):
+        fields["content"] = "".join(part["text"] for part in content)
+    if given := [message[name] for name in _REASONING if message.get(name) is not None]:
+        fields = {"thinking": given[0], **fields, "reasoning_content": given[0]}
+    return fields
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only yields its body."""
+
+    tags = {"generation"}  # noqa: RUF012  (jinja2's declaration)
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json  # jinja2's own sorts keys and escapes HTML
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)

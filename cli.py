@@ -14,8 +14,8 @@ from .engines.bundle.memory_plan import format_bytes
 from .engines.registry import find_backend
 from .engines.trt.build import build_advice, build_engines, caveat
 from .errors import ForedraftError, importing
-from .exporter.cache import find_bundle, importing_exporter
-from .exporter.distilling.settings import DistillSettings
+from .exporter.auto_export import find_bundle, importing_exporter
+from .exporter.distill.settings import DistillSettings
 from .exporter.settings import EXPORT_BACKENDS, PRECISIONS, ExportSettings
 from .exporter.shipping import ship
 from .runtime.diagnostics.bench.rounds import Setting
@@ -294,7 +294,7 @@ def tune(
     if lacking := set(precisions) - set(offered := EXPORT_BACKENDS[settings["backend"]]):
         raise click.UsageError(f"This backend has no {min(lacking)} kernels. Choose from {', '.join(offered)}.")
     with importing_exporter("Tuning"):
-        from .exporter.tuning import tune as tuning
+        from .exporter.tune import run as tuning
     trial = tuning.Trial(drafts, precisions, memory, read_questions(prompts), max_tokens, threads)
     ranking = tuning.tune(ExportSettings(**settings), trial, output, force, terminal.progress_bar, terminal.note)
     (terminal.print_json if as_json else print_ranking)(ranking)
@@ -308,7 +308,7 @@ def distill(output: Path, force: bool, **settings: Any) -> None:
     """Train a drafter for TARGET on its own answers. The same command resumes."""
     _check_usage({}, settings["raw"], settings["system"])
     with importing("distill", "Distilling needs torch, transformers and the exporter's packages"):
-        from .exporter.distilling.distill import distill as train
+        from .exporter.distill.run import distill as train
     try:
         score = train(DistillSettings(**settings), output, force, terminal.progress_bar, terminal.note)
     except KeyboardInterrupt:

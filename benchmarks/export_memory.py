@@ -20,7 +20,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 from workload import DRAFT, TARGET
 
-from foredraft.exporter.checkpoint import Checkpoint
+from foredraft.exporter.checkpoint.reader import Checkpoint
 
 _LAYER = re.compile(r"(?<=\.layers\.)\d+")
 

@@ -10,17 +10,17 @@ from ..engines.bundle.reader import Bundle, record_file
 from ..engines.files import link_or_copy
 from ..engines.progress import Announce, Progress, no_progress
 from ..errors import ForedraftError
-from .checkpoint import Checkpoint
-from .heads.model import HeadModel, pair_with_head
-from .model import GraphFiles, Model
+from .atomic_folder import staged
+from .checkpoint.reader import Checkpoint
+from .checkpoint.tokenizer_files import gather_text_files, read_tokenizer
+from .cross_tokenizer import measure_translation
+from .errors import UnsupportedError
+from .heads.export import HeadModel, pair_with_head
+from .model_files import GraphFiles, Model
 from .native import NativeModel
-from .pairing import measure_translation
 from .settings import DEFAULT_CONTEXT, ExportSettings
-from .staging import staged
-from .text_files import gather_text_files, read_tokenizer
-from .traced.foreign import find_graph
-from .traced.model import TracedModel
-from .unsupported import UnsupportedError
+from .via_optimum.export import TracedModel
+from .via_optimum.reader import find_graph
 
 _DRAFT_TOKENIZER = "draft.tokenizer.json"
 

@@ -6,21 +6,21 @@ import numpy as np
 
 from ..engines.bundle.graph_io import Sheets
 from ..engines.bundle.manifest import Graph
-from .architecture import read_family
-from .calibration import Calibrated, calibration_tokens, sample_tokens
-from .checkpoint import Checkpoint
-from .cpu_dialect import CpuDialect
-from .dialect import Dialect, HeadDialect, Plan
-from .graph import GraphWriter
-from .layers import Shape
-from .model import GraphFiles, Report, Written
-from .ort_gpu_dialect import OrtGpuDialect
-from .reference import REFERENCE_LENGTH, Referenced
-from .scores import likely_tokens
+from .calibration.activations import Calibrated, calibration_tokens, sample_tokens
+from .calibration.reference_logits import REFERENCE_LENGTH, Referenced
+from .checkpoint.config import read_family
+from .checkpoint.reader import Checkpoint
+from .checkpoint.tokenizer_files import TextFiles
+from .dialects.cpu import CpuDialect
+from .dialects.ort_gpu import OrtGpuDialect
+from .dialects.tensorrt import LegacyTensorRtDialect, TensorRtDialect
+from .graph.capture_states import Tapped
+from .graph.dialect import Dialect, HeadDialect, Plan
+from .graph.layers import Shape
+from .graph.logits import likely_tokens
+from .graph.writer import GraphWriter
+from .model_files import GraphFiles, Report, Written
 from .settings import ExportSettings
-from .tapped import Tapped
-from .tensorrt_dialect import LegacyTensorRtDialect, TensorRtDialect
-from .text_files import TextFiles
 
 DIALECTS: dict[str, Callable[[GraphWriter, Shape, Plan], HeadDialect]] = {
     "cpu": CpuDialect,

@@ -11,7 +11,7 @@ from ..engines.progress import Progress, no_progress
 from ..engines.trt.build import Outcome, build_engines
 from ..engines.trt.store import EngineStore
 from ..errors import ForedraftError
-from .staging import staged
+from .atomic_folder import staged
 
 
 def ship(

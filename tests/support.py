@@ -23,9 +23,9 @@ from foredraft import cli
 from foredraft.engines.backend import Limits, Pass
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import OrtBackend
-from foredraft.exporter import quantize, tensorrt_linear
 from foredraft.exporter.export import export
 from foredraft.exporter.families.gpt2 import levelled
+from foredraft.exporter.quantization import quantize, tensorrt_matmul
 from foredraft.exporter.settings import ExportSettings
 
 transformers.logging.disable_progress_bar()
@@ -104,7 +104,7 @@ def rounded(model, backend, precision):
         restored.update(zip((row.tobytes() for row in weight), rows, strict=True))
         return values, scales
 
-    def recording_twice(weight, round_twice=tensorrt_linear.round_twice):
+    def recording_twice(weight, round_twice=tensorrt_matmul.round_twice):
         values, scales = round_twice(weight)
         both = (values * np.repeat(scales, values.shape[1] // scales.shape[1], axis=1)).reshape(len(weight), 2, -1)
         restored.update(zip((row.tobytes() for row in weight), both.sum(axis=1)[:, : weight.shape[1]], strict=True))
@@ -113,7 +113,7 @@ def rounded(model, backend, precision):
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(quantize, "blocked", recording),
-        mock.patch.object(tensorrt_linear, "round_twice", recording_twice),
+        mock.patch.object(tensorrt_matmul, "round_twice", recording_twice),
     ):
         make_bundle(Path(folder, "out"), save_checkpoint(Path(folder, "in"), model), None, precision, backend=backend)
     model = copy.deepcopy(model)

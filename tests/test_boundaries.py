@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import foredraft
 from foredraft import cli
-from foredraft.exporter import hub
+from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.options import Options
 
 CHECKOUT = Path(__file__).resolve().parent.parent

@@ -25,11 +25,11 @@ from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt import compiler, hints, variants
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.variants import read_only
-from foredraft.exporter import quantize
+from foredraft.exporter.dialects.tensorrt import TensorRtDialect
 from foredraft.exporter.families import FAMILIES
+from foredraft.exporter.quantization import quantize
+from foredraft.exporter.quantization.tensorrt_matmul import round_twice
 from foredraft.exporter.settings import PRECISIONS
-from foredraft.exporter.tensorrt_dialect import TensorRtDialect
-from foredraft.exporter.tensorrt_linear import round_twice
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from support import make_bundle, save_checkpoint, tiny_model
 

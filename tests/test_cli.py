@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from foredraft import Generator, Result, Stats, cli, terminal
-from foredraft.exporter import hub
+from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.options import Options
 from support import EOS, HELLO, edit_json, encode, invoke
 

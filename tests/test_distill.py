@@ -13,14 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from families import tiny_family
 from foredraft import ForedraftError, Generator
-from foredraft.exporter.checkpoint import Checkpoint
-from foredraft.exporter.distilling import distill as distilling
-from foredraft.exporter.distilling import prompts, training
-from foredraft.exporter.distilling.device import Device
-from foredraft.exporter.distilling.settings import KINDS, DistillSettings
-from foredraft.exporter.distilling.student import Batch
-from foredraft.exporter.distilling.teacher import Teacher
-from foredraft.exporter.distilling.workshop import Workshop
+from foredraft.exporter.checkpoint.reader import Checkpoint
+from foredraft.exporter.distill import prompts, trainer
+from foredraft.exporter.distill import run as distilling
+from foredraft.exporter.distill.device import Device
+from foredraft.exporter.distill.run_state import Workshop
+from foredraft.exporter.distill.settings import KINDS, DistillSettings
+from foredraft.exporter.distill.student import Batch
+from foredraft.exporter.distill.teacher import Teacher
 from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.native import NativeModel
 from heads import check_head, eagle3_reference, hidden_states, medusa, medusa_reference, speculators
@@ -59,7 +59,7 @@ def texts(seed, count):
 def run(target, tmp_path, monkeypatch):
     """A short run, which ends when its prompts do."""
     monkeypatch.setattr(prompts, "_ROUNDS", 2)
-    monkeypatch.setattr(training, "_MOST_EPOCHS", 10)
+    monkeypatch.setattr(trainer, "_MOST_EPOCHS", 10)
     (tmp_path / "prompts.txt").write_text("\n".join(texts(0, 12)))
 
     def run(output="out", force=False, **changes):
@@ -105,7 +105,7 @@ def test_acceptance_rises_well_above_an_untrained_drafters(target, pupil, tmp_pa
         return sum(r.stats.new_tokens - 1 for r in results) / sum(r.stats.target_steps for r in results)
 
     trained = tokens_a_step("trained")
-    monkeypatch.setattr(training.Training, "_step", lambda *arguments: None)
+    monkeypatch.setattr(trainer.Training, "_step", lambda *arguments: None)
     record_property("tokens_a_step", (untrained := tokens_a_step("untrained"), trained))
     assert untrained < 1.15 and trained > 1.7
     assert len([*(tmp_path / "trained").iterdir()]) == 2
@@ -181,7 +181,7 @@ def test_a_batch_is_answered_as_each_prompt_would_be_alone(tmp_path, family):
         torch.testing.assert_close(answer.states.float(), wanted, rtol=0.01, atol=1e-3)  # stored in bfloat16
 
 
-@pytest.mark.parametrize(("owner", "method", "nth"), [(Workshop, "add", 2), (training.Training, "_step", 5)])
+@pytest.mark.parametrize(("owner", "method", "nth"), [(Workshop, "add", 2), (trainer.Training, "_step", 5)])
 def test_an_interrupted_run_resumes_to_the_same_drafter(run, tmp_path, monkeypatch, owner, method, nth):
     calls = stop_at(monkeypatch, owner, method, nth)
     with pytest.raises(KeyboardInterrupt):
@@ -193,7 +193,7 @@ def test_an_interrupted_run_resumes_to_the_same_drafter(run, tmp_path, monkeypat
 
 
 def test_another_run_is_not_resumed_and_nothing_is_lost_without_force(run, checkpoints, tmp_path, monkeypatch):
-    stop_at(monkeypatch, training.Training, "_step", 1)
+    stop_at(monkeypatch, trainer.Training, "_step", 1)
     with pytest.raises(KeyboardInterrupt):
         run()
     for changes, what in [
@@ -239,7 +239,7 @@ def test_states_beyond_the_disk_limit_are_computed_again(run, tmp_path, monkeypa
 def test_every_product_is_in_the_devices_type(run, monkeypatch, floats):
     """On a CPU without bfloat16, one in that type would take most of the time."""
     monkeypatch.setattr(distilling, "choose_device", lambda: Device(CPU.place, floats))
-    monkeypatch.setattr(training, "_MOST_EPOCHS", 1)
+    monkeypatch.setattr(trainer, "_MOST_EPOCHS", 1)
     seen = set()
 
     class Products(TorchDispatchMode):
@@ -257,7 +257,7 @@ def test_the_time_budget_ends_both_stages(run, monkeypatch):
     """Each look at the clock takes a second."""
     ticks = itertools.count()
     monkeypatch.setattr(prompts, "_ROUNDS", 100)
-    monkeypatch.setattr(training, "_MOST_EPOCHS", 10_000)
+    monkeypatch.setattr(trainer, "_MOST_EPOCHS", 10_000)
     clock = type("Clock", (), {"monotonic": staticmethod(lambda: next(ticks))})
     for module in ("distill", "training", "workshop"):
         monkeypatch.setattr(f"foredraft.exporter.distilling.{module}.time", clock)

@@ -14,9 +14,10 @@ from safetensors.numpy import load_file, save_file
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.exporter import quantize, staging
+from foredraft.exporter import atomic_folder
 from foredraft.exporter.export import export
-from foredraft.exporter.graph import GraphWriter
+from foredraft.exporter.graph.writer import GraphWriter
+from foredraft.exporter.quantization import quantize
 from foredraft.exporter.settings import ExportSettings
 from support import byte_tokenizer, edit_json, make_bundle, save_checkpoint, tiny_model
 
@@ -263,12 +264,12 @@ def test_without_an_atomic_swap_a_kill_between_the_renames_is_undone(checkpoint,
     with pytest.raises(ForedraftError, match="already holds a bundle"):
         make_bundle(out, checkpoint)
     assert contents(out) == before
-    monkeypatch.setattr(staging, "_exchange", lambda *paths: False)
+    monkeypatch.setattr(atomic_folder, "_exchange", lambda *paths: False)
     assert open_bundle(make_bundle(out, checkpoint, precision="int4", force=True)).manifest.target.precision == "int4"
 
 
 def test_a_second_export_to_the_same_place_leaves_the_first_alone(checkpoint, tmp_path):
-    with staging.staged(tmp_path / "out", force=False) as folder:
+    with atomic_folder.staged(tmp_path / "out", force=False) as folder:
         (folder / "first").write_text("under way")
         with pytest.raises(ForedraftError, match="Another export"):
             make_bundle(tmp_path / "out", checkpoint)

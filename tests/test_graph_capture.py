@@ -274,7 +274,7 @@ def test_where_webgpu_refuses_to_capture_it_says_so_and_goes_on(
         count = graph.op("Range", graph.constant(0), graph.size(graph_io.MASK, axis), graph.constant(1))
         return graph.op("Cast", count, to=onnx.TensorProto.FLOAT)
 
-    monkeypatch.setattr("foredraft.exporter.slots.count_along_mask", counted_by_range)
+    monkeypatch.setattr("foredraft.exporter.graph.kv_cache_ops.count_along_mask", counted_by_range)
     backend = opened(make_bundle(tmp_path / "out", checkpoints[0], backend="webgpu"), "webgpu")
     assert check_tree_passes(backend, model, np.random.default_rng(0), 5, 2, 1e-3, prompt=250) < 1e-3
     assert not backend.last_pass().captured and "graph capture" in backend.last_pass().fallback

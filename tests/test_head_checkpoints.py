@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foredraft import ForedraftError, Generator
-from foredraft.exporter import hub
-from foredraft.exporter.tensors import Tensors
+from foredraft.exporter.checkpoint import hub
+from foredraft.exporter.checkpoint.weights import Tensors
 from heads import VARIANTS, deep_model, eagle3_midlayer, medusa
 from support import edit_json, make_bundle, reference_tokens, save_checkpoint, tiny_model
 

@@ -18,8 +18,8 @@ from safetensors.numpy import load_file, save_file
 from families import WINDOW, from_config, tiny_config
 from foredraft import ForedraftError, Generator, cli
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.exporter.traced import tracing
-from foredraft.exporter.traced.foreign import ForeignGraph
+from foredraft.exporter.via_optimum import tracing
+from foredraft.exporter.via_optimum.reader import ForeignGraph
 from foredraft.runtime.diagnostics.verify.run import verify_bundle
 from support import (
     VOCABULARY,

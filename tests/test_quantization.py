@@ -15,16 +15,17 @@ from families import tiny_family
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import OrtBackend
-from foredraft.exporter import quantize, scores
-from foredraft.exporter.architecture import read_family
-from foredraft.exporter.calibration import Calibrated, calibration_tokens
-from foredraft.exporter.checkpoint import Checkpoint
-from foredraft.exporter.cpu_dialect import CpuDialect
-from foredraft.exporter.dialect import Plan
+from foredraft.exporter.calibration.activations import Calibrated, calibration_tokens
+from foredraft.exporter.checkpoint.config import read_family
+from foredraft.exporter.checkpoint.reader import Checkpoint
+from foredraft.exporter.checkpoint.tokenizer_files import gather_text_files
+from foredraft.exporter.dialects.cpu import CpuDialect
 from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.families.gpt2 import levelled
-from foredraft.exporter.graph import GraphWriter
-from foredraft.exporter.text_files import gather_text_files
+from foredraft.exporter.graph import logits as scores
+from foredraft.exporter.graph.dialect import Plan
+from foredraft.exporter.graph.writer import GraphWriter
+from foredraft.exporter.quantization import quantize
 from foredraft.runtime.text.tokenizer import Tokenizer
 from support import VOCABULARY, edit_json, encode, make_bundle, reference_logits, run_pass, save_checkpoint, tiny_model
 

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 from families import SETTINGS, tiny_family
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.bundle.reference import read_reference
-from foredraft.exporter import reference as computing
+from foredraft.exporter.calibration import reference_logits as computing
 from foredraft.runtime.diagnostics.verify.reference import divergence
 from support import make_bundle, reference_logits
 

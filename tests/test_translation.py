@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from foredraft import ForedraftError, Generator, cli
-from foredraft.exporter.calibration import conversations
+from foredraft.exporter.calibration.activations import conversations
 from foredraft.runtime.decoding.model_runner import CachedModel
 from foredraft.runtime.drafters.cross_tokenizer import TranslatedDrafter
 from foredraft.runtime.drafters.retokenizer import Retokenizer

@@ -9,7 +9,7 @@ import pytest
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import OrtBackend
 from foredraft.exporter.native import NativeModel
-from foredraft.exporter.tuning.ranking import Candidate, choose
+from foredraft.exporter.tune.ranking import Candidate, choose
 from foredraft.flags import Size
 from foredraft.runtime import generator
 from foredraft.runtime.decoding import request

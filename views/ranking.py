@@ -1,7 +1,7 @@
 """What `foredraft tune` prints."""
 
 from ..engines.bundle.memory_plan import format_bytes
-from ..exporter.tuning.ranking import Ranking
+from ..exporter.tune.ranking import Ranking
 from .tables import Table, print_table, ratio
 from .text import visible
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from foredraft.exporter.hub import fetch_small_files
+from foredraft.exporter.checkpoint.hub import fetch_small_files
 
 LLAMA_CPP = "llama-cpp-python==0.3.38"
 GENAI = "onnxruntime-genai==0.18.0"

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ..dialect import Dialect
-from ..layers import Shape
-from ..tensors import Tensors
+from ..checkpoint.weights import Tensors
+from ..graph.dialect import Dialect
+from ..graph.layers import Shape
 from .gemma3_text import Gemma3
 from .gpt2 import Gpt2
 from .llama import Llama

@@ -4,12 +4,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from ..dialect import Dialect
-from ..layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape
-from ..rope import RopeSettings, read_rope, rope_section
-from ..tensors import Tensors
-from ..unsupported import UnsupportedError
-from .reading import Epsilon, Size, Weights, read_activation, refuse_settings
+from ..checkpoint.weights import Tensors
+from ..errors import UnsupportedError
+from ..graph.dialect import Dialect
+from ..graph.layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape
+from ..graph.rope import RopeSettings, read_rope, rope_section
+from .loading import Epsilon, Size, Weights, read_activation, refuse_settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from ..layers import Activation, Norm
-from ..rope import rope_section
+from ..graph.layers import Activation, Norm
+from ..graph.rope import rope_section
 from .decoder import ATTENTION_PROJECTIONS, FULL, SLIDING, Decoder, DecoderConfig
-from .reading import Size, Weights, read_activation
+from .loading import Size, Weights, read_activation
 
 
 class Gemma3Config(DecoderConfig, frozen=True):

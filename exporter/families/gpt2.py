@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..dialect import Dialect
-from ..graph import Array
-from ..layers import Attention, Embedding, Linear, Mlp, Norm, Shape, split
-from ..tensors import Tensors
-from .reading import Epsilon, Size, Weights, read_activation, refuse_settings
+from ..checkpoint.weights import Tensors
+from ..graph.dialect import Dialect
+from ..graph.layers import Attention, Embedding, Linear, Mlp, Norm, Shape, split
+from ..graph.writer import Array
+from .loading import Epsilon, Size, Weights, read_activation, refuse_settings
 
 _TABLE = "wte.weight"
 _OTHER_NAMES = {

@@ -1,7 +1,7 @@
 """Mistral: a sliding window in every layer, or in those that `layer_types` names."""
 
 from .decoder import Decoder, DecoderConfig
-from .reading import Size
+from .loading import Size
 
 
 class MistralConfig(DecoderConfig, frozen=True):

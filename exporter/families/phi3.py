@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..layers import Linear, split
-from ..rope import rope_section
+from ..graph.layers import Linear, split
+from ..graph.rope import rope_section
 from .decoder import Decoder, DecoderConfig
-from .reading import Epsilon, Size, Weights
+from .loading import Epsilon, Size, Weights
 
 
 class Phi3Config(DecoderConfig, frozen=True):

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from .decoder import FULL, SLIDING, Decoder, DecoderConfig
-from .reading import Size
+from .loading import Size
 
 
 class Qwen2Config(DecoderConfig, frozen=True):

@@ -1,8 +1,8 @@
 """Qwen3: Qwen2 with normalized query and key heads in place of the biases."""
 
 from .decoder import ATTENTION_PROJECTIONS
+from .loading import Size
 from .qwen2 import Qwen2, Qwen2Config
-from .reading import Size
 
 
 class Qwen3Config(Qwen2Config, frozen=True):

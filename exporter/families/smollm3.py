@@ -6,7 +6,7 @@ import msgspec
 
 from .decoder import FULL, SLIDING, Decoder
 from .llama import LlamaConfig
-from .reading import Size
+from .loading import Size
 
 
 class SmolLm3Config(LlamaConfig, frozen=True):

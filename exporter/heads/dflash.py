@@ -10,13 +10,13 @@ import msgspec
 
 from ...engines.bundle.graph_io import MASK, WIDEST_PASS
 from ...engines.bundle.manifest import Head
-from ..families.reading import Weights, refuse_settings
-from ..graph import Array
-from ..layers import Embedding, Linear, Shape
-from ..tensors import Tensors
-from ..unsupported import UnsupportedError
-from .kind import Outline, Site, mapped_tokens
-from .stack import Index, Stack, Taps
+from ..checkpoint.weights import Tensors
+from ..errors import UnsupportedError
+from ..families.loading import Weights, refuse_settings
+from ..graph.layers import Embedding, Linear, Shape
+from ..graph.writer import Array
+from .base import Outline, Site, mapped_tokens
+from .decoder_layers import Index, Stack, Taps
 
 _UNIMPLEMENTED = ("final_logit_softcapping", "conv_kernel_size", "selector_rank")  # the last two are DFlash 2's
 _UNUSED = ("t2d", "d2t", "embed_tokens.weight", "verifier_norm.weight", "verifier_lm_head.weight")

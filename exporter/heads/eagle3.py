@@ -12,14 +12,14 @@ from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Head
-from ..families.reading import Weights
-from ..graph import Array, Value
-from ..layers import Embedding, Shape
-from ..states import from_sheets
-from ..tensors import Tensors
-from ..unsupported import UnsupportedError
-from .kind import Outline, Site, mapped_tokens
-from .stack import Stack, Taps
+from ..checkpoint.weights import Tensors
+from ..errors import UnsupportedError
+from ..families.loading import Weights
+from ..graph.hidden_states import from_sheets
+from ..graph.layers import Embedding, Shape
+from ..graph.writer import Array, Value
+from .base import Outline, Site, mapped_tokens
+from .decoder_layers import Stack, Taps
 
 _TABLE = "embed_tokens.weight"
 _FOR_TRAINING = ("t2d", "d2t", "verifier_norm.weight", "verifier_lm_head.weight")

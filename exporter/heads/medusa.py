@@ -11,11 +11,11 @@ import numpy as np
 
 from ...engines.bundle.graph_io import WIDEST_PASS
 from ...engines.bundle.manifest import Head
-from ..families.reading import Size, Weights
-from ..graph import Array
-from ..layers import Shape
-from ..tensors import Tensors
-from .kind import MadeFor, Outline, Site
+from ..checkpoint.weights import Tensors
+from ..families.loading import Size, Weights
+from ..graph.layers import Shape
+from ..graph.writer import Array
+from .base import MadeFor, Outline, Site
 
 _PREFIX = "medusa_head."  # where they are stored with the whole model
 

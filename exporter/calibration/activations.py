@@ -1,0 +1,56 @@
+"""The text that a model is run on as it is exported, and quantizing each layer for the inputs that it gives."""
+
+from dataclasses import replace
+from importlib.resources import files
+
+import numpy as np
+
+from ...errors import ForedraftError
+from ...runtime.text.chat_template import ChatTemplate
+from ..checkpoint.tokenizer_files import TextFiles
+from ..graph.layers import Linear
+from ..graph.writer import Array
+from .numpy_dialect import Computed
+
+_LONGEST = 160  # tokens of one conversation
+
+
+def conversations() -> list[list[str]]:
+    """The turns of each conversation in calibration.txt, where `====` ends a conversation and `--` a turn."""
+    text = files(__package__).joinpath("calibration.txt").read_text("utf-8")
+    return [conversation.split("\n--\n") for conversation in text.split("\n====\n")]
+
+
+def calibration_tokens(text: TextFiles, vocabulary: int, context: int) -> list[list[int]]:
+    """The conversations as the model would see them."""
+    settings = text.settings
+    sources = {name: text.contents[file] for name, file in settings.chat_templates.items()}
+    template = ChatTemplate(sources, settings.special_tokens)
+    sequences = []
+    for turns in conversations():
+        messages = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
+        try:
+            ids = text.tokenizer.encode(template.render(messages, None, None), add_special_tokens=False)
+        except ForedraftError:  # there is no template, or it wants something else
+            ids = text.tokenizer.encode("\n\n".join(turns), add_special_tokens=True)
+        sequences.append([token for token in ids if token < vocabulary][: min(_LONGEST, context)])
+    return [ids or [0] for ids in sequences]
+
+
+def sample_tokens(text: TextFiles, vocabulary: int, length: int) -> list[int]:
+    """The conversations as one plain text. A template's boilerplate is so predictable that it would hide errors."""
+    prose = "\n\n".join(turn for turns in conversations() for turn in turns)
+    return [token for token in text.tokenizer.encode(prose, add_special_tokens=True) if token < vocabulary][
+        :length
+    ] or [0]
+
+
+class Calibrated(Computed):
+    """Gives each linear layer its `input_power`."""
+
+    def _given(self, inputs: Array, *linears: Linear) -> list[Linear]:
+        power = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
+        finite = np.isfinite(
+            power
+        ).all()  # a model that overflows here is still exported, and says so if it does in use
+        return [replace(linear, input_power=power if finite else None) for linear in linears]

@@ -1,0 +1,51 @@
+"""Computing the reference values that `foredraft verify` holds a backend to, as the target is exported."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ...engines.bundle.reference import Reference
+from ..graph.dialect import Dialect
+from ..graph.layers import Linear, Shape
+from ..graph.writer import Array, Value
+from .numpy_dialect import Computed
+from .numpy_layers import project
+
+REFERENCE_LENGTH = 288  # tokens: past a GPU's first bucket of 256 slots, and the CPU kernel's first block
+_KEPT = 32  # of each row's likeliest tokens
+_HEAD_ROWS = 2048  # at a time, so that neither the head nor the logits are ever whole in float32
+
+
+class Referenced(Computed):
+    """Has `reference` once the head is built."""
+
+    def __init__(self, inner: Dialect, shape: Shape, tokens: list[int]) -> None:
+        super().__init__(inner, shape, [tokens])
+        self._tokens = tokens
+        self.reference: Reference | None = None
+
+    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        """`common` shifts whole rows, which changes no probability."""
+        inputs, starts = self._arrays[x], range(0, len(linear.weight), _HEAD_ROWS)
+        self.reference = summarize(
+            self._tokens, (project(inputs, linear.rows(slice(at, at + _HEAD_ROWS))) for at in starts)
+        )
+        super().head(x, linear, common)
+
+
+def summarize(tokens: list[int], blocks: Iterable[Array]) -> Reference | None:
+    """From the logits [tokens, vocabulary], given in blocks of columns. None if they overflowed."""
+    best = np.empty((len(tokens), 0), np.float32)
+    best_ids = np.empty((len(tokens), 0), np.int64)
+    log_total, seen = np.full((len(tokens), 1), -np.inf), 0
+    for block in blocks:
+        if not np.isfinite(block).all():
+            return None
+        peak = block.max(axis=1, keepdims=True)
+        log_total = np.logaddexp(log_total, peak + np.log(np.exp(block - peak).sum(1, np.float64, keepdims=True)))
+        logits = np.hstack([best, block])
+        ids = np.hstack([best_ids, np.broadcast_to(np.arange(seen, seen + block.shape[1]), block.shape)])
+        places = np.argsort(-logits, axis=1)[:, :_KEPT]
+        best, best_ids = np.take_along_axis(logits, places, 1), np.take_along_axis(ids, places, 1)
+        seen += block.shape[1]
+    return Reference(tokens, best_ids.tolist(), (best - log_total).round(6).tolist())

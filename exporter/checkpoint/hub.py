@@ -1,0 +1,106 @@
+"""Fetching a checkpoint's files from the Hugging Face Hub, into the Hub's own cache."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+from ...errors import ForedraftError
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "model.safetensors.index.json",
+]
+
+
+def fetch_small_files(repository: str, revision: str | None) -> Path:
+    """Everything but the weights, so that a model that can't be exported is refused before they download."""
+    if revision is not None and not revision.strip():
+        raise ForedraftError(f"The revision of {repository} is empty. Name a branch, a tag or a commit.")
+    with _no_progress_bars(), _explaining(repository, revision):
+        if commit := _commit_of_config(repository, revision):
+            return Path(snapshot_download(repository, revision=commit, allow_patterns=_SMALL_FILES))
+    raise ForedraftError(f"{repository} has no config.json. Name a Hugging Face checkpoint, by id or folder.")
+
+
+def fetch_weights(repository: str, snapshot: Path, names: list[str]) -> None:
+    """From the same commit as the small files. A snapshot is named after it."""
+    if not all((snapshot / name).is_file() for name in names):
+        with _explaining(repository, snapshot.name):
+            snapshot_download(repository, revision=snapshot.name, allow_patterns=names)
+
+
+def list_files(repository: str, snapshot: Path) -> list[str]:
+    """Unlike a download, this doesn't fall back on the cache, so it tells a missing file from a missing network."""
+    with _explaining(repository, snapshot.name):
+        return list_repo_files(repository, revision=snapshot.name)
+
+
+def _commit_of_config(repository: str, revision: str | None) -> str | None:
+    """As transformers finds it: a mirror's model page may name a commit that it lacks. None if there is no config."""
+    try:
+        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
+    except errors.LocalEntryNotFoundError:  # the Hub was not reached
+        raise
+    except errors.EntryNotFoundError:
+        return None
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    with ExitStack() as restore:
+        if not are_progress_bars_disabled():
+            disable_progress_bars()
+            restore.callback(enable_progress_bars)
+        yield
+
+
+@contextmanager
+def _explaining(repository: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.RevisionNotFoundError:
+        raise ForedraftError(
+            f"{repository} has no revision {revision!r}. Name a branch, a tag or a commit that is listed at "
+            f"https://huggingface.co/{repository}/tree/main."
+        ) from None
+    except errors.GatedRepoError:
+        raise ForedraftError(
+            f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, then run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ForedraftError(
+            f"{repository} is neither a folder nor a model on the Hugging Face Hub. Check the spelling, or run "
+            "`hf auth login` if it is private."
+        ) from None
+    except Exception as error:  # the client's transport errors differ between its versions
+        cause, remedy = _diagnose(error, revision)
+        raise ForedraftError(
+            f"{repository} is not a folder, and can't be downloaded from the Hugging Face Hub: {cause}. {remedy}, or "
+            "name a local checkpoint folder."
+        ) from None
+
+
+def _diagnose(error: BaseException, revision: str | None) -> tuple[str, str]:
+    """The client reports most failures as a miss in its cache, with the real one as the cause."""
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set, and its files are not all in the cache", "Unset that"
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        if status in (401, 403):
+            return f"access was refused (HTTP {status})", "Check the name, and that `hf auth login` has a token for it"
+        if status == 404:  # a mirror doesn't say what it lacks
+            what = "no such model" + (f", or no revision {revision!r} of it" if revision else "")
+            return f"the server has {what} (HTTP 404)", "Check the spelling"
+        return f"the server answered HTTP {status}", "Check the name, try again later"
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    return cause, "Check the network, any proxy and the free disk space"

@@ -1,0 +1,1 @@
+"""Each backend's choice of ONNX operators for the same layers."""

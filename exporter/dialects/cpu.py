@@ -1,0 +1,257 @@
+"""The graph for onnxruntime's CPU provider."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from ...engines.bundle import graph_io
+from ...engines.bundle.manifest import Activations
+from ..graph.dialect import Plan
+from ..graph.hidden_states import into_lines
+from ..graph.layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
+from ..graph.logits import add_common, trim, write_scores
+from ..graph.rope import Rope
+from ..graph.sliding_window import within_window
+from ..graph.writer import Array, GraphWriter, Value
+from ..quantization.cpu_matmul import DRAFT_KERNELS, TARGET_KERNELS, Product
+
+_HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
+_ACTIVATIONS: dict[Activation, Callable[[GraphWriter, Value], Value]] = {
+    "silu": lambda graph, x: graph.op("com.microsoft.QuickGelu", x, alpha=1.0),
+    "gelu": lambda graph, x: graph.op("Gelu", x, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class _Padding:
+    """Indices that gather a pass's T rows, and then its last row again as often as is needed."""
+
+    layers: Value
+    attention: Value
+
+
+def cache_bounds(graph: GraphWriter, write_index: Value, positions: Value, mask: Value) -> list[Value]:
+    """The last slot that `GroupQueryAttention` is to write, and S."""
+    end = graph.op("Add", write_index, graph.size(positions, 1))
+    last_slot = graph.op("Cast", graph.op("Sub", end, graph.constant(1)), to=onnx.TensorProto.INT32)
+    # S always exceeds T, which keeps the kernel off its first-prompt path, where positions are ignored.
+    return [last_slot, graph.op("Cast", graph.size(mask, 3), to=onnx.TensorProto.INT32)]
+
+
+class CpuDialect:
+    """Builds attention on `GroupQueryAttention`, which costs the live length, not the cache's capacity.
+
+    A target gives a token's logits the same bits in a pass of any width, which is what makes its speculative
+    output equal its plain output. A draft only guesses, and is faster without.
+    """
+
+    def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
+        self.opsets = {"": 23, "com.microsoft": 1}
+        self.geometry = graph_io.plan_geometry(
+            vocabulary=shape.vocabulary,
+            layers=shape.layers,
+            kv_heads=shape.kv_heads,
+            head_size=shape.head_size + -shape.head_size % _HEAD_MULTIPLE,
+            context=plan.context,
+            state_width=plan.state_width,
+            target_states=plan.target_states,
+        )
+        self._graph = graph
+        self._shape = shape
+        self._kernels = (DRAFT_KERNELS if plan.is_draft else TARGET_KERNELS)[plan.precision]
+        self._product = self._kernels.layers
+        self._head_tokens, self._state_width = plan.head_tokens, plan.state_width
+        self._selects_early, self._unselected_residual = not plan.keeps_last_state, False
+        self._rope_tables: dict[Rope, list[Value]] = {}
+        self._widest_layer = 0
+
+        op = graph.op
+        self._tokens, self._positions, mask = graph_io.TOKENS, graph_io.POSITIONS, graph_io.MASK
+        self._padding = None if plan.is_draft else self._plan_padding()
+        if self._padding:
+            self._tokens = op("Gather", self._tokens, self._padding.layers, axis=1)
+            self._positions = op("Gather", self._positions, self._padding.attention, axis=1)
+            mask = op("Gather", mask, self._padding.attention, axis=2)
+        self._masks: dict[int | None, Value] = {None: mask}  # by window
+        self._bounds = cache_bounds(graph, graph_io.WRITE_INDEX, self._positions, graph_io.MASK)
+
+    @property
+    def windows(self) -> dict[Value, int | None]:
+        """Of each mask that attention has been given."""
+        return {mask: window for window, mask in self._masks.items()}
+
+    @property
+    def activations(self) -> Activations:
+        rows = self.geometry.widest_pass
+        return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=4 * rows * (self._shape.heads + 1))
+
+    def embed(self, embedding: Embedding) -> Value:
+        graph, op = self._graph, self._graph.op
+        x = op("Cast", op("Gather", graph.weight(embedding.table), self._tokens), to=onnx.TensorProto.FLOAT)
+        if embedding.scale != 1:
+            x = op("Mul", x, graph.constant(embedding.scale, "float32"))
+        if embedding.positions is not None:
+            x = op("Add", x, self._layer_rows(op("Gather", self._floats(embedding.positions), self._positions)))
+        return x
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        kind = "RMSNormalization" if norm.bias is None else "LayerNormalization"
+        return self._graph.op(kind, x, *self._weights_of(norm), epsilon=norm.epsilon)
+
+    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
+        if self._unselected_residual:
+            residual, self._unselected_residual = self._scored_rows(residual), False
+        normed, _, _, total = self._graph.node(
+            f"com.microsoft.Skip{'Simplified' if norm.bias is None else ''}LayerNormalization",
+            [residual, self.norm(x, first) if first else x, *self._weights_of(norm)],
+            [None, "", "", None],
+            epsilon=norm.epsilon,
+        )
+        return total, normed
+
+    def attention(self, x: Value, index: int, layer: Attention) -> Value:
+        graph = self._graph
+        graph.scope = f"layer.{index}"
+        joined = join(layer.query, layer.key, layer.value)
+        bias = None if joined.bias is None else self._widen_heads(joined.bias)
+        x = self._linear(x, Linear(self._widen_heads(joined.weight), bias), self._kernels.sensitive)
+        if self._padding:
+            x = graph.op("Gather", x, self._padding.attention, axis=1)
+        heads = self._normalize_heads(x, *layer.head_norms) if layer.head_norms else [x, "", ""]
+        cache = [*graph_io.past_names(index), *self._bounds]
+        rotation = [*self._tables(layer.rope), self._positions] if layer.rope else ["", "", ""]
+        x, _, _ = graph.node(
+            "com.microsoft.GroupQueryAttention",
+            [*heads, *cache, *rotation, self._mask(layer.window)],
+            [None, *graph_io.present_names(index)],
+            num_heads=self._shape.heads,
+            kv_num_heads=self._shape.kv_heads,
+            scale=layer.scale,
+            do_rotary=int(layer.rope is not None),
+        )
+        if is_last := index == self._shape.layers - 1:
+            self._product = self._kernels.sensitive
+        if is_last and self._selects_early:  # the other rows have left their keys and values, and are done
+            x, self._unselected_residual = self._scored_rows(x), True
+        else:
+            x = self._layer_rows(x)
+        output = layer.output
+        power = None if output.input_power is None else self._widen_heads(output.input_power)
+        return self._linear(x, Linear(self._widen_heads(output.weight.T).T, output.bias, power))
+
+    def mlp(self, x: Value, layer: Mlp) -> Value:
+        graph = self._graph
+        first = join(layer.gate, layer.up) if layer.gate else layer.up
+        self._widest_layer = max(self._widest_layer, len(first.weight))
+        x, activate = self._linear(x, first), _ACTIVATIONS[layer.activation]
+        if layer.gate:
+            gated, x = graph.node("Split", [x], [None, None], axis=-1, num_outputs=2)
+            x = graph.op("Mul", activate(graph, gated), x)
+        else:
+            x = activate(graph, x)
+        return self._linear(x, layer.down)
+
+    def keep_states(self, states: Sequence[Value]) -> None:
+        graph, sizes = self._graph, self.geometry
+        lines = into_lines(graph, states, sizes, self._state_width)
+        if self._padding:
+            rows = graph.op("Shape", graph_io.TOKENS, start=1)
+            lines = graph.op("Slice", lines, graph.constant([0]), rows, graph.constant([1]))
+        sheets = graph.op("Reshape", lines, graph.constant([0, 0, -1, sizes.kv_heads, sizes.head_size]))
+        graph.node("Transpose", [sheets], [graph_io.NEW_ROWS], perm=[2, 0, 3, 1, 4])
+
+    def linear(self, x: Value, linear: Linear) -> Value:
+        return self._linear(x, linear, self._kernels.sensitive)
+
+    def wide_norm(self, x: Value, norm: Norm) -> Value:
+        return self.norm(x, norm)
+
+    def narrow(self, x: Value) -> Value:
+        return x
+
+    def widen(self, x: Value) -> Value:
+        return x
+
+    def substitute(self, tokens: Value, mask: Value) -> None:
+        self._tokens, self._masks = tokens, {None: mask}
+
+    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        graph = self._graph
+        graph.scope = "head"
+        x = x if self._selects_early else self._scored_rows(x)
+        logits = self._linear(x, trim(linear, self._head_tokens))
+        if common is not None:
+            logits = add_common(graph, logits, x, common)
+        write_scores(graph, graph.op("Squeeze", logits, graph.constant([0])), self._head_tokens, self.geometry)
+
+    def _scored_rows(self, x: Value) -> Value:
+        """[1, R, width]"""
+        op = self._graph.op
+        rows = op("Gather", op("Flatten", x, axis=2), graph_io.LOGIT_ROWS)
+        return op("Unsqueeze", rows, self._graph.constant([0]))
+
+    def _layer_rows(self, x: Value) -> Value:
+        """From the rows that attention has to those that the other layers have."""
+        return self._graph.op("Gather", x, self._padding.layers, axis=1) if self._padding else x
+
+    def _mask(self, window: int | None) -> Value:
+        if window is not None and window not in self._masks:
+            self._masks[window] = within_window(self._graph, self._masks[None], self._positions, window)
+        return self._masks[window]
+
+    def _normalize_heads(self, x: Value, *norms: Norm) -> list[Value]:
+        """Queries, keys and values from their joined form. The zeros that widen a head must not count in its mean."""
+        graph, shape, wide = self._graph, self._shape, self.geometry.head_size
+        sizes = graph.constant([wide * count for count in (shape.heads, shape.kv_heads, shape.kv_heads)])
+        parts, share = graph.node("Split", [x, sizes], [None] * 3, axis=2), shape.head_size / wide
+        for index, norm in enumerate(norms):
+            widened = Norm(self._widen_heads(norm.weight.astype(np.float32)) * share**0.5, norm.epsilon * share)
+            heads = graph.op("Reshape", parts[index], graph.constant([0, 0, -1, wide]))
+            parts[index] = graph.op("Reshape", self.norm(heads, widened), graph.constant([0, 0, -1]))
+        return parts
+
+    def _plan_padding(self) -> _Padding:
+        """When B is 1, keep every kernel away from a lone row, for which it rounds differently.
+
+        Attention gets an even number of rows, since it works in blocks of rows and the last block could hold
+        one. The extra row is written to the spare slot after the pass, which no other row sees.
+        """
+        op, constant = self._graph.op, self._graph.constant
+        rows = self._graph.size(graph_io.TOKENS, 1)
+        alone = op("Equal", self._graph.size(graph_io.TOKENS, 0), constant(1))
+
+        def indices(count: Value) -> Value:
+            counted = op("Range", constant(0), op("Where", alone, count, rows), constant(1))
+            return op("Min", counted, op("Sub", rows, constant(1)))
+
+        even = indices(op("Add", rows, op("Mod", rows, constant(2))))
+        return _Padding(layers=even if self._kernels.pairs_rows else indices(rows), attention=even)
+
+    def _floats(self, array: Array) -> Value:
+        return self._graph.floats(array, "float32")
+
+    def _weights_of(self, norm: Norm) -> list[Value]:
+        return [self._floats(array) for array in (norm.weight, norm.bias) if array is not None]
+
+    def _linear(self, x: Value, linear: Linear, product: Product | None = None) -> Value:
+        x = (product or self._product)(self._graph, x, linear)
+        return x if linear.bias is None else self._graph.op("Add", x, self._floats(linear.bias))
+
+    def _tables(self, rope: Rope) -> list[Value]:
+        if rope not in self._rope_tables:
+            extra = (self.geometry.head_size - self._shape.head_size) // 2
+            tables = rope.tables(self.geometry.capacity)
+            self._rope_tables[rope] = [self._floats(np.pad(table, ((0, 0), (0, extra)))) for table in tables]
+        return self._rope_tables[rope]
+
+    def _widen_heads(self, array: Array) -> Array:
+        """Pad each head along axis 0 with zeros, half by half so that rotary pairs stay together."""
+        half, wide_half = self._shape.head_size // 2, self.geometry.head_size // 2
+        if half == wide_half:
+            return array
+        rest = array.shape[1:]
+        wide = np.zeros((len(array) // half, wide_half, *rest), array.dtype)
+        wide[:, :half] = array.reshape(-1, half, *rest)
+        return wide.reshape(-1, *rest)

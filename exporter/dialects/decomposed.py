@@ -1,0 +1,252 @@
+"""What the graphs for GPUs share: a model in the elementary operators that every runtime has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+from onnx import TensorProto
+
+from ...engines.bundle import graph_io
+from ...engines.bundle.manifest import Activations
+from ..graph.dialect import Plan
+from ..graph.hidden_states import into_lines
+from ..graph.layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
+from ..graph.logits import add_common, trim, write_scores
+from ..graph.rope import Rope
+from ..graph.sliding_window import within_window
+from ..graph.writer import Array, GraphWriter, Value, onnx_type
+from ..quantization.gpu_matmul import Product
+
+
+class GpuDialect(ABC):
+    """Matrix products and the cache are in the working type. Norms and the residual stream default to float32.
+
+    Heads are [B, heads, T or S, head size] throughout.
+    """
+
+    opsets: ClassVar[dict[str, int]] = {"": 21}
+    _products: ClassVar[dict[str, Product]]  # by precision
+    _int4_ending: ClassVar[str] = "int8"  # which of those an int4 model ends in
+    _types: ClassVar[dict[str, graph_io.FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+    _read_only_cache: ClassVar[bool] = False
+    _tree_mask: ClassVar[bool] = False  # then `_begin` must compute `contract.MASK`
+
+    def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
+        precision = plan.precision
+        self._type = self._types.get(precision, "float16")  # which int8 and int4 weights are multiplied in
+        self.geometry = graph_io.plan_geometry(
+            vocabulary=shape.vocabulary,
+            layers=shape.layers,
+            kv_heads=shape.kv_heads,
+            head_size=shape.head_size,
+            context=plan.context,
+            gpu_type=self._type,
+            read_only_cache=self._read_only_cache,
+            tree_mask=self._tree_mask,
+            state_width=plan.state_width,
+            target_states=plan.target_states,
+        )
+        self._graph = graph
+        self._shape = shape
+        self._group = shape.heads // shape.kv_heads
+        self._head_tokens, self._state_width = plan.head_tokens, plan.state_width
+        self._tokens, self._given_mask = graph_io.TOKENS, graph_io.MASK
+        self._product = self._products[precision]
+        # From the last attention on, an error goes straight into the logits.
+        self._ending_product = self._products[self._int4_ending if precision == "int4" else precision]
+        self._angles: dict[Rope, list[Value]] = {}
+        self._masks: dict[tuple[int | None, bool], Value] = {}  # by window, and whether they are causal
+        self._widest_layer = 0
+        self._begin()
+
+    @property
+    def activations(self) -> Activations:
+        shape, item = self._shape, graph_io.ITEM_BYTES[self._type]
+        rows = self.geometry.widest_prefill
+        # For each slot: two tensors of scores, the mask for every head, and copies of one layer's keys and values.
+        per_slot = item * shape.heads * (3 * rows + 4 * shape.head_size)
+        return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=per_slot)
+
+    def embed(self, embedding: Embedding) -> Value:
+        graph, op = self._graph, self._graph.op
+        x = self.widen(op("Gather", graph.floats(embedding.table, self._type), self._tokens))
+        if embedding.scale != 1:
+            x = op("Mul", x, graph.constant(embedding.scale, "float32"))
+        if embedding.positions is not None:
+            x = op("Add", x, op("Gather", graph.floats(embedding.positions, "float32"), graph_io.POSITIONS))
+        return x
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        return self.narrow(self.wide_norm(x, norm))
+
+    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
+        x = self.widen(x)
+        # The result of `first` is never narrowed: Gemma's is beyond float16.
+        total = self._graph.op("Add", residual, self.wide_norm(x, first) if first else x)
+        return total, self.norm(total, norm)
+
+    def attention(self, x: Value, index: int, layer: Attention) -> Value:
+        graph, shape = self._graph, self._shape
+        graph.scope = f"layer.{index}"
+        x = self._linear(x, join(layer.query, layer.key, layer.value))
+        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads + 2 * shape.kv_heads, shape.head_size]))
+        x, values = self._split(
+            graph.op("Transpose", x, perm=[0, 2, 1, 3]), shape.heads + shape.kv_heads, shape.kv_heads
+        )
+        if layer.head_norms:
+            parts = zip(self._split(self.widen(x), shape.heads, shape.kv_heads), layer.head_norms, strict=True)
+            x = graph.op("Concat", *(self.norm(part, norm) for part, norm in parts), axis=1)
+        if rope := layer.rope:
+            if rope not in self._angles:
+                self._angles[rope] = self._look_up_angles(*rope.tables(self.geometry.context))
+            x = self._rotate(x, *self._angles[rope])
+        queries, keys = self._split(x, shape.heads, shape.kv_heads)
+
+        x = self._attend(queries, keys, values, index, layer)
+        x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
+        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
+        if index == shape.layers - 1:
+            self._product = self._ending_product
+        return self._linear(x, layer.output)
+
+    def mlp(self, x: Value, layer: Mlp) -> Value:
+        if layer.gate:
+            both = self._linear(x, join(layer.gate, layer.up))
+            gated, x = self._halves(both, len(layer.up.weight))
+            x = self._graph.op("Mul", self._activate(gated, layer.activation), x)
+        else:
+            x = self._activate(self._linear(x, layer.up), layer.activation)
+        return self._linear(x, layer.down)
+
+    def keep_states(self, states: Sequence[Value]) -> None:
+        graph, sizes = self._graph, self.geometry
+        lines = self.narrow(into_lines(graph, states, sizes, self._state_width))
+        lines = graph.op("Transpose", lines, perm=[0, 2, 1, 3])
+        for index, sheet in enumerate(self._split(lines, *[sizes.kv_heads] * sizes.state_sheets)):
+            self._extend_cache(*graph_io.state_names(index), sheet)
+
+    def linear(self, x: Value, linear: Linear) -> Value:
+        return self.widen(self._linear(self.narrow(x), linear))
+
+    def wide_norm(self, x: Value, norm: Norm) -> Value:
+        graph, weight = self._graph, self._graph.floats(norm.weight, "float32")
+        if norm.bias is None:
+            return self._normalize(x, weight, norm.epsilon)
+        return graph.op("LayerNormalization", x, weight, graph.floats(norm.bias, "float32"), epsilon=norm.epsilon)
+
+    def widen(self, x: Value) -> Value:
+        return x if self._type == "float32" else self._graph.op("Cast", x, to=TensorProto.FLOAT)
+
+    def narrow(self, x: Value) -> Value:
+        return x if self._type == "float32" else self._graph.op("Cast", x, to=onnx_type(self._type))
+
+    def substitute(self, tokens: Value, mask: Value) -> None:
+        self._tokens, self._given_mask = tokens, mask
+
+    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        graph = self._graph
+        graph.scope = "head"
+        x = graph.op(
+            "Gather", graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]])), graph_io.LOGIT_ROWS
+        )
+        linear = trim(linear, self._head_tokens)
+        logits = self.widen(self._score(x, linear))
+        if common is not None:
+            logits = add_common(graph, logits, self.widen(x), common)
+        write_scores(graph, logits, self._head_tokens, self.geometry)
+
+    @abstractmethod
+    def _extend_cache(self, past: str, present: str, new: Value) -> Value:
+        """Record this pass's keys or values, and return those that the columns of the mask stand for."""
+
+    def _score(self, x: Value, linear: Linear) -> Value:
+        """The output layer, on [R, width]."""
+        return self._biased(self._product(self._graph, x, linear, self._type), linear)
+
+    def _begin(self) -> None:  # noqa: B027  (optional)
+        """Compute what all layers share."""
+
+    def _mask(self, window: int | None, causal: bool) -> Value:
+        if (window, causal) not in self._masks:
+            self._masks[window, causal] = self._fold_mask(self._visible(window, causal))
+        return self._masks[window, causal]
+
+    def _visible(self, window: int | None, causal: bool) -> Value:
+        """The float32 mask [B, 1, T, S] of one kind of layer."""
+        graph, mask = self._graph, self._given_mask
+        if not causal:
+            mask = graph.op("Max", mask, graph.op("ReduceMax", mask, graph.constant([2])))
+        return self._within_window(mask, window) if window else mask
+
+    def _within_window(self, mask: Value, window: int) -> Value:
+        return within_window(self._graph, mask, graph_io.POSITIONS, window)
+
+    def _fold_mask(self, mask: Value) -> Value:
+        """The mask in the working type, with a row for each row of the folded queries."""
+        mask = self._narrow_mask(mask)
+        return self._graph.op("Concat", *[mask] * self._group, axis=2) if self._group > 1 else mask
+
+    def _narrow_mask(self, mask: Value) -> Value:
+        if self._type == "float16":
+            mask = self._graph.op("Clip", mask, self._graph.constant(graph_io.HIDDEN_IN_FLOAT16, "float32"))
+        return self.narrow(mask)
+
+    def _activate(self, x: Value, activation: Activation) -> Value:
+        op = self._graph.op
+        return op("Mul", x, op("Sigmoid", x)) if activation == "silu" else op("Gelu", x, approximate="tanh")
+
+    def _normalize(self, x: Value, weight: Value, epsilon: float) -> Value:
+        op, constant = self._graph.op, self._graph.constant
+        mean = op("ReduceMean", op("Mul", x, x), constant([-1]))
+        return op("Mul", op("Div", x, op("Sqrt", op("Add", mean, constant(epsilon, "float32")))), weight)
+
+    def _look_up_angles(self, cosines: Array, sines: Array) -> list[Value]:
+        """What `_rotate` needs for the positions of this pass: here, two factors [B, 1, T, head size]."""
+        graph = self._graph
+        tables = (np.hstack([cosines, cosines]), np.hstack([-sines, sines]))
+        rows = (graph.op("Gather", graph.floats(table, self._type), graph_io.POSITIONS) for table in tables)
+        return [graph.op("Unsqueeze", row, graph.constant([1])) for row in rows]
+
+    def _rotate(self, x: Value, cosines: Value, sines: Value) -> Value:
+        op, half = self._graph.op, self._shape.head_size // 2
+        swapped = op("Concat", *reversed(self._split(x, half, half, axis=3)), axis=3)
+        return op("Add", op("Mul", x, cosines), op("Mul", swapped, sines))
+
+    def _attend(self, queries: Value, keys: Value, values: Value, index: int, layer: Attention) -> Value:
+        """Attention over the cache and this pass's `keys` and `values`, which it adds to the cache."""
+        op = self._graph.op
+        keys, values = self._extend_layer(index, keys, values)
+        scores = op("MatMul", self._fold(self._scaled(queries, layer)), op("Transpose", keys, perm=[0, 1, 3, 2]))
+        weights = op("Softmax", op("Add", scores, self._mask(layer.window, layer.causal)), axis=-1)
+        return self._unfold(op("MatMul", weights, values))
+
+    def _extend_layer(self, index: int, keys: Value, values: Value) -> list[Value]:
+        names = zip(graph_io.past_names(index), graph_io.present_names(index), (keys, values), strict=True)
+        return [self._extend_cache(past, present, new) for past, present, new in names]
+
+    def _scaled(self, queries: Value, layer: Attention) -> Value:
+        """Before the product, which could overflow float16 otherwise."""
+        return self._graph.op("Mul", queries, self._graph.constant(layer.scale, self._type))
+
+    def _fold(self, queries: Value) -> Value:
+        """The heads that share keys become rows of one head, so that the cache need not be repeated for each."""
+        shape = self._shape
+        return self._graph.op("Reshape", queries, self._graph.constant([0, shape.kv_heads, -1, shape.head_size]))
+
+    def _unfold(self, x: Value) -> Value:
+        return self._graph.op("Reshape", x, self._graph.constant([0, self._shape.heads, -1, self._shape.head_size]))
+
+    def _linear(self, x: Value, linear: Linear) -> Value:
+        self._widest_layer = max(self._widest_layer, len(linear.weight))
+        return self._biased(self._product(self._graph, x, linear, self._type), linear)
+
+    def _biased(self, x: Value, linear: Linear) -> Value:
+        return x if linear.bias is None else self._graph.op("Add", x, self._graph.floats(linear.bias, self._type))
+
+    def _halves(self, x: Value, width: int) -> list[Value]:
+        """Of [B, T, 2 * width]."""
+        return self._split(x, width, width, axis=2)
+
+    def _split(self, x: Value, *sizes: int, axis: int = 1) -> list[Value]:
+        return self._graph.node("Split", [x, self._graph.constant(sizes)], [None] * len(sizes), axis=axis)

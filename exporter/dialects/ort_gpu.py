@@ -1,0 +1,121 @@
+"""The graphs for onnxruntime's CUDA and WebGPU providers: fused operators, in a form that both can capture."""
+
+from typing import ClassVar, NamedTuple
+
+import msgspec
+from onnx import NodeProto
+
+from ..graph.dialect import Plan
+from ..graph.layers import Activation, Attention, Linear, Mlp, Norm, Shape, join
+from ..graph.sliding_window import within_window_on_device
+from ..graph.writer import GraphWriter, Value
+from ..quantization import quantize
+from ..quantization.gpu_matmul import ORT_PRODUCTS, n_bits
+from .decomposed import GpuDialect
+from .ort_attention import OrtAttention
+
+
+class _LastNorm(NamedTuple):
+    result: Value
+    node: NodeProto
+    norm: Norm
+    dtype: str
+
+
+class OrtGpuDialect(GpuDialect):
+    """The graph itself has only operators that CUDA and the CPU both run. Each GPU provider may have a variant of it.
+
+    Nothing in it is copied from the host to the device, or back, since a graph with such a copy can't be captured.
+    """
+
+    opsets: ClassVar = {"": 23, "com.microsoft": 1}
+    _products = ORT_PRODUCTS
+
+    def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
+        super().__init__(graph, shape, plan)
+        self.geometry = msgspec.structs.replace(self.geometry, capturable=True)
+        self._attention = OrtAttention(graph, shape, self.geometry)
+        self._before_widening: dict[Value, Value] = {}
+        self._last_norm: _LastNorm | None = None
+        # bfloat16 has too few digits for a long sum, and the states that a target hands its head may exceed float16.
+        self._narrows_residual = self._type == "float16" and not (plan.target_states or plan.state_width)
+
+    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
+        """One node, which has one type for all its tensors and accumulates in float32."""
+        if norm.bias is not None:
+            return super().add_norm(residual, x, norm, first)
+        dtype = self._type if self._narrows_residual and not first else "float32"
+        if dtype == "float32":
+            x = self.widen(x)
+        else:
+            residual = self.narrow(residual)
+        if first:  # its result is never narrowed: Gemma's is beyond float16
+            x = self.wide_norm(x, first)
+        kind = "com.microsoft.SkipSimplifiedLayerNormalization"
+        inputs = [residual, x, self._graph.floats(norm.weight, dtype)]
+        x, _, _, total = self._graph.node(kind, inputs, [None, "", "", None], epsilon=norm.epsilon)
+        node = self._graph.nodes[-1]
+        if dtype == "float32":
+            x = self.narrow(x)
+        else:
+            total = self.widen(total)
+        self._last_norm = _LastNorm(x, node, norm, dtype)
+        return total, x
+
+    def attention(self, x: Value, index: int, layer: Attention) -> Value:
+        self._graph.scope = f"layer.{index}"
+        x = self._first_linear(x, join(layer.query, layer.key, layer.value))
+        x = self._attention.attend(x, index, layer, self._mask(layer.window, layer.causal))
+        if index == self._shape.layers - 1:
+            self._product = self._ending_product
+        return self._linear(x, layer.output)
+
+    def mlp(self, x: Value, layer: Mlp) -> Value:
+        if layer.gate is None or layer.activation != "silu":
+            return super().mlp(x, layer)
+        graph = self._graph
+        both = self._first_linear(x, join(layer.gate, layer.up))
+        gate, up = self._halves(both, len(layer.up.weight))
+        x = graph.op("Mul", self._activate(gate, layer.activation), up)
+        graph.add_variant("cuda", [x], [graph.op("com.microsoft.SwiGLU", both)])
+        return self._linear(x, layer.down)
+
+    def widen(self, x: Value) -> Value:
+        wide = super().widen(x)
+        self._before_widening[wide] = x
+        return wide
+
+    def narrow(self, x: Value) -> Value:
+        """What was only widened is taken as it was. So a residual stream that nothing else reads is never cast."""
+        return self._before_widening.get(x) or super().narrow(x)
+
+    def _first_linear(self, x: Value, linear: Linear) -> Value:
+        """The first product of a block, and the only reader of its norm, whose weight can so do int4's balancing."""
+        last = self._last_norm
+        if self._product is not self._products["int4"] or last is None or last.result != x:
+            return self._linear(x, linear)
+        factors = quantize.balance(linear)
+        if factors is not None:
+            last.node.input[2] = self._graph.floats(last.norm.weight / factors, last.dtype)
+        self._widest_layer = max(self._widest_layer, len(linear.weight))
+        return self._biased(n_bits(self._graph, x, linear, self._type, 4, factors), linear)
+
+    def _within_window(self, mask: Value, window: int) -> Value:
+        """The window is in the mask, since the kernels' own counts slots, where a tree's branches share positions."""
+        return within_window_on_device(self._graph, mask, window, self.geometry.capacity)
+
+    def _fold_mask(self, mask: Value) -> Value:
+        """Left as it is: `OrtAttention` shapes it for each form of attention."""
+        return mask
+
+    def _extend_cache(self, past: str, present: str, new: Value) -> Value:
+        """For hidden states: `OrtAttention` stores the keys and values."""
+        return self._graph.node("ScatterElements", [past, self._attention.slots, new], [present], axis=2)[0]
+
+    def _activate(self, x: Value, activation: Activation) -> Value:
+        if activation == "silu":
+            return self._graph.op("com.microsoft.QuickGelu", x, alpha=1.0)
+        return super()._activate(x, activation)
+
+    def _normalize(self, x: Value, weight: Value, epsilon: float) -> Value:
+        return self._graph.op("RMSNormalization", x, weight, epsilon=epsilon)

@@ -1,0 +1,161 @@
+"""Has the target answer prompts for half of the time, and trains a drafter on the answers for the rest."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from ...engines.progress import Announce, Progress, no_progress
+from ...errors import ForedraftError
+from ..checkpoint.reader import Checkpoint
+from ..checkpoint.tokenizer_files import gather_text_files
+from ..errors import UnsupportedError
+from ..native import NativeModel
+from ..settings import DEFAULT_DRAFT_VOCABULARY
+from .device import choose_device
+from .eagle3 import Eagle3
+from .medusa import Medusa
+from .prompts import Asked, plan_batches, read_prompts
+from .run_state import Plan, Text, Workshop, check_destination, open_workshop
+from .settings import DistillSettings
+from .student import Material
+from .teacher import Teacher
+from .trainer import Training
+
+STUDENTS: dict[str, type[Eagle3 | Medusa]] = {"eagle3": Eagle3, "medusa": Medusa}
+
+_ANSWERING = 0.5  # of the time, at most
+_COVERED = 0.98  # of the answers' tokens, by those that the drafter can guess
+_LEAST_VOCABULARY = 1024
+_SAMPLED = 32  # texts, for the sizes of the final state
+
+
+def distill(
+    settings: DistillSettings,
+    destination: Path,
+    force: bool = False,
+    progress: Progress = no_progress,
+    announce: Announce = lambda message: None,
+) -> float:
+    """Returns the drafter's tokens a step on the held-out answers. Goes on from an unfinished run."""
+    target = _open_target(settings)
+    text, shape, kind = gather_text_files(target.checkpoint), target.family.shape, STUDENTS[settings.kind]
+    prompts = read_prompts(settings, text, shape, announce)
+    digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
+    check_destination(destination, force)  # before the weights download
+    plan = Plan(_sampled_digest(target.checkpoint.weight_files()), settings.kind, digest, settings.max_tokens)
+    with open_workshop(destination, plan, force) as shop:
+        device = choose_device()
+        verb = "Resuming" if shop.ledger.batches else "Distilling"
+        announce(f"{verb} on {device}, from {len(prompts)} prompts.")
+        try:
+            teacher = Teacher(target, kind.taps(shape.layers), device, text.settings.end_tokens)
+            _answer(teacher, prompts, shop, settings, progress)
+            texts, held_out = _split([*shop.texts()])
+            shop.ledger.answered = True
+            shop.save_ledger()
+            count = sum(len(each.tokens) - each.prompt for each in texts)
+            announce(f"Training on {len(texts)} answers of {count:,} tokens, with {len(held_out)} held out.")
+
+            material = _material(target, teacher, texts)
+            torch.manual_seed(0)
+            student, seconds = kind(material).to(device.place), 60 * settings.minutes - shop.ledger.seconds
+            with progress("Training") as report:
+                score = Training(student, material, teacher, shop).run(texts, held_out, seconds, report, announce)
+        except torch.OutOfMemoryError:
+            raise ForedraftError(
+                f"{device} is out of memory. Free some and run the same command again, or to distill on the CPU, set "
+                "CUDA_VISIBLE_DEVICES to nothing."
+            ) from None
+        shop.finish(*student.files())
+    return score
+
+
+def _open_target(settings: DistillSettings) -> NativeModel:
+    checkpoint = Checkpoint(settings.target, settings.revision)
+    if checkpoint.head_kind:
+        raise ForedraftError(f"{settings.target} is a drafter already. Name the model to make one for.")
+    try:
+        return NativeModel(checkpoint)
+    except UnsupportedError:
+        raise ForedraftError(
+            f"{settings.target} has no native family as it is configured, so its graph could not give a drafter its "
+            "hidden states. Use a smaller model as its `--draft`."
+        ) from None
+
+
+def _sampled_digest(files: Sequence[Path]) -> str:
+    """Tells a model from its fine-tunes without reading it all."""
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            for part in range(64):
+                file.seek(path.stat().st_size * part // 64)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
+def _answer(
+    teacher: Teacher, prompts: list[Asked], shop: Workshop, settings: DistillSettings, progress: Progress
+) -> None:
+    ledger, seconds = shop.ledger, 60 * settings.minutes * _ANSWERING
+    if ledger.answered:
+        return
+    ledger.batch_tokens = ledger.batch_tokens or teacher.device.batch_bytes // teacher.token_bytes
+    batches = [*plan_batches(prompts, settings.max_tokens, ledger.batch_tokens)]
+    with progress("Answering") as report:
+        began = time.monotonic()
+
+        def go_on() -> bool:
+            share = (ledger.seconds + time.monotonic() - began) / seconds
+            report(max(min(share, 1), ledger.batches / len(batches)))
+            return share < 1
+
+        for batch in islice(batches, ledger.batches, None):
+            began = time.monotonic()
+            if not go_on():
+                break
+            torch.manual_seed(ledger.batches)
+            held_out = [prompt.held_out for prompt in batch]
+            answers = teacher.answer([prompt.ids for prompt in batch], held_out, settings.max_tokens, go_on)
+            shop.add(zip(answers, held_out, strict=False), settings.disk, began)
+        report(1.0)
+
+
+def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:
+    """Those to train on, and those to hold out. The first token of an answer is never guessed."""
+    usable = [text for text in texts if len(text.tokens) - text.prompt > 1]
+    trained, held_out = [text for text in usable if not text.held_out], [text for text in usable if text.held_out]
+    if trained and not held_out:  # time ended before their turn
+        held_out = [trained.pop()]
+    if not trained:
+        raise ForedraftError(
+            f"The target gave {len(usable)} answer(s) of two tokens or more, which is too few to train on. Run the "
+            "same command with more `--minutes`, or start over with prompts that it answers at length."
+        )
+    return trained, held_out
+
+
+def _material(target: NativeModel, teacher: Teacher, texts: Sequence[Text]) -> Material:
+    shape = target.family.shape
+    counts = torch.bincount(torch.cat([text.tokens[text.prompt :] for text in texts]), minlength=shape.vocabulary)
+    ranked = counts.argsort(descending=True, stable=True)
+    needed = int((counts[ranked].cumsum(0) < _COVERED * counts.sum()).sum()) + 1
+    size = min(max(needed + -needed % 256, _LEAST_VOCABULARY), DEFAULT_DRAFT_VOCABULARY)
+    vocabulary = ranked[:size].sort().values.to(teacher.device.place)
+    sampled = texts[:: -(-len(texts) // _SAMPLED)]
+    finals = torch.cat([teacher.read(text.tokens)[text.prompt - 1 :, -1] for text in sampled]).float()
+    lengths = sorted(len(text.tokens) for text in texts)
+    return Material(
+        target=target.checkpoint.name,
+        shape=shape,
+        embedding=teacher.embedding,
+        head=teacher.head[vocabulary],
+        vocabulary=vocabulary,
+        scale=finals.square().mean(0).sqrt(),
+        spread=float(finals.var(0).mean()) or 1.0,
+        window=lengths[len(lengths) * 3 // 4],
+    )

@@ -1,0 +1,63 @@
+"""What every family uses to read its config and its weights."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import msgspec
+
+from ..checkpoint.weights import Tensors
+from ..errors import UnsupportedError
+from ..graph.layers import Activation, Linear
+from ..graph.writer import Array
+
+Size = Annotated[int, msgspec.Meta(ge=1)]
+Epsilon = Annotated[float, msgspec.Meta(ge=0)]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu",
+    "gelu_fast": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+}
+
+
+def read_activation(setting: str, name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"{setting}={name!r} is not implemented, only {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def refuse_settings(config: dict[str, Any], names: Iterable[str]) -> None:
+    """Each of `names` changes the arithmetic if it is on. So do two settings that any config may have."""
+    found = [name for name in (*names, "per_layer_config") if config.get(name)]
+    if config.get("is_causal") is False:
+        found.append("is_causal")
+    if found:
+        raise UnsupportedError(f"{found[0]}={config[found[0]]!r} is not implemented")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors whose names start with `prefix`."""
+
+    tensors: Tensors
+    prefix: str
+
+    def under(self, name: str) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def read(self, name: str, *shape: int) -> Array:
+        return self.tensors.read(self.prefix + name, *shape)
+
+    def linear(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
+        bias = self.read(f"{name}.bias", outputs) if biased else None
+        return Linear(self.read(f"{name}.weight", outputs, inputs), bias)
+
+    def head(self, vocabulary: int, width: int, tied_to: str | None) -> Linear:
+        """A stored head outranks a tie, as it does in transformers."""
+        name = self.tensors.prefix_of("lm_head.weight", usual="") + "lm_head.weight"
+        if tied_to and name not in self.tensors:
+            name = self.prefix + tied_to
+        return Linear(self.tensors.read(name, vocabulary, width))

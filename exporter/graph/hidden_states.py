@@ -1,0 +1,33 @@
+"""Hidden states on their way into the sheets of a cache, and out again. See `contract.Sheets`."""
+
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from ...engines.bundle import graph_io
+from .writer import GraphWriter, Value
+
+SHRINK = 32.0  # in float16, which a residual stream may exceed: Gemma 3's does tenfold
+
+
+def into_lines(graph: GraphWriter, states: Sequence[Value], sizes: graph_io.Geometry, width: int) -> Value:
+    """From float32 [B, T, `width` in all] to float32 [B, T, sheets * kv heads, head size]."""
+    lines = sizes.state_sheets * sizes.kv_heads
+    x = graph.op("Concat", *states, axis=2) if len(states) > 1 else states[0]
+    if spare := lines * sizes.head_size - width:
+        x = graph.op("Pad", x, graph.constant([0, 0, 0, 0, 0, spare]))
+    if sizes.cache_type == "float16":
+        x = graph.op("Mul", x, graph.constant(1 / SHRINK, "float32"))
+    return graph.op("Reshape", x, graph.constant([0, 0, lines, sizes.head_size]))
+
+
+def from_sheets(
+    graph: GraphWriter, sheets: Sequence[graph_io.Tensor], slots: Value, width: int, lane: Value | None = None
+) -> Value:
+    """The states in `slots` [T], as float32 [1, T, `width`]. Without a `lane` [1], the sheets have but one."""
+    op, constant = graph.op, graph.constant
+    x = op("Concat", *(op("Gather", sheet.name, slots, axis=2) for sheet in sheets), axis=1)
+    x = op("Transpose", op("Gather", x, lane) if lane else x, perm=[0, 2, 1, 3])
+    x = op("Slice", op("Reshape", x, constant([0, 0, -1])), constant([0]), constant([width]), constant([2]))
+    x = x if sheets[0].dtype == "float32" else op("Cast", x, to=TensorProto.FLOAT)
+    return op("Mul", x, constant(SHRINK, "float32")) if sheets[0].dtype == "float16" else x

@@ -1,0 +1,48 @@
+"""Writing slots of a cache with `ScatterElements`, and the small graphs that work on a GPU's buffers between passes.
+
+`ScatterElements` leaves the rest of a cache alone when past and present share a buffer.
+"""
+
+import numpy as np
+from onnx import TensorProto
+
+from ...engines.bundle import graph_io
+from .writer import GraphWriter, Value
+
+
+def slots_of_pass(graph: GraphWriter, geometry: graph_io.Geometry) -> Value:
+    """Where `ScatterElements` puts each element of a pass's keys or values."""
+    op, constant = graph.op, graph.constant
+    if geometry.capturable:
+        rows = op("Cast", count_along_mask(graph, 2, geometry.widest_prefill), to=TensorProto.INT64)
+    else:
+        rows = op("Range", constant(0), graph.size(graph_io.TOKENS, 1), constant(1))
+    slots = op("Add", op("Unsqueeze", graph_io.WRITE_INDEX, constant([1])), rows)
+    return _for_every_element(graph, slots, geometry)
+
+
+def count_along_mask(graph: GraphWriter, axis: int, most: int) -> Value:
+    """0, 1, 2, ... in float32, one for each of the mask's rows or columns.
+
+    `Range` would take a scalar, which WebGPU makes from a shape by copying it to the device and back.
+    """
+    length = graph.op("Shape", graph_io.MASK, start=axis, end=axis + 1)
+    return graph.op("Slice", graph.weight(np.arange(most, dtype=np.float32)), graph.constant([0]), length)
+
+
+def build_mover(graph: GraphWriter, geometry: graph_io.Geometry) -> None:
+    """A graph that copies cache slots to others. Chains never need it, so it is not part of every pass."""
+    sources, places = (_for_every_element(graph, name, geometry) for name in (graph_io.FROM_SLOTS, graph_io.TO_SLOTS))
+    for past, present in zip(graph_io.pasts(geometry), graph_io.presents(geometry), strict=True):
+        rows = graph.op("GatherElements", past.name, sources, axis=2)
+        graph.node("ScatterElements", [past.name, places, rows], [present.name], axis=2)
+
+
+def build_gatherer(graph: GraphWriter, gatherer: graph_io.Gatherer) -> None:
+    graph.node("Gather", [gatherer.source.name, gatherer.indices.name], [gatherer.result.name], axis=gatherer.axis)
+
+
+def _for_every_element(graph: GraphWriter, slots: Value, geometry: graph_io.Geometry) -> Value:
+    """[B, rows] to [B, kv heads, rows, head size], in the int32 that WebGPU computes in."""
+    slots = graph.op("Cast", graph.op("Unsqueeze", slots, graph.constant([1, 3])), to=TensorProto.INT32)
+    return graph.op("Expand", slots, graph.constant([1, geometry.kv_heads, 1, geometry.head_size]))

@@ -1,0 +1,137 @@
+"""The end of every graph: logits and their top few, from a head that may cover the likely tokens alone."""
+
+import string
+
+import numpy as np
+from onnx import TensorProto
+
+from ...engines.bundle import graph_io
+from ...runtime.text.tokenizer import Tokenizer
+from .layers import Linear
+from .writer import Array, GraphWriter, Value
+
+_LEFT_OUT = -1e4  # the logit of a token that the head doesn't cover
+_MOST_RUNS = 64  # of consecutive ids, to be copied by a node each
+_WEBGPU_SORTS = 2048  # the widest `TopK` that is one kernel there. One of 32,768 is 122
+
+
+def likely_tokens(tokenizer: Tokenizer, end_tokens: tuple[int, ...], vocabulary: int, count: int) -> Array | None:
+    """`count` ids in ascending order, or None if that is all of them.
+
+    Tokenizers number their pieces from the commonest down. Some put single characters and end tokens last.
+    """
+    if count >= vocabulary:
+        return None
+    spelled = (tokenizer.encode(text, add_special_tokens=False) for c in string.printable for text in (c, f"\n{c}"))
+    first = [*end_tokens, *(token for ids in spelled for token in ids), *range(count)]
+    return np.sort(list(dict.fromkeys(token for token in first if token < vocabulary))[:count])
+
+
+def trim(head: Linear, ids: Array | None) -> Linear:
+    """A drafter's may have those rows alone already."""
+    return head if ids is None or len(ids) == len(head.weight) else head.rows(ids)
+
+
+def add_common(graph: GraphWriter, logits: Value, x: Value, common: Array) -> Value:
+    """Adds `x` times `common` to each row of `logits`, in float32."""
+    products = graph.op("Mul", x, graph.floats(common, "float32"))
+    return graph.op("Add", logits, graph.op("ReduceSum", products, graph.constant([-1])))
+
+
+def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: graph_io.Geometry) -> None:
+    """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`."""
+    if ids is None:
+        if sizes.capturable:  # WebGPU makes an output of `Identity` by a copy, which a replay leaves out
+            logits = graph.rename_last(logits, graph_io.LOGITS)
+        else:
+            graph.node("Identity", [logits], [graph_io.LOGITS])
+        _write_top(graph, logits, sizes.vocabulary, graph_io.TOP_IDS, sizes)
+    else:
+        places = _write_top(graph, logits, len(ids), None, sizes)
+        graph.node("Gather", [graph.weight(ids.astype(np.int64)), places], [graph_io.TOP_IDS])
+        runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
+        if len(runs) <= _MOST_RUNS:
+            graph.node("Concat", _spread(graph, logits, runs, sizes.vocabulary), [graph_io.LOGITS], axis=1)
+        elif sizes.capturable:
+            _gather(graph, logits, ids, sizes.vocabulary)
+        else:
+            _scatter(graph, logits, ids, sizes.vocabulary)
+    if sizes.capturable:
+        _write_packed_summaries(graph, logits)
+        return
+    if sizes.sums_logits:
+        graph.node("ReduceSum", [logits, graph.constant([1])], [graph_io.LOGIT_SUMS], keepdims=0)
+    if sizes.returns_logsumexp:
+        graph.node("Squeeze", [_logsumexp(graph, logits), graph.constant([1])], [graph_io.LOGSUMEXP])
+
+
+def _write_top(graph: GraphWriter, logits: Value, width: int, name: Value | None, sizes: graph_io.Geometry) -> Value:
+    """Writes TOP_LOGITS, and returns their columns under `name`."""
+    usual = graph.node("TopK", [logits, graph.constant([sizes.top_k])], [graph_io.TOP_LOGITS, name])
+    if sizes.capturable and width > _WEBGPU_SORTS:
+        top, columns = _top_by_chunks(graph, logits, width, sizes.top_k)
+        graph.add_variant("webgpu", usual, [top, graph.op("Cast", columns, to=TensorProto.INT64)])
+    return usual[1]
+
+
+def _top_by_chunks(graph: GraphWriter, x: Value, width: int, count: int) -> tuple[Value, Value]:
+    """The `count` largest of each row, and their columns in float32, from the largest of each chunk."""
+    op, constant = graph.op, graph.constant
+    if width <= _WEBGPU_SORTS:
+        top, columns = graph.node("TopK", [x, constant([count])], [None, None])
+        return top, op("Cast", columns, to=TensorProto.FLOAT)
+    chunks = -(-width // _WEBGPU_SORTS)
+    if spare := chunks * _WEBGPU_SORTS - width:
+        x = op("Pad", x, constant([0, 0, 0, spare]), constant(np.finfo(np.float32).min, "float32"))
+    x, columns = _top_by_chunks(graph, op("Reshape", x, constant([0, chunks, -1])), _WEBGPU_SORTS, count)
+    columns = op("Add", columns, constant(np.arange(chunks)[:, None] * _WEBGPU_SORTS, "float32"))
+    top, places = _top_by_chunks(graph, op("Reshape", x, constant([0, -1])), chunks * count, count)
+    columns = op("Reshape", columns, constant([0, -1]))
+    return top, op("GatherElements", columns, op("Cast", places, to=TensorProto.INT32), axis=1)
+
+
+def _write_packed_summaries(graph: GraphWriter, logits: Value) -> None:
+    """Packed from the sums before they are squeezed: that too is a copy, which WebGPU's replay leaves out."""
+    along_rows = graph.constant([1])
+    totals = {
+        graph_io.LOGIT_SUMS: graph.op("ReduceSum", logits, along_rows),
+        graph_io.LOGSUMEXP: _logsumexp(graph, logits),
+    }
+    ids = graph.op("Cast", graph_io.TOP_IDS, to=TensorProto.FLOAT)
+    graph.node("Concat", [ids, graph_io.TOP_LOGITS, *totals.values()], [graph_io.PACKED_SUMMARIES], axis=1)
+    for name, total in totals.items():
+        graph.node("Squeeze", [total, along_rows], [name])
+
+
+def _logsumexp(graph: GraphWriter, logits: Value) -> Value:
+    """[R, 1]. Spelled out, since not every `ReduceLogSumExp` kernel subtracts the largest logit first."""
+    op, along_rows = graph.op, graph.constant([1])
+    largest = op("Slice", graph_io.TOP_LOGITS, graph.constant([0]), graph.constant([1]), along_rows)
+    total = op("ReduceSum", op("Exp", op("Sub", logits, largest)), along_rows)
+    return op("Add", op("Log", total), largest)
+
+
+def _spread(graph: GraphWriter, logits: Value, runs: list[Array], vocabulary: int) -> list[Value]:
+    """Each run of consecutive ids, padded to the next. Copying runs is much faster than gathering by token."""
+    parts = graph.node("Split", [logits, graph.constant([len(run) for run in runs])], [None] * len(runs), axis=1)
+    filler, padded, end = graph.constant(_LEFT_OUT, "float32"), [], 0
+    for run, part in zip(runs, parts, strict=True):
+        after = vocabulary - 1 - run[-1] if run is runs[-1] else 0
+        padded.append(graph.op("Pad", part, graph.constant([0, run[0] - end, 0, after]), filler))
+        end = run[-1] + 1
+    return padded
+
+
+def _scatter(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> None:
+    rows = graph.op("Concat", graph.op("Shape", logits, end=1), graph.constant([1]), axis=0)  # R, 1
+    filled = graph.op("Expand", graph.weight(np.full((1, vocabulary), _LEFT_OUT, np.float32)), rows)
+    places = graph.op("Expand", graph.weight(ids.astype(np.int32)[None]), rows)
+    graph.node("ScatterElements", [filled, places, logits], [graph_io.LOGITS], axis=1)
+
+
+def _gather(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> None:
+    """As `_scatter`, with no arithmetic on shapes. A token that is left out reads a column of padding."""
+    columns = np.full(vocabulary, len(ids), np.int32)
+    columns[ids] = np.arange(len(ids))
+    padded = graph.op("Pad", logits, graph.constant([0, 0, 0, 1]), graph.constant(_LEFT_OUT, "float32"))
+    graph.node("Gather", [padded, graph.weight(columns)], [graph_io.LOGITS], axis=1)

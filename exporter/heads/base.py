@@ -1,0 +1,134 @@
+"""What export asks of each kind of head, and what it gives one to build its graph with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from onnx import TensorProto
+
+from ...engines.bundle import graph_io
+from ...engines.bundle.manifest import Head
+from ...errors import ForedraftError
+from ..checkpoint.weights import Tensors
+from ..graph.dialect import HeadDialect
+from ..graph.hidden_states import SHRINK, from_sheets
+from ..graph.layers import Linear, Shape
+from ..graph.logits import write_scores
+from ..graph.writer import Array, GraphWriter, Value
+
+
+@dataclass(frozen=True)
+class MadeFor:
+    """The target that a drafter was trained for, as far as its checkpoint says."""
+
+    width: int | None = None
+    vocabulary: int | None = None
+    layers: int | None = None
+    least_layers: int = 0
+
+    def check(self, drafter: str, target: str, shape: Shape) -> None:
+        pairs = (self.width, shape.width), (self.vocabulary, shape.vocabulary), (self.layers, shape.layers)
+        if shape.layers < self.least_layers or any(theirs not in (None, ours) for theirs, ours in pairs):
+            found = MadeFor(shape.width, shape.vocabulary, shape.layers)
+            raise ForedraftError(
+                f"{drafter} was made for a target with {self}, and {target} has {found}. Name the target that it "
+                "was trained for, or train a drafter for this one with `foredraft distill`."
+            )
+
+    def __str__(self) -> str:
+        layers = self.layers or (self.least_layers and f"at least {self.least_layers}")
+        parts = {"hidden size {}": self.width, "{} layers": layers, "{} tokens": self.vocabulary}
+        return ", ".join(form.format(value) for form, value in parts.items() if value)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What must be known of a head before its first layer, from its weights."""
+
+    head: Head
+    shape: Shape
+    made_for: MadeFor
+    tokens: Array | None  # the target's id for each row of its output layer. None if that has them all
+    own_state: int = 0  # the width of what it feeds back to itself
+    causal: bool = True
+    known: Array | None = None  # without `tokens`: the ids that it was trained on, if not all
+
+
+class Borrowed(Protocol):
+    """The target's own weights."""
+
+    def embedding(self) -> Array: ...
+
+    def head(self) -> Linear: ...
+
+
+@dataclass(frozen=True)
+class Site:
+    """A head's graph as it is written. B is always 1."""
+
+    graph: GraphWriter
+    net: HeadDialect
+    target: Borrowed
+    tokens: Array | None  # the ids that the graph scores, if not all
+
+    def unmark(self) -> tuple[Value, Value]:
+        """The token ids [1, T], and [1, T, 1] whether `contract.ahead` marked them."""
+        op, constant = self.graph.op, self.graph.constant
+        given, size = op("Cast", graph_io.TOKENS, to=TensorProto.INT32), constant(self.net.geometry.vocabulary, "int32")
+        marked = op("GreaterOrEqual", given, size)
+        return op("Where", marked, op("Sub", given, size), given), op("Unsqueeze", marked, constant([2]))
+
+    def slots(self, back: int = 0) -> Value:
+        """[T]: so many before each row's position, or 0."""
+        op, constant = self.graph.op, self.graph.constant
+        positions = op("Reshape", graph_io.POSITIONS, constant([-1]))
+        return op("Max", op("Sub", positions, constant(back)), constant(0)) if back else positions
+
+    def target_states(self, slots: Value, width: int) -> Value:
+        return from_sheets(self.graph, graph_io.target_states(self.net.geometry), slots, width, graph_io.TARGET_LANE)
+
+    def project(self, states: Value, linear: Linear) -> Value:
+        """A layer with no bias on raw states, which may be beyond float16."""
+        if self.net.geometry.cache_type != "float16":
+            return self.net.linear(states, linear)
+        factor = self.graph.constant(SHRINK, "float32")
+        return self.graph.op("Mul", self.net.linear(self.graph.op("Div", states, factor), linear), factor)
+
+    def score(self, logits: Sequence[Value]) -> None:
+        """End the graph with these rows, each [1, 1, tokens], not with `Dialect.head`. The last serves any beyond."""
+        op, constant = self.graph.op, self.graph.constant
+        rows = op("Squeeze", op("Concat", *logits, axis=1), constant([0]))
+        scored = op("Gather", rows, op("Min", graph_io.LOGIT_ROWS, constant(len(logits) - 1)))
+        write_scores(self.graph, scored, self.tokens, self.net.geometry)
+
+
+class Kind(Protocol):
+    """Made from a config and the target's shape. Raises as a family's constructor does."""
+
+    @property
+    def made_for(self) -> MadeFor:
+        """As far as the config says."""
+
+    @property
+    def taps(self) -> Sequence[int]:
+        """See `Tapped`."""
+
+    def outline(self, tensors: Tensors) -> Outline: ...
+
+    def build(self, site: Site, tensors: Tensors, rows: Array | slice) -> None:
+        """`rows` are those of its output layer that the graph is to have, in order."""
+
+
+def mapped_tokens(tensors: Tensors, source: str, vocabulary: int) -> Array | None:
+    """The target's id for each row of `lm_head`. A checkpoint stores how far that is from the row's number."""
+    if "d2t" not in tensors:
+        return None
+    count = tensors.shape("lm_head.weight")[0]
+    ids: Array = np.arange(count) + tensors.read("d2t", count, types=("I64", "I32"))
+    if not count or ids.min() < 0 or ids.max() >= vocabulary or len(np.unique(ids)) < count:
+        raise ForedraftError(
+            f"The d2t tensor of {source} doesn't give each of its {count} tokens its own among the target's "
+            f"{vocabulary}. Download or save the checkpoint again."
+        )
+    return ids

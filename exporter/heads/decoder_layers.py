@@ -1,0 +1,68 @@
+"""The decoder layers of EAGLE-3 and DFlash, which are Llama's or Qwen3's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import msgspec
+
+from ..checkpoint.config import read_family
+from ..errors import UnsupportedError
+from ..families.decoder import FULL, Decoder
+from ..families.loading import Size, Weights
+from ..graph.layers import Attention, Mlp, Norm, Shape
+from ..graph.writer import Value
+from .base import MadeFor, Site
+
+Index = Annotated[int, msgspec.Meta(ge=0)]
+Taps = Annotated[list[Index], msgspec.Meta(min_length=1)]
+
+_FAMILIES = ("llama", "qwen3")
+_HANDLED = ("layer_types", "sliding_window", "use_sliding_window", "is_causal")
+
+
+class _Settings(msgspec.Struct):
+    layer_types: list[str] | None = None
+    sliding_window: Size | None = None
+    target_hidden_size: Size | None = None
+    target_vocab_size: Size | None = None
+    num_target_layers: Size | None = None
+
+
+class Stack:
+    def __init__(self, config: dict[str, Any], default_family: str) -> None:
+        """The `speculators` package nests the layers' settings, and others put them beside the drafter's."""
+        self.is_nested = "transformer_layer_config" in config
+        inner = msgspec.convert(config.get("transformer_layer_config", config), dict[str, Any])
+        self._settings = settings = msgspec.convert(config | inner, _Settings)
+        name = inner.get("model_type") or ("qwen3" if self.is_nested else default_family)
+        family = name in _FAMILIES and read_family(
+            {key: value for key, value in inner.items() if key not in _HANDLED} | {"model_type": name}
+        )
+        if not isinstance(family, Decoder):
+            raise UnsupportedError(f"its layers are {name!r}, and only {' and '.join(_FAMILIES)} are implemented")
+        self._family: Decoder[Any] = family
+        self.shape: Shape = replace(family.shape, vocabulary=settings.target_vocab_size or family.shape.vocabulary)
+        self.windows = family.windows_by_type(
+            settings.layer_types or [FULL] * self.shape.layers, settings.sliding_window
+        )
+
+    def made_for(self, deepest: int) -> MadeFor:
+        settings, shape = self._settings, self.shape
+        return MadeFor(
+            settings.target_hidden_size or shape.width, shape.vocabulary, settings.num_target_layers, deepest
+        )
+
+    def norm(self, weights: Weights, name: str, size: int = 0) -> Norm:
+        return self._family.norm(weights, name, size or self.shape.width)
+
+    def attention(self, layer: Weights, index: int, context: int, inputs: int = 0) -> Attention:
+        built = self._family.attention(layer.under("self_attn"), index, context, inputs)
+        return replace(built, window=self.windows[index])
+
+    def finish(self, site: Site, layer: Weights, residual: Value, attended: Value, following: Norm) -> Sequence[Value]:
+        """The rest of a layer: its output, and that under the `following` norm."""
+        net, family = site.net, self._family
+        residual, x = net.add_norm(residual, attended, self.norm(layer, "post_attention_layernorm"))
+        x = net.mlp(x, Mlp(*family.mlp_projections(layer.under("mlp")), family.activation()))
+        return net.add_norm(residual, x, following)

@@ -1,0 +1,130 @@
+"""One model on its way into a bundle, whether a family writes its graph or Optimum traces it."""
+
+import io
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+
+from ..engines.bundle import graph_io
+from ..engines.bundle.manifest import Activations, Graph
+from ..engines.bundle.reference import Reference
+from ..engines.trt.variants import READ_ONLY, read_only
+from .checkpoint.reader import Checkpoint
+from .checkpoint.tokenizer_files import TextFiles
+from .dialects.cpu_batch import batch_graph
+from .graph.dialect import Plan
+from .graph.kv_cache_ops import build_gatherer, build_mover
+from .graph.writer import GraphWriter, Value
+from .settings import ExportSettings
+
+Report = Callable[[float], None]
+
+_SMALL_OPSETS = {"": 21}  # of the graphs that have no weights
+
+
+@dataclass(frozen=True)
+class Written:
+    """What a manifest must know of a graph that was given to a `GraphWriter`."""
+
+    geometry: graph_io.Geometry
+    opsets: dict[str, int]
+    activations: Activations
+    parameters: int
+    reference: Reference | None = None
+    windows: Mapping[Value, int | None] | None = None  # of each mask, if there is to be a batch graph
+
+
+class Model(Protocol):
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+
+    @property
+    def max_positions(self) -> int: ...
+
+    def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
+        """Raises ForedraftError if `settings` ask for a backend or a precision that it can't have."""
+
+    def fetch(self) -> None:
+        """Download its weights, if it has any to download."""
+
+    def write(self, files: "GraphFiles", plan: Plan, text: TextFiles, report: Report) -> Graph: ...
+
+
+@dataclass(frozen=True)
+class GraphFiles:
+    """The files of one role in a bundle that is being written."""
+
+    folder: Path
+    role: str
+    backend: str
+
+    def write(self, checkpoint: Checkpoint, precision: str, build: Callable[[GraphWriter], Written]) -> Graph:
+        graph_name, weights_name = f"{self.role}.onnx", f"{self.role}.weights"
+        with (self.folder / weights_name).open("wb") as weights:
+            writer = GraphWriter(weights, weights_name)
+            written = build(writer)
+        sizes = written.geometry
+        inputs, outputs = graph_io.inputs(sizes), graph_io.outputs(sizes)
+        companions = self._write_companions(writer, written)
+        if sizes.state_sheets or sizes.target_states or sizes.capturable or sizes.tree_mask:
+            writer.prune(tensor.name for tensor in outputs)
+        writer.save(self.folder / graph_name, inputs, outputs, written.opsets)
+        return Graph(
+            source=checkpoint.name,
+            family=checkpoint.model_type,
+            parameters=written.parameters,
+            precision=precision,
+            graph=graph_name,
+            weights=weights_name,
+            geometry=sizes,
+            inputs=inputs,
+            outputs=outputs,
+            activations=written.activations,
+            mover=self._write_mover(written) if self.backend in ("cuda", "webgpu") and sizes.sheets else None,
+            reference=self._write_reference(written.reference) if written.reference else None,
+            batch=self._write_batch(writer, written) if written.windows else None,
+            companions=companions,
+        )
+
+    def _write_batch(self, alone: GraphWriter, written: Written) -> str:
+        name, sizes = f"{self.role}.batch.onnx", written.geometry
+        graph = batch_graph(alone, sizes, written.windows or {})
+        graph.save(self.folder / name, graph_io.batch_inputs(sizes), graph_io.batch_outputs(sizes), written.opsets)
+        return name
+
+    def _write_reference(self, reference: Reference) -> str:
+        name = f"{self.role}.reference.json"
+        (self.folder / name).write_bytes(msgspec.json.encode(reference))
+        return name
+
+    def _write_mover(self, written: Written) -> str:
+        name, geometry = f"{self.role}.mover.onnx", written.geometry
+        writer = GraphWriter(io.BytesIO(), "")  # it has no weights
+        build_mover(writer, geometry)
+        inputs = graph_io.resizable(graph_io.mover_inputs(geometry), geometry)
+        outputs = graph_io.resizable(graph_io.presents(geometry), geometry)
+        writer.save(self.folder / name, inputs, outputs, _SMALL_OPSETS)
+        return name
+
+    def _write_companions(self, writer: GraphWriter, written: Written) -> dict[str, str]:
+        """The graph's variants, and any gatherers. Returns their files by name."""
+        sizes = written.geometry
+        gatherers = graph_io.gatherers(sizes) if sizes.capturable else {}
+        files = {name: f"{self.role}.{name}.onnx" for name in (*writer.variants, *gatherers)}
+        for provider in writer.variants:
+            geometry = read_only(sizes) if provider == READ_ONLY else sizes
+            inputs, outputs = graph_io.inputs(geometry), graph_io.outputs(geometry)
+            if provider in graph_io.RESIZING_PROVIDERS:
+                inputs = graph_io.resizable(inputs, sizes)
+                outputs = graph_io.resizable(outputs, sizes)
+            variant = writer.variant(provider)
+            variant.prune(tensor.name for tensor in outputs)
+            variant.save(self.folder / files[provider], inputs, outputs, written.opsets)
+        for name, gatherer in gatherers.items():
+            small = GraphWriter(io.BytesIO(), "")
+            build_gatherer(small, gatherer)
+            small.save(self.folder / files[name], [gatherer.source, gatherer.indices], [gatherer.result], _SMALL_OPSETS)
+        return files

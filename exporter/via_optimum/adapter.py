@@ -1,0 +1,48 @@
+"""Giving Optimum's graph the inputs and outputs of our own, so that the same backend runs it."""
+
+import msgspec
+from onnx import TensorProto
+
+from ...engines.bundle import graph_io
+from ...engines.bundle.manifest import Activations
+from ..graph.kv_cache_ops import slots_of_pass
+from ..graph.logits import write_scores
+from ..graph.writer import GraphWriter
+from ..model_files import Written
+from . import reader
+
+
+def wrap(graph: GraphWriter, inner: reader.ForeignGraph, vocabulary: int, context: int) -> Written:
+    """It reads the slots before the write index, and the last T rows that it returns are written after them.
+
+    It makes its own causal mask, so ours goes unused. B must be 1.
+    """
+    sizes = graph_io.plan_geometry(
+        vocabulary=vocabulary,
+        layers=len(inner.pasts) // 2,
+        kv_heads=inner.kv_heads,
+        head_size=inner.head_size,
+        context=context,
+    )
+    sizes = msgspec.structs.replace(sizes, cache_type=inner.float_type, sums_logits=True)
+    op, constant = graph.op, graph.constant
+    rows, slot_axis = op("Unsqueeze", graph.size(graph_io.TOKENS, 1), constant([0])), constant([2])
+
+    given = {reader.TOKENS: graph_io.TOKENS, reader.POSITIONS: graph_io.POSITIONS}
+    everything = op("Concat", constant([1]), op("Add", graph_io.WRITE_INDEX, rows), axis=0)
+    given[reader.MASK] = op("Expand", constant(1), everything)
+    for name, past in zip(inner.pasts, graph_io.pasts(sizes), strict=True):
+        given[name] = op("Slice", past.name, constant([0]), graph_io.WRITE_INDEX, slot_axis)
+    made = inner.copy_into(graph, given)
+
+    graph.scope = "output"
+    slots, first_new = slots_of_pass(graph, sizes), op("Neg", rows)
+    for name, past, present in zip(inner.presents, graph_io.pasts(sizes), graph_io.presents(sizes), strict=True):
+        new = op("Slice", made[name], first_new, constant([sizes.capacity]), slot_axis)
+        graph.node("ScatterElements", [past.name, slots, new], [present.name], axis=2)
+    logits = op("Gather", op("Flatten", made[reader.LOGITS], axis=2), graph_io.LOGIT_ROWS)
+    write_scores(graph, op("Cast", logits, to=TensorProto.FLOAT), None, sizes)
+
+    # It scores every row, and holds the live cache twice more: sliced, and joined to the new rows.
+    activations = Activations(fixed=4 * sizes.widest_pass * vocabulary, per_slot=2 * sizes.slot_bytes)
+    return Written(sizes, inner.opsets, activations, inner.parameters)

@@ -1,0 +1,54 @@
+"""Running a traced graph before it is accepted. A trace records one path through the code, which may not hold."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from ...engines.backend import Backend, Floats, Pass
+from ...engines.bundle.manifest import Graph
+from ...engines.ort.cpu_backend import OrtBackend
+from ...errors import ForedraftError
+from .reader import AGAIN
+
+# Of a row's error, as a share of the spread of its logits. A wrong mask or position gives about 1.
+_TOLERANCES = {"fp32": 0.02, "fp16": 0.1}
+_WIDTHS = (7, 1, 4, 1, 1, 2)
+
+
+def check_graph(folder: Path, graph: Graph, sample: list[int], expected: Floats | None) -> None:
+    """In narrow passes with rollbacks it must give what it gives in wide ones, and what transformers `expected`."""
+    with closing(OrtBackend(folder, graph, None)) as backend:
+        wide = _logits(backend, sample, [backend.limits.widest_pass])
+        narrow = _logits(backend, sample, _WIDTHS)
+    if _differ(narrow, wide, graph.precision):
+        raise ForedraftError(f"its graph scores a token differently beside others, so it can't verify drafts. {AGAIN}")
+    if expected is not None and _differ(wide, expected, graph.precision):
+        raise ForedraftError(
+            "Optimum's graph doesn't give the logits that transformers does. Upgrade optimum-onnx, or choose another "
+            "model."
+        )
+
+
+def _logits(backend: Backend, sample: list[int], widths: Iterable[int]) -> Floats:
+    """A pass that has room ends in a wrong guess, which the next overwrites."""
+    rows: list[Floats] = []
+    for width in cycle(widths):
+        start = len(rows)
+        if not (tokens := sample[start : start + width]):
+            break
+        has_room = 1 < width < backend.limits.widest_pass and start + width < len(sample)
+        guessed = [*tokens, sample[0]] if has_room else tokens
+        scores = backend.forward({0: Pass.chain(start, guessed, len(guessed))})[0]
+        if not scores.finite:
+            raise ForedraftError("its graph gives logits that are not finite. Check its weights, or export it in fp32.")
+        rows += [scores.logits(row).copy() for row in range(len(tokens))]
+        backend.commit(0, start, range(len(tokens)))
+    return np.array(rows)
+
+
+def _differ(found: Floats, expected: Floats, precision: str) -> bool:
+    """A shift of a whole row changes no probability."""
+    return not ((found - expected).std(axis=1) <= _TOLERANCES[precision] * expected.std(axis=1)).all()

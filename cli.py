@@ -8,7 +8,12 @@ from typing import Any
 
 import click
 
-from . import flags, terminal
+from .console import flags, terminal
+from .console.bench import print_measurement
+from .console.html_report import check_writable, write_page
+from .console.trace import print_trace
+from .console.tune import print_ranking
+from .console.verify import print_verdict
 from .engines.bundle.manifest import SamplingDefaults
 from .engines.bundle.memory_plan import format_bytes
 from .engines.registry import find_backend
@@ -28,11 +33,6 @@ from .runtime.generator import Generator
 from .runtime.options import parse_options
 from .runtime.server.launch import ServerSettings, launch
 from .runtime.text.prompt_files import read_lines, read_prompt
-from .views.measurement import print_measurement
-from .views.page import check_writable, write_page
-from .views.ranking import print_ranking
-from .views.trace import print_trace
-from .views.verdict import print_verdict
 
 
 class _Commands(click.Group):

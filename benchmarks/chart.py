@@ -4,8 +4,8 @@ import sys
 
 import msgspec
 
+from foredraft.console.charts import speedup_chart
 from foredraft.runtime.diagnostics.bench.run import Measurement
-from foredraft.views.charts import speedup_chart
 
 if __name__ == "__main__":
     print(speedup_chart(msgspec.json.decode(sys.stdin.buffer.read(), type=Measurement)))

@@ -12,11 +12,11 @@ import pytest
 from scipy.special import log_softmax
 
 from foredraft import Result, Stats
+from foredraft.console import charts
 from foredraft.runtime.decoding.draft import Draft, Step
 from foredraft.runtime.diagnostics.bench.metrics import Spread, Tally, summarize
 from foredraft.runtime.diagnostics.bench.rounds import OFF, Round, Setting
 from foredraft.runtime.diagnostics.instrumented import Answer, Workbench
-from foredraft.views import charts
 from support import BOS, edit_json, encode, invoke, make_bundle, reciting, reference_logits
 
 AUTO = Setting("auto")

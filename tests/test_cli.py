@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from foredraft import Generator, Result, Stats, cli, terminal
+from foredraft import Generator, Result, Stats, cli
+from foredraft.console import terminal
 from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.options import Options
 from support import EOS, HELLO, edit_json, encode, invoke

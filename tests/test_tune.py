@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from foredraft.console.flags import Size
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import OrtBackend
 from foredraft.exporter.native import NativeModel
 from foredraft.exporter.tune.ranking import Candidate, choose
-from foredraft.flags import Size
 from foredraft.runtime import generator
 from foredraft.runtime.decoding import request
 from foredraft.runtime.diagnostics.bench.metrics import Spread

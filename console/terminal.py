@@ -12,10 +12,10 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from .engines.bundle.memory_plan import format_bytes
-from .runtime.diagnostics.bundle_report import Report
-from .runtime.results import Chunk, FinishReason, Stats
-from .views.text import plain_console
+from ..engines.bundle.memory_plan import format_bytes
+from ..runtime.diagnostics.bundle_report import Report
+from ..runtime.results import Chunk, FinishReason, Stats
+from .escaping import plain_console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from ..engines.files import write_atomically
 from ..errors import ForedraftError
 from ..runtime.diagnostics.bench.run import Measurement
-from . import charts, measurement
-from .templates import render
+from . import bench, charts
+from .rendering import render
 
 _REMEDY = "Give `--report` a file name in a folder that you can write to."
 
@@ -21,7 +21,7 @@ def check_writable(path: Path, prompts: Path | None) -> None:
 
 
 def write_page(found: Measurement, path: Path) -> None:
-    page = render("page.html.jinja", found=found, words=measurement, charts=charts)
+    page = render("page.html.jinja", found=found, words=bench, charts=charts)
     try:
         write_atomically(path.resolve(), page.encode(errors="replace"))
     except OSError as error:

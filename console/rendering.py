@@ -1,14 +1,14 @@
-"""Filling the templates beside this file. Every string is escaped, so none can become markup."""
+"""Filling the files in `templates/`. Every string is escaped, so none can become markup."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from .text import visible
+from .escaping import visible
 
 
 def render(name: str, **values: object) -> Markup:
     environment = Environment(
-        loader=PackageLoader(str(__package__), "."),
+        loader=PackageLoader(str(__package__), "templates"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from ..runtime.diagnostics.verify.check import Difference
 from ..runtime.diagnostics.verify.run import Verdict
-from .text import plain_console, quoted, visible
+from .escaping import plain_console, quoted, visible
 
 _LABELS = {"passed": Text("ok", "green"), "failed": Text("FAILED", "bold red"), "skipped": Text("skipped", "yellow")}
 

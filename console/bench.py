@@ -5,8 +5,8 @@ from collections.abc import Callable
 from ..engines.bundle.memory_plan import format_bytes
 from ..runtime.diagnostics.bench.metrics import Figures, Tally
 from ..runtime.diagnostics.bench.run import Measurement
+from .escaping import visible
 from .tables import Table, print_table, ratio
-from .text import visible
 
 _POSITIONS = 8  # the most that are shown
 

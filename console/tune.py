@@ -2,8 +2,8 @@
 
 from ..engines.bundle.memory_plan import format_bytes
 from ..exporter.tune.ranking import Ranking
+from .escaping import visible
 from .tables import Table, print_table, ratio
-from .text import visible
 
 
 def print_ranking(ranking: Ranking) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import rich.table
 
 from ..runtime.diagnostics.bench.metrics import Spread
-from .text import plain_console, visible
+from .escaping import plain_console, visible
 
 
 @dataclass(frozen=True)

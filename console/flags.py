@@ -9,11 +9,11 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from .engines.registry import BACKENDS
-from .exporter.distill.settings import KINDS, DistillSettings
-from .exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, PRECISIONS, ExportSettings
-from .runtime.diagnostics.bench.run import DEFAULT_TOKENS
-from .runtime.options import Speculate
+from ..engines.registry import BACKENDS
+from ..exporter.distill.settings import KINDS, DistillSettings
+from ..exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, PRECISIONS, ExportSettings
+from ..runtime.diagnostics.bench.run import DEFAULT_TOKENS
+from ..runtime.options import Speculate
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _Flag = Callable[[Any], Any]

@@ -8,8 +8,8 @@ from rich.style import Style
 from ..runtime.diagnostics.trace import BONUS, CORRECTION, PLAIN, Piece
 from ..runtime.results import Chunk
 from ..runtime.speculation.ensemble import GRAMMAR
-from ..terminal import note, summarize
-from .text import plain_console, quoted, visible
+from .escaping import plain_console, quoted, visible
+from .terminal import note, summarize
 
 _STYLES = {
     "model": Style(color="green"),

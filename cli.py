@@ -28,10 +28,11 @@ from .runtime.diagnostics.bench.run import DEFAULT_REPEATS, measure
 from .runtime.diagnostics.bundle_report import inspect_bundle
 from .runtime.diagnostics.instrumented import Workbench
 from .runtime.diagnostics.verify.run import verify_bundle
-from .runtime.diagnostics.workload import encode_case, read_questions, tasks_in_turn
+from .runtime.diagnostics.workload import encode_case, questions_from, tasks_in_turn
 from .runtime.generator import Generator
 from .runtime.options import parse_options
-from .runtime.server.launch import ServerSettings, launch
+from .runtime.server.launch import launch
+from .runtime.server.settings import ServerSettings
 from .runtime.text.prompt_files import read_lines, read_prompt
 
 
@@ -249,7 +250,7 @@ def bench(
     for rule in rules:
         _check_usage(options | {"accept": rule}, raw, system)
     settings = [Setting(source, rule) for source in speculate or ["auto"] if source != "off" for rule in rules]
-    questions = tasks_in_turn(read_questions(prompts), per_task)
+    questions = tasks_in_turn(questions_from(prompts), per_task)
     if report:
         check_writable(report, prompts)
     framing = {name: options.pop(name) for name in ("tools", "template_variables")}
@@ -295,7 +296,7 @@ def tune(
         raise click.UsageError(f"This backend has no {min(lacking)} kernels. Choose from {', '.join(offered)}.")
     with importing_exporter("Tuning"):
         from .exporter.tune import run as tuning
-    trial = tuning.Trial(drafts, precisions, memory, read_questions(prompts), max_tokens, threads)
+    trial = tuning.Trial(drafts, precisions, memory, questions_from(prompts), max_tokens, threads)
     ranking = tuning.tune(ExportSettings(**settings), trial, output, force, terminal.progress_bar, terminal.note)
     (terminal.print_json if as_json else print_ranking)(ranking)
     terminal.note(f"Wrote {output}, with {ranking.winner.name}.")

@@ -18,6 +18,7 @@ from .errors import UnsupportedError
 from .heads.export import HeadModel, pair_with_head
 from .model_files import GraphFiles, Model
 from .native import NativeModel
+from .refusals import open_checkpoint
 from .settings import DEFAULT_CONTEXT, ExportSettings
 from .via_optimum.export import TracedModel
 from .via_optimum.reader import find_graph
@@ -84,14 +85,14 @@ def export(
 
 def open_models(settings: ExportSettings) -> dict[str, Model]:
     """`via` is for whichever has no native family. Where both have one, it can only be meant for the target."""
-    checkpoints = {"target": Checkpoint(settings.target, settings.revision)}
+    checkpoints = {"target": open_checkpoint(settings.target, settings.revision)}
     if kind := checkpoints["target"].head_kind:
         raise ForedraftError(
             f"{settings.target} is a drafter ({kind}), which can't write text by itself. Name the model that it was "
             "trained for, and give this as `--draft`."
         )
     if settings.draft is not None:
-        checkpoints["draft"] = Checkpoint(settings.draft, settings.draft_revision, is_draft=True)
+        checkpoints["draft"] = open_checkpoint(settings.draft, settings.draft_revision, is_draft=True)
         if checkpoints["draft"].head_kind:
             return pair_with_head(checkpoints["target"], checkpoints["draft"], settings)
     models = {role: _open_model(checkpoint, settings.via) for role, checkpoint in checkpoints.items()}

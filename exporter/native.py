@@ -8,12 +8,12 @@ from ..engines.bundle.graph_io import Sheets
 from ..engines.bundle.manifest import Graph
 from .calibration.activations import Calibrated, calibration_tokens, sample_tokens
 from .calibration.reference_logits import REFERENCE_LENGTH, Referenced
-from .checkpoint.config import read_family
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
 from .dialects.cpu import CpuDialect
 from .dialects.ort_gpu import OrtGpuDialect
 from .dialects.tensorrt import LegacyTensorRtDialect, TensorRtDialect
+from .families import read_family
 from .graph.capture_states import Tapped
 from .graph.dialect import Dialect, HeadDialect, Plan
 from .graph.layers import Shape

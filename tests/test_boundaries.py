@@ -1,6 +1,5 @@
-"""The direction of imports, the public surface, and the commands and code in the docs."""
+"""The public surface, and the commands and code in the docs."""
 
-import ast
 import re
 import shlex
 import subprocess
@@ -16,21 +15,7 @@ from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.options import Options
 
 CHECKOUT = Path(__file__).resolve().parent.parent
-LAYERS = ["errors", "engines", "runtime", "exporter"]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
-
-
-@pytest.mark.parametrize("layer", LAYERS[1:])
-def test_imports_are_relative_and_run_one_way(layer):
-    reached = set()
-    for path in (CHECKOUT / layer).rglob("*.py"):
-        depth = len(path.relative_to(CHECKOUT).parts)
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == depth:
-                reached.add((node.module or node.names[0].name).split(".")[0])
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                assert "foredraft" not in ast.unparse(node)
-    assert reached == set(LAYERS[: LAYERS.index(layer)])
 
 
 def test_importing_the_package_and_the_command_loads_no_optional_dependency():

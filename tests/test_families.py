@@ -13,8 +13,7 @@ from families import SETTINGS, WINDOW, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.gpu_backend import OrtDeviceBackend
-from foredraft.exporter.checkpoint.config import read_family
-from foredraft.exporter.families import FAMILIES
+from foredraft.exporter.families import FAMILIES, read_family
 from support import (
     BOUNDS,
     FP16,

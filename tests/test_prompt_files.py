@@ -6,7 +6,8 @@ import pytest
 
 from foredraft import ForedraftError
 from foredraft.runtime.diagnostics.instrumented import Workbench
-from foredraft.runtime.diagnostics.workload import built_in_questions, encode_case, read_questions, tasks_in_turn
+from foredraft.runtime.diagnostics.workload import built_in_questions, encode_case, tasks_in_turn
+from foredraft.runtime.text.questions import read_questions
 from support import BOS, edit_json, encode, make_bundle
 
 TEXTS = ["Příliš žluťoučký kůň?", '{name} is "漢", \u2028 and [1, 2]', "7"]

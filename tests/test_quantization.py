@@ -16,11 +16,10 @@ from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import OrtBackend
 from foredraft.exporter.calibration.activations import Calibrated, calibration_tokens
-from foredraft.exporter.checkpoint.config import read_family
 from foredraft.exporter.checkpoint.reader import Checkpoint
 from foredraft.exporter.checkpoint.tokenizer_files import gather_text_files
 from foredraft.exporter.dialects.cpu import CpuDialect
-from foredraft.exporter.families import FAMILIES
+from foredraft.exporter.families import FAMILIES, read_family
 from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.graph import logits as scores
 from foredraft.exporter.graph.dialect import Plan

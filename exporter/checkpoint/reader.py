@@ -12,7 +12,7 @@ from ...engines.bundle.reader import listed_files
 from ...errors import ForedraftError
 from ..errors import UnsupportedError
 from . import hub
-from .config import head_kind, language_config, refuse_impossible
+from .config import head_kind, language_config
 from .weights import Tensors
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -47,10 +47,6 @@ class Checkpoint:
         self.config = language_config(self.outer_config)
         self.model_type = str(self.config.get("model_type"))
         self.head_kind = head_kind(self.outer_config, is_draft)
-        with self.explaining():
-            if not self.head_kind:
-                refuse_impossible(self.outer_config)
-                refuse_impossible(self.config)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from ...engines.progress import Announce
 from ...errors import ForedraftError
-from ...runtime.diagnostics.workload import framed, read_questions
 from ...runtime.options import parse_options
 from ...runtime.text.chat_template import ChatTemplate
 from ...runtime.text.prompts import encode_prompt
+from ...runtime.text.questions import framed, read_questions
 from ..checkpoint.tokenizer_files import TextFiles
 from ..graph.layers import Shape
 from .settings import DistillSettings

@@ -10,10 +10,10 @@ import torch
 
 from ...engines.progress import Announce, Progress, no_progress
 from ...errors import ForedraftError
-from ..checkpoint.reader import Checkpoint
 from ..checkpoint.tokenizer_files import gather_text_files
 from ..errors import UnsupportedError
 from ..native import NativeModel
+from ..refusals import open_checkpoint
 from ..settings import DEFAULT_DRAFT_VOCABULARY
 from .device import choose_device
 from .eagle3 import Eagle3
@@ -75,7 +75,7 @@ def distill(
 
 
 def _open_target(settings: DistillSettings) -> NativeModel:
-    checkpoint = Checkpoint(settings.target, settings.revision)
+    checkpoint = open_checkpoint(settings.target, settings.revision)
     if checkpoint.head_kind:
         raise ForedraftError(f"{settings.target} is a drafter already. Name the model to make one for.")
     try:

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import msgspec
+
 from ..checkpoint.weights import Tensors
+from ..errors import UnsupportedError
 from ..graph.dialect import Dialect
 from ..graph.layers import Shape
 from .gemma3_text import Gemma3
@@ -41,3 +44,18 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
     "qwen3": Qwen3,
     "smollm3": SmolLm3,
 }
+
+
+def read_family(config: dict[str, Any]) -> Family:
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        reason = f"its architecture {model_type!r} is not supported natively, only {', '.join(FAMILIES)}"
+        raise UnsupportedError(f"{reason}, and its remote code is never run" if config.get("auto_map") else reason)
+    family = FAMILIES[model_type](config)
+    shape = family.shape
+    if shape.heads % shape.kv_heads or shape.head_size % 2 or not shape.head_size:
+        raise msgspec.ValidationError(
+            f"{shape.heads} heads of size {shape.head_size} can't share {shape.kv_heads} key-value heads: "
+            "the one count must divide the other, and the size must be even"
+        )
+    return family

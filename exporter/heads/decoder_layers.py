@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ..checkpoint.config import read_family
 from ..errors import UnsupportedError
+from ..families import read_family
 from ..families.decoder import FULL, Decoder
 from ..families.loading import Size, Weights
 from ..graph.layers import Attention, Mlp, Norm, Shape

@@ -11,9 +11,9 @@ from typing import Any
 
 from ...engines.backend import Floats
 from ...errors import ForedraftError, install_hint
-from ..checkpoint.config import needs_remote_code
 from ..checkpoint.reader import Checkpoint
 from ..graph.rope import rope_section
+from ..refusals import needs_remote_code
 
 _TASK = "text-generation-with-past"
 

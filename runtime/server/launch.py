@@ -4,43 +4,11 @@ import ipaddress
 import os
 import signal
 import socket
-from dataclasses import dataclass
-from pathlib import Path
 
 from ...engines.progress import Announce
 from ...errors import ForedraftError, importing
-from ..generator import Generator
-from . import NEEDS_PACKAGE, App, create_app
-
-GRACE = 30  # seconds that requests get to finish, after SIGTERM or Ctrl-C
-
-
-@dataclass(frozen=True)
-class ServerSettings:
-    bundle: Path
-    host: str
-    port: int
-    api_key: str | None
-    name: str | None
-    max_batch: int | None
-    max_queue: int
-    cache_tokens: int | None
-    max_body: int
-    backend: str | None
-    threads: int | None
-
-    def load(self) -> Generator:
-        return Generator(
-            self.bundle,
-            self.backend,
-            self.threads,
-            max_batch=self.max_batch,
-            cache_tokens=self.cache_tokens,
-            max_queue=self.max_queue,
-        )
-
-    def app_for(self, generator: Generator) -> App:
-        return create_app(generator, api_key=self.api_key, name=self.name, max_body=self.max_body)
+from . import NEEDS_PACKAGE
+from .settings import GRACE, ServerSettings
 
 
 def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -> None:

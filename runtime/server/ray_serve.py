@@ -14,7 +14,7 @@ from ...engines.bundle.reader import open_bundle
 from ...engines.registry import find_backend
 from ...errors import ForedraftError
 from . import App
-from .launch import GRACE, ServerSettings
+from .settings import GRACE, ServerSettings
 
 _APPLICATION = "foredraft"
 

@@ -49,7 +49,7 @@ def test_template_inputs_inline_and_from_a_file(checkpoint, tmp_path):
     assert run_json(checkpoint, "unused", *flags)["stats"]["prompt_tokens"] == 6
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_prompt_on_standard_input_is_read_however_it_was_saved(bundles, encoding, newline):
     clean = "  řádek\n\nthe end"

@@ -30,12 +30,23 @@ def read(path, content):
 
 
 @pytest.mark.parametrize("kind", CLEAN)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_line_endings_and_blank_lines(tmp_path, kind, encoding, newline):
     (first, second, third), expected = CLEAN[kind]
     for lines in ([first, second, third], ["", " ", f"{first} \t", "", f"\ufeff{second}", f" {third}", "", ""]):
         assert read(tmp_path / f"prompts.{kind}", newline.join(lines).encode(encoding)) == expected
+
+
+def test_big_endian_utf16_is_known_by_its_mark(tmp_path):
+    assert read(tmp_path / "prompts.txt", "\ufeffPříliš".encode("utf-16-be")) == [("prompts", "Příliš")]
+
+
+@pytest.mark.parametrize("kind", CLEAN)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"])
+def test_other_unicode_encodings_are_refused_with_the_cause(tmp_path, kind, encoding):
+    with pytest.raises(ForedraftError, match=r"Line 1 of .* not in UTF-8, nor in UTF-16 with a .*Save it as UTF-8"):
+        read(tmp_path / f"prompts.{kind}", "\n".join(CLEAN[kind][0]).encode(encoding))
 
 
 @pytest.mark.parametrize("name", ["prompts.json", "prompts.jsonl.txt", "prompts"])

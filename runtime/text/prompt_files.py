@@ -1,4 +1,4 @@
-"""Reading prompts however an editor saved them: any Unicode encoding, line ending and blank margin."""
+"""Reading prompts as editors save them: in UTF-8 or UTF-16, with any line ending and blank margin."""
 
 import codecs
 import io
@@ -7,18 +7,14 @@ from collections.abc import Iterator
 
 from ...errors import ForedraftError
 
-_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # where undecodable bytes were
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as Notepad and PowerShell write it
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes, or the zeros of a wider encoding
 
 
 def read_lines(file: io.BufferedReader, source: str) -> Iterator[str]:
     """Lines without their endings, each as soon as it has arrived."""
-    text = io.TextIOWrapper(file, _encoding_of(file.peek()), errors="surrogateescape")
+    encoding = "utf-16" if file.peek().startswith(_UTF16_MARKS) else "utf-8-sig"
+    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
     number = 1
     try:
         for line in text:
@@ -27,7 +23,9 @@ def read_lines(file: io.BufferedReader, source: str) -> Iterator[str]:
             yield line.removesuffix("\n")
             number += 1
     except UnicodeError:
-        raise ForedraftError(f"Line {number} of {source} is not Unicode text. Save it as UTF-8.") from None
+        raise ForedraftError(
+            f"Line {number} of {source} is not in UTF-8, nor in UTF-16 with a byte order mark. Save it as UTF-8."
+        ) from None
 
 
 def read_prompt(file: io.BufferedReader, source: str) -> str:
@@ -35,14 +33,3 @@ def read_prompt(file: io.BufferedReader, source: str) -> str:
     lines = list(read_lines(file, source))
     filled = [index for index, line in enumerate(lines) if line.strip()]
     return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""
-
-
-def _encoding_of(start: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 with no mark has a zero in one half of many byte pairs. A stray NUL in UTF-8 doesn't make it that.
-    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[0::2])):
-        if high_bytes.count(0) > len(high_bytes) / 3:
-            return encoding
-    return "utf-8-sig"

@@ -18,7 +18,8 @@ from ...runtime.diagnostics.bench.metrics import Spread, Tally, summarize
 from ...runtime.diagnostics.bench.rounds import OFF, Setting, play_rounds
 from ...runtime.diagnostics.bundle_report import needed_memory
 from ...runtime.diagnostics.instrumented import Workbench
-from ...runtime.diagnostics.workload import Question, encode_case, tasks_in_turn
+from ...runtime.diagnostics.workload import encode_case, tasks_in_turn
+from ...runtime.text.questions import Question
 from ...runtime.options import COSTLY_SOURCES
 from ..atomic_folder import staged
 from ..settings import ExportSettings

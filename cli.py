@@ -26,7 +26,7 @@ from .exporter.shipping import ship
 from .runtime.diagnostics.bench.rounds import Setting
 from .runtime.diagnostics.bench.run import DEFAULT_REPEATS, measure
 from .runtime.diagnostics.bundle_report import inspect_bundle
-from .runtime.diagnostics.instrumented import Workbench
+from .runtime.diagnostics.instrumented import InstrumentedGenerator
 from .runtime.diagnostics.verify.run import verify_bundle
 from .runtime.diagnostics.workload import encode_case, questions_from, tasks_in_turn
 from .runtime.generator import Generator
@@ -135,7 +135,7 @@ def run(
     if not prompt:
         raise ForedraftError("The prompt is empty. Give some text as PROMPT or on standard input.")
     given = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
-    with Workbench(_find(model, draft, backend), backend, threads) as generator:
+    with InstrumentedGenerator(_find(model, draft, backend), backend, threads) as generator:
         if trace and as_json:
             answer = generator.record(given, **options)
             terminal.print_json(vars(answer.result) | {"trace": generator.spell(answer)})
@@ -254,7 +254,7 @@ def bench(
     if report:
         check_writable(report, prompts)
     framing = {name: options.pop(name) for name in ("tools", "template_variables")}
-    with Workbench(bundle, backend, threads) as workbench:
+    with InstrumentedGenerator(bundle, backend, threads) as workbench:
         cases = [encode_case(workbench, question, raw, system, **framing) for question in questions]
         found = measure(workbench, cases, settings, repeats, options, terminal.progress_bar)
     (terminal.print_json if as_json else print_measurement)(found)

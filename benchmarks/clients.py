@@ -22,9 +22,9 @@ _HISTORY = 1000
 
 def forget(generator: Generator) -> None:
     with generator._dispatcher.between_passes():
-        for lane in generator._dispatcher.pool.lanes:
+        for lane in generator._dispatcher.scheduler.sequences:
             lane.target.forget()
-            lane.scheduler.forget()
+            lane.proposer.forget()
 
 
 def serve(generator: Generator, prompts: list, clients: int, **options: object) -> tuple[float, list[Result]]:

@@ -55,8 +55,8 @@ class Script:
         ids = (right - 100 + 701 * ranks) % (self._vocabulary - 100) + 100  # distinct, and none ends the output
         ids[:, :1] = right
         self._direct(generator._target._backend, ids, 0.010)
-        self._direct(generator._scheduler._model.drafter._model._backend, ids + wrong * (ranks == 0), 0.001)
-        generator._dispatcher.load.clock = lambda: self.clock() + self._pass_seconds
+        self._direct(generator._proposer._model.drafter._model._backend, ids + wrong * (ranks == 0), 0.001)
+        generator._dispatcher.verify_cost.clock = lambda: self.clock() + self._pass_seconds
 
     def clock(self) -> float:
         return time.perf_counter() - self.own_seconds
@@ -67,11 +67,11 @@ class Script:
         def scripted(passes):
             found = forward(passes)
             started = time.perf_counter()
-            start, _, parents, scored = passes[0]
+            start, _, parents, num_logits = passes[0]
             positions = []
             for parent in parents:
                 positions.append(start if parent < 0 else positions[parent] + 1)
-            found = {0: self._scores(found[0], ids, positions[-scored:])}
+            found = {0: self._scores(found[0], ids, positions[-num_logits:])}
             self._pass_seconds += seconds
             self.own_seconds += time.perf_counter() - started
             return found

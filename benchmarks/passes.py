@@ -9,7 +9,7 @@ from pathlib import Path
 from report import print_table
 
 from foredraft.runtime.diagnostics.bench.forward_latency import time_passes
-from foredraft.runtime.diagnostics.instrumented import Workbench
+from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 
 CACHED = (100, 700)
 
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
-    with Workbench(args.bundle, threads=args.threads) as bench:
+    with InstrumentedGenerator(args.bundle, threads=args.threads) as bench:
         costs = time_passes(bench.lend_backends(), CACHED, args.repeats)
     rows = [
         [role, str(cached), *(f"{seconds * 1e3:.3g}" for seconds in curves[role].values())]

@@ -92,10 +92,10 @@ def needs_row(sampler, logits: np.ndarray, top_logits: int, with_total: bool) ->
 
 def count_fetches(folder: Path, model: str, tokens: int) -> None:
     from foredraft.runtime.decoding.sampler import Sampler
-    from foredraft.runtime.diagnostics.instrumented import Workbench
+    from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 
     rows = []
-    with Workbench(export(folder, model, "--precision", "int8"), threads=1) as bench:
+    with InstrumentedGenerator(export(folder, model, "--precision", "int8"), threads=1) as bench:
         for name, options in SETTINGS.items():
             fetches, draws = Counter(), 0
             for seed, question in enumerate(QUESTIONS):

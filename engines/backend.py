@@ -43,20 +43,20 @@ class Limits:
         )
 
 
-class Pass(NamedTuple):
+class ForwardInput(NamedTuple):
     """One sequence's part of a pass: `tokens` run after its first `start` cached ones."""
 
     start: int
     tokens: Sequence[int]
     parents: Sequence[int]  # the earlier row that each row continues, or -1 if it continues the cached tokens
-    scored: int  # the last so many rows get logits
+    num_logits: int  # the last so many rows get logits
 
     @classmethod
-    def chain(cls, start: int, tokens: Sequence[int], scored: int = 1) -> "Pass":
-        return cls(start, tokens, range(-1, len(tokens) - 1), scored)
+    def chain(cls, start: int, tokens: Sequence[int], num_logits: int = 1) -> "ForwardInput":
+        return cls(start, tokens, range(-1, len(tokens) - 1), num_logits)
 
 
-IDLE = Pass.chain(0, [0])  # what a graph is given for a sequence that has no part
+IDLE = ForwardInput.chain(0, [0])  # what a graph is given for a sequence that has no part
 
 
 class Scores(Protocol):
@@ -104,7 +104,7 @@ class PassScores:
         cold: bool,
         fetch: Callable[[int], Floats],
     ) -> "PassScores":
-        """A view of these `rows` of a graph's `contract.summaries`."""
+        """A view of these `rows` of a graph's `graph_io.summaries`."""
         scores = cls(summaries[graph_io.TOP_IDS][rows], summaries[graph_io.TOP_LOGITS][rows], finite, cold, fetch)
         if graph_io.LOGSUMEXP in summaries:
             scores.logsumexp = summaries[graph_io.LOGSUMEXP][rows]
@@ -137,22 +137,22 @@ class Backend(Protocol):
     def per_pass(self) -> int:
         """How many sequences one pass can serve. At 1 they take turns."""
 
-    def open(self, sequence: int) -> None:
+    def open(self, seq_id: int) -> None:
         """Make sure that it has a KV cache, or raise ForedraftError. Sequences are opened in order; 0 always is."""
 
-    def forward(self, passes: Mapping[int, Pass]) -> Mapping[int, Scores]:
+    def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, Scores]:
         """Run one pass, for at most `per_pass` sequences. Both mappings are by sequence.
 
         Row n is written to slot `start + n`, and stays there, committed or not, until that slot is written again.
         """
 
-    def commit(self, sequence: int, start: int, rows: Sequence[int]) -> None:
+    def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         """Keep `rows` of the sequence's last pass, which began at `start`. They are a path from its root."""
 
     def copy(self, source: int, place: int, slots: int) -> None:
         """Give sequence `place` the first `slots` of another's KV cache."""
 
-    def trim(self, sequence: int, slots: int) -> None:
+    def trim(self, seq_id: int, slots: int) -> None:
         """Nothing after the first `slots` is needed, so its memory may go back to the system."""
 
     def last_pass(self) -> Execution: ...

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .backend import IDLE, Floats, Pass
+from .backend import IDLE, Floats, ForwardInput
 from .bundle import graph_io
 
 _MARGIN = 64  # columns on either side of a pass's own, within which one assignment brings the mask up to date
@@ -17,7 +17,7 @@ _LONE_ROW = memoryview(array("f", [0] * (_MARGIN + 1) + [graph_io.HIDDEN] * _MAR
 
 
 class PassInputs:
-    """Fills the arrays of `contract.step_inputs` for one request. Nothing else may write to them.
+    """Fills the arrays of `graph_io.step_inputs` for one request. Nothing else may write to them.
 
     Rows beyond the tokens given are padding. They repeat row 0, so they overflow only if it does, and no other
     row sees them. Only the columns of the mask that change are written, so the cost doesn't grow with the cache.
@@ -39,7 +39,7 @@ class PassInputs:
         # Columns before the first are visible to every row, and those from the second on to none.
         self._unsettled = (0, self._span)
 
-    def write(self, start: int, tokens: Sequence[int], parents: Sequence[int], scored: int) -> None:
+    def write(self, start: int, tokens: Sequence[int], parents: Sequence[int], num_logits: int) -> None:
         """Each row sees the first `start` slots, its ancestors and itself."""
         rows = self._rows
         self._write_index[0] = start
@@ -52,7 +52,7 @@ class PassInputs:
             self._tokens[0], self._positions[0] = tokens[0], start
             self._first_row[low:high] = _LONE_ROW[low + shift : high + shift]
         else:
-            depths, block, logit_rows = _shape_of_tree(tuple(parents), rows, scored, self._scored_rows)
+            depths, block, logit_rows = _shape_of_tree(tuple(parents), rows, num_logits, self._scored_rows)
             self._pack(self._tokens, 0, *tokens, *[tokens[0]] * (rows - len(tokens)))
             self._pack(self._positions, 0, *[start + depth for depth in depths])
             self._logit_rows[:] = logit_rows
@@ -72,7 +72,7 @@ class PassInputs:
 
 
 class BatchInputs:
-    """Fills the arrays of `contract.step_inputs` for these `lanes` of a cache, which lie along the batch axis."""
+    """Fills the arrays of `graph_io.step_inputs` for these `lanes` of a cache, which lie along the batch axis."""
 
     def __init__(self, arrays: Mapping[str, NDArray[Any]], lanes: range) -> None:
         self._lanes = lanes
@@ -84,13 +84,13 @@ class BatchInputs:
             own = {name: array[place : place + 1] for name, array in arrays.items()}
             self._inputs[lane] = PassInputs(own | {graph_io.LOGIT_ROWS: np.zeros(1, np.int64)})
 
-    def write(self, passes: Mapping[int, Pass], idle: Mapping[int, int]) -> None:
+    def write(self, passes: Mapping[int, ForwardInput], idle: Mapping[int, int]) -> None:
         """Both are by lane. A lane that has no part in the pass writes its rows from the slot that `idle` gives."""
         logit_rows: list[int] = []
         for lane, part in passes.items():
             self._inputs[lane].write(part.start, part.tokens, part.parents, 1)
             end = self._lanes.index(lane) * self._rows + len(part.tokens)
-            logit_rows += range(end - part.scored, end)
+            logit_rows += range(end - part.num_logits, end)
         for lane, slot in idle.items():
             self._inputs[lane].write(*IDLE)
             self._write_index[self._lanes.index(lane)] = slot
@@ -100,7 +100,7 @@ class BatchInputs:
 
 @lru_cache(maxsize=64)
 def _shape_of_tree(
-    parents: tuple[int, ...], rows: int, scored: int, scored_rows: int
+    parents: tuple[int, ...], rows: int, num_logits: int, scored_rows: int
 ) -> tuple[list[int], Floats, memoryview]:
     """Depths [T], the mask around the pass's own columns [T, margin + T + margin], and the rows to score [R]."""
     depths = [0] * rows
@@ -112,5 +112,5 @@ def _shape_of_tree(
             block[row] = block[parent]
         block[row, _MARGIN + row] = 0
     block[len(parents) :] = block[0]
-    logit_rows = np.minimum(np.arange(scored_rows, dtype=np.int64) + len(parents) - scored, len(parents) - 1)
+    logit_rows = np.minimum(np.arange(scored_rows, dtype=np.int64) + len(parents) - num_logits, len(parents) - 1)
     return depths, block, logit_rows.data.cast("B").cast("q")

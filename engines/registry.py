@@ -14,8 +14,8 @@ from .bundle.graph_io import BATCH_LANES
 from .bundle.manifest import Manifest
 from .bundle.reader import Bundle
 from .ort import providers
-from .ort.cpu_backend import OrtBackend
-from .ort.gpu_backend import OrtDeviceBackend
+from .ort.cpu_backend import CpuBackend
+from .ort.gpu_backend import OrtGpuBackend
 from .trt import loader as trt
 from .trt.library import require_tensorrt
 
@@ -52,9 +52,9 @@ def _open_sessions(provider: str, bundle: Bundle, threads: int | None, sequences
             for role, graph in bundle.manifest.graphs.items():
                 target = models["target"] if graph.head else None
                 if provider == "cpu":
-                    models[role] = OrtBackend(bundle.folder, graph, threads, sequences, target)
+                    models[role] = CpuBackend(bundle.folder, graph, threads, sequences, target)
                 else:
-                    models[role] = OrtDeviceBackend(bundle.folder, graph, provider, sequences, role == "target", target)
+                    models[role] = OrtGpuBackend(bundle.folder, graph, provider, sequences, role == "target", target)
                 opened.enter_context(closing(models[role]))
         yield models
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..engines.bundle.graph_io import Sheets
+from ..engines.bundle.graph_io import HiddenStateCache
 from ..engines.bundle.manifest import Graph
 from .calibration.activations import Calibrated, calibration_tokens, sample_tokens
 from .calibration.reference_logits import REFERENCE_LENGTH, Referenced
@@ -14,7 +14,7 @@ from .dialects.cpu import CpuDialect
 from .dialects.ort_gpu import OrtGpuDialect
 from .dialects.tensorrt import LegacyTensorRtDialect, TensorRtDialect
 from .families import read_family
-from .graph.capture_states import Tapped
+from .graph.capture_states import CaptureHiddenStates
 from .graph.dialect import Dialect, HeadDialect, Plan
 from .graph.layers import Shape
 from .graph.logits import likely_tokens
@@ -37,8 +37,8 @@ class NativeModel:
         with checkpoint.explaining():
             self.family = read_family(checkpoint.config)
         self.max_positions = self.family.shape.max_positions
-        self.taps: Sequence[int] = ()  # the hidden states that a head reads: see `Tapped`
-        self.states: Sheets | None = None  # where its graph keeps them, once that is written
+        self.taps: Sequence[int] = ()  # the hidden states that a head reads: see `CaptureHiddenStates`
+        self.states: HiddenStateCache | None = None  # where its graph keeps them, once that is written
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
         precision = settings.checked_precision(role)
@@ -48,7 +48,7 @@ class NativeModel:
             return Plan(precision, context, state_width=len(self.taps) * shape.width, keeps_last_state=last)
         vocabulary = self.family.shape.vocabulary
         likely = likely_tokens(text.tokenizer, text.settings.end_tokens, vocabulary, settings.draft_vocabulary)
-        return Plan(precision, context, is_draft=True, head_tokens=likely)
+        return Plan(precision, context, is_draft=True, draft_vocabulary=likely)
 
     def fetch(self) -> None:
         self.checkpoint.weight_files()
@@ -59,7 +59,7 @@ class NativeModel:
         def build(writer: GraphWriter) -> Written:
             tensors = self.checkpoint.open_tensors(report)
             dialect = DIALECTS[files.backend](writer, shape, plan)
-            net: Dialect = Tapped(dialect, writer, self.taps) if self.taps else dialect
+            net: Dialect = CaptureHiddenStates(dialect, writer, self.taps) if self.taps else dialect
             if plan.precision == "int4":
                 net = Calibrated(net, shape, calibration_tokens(text, shape.vocabulary, plan.context))
             if not plan.is_draft:

@@ -24,7 +24,7 @@ from .text.prompts import EncodedPrompt, Prompt, checked_ids, encode_prompt
 from .text.tokenizer import Tokenizer
 
 _MOST_THREADS = 1024
-_MOST_LANES = 256
+_MOST_SEQUENCES = 256
 _Self = TypeVar("_Self", bound="Generator")
 
 
@@ -48,7 +48,7 @@ class Generator:
     ) -> None:
         if not isinstance(bundle, str | os.PathLike):
             raise ForedraftError(f"The bundle is {bundle!r}: expected the path of a bundle folder.")
-        for argument, value, most in (("threads", threads, _MOST_THREADS), ("max_batch", max_batch, _MOST_LANES)):
+        for argument, value, most in (("threads", threads, _MOST_THREADS), ("max_batch", max_batch, _MOST_SEQUENCES)):
             if value is not None:
                 _check_count(argument, value, 1, most)
         _check_count("max_queue", max_queue, 0)
@@ -57,11 +57,11 @@ class Generator:
         self._free_before = check_runs(name, opened)
 
         kind, sizes = find_backend(name), opened.manifest.target.geometry
-        lanes = max_batch or kind.default_batch
+        sequences = max_batch or kind.default_batch
         if cache_tokens is not None:
             _check_count("cache_tokens", cache_tokens, sizes.context)
         # The host's caches take memory as they fill, and a device's from the start.
-        whole = lanes * sizes.context
+        whole = sequences * sizes.context
         budget = min(cache_tokens or sizes.context, whole) if kind.on_host else whole
         if not kind.compiled:  # engines take as many lanes as fit
             check_caches_fit(opened.manifest, self._free_before, budget)
@@ -73,7 +73,7 @@ class Generator:
         self._template = ChatTemplate(templates, text.special_tokens)
 
         self._opened = ExitStack()
-        self._models = self._opened.enter_context(kind.open(opened, threads, lanes))
+        self._models = self._opened.enter_context(kind.open(opened, threads, sequences))
         self._decode_with(self._models, budget, max_queue)
 
     def generate(self, prompt: Prompt, **options: object) -> Result:
@@ -104,7 +104,7 @@ class Generator:
                 "larger `--context`."
             )
         with self._dispatcher.between_passes():
-            return self._dispatcher.pool.borrow(len(ids)).all_logits(ids)
+            return self._dispatcher.scheduler.borrow(len(ids)).all_logits(ids)
 
     def close(self) -> None:
         """Free the models and their caches. Calls that are under way end in an error. Closing twice is harmless."""
@@ -118,13 +118,13 @@ class Generator:
 
     def _decode_with(self, models: Mapping[str, Backend], cache_tokens: int, max_queue: int) -> None:
         self._dispatcher = assemble(self._bundle, self._tokenizer, models, cache_tokens, max_queue)
-        first = self._dispatcher.pool.lanes[0]
-        self._target, self._scheduler = first.target, first.scheduler
+        first = self._dispatcher.scheduler.sequences[0]
+        self._target, self._proposer = first.target, first.proposer
 
     def _request(self, prompt: Prompt, given: Mapping[str, object]) -> Request:
         called_at = time.perf_counter()
         self._dispatcher.require_open()
-        options = self._scheduler.check(parse_options(given, self._text.sampling))
+        options = self._proposer.check(parse_options(given, self._text.sampling))
         encoded, limits = self._encode(prompt, options), self._target.limits
         grammar = None if options.json_schema is None else self._grammars.compile(options.json_schema)
         return Request(encoded, options, limits, self._text.end_tokens, self._tokenizer.decode, called_at, grammar)

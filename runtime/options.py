@@ -13,7 +13,7 @@ from ..engines.bundle.manifest import SamplingDefaults
 from ..errors import ForedraftError
 
 Speculate = Literal["auto", "off", "model", "lookup", "recycle", "head"]
-COSTLY_SOURCES = ("model", "head")  # a bundle's draft is one or the other
+NEURAL_SOURCES = ("model", "head")  # a bundle's draft is one or the other
 LOSSLESS_RULES = ("exact", "rejection")
 
 # The outer bounds only keep the arithmetic finite.

@@ -237,7 +237,7 @@ def check_depths(tree, tokens, reference, random, skips):
 
 def check_head(generator, reference, steps=5, pause=70, parents=(-1, 0, -1, 2, 1)):
     """Trees of which a random path is accepted, with a pause midway. Returns the largest difference in a logit."""
-    target, drafter, random = generator._target, generator._scheduler._model.drafter, np.random.default_rng(0)
+    target, drafter, random = generator._target, generator._proposer._model.drafter, np.random.default_rng(0)
 
     def draw(count):
         return random.integers(target.limits.vocabulary, size=count).tolist()
@@ -245,7 +245,7 @@ def check_head(generator, reference, steps=5, pause=70, parents=(-1, 0, -1, 2, 1
     tokens, worst = draw(9), 0.0
     for step in range(steps):
         tokens += draw(pause) if step == steps // 2 else []
-        target.catch_up(tokens)
+        target.prefill(tokens)
         draft = Draft(draw(len(parents)), parents)
         for node in range(-1, len(parents)) if step % 2 else [len(parents) - 1, -1]:  # also out of order
             path = tuple(draft.tokens[each] for each in path_to(node, parents))

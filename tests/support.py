@@ -20,9 +20,9 @@ from transformers.pytorch_utils import Conv1D
 
 import foredraft
 from foredraft import cli
-from foredraft.engines.backend import Limits, Pass
+from foredraft.engines.backend import ForwardInput, Limits
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.ort.cpu_backend import OrtBackend
+from foredraft.engines.ort.cpu_backend import CpuBackend
 from foredraft.exporter.export import export
 from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.quantization import quantize, tensorrt_matmul
@@ -157,7 +157,7 @@ def make_bundle(destination, target, draft=None, precision="fp32", force=False, 
 
 
 def open_target(bundle):
-    return OrtBackend(bundle, open_bundle(bundle).manifest.target, threads=2)
+    return CpuBackend(bundle, open_bundle(bundle).manifest.target, threads=2)
 
 
 def reference_logits(model, ids):
@@ -188,14 +188,14 @@ def path_to(node, parents):
     return [] if node < 0 else [*path_to(parents[node], parents), node]
 
 
-def run_pass(backend, start, tokens, parents, scored):
+def run_pass(backend, start, tokens, parents, num_logits):
     """For the first sequence alone."""
-    return backend.forward({0: Pass(start, tokens, parents, scored)})[0]
+    return backend.forward({0: ForwardInput(start, tokens, parents, num_logits)})[0]
 
 
-def run_chain(backend, start, tokens, scored=1):
+def run_chain(backend, start, tokens, num_logits=1):
     """And commit it."""
-    scores = run_pass(backend, *Pass.chain(start, tokens, scored))
+    scores = run_pass(backend, *ForwardInput.chain(start, tokens, num_logits))
     backend.commit(0, start, range(len(tokens)))
     return scores
 
@@ -261,12 +261,12 @@ class ScriptedBackend:
         self.last |= passes
         return {sequence: self._score(self.committed[sequence], *part) for sequence, part in passes.items()}
 
-    def _score(self, committed, start, tokens, parents, scored):
+    def _score(self, committed, start, tokens, parents, num_logits):
         assert start <= len(committed), "a pass builds on rows that were never committed"
         assert len(tokens) <= self.limits.widest_pass
         del committed[start:]
-        logits = np.zeros((scored, VOCABULARY), np.float32)
-        for row, node in enumerate(range(len(tokens) - scored, len(tokens))):
+        logits = np.zeros((num_logits, VOCABULARY), np.float32)
+        for row, node in enumerate(range(len(tokens) - num_logits, len(tokens))):
             sequence = committed + [tokens[n] for n in path_to(node, parents)]
             assert len(sequence) <= self.limits.context
             prediction = self.predict(sequence)
@@ -364,18 +364,18 @@ class SimulatedClock:
         self.widths = []
         self.trees = 0  # target passes that were no chain
         self.costs = [target_cost, draft_cost]
-        generator._dispatcher.load.clock = lambda: self.now
-        pool = generator._dispatcher.pool
+        generator._dispatcher.verify_cost.clock = lambda: self.now
+        pool = generator._dispatcher.scheduler
         pool.limits = replace(pool.limits, sequences=1)
         for index, backend in enumerate(backends_of(generator)):
             backend.forward = self._timed(backend.forward, index)
 
     def _timed(self, forward, index):
         def timed(passes):
-            _, tokens, parents, scored = passes[0]
+            _, tokens, parents, num_logits = passes[0]
             self.now += self.costs[index](len(tokens))
             if index == 0:
-                self.widths.append(scored)
+                self.widths.append(num_logits)
                 self.trees += list(parents) != list(range(-1, len(tokens) - 1))
             return forward(passes)
 

@@ -50,7 +50,7 @@ def alone(bundle, calls, backend=None):
 
 def watch(generator):
     """Records each pass of the target."""
-    target, passes = generator._dispatcher.pool.target, []
+    target, passes = generator._dispatcher.scheduler.target, []
     forward = target.forward
     target.forward = lambda parts: passes.append(dict(parts)) or forward(parts)
     return passes
@@ -71,7 +71,7 @@ def assert_as_alone(bundle, calls, every_bit, backend=None, **settings):
 def test_each_request_gets_its_solo_tokens(bundles, precision, seed):
     passes = assert_as_alone(bundles[precision], mixed_calls(seed), precision != "fp32", cache_tokens=8 * 384)
     assert max(map(len, passes)) >= 5
-    assert any(sum(part.scored > 1 for part in parts.values()) > 1 for parts in passes)  # a batch carries drafts
+    assert any(sum(part.num_logits > 1 for part in parts.values()) > 1 for parts in passes)  # a batch carries drafts
 
 
 @pytest.mark.parametrize("family", SETTINGS)
@@ -127,7 +127,7 @@ def test_threads_share_passes(bundles):
 def test_the_caches_stay_within_their_budget_and_the_latest_request_gives_way(bundles):
     calls = [([5 + index] * 20, {"max_tokens": 200, "logprobs": 0}) for index in range(5)]
     with Generator(bundles["int8"], threads=1) as generator:
-        pool, held = generator._dispatcher.pool, []
+        pool, held = generator._dispatcher.scheduler, []
         forward = pool.target.forward
 
         def measured(parts):
@@ -164,7 +164,7 @@ def test_an_overflow_fails_its_own_request_alone(tmp_path, request, backend):
 def test_a_pass_that_fails_is_run_again_for_each_request(bundles):
     calls = [([token] * 3, {"max_tokens": 8, "speculate": "off"}) for token in (5, 6, 9)]
     with Generator(bundles["int8"], threads=1) as generator:
-        target = generator._dispatcher.pool.target
+        target = generator._dispatcher.scheduler.target
         forward = target.forward
         target.forward = lambda parts: 1 / 0 if any([*p.tokens] == [6] * 3 for p in parts.values()) else forward(parts)
         first, failed, last = together(generator, calls)
@@ -175,7 +175,7 @@ def test_a_pass_that_fails_is_run_again_for_each_request(bundles):
 def test_the_worker_outlives_a_panic(bundles, monkeypatch):
     with Generator(bundles["int8"], threads=1) as generator:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="SystemExit"):
-            patch.setattr(generator._dispatcher.pool.target, "forward", sys.exit)
+            patch.setattr(generator._dispatcher.scheduler.target, "forward", sys.exit)
             asyncio.run(generator.agenerate([5]))
         assert asyncio.run(generator.agenerate([5], max_tokens=3)).stats.new_tokens == 3
 

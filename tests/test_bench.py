@@ -16,7 +16,7 @@ from foredraft.console import charts
 from foredraft.runtime.decoding.draft import Draft, Step
 from foredraft.runtime.diagnostics.bench.metrics import Spread, Tally, summarize
 from foredraft.runtime.diagnostics.bench.rounds import OFF, Round, Setting
-from foredraft.runtime.diagnostics.instrumented import Answer, Workbench
+from foredraft.runtime.diagnostics.instrumented import Answer, InstrumentedGenerator
 from support import BOS, edit_json, encode, invoke, make_bundle, reciting, reference_logits
 
 AUTO = Setting("auto")
@@ -64,15 +64,15 @@ def test_a_position_counts_only_where_the_guesses_before_it_were_accepted():
 
 
 def test_runs_are_interleaved_in_rotating_order_and_start_cold(bundles, prompts, monkeypatch):
-    calls, record = [], Workbench.record
+    calls, record = [], InstrumentedGenerator.record
 
     def recording(self, ids, **options):
-        known = len(self._scheduler._drafters["recycle"]._table)
+        known = len(self._proposer._drafters["recycle"]._table)
         answered = record(self, ids, **options)
         calls.append((tuple(ids), options["speculate"], known + answered.result.stats.reused_tokens))
         return answered
 
-    monkeypatch.setattr(Workbench, "record", recording)
+    monkeypatch.setattr(InstrumentedGenerator, "record", recording)
     bench(bundles["int8"], "--prompts", prompts, "--speculate", "recycle")
     ids, settings, warmth = zip(*calls, strict=True)
     assert settings == ("off", "recycle", "recycle", "off", "recycle", "off", "off", "recycle")
@@ -109,7 +109,7 @@ def test_a_lossy_rule_is_shown_with_the_targets_log_likelihood(bundles, model, t
     ]
     off, exact, lossy = bench(bundles["fp32"], *flags)["settings"]
     assert [each["lossless"] for each in (off, exact, lossy)] == [True, True, False]
-    with Workbench(bundles["fp32"]) as generator:
+    with InstrumentedGenerator(bundles["fp32"]) as generator:
         for figures in (off, exact, lossy):
             options = {"speculate": figures["speculate"], "accept": figures["accept"], "draft_tokens": 3}
             ids = generator.generate("the cat", max_tokens=30, **options).token_ids

@@ -10,8 +10,8 @@ from test_scheduler import counting
 
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.runtime.decoding.tree_runner import DraftTree
-from foredraft.runtime.diagnostics.instrumented import Workbench
+from foredraft.runtime.decoding.tree_runner import TreeRunner
+from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from heads import check_depths, check_head, deep_model
 from support import BOS, SimulatedClock, backends_of, edit_json, encode, path_to, reference_tokens
 
@@ -20,8 +20,8 @@ PROMPT = encode("the cat in the hat and the rat in the vat")
 
 def by_depth(generator):
     """Makes a scripted draft grow trees as a GPU's does."""
-    drafter = generator._scheduler._model.drafter
-    drafter.tree = DraftTree(drafter._model)
+    drafter = generator._proposer._model.drafter
+    drafter.tree = TreeRunner(drafter._model)
     return generator
 
 
@@ -88,8 +88,8 @@ def test_a_draft_models_tree_has_the_scores_of_its_chains(request, bundles, gpu_
         request.getfixturevalue("stand_in")()
     bundle = built_bundles() if backend == "tensorrt" else gpu_bundles("webgpu", "fp32")
     with Generator(bundle, backend, threads=1) as generator, Generator(bundles["fp32"], threads=1) as other:
-        drafter, random = generator._scheduler._model.drafter, np.random.default_rng(0)
-        chains = other._scheduler._model.drafter
+        drafter, random = generator._proposer._model.drafter, np.random.default_rng(0)
+        chains = other._proposer._model.drafter
 
         def reference(tokens, path):
             return chains.scores(tokens, path).logits(0)
@@ -104,7 +104,7 @@ def test_a_draft_models_tree_has_the_scores_of_its_chains(request, bundles, gpu_
 
 
 def test_a_sampled_call_gets_the_tokens_of_plain_decoding_from_trees(gpu_bundles):
-    with Workbench(gpu_bundles("webgpu", "fp32"), "cpu", threads=1) as bench:
+    with InstrumentedGenerator(gpu_bundles("webgpu", "fp32"), "cpu", threads=1) as bench:
         options = {"max_tokens": 60, "temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
         answer = bench.record(PROMPT, draft_tokens=10, **options)
         assert answer.result.token_ids == bench.generate(PROMPT, speculate="off", **options).token_ids
@@ -125,4 +125,4 @@ def test_only_a_gpus_eagle3_graph_takes_trees_and_one_that_does_not_say_so_runs_
     draft = json.loads((older / "manifest.json").read_text())["draft"]
     edit_json(older / "manifest.json", draft=draft | {"head": {"kind": "eagle3"}})
     with Generator(older, "cpu", threads=1) as generator:
-        assert generator._scheduler._model.drafter.tree is None and check_head(generator, reference, steps=2) < 1e-3
+        assert generator._proposer._model.drafter.tree is None and check_head(generator, reference, steps=2) < 1e-3

@@ -17,7 +17,7 @@ from foredraft.exporter.checkpoint.reader import Checkpoint
 from foredraft.exporter.distill import prompts, trainer
 from foredraft.exporter.distill import run as distilling
 from foredraft.exporter.distill.device import Device
-from foredraft.exporter.distill.run_state import Workshop
+from foredraft.exporter.distill.run_state import RunState
 from foredraft.exporter.distill.settings import KINDS, DistillSettings
 from foredraft.exporter.distill.student import Batch
 from foredraft.exporter.distill.teacher import Teacher
@@ -181,7 +181,7 @@ def test_a_batch_is_answered_as_each_prompt_would_be_alone(tmp_path, family):
         torch.testing.assert_close(answer.states.float(), wanted, rtol=0.01, atol=1e-3)  # stored in bfloat16
 
 
-@pytest.mark.parametrize(("owner", "method", "nth"), [(Workshop, "add", 2), (trainer.Training, "_step", 5)])
+@pytest.mark.parametrize(("owner", "method", "nth"), [(RunState, "add", 2), (trainer.Training, "_step", 5)])
 def test_an_interrupted_run_resumes_to_the_same_drafter(run, tmp_path, monkeypatch, owner, method, nth):
     calls = stop_at(monkeypatch, owner, method, nth)
     with pytest.raises(KeyboardInterrupt):
@@ -223,14 +223,14 @@ def test_another_run_is_not_resumed_and_nothing_is_lost_without_force(run, check
 
 
 def test_states_beyond_the_disk_limit_are_computed_again(run, tmp_path, monkeypatch):
-    sizes, finish = [], Workshop.finish
+    sizes, finish = [], RunState.finish
 
     def measuring(self, *arguments):
         files = [load_file(path) for path in self._folder.glob("answers-*")]
         sizes.append(sum(tensor.nbytes for file in files for name, tensor in file.items() if name.endswith("states")))
         finish(self, *arguments)
 
-    monkeypatch.setattr(Workshop, "finish", measuring)
+    monkeypatch.setattr(RunState, "finish", measuring)
     assert_same(run("ample"), run("tight", disk=30_000), tolerance=0.01)
     assert sizes[0] > 100_000 and 20_000 < sizes[1] <= 30_000
 

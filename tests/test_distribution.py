@@ -16,7 +16,7 @@ from foredraft import Generator
 from foredraft.runtime.decoding import acceptance
 from foredraft.runtime.decoding.draft import Draft
 from foredraft.runtime.scheduling import step
-from foredraft.runtime.speculation.proposer import Scheduler
+from foredraft.runtime.speculation.proposer import Proposer
 from heads import KINDS
 from support import SimulatedClock, make_bundle, reference_logits, save_checkpoint, tiny_model
 
@@ -161,7 +161,7 @@ def test_redrawing_from_the_target_in_place_of_the_residual_is_caught(fit, monke
 
 
 def test_dropping_an_unlikely_drawn_token_is_caught(fit, monkeypatch):
-    propose = Scheduler.propose
+    propose = Proposer.propose
 
     def pruning(self, request):
         draft = propose(self, request)
@@ -169,7 +169,7 @@ def test_dropping_an_unlikely_drawn_token_is_caught(fit, monkeypatch):
         length = len(list(likely))
         return Draft(draft.tokens[:length], draft.parents[:length], draft.drawn_from)
 
-    monkeypatch.setattr(Scheduler, "propose", pruning)
+    monkeypatch.setattr(Proposer, "propose", pruning)
     assert fit({"temperature": 1.0}, accept="rejection", draft_tokens=2) < REFUTED
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from foredraft import Generator
 from foredraft.runtime.decoding.whole_row import edge_of
-from foredraft.runtime.diagnostics.instrumented import Workbench
+from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from foredraft.runtime.diagnostics.trace import CORRECTION, origins
 from support import VOCABULARY, SimulatedClock, make_bundle, reference_tokens, save_checkpoint, tiny_model
 
@@ -64,7 +64,7 @@ def test_a_perfect_draft_is_always_accepted_and_earns_a_bonus(checkpoints, tmp_p
 
 
 def test_without_a_filter_a_perfect_draft_misses_only_tokens_beyond_its_likeliest(checkpoints, tmp_path):
-    with Workbench(make_bundle(tmp_path / "out", checkpoints[0], checkpoints[0])) as bench:
+    with InstrumentedGenerator(make_bundle(tmp_path / "out", checkpoints[0], checkpoints[0])) as bench:
         answer = bench.record(PROMPT, max_tokens=200, draft_tokens=4, **MODES["seeded"])
         tokens = answer.result.token_ids
         logits = list(bench.logits(answer.prompt + tokens))[len(answer.prompt) - 1 :]

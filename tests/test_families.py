@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from families import SETTINGS, WINDOW, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.ort.gpu_backend import OrtDeviceBackend
+from foredraft.engines.ort.gpu_backend import OrtGpuBackend
 from foredraft.exporter.families import FAMILIES, read_family
 from support import (
     BOUNDS,
@@ -68,7 +68,7 @@ def test_a_gpus_narrow_precisions_match_transformers_with_the_same_weights(famil
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
 def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, precision):
     bundle, bound = family_bundles(family, "webgpu", precision), BOUNDS[precision]
-    with closing(OrtDeviceBackend(bundle, open_bundle(bundle).manifest.target, "webgpu")) as target:
+    with closing(OrtGpuBackend(bundle, open_bundle(bundle).manifest.target, "webgpu")) as target:
         assert worst_difference(target, rounded(tiny_family(family), "webgpu", precision), tie=bound) < bound
 
 

@@ -14,10 +14,10 @@ from scipy.special import logsumexp
 
 from families import from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
-from foredraft.engines.backend import Execution, Pass
+from foredraft.engines.backend import Execution, ForwardInput
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.ort.gpu_backend import OrtDeviceBackend
+from foredraft.engines.ort.gpu_backend import OrtGpuBackend
 from foredraft.engines.ort.gpu_runs import span_bucket
 from foredraft.exporter.families import FAMILIES
 from heads import KINDS, check_head
@@ -58,7 +58,7 @@ def provider(request):
 def opened():
     def open_backend(bundle, provider, sequences=1):
         graph = open_bundle(bundle).manifest.target
-        return stack.enter_context(closing(OrtDeviceBackend(bundle, graph, provider, sequences, batched=True)))
+        return stack.enter_context(closing(OrtGpuBackend(bundle, graph, provider, sequences, batched=True)))
 
     with ExitStack() as stack:
         yield open_backend
@@ -88,7 +88,7 @@ def test_batches_of_trees_and_their_commits_match_transformers(provider, opened,
     committed = {0: IDS[:9], 1: IDS[10:250], 2: IDS[300:303]}
     for sequence in (1, 2):
         backend.open(sequence)
-    backend.forward({sequence: Pass.chain(0, tokens) for sequence, tokens in committed.items()})
+    backend.forward({sequence: ForwardInput.chain(0, tokens) for sequence, tokens in committed.items()})
     assert backend.last_pass() == Execution()  # too wide to gain from capture
     for sequences in ([0, 1, 2], [2, 0], [1], [2], [2, 0], [0, 1], [0, 1, 2]):
         passes = {}
@@ -96,7 +96,7 @@ def test_batches_of_trees_and_their_commits_match_transformers(provider, opened,
             count = int(random.integers(5, 9))
             parents = [int(random.integers(-1, node)) for node in range(count)]
             tokens = random.integers(VOCABULARY, size=count).tolist()
-            passes[sequence] = Pass(len(committed[sequence]), tokens, parents, 4)
+            passes[sequence] = ForwardInput(len(committed[sequence]), tokens, parents, 4)
         for sequence, scores in backend.forward(passes).items():
             start, tokens, parents, _ = passes[sequence]
             for row, node in enumerate(range(len(tokens) - 4, len(tokens))):
@@ -162,7 +162,7 @@ def test_on_webgpu_the_top_of_a_large_vocabulary_is_found_by_chunks(software_web
     bundle = make_bundle(tmp_path / "out", checkpoint, checkpoint, backend="webgpu", draft_vocabulary=likely)
     with Generator(bundle) as generator:
         for backend, start in itertools.product(backends_of(generator), (0, 2)):
-            scores = backend.forward({0: Pass.chain(start, IDS[start : start + 2], 2)})[0]
+            scores = backend.forward({0: ForwardInput.chain(start, IDS[start : start + 2], 2)})[0]
             for row in (0, 1):
                 best = np.argsort(-scores.logits(row), kind="stable")[: graph_io.TOP_K]
                 assert scores.top_ids[row].tolist() == best.tolist()
@@ -184,7 +184,7 @@ def test_a_shape_is_captured_once_for_the_main_thread_and_once_for_all_others(cu
 
 def test_accepted_rows_move_in_one_run_that_is_not_captured(cuda, opened, gpu_bundles):
     backend = opened(gpu_bundles("cuda", "fp16"), "cuda")
-    backend.forward({0: Pass(0, IDS[:6], [-1, 0, 0, 2, 2, 4], 6)})
+    backend.forward({0: ForwardInput(0, IDS[:6], [-1, 0, 0, 2, 2, 4], 6)})
     backend.commit(0, 0, [0, 1])
     backend.commit(0, 0, [0, 2, 4, 5])
     [(graph_id, shapes)] = cuda.session("target.mover.onnx").runs
@@ -193,8 +193,8 @@ def test_accepted_rows_move_in_one_run_that_is_not_captured(cuda, opened, gpu_bu
 
 def test_on_cuda_a_lone_sequence_runs_alone_and_over_its_own_length(cuda, opened, gpu_bundles):
     backend = opened(gpu_bundles("cuda", "fp16"), "cuda", 4)
-    backend.forward({0: Pass.chain(0, IDS[:256]), 1: Pass.chain(0, IDS[:3])})
-    backend.forward({1: Pass.chain(3, [5])})
+    backend.forward({0: ForwardInput.chain(0, IDS[:256]), 1: ForwardInput.chain(0, IDS[:3])})
+    backend.forward({1: ForwardInput.chain(3, [5])})
     masks = [shapes[graph_io.MASK] for _, shapes in cuda.session("target.cuda.onnx").runs]
     assert masks == [(2, 1, 256, 384), (1, 1, 1, 256)]
 
@@ -228,7 +228,7 @@ def test_a_pass_downloads_its_summaries_once_and_only_the_rows_that_are_read(
 
     monkeypatch.setattr(onnxruntime, "copy_tensors", recording_copy)
     monkeypatch.setattr(onnxruntime.IOBinding, "bind_ortvalue_output", recording_bind)
-    scores = backend.forward({0: Pass(0, IDS[:4], [-1, 0, 0, 2], 4)})[0]
+    scores = backend.forward({0: ForwardInput(0, IDS[:4], [-1, 0, 0, 2], 4)})[0]
     backend.commit(0, 0, [0, 2, 3])
     assert scores.logits(2).argmax() == scores.logits(2).argmax() == scores.top_ids[2, 0]
     assert downloads == [[4, 2 * graph_io.TOP_K + 2], [1, VOCABULARY]]

@@ -12,7 +12,7 @@ from families import tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
-from foredraft.runtime.decoding.tree_runner import DraftTree
+from foredraft.runtime.decoding.tree_runner import TreeRunner
 from foredraft.runtime.drafters import heads
 from heads import BLOCK, KINDS, VARIANTS, check_head, deep_model, dflash, difference, eagle3, medusa
 from support import (
@@ -151,13 +151,13 @@ def test_each_request_of_a_batch_is_drafted_from_its_own_states(head_bundles, re
             differences.append(difference(found, reference(tokens, path)))
         return found
 
-    def checked_by_depth(self, tokens, paths, scores=DraftTree.scores):
+    def checked_by_depth(self, tokens, paths, scores=TreeRunner.scores):
         if found := scores(self, tokens, paths):
             differences.extend(difference(found, reference(tokens, path), row) for row, path in enumerate(paths))
         return found
 
     monkeypatch.setattr(drafter, "scores", checked)
-    monkeypatch.setattr(DraftTree, "scores", checked_by_depth)
+    monkeypatch.setattr(TreeRunner, "scores", checked_by_depth)
     options, start = {"max_tokens": 5, "speculate": "head", "draft_tokens": 8}, list(range(10, 30))
     prompts = [[*start[:12], 7, 8, 9], [*start[:15], 4], [40, 41]]
     with Generator(bundle, threads=1, max_batch=4) as generator:
@@ -172,10 +172,10 @@ def test_each_request_of_a_batch_is_drafted_from_its_own_states(head_bundles, re
 def test_after_an_interrupt_anywhere_the_guesses_are_right(head_bundles, kind):
     bundle, reference = head_bundles(kind)
     with Generator(bundle, threads=1) as generator:
-        target, drafter = generator._target, generator._scheduler._model.drafter
+        target, drafter = generator._target, generator._proposer._model.drafter
         for nth in range(1, 1000, 3):
             tokens = [nth % 200, *PROMPT]
-            target.catch_up(tokens)
+            target.prefill(tokens)
             stopped = interrupted(
                 lambda t=tokens: drafter.scores(t, (5, 6)),
                 ("runtime/drafters/heads.py", "runtime/decoding/model_runner.py"),
@@ -195,7 +195,7 @@ def test_auto_drafts_with_a_cheap_head_and_rests_a_dear_one(lettered):
             head.forward = lambda *arguments, forward=head.forward: passes.append(1) or forward(*arguments)
             tokens = 0
             for seed in range(6):
-                generator._scheduler._drafters["recycle"].forget()  # it would soon know five letters as well as a head
+                generator._proposer._drafters["recycle"].forget()  # it would soon know five letters as well as a head
                 tokens += generator.generate(PROMPT, temperature=3, seed=seed).stats.new_tokens
             return clock.now / tokens, len(passes) / tokens
 

@@ -15,7 +15,7 @@ from foredraft.engines.trt.buckets import (
     span_for,
 )
 from foredraft.runtime.decoding.draft import Draft
-from foredraft.runtime.decoding.model_runner import CachedModel
+from foredraft.runtime.decoding.model_runner import ModelRunner
 from support import ScriptedBackend, path_to
 
 
@@ -31,8 +31,8 @@ def test_inputs_are_right_whatever_was_written_before(seed):
         start = int(np.clip(start + random.choice([1, 2, -3, 64, 65, -64, -65, 300, -300]), 0, span - padded))
         tokens = random.integers(99, size=random.integers(1, padded + 1)).tolist()
         parents = [int(random.integers(-1, node)) for node in range(len(tokens))]
-        scored = int(random.integers(1, len(tokens) + 1))
-        inputs.write(start, tokens, parents, scored)
+        num_logits = int(random.integers(1, len(tokens) + 1))
+        inputs.write(start, tokens, parents, num_logits)
         for row in range(padded):
             node = row if row < len(tokens) else 0
             path = path_to(node, parents)
@@ -40,7 +40,7 @@ def test_inputs_are_right_whatever_was_written_before(seed):
             expected[[*range(start), *(start + n for n in path)]] = 0
             np.testing.assert_array_equal(arrays["mask"][0, 0, row], expected)
             assert (arrays["tokens"][0, row], arrays["positions"][0, row]) == (tokens[node], start + len(path) - 1)
-        assert arrays["logit_rows"][:scored].tolist() == list(range(len(tokens) - scored, len(tokens)))
+        assert arrays["logit_rows"][:num_logits].tolist() == list(range(len(tokens) - num_logits, len(tokens)))
         assert arrays["logit_rows"].max() < len(tokens) and arrays["write_index"][0] == start
 
 
@@ -52,14 +52,14 @@ def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context, kind)
     )
     random, captured, allowed = np.random.default_rng(context), set(), profiles(sizes)
     for start in [0, context - 1, *random.integers(context, size=600).tolist()]:
-        scored = int(random.choice([1, 1, 2, 5, 17, 64]))
-        rows = int(random.integers(scored, (sizes.widest_prefill if scored == 1 else sizes.widest_pass) + 1))
-        padded, padded_scored = padded_rows(sizes, rows, scored)
+        num_logits = int(random.choice([1, 1, 2, 5, 17, 64]))
+        rows = int(random.integers(num_logits, (sizes.widest_prefill if num_logits == 1 else sizes.widest_pass) + 1))
+        padded, padded_scored = padded_rows(sizes, rows, num_logits)
         lanes = range(random.integers(1, most_sequences(sizes) + 1) if padded <= 16 else 1)
         bucket = Bucket(lanes, padded, padded_scored, span_for(sizes, start, padded))
         least, _, most = allowed[profile_for(sizes, bucket)]
         assert all(least[axis] <= size <= most[axis] for axis, size in bucket.axes.items())
-        assert rows <= bucket.rows and scored <= bucket.scored
+        assert rows <= bucket.rows and num_logits <= bucket.num_logits
         assert start + bucket.rows <= bucket.span <= sizes.capacity and bucket.span % graph_io.SPAN_BUCKET == 0
         assert bucket.span == span_for(sizes, start - start % SPAN_STEP, padded)
         if not bucket.is_prefill:
@@ -70,7 +70,7 @@ def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context, kind)
 @pytest.mark.parametrize("seed", range(20))
 def test_the_cache_holds_the_sequence_as_lists_grow_and_take_turns(seed):
     random, seen = np.random.default_rng(seed), []
-    model = CachedModel(ScriptedBackend(lambda tokens: seen.append(tokens) or 0, context=9999), "target")
+    model = ModelRunner(ScriptedBackend(lambda tokens: seen.append(tokens) or 0, context=9999), "target")
     sequences = [[1, 2], [1, 2], [2]]
     for _ in range(80):
         tokens = sequences[random.choice(3, p=[0.8, 0.1, 0.1])]
@@ -78,7 +78,7 @@ def test_the_cache_holds_the_sequence_as_lists_grow_and_take_turns(seed):
         guessed = random.integers(2, size=random.integers(3)).tolist()
         action = random.integers(5)
         if action == 0:
-            model.catch_up(tokens)
+            model.prefill(tokens)
         if action in (0, 2):
             model.score_path(tokens, random.integers(2, size=random.integers(4)).tolist())
             model.score_path(tokens, guessed)

@@ -34,7 +34,7 @@ def test_conversations_that_alternate_each_keep_their_history(warm, cold):
             assert result.stats.reused_tokens == (len(history) - 4 if turn else len(SYSTEM) if index else 0)
             assert result.logprobs == cold(history)
             history += [*result.token_ids, 8, 9, 10]
-    assert len(warm._dispatcher.pool.lanes) == 3  # a later turn goes on in its own
+    assert len(warm._dispatcher.scheduler.sequences) == 3  # a later turn goes on in its own
 
 
 def test_a_system_prompt_is_copied_in_target_and_draft(warm, cold):
@@ -52,7 +52,7 @@ def test_with_no_room_for_a_copy_the_cache_is_reused_in_place(bundles):
     with Generator(bundles["int8"], threads=1) as generator:
         generator.generate([*SYSTEM * 3, *[5] * 20], **OPTIONS)
         assert generator.generate([*SYSTEM * 3, *[6] * 20], **OPTIONS).stats.reused_tokens == 3 * len(SYSTEM)
-        assert len(generator._dispatcher.pool.lanes) == 1
+        assert len(generator._dispatcher.scheduler.sequences) == 1
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -68,5 +68,5 @@ def test_any_history_of_calls_gives_cold_output_within_the_budget(bundles, cold,
                 reused += result.stats.reused_tokens
             if random.random() < 0.3:
                 generator.logits(known[-1][:50])
-            assert sum(lane.target.held for lane in generator._dispatcher.pool.lanes) <= 500 + 50
+            assert sum(lane.target.num_cached for lane in generator._dispatcher.scheduler.sequences) <= 500 + 50
     assert reused > 300

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from foredraft import ForedraftError
-from foredraft.runtime.diagnostics.instrumented import Workbench
+from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from foredraft.runtime.diagnostics.workload import built_in_questions, encode_case, tasks_in_turn
 from foredraft.runtime.text.questions import read_questions
 from support import BOS, edit_json, encode, make_bundle
@@ -94,7 +94,7 @@ def test_an_empty_or_missing_file_is_refused(tmp_path):
 def test_a_prompt_that_the_model_cannot_take_is_named_by_its_line(bundles, tmp_path):
     read(tmp_path / "a.jsonl", json.dumps({"prompt": "x" * 400}) + '\n\n{"messages": [{"content": "a"}]}')
     long, roleless = read_questions(tmp_path / "a.jsonl")
-    with Workbench(bundles["fp32"]) as bench:
+    with InstrumentedGenerator(bundles["fp32"]) as bench:
         with pytest.raises(ForedraftError, match=r"Line 1 of .* has 4\d\d tokens, and the context of 384"):
             encode_case(bench, long)
         with pytest.raises(ForedraftError, match=r"Line 3 of .* Message 0"):
@@ -104,12 +104,12 @@ def test_a_prompt_that_the_model_cannot_take_is_named_by_its_line(bundles, tmp_p
 def test_text_gets_the_chat_template_unless_it_is_raw_or_there_is_none(bundles, checkpoint, tmp_path):
     read(tmp_path / "a.txt", "Hi")
     (question,) = read_questions(tmp_path / "a.txt")
-    with Workbench(bundles["fp32"]) as bench:
+    with InstrumentedGenerator(bundles["fp32"]) as bench:
         assert encode_case(bench, question, system="Be brief.").ids == bench.encode(CHAT)
         assert encode_case(bench, question).ids == bench.encode(CHAT[1:])
         assert encode_case(bench, question, raw=True).ids == [BOS, *encode("Hi")]
     edit_json(checkpoint / "tokenizer_config.json", remove=["chat_template"])
-    with Workbench(make_bundle(tmp_path / "out", checkpoint)) as bench:
+    with InstrumentedGenerator(make_bundle(tmp_path / "out", checkpoint)) as bench:
         assert encode_case(bench, question).ids == [BOS, *encode("Hi")]
 
 

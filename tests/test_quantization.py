@@ -14,7 +14,7 @@ from tokenizers import models
 from families import tiny_family
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.ort.cpu_backend import OrtBackend
+from foredraft.engines.ort.cpu_backend import CpuBackend
 from foredraft.exporter.calibration.activations import Calibrated, calibration_tokens
 from foredraft.exporter.checkpoint.reader import Checkpoint
 from foredraft.exporter.checkpoint.tokenizer_files import gather_text_files
@@ -116,7 +116,7 @@ def test_likely_tokens_are_the_first_and_also_characters_and_end_tokens_numbered
 @pytest.mark.parametrize("backend", ["cpu", "tensorrt", "cuda"])
 def test_a_trimmed_head_scores_its_tokens_as_the_whole_head_does(checkpoints, tmp_path, model, backend):
     bundle = make_bundle(tmp_path / "out", checkpoints[0], checkpoints[0], backend=backend, draft_vocabulary=120)
-    with closing(OrtBackend(bundle, open_bundle(bundle).manifest.draft, 1)) as draft:
+    with closing(CpuBackend(bundle, open_bundle(bundle).manifest.draft, 1)) as draft:
         result = run_pass(draft, 0, TEXT[:9], range(-1, 8), 9)
         logits = np.array([result.logits(row) for row in range(9)])
         assert result.top_ids.tolist() == np.argsort(-logits, axis=1)[:, :64].tolist()

@@ -33,7 +33,7 @@ def stepped(rows):
 def timed(generator, clock, **options):
     started = clock.now
     clock.widths.clear()
-    generator._scheduler._drafters["recycle"].forget()  # it would know the answer from the last call
+    generator._proposer._drafters["recycle"].forget()  # it would know the answer from the last call
     result = generator.generate([BOS], max_tokens=TOKENS, **options)
     assert result.token_ids == [counting([0] * (1 + index)) for index in range(TOKENS)]
     return clock.now - started
@@ -206,7 +206,7 @@ def test_a_tree_is_smaller_where_choosing_its_nodes_takes_longer(scripted):
     def mean_width(seconds):
         generator = scripted(counting, unsure_when_wrong)
         clock = SimulatedClock(generator, lambda rows: 10, lambda rows: 0.5)
-        lookup = generator._scheduler._drafters["lookup"]
+        lookup = generator._proposer._drafters["lookup"]
 
         def slow(*arguments, offers=lookup.offers):
             clock.now += seconds
@@ -221,7 +221,7 @@ def test_a_tree_is_smaller_where_choosing_its_nodes_takes_longer(scripted):
 
 def test_auto_rests_where_even_choosing_a_draft_takes_too_long(scripted):
     generator = scripted(counting, draft=False)
-    clock, lookup = SimulatedClock(generator, lambda rows: rows), generator._scheduler._drafters["lookup"]
+    clock, lookup = SimulatedClock(generator, lambda rows: rows), generator._proposer._drafters["lookup"]
 
     def slow(*arguments, offers=lookup.offers):
         clock.now += 0.3
@@ -250,7 +250,7 @@ def test_the_cost_curve_is_learned_through_noise_stalls_and_a_growing_context(se
         width = int(random.integers(1, 9))
         stall = 5 if random.random() < 0.02 else 1
         curve.observe(width, stepped(width) * math.exp(step / 600) * random.lognormal(0, 0.05) * stall)
-    np.testing.assert_allclose(curve.shares(), np.array(STEPPED[:8]) / STEPPED[0], rtol=0.1)
+    np.testing.assert_allclose(curve.relative_costs(), np.array(STEPPED[:8]) / STEPPED[0], rtol=0.1)
     assert curve.plain_seconds == pytest.approx(STEPPED[0] * math.e, rel=0.2)
 
 
@@ -258,4 +258,4 @@ def test_a_width_that_was_cheap_is_still_hoped_for_after_wider_ones_were_dear():
     curve = CostCurve(8)
     for width, seconds in [(1, 1), (1, 1), (1, 1), (2, 1), (4, 3), (3, 3), (3, 3)]:
         curve.observe(width, seconds)
-    assert curve.shares()[1] > 1.2 and curve.shares(hopeful=True)[1] < 1.03
+    assert curve.relative_costs()[1] > 1.2 and curve.relative_costs(hopeful=True)[1] < 1.03

@@ -204,7 +204,7 @@ def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(url, cli
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failure_under_way_reaches_its_client(client, served, monkeypatch, stream):
-    target = served._dispatcher.pool.target
+    target = served._dispatcher.scheduler.target
     forward, passes = target.forward, iter(range(3))
     monkeypatch.setattr(target, "forward", lambda parts: forward(parts) if next(passes, None) is not None else 1 / 0)
     with pytest.raises(openai.APIError, match="failed inside the server"):

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 import foredraft
 from foredraft import ForedraftError, Generator, cli
-from foredraft.engines.backend import Execution, Pass
+from foredraft.engines.backend import Execution, ForwardInput
 from foredraft.engines.bundle import memory_plan
 from foredraft.engines.bundle.graph_io import TOP_K
 from foredraft.engines.trt.build import build_engines
@@ -90,7 +90,7 @@ def test_a_batch_is_one_launch_with_no_row_for_an_idle_sequence(stand_in, built_
         target = generator._target._backend
         for start in range(3):
             driver.calls.clear()
-            target.forward({sequence: Pass.chain(start, [5]) for sequence in (1, 3, 5)})
+            target.forward({sequence: ForwardInput.chain(start, [5]) for sequence in (1, 3, 5)})
         assert driver.calls["cuGraphLaunch"] == driver.calls["cuStreamSynchronize"] == 1
         assert driver.calls["cuMemcpy3DAsync"] == (3 if classic else 0)  # each one's new rows, and no change of lanes
         assert [prepared.sent.arrays["tokens"].shape for prepared in target._prepared.values()] == [(3, 1)]
@@ -118,10 +118,10 @@ def test_a_head_follows_its_sequence_from_lane_to_lane(stand_in, head_bundles, t
     build_engines(bundle)
     with Generator(bundle, max_batch=3) as generator:
         target, head = backends_of(generator)
-        target.forward({sequence: Pass.chain(0, [5 + sequence, 9]) for sequence in range(3)})
-        before = [head.forward({sequence: Pass.chain(1, [0])})[sequence].logits(0) for sequence in range(3)]
-        target.forward({sequence: Pass.chain(2, [9]) for sequence in (1, 2)})
-        after = [head.forward({sequence: Pass.chain(1, [0])})[sequence].logits(0) for sequence in range(3)]
+        target.forward({sequence: ForwardInput.chain(0, [5 + sequence, 9]) for sequence in range(3)})
+        before = [head.forward({sequence: ForwardInput.chain(1, [0])})[sequence].logits(0) for sequence in range(3)]
+        target.forward({sequence: ForwardInput.chain(2, [9]) for sequence in (1, 2)})
+        after = [head.forward({sequence: ForwardInput.chain(1, [0])})[sequence].logits(0) for sequence in range(3)]
     assert target.cache.lanes == [2, 1, 0] and not np.allclose(before[0], before[2], atol=0.01)
     np.testing.assert_array_equal(after, before)
 
@@ -154,7 +154,9 @@ def test_sequences_keep_their_tokens_as_lanes_and_spans_change(stand_in, built_b
                 rows = int(random.choice([1, 3, 9, 150], p=[0.3, 0.3, 0.2, 0.2]))
                 if len(held[sequence]) + rows > 384 or random.random() < 0.2:
                     held[sequence] = held[sequence][:5]
-                passes[sequence] = Pass.chain(len(held[sequence]), random.integers(VOCABULARY, size=rows).tolist())
+                passes[sequence] = ForwardInput.chain(
+                    len(held[sequence]), random.integers(VOCABULARY, size=rows).tolist()
+                )
             for sequence, scores in target.forward(passes).items():
                 start, tokens, _, _ = passes[sequence]
                 held[sequence] = held[sequence] + tokens
@@ -195,10 +197,10 @@ def test_each_bucket_is_captured_once_and_its_first_pass_is_not_timed(stand_in, 
         prefills = [run_pass(target, 0, [5] * rows, range(-1, rows - 1), 1).cold for rows in (20, 100, 30)]
         assert prefills == [True, True, False] and len(driver.executables) == 3
         assert generator.generate(PROMPT, max_tokens=6, speculate="off").stats.target_steps == 5
-        assert generator._dispatcher.load.passes == 5
+        assert generator._dispatcher.verify_cost.passes == 5
     with Generator(built_bundles()) as generator:
         generator.generate(PROMPT, max_tokens=6, speculate="off")
-        assert generator._dispatcher.load.passes == 4
+        assert generator._dispatcher.verify_cost.passes == 4
 
 
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from foredraft.runtime.decoding.draft import Draft, Step
-from foredraft.runtime.diagnostics.instrumented import Workbench
+from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from foredraft.runtime.diagnostics.trace import Piece, Speller
 from support import BOS, HELLO, SimulatedClock, encode, invoke, reciting
 
@@ -41,7 +41,7 @@ def test_guesses_past_the_end_of_the_output_are_neither_kept_nor_rejected():
 @pytest.mark.parametrize("speculate", ["auto", "model", "lookup", "recycle", "off"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.6, "seed": 1}], ids=str)
 def test_a_trace_accounts_for_every_token_and_changes_none(bundles, speculate, sampling):
-    with Workbench(bundles["fp32"], threads=1) as bench:
+    with InstrumentedGenerator(bundles["fp32"], threads=1) as bench:
         SimulatedClock(bench, lambda rows: 1 + 0.02 * rows, lambda rows: 0.05)
         plain = bench.generate(HELLO, max_tokens=200, speculate="off", **sampling)
         bench.generate(HELLO, max_tokens=60, speculate="recycle", **sampling)
@@ -104,5 +104,5 @@ def test_json_gains_the_trace(scripted, bundle_with_end_tokens):
 
 
 def test_no_tokens_make_an_empty_trace(bundles):
-    with Workbench(bundles["fp32"]) as bench:
+    with InstrumentedGenerator(bundles["fp32"]) as bench:
         assert [pieces for _, pieces in bench.trace([BOS], max_tokens=0)] == [[]]

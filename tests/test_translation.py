@@ -12,8 +12,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from foredraft import ForedraftError, Generator, cli
 from foredraft.exporter.calibration.activations import conversations
-from foredraft.runtime.decoding.model_runner import CachedModel
-from foredraft.runtime.drafters.cross_tokenizer import TranslatedDrafter
+from foredraft.runtime.decoding.model_runner import ModelRunner
+from foredraft.runtime.drafters.cross_tokenizer import CrossTokenizerDrafter
 from foredraft.runtime.drafters.retokenizer import Retokenizer
 from foredraft.runtime.text.tokenizer import Tokenizer
 from support import (
@@ -115,7 +115,7 @@ def guesses(text, predict, context=99):
     def logits(ids):
         return {draft.id_of(piece): 20 + np.log(chance) for piece, chance in predict.get(draft.decode(ids), {}).items()}
 
-    drafter = TranslatedDrafter(CachedModel(ScriptedBackend(logits, context), "draft"), draft, target, VOCABULARY)
+    drafter = CrossTokenizerDrafter(ModelRunner(ScriptedBackend(logits, context), "draft"), draft, target, VOCABULARY)
     if (scores := drafter.scores(target.encode(text, add_special_tokens=False), ())) is None:
         return None
     chances = np.exp(scores.logits(0).astype(float))

@@ -7,8 +7,8 @@ import random
 import numpy as np
 import pytest
 
-from foredraft.runtime.speculation.acceptance_model import Odds
-from foredraft.runtime.speculation.draft_budget import Economy
+from foredraft.runtime.speculation.acceptance_model import AcceptanceModel
+from foredraft.runtime.speculation.draft_budget import DraftBudget
 from foredraft.runtime.speculation.tree import grow, grow_by_depth
 from support import path_to
 
@@ -44,7 +44,7 @@ def test_the_tree_is_the_most_profitable_of_all_sizes_and_shapes(seed):
     choose, expand, branches, most = random.Random(seed), expander(seed), seed % 3 > 0, 6
     rows = [choose.choice([0, 0.02, 0.1, 0.4]) for _ in range(most)]  # some are free after a dear one
     costs, worth = list(itertools.accumulate(rows, initial=1.0)), choose.uniform(0.3, 1)
-    draft = grow(expand, Economy(costs, worth, least=1), branches, {END})
+    draft = grow(expand, DraftBudget(costs, worth, least=1), branches, {END})
 
     chances = all_chances(expand, most, branches)
     ranked = sorted(chances.values(), reverse=True)[:most]
@@ -66,8 +66,8 @@ def test_each_depth_is_expanded_once_and_the_tree_is_nearly_the_best():
             depths.append({len(path) for path in paths})
             return [expand(path)[0] for path in paths]
 
-        draft = grow_by_depth(expand_depth, Economy([1.0] * (size + 1), 1.0, least=size), {END})
-        best = grow(expand, Economy([1.0] * (size + 1), 1.0, least=size), True, {END})
+        draft = grow_by_depth(expand_depth, DraftBudget([1.0] * (size + 1), 1.0, least=size), {END})
+        best = grow(expand, DraftBudget([1.0] * (size + 1), 1.0, least=size), True, {END})
         assert depths == [{depth} for depth in range(len(depths))] and len(depths) <= size
         assert len(set(paths_of(draft))) == len(best.tokens)
         assert all(parent < node for node, parent in enumerate(draft.parents))
@@ -78,7 +78,7 @@ def test_each_depth_is_expanded_once_and_the_tree_is_nearly_the_best():
 
 def test_a_draft_that_promises_too_little_is_not_made():
     def length(chance, **settings):
-        return len(grow(lambda *_: ([(chance, 0)], None), Economy([1, 1.2], 1.0, **settings), True, ()).tokens)
+        return len(grow(lambda *_: ([(chance, 0)], None), DraftBudget([1, 1.2], 1.0, **settings), True, ()).tokens)
 
     assert (length(0.21), length(0.4), length(0.4, caution=0.3), length(0.01, least=1)) == (0, 1, 0, 1)
 
@@ -86,7 +86,7 @@ def test_a_draft_that_promises_too_little_is_not_made():
 def test_where_rows_are_free_a_node_must_repay_the_time_of_choosing_it():
     def grown(**settings):
         asked = []
-        economy = Economy([1.0] * 16, 0.5, **settings)
+        economy = DraftBudget([1.0] * 16, 0.5, **settings)
         draft = grow(lambda path, chance: asked.append(path) or ([(0.5, 0), (0.1, 1)], None), economy, True, ())
         return paths_of(draft), asked
 
@@ -101,7 +101,7 @@ def test_a_drawn_token_is_verified_however_unlikely_and_so_is_the_path_to_it():
     def expand(path, chance):
         return ([(0.9, 1)], None) if not path else ([(0.001, 0)], probs if len(path) == 1 else None)
 
-    draft = grow(expand, Economy([1, 1.3, 1.6, 1.9], 1.0), False, ())
+    draft = grow(expand, DraftBudget([1, 1.3, 1.6, 1.9], 1.0), False, ())
     assert draft.tokens == [1, 0] and list(draft.drawn_from) == [1]
 
 
@@ -110,12 +110,12 @@ def test_a_drawn_token_is_verified_however_unlikely_and_so_is_the_path_to_it():
     [(0, 0.7, 0.1, True), (0, 0.7, 0.7, False), (0.9, 0.91, 0.1, False), (0.3, 0.8, 0.1, True), (0, 0.1, 0, False)],
 )
 def test_the_model_is_asked_only_where_it_adds_more_than_it_costs(unasked, asked, guess_cost, pays):
-    assert Economy([1, 1.1, 1.2, 1.3], 1.0).pays_to_ask(unasked, asked, asked, guess_cost, guess_cost) == pays
+    assert DraftBudget([1, 1.1, 1.2, 1.3], 1.0).pays_to_ask(unasked, asked, asked, guess_cost, guess_cost) == pays
 
 
 @pytest.mark.parametrize(("lookup", "model"), [(0.9, 0.05), (0.1, 0.7), (0.02, 0.02), (0.45, 0.45)])
 def test_chances_follow_how_often_each_source_is_right(lookup, model):
-    choose, odds, offered = random.Random(0), Odds(["lookup", "model"]), [[(1, 2.0)], [(2, 3.0)]]
+    choose, odds, offered = random.Random(0), AcceptanceModel(["lookup", "model"]), [[(1, 2.0)], [(2, 3.0)]]
     seen = []
     for _ in range(600):
         ranking = odds.rank(offered)
@@ -125,14 +125,14 @@ def test_chances_follow_how_often_each_source_is_right(lookup, model):
 
 
 def test_a_token_that_two_sources_offer_is_one_node_and_likelier_for_it():
-    odds = Odds(["lookup", "model"])
+    odds = AcceptanceModel(["lookup", "model"])
     ((alone, _),), ((agreed, _),) = odds.rank([[], [(7, 2.0)]]), odds.rank([[(7, 2.0)], [(7, 2.0)]])
     assert alone < agreed < 1
 
 
 @pytest.mark.parametrize("right", [True, False])
 def test_chances_stay_finite_after_any_run_of_outcomes(right):
-    odds, offered = Odds(["model"]), [[(1, 12.0), (2, 0.0)]]
+    odds, offered = AcceptanceModel(["model"]), [[(1, 12.0), (2, 0.0)]]
     for _ in range(20_000):
         odds.observe(offered, odds.rank(offered), 1 if right else 3)
     chances = {token: chance for chance, token in odds.rank(offered)}

@@ -8,7 +8,7 @@ import pytest
 
 from foredraft.console.flags import Size
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.ort.cpu_backend import OrtBackend
+from foredraft.engines.ort.cpu_backend import CpuBackend
 from foredraft.exporter.native import NativeModel
 from foredraft.exporter.tune.ranking import Candidate, choose
 from foredraft.runtime import generator
@@ -28,7 +28,7 @@ def useless(tmp_path_factory):
 def guess_costs(monkeypatch):
     """A draft's pass by its precision, where the target's takes 1 and a little for each row."""
     costs, now = {"int4": 0.4, "int8": 0.02, "fp32": 0.3}, [0.0]
-    start, forward = OrtBackend.__init__, OrtBackend.forward
+    start, forward = CpuBackend.__init__, CpuBackend.forward
 
     def starting(self, folder, graph, *rest):
         self.cost = costs[graph.precision] if graph.graph == "draft.onnx" else None
@@ -38,8 +38,8 @@ def guess_costs(monkeypatch):
         now[0] += self.cost or 1 + 0.05 * len(passes[0].tokens)
         return forward(self, passes)
 
-    monkeypatch.setattr(OrtBackend, "__init__", starting)
-    monkeypatch.setattr(OrtBackend, "forward", timed)
+    monkeypatch.setattr(CpuBackend, "__init__", starting)
+    monkeypatch.setattr(CpuBackend, "forward", timed)
     for module in (generator, verify_cost, request):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     return costs

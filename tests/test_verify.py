@@ -13,7 +13,7 @@ from families import SETTINGS
 from foredraft.engines import inputs
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import record_file
-from foredraft.engines.ort.cpu_backend import OrtBackend
+from foredraft.engines.ort.cpu_backend import CpuBackend
 from foredraft.engines.ort.cpu_batch import BatchGraph
 from foredraft.runtime.decoding import acceptance
 from foredraft.runtime.diagnostics.verify import chi_square, distribution
@@ -152,8 +152,8 @@ def test_malformed_reference_values_fail_with_a_remedy(bundle, content):
 def plant_mask(monkeypatch, alter):
     write = inputs.PassInputs.write
 
-    def wrong(self, start, tokens, parents, scored):
-        write(self, start, tokens, parents, scored)
+    def wrong(self, start, tokens, parents, num_logits):
+        write(self, start, tokens, parents, num_logits)
         alter(self._mask, start, len(tokens))
         self._unsettled = (0, self._span)
 
@@ -175,25 +175,25 @@ def test_a_mask_that_shows_too_much_is_named(copy, monkeypatch, beyond):
 
 @pytest.mark.parametrize("after", ["any pass", "a draft"])
 def test_a_cache_that_is_not_rolled_back_is_named(copy, monkeypatch, after):
-    forward = OrtBackend.forward
+    forward = CpuBackend.forward
 
     def appending(self, passes):
         """Writes after the last pass, wherever it is told to."""
         if 0 not in passes or len(passes) > 1:
             return forward(self, passes)
-        start, tokens, _, scored = passes[0]
+        start, tokens, _, num_logits = passes[0]
         start = start and min(max(start, getattr(self, "end", 0)), 300)
-        self.end = start + len(tokens) if after == "any pass" or scored > 1 else 0
+        self.end = start + len(tokens) if after == "any pass" or num_logits > 1 else 0
         return forward(self, {0: passes[0]._replace(start=start)})
 
-    monkeypatch.setattr(OrtBackend, "forward", appending)
+    monkeypatch.setattr(CpuBackend, "forward", appending)
     verdict = verify(copy, "--backend", "cpu", status=1)
     assert named(verdict, "failed")[0] == "cache" and "cache is not rolled back" in verdict["cause"]
     assert "greedy, model" in named(verdict, "failed")
 
 
 def test_a_trees_rejected_rows_left_in_place_are_named(bundles, monkeypatch):
-    monkeypatch.setattr(OrtBackend, "commit", lambda self, sequence, start, rows: None)
+    monkeypatch.setattr(CpuBackend, "commit", lambda self, sequence, start, rows: None)
     verdict = verify(bundles["fp32"], status=1)
     assert "mask" in named(verdict, "passed") and "cache is not rolled back" in verdict["cause"]
 
@@ -246,19 +246,19 @@ def test_a_rejection_rule_that_favours_the_draft_is_caught_by_the_distribution_a
 @pytest.mark.parametrize(("noise", "status"), [(0.1, 0), (1.5, 1)])
 def test_a_difference_passes_only_below_the_margin(bundles, monkeypatch, noise, status):
     """Rounding is simulated in the passes that verify a draft, and the margin is that of fp16."""
-    forward, random = OrtBackend.forward, np.random.default_rng(0)
+    forward, random = CpuBackend.forward, np.random.default_rng(0)
 
     def rounding(self, passes):
         found = forward(self, passes)
         if self.limits.sequences > 1:  # the batch check
             return found
-        scores, scored = found[0], passes[0].scored
-        for row in range(scored) if 1 < scored <= 5 else ():
+        scores, num_logits = found[0], passes[0].num_logits
+        for row in range(num_logits) if 1 < num_logits <= 5 else ():
             scores.logits(row)[:] += random.uniform(-noise, noise, self.limits.vocabulary)
             scores.top_ids[row, 0] = scores.logits(row).argmax()
         return found
 
-    monkeypatch.setattr(OrtBackend, "forward", rounding)
+    monkeypatch.setattr(CpuBackend, "forward", rounding)
     monkeypatch.setattr(verifying, "tie_margin", lambda graph: 0.25)
     checks = verify(bundles["int8"], status=status)["checks"].values()
     differences = [difference for check in checks for difference in check["differences"]]

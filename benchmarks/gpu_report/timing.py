@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from foredraft.engines.backend import Backend, Pass
+from foredraft.engines.backend import Backend, ForwardInput
 from foredraft.runtime.diagnostics.bench.forward_latency import time_passes
-from foredraft.runtime.diagnostics.instrumented import Workbench
+from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from foredraft.runtime.diagnostics.workload import Case, built_in_questions, encode_case, tasks_in_turn
-from foredraft.runtime.options import COSTLY_SOURCES
+from foredraft.runtime.options import NEURAL_SOURCES
 
 from .bandwidth import measure_bandwidth, weight_bytes
 from .findings import Findings
@@ -36,7 +36,7 @@ def time_backend(settings: Settings, backend: str, simulated: bool, findings: Fi
         findings.add(bandwidth={"bytes_a_second": measure_bandwidth(backend, simulated)})
     except Exception as error:  # onnxruntime's share no base class, and the times are worth having without a floor
         findings.add(bandwidth={"message": str(error)})
-    with Workbench(settings.folder_of(backend)) as bench:
+    with InstrumentedGenerator(settings.folder_of(backend)) as bench:
         room = min(model.limits.context for model in bench.lend_backends().values()) - _WIDEST
         shortest, *longer = sorted({min(count, room) for count in _CACHED})
         repeats = 1 if simulated else _PASS_REPEATS
@@ -54,7 +54,7 @@ def time_backend(settings: Settings, backend: str, simulated: bool, findings: Fi
             answers.play_until(settings.rounds)
 
 
-def _time_passes(bench: Workbench, cached: int, repeats: int) -> list[dict[str, Any]]:
+def _time_passes(bench: InstrumentedGenerator, cached: int, repeats: int) -> list[dict[str, Any]]:
     """For each model: seconds by rows, and the bytes that one pass must read."""
     (costs,) = time_passes(bench.lend_backends(), [cached], repeats)
     return [
@@ -73,7 +73,7 @@ def _executions(models: Mapping[str, Backend]) -> list[dict[str, Any]]:
     found = []
     for (role, model), rows in itertools.product(models.items(), (1, _WIDEST)):
         for _ in range(3):
-            model.forward({0: Pass.chain(0, [0] * rows, rows)})
+            model.forward({0: ForwardInput.chain(0, [0] * rows, rows)})
         found.append({"role": role, "rows": rows, **asdict(model.last_pass())})
         model.commit(0, 0, range(rows))
     return found
@@ -82,11 +82,11 @@ def _executions(models: Mapping[str, Backend]) -> list[dict[str, Any]]:
 class _Answers:
     """A round is one prompt, answered in every way in turn, so that all meet the same state of the machine."""
 
-    def __init__(self, bench: Workbench, settings: Settings, findings: Findings) -> None:
+    def __init__(self, bench: InstrumentedGenerator, settings: Settings, findings: Findings) -> None:
         self._bench = bench
         self._settings = settings
         self._findings = findings
-        self._ways = ["off", "auto", *(source for source in bench.sources if source in COSTLY_SOURCES)]
+        self._ways = ["off", "auto", *(source for source in bench.sources if source in NEURAL_SOURCES)]
         self._cases = _cases(bench, settings)
         self._played: list[dict[str, Any]] = []
         self._peer = None
@@ -141,7 +141,7 @@ class _Answers:
             return None
 
 
-def _cases(bench: Workbench, settings: Settings) -> list[Case]:
+def _cases(bench: InstrumentedGenerator, settings: Settings) -> list[Case]:
     """The first built-in prompt of each task. Random weights read no text, and get random tokens."""
     if settings.checkpoint:
         return [encode_case(bench, question) for question in tasks_in_turn(built_in_questions(), 1)]

@@ -63,7 +63,7 @@ class Tensor(msgspec.Struct, frozen=True):
         return tuple(known[size] if isinstance(size, str) else size for size in self.shape)
 
 
-class Sheets(msgspec.Struct, frozen=True):
+class HiddenStateCache(msgspec.Struct, frozen=True):
     """Hidden states in a cache. A token's are cut into sheets that have the shape and type of a layer's keys.
 
     So whatever stores, moves, copies or frees a token's keys does the same to its states, and a head that was
@@ -93,7 +93,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     sums_logits: bool = False
     read_only_cache: bool = False  # a pass returns its keys and values, and the caller stores them
     state_sheets: _Size = 0  # in its own cache, after the keys and values
-    target_states: Sheets | None = None  # what a head reads
+    target_states: HiddenStateCache | None = None  # what a head reads
     returns_logsumexp: bool = False
     tree_mask: bool = False  # it takes TREE_MASK in place of MASK, so no shape depends on the sequence's length
     capturable: bool = False  # onnxruntime can capture a pass as one graph. It also returns PACKED_SUMMARIES
@@ -116,9 +116,9 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
         return axes(self.widest_prefill, self.capacity, self.widest_pass)
 
     @property
-    def states(self) -> Sheets | None:
+    def states(self) -> HiddenStateCache | None:
         sizes = self.kv_heads, self.capacity, self.head_size
-        return Sheets(self.state_sheets, *sizes, self.cache_type) if self.state_sheets else None
+        return HiddenStateCache(self.state_sheets, *sizes, self.cache_type) if self.state_sheets else None
 
     @property
     def sheets(self) -> int:
@@ -147,7 +147,7 @@ def plan_geometry(
     read_only_cache: bool = False,
     tree_mask: bool = False,
     state_width: int = 0,
-    target_states: Sheets | None = None,
+    target_states: HiddenStateCache | None = None,
 ) -> Geometry:
     """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's."""
     widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
@@ -181,9 +181,9 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def axes(rows: int, span: int, scored: int) -> dict[str, int]:
+def axes(rows: int, span: int, num_logits: int) -> dict[str, int]:
     """The sizes of a pass for one request."""
-    return {BATCH: 1, ROWS: rows, SPAN: span, SCORED: scored}
+    return {BATCH: 1, ROWS: rows, SPAN: span, SCORED: num_logits}
 
 
 def past_names(layer: int) -> tuple[str, str]:

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Execution, Limits, Pass, PassScores, moves
+from ..backend import Execution, ForwardInput, Limits, PassScores, moves
 from ..bundle import graph_io
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
 from .cpu_batch import BatchGraph
 from .host_buffers import HostBuffers, finish_on_host
-from .host_kv_cache import HostCache
+from .host_kv_cache import HostKvCache
 from .providers import calling, open_session
 
 
 class _Binding:
     """One sequence's buffers on the graph for a lone sequence. They are allocated once."""
 
-    def __init__(self, session: Any, sizes: graph_io.Geometry, cache: HostCache) -> None:
+    def __init__(self, session: Any, sizes: graph_io.Geometry, cache: HostKvCache) -> None:
         self._session = session
         self._sizes = sizes
         self._cache = cache
@@ -29,14 +29,14 @@ class _Binding:
         self._received = HostBuffers(graph_io.step_outputs(sizes), sizes.largest_axes)
         self._axes: dict[str, int] = {}
 
-    def read_states(self, target: HostCache) -> None:
+    def read_states(self, target: HostKvCache) -> None:
         target.lend_states(graph_io.target_states(self._sizes), self._binding)
         self._target_lane = np.zeros(1, np.int64)  # bound by its address
         self._binding.bind_cpu_input(graph_io.TARGET_LANE, self._target_lane)
 
-    def run(self, part: Pass) -> PassScores:
+    def run(self, part: ForwardInput) -> PassScores:
         rows = len(part.tokens)
-        axes = graph_io.axes(rows, graph_io.span_for(part.start + rows), part.scored)
+        axes = graph_io.axes(rows, graph_io.span_for(part.start + rows), part.num_logits)
         if axes != self._axes:
             self._reshape(axes)
         self._inputs.write(*part)
@@ -53,7 +53,7 @@ class _Binding:
         self._axes = axes
 
 
-class OrtBackend:
+class CpuBackend:
     """Starts on the graph for one sequence, which is a little faster, and changes to the batch graph when two meet.
 
     That is for good: each session packs its own copy of the weights, so the two are never open together. A model
@@ -61,13 +61,13 @@ class OrtBackend:
     """
 
     def __init__(
-        self, folder: Path, graph: Graph, threads: int | None, sequences: int = 1, target: "OrtBackend | None" = None
+        self, folder: Path, graph: Graph, threads: int | None, sequences: int = 1, target: "CpuBackend | None" = None
     ) -> None:
         """A head is given the `target` whose states it reads."""
         # Only the CPU's graphs quantize activations, which turns a tree's rounding differences into other tokens.
         takes_trees = (graph.precision == "fp32" or graph.geometry.is_for_gpu) and not graph.traced
         self.limits = Limits.of(graph.geometry, sequences, takes_trees, copies=True)
-        self.caches: list[HostCache] = []
+        self.caches: list[HostKvCache] = []
         self._folder = folder
         self._graph = graph
         self._threads = threads
@@ -86,34 +86,34 @@ class OrtBackend:
             return 1
         return min(self.limits.sequences, graph_io.BATCH_LANES)
 
-    def open(self, sequence: int) -> None:
-        if sequence == len(self.caches):
-            self.caches.append(HostCache(self._graph))
-        if self._session and sequence not in self._bindings:
+    def open(self, seq_id: int) -> None:
+        if seq_id == len(self.caches):
+            self.caches.append(HostKvCache(self._graph))
+        if self._session and seq_id not in self._bindings:
             with calling("load", self._graph.source):
-                binding = _Binding(self._session, self._graph.geometry, self.caches[sequence])
+                binding = _Binding(self._session, self._graph.geometry, self.caches[seq_id])
                 if self._target:
-                    self._target.open(sequence)
-                    binding.read_states(self._target.caches[sequence])
-            self._bindings[sequence] = binding
+                    self._target.open(seq_id)
+                    binding.read_states(self._target.caches[seq_id])
+            self._bindings[seq_id] = binding
 
-    def forward(self, passes: Mapping[int, Pass]) -> Mapping[int, PassScores]:
+    def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
         if self._session and len(passes) == 1:
             with calling("run", self._graph.source):
-                return {sequence: self._bindings[sequence].run(part) for sequence, part in passes.items()}
+                return {seq_id: self._bindings[seq_id].run(part) for seq_id, part in passes.items()}
         if self._batch is None:
             self._close_session()
             self._batch = BatchGraph(self._folder, self._graph, self._threads, self.caches[0])
         return self._batch.forward(passes, self.caches)
 
-    def commit(self, sequence: int, start: int, rows: Sequence[int]) -> None:
-        self.caches[sequence].move(moves(start, rows))
+    def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
+        self.caches[seq_id].move(moves(start, rows))
 
     def copy(self, source: int, place: int, slots: int) -> None:
         self.caches[place].copy_from(self.caches[source], slots)
 
-    def trim(self, sequence: int, slots: int) -> None:
-        self.caches[sequence].trim(slots)
+    def trim(self, seq_id: int, slots: int) -> None:
+        self.caches[seq_id].trim(slots)
 
     def last_pass(self) -> Execution:
         return Execution()

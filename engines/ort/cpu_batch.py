@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..backend import IDLE, Pass, PassScores
+from ..backend import IDLE, ForwardInput, PassScores
 from ..bundle import graph_io
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
 from .host_buffers import HostBuffers, finish_on_host
-from .host_kv_cache import HostCache
+from .host_kv_cache import HostKvCache
 from .providers import calling, open_session
 
 
@@ -19,13 +19,13 @@ class _Place:
 
     def __init__(self, index: int, sizes: graph_io.Geometry, binding: Any) -> None:
         self.named = partial(graph_io.in_lane, index)
-        self.cache: HostCache | None = None
+        self.cache: HostKvCache | None = None
         self._buffers = HostBuffers([*graph_io.step_inputs(sizes), graph_io.lane_inputs(sizes)[0]], sizes.largest_axes)
         self._bound = {tensor.name: self.named(tensor.name) for tensor in graph_io.lane_inputs(sizes)}
         self._bind = binding.bind_input
         self._axes: dict[str, int] = {}
 
-    def write(self, part: Pass, first_row: int) -> list[int]:
+    def write(self, part: ForwardInput, first_row: int) -> list[int]:
         """Returns the position of each row, with the one that pads them to an even number as a lone pass does."""
         count = len(part.tokens)
         axes = graph_io.axes(count + count % 2, graph_io.span_for(part.start + count), 1)
@@ -42,7 +42,7 @@ class _Place:
 
 
 class BatchGraph:
-    def __init__(self, folder: Path, graph: Graph, threads: int | None, any_cache: HostCache) -> None:
+    def __init__(self, folder: Path, graph: Graph, threads: int | None, any_cache: HostKvCache) -> None:
         self._graph, sizes = graph, graph.geometry
         with calling("load", graph.source):
             self._session = open_session(folder / str(graph.batch), "cpu", threads)
@@ -57,7 +57,7 @@ class BatchGraph:
             self._seat(place, any_cache)
         self._cold = True
 
-    def forward(self, passes: Mapping[int, Pass], caches: Sequence[HostCache]) -> Mapping[int, PassScores]:
+    def forward(self, passes: Mapping[int, ForwardInput], caches: Sequence[HostKvCache]) -> Mapping[int, PassScores]:
         tokens: list[int] = []
         positions: list[int] = []
         own_rows: list[int] = []
@@ -71,7 +71,7 @@ class BatchGraph:
                 own_rows += range(attended, attended + len(part.tokens))
                 attended += len(padded)
                 tokens += part.tokens
-                logit_rows += range(len(tokens) - part.scored, len(tokens))
+                logit_rows += range(len(tokens) - part.num_logits, len(tokens))
             self._reshape(graph_io.axes(len(tokens), 0, len(logit_rows)))
             values = (tokens, positions, logit_rows, own_rows, len(passes))
             for array, value in zip(self._sent.arrays.values(), values, strict=True):
@@ -83,7 +83,7 @@ class BatchGraph:
         self._cold = False
         return dict(zip(sorted(passes), scores, strict=True))
 
-    def _seat(self, place: _Place, cache: HostCache) -> None:
+    def _seat(self, place: _Place, cache: HostKvCache) -> None:
         if place.cache is not cache:
             place.cache = None  # true wherever an interrupt lands
             cache.bind(self._binding, place.named)

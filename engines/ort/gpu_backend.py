@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from ...errors import ForedraftError
-from ..backend import Execution, Floats, Limits, Pass, PassScores, moves
+from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves
 from ..bundle import graph_io
 from ..bundle.graph_io import power_of_two
 from ..bundle.manifest import Graph
-from .gpu_buffers import Device, DeviceCache
+from .gpu_buffers import Device, DeviceKvCache
 from .gpu_runs import CapturedRun, PassShape, PlainRun, Summaries, span_bucket
 from .lasting_thread import on_lasting_thread
 from .providers import calling, one_line, open_session, turn_on
@@ -28,13 +28,13 @@ _CAPTURED = Execution(captured=True)
 class _Batch:
     """The sequences that share their passes, and all that is bound to their cache."""
 
-    cache: DeviceCache
-    states: tuple[DeviceCache, Any] | None  # for a head: the target's cache, and its lane there as a device buffer
+    cache: DeviceKvCache
+    states: tuple[DeviceKvCache, Any] | None  # for a head: the target's cache, and its lane there as a device buffer
     captured: dict[PassShape, CapturedRun] = field(default_factory=dict)
     plain: dict[range, Any] = field(default_factory=dict)  # a binding, by its lanes
 
 
-class OrtDeviceBackend:
+class OrtGpuBackend:
     """Pads a pass to a bucket's shape, and replays its captured graph. A wide prefill runs kernel by kernel."""
 
     def __init__(
@@ -44,7 +44,7 @@ class OrtDeviceBackend:
         provider: str,
         sequences: int = 1,
         batched: bool = False,
-        target: "OrtDeviceBackend | None" = None,
+        target: "OrtGpuBackend | None" = None,
     ) -> None:
         """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
         self.limits = Limits.of(graph.geometry, sequences, takes_trees=not graph.traced)
@@ -68,19 +68,19 @@ class OrtDeviceBackend:
             self._plain = PlainRun(self._device, self._sizes, self._session, self.per_pass)
         self.open(0)
 
-    def open(self, sequence: int) -> None:
-        if sequence // self.per_pass == len(self._batches):
+    def open(self, seq_id: int) -> None:
+        if seq_id // self.per_pass == len(self._batches):
             with self._calling("load"):
-                cache = DeviceCache(self._device, self._sizes, self.per_pass)
-                self._batches.append(_Batch(cache, self._target_states(sequence)))
+                cache = DeviceKvCache(self._device, self._sizes, self.per_pass)
+                self._batches.append(_Batch(cache, self._target_states(seq_id)))
 
-    def forward(self, passes: Mapping[int, Pass]) -> Mapping[int, PassScores]:
+    def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
         if self._device.captures_per_thread and not self._fallback:  # and passes come from short-lived threads
             return on_lasting_thread(partial(self._forward, passes))
         return self._forward(passes)
 
-    def commit(self, sequence: int, start: int, rows: Sequence[int]) -> None:
-        batch, lane = self._place(sequence)
+    def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
+        batch, lane = self._place(seq_id)
         if pairs := moves(start, rows):
             with self._calling("move rows in the cache of"):
                 batch.cache.move(lane, pairs)
@@ -88,8 +88,8 @@ class OrtDeviceBackend:
     def copy(self, source: int, place: int, slots: int) -> None:
         raise ValueError("the mover copies within a sequence only")
 
-    def trim(self, sequence: int, slots: int) -> None:
-        batch, lane = self._place(sequence)
+    def trim(self, seq_id: int, slots: int) -> None:
+        batch, lane = self._place(seq_id)
         batch.cache.lengths[lane] = min(batch.cache.lengths[lane], slots)
 
     def last_pass(self) -> Execution:
@@ -122,42 +122,42 @@ class OrtDeviceBackend:
         self._execution = Execution(fallback=reason)
         _logger.warning("%s runs on %s without graph capture: %s.", self._source, self._provider, reason)
 
-    def _target_states(self, sequence: int) -> tuple[DeviceCache, Any] | None:
+    def _target_states(self, seq_id: int) -> tuple[DeviceKvCache, Any] | None:
         if self._target is None:
             return None
-        self._target.open(sequence)
-        batch, lane = self._target._place(sequence)
+        self._target.open(seq_id)
+        batch, lane = self._target._place(seq_id)
         buffer = self._device.empty((1,), "int64")
         self._device.copy([self._device.on_host(np.array([lane], np.int64))], [buffer])
         return batch.cache, buffer
 
-    def _place(self, sequence: int) -> tuple[_Batch, int]:
-        return self._batches[sequence // self.per_pass], sequence % self.per_pass
+    def _place(self, seq_id: int) -> tuple[_Batch, int]:
+        return self._batches[seq_id // self.per_pass], seq_id % self.per_pass
 
-    def _forward(self, passes: Mapping[int, Pass]) -> Mapping[int, PassScores]:
+    def _forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
         batch, _ = self._place(next(iter(passes)))
-        by_lane = {sequence % self.per_pass: part for sequence, part in passes.items()}
+        by_lane = {seq_id % self.per_pass: part for seq_id, part in passes.items()}
         scores = {}
         first = 0
         with self._calling("run"):
             self._downloaded = {}
             summaries, span, cold = self._run(batch, by_lane)
-            for sequence, part in passes.items():
-                own = slice(first, first + part.scored)
+            for seq_id, part in passes.items():
+                own = slice(first, first + part.num_logits)
                 finite = bool(np.isfinite(summaries[graph_io.LOGIT_SUMS][own]).all())
                 if not finite:
-                    batch.cache.clear(sequence % self.per_pass, span)
-                scores[sequence] = PassScores.of(summaries, own, finite, cold, partial(self._row_of_logits, first))
+                    batch.cache.clear(seq_id % self.per_pass, span)
+                scores[seq_id] = PassScores.of(summaries, own, finite, cold, partial(self._row_of_logits, first))
                 first = own.stop
         return scores
 
-    def _run(self, batch: _Batch, passes: Mapping[int, Pass]) -> tuple[Summaries, int, bool]:
+    def _run(self, batch: _Batch, passes: Mapping[int, ForwardInput]) -> tuple[Summaries, int, bool]:
         """Returns the summaries, the span, and whether the pass was cold. `passes` are by lane."""
         rows = max(len(part.tokens) for part in passes.values())
-        scored = sum(part.scored for part in passes.values())
+        num_logits = sum(part.num_logits for part in passes.values())
         if self._fallback or rows > self._sizes.widest_pass:
-            return self._run_plainly(batch, passes, rows, scored)
-        shape, idle = self._prepare(batch, passes, power_of_two(rows), power_of_two(scored))
+            return self._run_plainly(batch, passes, rows, num_logits)
+        shape, idle = self._prepare(batch, passes, power_of_two(rows), power_of_two(num_logits))
         run = batch.captured.get(shape)
         cold = run is None or run.is_cold
         try:
@@ -167,7 +167,9 @@ class OrtDeviceBackend:
             if not cold:
                 raise
             batch.captured.pop(shape, None)
-            summaries, span, _ = self._run_plainly(batch, passes, rows, scored)  # raises if capture wasn't the trouble
+            summaries, span, _ = self._run_plainly(
+                batch, passes, rows, num_logits
+            )  # raises if capture wasn't the trouble
             self._fall_back(one_line(error))
             return summaries, span, True
         self._logits = run.logits
@@ -175,9 +177,9 @@ class OrtDeviceBackend:
         return summaries, shape.span, cold
 
     def _run_plainly(
-        self, batch: _Batch, passes: Mapping[int, Pass], rows: int, scored: int
+        self, batch: _Batch, passes: Mapping[int, ForwardInput], rows: int, num_logits: int
     ) -> tuple[Summaries, int, bool]:
-        shape, idle = self._prepare(batch, passes, rows, scored)
+        shape, idle = self._prepare(batch, passes, rows, num_logits)
         if shape.lanes not in batch.plain:
             batch.plain[shape.lanes] = self._bind(batch, shape.lanes)
         summaries = self._plain.run(batch.plain[shape.lanes], shape, passes, idle)
@@ -188,7 +190,7 @@ class OrtDeviceBackend:
         return summaries, shape.span, cold
 
     def _prepare(
-        self, batch: _Batch, passes: Mapping[int, Pass], rows: int, scored: int
+        self, batch: _Batch, passes: Mapping[int, ForwardInput], rows: int, num_logits: int
     ) -> tuple[PassShape, dict[int, int]]:
         """Fits the cache to a pass. Returns its shape, and the slot from which each idle lane is to write."""
         sizes, cache = self._sizes, batch.cache
@@ -198,7 +200,7 @@ class OrtDeviceBackend:
         end = max(part.start for part in passes.values()) + rows
         if not sizes.capturable:  # such a graph may write beyond the mask, to the spare slots after the context
             idle = {lane: sizes.context for lane in lanes if lane not in passes}
-            return PassShape(lanes, rows, graph_io.span_for(end), scored), idle
+            return PassShape(lanes, rows, graph_io.span_for(end), num_logits), idle
 
         idle = {lane: min(cache.lengths[lane], sizes.context) for lane in lanes if lane not in passes}
         end = max([end, *(slot + rows for slot in idle.values())])
@@ -208,9 +210,9 @@ class OrtDeviceBackend:
                 self._unbind(batch)
                 cache.resize(span)
             span = cache.slots
-        return PassShape(lanes, rows, span, scored), idle
+        return PassShape(lanes, rows, span, num_logits), idle
 
-    def _lanes_for(self, passes: Mapping[int, Pass]) -> range:
+    def _lanes_for(self, passes: Mapping[int, ForwardInput]) -> range:
         """The part of the cache to bind. There are few choices, since each has graphs of its own."""
         if not self._device.has_addresses:
             return range(self.per_pass)
@@ -220,10 +222,12 @@ class OrtDeviceBackend:
         return range(min(power_of_two(last + 1), self.per_pass))
 
     def _new_captured_run(self, batch: _Batch, shape: PassShape) -> CapturedRun:
-        if shape.scored not in self._logit_buffers:
-            self._logit_buffers[shape.scored] = self._device.empty((shape.scored, self._sizes.vocabulary), "float32")
+        if shape.num_logits not in self._logit_buffers:
+            self._logit_buffers[shape.num_logits] = self._device.empty(
+                (shape.num_logits, self._sizes.vocabulary), "float32"
+            )
         binding = self._bind(batch, shape.lanes)
-        logits = self._logit_buffers[shape.scored]
+        logits = self._logit_buffers[shape.num_logits]
         run = CapturedRun(self._device, self._sizes, self._session, binding, shape, logits, next(self._graph_ids))
         batch.captured[shape] = run
         return run

@@ -91,7 +91,7 @@ class Device:
         return Mirror(arrays, [self.on_host(host_block)], [block])
 
     def gather(self, name: str, source: Any, indices: NDArray[np.int32], result: Any) -> None:
-        """Run one of `contract.gatherers`."""
+        """Run one of `graph_io.gatherers`."""
         gatherer, session = self._gatherers[name]
         binding = session.io_binding()
         binding.bind_ortvalue_input(gatherer.source.name, source)
@@ -115,7 +115,7 @@ class Device:
         self._gatherers = {}
 
 
-class DeviceCache:
+class DeviceKvCache:
     """The KV caches of several sequences, a lane each along the graph's batch axis.
 
     No pass writes to the last slot, which therefore stays zero.

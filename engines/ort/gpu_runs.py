@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend import Pass
+from ..backend import ForwardInput
 from ..bundle import graph_io
 from ..inputs import BatchInputs
 from .gpu_buffers import Device
 from .host_buffers import HostBuffers
 from .providers import run_options
 
-Summaries = Mapping[str, NDArray[Any]]  # see `contract.summaries`
+Summaries = Mapping[str, NDArray[Any]]  # see `graph_io.summaries`
 
 _NARROWEST_SPAN = 256
 
@@ -23,11 +23,11 @@ class PassShape(NamedTuple):
     lanes: range  # of the cache
     rows: int
     span: int
-    scored: int
+    num_logits: int
 
     @property
     def axes(self) -> dict[str, int]:
-        return graph_io.axes(self.rows, self.span, self.scored) | {graph_io.BATCH: len(self.lanes)}
+        return graph_io.axes(self.rows, self.span, self.num_logits) | {graph_io.BATCH: len(self.lanes)}
 
 
 def span_bucket(span: int, capacity: int) -> int:
@@ -51,15 +51,17 @@ class PlainRun:
         self._summaries = HostBuffers(graph_io.summaries(sizes), largest)
         self.logits: Any = None
 
-    def run(self, binding: Any, shape: PassShape, passes: Mapping[int, Pass], idle: Mapping[int, int]) -> Summaries:
+    def run(
+        self, binding: Any, shape: PassShape, passes: Mapping[int, ForwardInput], idle: Mapping[int, int]
+    ) -> Summaries:
         """`binding` has the cache. See `BatchInputs.write` for the last two."""
         self._sent.reshape(shape.axes)
         BatchInputs(self._sent.arrays, shape.lanes).write(passes, idle)
         self._sent.bind(binding.bind_input)  # which is what copies them
         self._summaries.reshape(shape.axes)
         self._summaries.bind(binding.bind_output)
-        if self.logits is None or self.logits.shape()[0] != shape.scored:
-            self.logits = self._device.empty((shape.scored, self._sizes.vocabulary), "float32")
+        if self.logits is None or self.logits.shape()[0] != shape.num_logits:
+            self.logits = self._device.empty((shape.num_logits, self._sizes.vocabulary), "float32")
         binding.bind_ortvalue_output(graph_io.LOGITS, self.logits)
         self._session.run_with_iobinding(binding, self._options)
         return self._summaries.arrays
@@ -109,7 +111,7 @@ class CapturedRun:
             return threading.get_ident() not in self._threads
         return not self._threads
 
-    def run(self, passes: Mapping[int, Pass], idle: Mapping[int, int]) -> Summaries:
+    def run(self, passes: Mapping[int, ForwardInput], idle: Mapping[int, int]) -> Summaries:
         self._inputs.write(passes, idle)
         self._device.copy(self._sent.sources, self._sent.places)
         self._session.run_with_iobinding(self._binding, self._options)

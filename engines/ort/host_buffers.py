@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend import Floats, Pass, PassScores
+from ..backend import Floats, ForwardInput, PassScores
 from ..bundle import graph_io
-from .host_kv_cache import HostCache
+from .host_kv_cache import HostKvCache
 
 
 class HostBuffers:
@@ -35,7 +35,7 @@ class HostBuffers:
 
 
 def finish_on_host(
-    outputs: Mapping[str, NDArray[Any]], parts: Sequence[tuple[Pass, HostCache]], cold: bool
+    outputs: Mapping[str, NDArray[Any]], parts: Sequence[tuple[ForwardInput, HostKvCache]], cold: bool
 ) -> list[PassScores]:
     """The scores of each part of a pass, whose rows lie end to end. Stores what the graph returned for the caches."""
     found = []
@@ -46,7 +46,7 @@ def finish_on_host(
         if new_rows is not None:
             cache.store(part.start, new_rows[..., :count, :])
             new_rows = new_rows[..., count:, :]
-        rows = slice(first, first + part.scored)
+        rows = slice(first, first + part.num_logits)
         logits: Floats = outputs[graph_io.LOGITS][rows]
         finite = bool(np.isfinite(logits).all())
         if not finite:

@@ -12,7 +12,7 @@ from ..bundle import graph_io
 from ..bundle.manifest import Graph
 
 
-class HostCache:
+class HostKvCache:
     """An anonymous mapping, which is zeroed and aligned, and takes memory only as slots are filled."""
 
     def __init__(self, graph: Graph) -> None:
@@ -45,7 +45,7 @@ class HostCache:
             binding.bind_input(tensor.name, "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)
 
     def store(self, start: int, rows: NDArray[Any]) -> None:
-        """`rows` are a pass's `contract.NEW_ROWS`."""
+        """`rows` are a pass's `graph_io.NEW_ROWS`."""
         self.array[-len(rows) :, ..., start : start + rows.shape[-2], :] = rows
 
     def move(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -55,7 +55,7 @@ class HostCache:
     def clear(self, slots: int) -> None:
         self.array[..., :slots, :] = 0
 
-    def copy_from(self, other: "HostCache", slots: int) -> None:
+    def copy_from(self, other: "HostKvCache", slots: int) -> None:
         self.array[..., :slots, :] = other.array[..., :slots, :]
 
     def trim(self, slots: int) -> None:

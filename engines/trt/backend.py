@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend import Execution, Floats, Limits, Pass, PassScores, moves
+from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves
 from ..bundle import graph_io
 from ..cuda import Box, Device
 from ..inputs import BatchInputs, PassInputs
@@ -18,7 +18,7 @@ from . import buckets
 from .buckets import SPAN_STEP, WIDEST_SHARED, Bucket
 from .engine import Engine
 from .kv_cache import KvCache
-from .pinned import Staging, size_of
+from .pinned import PinnedBlock, size_of
 
 NAMES = ("tensorrt", "tensorrt-legacy")
 
@@ -32,8 +32,8 @@ class _Prepared:
 
     bucket: Bucket
     context: int
-    sent: Staging
-    received: Staging
+    sent: PinnedBlock
+    received: PinnedBlock
     inputs: Any  # `PassInputs` for one sequence, else `BatchInputs`
     logit_sums: memoryview
     warm: bool = False  # its shapes have been run
@@ -91,10 +91,10 @@ class TensorRtBackend:
         self._last = Execution()
         self._warned = False
 
-    def open(self, sequence: int) -> None:
+    def open(self, seq_id: int) -> None:
         """Every KV cache is allocated from the start."""
 
-    def forward(self, passes: Mapping[int, Pass]) -> Mapping[int, PassScores]:
+    def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
         with self._device:
             if self._in_flight:  # an interrupted pass may still be reading what is written next
                 self._device.synchronize()
@@ -102,26 +102,26 @@ class TensorRtBackend:
                 self.cache.finish()
             found: dict[int, PassScores] = {}
             if len(passes) > 1:
-                narrow = {sequence: part for sequence, part in passes.items() if len(part.tokens) <= WIDEST_SHARED}
+                narrow = {seq_id: part for seq_id, part in passes.items() if len(part.tokens) <= WIDEST_SHARED}
                 if len(narrow) > 1:
                     found = self._run_together(narrow)
-            for sequence, part in passes.items():
-                if sequence not in found:
-                    found[sequence] = self._run_alone(sequence, part)
+            for seq_id, part in passes.items():
+                if seq_id not in found:
+                    found[seq_id] = self._run_alone(seq_id, part)
         return found
 
-    def commit(self, sequence: int, start: int, rows: Sequence[int]) -> None:
+    def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         if pairs := moves(start, rows):
             with self._device:
-                self.cache.move(sequence, pairs)
+                self.cache.move(seq_id, pairs)
 
     def copy(self, source: int, place: int, slots: int) -> None:
         with self._device:
             self.cache.copy(source, place, slots)
 
-    def trim(self, sequence: int, slots: int) -> None:
+    def trim(self, seq_id: int, slots: int) -> None:
         """The memory stays allocated, but those slots need no longer be moved."""
-        self.cache.ends[sequence] = min(self.cache.ends[sequence], slots)
+        self.cache.ends[seq_id] = min(self.cache.ends[seq_id], slots)
 
     def last_pass(self) -> Execution:
         return self._last
@@ -134,24 +134,24 @@ class TensorRtBackend:
         self._received = []
         self._prefill_sent = np.empty(0, np.uint8)
 
-    def _run_alone(self, sequence: int, part: Pass) -> PassScores:
-        start, tokens, parents, scored = part
+    def _run_alone(self, seq_id: int, part: ForwardInput) -> PassScores:
+        start, tokens, parents, num_logits = part
         cache, count = self.cache, len(tokens)
         if self._resizes:
-            self._fit({sequence: part}, buckets.padded_rows(self._sizes, count, scored)[0])
-        kind = (cache.lanes[sequence], start // SPAN_STEP, count, scored, cache.span)
+            self._fit({seq_id: part}, buckets.padded_rows(self._sizes, count, num_logits)[0])
+        kind = (cache.lanes[seq_id], start // SPAN_STEP, count, num_logits, cache.span)
         prepared, scores = self._by_kind.get(kind) or self._find(kind)
         scores.cold = not prepared.warm
-        prepared.inputs.write(start, tokens, parents, scored)
+        prepared.inputs.write(start, tokens, parents, num_logits)
         if self._target_cache:
-            prepared.sent.arrays[graph_io.TARGET_LANE][0] = self._target_cache.lanes[sequence]
-        self._run(prepared, ((sequence, part),))
+            prepared.sent.arrays[graph_io.TARGET_LANE][0] = self._target_cache.lanes[seq_id]
+        self._run(prepared, ((seq_id, part),))
         scores.finite = math.isfinite(sum(prepared.logit_sums))
         if not scores.finite:
-            cache.clear(sequence)
+            cache.clear(seq_id)
         return scores
 
-    def _run_together(self, passes: Mapping[int, Pass]) -> dict[int, PassScores]:
+    def _run_together(self, passes: Mapping[int, ForwardInput]) -> dict[int, PassScores]:
         cache = self.cache
         rows, _ = buckets.padded_rows(self._sizes, max(len(part.tokens) for part in passes.values()), 1)
         if self._resizes:
@@ -159,27 +159,27 @@ class TensorRtBackend:
         cache.gather(passes)
         prepared = self._prepare(Bucket(range(len(passes)), rows, rows, cache.span))
         cold = not prepared.warm
-        prepared.inputs.write({cache.lanes[sequence]: part for sequence, part in passes.items()}, {})
+        prepared.inputs.write({cache.lanes[seq_id]: part for seq_id, part in passes.items()}, {})
         self._run(prepared, tuple(passes.items()))
 
         found = {}
         first = 0
-        for sequence, part in passes.items():
-            own = slice(first, first + part.scored)
+        for seq_id, part in passes.items():
+            own = slice(first, first + part.num_logits)
             finite = math.isfinite(sum(prepared.logit_sums[own]))
             if not finite:
-                cache.clear(sequence)
+                cache.clear(seq_id)
             fetch = partial(self._logits, self._logits_address + first * self._row.nbytes)
-            found[sequence] = PassScores.of(prepared.received.arrays, own, finite, cold, fetch)
+            found[seq_id] = PassScores.of(prepared.received.arrays, own, finite, cold, fetch)
             first = own.stop
         return found
 
-    def _fit(self, passes: Mapping[int, Pass], rows: int) -> None:
-        for sequence, part in passes.items():
-            self.cache.ends[sequence] = part.start
+    def _fit(self, passes: Mapping[int, ForwardInput], rows: int) -> None:
+        for seq_id, part in passes.items():
+            self.cache.ends[seq_id] = part.start
         self.cache.fit(buckets.span_for(self._sizes, max(part.start for part in passes.values()), rows))
 
-    def _run(self, prepared: _Prepared, parts: Sequence[tuple[int, Pass]]) -> None:
+    def _run(self, prepared: _Prepared, parts: Sequence[tuple[int, ForwardInput]]) -> None:
         """Runs what has been written to its inputs, and waits for the summaries."""
         device = self._device
         self._in_flight = True
@@ -187,10 +187,10 @@ class TensorRtBackend:
             device.launch(prepared.graph)
         else:
             self._enqueue(prepared)
-        for sequence, part in parts:
-            self.cache.ends[sequence] = part.start + len(part.tokens)
+        for seq_id, part in parts:
+            self.cache.ends[seq_id] = part.start + len(part.tokens)
             if self._returns_rows:
-                self.cache.store(sequence, part.start, len(part.tokens), self._rows_of(prepared.bucket, sequence))
+                self.cache.store(seq_id, part.start, len(part.tokens), self._rows_of(prepared.bucket, seq_id))
         device.synchronize()
         self._in_flight = False
         # TensorRT settles a new shape on its first run, which therefore can't be the one that is captured.
@@ -199,12 +199,12 @@ class TensorRtBackend:
         prepared.warm = True
         self._last = prepared.execution
 
-    def _rows_of(self, bucket: Bucket, sequence: int) -> Box:
-        """Where a sequence's part of `contract.NEW_ROWS` is."""
+    def _rows_of(self, bucket: Bucket, seq_id: int) -> Box:
+        """Where a sequence's part of `graph_io.NEW_ROWS` is."""
         sizes = self._sizes
         head_pitch = bucket.rows * sizes.head_size * graph_io.ITEM_BYTES[sizes.cache_type]
         lane_bytes = sizes.kv_heads * head_pitch
-        place = bucket.lanes.index(self.cache.lanes[sequence])
+        place = bucket.lanes.index(self.cache.lanes[seq_id])
         return Box(self._new_rows + place * lane_bytes, len(bucket.lanes) * lane_bytes, head_pitch)
 
     def _capture(self, prepared: _Prepared) -> None:
@@ -230,13 +230,13 @@ class TensorRtBackend:
         self._device.download(prepared.received.block, prepared.received.address)
 
     def _find(self, kind: tuple[int, ...]) -> tuple[_Prepared, PassScores]:
-        lane, stretch, count, scored, span = kind
-        rows, scored_rows = buckets.padded_rows(self._sizes, count, scored)
+        lane, stretch, count, num_logits, span = kind
+        rows, scored_rows = buckets.padded_rows(self._sizes, count, num_logits)
         if not self._sizes.tree_mask:
             span = buckets.span_for(self._sizes, stretch * SPAN_STEP, rows)
         prepared = self._prepare(Bucket(range(lane, lane + 1), rows, scored_rows, span))
         fetch = partial(self._logits, self._logits_address + lane * self._lane_logits)
-        found = prepared, PassScores.of(prepared.received.arrays, slice(scored), True, False, fetch)
+        found = prepared, PassScores.of(prepared.received.arrays, slice(num_logits), True, False, fetch)
         if not prepared.bucket.is_prefill:
             self._by_kind[kind] = found
         return found
@@ -259,8 +259,8 @@ class TensorRtBackend:
     def _bind(self, context: int, bucket: Bucket, pinned: NDArray[np.uint8]) -> _Prepared:
         sizes, lane = self._sizes, bucket.lanes.start
         axes = bucket.axes | {graph_io.TARGET_BATCH: self.limits.sequences}
-        sent = Staging(self._sent_tensors, axes, pinned, self._sent_address)
-        received = Staging(self._summaries, axes, self._received[lane], self._received_address)
+        sent = PinnedBlock(self._sent_tensors, axes, pinned, self._sent_address)
+        received = PinnedBlock(self._summaries, axes, self._received[lane], self._received_address)
         addresses = sent.addresses | received.addresses
         addresses[graph_io.LOGITS] = self._logits_address + lane * self._lane_logits
         if self._returns_rows:

@@ -21,17 +21,17 @@ class Bucket(NamedTuple):
 
     lanes: range
     rows: int
-    scored: int  # of each sequence
+    num_logits: int  # of each sequence
     span: int
 
     @property
     def is_prefill(self) -> bool:
-        return self.scored < self.rows
+        return self.num_logits < self.rows
 
     @property
     def axes(self) -> Axes:
         count = len(self.lanes)
-        return graph_io.axes(self.rows, self.span, count * self.scored) | {graph_io.BATCH: count}
+        return graph_io.axes(self.rows, self.span, count * self.num_logits) | {graph_io.BATCH: count}
 
 
 def most_sequences(sizes: Geometry) -> int:
@@ -53,7 +53,9 @@ def profiles(sizes: Geometry) -> list[list[Axes]]:
             [smallest, graph_io.axes(prefill, usual, 1), graph_io.axes(prefill, longest, 2)],
             [smallest, graph_io.axes(4, usual, 4), graph_io.axes(widest, longest, widest)],
         ]
-    tuned = [graph_io.axes(rows, usual, scored) for rows, scored in ((1, 1), (WIDEST_SHARED,) * 2, (prefill, 1))]
+    tuned = [
+        graph_io.axes(rows, usual, num_logits) for rows, num_logits in ((1, 1), (WIDEST_SHARED,) * 2, (prefill, 1))
+    ]
     many = graph_io.axes(prefill, longest, widest)
     # TensorRT-RTX 1.7 can't compile a boolean mask for two layers unless B, or T in blocks of 64, may vary.
     largest = [
@@ -74,12 +76,12 @@ def profile_for(sizes: Geometry, bucket: Bucket) -> int:
     return 0 if bucket.rows == len(bucket.lanes) == 1 else 1
 
 
-def padded_rows(sizes: Geometry, rows: int, scored: int) -> tuple[int, int]:
+def padded_rows(sizes: Geometry, rows: int, num_logits: int) -> tuple[int, int]:
     """The rows and the scored rows of the bucket for one sequence's part."""
     for padded in _NARROW_ROWS:
         if rows <= padded:
             return padded, padded
-    if scored == 1:
+    if num_logits == 1:
         return min(power_of_two(rows), sizes.widest_prefill), 1
     return sizes.widest_pass, sizes.widest_pass
 

@@ -56,14 +56,14 @@ class KvCache:
         self._spare = device.allocate(lane_bytes) if resizable or sequences > 1 else 0
 
     def addresses(self, lane: int) -> list[int]:
-        """Of each of `contract.pasts`, for a batch that begins at `lane`."""
+        """Of each of `graph_io.pasts`, for a batch that begins at `lane`."""
         return [box.address for box in self._sheets(lane)]
 
     def gather(self, sequences: Collection[int]) -> None:
         """Gives these sequences the first lanes."""
         count = len(sequences)
-        misplaced = [sequence for sequence in sequences if self.lanes[sequence] >= count]
-        idle = [sequence for sequence, lane in enumerate(self.lanes) if lane < count and sequence not in sequences]
+        misplaced = [seq_id for seq_id in sequences if self.lanes[seq_id] >= count]
+        idle = [seq_id for seq_id, lane in enumerate(self.lanes) if lane < count and seq_id not in sequences]
         for one, other in zip(misplaced, idle, strict=True):
             self._swap(one, other)
 
@@ -84,16 +84,16 @@ class KvCache:
             self._device.copy_box(*self.pending[0], self._sizes.kv_heads, 1)
             self.pending.popleft()
 
-    def store(self, sequence: int, start: int, count: int, rows: Box) -> None:
-        """Takes `count` of the sequence's `contract.NEW_ROWS`, which are at `rows`."""
+    def store(self, seq_id: int, start: int, count: int, rows: Box) -> None:
+        """Takes `count` of the sequence's `graph_io.NEW_ROWS`, which are at `rows`."""
         for region in self._regions:
-            place = self._box(region, self.lanes[sequence]).after(start * self._slot)
+            place = self._box(region, self.lanes[seq_id]).after(start * self._slot)
             self._device.copy_box(place, rows, count * self._slot, self._sizes.kv_heads, region.sheets)
             rows = rows.sheet(region.sheets)
 
-    def move(self, sequence: int, pairs: Sequence[tuple[int, int]]) -> None:
+    def move(self, seq_id: int, pairs: Sequence[tuple[int, int]]) -> None:
         for region in self._regions:
-            box = self._box(region, self.lanes[sequence])
+            box = self._box(region, self.lanes[seq_id])
             self._mover.move(box, region.sheets, self._sizes.kv_heads, self._slot, pairs)
 
     def copy(self, source: int, place: int, slots: int) -> None:
@@ -103,14 +103,14 @@ class KvCache:
             self._device.copy_box(*ends, slots * self._slot, self._sizes.kv_heads, region.sheets)
         self.ends[place] = slots
 
-    def clear(self, sequence: int) -> None:
-        for box in self._sheets(self.lanes[sequence]):
+    def clear(self, seq_id: int) -> None:
+        for box in self._sheets(self.lanes[seq_id]):
             self._device.zero(box.address, self._sizes.kv_heads * box.head_pitch)
-        self.ends[sequence] = 0
+        self.ends[seq_id] = 0
 
     def _swap(self, one: int, other: int) -> None:
         copies = []
-        kept, moved = (self.ends[sequence] * self._slot for sequence in (other, one))
+        kept, moved = (self.ends[seq_id] * self._slot for seq_id in (other, one))
         for ours, theirs in zip(self._sheets(self.lanes[one]), self._sheets(self.lanes[other]), strict=True):
             spare = theirs._replace(address=self._spare)
             copies += [_Copy(spare, theirs, kept), _Copy(theirs, ours, moved), _Copy(ours, spare, kept)]

@@ -21,7 +21,7 @@ def size_of(tensors: Sequence[Tensor], axes: Mapping[str, int]) -> int:
     return sum(aligned(size) for size in sizes)
 
 
-class Staging:
+class PinnedBlock:
     """Lays `tensors` out alike at the start of `pinned` and at `address` on the GPU."""
 
     def __init__(

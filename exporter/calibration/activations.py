@@ -10,7 +10,7 @@ from ...runtime.text.chat_template import ChatTemplate
 from ..checkpoint.tokenizer_files import TextFiles
 from ..graph.layers import Linear
 from ..graph.writer import Array
-from .numpy_dialect import Computed
+from .numpy_dialect import NumpyDialect
 
 _LONGEST = 160  # tokens of one conversation
 
@@ -45,7 +45,7 @@ def sample_tokens(text: TextFiles, vocabulary: int, length: int) -> list[int]:
     ] or [0]
 
 
-class Calibrated(Computed):
+class Calibrated(NumpyDialect):
     """Gives each linear layer its `input_power`."""
 
     def _given(self, inputs: Array, *linears: Linear) -> list[Linear]:

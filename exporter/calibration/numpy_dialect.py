@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
-from ..graph.delegating import Forwarding
+from ..graph.delegating import DelegatingDialect
 from ..graph.dialect import Dialect
 from ..graph.layers import Attention, Embedding, Linear, Mlp, Norm, Shape
 from ..graph.writer import Array, Value
-from .numpy_layers import FloatPass, normalize, project
+from .numpy_layers import NumpyLayers, normalize, project
 
 
-class Computed(Forwarding):
+class NumpyDialect(DelegatingDialect):
     """A dialect that computes each layer before `inner` writes it."""
 
     def __init__(self, inner: Dialect, shape: Shape, sequences: list[list[int]]) -> None:
         super().__init__(inner)
-        self._pass = FloatPass(shape, sequences)
+        self._pass = NumpyLayers(shape, sequences)
         self._arrays: dict[Value, Array] = {}  # each is dropped at its last use
 
     def embed(self, embedding: Embedding) -> Value:
@@ -43,8 +43,8 @@ class Computed(Forwarding):
         layer = replace(layer, gate=layer.gate and gate, up=up, down=self._given(hidden, layer.down)[0])
         return self._holding(self._inner.mlp(x, layer), project(hidden, layer.down))
 
-    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
-        self._inner.head(x, self._given(self._arrays.pop(x), linear)[0], common)
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        self._inner.lm_head(x, self._given(self._arrays.pop(x), linear)[0], common)
 
     def _given(self, inputs: Array, *linears: Linear) -> list[Linear]:
         """What `inner` gets for the layers that read `inputs`."""

@@ -10,7 +10,7 @@ from ..graph.layers import Activation, Attention, Embedding, Linear, Mlp, Norm, 
 from ..graph.writer import Array
 
 
-class FloatPass:
+class NumpyLayers:
     def __init__(self, shape: Shape, sequences: Sequence[Sequence[int]]) -> None:
         self._shape = shape
         self._tokens = np.concatenate(sequences)

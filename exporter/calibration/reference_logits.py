@@ -8,7 +8,7 @@ from ...engines.bundle.reference import Reference
 from ..graph.dialect import Dialect
 from ..graph.layers import Linear, Shape
 from ..graph.writer import Array, Value
-from .numpy_dialect import Computed
+from .numpy_dialect import NumpyDialect
 from .numpy_layers import project
 
 REFERENCE_LENGTH = 288  # tokens: past a GPU's first bucket of 256 slots, and the CPU kernel's first block
@@ -16,7 +16,7 @@ _KEPT = 32  # of each row's likeliest tokens
 _HEAD_ROWS = 2048  # at a time, so that neither the head nor the logits are ever whole in float32
 
 
-class Referenced(Computed):
+class Referenced(NumpyDialect):
     """Has `reference` once the head is built."""
 
     def __init__(self, inner: Dialect, shape: Shape, tokens: list[int]) -> None:
@@ -24,13 +24,13 @@ class Referenced(Computed):
         self._tokens = tokens
         self.reference: Reference | None = None
 
-    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         """`common` shifts whole rows, which changes no probability."""
         inputs, starts = self._arrays[x], range(0, len(linear.weight), _HEAD_ROWS)
         self.reference = summarize(
             self._tokens, (project(inputs, linear.rows(slice(at, at + _HEAD_ROWS))) for at in starts)
         )
-        super().head(x, linear, common)
+        super().lm_head(x, linear, common)
 
 
 def summarize(tokens: list[int], blocks: Iterable[Array]) -> Reference | None:

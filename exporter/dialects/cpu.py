@@ -62,7 +62,7 @@ class CpuDialect:
         self._shape = shape
         self._kernels = (DRAFT_KERNELS if plan.is_draft else TARGET_KERNELS)[plan.precision]
         self._product = self._kernels.layers
-        self._head_tokens, self._state_width = plan.head_tokens, plan.state_width
+        self._draft_vocabulary, self._state_width = plan.draft_vocabulary, plan.state_width
         self._selects_early, self._unselected_residual = not plan.keeps_last_state, False
         self._rope_tables: dict[Rope, list[Value]] = {}
         self._widest_layer = 0
@@ -177,14 +177,14 @@ class CpuDialect:
     def substitute(self, tokens: Value, mask: Value) -> None:
         self._tokens, self._masks = tokens, {None: mask}
 
-    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         graph = self._graph
         graph.scope = "head"
         x = x if self._selects_early else self._scored_rows(x)
-        logits = self._linear(x, trim(linear, self._head_tokens))
+        logits = self._linear(x, trim(linear, self._draft_vocabulary))
         if common is not None:
             logits = add_common(graph, logits, x, common)
-        write_scores(graph, graph.op("Squeeze", logits, graph.constant([0])), self._head_tokens, self.geometry)
+        write_scores(graph, graph.op("Squeeze", logits, graph.constant([0])), self._draft_vocabulary, self.geometry)
 
     def _scored_rows(self, x: Value) -> Value:
         """[1, R, width]"""

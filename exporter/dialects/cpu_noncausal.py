@@ -11,7 +11,7 @@ from ..graph.writer import GraphWriter, Value
 from ..quantization.cpu_matmul import DRAFT_KERNELS
 from ..quantization.cpu_matmul import Product as CpuProduct
 from ..quantization.gpu_matmul import Product
-from .decomposed import GpuDialect
+from .decomposed import DecomposedDialect
 
 
 def _on_cpu(product: CpuProduct) -> Product:
@@ -24,7 +24,7 @@ def _on_cpu(product: CpuProduct) -> Product:
     return multiply
 
 
-class CpuBlockDialect(GpuDialect):
+class CpuNoncausalDialect(DecomposedDialect):
     """Attention in elementary operators, around the CPU's own matrix products."""
 
     opsets: ClassVar = {"": 21, "com.microsoft": 1}

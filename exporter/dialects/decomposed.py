@@ -19,7 +19,7 @@ from ..graph.writer import Array, GraphWriter, Value, onnx_type
 from ..quantization.gpu_matmul import Product
 
 
-class GpuDialect(ABC):
+class DecomposedDialect(ABC):
     """Matrix products and the cache are in the working type. Norms and the residual stream default to float32.
 
     Heads are [B, heads, T or S, head size] throughout.
@@ -30,7 +30,7 @@ class GpuDialect(ABC):
     _int4_ending: ClassVar[str] = "int8"  # which of those an int4 model ends in
     _types: ClassVar[dict[str, graph_io.FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
     _read_only_cache: ClassVar[bool] = False
-    _tree_mask: ClassVar[bool] = False  # then `_begin` must compute `contract.MASK`
+    _tree_mask: ClassVar[bool] = False  # then `_begin` must compute `graph_io.MASK`
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         precision = plan.precision
@@ -50,7 +50,7 @@ class GpuDialect(ABC):
         self._graph = graph
         self._shape = shape
         self._group = shape.heads // shape.kv_heads
-        self._head_tokens, self._state_width = plan.head_tokens, plan.state_width
+        self._draft_vocabulary, self._state_width = plan.draft_vocabulary, plan.state_width
         self._tokens, self._given_mask = graph_io.TOKENS, graph_io.MASK
         self._product = self._products[precision]
         # From the last attention on, an error goes straight into the logits.
@@ -144,17 +144,17 @@ class GpuDialect(ABC):
     def substitute(self, tokens: Value, mask: Value) -> None:
         self._tokens, self._given_mask = tokens, mask
 
-    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         graph = self._graph
         graph.scope = "head"
         x = graph.op(
             "Gather", graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]])), graph_io.LOGIT_ROWS
         )
-        linear = trim(linear, self._head_tokens)
+        linear = trim(linear, self._draft_vocabulary)
         logits = self.widen(self._score(x, linear))
         if common is not None:
             logits = add_common(graph, logits, self.widen(x), common)
-        write_scores(graph, logits, self._head_tokens, self.geometry)
+        write_scores(graph, logits, self._draft_vocabulary, self.geometry)
 
     @abstractmethod
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:

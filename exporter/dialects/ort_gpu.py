@@ -11,7 +11,7 @@ from ..graph.sliding_window import within_window_on_device
 from ..graph.writer import GraphWriter, Value
 from ..quantization import quantize
 from ..quantization.gpu_matmul import ORT_PRODUCTS, n_bits
-from .decomposed import GpuDialect
+from .decomposed import DecomposedDialect
 from .ort_attention import OrtAttention
 
 
@@ -22,7 +22,7 @@ class _LastNorm(NamedTuple):
     dtype: str
 
 
-class OrtGpuDialect(GpuDialect):
+class OrtGpuDialect(DecomposedDialect):
     """The graph itself has only operators that CUDA and the CPU both run. Each GPU provider may have a variant of it.
 
     Nothing in it is copied from the host to the device, or back, since a graph with such a copy can't be captured.

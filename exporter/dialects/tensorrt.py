@@ -13,10 +13,10 @@ from ...engines.trt.variants import READ_ONLY
 from ..graph.layers import Attention, Linear
 from ..graph.writer import Array, Value
 from ..quantization.tensorrt_matmul import INT4_TWICE, PRODUCTS
-from .decomposed import GpuDialect
+from .decomposed import DecomposedDialect
 
 
-class LegacyTensorRtDialect(GpuDialect):
+class LegacyTensorRtDialect(DecomposedDialect):
     """For TensorRT 10.3 to 10.14, where no output may share an input's buffer.
 
     A pass attends to the cache and to its own rows under one softmax, and returns those rows for the caller to
@@ -29,8 +29,8 @@ class LegacyTensorRtDialect(GpuDialect):
     _read_only_cache = True
     _tree_mask = True
 
-    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
-        super().head(x, linear, common)
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        super().lm_head(x, linear, common)
         graph = self._graph
         stacked = [graph.op("Unsqueeze", rows, graph.constant([0])) for rows in self._new_rows]
         if stacked:

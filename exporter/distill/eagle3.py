@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .student import Batch, Material
+from .student import Batch, TargetInfo
 
 _DEPTH = 3
 _EPSILON = 1e-6
@@ -16,9 +16,9 @@ _MLP_RATIO = 2
 
 
 class Eagle3(nn.Module):  # type: ignore[misc]
-    def __init__(self, material: Material) -> None:
+    def __init__(self, target_info: TargetInfo) -> None:
         super().__init__()
-        self._material, shape = material, material.shape
+        self._target_info, shape = target_info, target_info.shape
         width, tapped = shape.width, self.taps(shape.layers)
         queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
 
@@ -40,7 +40,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         self.fc = nn.Linear(len(tapped) * width, width, bias=False)
         self.layers = nn.ModuleList([nn.ModuleDict(layer)])
         self.norm = norm()
-        self.norm.weight.data.copy_(material.scale)
+        self.norm.weight.data.copy_(target_info.scale)
 
     @staticmethod
     def taps(layers: int) -> list[int]:
@@ -49,11 +49,11 @@ class Eagle3(nn.Module):  # type: ignore[misc]
 
     def guess(self, batch: Batch) -> Iterator[Tensor]:
         """Each guess sees the target's states up to its anchor, and then its own earlier ones, as in decoding."""
-        layer, window = self.layers[0], self._material.window
+        layer, window = self.layers[0], self._target_info.window
         attention, mlp, anchors = layer.self_attn, layer.mlp, batch.anchors
         tapped = [norm(batch.states[:, :, index].float()) for index, norm in enumerate(self.fc_norm)]
         read = layer.hidden_norm(self.fc(torch.cat(tapped, -1)).float())
-        embedded = layer.input_layernorm(self._material.embedding[batch.tokens[:, 1:]].float())
+        embedded = layer.input_layernorm(self._target_info.embedding[batch.tokens[:, 1:]].float())
         slots = torch.arange(read.shape[1], device=read.device)
         keys, values = self._keys_and_values(torch.cat([embedded, read], -1), slots[None])
         behind = anchors[..., None] - slots
@@ -80,8 +80,8 @@ class Eagle3(nn.Module):  # type: ignore[misc]
             state = layer.hidden_norm(state)
 
     def files(self) -> tuple[dict[str, Any], str, dict[str, Tensor]]:
-        material, shape = self._material, self._material.shape
-        vocabulary, width, ids = shape.vocabulary, shape.width, material.vocabulary.cpu()
+        target_info, shape = self._target_info, self._target_info.shape
+        vocabulary, width, ids = shape.vocabulary, shape.width, target_info.vocabulary.cpu()
         config = {
             "architectures": ["Eagle3DraftModel"],
             "speculators_model_type": "eagle3",
@@ -89,7 +89,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
                 "algorithm": "eagle3",
                 "default_proposal_method": "greedy",
                 "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": _DEPTH}],
-                "verifier": {"name_or_path": material.target, "architectures": []},
+                "verifier": {"name_or_path": target_info.target, "architectures": []},
             },
             "transformer_layer_config": {
                 "model_type": "llama",
@@ -105,7 +105,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
                 "rope_parameters": {"rope_type": "default", "rope_theta": _THETA},
                 # Or it would meet distances in a long text that it has never been trained on.
                 "layer_types": ["sliding_attention"],
-                "sliding_window": material.window,
+                "sliding_window": target_info.window,
             },
             "draft_vocab_size": len(ids),
             "eagle_aux_hidden_state_layer_ids": self.taps(shape.layers),
@@ -114,7 +114,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
             "norm_before_residual": True,
             "norm_output": True,
         }
-        tensors = self.state_dict() | {"lm_head.weight": material.head}
+        tensors = self.state_dict() | {"lm_head.weight": target_info.head}
         if len(ids) < vocabulary:
             tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(vocabulary), ids)}
         return config, "model.safetensors", tensors
@@ -124,7 +124,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         return self._rotate(self._heads(attention.k_proj(joined)), positions), self._heads(attention.v_proj(joined))
 
     def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (-1, self._material.shape.head_size)).transpose(1, 2)
+        return x.unflatten(2, (-1, self._target_info.shape.head_size)).transpose(1, 2)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         size = x.shape[-1]

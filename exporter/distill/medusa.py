@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .student import Batch, Material
+from .student import Batch, TargetInfo
 
 _HEADS = 3
 
 
 class Medusa(nn.Module):  # type: ignore[misc]
-    def __init__(self, material: Material) -> None:
+    def __init__(self, target_info: TargetInfo) -> None:
         super().__init__()
-        self._material, width = material, material.shape.width
+        self._target_info, width = target_info, target_info.shape.width
         self.heads = nn.ModuleList(nn.Linear(width, width) for _ in range(_HEADS))
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
@@ -33,16 +33,16 @@ class Medusa(nn.Module):  # type: ignore[misc]
 
     def files(self) -> tuple[dict[str, Any], str, dict[str, Tensor]]:
         """The format has no list of tokens. Those that it was not trained on get zeros, and export leaves them out."""
-        material, shape = self._material, self._material.shape
+        target_info, shape = self._target_info, self._target_info.shape
         tensors: dict[str, Tensor] = {}
         for index, (head, output) in enumerate(zip(self.heads, self.outputs, strict=True)):
-            rows = material.head.float() @ output.weight
+            rows = target_info.head.float() @ output.weight
             whole = torch.zeros(shape.vocabulary, shape.width, dtype=torch.bfloat16)
-            whole[material.vocabulary.cpu()] = rows.to(whole)
+            whole[target_info.vocabulary.cpu()] = rows.to(whole)
             tensors |= {f"{index}.0.linear.{name}": value for name, value in head.state_dict().items()}
             tensors[f"{index}.1.weight"] = whole
         config = {
-            "base_model_name_or_path": material.target,
+            "base_model_name_or_path": target_info.target,
             "medusa_num_heads": _HEADS,
             "medusa_num_layers": 1,
             "hidden_size": shape.width,

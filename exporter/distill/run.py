@@ -19,9 +19,9 @@ from .device import choose_device
 from .eagle3 import Eagle3
 from .medusa import Medusa
 from .prompts import Asked, plan_batches, read_prompts
-from .run_state import Plan, Text, Workshop, check_destination, open_workshop
+from .run_state import Plan, RunState, Text, check_destination, open_workshop
 from .settings import DistillSettings
-from .student import Material
+from .student import TargetInfo
 from .teacher import Teacher
 from .trainer import Training
 
@@ -47,30 +47,30 @@ def distill(
     digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
     check_destination(destination, force)  # before the weights download
     plan = Plan(_sampled_digest(target.checkpoint.weight_files()), settings.kind, digest, settings.max_tokens)
-    with open_workshop(destination, plan, force) as shop:
+    with open_workshop(destination, plan, force) as state:
         device = choose_device()
-        verb = "Resuming" if shop.ledger.batches else "Distilling"
+        verb = "Resuming" if state.ledger.batches else "Distilling"
         announce(f"{verb} on {device}, from {len(prompts)} prompts.")
         try:
             teacher = Teacher(target, kind.taps(shape.layers), device, text.settings.end_tokens)
-            _answer(teacher, prompts, shop, settings, progress)
-            texts, held_out = _split([*shop.texts()])
-            shop.ledger.answered = True
-            shop.save_ledger()
+            _answer(teacher, prompts, state, settings, progress)
+            texts, held_out = _split([*state.texts()])
+            state.ledger.answered = True
+            state.save_ledger()
             count = sum(len(each.tokens) - each.prompt for each in texts)
             announce(f"Training on {len(texts)} answers of {count:,} tokens, with {len(held_out)} held out.")
 
-            material = _material(target, teacher, texts)
+            target_info = _target_info(target, teacher, texts)
             torch.manual_seed(0)
-            student, seconds = kind(material).to(device.place), 60 * settings.minutes - shop.ledger.seconds
+            student, seconds = kind(target_info).to(device.place), 60 * settings.minutes - state.ledger.seconds
             with progress("Training") as report:
-                score = Training(student, material, teacher, shop).run(texts, held_out, seconds, report, announce)
+                score = Training(student, target_info, teacher, state).run(texts, held_out, seconds, report, announce)
         except torch.OutOfMemoryError:
             raise ForedraftError(
                 f"{device} is out of memory. Free some and run the same command again, or to distill on the CPU, set "
                 "CUDA_VISIBLE_DEVICES to nothing."
             ) from None
-        shop.finish(*student.files())
+        state.finish(*student.files())
     return score
 
 
@@ -99,9 +99,9 @@ def _sampled_digest(files: Sequence[Path]) -> str:
 
 
 def _answer(
-    teacher: Teacher, prompts: list[Asked], shop: Workshop, settings: DistillSettings, progress: Progress
+    teacher: Teacher, prompts: list[Asked], state: RunState, settings: DistillSettings, progress: Progress
 ) -> None:
-    ledger, seconds = shop.ledger, 60 * settings.minutes * _ANSWERING
+    ledger, seconds = state.ledger, 60 * settings.minutes * _ANSWERING
     if ledger.answered:
         return
     ledger.batch_tokens = ledger.batch_tokens or teacher.device.batch_bytes // teacher.token_bytes
@@ -121,7 +121,7 @@ def _answer(
             torch.manual_seed(ledger.batches)
             held_out = [prompt.held_out for prompt in batch]
             answers = teacher.answer([prompt.ids for prompt in batch], held_out, settings.max_tokens, go_on)
-            shop.add(zip(answers, held_out, strict=False), settings.disk, began)
+            state.add(zip(answers, held_out, strict=False), settings.disk, began)
         report(1.0)
 
 
@@ -139,7 +139,7 @@ def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:
     return trained, held_out
 
 
-def _material(target: NativeModel, teacher: Teacher, texts: Sequence[Text]) -> Material:
+def _target_info(target: NativeModel, teacher: Teacher, texts: Sequence[Text]) -> TargetInfo:
     shape = target.family.shape
     counts = torch.bincount(torch.cat([text.tokens[text.prompt :] for text in texts]), minlength=shape.vocabulary)
     ranked = counts.argsort(descending=True, stable=True)
@@ -149,7 +149,7 @@ def _material(target: NativeModel, teacher: Teacher, texts: Sequence[Text]) -> M
     sampled = texts[:: -(-len(texts) // _SAMPLED)]
     finals = torch.cat([teacher.read(text.tokens)[text.prompt - 1 :, -1] for text in sampled]).float()
     lengths = sorted(len(text.tokens) for text in texts)
-    return Material(
+    return TargetInfo(
         target=target.checkpoint.name,
         shape=shape,
         embedding=teacher.embedding,

@@ -51,7 +51,7 @@ class Text(NamedTuple):
     states: tuple[Path, str] | None  # a file and a name in it, if there was room
 
 
-class Workshop:
+class RunState:
     def __init__(self, destination: Path, plan: Plan) -> None:
         self._destination, self._folder = destination, destination / UNFINISHED
         self._ledger, self._training = self._folder / "ledger.json", self._folder / "training.pt"
@@ -125,7 +125,7 @@ class Workshop:
 
 
 @contextmanager
-def open_workshop(destination: Path, plan: Plan, force: bool) -> Iterator[Workshop]:
+def open_workshop(destination: Path, plan: Plan, force: bool) -> Iterator[RunState]:
     folder = destination / UNFINISHED
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -133,7 +133,7 @@ def open_workshop(destination: Path, plan: Plan, force: bool) -> Iterator[Worksh
             for path in folder.iterdir() if force else ():
                 if path.name != "lock":
                     path.unlink()
-            yield Workshop(destination, plan)
+            yield RunState(destination, plan)
     except Timeout:
         raise ForedraftError(f"Another distillation is writing {destination}. Wait for it to finish.") from None
     finally:

@@ -40,7 +40,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Material:
+class TargetInfo:
     """What a drafter starts from."""
 
     target: str

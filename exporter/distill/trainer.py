@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...engines.progress import Announce
-from .run_state import Text, Workshop
-from .student import Batch, Material, Student
+from .run_state import RunState, Text
+from .student import Batch, Student, TargetInfo
 from .teacher import Answered, Teacher
 
 _RATE = 0.005  # at a width of 576, and less for wider models
@@ -27,9 +27,9 @@ _MOST_READ = 4  # times a step's answer tokens, with prompts and padding
 
 
 class Training:
-    def __init__(self, student: Student, material: Material, teacher: Teacher, workshop: Workshop) -> None:
-        self._student, self._material, self._teacher, self._workshop = student, material, teacher, workshop
-        self._rate = _RATE * min((576 / material.shape.width) ** 0.5, 1)
+    def __init__(self, student: Student, target_info: TargetInfo, teacher: Teacher, workshop: RunState) -> None:
+        self._student, self._target_info, self._teacher, self._workshop = student, target_info, teacher, workshop
+        self._rate = _RATE * min((576 / target_info.shape.width) ** 0.5, 1)
         matrices, vectors = ([p for p in student.parameters() if p.ndim == count] for count in (2, 1))
         self._optimizers = [
             # In as few steps as a user has time for, Muon gets a quarter more guesses accepted than AdamW.
@@ -78,7 +78,7 @@ class Training:
         return float(state["score"])
 
     def _step(self, texts: Sequence[Text], done: float) -> None:
-        batch, material, losses = self._batch(texts), self._material, []
+        batch, target_info, losses = self._batch(texts), self._target_info, []
         finals = batch.states[:, :, -1]
         with self._teacher.device.autocast():
             for depth, estimate in enumerate(self._student.guess(batch)):
@@ -88,7 +88,7 @@ class Training:
                 target_probs = self._logits(theirs).softmax(-1)
                 loss = functional.cross_entropy(self._logits(ours), target_probs)
                 losses.append(
-                    _DEEPER**depth * (loss + _STATE_WEIGHT * (ours - theirs).square().mean() / material.spread)
+                    _DEEPER**depth * (loss + _STATE_WEIGHT * (ours - theirs).square().mean() / target_info.spread)
                 )
         torch.stack(losses).sum().backward()
         if torch.nn.utils.clip_grad_norm_(self._student.parameters(), 1.0).isfinite():
@@ -107,7 +107,7 @@ class Training:
             for batch in map(self._batch, self._grouped(texts)):
                 right = [batch.reaches(0)]
                 for depth, estimate in enumerate(self._student.guess(batch)):
-                    guessed = self._material.vocabulary[self._logits(estimate).argmax(-1)]
+                    guessed = self._target_info.vocabulary[self._logits(estimate).argmax(-1)]
                     right.append(right[-1] & batch.reaches(depth) & (guessed == batch.at(batch.tokens, depth + 2)))
                 hits.append(torch.stack(right).sum((1, 2)))
         counts = torch.stack(hits).sum(0)
@@ -118,7 +118,7 @@ class Training:
         return f"held-out guesses accepted by depth {accepted}: {sum(shares):.2f} tokens a step"
 
     def _logits(self, states: Tensor) -> Tensor:
-        head = self._material.head
+        head = self._target_info.head
         return (states.to(head.dtype) @ head.T).float()
 
     def _batch(self, texts: Sequence[Text]) -> Batch:

@@ -78,7 +78,7 @@ class Decoder(Generic[_Config]):
             x = net.mlp(x, Mlp(*self.mlp_projections(layer.under("mlp")), self._activation))
             following = f"layers.{index + 1}.input_layernorm" if index + 1 < self.shape.layers else "norm"
             residual, x = net.add_norm(residual, x, self.norm(model, following, width), after_mlp)
-        net.head(x, model.head(config.vocab_size, width, _TABLE if config.tie_word_embeddings else None))
+        net.lm_head(x, model.lm_head(config.vocab_size, width, _TABLE if config.tie_word_embeddings else None))
         tensors.refuse_unread(model.prefix)
 
     def activation(self) -> Activation:

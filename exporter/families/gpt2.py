@@ -77,9 +77,9 @@ class Gpt2:
             if index + 1 < config.n_layer:
                 residual, x = net.add_norm(residual, x, norm(f"h.{index + 1}.ln_1"))
         tied_to = _TABLE if config.tie_word_embeddings else None
-        head, means, spreads = levelled(model.head(config.vocab_size, width, tied_to).weight)
+        head, means, spreads = levelled(model.lm_head(config.vocab_size, width, tied_to).weight)
         _, x = net.add_norm(residual, x, norm("ln_f", spreads))
-        net.head(x, Linear(head), means / spreads)
+        net.lm_head(x, Linear(head), means / spreads)
         tensors.refuse_unread(model.prefix)
 
     def _score_scale(self, index: int) -> float:

@@ -55,7 +55,7 @@ class Weights:
         bias = self.read(f"{name}.bias", outputs) if biased else None
         return Linear(self.read(f"{name}.weight", outputs, inputs), bias)
 
-    def head(self, vocabulary: int, width: int, tied_to: str | None) -> Linear:
+    def lm_head(self, vocabulary: int, width: int, tied_to: str | None) -> Linear:
         """A stored head outranks a tie, as it does in transformers."""
         name = self.tensors.prefix_of("lm_head.weight", usual="") + "lm_head.weight"
         if tied_to and name not in self.tensors:

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from .delegating import Forwarding
+from .delegating import DelegatingDialect
 from .dialect import HeadDialect
 from .layers import Embedding, Linear, Mlp, Norm
 from .writer import Array, GraphWriter, Value
 
 
-class Tapped(Forwarding):
+class CaptureHiddenStates(DelegatingDialect):
     """Tap i is the residual stream after i layers. The one after the last of those is what the output head reads."""
 
     _inner: HeadDialect
@@ -35,10 +35,10 @@ class Tapped(Forwarding):
         self._ends_layer, self._folded = False, norm.folded
         return total, normed
 
-    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         graph, final = self._graph, self._inner.widen(x)
         graph.scope = "states"
         if self._folded is not None:
             final = graph.op("Div", final, graph.floats(self._folded, "float32"))
         self._inner.keep_states([[*self._states, final][tap] for tap in self._taps])
-        super().head(x, linear, common)
+        super().lm_head(x, linear, common)

@@ -7,7 +7,7 @@ from .layers import Attention, Embedding, Linear, Mlp, Norm
 from .writer import Array, Value
 
 
-class Forwarding:
+class DelegatingDialect:
     def __init__(self, inner: Dialect) -> None:
         self._inner = inner
 
@@ -38,5 +38,5 @@ class Forwarding:
     def mlp(self, x: Value, layer: Mlp) -> Value:
         return self._inner.mlp(x, layer)
 
-    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
-        self._inner.head(x, linear, common)
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        self._inner.lm_head(x, linear, common)

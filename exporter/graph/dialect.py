@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ...engines.bundle.graph_io import Geometry, Sheets
+from ...engines.bundle.graph_io import Geometry, HiddenStateCache
 from ...engines.bundle.manifest import Activations
 from .layers import Attention, Embedding, Linear, Mlp, Norm
 from .writer import Array, Value
@@ -17,10 +17,10 @@ class Plan:
     precision: str
     context: int
     is_draft: bool = False  # it only guesses, so speed counts for more than the last bit
-    head_tokens: Array | None = None  # the ids that its head covers, if not all
+    draft_vocabulary: Array | None = None  # the ids that its head covers, if not all
     state_width: int = 0  # of the hidden states that it keeps for each token
     keeps_last_state: bool = False  # one of them is from the last layer, which must then run for every row
-    target_states: Sheets | None = None  # what a head reads
+    target_states: HiddenStateCache | None = None  # what a head reads
 
 
 class Dialect(Protocol):
@@ -47,7 +47,7 @@ class Dialect(Protocol):
 
     def mlp(self, x: Value, layer: Mlp) -> Value: ...
 
-    def head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         """Score the requested rows, and end the graph. `common` is added to every token's weights, and not rounded."""
 
 
@@ -55,14 +55,14 @@ class HeadDialect(Dialect, Protocol):
     """What a head and its target need beyond a family's layers. These take and give float32."""
 
     def keep_states(self, states: Sequence[Value]) -> None:
-        """Put these in the cache, side by side. Call it once, before `head`, if the plan has a `state_width`."""
+        """Put these in the cache, side by side. Call it once, before `lm_head`, if the plan has a `state_width`."""
 
     def linear(self, x: Value, linear: Linear) -> Value: ...
 
     def wide_norm(self, x: Value, norm: Norm) -> Value: ...
 
     def narrow(self, x: Value) -> Value:
-        """To the type that `attention`, `mlp` and `head` take."""
+        """To the type that `attention`, `mlp` and `lm_head` take."""
 
     def widen(self, x: Value) -> Value:
         """And back."""

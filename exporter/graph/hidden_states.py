@@ -1,4 +1,4 @@
-"""Hidden states on their way into the sheets of a cache, and out again. See `contract.Sheets`."""
+"""Hidden states on their way into the sheets of a cache, and out again. See `graph_io.HiddenStateCache`."""
 
 from collections.abc import Sequence
 

@@ -19,7 +19,7 @@ from ..graph.writer import Array, GraphWriter, Value
 
 
 @dataclass(frozen=True)
-class MadeFor:
+class TargetSpec:
     """The target that a drafter was trained for, as far as its checkpoint says."""
 
     width: int | None = None
@@ -30,7 +30,7 @@ class MadeFor:
     def check(self, drafter: str, target: str, shape: Shape) -> None:
         pairs = (self.width, shape.width), (self.vocabulary, shape.vocabulary), (self.layers, shape.layers)
         if shape.layers < self.least_layers or any(theirs not in (None, ours) for theirs, ours in pairs):
-            found = MadeFor(shape.width, shape.vocabulary, shape.layers)
+            found = TargetSpec(shape.width, shape.vocabulary, shape.layers)
             raise ForedraftError(
                 f"{drafter} was made for a target with {self}, and {target} has {found}. Name the target that it "
                 "was trained for, or train a drafter for this one with `foredraft distill`."
@@ -43,12 +43,12 @@ class MadeFor:
 
 
 @dataclass(frozen=True)
-class Outline:
+class HeadSpec:
     """What must be known of a head before its first layer, from its weights."""
 
     head: Head
     shape: Shape
-    made_for: MadeFor
+    target_spec: TargetSpec
     tokens: Array | None  # the target's id for each row of its output layer. None if that has them all
     own_state: int = 0  # the width of what it feeds back to itself
     causal: bool = True
@@ -60,11 +60,11 @@ class Borrowed(Protocol):
 
     def embedding(self) -> Array: ...
 
-    def head(self) -> Linear: ...
+    def lm_head(self) -> Linear: ...
 
 
 @dataclass(frozen=True)
-class Site:
+class HeadBuilder:
     """A head's graph as it is written. B is always 1."""
 
     graph: GraphWriter
@@ -73,7 +73,7 @@ class Site:
     tokens: Array | None  # the ids that the graph scores, if not all
 
     def unmark(self) -> tuple[Value, Value]:
-        """The token ids [1, T], and [1, T, 1] whether `contract.ahead` marked them."""
+        """The token ids [1, T], and [1, T, 1] whether `graph_io.ahead` marked them."""
         op, constant = self.graph.op, self.graph.constant
         given, size = op("Cast", graph_io.TOKENS, to=TensorProto.INT32), constant(self.net.geometry.vocabulary, "int32")
         marked = op("GreaterOrEqual", given, size)
@@ -96,27 +96,27 @@ class Site:
         return self.graph.op("Mul", self.net.linear(self.graph.op("Div", states, factor), linear), factor)
 
     def score(self, logits: Sequence[Value]) -> None:
-        """End the graph with these rows, each [1, 1, tokens], not with `Dialect.head`. The last serves any beyond."""
+        """End the graph with these rows, each [1, 1, tokens], in place of `lm_head`. The last serves any beyond."""
         op, constant = self.graph.op, self.graph.constant
         rows = op("Squeeze", op("Concat", *logits, axis=1), constant([0]))
-        scored = op("Gather", rows, op("Min", graph_io.LOGIT_ROWS, constant(len(logits) - 1)))
-        write_scores(self.graph, scored, self.tokens, self.net.geometry)
+        num_logits = op("Gather", rows, op("Min", graph_io.LOGIT_ROWS, constant(len(logits) - 1)))
+        write_scores(self.graph, num_logits, self.tokens, self.net.geometry)
 
 
-class Kind(Protocol):
+class HeadArchitecture(Protocol):
     """Made from a config and the target's shape. Raises as a family's constructor does."""
 
     @property
-    def made_for(self) -> MadeFor:
+    def target_spec(self) -> TargetSpec:
         """As far as the config says."""
 
     @property
     def taps(self) -> Sequence[int]:
-        """See `Tapped`."""
+        """See `CaptureHiddenStates`."""
 
-    def outline(self, tensors: Tensors) -> Outline: ...
+    def spec(self, tensors: Tensors) -> HeadSpec: ...
 
-    def build(self, site: Site, tensors: Tensors, rows: Array | slice) -> None:
+    def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
         """`rows` are those of its output layer that the graph is to have, in order."""
 
 

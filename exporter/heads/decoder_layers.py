@@ -12,7 +12,7 @@ from ..families.decoder import FULL, Decoder
 from ..families.loading import Size, Weights
 from ..graph.layers import Attention, Mlp, Norm, Shape
 from ..graph.writer import Value
-from .base import MadeFor, Site
+from .base import HeadBuilder, TargetSpec
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Taps = Annotated[list[Index], msgspec.Meta(min_length=1)]
@@ -29,7 +29,7 @@ class _Settings(msgspec.Struct):
     num_target_layers: Size | None = None
 
 
-class Stack:
+class DecoderLayers:
     def __init__(self, config: dict[str, Any], default_family: str) -> None:
         """The `speculators` package nests the layers' settings, and others put them beside the drafter's."""
         self.is_nested = "transformer_layer_config" in config
@@ -47,9 +47,9 @@ class Stack:
             settings.layer_types or [FULL] * self.shape.layers, settings.sliding_window
         )
 
-    def made_for(self, deepest: int) -> MadeFor:
+    def target_spec(self, deepest: int) -> TargetSpec:
         settings, shape = self._settings, self.shape
-        return MadeFor(
+        return TargetSpec(
             settings.target_hidden_size or shape.width, shape.vocabulary, settings.num_target_layers, deepest
         )
 
@@ -60,9 +60,11 @@ class Stack:
         built = self._family.attention(layer.under("self_attn"), index, context, inputs)
         return replace(built, window=self.windows[index])
 
-    def finish(self, site: Site, layer: Weights, residual: Value, attended: Value, following: Norm) -> Sequence[Value]:
+    def finish(
+        self, builder: HeadBuilder, layer: Weights, residual: Value, attended: Value, following: Norm
+    ) -> Sequence[Value]:
         """The rest of a layer: its output, and that under the `following` norm."""
-        net, family = site.net, self._family
+        net, family = builder.net, self._family
         residual, x = net.add_norm(residual, attended, self.norm(layer, "post_attention_layernorm"))
         x = net.mlp(x, Mlp(*family.mlp_projections(layer.under("mlp")), family.activation()))
         return net.add_norm(residual, x, following)

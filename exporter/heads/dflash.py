@@ -15,8 +15,8 @@ from ..errors import UnsupportedError
 from ..families.loading import Weights, refuse_settings
 from ..graph.layers import Embedding, Linear, Shape
 from ..graph.writer import Array
-from .base import Outline, Site, mapped_tokens
-from .decoder_layers import Index, Stack, Taps
+from .base import HeadBuilder, HeadSpec, mapped_tokens
+from .decoder_layers import DecoderLayers, Index, Taps
 
 _UNIMPLEMENTED = ("final_logit_softcapping", "conv_kernel_size", "selector_rank")  # the last two are DFlash 2's
 _UNUSED = ("t2d", "d2t", "embed_tokens.weight", "verifier_norm.weight", "verifier_lm_head.weight")
@@ -40,55 +40,57 @@ class DFlash:
         settings = config | msgspec.convert(config.get("dflash_config") or {}, dict[str, Any])
         refuse_settings(settings | {"is_causal": None}, _UNIMPLEMENTED)
         self._config = read = msgspec.convert(settings, _Config)
-        self._stack = stack = Stack(config, "qwen3")
-        self._block = read.block_size or (8 if stack.is_nested else 16)
+        self._decoder = decoder = DecoderLayers(config, "qwen3")
+        self._block = read.block_size or (8 if decoder.is_nested else 16)
         if self._block > WIDEST_PASS:
             raise UnsupportedError(f"its blocks have {self._block} tokens, and a pass takes {WIDEST_PASS}")
-        if read.mask_token_id >= stack.shape.vocabulary:
+        if read.mask_token_id >= decoder.shape.vocabulary:
             raise msgspec.ValidationError(f"mask_token_id={read.mask_token_id} is outside its vocabulary")
         if read.aux_hidden_state_layer_ids:
             self.taps = counted = read.aux_hidden_state_layer_ids
         else:
-            counted = [layer + 1 for layer in read.target_layer_ids or _spread(stack.shape.layers, target.layers)]
+            counted = [layer + 1 for layer in read.target_layer_ids or _spread(decoder.shape.layers, target.layers)]
             # The `dflash` package takes these from transformers, whose last one has been normalized.
             self.taps = [tap + (tap == target.layers) for tap in counted]
-        self.made_for = stack.made_for(max(counted))
+        self.target_spec = decoder.target_spec(max(counted))
 
-    def outline(self, tensors: Tensors) -> Outline:
+    def spec(self, tensors: Tensors) -> HeadSpec:
         config = self._config
         head = Head(
             "dflash", self._block - (not config.sample_from_anchor), config.mask_token_id, config.sample_from_anchor
         )
         tokens = mapped_tokens(tensors, self._source, self._target.vocabulary)
-        return Outline(head, self._stack.shape, self.made_for, tokens, causal=False)
+        return HeadSpec(head, self._decoder.shape, self.target_spec, tokens, causal=False)
 
-    def build(self, site: Site, tensors: Tensors, rows: Array | slice) -> None:
-        graph, net, stack, config = site.graph, site.net, self._stack, self._config
-        model, width, read = Weights(tensors, ""), stack.shape.width, len(self.taps) * self._target.width
-        layers = [model.under(f"layers.{index}") for index in range(stack.shape.layers)]
-        tokens, in_block = site.unmark()
+    def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
+        graph, net, decoder, config = builder.graph, builder.net, self._decoder, self._config
+        model, width, read = Weights(tensors, ""), decoder.shape.width, len(self.taps) * self._target.width
+        layers = [model.under(f"layers.{index}") for index in range(decoder.shape.layers)]
+        tokens, in_block = builder.unmark()
         net.substitute(tokens, MASK)
 
-        states = site.project(site.target_states(site.slots(), read), model.linear("fc", width, read))
-        context = net.norm(states, stack.norm(model, "hidden_norm"))
-        norms = [*(stack.norm(layer, "input_layernorm") for layer in layers), stack.norm(model, "norm")]
-        residual = net.embed(Embedding(site.target.embedding(), config.input_embedding_scale))
+        states = builder.project(builder.target_states(builder.slots(), read), model.linear("fc", width, read))
+        context = net.norm(states, decoder.norm(model, "hidden_norm"))
+        norms = [*(decoder.norm(layer, "input_layernorm") for layer in layers), decoder.norm(model, "norm")]
+        residual = net.embed(Embedding(builder.target.embedding(), config.input_embedding_scale))
         x = net.norm(residual, norms[0])
         for index, layer in enumerate(layers):
-            attention = replace(stack.attention(layer, index, net.geometry.context), causal=self._is_causal(index))
+            attention = replace(decoder.attention(layer, index, net.geometry.context), causal=self._is_causal(index))
             x = net.attention(graph.op("Where", in_block, x, context), index, attention)
-            residual, x = stack.finish(site, layer, residual, x, norms[index + 1])
+            residual, x = decoder.finish(builder, layer, residual, x, norms[index + 1])
 
-        count = tensors.shape("lm_head.weight")[0] if "d2t" in tensors else stack.shape.vocabulary
-        head = (model.linear("lm_head", count, width) if "lm_head.weight" in tensors else site.target.head()).rows(rows)
+        count = tensors.shape("lm_head.weight")[0] if "d2t" in tensors else decoder.shape.vocabulary
+        head = (
+            model.linear("lm_head", count, width) if "lm_head.weight" in tensors else builder.target.lm_head()
+        ).rows(rows)
         if config.output_multiplier != 1:
             head = Linear(head.weight.astype("float32") * config.output_multiplier)
-        net.head(x, head)
+        net.lm_head(x, head)
         tensors.refuse_unread("", _UNUSED)
 
     def _is_causal(self, layer: int) -> bool:
         config = self._config
-        usual = self._stack.windows[layer] is not None and not config.sliding_window_non_causal
+        usual = self._decoder.windows[layer] is not None and not config.sliding_window_non_causal
         return usual if config.is_causal is None else config.is_causal
 
 

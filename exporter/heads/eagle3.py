@@ -18,8 +18,8 @@ from ..families.loading import Weights
 from ..graph.hidden_states import from_sheets
 from ..graph.layers import Embedding, Shape
 from ..graph.writer import Array, Value
-from .base import Outline, Site, mapped_tokens
-from .decoder_layers import Stack, Taps
+from .base import HeadBuilder, HeadSpec, mapped_tokens
+from .decoder_layers import DecoderLayers, Taps
 
 _TABLE = "embed_tokens.weight"
 _FOR_TRAINING = ("t2d", "d2t", "verifier_norm.weight", "verifier_lm_head.weight")
@@ -43,7 +43,7 @@ class Eagle3:
     def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
         self._source, self._target = source, target
         self._config = read = msgspec.convert(config, _Config)
-        self._stack = Stack({"num_hidden_layers": 1} | config, "llama")
+        self._decoder = DecoderLayers({"num_hidden_layers": 1} | config, "llama")
         nested = read.eagle_config or _Nested()
         if not nested.use_aux_hidden_state:
             raise UnsupportedError("use_aux_hidden_state=False is not implemented")
@@ -51,58 +51,58 @@ class Eagle3:
         # Published lists count either the layers whose output is read, and then start at 1, or those that read it.
         named = read.eagle_aux_hidden_state_layer_ids or [layer + (named[0] == 1) for layer in named]
         self.taps = named or [2, target.layers // 2, target.layers - 3]
-        self.made_for = self._stack.made_for(max(named, default=3))
+        self.target_spec = self._decoder.target_spec(max(named, default=3))
 
-    def outline(self, tensors: Tensors) -> Outline:
-        tokens, shape = mapped_tokens(tensors, self._source, self._target.vocabulary), self._stack.shape
-        return Outline(Head("eagle3", takes_trees=True), shape, self.made_for, tokens, own_state=shape.width)
+    def spec(self, tensors: Tensors) -> HeadSpec:
+        tokens, shape = mapped_tokens(tensors, self._source, self._target.vocabulary), self._decoder.shape
+        return HeadSpec(Head("eagle3", takes_trees=True), shape, self.target_spec, tokens, own_state=shape.width)
 
-    def build(self, site: Site, tensors: Tensors, rows: Array | slice) -> None:
-        graph, net, stack, shape = site.graph, site.net, self._stack, self._stack.shape
-        model, sizes = Weights(tensors, ""), site.net.geometry
+    def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
+        graph, net, decoder, shape = builder.graph, builder.net, self._decoder, self._decoder.shape
+        model, sizes = Weights(tensors, ""), builder.net.geometry
         first = "midlayer" if "midlayer.hidden_norm.weight" in tensors else "layers.0"
         layers = [model.under(f"layers.{index}" if index else first) for index in range(shape.layers)]
-        tokens, is_guess = site.unmark()
-        net.substitute(tokens, _without_first_slot(site))
+        tokens, is_guess = builder.unmark()
+        net.substitute(tokens, _without_first_slot(builder))
 
-        slots = site.slots(back=1)
-        parents = _parent_slots(site) if sizes.is_for_gpu else slots
+        slots = builder.slots(back=1)
+        parents = _parent_slots(builder) if sizes.is_for_gpu else slots
         own = from_sheets(graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, shape.width)
-        state = graph.op("Where", is_guess, own, self._fuse(site, model, slots))
-        table = model.read(_TABLE, shape.vocabulary, shape.width) if _TABLE in tensors else site.target.embedding()
-        embedded = net.wide_norm(net.embed(Embedding(table)), stack.norm(layers[0], "input_layernorm"))
-        normed = net.wide_norm(state, stack.norm(layers[0], "hidden_norm"))
+        state = graph.op("Where", is_guess, own, self._fuse(builder, model, slots))
+        table = model.read(_TABLE, shape.vocabulary, shape.width) if _TABLE in tensors else builder.target.embedding()
+        embedded = net.wide_norm(net.embed(Embedding(table)), decoder.norm(layers[0], "input_layernorm"))
+        normed = net.wide_norm(state, decoder.norm(layers[0], "hidden_norm"))
         x = net.narrow(graph.op("Concat", embedded, normed, axis=2))
         state = normed if self._config.norm_before_residual else state
 
-        following = [*(stack.norm(layer, "input_layernorm") for layer in layers[1:]), stack.norm(model, "norm")]
+        following = [*(decoder.norm(layer, "input_layernorm") for layer in layers[1:]), decoder.norm(model, "norm")]
         for index, layer in enumerate(layers):
-            x = net.attention(x, index, stack.attention(layer, index, sizes.context, 0 if index else 2 * shape.width))
-            state, x = stack.finish(site, layer, state, x, following[index])
+            x = net.attention(x, index, decoder.attention(layer, index, sizes.context, 0 if index else 2 * shape.width))
+            state, x = decoder.finish(builder, layer, state, x, following[index])
         net.keep_states([net.widen(x) if self._config.norm_output else state])
         count = tensors.shape("lm_head.weight")[0] if "d2t" in tensors else shape.vocabulary
-        head = model.linear("lm_head", count, shape.width) if "lm_head.weight" in tensors else site.target.head()
-        net.head(x, head.rows(rows))
+        head = model.linear("lm_head", count, shape.width) if "lm_head.weight" in tensors else builder.target.lm_head()
+        net.lm_head(x, head.rows(rows))
         tensors.refuse_unread("", _FOR_TRAINING)
 
-    def _fuse(self, site: Site, model: Weights, slots: Value) -> Value:
+    def _fuse(self, builder: HeadBuilder, model: Weights, slots: Value) -> Value:
         """The target's states as one."""
-        graph, net, count, width = site.graph, site.net, len(self.taps), self._target.width
-        x = site.target_states(slots, count * width)
+        graph, net, count, width = builder.graph, builder.net, len(self.taps), self._target.width
+        x = builder.target_states(slots, count * width)
         if self._config.norm_before_fc:
-            x = net.wide_norm(x, self._stack.norm(model, "input_norm", count * width))
+            x = net.wide_norm(x, self._decoder.norm(model, "input_norm", count * width))
         if self._config.fc_norm:
             parts = graph.node("Split", [x, graph.constant([width] * count)], [None] * count, axis=2)
-            norms = (self._stack.norm(model, f"fc_norm.{index}", width) for index in range(count))
+            norms = (self._decoder.norm(model, f"fc_norm.{index}", width) for index in range(count))
             x = graph.op("Concat", *map(net.wide_norm, parts, norms), axis=2)
-        return site.project(x, model.linear("fc", self._stack.shape.width, count * width))
+        return builder.project(x, model.linear("fc", self._decoder.shape.width, count * width))
 
 
-def _parent_slots(site: Site) -> Value:
+def _parent_slots(builder: HeadBuilder) -> Value:
     """[T]: the last slot that each row sees before its own, or 0. In float32, which every device can reduce."""
-    graph = site.graph
+    graph = builder.graph
     op, along_rows = graph.op, graph.constant([3])
-    every_slot = graph.weight(np.arange(site.net.geometry.capacity, dtype=np.float32))
+    every_slot = graph.weight(np.arange(builder.net.geometry.capacity, dtype=np.float32))
     slots = op("Slice", every_slot, graph.constant([0]), op("Shape", graph_io.MASK, start=3))
     seen = op("Add", graph_io.MASK, slots)  # [1, 1, T, S]: a slot's number, or far below 0 where it is hidden
     zero = graph.constant(0, "float32")
@@ -111,10 +111,10 @@ def _parent_slots(site: Site) -> Value:
     return op("Cast", parents, to=TensorProto.INT32)
 
 
-def _without_first_slot(site: Site) -> Value:
+def _without_first_slot(builder: HeadBuilder) -> Value:
     """The mask. The first token has no state before it, so the drafter was never shown it."""
-    graph = site.graph
-    hidden = np.zeros(site.net.geometry.capacity, np.float32)
+    graph = builder.graph
+    hidden = np.zeros(builder.net.geometry.capacity, np.float32)
     hidden[0] = graph_io.HIDDEN
     span = graph.op("Shape", graph_io.MASK, start=3)
     return graph.op("Min", graph_io.MASK, graph.op("Slice", graph.weight(hidden), graph.constant([0]), span))

@@ -11,7 +11,7 @@ from ...engines.bundle.manifest import Graph
 from ...errors import ForedraftError
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.tokenizer_files import TextFiles
-from ..dialects.cpu_noncausal import CpuBlockDialect
+from ..dialects.cpu_noncausal import CpuNoncausalDialect
 from ..errors import UnsupportedError
 from ..families.loading import Weights
 from ..graph.dialect import Plan
@@ -21,12 +21,16 @@ from ..graph.writer import Array, GraphWriter
 from ..model_files import GraphFiles, Model, Report, Written
 from ..native import DIALECTS, NativeModel
 from ..settings import ExportSettings
-from .base import Kind, Site
+from .base import HeadArchitecture, HeadBuilder
 from .dflash import DFlash
 from .eagle3 import Eagle3
 from .medusa import Medusa
 
-KINDS: dict[str, Callable[[str, dict[str, Any], Shape], Kind]] = {"dflash": DFlash, "eagle3": Eagle3, "medusa": Medusa}
+KINDS: dict[str, Callable[[str, dict[str, Any], Shape], HeadArchitecture]] = {
+    "dflash": DFlash,
+    "eagle3": Eagle3,
+    "medusa": Medusa,
+}
 
 
 def pair_with_head(target: Checkpoint, head: Checkpoint, settings: ExportSettings) -> dict[str, Model]:
@@ -50,54 +54,56 @@ class HeadModel:
         with checkpoint.explaining():
             if checkpoint.head_kind not in KINDS:
                 raise UnsupportedError(f"drafters of kind {checkpoint.head_kind!r} are not implemented")
-            self._kind = KINDS[checkpoint.head_kind](checkpoint.source, checkpoint.outer_config, target.family.shape)
-        self._kind.made_for.check(checkpoint.source, target.checkpoint.source, target.family.shape)
-        target.taps = self._kind.taps
+            self._architecture = KINDS[checkpoint.head_kind](
+                checkpoint.source, checkpoint.outer_config, target.family.shape
+            )
+        self._architecture.target_spec.check(checkpoint.source, target.checkpoint.source, target.family.shape)
+        target.taps = self._architecture.taps
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
         vocabulary = self._target.family.shape.vocabulary
         likely = likely_tokens(text.tokenizer, text.settings.end_tokens, vocabulary, settings.draft_vocabulary)
-        return Plan(settings.checked_precision(role), context, is_draft=True, head_tokens=likely)
+        return Plan(settings.checked_precision(role), context, is_draft=True, draft_vocabulary=likely)
 
     def fetch(self) -> None:
         """Some shapes are known only from the weights."""
         target = self._target
-        self._outline = self._kind.outline(self.checkpoint.open_tensors(lambda share: None))
-        self._outline.made_for.check(self.checkpoint.source, target.checkpoint.source, target.family.shape)
+        self._spec = self._architecture.spec(self.checkpoint.open_tensors(lambda share: None))
+        self._spec.target_spec.check(self.checkpoint.source, target.checkpoint.source, target.family.shape)
 
     def write(self, files: GraphFiles, plan: Plan, text: TextFiles, report: Report) -> Graph:
         """After the target."""
-        outline = self._outline
+        spec = self._spec
         rows: Array | slice = slice(None)
         ids: Array | None
-        if outline.tokens is not None:  # a vocabulary of its own outranks the commonest tokens
-            rows = np.argsort(outline.tokens)
-            ids = outline.tokens[rows]
-        elif (ids := plan.head_tokens if outline.known is None else outline.known) is not None:
+        if spec.tokens is not None:  # a vocabulary of its own outranks the commonest tokens
+            rows = np.argsort(spec.tokens)
+            ids = spec.tokens[rows]
+        elif (ids := plan.draft_vocabulary if spec.known is None else spec.known) is not None:
             rows = ids
         states = self._target.states
         plan = replace(
-            plan, head_tokens=ids, state_width=outline.own_state, keeps_last_state=True, target_states=states
+            plan, draft_vocabulary=ids, state_width=spec.own_state, keeps_last_state=True, target_states=states
         )
 
         def build(writer: GraphWriter) -> Written:
             tensors = self.checkpoint.open_tensors(report)
-            dialect = CpuBlockDialect if files.backend == "cpu" and not outline.causal else DIALECTS[files.backend]
-            net = dialect(writer, outline.shape, plan)
-            self._kind.build(Site(writer, net, self, ids), tensors, rows)
+            dialect = CpuNoncausalDialect if files.backend == "cpu" and not spec.causal else DIALECTS[files.backend]
+            net = dialect(writer, spec.shape, plan)
+            self._architecture.build(HeadBuilder(writer, net, self, ids), tensors, rows)
             return Written(net.geometry, net.opsets, net.activations, tensors.parameters)
 
         graph = files.write(self.checkpoint, plan.precision, build)
-        head = msgspec.structs.replace(outline.head, takes_trees=outline.head.takes_trees and graph.geometry.is_for_gpu)
+        head = msgspec.structs.replace(spec.head, takes_trees=spec.head.takes_trees and graph.geometry.is_for_gpu)
         return msgspec.structs.replace(graph, family=head.kind, head=head)
 
     def embedding(self) -> Array:
         shape = self._target.family.shape
         return self._borrowed().read(self._target.family.table, shape.vocabulary, shape.width)
 
-    def head(self) -> Linear:
+    def lm_head(self) -> Linear:
         shape = self._target.family.shape
-        return self._borrowed().head(shape.vocabulary, shape.width, self._target.family.table)
+        return self._borrowed().lm_head(shape.vocabulary, shape.width, self._target.family.table)
 
     def _borrowed(self) -> Weights:
         tensors = self._target.checkpoint.open_tensors(lambda share: None)

@@ -15,7 +15,7 @@ from ..checkpoint.weights import Tensors
 from ..families.loading import Size, Weights
 from ..graph.layers import Shape
 from ..graph.writer import Array
-from .base import MadeFor, Outline, Site
+from .base import HeadBuilder, HeadSpec, TargetSpec
 
 _PREFIX = "medusa_head."  # where they are stored with the whole model
 
@@ -29,22 +29,24 @@ class _Config(msgspec.Struct):
 class Medusa:
     def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
         read, self._target = msgspec.convert(config, _Config), target
-        self.made_for = MadeFor(read.hidden_size, read.vocab_size, read.num_target_layers)
+        self.target_spec = TargetSpec(read.hidden_size, read.vocab_size, read.num_target_layers)
         self.taps = [target.layers + 1]
 
-    def outline(self, tensors: Tensors) -> Outline:
+    def spec(self, tensors: Tensors) -> HeadSpec:
         prefix, heads, layers = _count(tensors)
         found = tensors.shape(f"{prefix}0.{layers}.weight")
-        made_for = MadeFor(found[-1], found[0], self.made_for.layers) if found else self.made_for
+        target_spec = TargetSpec(found[-1], found[0], self.target_spec.layers) if found else self.target_spec
         shape = Shape(self._target.vocabulary, 0, 1, 1, 2, self._target.max_positions, self._target.width)
         # A token whose weights are all zero is one that the heads were not trained to guess.
         known = np.flatnonzero(tensors.read(f"{prefix}0.{layers}.weight", *found).any(axis=-1))
-        return Outline(Head("medusa", heads), shape, made_for, None, known=known if 0 < len(known) < found[0] else None)
+        return HeadSpec(
+            Head("medusa", heads), shape, target_spec, None, known=known if 0 < len(known) < found[0] else None
+        )
 
-    def build(self, site: Site, tensors: Tensors, rows: Array | slice) -> None:
-        graph, net, width = site.graph, site.net, self._target.width
+    def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
+        graph, net, width = builder.graph, builder.net, self._target.width
         prefix, heads, layers = _count(tensors)
-        state = site.target_states(graph.op("Gather", site.slots(), graph.constant([0])), width)
+        state = builder.target_states(graph.op("Gather", builder.slots(), graph.constant([0])), width)
         logits = []
         for index in range(heads):
             graph.scope, head, x = f"head.{index}", Weights(tensors, f"{prefix}{index}."), state
@@ -54,7 +56,7 @@ class Medusa:
                 # TensorRT-RTX 1.7 finds no kernel for a float32 sum with what was gathered from a narrower cache.
                 x = net.widen(graph.op("Add", net.narrow(x), net.narrow(added)))
             logits.append(net.linear(x, head.linear(str(layers), self._target.vocabulary, width).rows(rows)))
-        site.score(logits)
+        builder.score(logits)
         tensors.refuse_unread(prefix)
 
 

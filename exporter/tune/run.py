@@ -17,10 +17,10 @@ from ...errors import ForedraftError
 from ...runtime.diagnostics.bench.metrics import Spread, Tally, summarize
 from ...runtime.diagnostics.bench.rounds import OFF, Setting, play_rounds
 from ...runtime.diagnostics.bundle_report import needed_memory
-from ...runtime.diagnostics.instrumented import Workbench
+from ...runtime.diagnostics.instrumented import InstrumentedGenerator
 from ...runtime.diagnostics.workload import encode_case, tasks_in_turn
+from ...runtime.options import NEURAL_SOURCES
 from ...runtime.text.questions import Question
-from ...runtime.options import COSTLY_SOURCES
 from ..atomic_folder import staged
 from ..settings import ExportSettings
 from .candidates import plan_candidates, write_candidates
@@ -105,13 +105,17 @@ class _Entry:
     def _run(self, stage: str, count: int, max_tokens: int) -> Spread:
         """About `count` rounds, which repeat the prompts if there are fewer."""
         with (
-            Workbench(self.bundle.folder, threads=self._trial.threads) as bench,
+            InstrumentedGenerator(self.bundle.folder, threads=self._trial.threads) as generator,
             self._progress(f"{stage}: {self.candidate.name}") as report,
         ):
-            cases = [encode_case(bench, question) for question in self._questions][:count]  # a bad one shows at once
-            rounds = play_rounds(bench, cases, [OFF, _AUTO], count // len(cases), {"max_tokens": max_tokens}, report)
+            cases = [encode_case(generator, question) for question in self._questions][
+                :count
+            ]  # a bad one shows at once
+            rounds = play_rounds(
+                generator, cases, [OFF, _AUTO], count // len(cases), {"max_tokens": max_tokens}, report
+            )
         figures = summarize(rounds, _AUTO)
-        accepted = sum(figures.by_source.get(source, Tally()).accepted for source in COSTLY_SOURCES)
+        accepted = sum(figures.by_source.get(source, Tally()).accepted for source in NEURAL_SOURCES)
         self.candidate.from_model = accepted / figures.new_tokens
         stats = [answer.result.stats for played in rounds for answer in played.answers.values()]
         longer = self._trial.max_tokens / max_tokens

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...engines.backend import Backend, Floats, Pass
+from ...engines.backend import Backend, Floats, ForwardInput
 from ...engines.bundle.manifest import Graph
-from ...engines.ort.cpu_backend import OrtBackend
+from ...engines.ort.cpu_backend import CpuBackend
 from ...errors import ForedraftError
 from .reader import AGAIN
 
@@ -20,7 +20,7 @@ _WIDTHS = (7, 1, 4, 1, 1, 2)
 
 def check_graph(folder: Path, graph: Graph, sample: list[int], expected: Floats | None) -> None:
     """In narrow passes with rollbacks it must give what it gives in wide ones, and what transformers `expected`."""
-    with closing(OrtBackend(folder, graph, None)) as backend:
+    with closing(CpuBackend(folder, graph, None)) as backend:
         wide = _logits(backend, sample, [backend.limits.widest_pass])
         narrow = _logits(backend, sample, _WIDTHS)
     if _differ(narrow, wide, graph.precision):
@@ -41,7 +41,7 @@ def _logits(backend: Backend, sample: list[int], widths: Iterable[int]) -> Float
             break
         has_room = 1 < width < backend.limits.widest_pass and start + width < len(sample)
         guessed = [*tokens, sample[0]] if has_room else tokens
-        scores = backend.forward({0: Pass.chain(start, guessed, len(guessed))})[0]
+        scores = backend.forward({0: ForwardInput.chain(start, guessed, len(guessed))})[0]
         if not scores.finite:
             raise ForedraftError("its graph gives logits that are not finite. Check its weights, or export it in fp32.")
         rows += [scores.logits(row).copy() for row in range(len(tokens))]

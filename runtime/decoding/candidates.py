@@ -6,7 +6,7 @@ from math import exp
 from ..options import Options
 
 # Tokens that may come next, best first, each with a strength: the log of its odds as its drafter sees them.
-Offers = Sequence[tuple[int, float]]
+Candidates = Sequence[tuple[int, float]]
 Proposal = Mapping[int, float]  # the probabilities that a guess was drawn with, by token
 
 OFFERS = 3  # from one set of logits
@@ -14,7 +14,7 @@ _STRONGEST = 12.0
 _LEAST_WEIGHT = -5.0  # beyond a draft's first few tokens, one with less log weight is left out
 
 
-def best_offers(ids: Sequence[int], descending: Sequence[float], extra: float = 0.0) -> Offers:
+def best_offers(ids: Sequence[int], descending: Sequence[float], extra: float = 0.0) -> Candidates:
     """A token's strength is its lead over the best that is not offered, and `extra`."""
     floor = descending[0] - _STRONGEST
     if len(descending) > OFFERS and descending[OFFERS] > floor:
@@ -30,7 +30,7 @@ def best_offers(ids: Sequence[int], descending: Sequence[float], extra: float = 
 
 def noisy_offers(
     ids: list[int], logits: list[float], noise: Mapping[int, float], temperature: float, extra: float = 0.0
-) -> Offers:
+) -> Candidates:
     """As `best_offers`, once each token has the noise that the target will give it."""
     ranked = []
     for place, token in enumerate(ids):

@@ -6,8 +6,8 @@ from typing import Protocol
 import msgspec
 
 from ...engines.backend import Scores
-from .candidates import Offers, Proposal
-from .sampler import Path, Sampler
+from .candidates import Candidates, Proposal
+from .sampler import Branch, Sampler
 
 
 class Draft(msgspec.Struct, frozen=True):
@@ -38,7 +38,7 @@ class Drafter(Protocol):
     A list of tokens that is given again must only have grown.
     """
 
-    def offers(self, tokens: list[int], path: Path, sampler: Sampler) -> Offers:
+    def offers(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
         """What may follow `tokens` and then `path`. In each step, a path is asked about after its prefixes."""
 
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
@@ -54,16 +54,16 @@ class DepthScorer(Protocol):
     def clear(self) -> None:
         """Call it at the start of each step."""
 
-    def scores(self, tokens: list[int], paths: Sequence[Path]) -> Scores | None:
+    def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Scores | None:
         """A row for what follows `tokens` and each of `paths`. They are longer than the last, and all equally long."""
 
 
-class CostlyDrafter(Protocol):
+class NeuralDrafter(Protocol):
     """A source that runs a model, and so is asked only where that is worth its time."""
 
     @property
     def name(self) -> str:
-        """One of `COSTLY_SOURCES`."""
+        """One of `NEURAL_SOURCES`."""
 
     @property
     def guesses_at_once(self) -> bool:
@@ -80,13 +80,13 @@ class CostlyDrafter(Protocol):
     def as_read(self, tokens: list[int]) -> list[int]:
         """The ids that its own cache would hold for `tokens`."""
 
-    def backlog(self, tokens: list[int]) -> int | None:
+    def num_uncached(self, tokens: list[int]) -> int | None:
         """How many of `tokens` it has yet to read. None if they are more than it can hold."""
 
-    def catch_up(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> None:
         """Read all but the last of `tokens`. Here and in `scores`, the target has read those already."""
 
-    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
         """For the token after `tokens` and `path`, from one pass that also reads any short backlog."""
 
     def forget(self) -> None:

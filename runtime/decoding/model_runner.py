@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...engines.backend import Backend, Floats, Pass, Scores
+from ...engines.backend import Backend, Floats, ForwardInput, Scores
 from ...errors import ForedraftError
 from .draft import Draft
 
 _NO_DRAFT = Draft()
 
 
-class CachedModel:
+class ModelRunner:
     """Callers give the whole sequence each time, and only what the cache lacks is run.
 
     That one move is prefill, rollback, a drafter's catching up, and recovery after an abandoned call. The
@@ -21,19 +21,19 @@ class CachedModel:
     so that a step costs the same however long the sequence is.
     """
 
-    def __init__(self, backend: Backend, role: str, sequence: int = 0) -> None:
-        backend.open(sequence)
+    def __init__(self, backend: Backend, role: str, seq_id: int = 0) -> None:
+        backend.open(seq_id)
         self._backend = backend
-        self._sequence = sequence
+        self._seq_id = seq_id
         self._role = role
         self._cached: list[int] = []
         self._compared: tuple[list[int], int] = ([], 0)  # a list, and how many of its tokens the cache holds
         self.limits = backend.limits
-        self._ids = backend.limits.vocabulary * (2 if backend.limits.is_head else 1)  # see `contract.ahead`
+        self._ids = backend.limits.vocabulary * (2 if backend.limits.is_head else 1)  # see `graph_io.ahead`
         self.cold_passes = 0
 
     @property
-    def held(self) -> int:
+    def num_cached(self) -> int:
         return len(self._cached)
 
     def reusable(self, tokens: list[int]) -> int:
@@ -46,66 +46,66 @@ class CachedModel:
         self._compared = tokens, shared
         return shared
 
-    def backlog(self, tokens: list[int]) -> int:
+    def num_uncached(self, tokens: list[int]) -> int:
         """How many must be read before the last."""
         return len(tokens) - 1 - self.reusable(tokens)
 
-    def reading(self, tokens: list[int]) -> Pass:
+    def prefill_chunk(self, tokens: list[int]) -> ForwardInput:
         """The pass that takes as much of the backlog as one can. Whoever runs it must `record` it."""
         start = self.roll_back(tokens)
         chunk = tokens[start : min(start + self.limits.widest_prefill, len(tokens) - 1)]
-        return Pass.chain(start, chunk)
+        return ForwardInput.chain(start, chunk)
 
-    def scoring(self, tokens: list[int], draft: Draft) -> Pass:
+    def scoring(self, tokens: list[int], draft: Draft) -> ForwardInput:
         """Likewise, for the pass of `score`, where the backlog fits beside the draft."""
         start = self.roll_back(tokens)
         new = tokens[start:]
         if not draft.tokens:
-            return Pass.chain(start, new)
+            return ForwardInput.chain(start, new)
         parents = [*range(-1, len(new) - 1), *[len(new) + parent for parent in draft.parents]]
-        return Pass(start, [*new, *draft.tokens], parents, 1 + len(draft.tokens))
+        return ForwardInput(start, [*new, *draft.tokens], parents, 1 + len(draft.tokens))
 
-    def record(self, done: Pass, scores: Scores) -> None:
+    def record(self, done: ForwardInput, scores: Scores) -> None:
         """A pass with no draft is committed whole. One with a draft waits for `keep`."""
         self._check(done, scores)
-        if done.scored == 1:
+        if done.num_logits == 1:
             self._commit(range(len(done.tokens)))
 
     def score(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> Scores:
         """Scores the last of `tokens` in row 0, and node n of `draft` in row n + 1."""
         widest = self.limits.widest_pass if draft.tokens else self.limits.widest_prefill
-        while self.backlog(tokens) + len(draft.tokens) >= widest:
-            self._run(self.reading(tokens))
+        while self.num_uncached(tokens) + len(draft.tokens) >= widest:
+            self._run(self.prefill_chunk(tokens))
         return self._run(self.scoring(tokens, draft))
 
-    def catch_up(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> None:
         """Cache all but the last of `tokens`."""
         while self.roll_back(tokens) < len(tokens) - 1:
-            self._run(self.reading(tokens))
+            self._run(self.prefill_chunk(tokens))
 
     def score_path(self, tokens: list[int], path: Sequence[int]) -> Scores:
         """Scores the last of `tokens` and then `path`, which stays in the cache for a longer path to build on."""
         start, cached = self.reusable(tokens), self._cached
         if len(tokens) - start + len(path) > self.limits.widest_prefill:
-            self.catch_up(tokens)
+            self.prefill(tokens)
             start = len(tokens) - 1
         new = [*tokens[start:], *path]
         held = self.agreeing(start, new[:-1])
         del cached[start + held :], new[:held]
-        return self._run(Pass.chain(len(cached), new))
+        return self._run(ForwardInput.chain(len(cached), new))
 
-    def score_tree(self, tokens: list[int], nodes: Sequence[int], parents: Sequence[int], scored: int) -> Scores:
-        """Scores the last `scored` nodes of a tree that follows `tokens`, in one pass with any short backlog.
+    def score_tree(self, tokens: list[int], nodes: Sequence[int], parents: Sequence[int], num_logits: int) -> Scores:
+        """Scores the last `num_logits` nodes of a tree that follows `tokens`, in one pass with any short backlog.
 
         Node n runs in slot `len(tokens) + n`. None of them is committed.
         """
         if self.holds(tokens):
             del self._cached[len(tokens) :]
-            return self._forward(Pass(len(tokens), tuple(nodes), tuple(parents), scored))
-        if self.backlog(tokens) + len(nodes) >= self.limits.widest_pass:
-            self.catch_up(tokens)
+            return self._forward(ForwardInput(len(tokens), tuple(nodes), tuple(parents), num_logits))
+        if self.num_uncached(tokens) + len(nodes) >= self.limits.widest_pass:
+            self.prefill(tokens)
         planned = self.scoring(tokens, Draft(nodes, parents))
-        scores = self._forward(planned._replace(scored=scored))
+        scores = self._forward(planned._replace(num_logits=num_logits))
         self._commit(range(len(tokens) - planned.start))
         return scores
 
@@ -122,20 +122,20 @@ class CachedModel:
             held += 1
         return held
 
-    def score_ahead(self, tokens: list[int], rows: Sequence[int], scored: int) -> Scores:
+    def score_ahead(self, tokens: list[int], rows: Sequence[int], num_logits: int) -> Scores:
         """Runs `rows` in the place of the last of `tokens`, in one pass with any short backlog. None is cached."""
-        if self.backlog(tokens) + len(rows) > self.limits.widest_pass:
-            self.catch_up(tokens)
+        if self.num_uncached(tokens) + len(rows) > self.limits.widest_pass:
+            self.prefill(tokens)
         start = self.roll_back(tokens)
-        scores = self._run(Pass.chain(start, [*tokens[start:-1], *rows], scored))
-        if scored > 1:
+        scores = self._run(ForwardInput.chain(start, [*tokens[start:-1], *rows], num_logits))
+        if num_logits > 1:
             self._commit(range(len(tokens) - 1 - start))
         del self._cached[len(tokens) - 1 :]
         return scores
 
     def score_state(self, slot: int, rows: int) -> Scores:
         """For a head that has no cache, and reads one of the target's states."""
-        scores = self._run(Pass.chain(slot, [0] * rows, rows))
+        scores = self._run(ForwardInput.chain(slot, [0] * rows, rows))
         self.forget()
         return scores
 
@@ -147,10 +147,10 @@ class CachedModel:
 
     def score_each(self, tokens: list[int], first: int = 0) -> Iterator[tuple[Scores, int]]:
         """The scores and row that follow each of `tokens` from index `first` on. Each is valid until the next."""
-        self.catch_up(tokens[: first + 1])
+        self.prefill(tokens[: first + 1])
         for start in range(first, len(tokens), self.limits.widest_pass):
             chunk = tokens[start : start + self.limits.widest_pass]
-            scores = self._run(Pass.chain(start, chunk, len(chunk)))
+            scores = self._run(ForwardInput.chain(start, chunk, len(chunk)))
             if len(chunk) > 1:
                 self._commit(range(len(chunk)))
             yield from ((scores, row) for row in range(len(chunk)))
@@ -176,22 +176,22 @@ class CachedModel:
         del self._cached[start:]
         return start
 
-    def _run(self, planned: Pass) -> Scores:
+    def _run(self, planned: ForwardInput) -> Scores:
         scores = self._forward(planned)
-        if planned.scored == 1:
+        if planned.num_logits == 1:
             self._commit(range(len(planned.tokens)))
         return scores
 
-    def _forward(self, planned: Pass) -> Scores:
+    def _forward(self, planned: ForwardInput) -> Scores:
         given = planned
         if max(planned.tokens) >= (size := self._ids):
             # A draft's vocabulary may be the shorter. Any stand-in will do, since the target checks the result.
             given = planned._replace(tokens=[token if token < size else 0 for token in planned.tokens])
-        scores = self._backend.forward({self._sequence: given})[self._sequence]
+        scores = self._backend.forward({self._seq_id: given})[self._seq_id]
         self._check(planned, scores)
         return scores
 
-    def _check(self, done: Pass, scores: Scores) -> None:
+    def _check(self, done: ForwardInput, scores: Scores) -> None:
         if not scores.finite:
             self.forget()  # a NaN spreads through the cache
             raise ForedraftError(
@@ -203,5 +203,5 @@ class CachedModel:
 
     def _commit(self, rows: Sequence[int]) -> None:
         start, tokens, _, _ = self._last
-        self._backend.commit(self._sequence, start, rows)
+        self._backend.commit(self._seq_id, start, rows)
         self._cached += [tokens[row] for row in rows]

@@ -16,15 +16,15 @@ from ...engines.backend import Floats, PassScores, Scores
 from ..options import Options
 from ..text.grammar import Grammar
 from . import whole_row
-from .candidates import OFFERS, Offers, Proposal, best_offers, likely_masses, noisy_offers
+from .candidates import OFFERS, Candidates, Proposal, best_offers, likely_masses, noisy_offers
 from .noise import NoiseByIndex
 from .penalties import Penalties
-from .shortlist import Candidates, Shortlist, shortlist
+from .shortlist import CandidateBundles, Shortlist, shortlist
 from .whole_row import LEADING_RANKS, Survivors
 
 _Float = TypeVar("_Float", np.float32, np.float64)
 Doubles = NDArray[np.float64]
-Path = tuple[int, ...]  # the drafted tokens between the committed ones and the token being chosen
+Branch = tuple[int, ...]  # the drafted tokens between the committed ones and the token being chosen
 
 _LEFT_OUT = -1e30  # the logit of a token that a draft lacks: finite, in case a grammar allows nothing else
 # A typical token is likelier than the first, or than the second times exp(-entropy). These are Medusa's values.
@@ -115,7 +115,7 @@ class Sampler:
         count = int(self._rule_count)
         return [own, *(token for token in self._preferred(scores, row, path, count) if token != own)][:count]
 
-    def offers(self, scores: Scores, row: int, path: Path) -> tuple[Offers, Proposal | None]:
+    def offers(self, scores: Scores, row: int, path: Branch) -> tuple[Candidates, Proposal | None]:
         """A draft model's tokens, ranked as the target will rank its own. A guess is made among the top logits alone.
 
         Under the rejection rule the first is a draw, from the distribution that is returned too.
@@ -133,13 +133,13 @@ class Sampler:
         leads = [logit - logits[0] for logit in logits]  # or a tiny temperature's noise would be lost in rounding
         return noisy_offers(ids, leads, noise, self._options.temperature), proposal
 
-    def offers_among(self, ids: list[int], logits: list[float], path: Path, extra: float = 0.0) -> Offers:
+    def offers_among(self, ids: list[int], logits: list[float], path: Branch, extra: float = 0.0) -> Candidates:
         """As `offers`, from a few top logits alone, and with `extra` strength. Only the noise is applied."""
         if self._greedy or self.by_rejection:
             return best_offers(ids, logits, extra)
         return noisy_offers(ids, logits, self._noise[self._committed + len(path)], self._options.temperature, extra)
 
-    def _guesses(self, scores: Scores, row: int, path: Path) -> tuple[list[int], list[float]]:
+    def _guesses(self, scores: Scores, row: int, path: Branch) -> tuple[list[int], list[float]]:
         """A draft's best tokens and their altered logits. Its vocabulary may be padded differently."""
         ids = scores.top_ids[row, : self._guessed_among].tolist()
         logits = scores.top_logits[row, : self._guessed_among].tolist()
@@ -200,7 +200,7 @@ class Sampler:
         listed = shortlist(candidates, self._options) if candidates else None
         return listed if listed and listed.is_exact else None
 
-    def _candidates(self, scores: Scores, row: int, path: Sequence[int]) -> Candidates | None:
+    def _candidates(self, scores: Scores, row: int, path: Sequence[int]) -> CandidateBundles | None:
         """None if the best token of the altered row may be another."""
         raw = scores.top_logits[row, :LEADING_RANKS].tolist()
         edge = -math.inf
@@ -216,7 +216,7 @@ class Sampler:
             ceiling, total = self._penalties.ceiling(edge, path), None
         if not ids or logits[0] <= ceiling:
             return None
-        return Candidates(ids, logits, ceiling, self._vocabulary - len(raw), raw, edge, total, self._alters)
+        return CandidateBundles(ids, logits, ceiling, self._vocabulary - len(raw), raw, edge, total, self._alters)
 
     def _altered_few(self, ids: list[int], logits: list[float], path: Sequence[int]) -> tuple[list[int], list[float]]:
         """Those of `ids` that the target may choose, best first, and their penalized logits."""
@@ -271,5 +271,5 @@ def _summary(raw: Floats) -> Scores:
     return PassScores(ids, raw[ids], True, False, lambda _: raw, np.array([whole_row.logsumexp(raw)], np.float32))
 
 
-def _best_first(scored: tuple[float, int]) -> tuple[float, int]:
-    return -scored[0], scored[1]
+def _best_first(num_logits: tuple[float, int]) -> tuple[float, int]:
+    return -num_logits[0], num_logits[1]

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from ...engines.backend import Scores
 from ...engines.bundle.graph_io import ahead
-from .model_runner import CachedModel
-from .sampler import Path
+from .model_runner import ModelRunner
+from .sampler import Branch
 
 
-class DraftTree:
+class TreeRunner:
     """Each pass runs the tree so far again with the new depth after it, since rows are nearly free on a GPU.
 
     So a node keeps its slot for the whole step. That is where an EAGLE-3 row finds the state that its parent left.
     """
 
-    def __init__(self, model: CachedModel) -> None:
+    def __init__(self, model: ModelRunner) -> None:
         self._model = model
         self._limits = model.limits
         self._mark = ahead(0, model.limits.vocabulary) if model.limits.is_head else 0
@@ -22,11 +22,11 @@ class DraftTree:
 
     def clear(self) -> None:
         """Call it at the start of each step."""
-        self._nodes: dict[Path, int] = {(): -1}
+        self._nodes: dict[Branch, int] = {(): -1}
         self._tokens: list[int] = []
         self._parents: list[int] = []
 
-    def scores(self, tokens: list[int], paths: Sequence[Path]) -> Scores | None:
+    def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Scores | None:
         """A row for what follows each of `paths`, which have one length. None if the draft has no room for them."""
         if len(tokens) + len(paths[0]) > self._limits.context:
             return None
@@ -41,7 +41,7 @@ class DraftTree:
             return None
         return self._model.score_tree(tokens, self._tokens, self._parents, len(paths))
 
-    def _leave_states(self, tokens: list[int], paths: Sequence[Path]) -> bool:
+    def _leave_states(self, tokens: list[int], paths: Sequence[Branch]) -> bool:
         """A head's row reads what an earlier pass left for its parent. False if that can't be run."""
         if len(tokens) < 2:
             return False
@@ -50,7 +50,7 @@ class DraftTree:
         missing = {path[:-1]: None for path in paths if path[:-1] not in self._nodes}
         return not missing or self.scores(tokens, list(missing)) is not None
 
-    def _add(self, path: Path) -> None:
+    def _add(self, path: Branch) -> None:
         if path[:-1] not in self._nodes:
             self._add(path[:-1])
         self._parents.append(self._nodes[path[:-1]])

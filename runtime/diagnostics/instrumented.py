@@ -9,8 +9,8 @@ from typing import TypeVar
 from ...engines.backend import Backend
 from ...engines.bundle.reader import Bundle
 from ...engines.registry import find_backend
-from ..decoding.draft import CostlyDrafter, Step
-from ..decoding.model_runner import CachedModel
+from ..decoding.draft import NeuralDrafter, Step
+from ..decoding.model_runner import ModelRunner
 from ..generator import Generator
 from ..options import Options, parse_options
 from ..results import Chunk, Result
@@ -27,7 +27,7 @@ class Answer:
     steps: list[Step]  # the first is the prefill
 
 
-class Workbench(Generator):
+class InstrumentedGenerator(Generator):
     def __init__(self, bundle: str | os.PathLike[str], backend: str | None = None, threads: int | None = None) -> None:
         super().__init__(bundle, backend, threads, max_batch=1)
 
@@ -40,13 +40,13 @@ class Workbench(Generator):
         return self._backend_name
 
     @property
-    def target(self) -> CachedModel:
+    def target(self) -> ModelRunner:
         return self._target
 
     @property
     def sources(self) -> list[str]:
         """The drafters that this bundle has."""
-        return self._scheduler.source_names
+        return self._proposer.source_names
 
     def device_bytes(self) -> int | None:
         """By how much a GPU's free memory has fallen since before loading. None where there is no telling."""
@@ -56,7 +56,7 @@ class Workbench(Generator):
 
     def options(self, given: Mapping[str, object]) -> Options:
         """As they would be carried out. Raises ForedraftError as `generate` would."""
-        return self._scheduler.check(parse_options(given, self._text.sampling))
+        return self._proposer.check(parse_options(given, self._text.sampling))
 
     def encode(self, prompt: Prompt, **options: object) -> list[int]:
         """The ids that `generate` would start from, however many they are."""
@@ -85,7 +85,7 @@ class Workbench(Generator):
     def forget(self) -> None:
         """Make the next call read its whole prompt, and know no earlier answer."""
         self._target.forget()
-        self._scheduler.forget()
+        self._proposer.forget()
 
     def lend_backends(self) -> Mapping[str, Backend]:
         """By role. Their caches may be overwritten until the next call."""
@@ -94,21 +94,21 @@ class Workbench(Generator):
 
     @contextmanager
     def through(
-        self, wrap: Callable[[Backend, str], _Wrapped], wrap_head: Callable[[CostlyDrafter, _Wrapped], CostlyDrafter]
+        self, wrap: Callable[[Backend, str], _Wrapped], wrap_head: Callable[[NeuralDrafter, _Wrapped], NeuralDrafter]
     ) -> Iterator[None]:
         """Within this, every pass of a model goes through what `wrap` makes of its backend and its role.
 
         A head is wrapped as a whole instead, given the wrapped target.
         """
-        own = self._dispatcher, self._target, self._scheduler
+        own = self._dispatcher, self._target, self._proposer
         backends = {**self.lend_backends()}
         backends["target"] = target = wrap(backends["target"], "target")
         if "model" in self.sources:
             backends["draft"] = wrap(backends["draft"], "draft")
         self._decode_with(backends, target.limits.context, max_queue=0)
         if "head" in self.sources:
-            self._scheduler.wrap_costly(lambda head: wrap_head(head, target))
+            self._proposer.wrap_neural(lambda head: wrap_head(head, target))
         try:
             yield
         finally:
-            self._dispatcher, self._target, self._scheduler = own
+            self._dispatcher, self._target, self._proposer = own

@@ -11,7 +11,7 @@ import msgspec
 
 from ...errors import ForedraftError
 from ..text.questions import Question, framed, read_questions
-from .instrumented import Workbench
+from .instrumented import InstrumentedGenerator
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,17 @@ def tasks_in_turn(questions: Iterable[Question], per_task: int | None = None) ->
 
 
 def encode_case(
-    bench: Workbench, question: Question, raw: bool = False, system: str | None = None, **options: object
+    generator: InstrumentedGenerator,
+    question: Question,
+    raw: bool = False,
+    system: str | None = None,
+    **options: object,
 ) -> Case:
     """A built-in question is cut to half of a small context."""
-    context = bench.target.limits.context
-    prompt = framed(question, "default" in bench.bundle.manifest.text.chat_templates, raw, system)
+    context = generator.target.limits.context
+    prompt = framed(question, "default" in generator.bundle.manifest.text.chat_templates, raw, system)
     try:
-        ids = bench.encode(prompt, **options)
+        ids = generator.encode(prompt, **options)
     except ForedraftError as error:
         raise ForedraftError(f"{question.place or 'A built-in prompt'} can't be used. {error}") from None
     if question.place is None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...engines.backend import Floats, Ids, PassScores, Scores
 from ..decoding.draft import Draft
-from ..decoding.model_runner import CachedModel
-from ..decoding.sampler import Path, largest, softmax
+from ..decoding.model_runner import ModelRunner
+from ..decoding.sampler import Branch, largest, softmax
 from ..text.tokenizer import Tokenizer
 from .retokenizer import Retokenizer
 
@@ -18,7 +18,7 @@ _LEFT_OUT = -1e4  # the logit of a target token that none of them starts with
 _LAST_CHARACTER = "\U0010ffff"
 
 
-class TranslatedDrafter:
+class CrossTokenizerDrafter:
     """Gives a distribution over the target's tokens, so that both acceptance rules treat it as any other draft's.
 
     Each of the draft's likely tokens counts for the longest target token that its text starts with. The text so far
@@ -28,7 +28,7 @@ class TranslatedDrafter:
     name, guesses_at_once = "model", False
     tree = None
 
-    def __init__(self, model: CachedModel, draft: Tokenizer, target: Tokenizer, vocabulary: int) -> None:
+    def __init__(self, model: ModelRunner, draft: Tokenizer, target: Tokenizer, vocabulary: int) -> None:
         self._model, self._vocabulary = model, vocabulary
         self._retokenizer = Retokenizer(target, draft)
         self._pieces = dict(enumerate(draft.pieces()[: model.limits.vocabulary]))
@@ -43,7 +43,7 @@ class TranslatedDrafter:
     def cold_passes(self) -> int:
         return self._model.cold_passes
 
-    def on(self, model: CachedModel) -> "TranslatedDrafter":
+    def on(self, model: ModelRunner) -> "CrossTokenizerDrafter":
         """Another for the same tokenizers, which shares their tables."""
         other = copy.copy(self)
         other._model, other._retokenizer = model, copy.copy(self._retokenizer)
@@ -53,15 +53,15 @@ class TranslatedDrafter:
     def as_read(self, tokens: list[int]) -> list[int]:
         return self._ids(tokens)
 
-    def backlog(self, tokens: list[int]) -> int | None:
+    def num_uncached(self, tokens: list[int]) -> int | None:
         ids = self._ids(tokens)
         return len(ids) - self._model.reusable(ids) if ids else None
 
-    def catch_up(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> None:
         if ids := self._ids(tokens):
-            self._model.catch_up(ids)
+            self._model.prefill(ids)
 
-    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
         if not (ids := self._ids(tokens, path)):
             return None
         chances: dict[int, float] = defaultdict(float)
@@ -77,7 +77,7 @@ class TranslatedDrafter:
         self._retokenizer.forget()
         self._model.forget()
 
-    def _ids(self, tokens: list[int], path: Path = ()) -> list[int]:
+    def _ids(self, tokens: list[int], path: Branch = ()) -> list[int]:
         """Empty if they are more than the draft can hold."""
         ids = self._retokenizer.ids(tokens, path)
         return ids if len(ids) <= self._model.limits.context else []

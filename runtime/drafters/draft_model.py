@@ -1,18 +1,18 @@
 """Drafting with a smaller model that shares the target's tokenizer."""
 
 from ...engines.backend import Scores
-from ..decoding.model_runner import CachedModel
-from ..decoding.sampler import Path
-from ..decoding.tree_runner import DraftTree
+from ..decoding.model_runner import ModelRunner
+from ..decoding.sampler import Branch
+from ..decoding.tree_runner import TreeRunner
 
 
 class ModelDrafter:
     name, guesses_at_once = "model", False
 
-    def __init__(self, model: CachedModel) -> None:
+    def __init__(self, model: ModelRunner) -> None:
         self._model = model
         self._context = model.limits.context
-        self.tree = DraftTree(model) if model.limits.takes_trees and model.limits.cheap_rows else None
+        self.tree = TreeRunner(model) if model.limits.takes_trees and model.limits.cheap_rows else None
 
     @property
     def cold_passes(self) -> int:
@@ -21,13 +21,13 @@ class ModelDrafter:
     def as_read(self, tokens: list[int]) -> list[int]:
         return tokens
 
-    def backlog(self, tokens: list[int]) -> int | None:
+    def num_uncached(self, tokens: list[int]) -> int | None:
         return len(tokens) - self._model.reusable(tokens) if len(tokens) <= self._context else None
 
-    def catch_up(self, tokens: list[int]) -> None:
-        self._model.catch_up(tokens)
+    def prefill(self, tokens: list[int]) -> None:
+        self._model.prefill(tokens)
 
-    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
         return self._model.score_path(tokens, path) if len(tokens) + len(path) <= self._context else None
 
     def forget(self) -> None:

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from ...engines.backend import PassScores, Scores
 from ...engines.bundle.graph_io import ahead
 from ...engines.bundle.manifest import Head
-from ..decoding.draft import CostlyDrafter
-from ..decoding.model_runner import CachedModel
-from ..decoding.sampler import Path
+from ..decoding.draft import NeuralDrafter
+from ..decoding.model_runner import ModelRunner
+from ..decoding.sampler import Branch
 from .draft_model import ModelDrafter
 
 
 class _HeadDrafter(ModelDrafter):
     name = "head"
 
-    def __init__(self, model: CachedModel, head: Head) -> None:
+    def __init__(self, model: ModelRunner, head: Head) -> None:
         super().__init__(model)
         self._head, self._vocabulary = head, model.limits.vocabulary
         if not head.takes_trees:
@@ -28,12 +28,12 @@ class _HeadDrafter(ModelDrafter):
 class Eagle3Drafter(_HeadDrafter):
     """A guess is cached under a marked id, so once it is accepted it is read again, with the target's state."""
 
-    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
         if len(tokens) < 2 or len(tokens) + len(path) > self._context:
             return None
         model, marked = self._model, [ahead(token, self._vocabulary) for token in path]
         # Each guess reads what the row before it left, so it needs a pass of its own.
-        done = 0 if model.backlog(tokens) else model.agreeing(len(tokens) - 1, [tokens[-1], *marked])
+        done = 0 if model.num_uncached(tokens) else model.agreeing(len(tokens) - 1, [tokens[-1], *marked])
         for depth in range(done, len(path)):
             model.score_path(tokens, marked[:depth])
         return model.score_path(tokens, marked)
@@ -45,11 +45,11 @@ class _ParallelDrafter(_HeadDrafter, ABC):
     guesses_at_once = True
     _step: tuple[list[int], int, Scores] | None = None
 
-    def catch_up(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> None:
         self._step = None
-        super().catch_up(tokens)
+        super().prefill(tokens)
 
-    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
         if len(tokens) < 2 or len(path) >= min(self._head.guesses, self._context - len(tokens)):
             return None
         if self._step is None or self._step[0] is not tokens or self._step[1] != len(tokens):
@@ -80,17 +80,17 @@ class MedusaDrafter(_ParallelDrafter):
     def as_read(self, tokens: list[int]) -> list[int]:
         return []
 
-    def backlog(self, tokens: list[int]) -> int | None:
+    def num_uncached(self, tokens: list[int]) -> int | None:
         return 1
 
-    def catch_up(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> None:
         pass
 
     def _guess(self, tokens: list[int]) -> Scores:
         return self._model.score_state(len(tokens) - 2, self._head.guesses)
 
 
-HEAD_DRAFTERS: dict[str, Callable[[CachedModel, Head], CostlyDrafter]] = {
+HEAD_DRAFTERS: dict[str, Callable[[ModelRunner, Head], NeuralDrafter]] = {
     "dflash": DFlashDrafter,
     "eagle3": Eagle3Drafter,
     "medusa": MedusaDrafter,

@@ -4,9 +4,9 @@ import math
 from itertools import islice
 
 from ...engines.backend import Scores
-from ..decoding.candidates import Offers
+from ..decoding.candidates import Candidates
 from ..decoding.draft import Draft
-from ..decoding.sampler import Path, Sampler
+from ..decoding.sampler import Branch, Sampler
 
 _MOST_OFFERS = 2
 _SUREST_LENGTH = 32  # a longer match is no more likely to go on
@@ -77,9 +77,9 @@ class LookupDrafter:
     def __init__(self) -> None:
         self._index = SuffixIndex()
         self._source: list[int] | None = []  # what the index holds the start of; None while it is being changed
-        self._matches: dict[Path, tuple[int, int]] = {}
+        self._matches: dict[Branch, tuple[int, int]] = {}
 
-    def offers(self, tokens: list[int], path: Path, sampler: Sampler) -> Offers:
+    def offers(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
         if path:
             match = self._index.extend(self._matches[path[:-1]], path[-1])
         else:

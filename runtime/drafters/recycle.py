@@ -1,15 +1,15 @@
 """Token Recycling: drafting what the target itself ranked highest, when it last saw the same token or two."""
 
 from ...engines.backend import Scores
-from ..decoding.candidates import OFFERS, Offers
+from ..decoding.candidates import OFFERS, Candidates
 from ..decoding.draft import Draft
-from ..decoding.sampler import Path, Sampler
+from ..decoding.sampler import Branch, Sampler
 
 CAPACITY = 9000  # entries in each of two generations, of about half a kilobyte each
 _PAIR_STRENGTH = 1.0  # added where the last two tokens match, and not only the last
 
 # The last token, or the last two -> the top ids and their logits.
-_Table = dict[int | Path, tuple[list[int], list[float]]]
+_Table = dict[int | Branch, tuple[list[int], list[float]]]
 
 
 class RecycleDrafter:
@@ -22,7 +22,7 @@ class RecycleDrafter:
         self._table: _Table = {}
         self._older: _Table = {}
 
-    def offers(self, tokens: list[int], path: Path, sampler: Sampler) -> Offers:
+    def offers(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
         pair = path[-2:] if len(path) > 1 else _last_two([*tokens[-2:], *path])
         if entry := self._table.get(pair) or self._older.get(pair):
             return sampler.offers_among(entry[0], entry[1], path, _PAIR_STRENGTH)
@@ -47,5 +47,5 @@ class RecycleDrafter:
         self._older = {}
 
 
-def _last_two(tokens: list[int]) -> Path:
+def _last_two(tokens: list[int]) -> Branch:
     return tokens[-2] if len(tokens) > 1 else -1, tokens[-1]

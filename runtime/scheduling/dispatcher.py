@@ -16,8 +16,8 @@ from queue import SimpleQueue
 from ...errors import ForedraftError, QueueFullError
 from ..decoding.request import Request
 from ..results import Chunk
-from ..speculation.verify_cost import Load
-from .scheduler import Pool
+from ..speculation.verify_cost import VerifyCost
+from .scheduler import Scheduler
 from .step import step
 
 PATIENCE = 0.5  # seconds for which a stream runs ahead of a reader who has not asked for more
@@ -50,8 +50,8 @@ class _Ticket:
 
 
 class Dispatcher:
-    def __init__(self, pool: Pool, load: Load, max_queue: int) -> None:
-        self.pool, self.load, self._max_queue = pool, load, max_queue
+    def __init__(self, scheduler: Scheduler, verify_cost: VerifyCost, max_queue: int) -> None:
+        self.scheduler, self.verify_cost, self._max_queue = scheduler, verify_cost, max_queue
         self._tickets: list[_Ticket] = []  # oldest first, and replaced whole
         self._worker: threading.Thread | None = None
         self._closed = False
@@ -95,7 +95,7 @@ class Dispatcher:
 
     def counts(self) -> tuple[int, int]:
         """The requests that have a lane, and those waiting for one."""
-        live, busy = [ticket for ticket in self._tickets if not ticket.over], self.pool.busy
+        live, busy = [ticket for ticket in self._tickets if not ticket.over], self.scheduler.busy
         running = sum(ticket.request in busy for ticket in live)
         return running, len(live) - running
 
@@ -127,7 +127,7 @@ class Dispatcher:
             is_new, ticket.away_since = not ticket.request.queued, None
             tickets = self._wanted()
             if ticket not in tickets and not ticket.over:
-                if is_new and len(tickets) >= self.pool.limits.sequences + self._max_queue:
+                if is_new and len(tickets) >= self.scheduler.limits.sequences + self._max_queue:
                     raise QueueFullError(
                         f"The queue is full: {len(tickets)} requests are running or waiting. Try again later, or "
                         "raise `max_queue`."
@@ -170,21 +170,21 @@ class Dispatcher:
                         ticket.post(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
     def _step(self, tickets: list[_Ticket]) -> None:
-        pool, waiting = self.pool, {ticket.request: ticket for ticket in tickets}
-        pool.dismiss_all_but(waiting)
-        busy = pool.busy
+        scheduler, waiting = self.scheduler, {ticket.request: ticket for ticket in tickets}
+        scheduler.release_all_but(waiting)
+        busy = scheduler.busy
         for request, ticket in waiting.items():
             try:
-                if request not in busy and not pool.seat(request):
+                if request not in busy and not scheduler.admit(request):
                     break
             except ForedraftError as error:  # no memory for another cache
                 ticket.post(error)
-        pool.keep_within_budget()
-        if batch := pool.next_pass():
-            step(batch, pool.target, self.load)
-        for request, lane in batch.items():
+        scheduler.keep_within_budget()
+        if batch := scheduler.next_pass():
+            step(batch, scheduler.target, self.verify_cost)
+        for request, seq in batch.items():
             if request.error or request.finish_reason:
-                lane.dismiss()
+                seq.release()
                 waiting[request].post(request.error or request.take_chunk())
             elif waiting[request].streamed and request.has_unsent:
                 waiting[request].post(request.take_chunk())

@@ -3,73 +3,75 @@
 from collections.abc import Mapping
 from functools import partial
 
-from ...engines.backend import Backend, Pass, Scores
+from ...engines.backend import Backend, ForwardInput, Scores
 from ..decoding.acceptance import accept_exact, accept_rejection, accept_relaxed
 from ..decoding.draft import Draft, Step
 from ..decoding.request import Request
 from ..speculation.proposer import PLAIN
-from ..speculation.verify_cost import Load
-from .sequence_slot import Lane
+from ..speculation.verify_cost import VerifyCost
+from .sequence_slot import SequenceSlot
 
 
-def step(batch: Mapping[Request, Lane], target: Backend, load: Load) -> None:
+def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: VerifyCost) -> None:
     """One pass of the target. Each request reads more of its prompt, gains tokens, or fails by itself."""
-    backlogs = {request: lane.target.backlog(request.tokens) for request, lane in batch.items()}
-    reading = any(backlogs.values())
-    load.begin_pass(len(batch), reading)
+    uncached = {request: seq.target.num_uncached(request.tokens) for request, seq in batch.items()}
+    prefilling = any(uncached.values())
+    verify_cost.begin_pass(len(batch), prefilling)
 
     drafts: dict[Request, Draft | None] = {}
-    passes: dict[int, Pass] = {}
-    for request, lane in batch.items():
+    passes: dict[int, ForwardInput] = {}
+    for request, seq in batch.items():
         try:
-            drafts[request], passes[lane.index] = _draft(request, lane, backlogs[request])
-            load.drafted += passes[lane.index].scored - 1
+            drafts[request], passes[seq.seq_id] = _draft(request, seq, uncached[request])
+            verify_cost.drafted += passes[seq.seq_id].num_logits - 1
         except Exception as error:
             request.error = error
 
-    started = load.clock()
+    started = verify_cost.clock()
     try:
         scores = target.forward(passes) if passes else {}
     except Exception as error:  # whose fault that is shows when each runs alone
         for request in drafts:
             if len(drafts) > 1:
-                step({request: batch[request]}, target, load)
+                step({request: batch[request]}, target, verify_cost)
             else:
                 request.error = error
         return
     if len(passes) == len(batch) and not any(each.cold for each in scores.values()):
-        if reading:
-            load.observe_reading(sum(len(part.tokens) for part in passes.values()), load.clock() - started)
+        if prefilling:
+            verify_cost.observe_prefill(
+                sum(len(part.tokens) for part in passes.values()), verify_cost.clock() - started
+            )
         else:
-            load.observe(load.clock() - started)
+            verify_cost.observe(verify_cost.clock() - started)
 
     for request, draft in drafts.items():
-        lane = batch[request]
+        seq = batch[request]
         try:
-            lane.target.record(passes[lane.index], scores[lane.index])
+            seq.target.record(passes[seq.seq_id], scores[seq.seq_id])
             if draft is not None:
-                _accept(request, lane, draft, scores[lane.index])
+                _accept(request, seq, draft, scores[seq.seq_id])
         except Exception as error:
             request.error = error
 
 
-def _draft(request: Request, lane: Lane, backlog: int) -> tuple[Draft | None, Pass]:
+def _draft(request: Request, seq: SequenceSlot, num_uncached: int) -> tuple[Draft | None, ForwardInput]:
     """No draft while there is more to read. The last chunk of a prompt verifies the empty one."""
-    if backlog >= (1 if request.new_tokens else lane.target.limits.widest_prefill):
-        return None, lane.target.reading(request.tokens)
+    if num_uncached >= (1 if request.new_tokens else seq.target.limits.widest_prefill):
+        return None, seq.target.prefill_chunk(request.tokens)
     if request.new_tokens == 0:
-        lane.scheduler.begin(request)
+        seq.proposer.begin(request)
         draft = PLAIN
     else:
-        draft = lane.scheduler.propose(request)
-    return draft, lane.target.scoring(request.tokens, draft)
+        draft = seq.proposer.propose(request)
+    return draft, seq.target.scoring(request.tokens, draft)
 
 
-def _accept(request: Request, lane: Lane, draft: Draft, scores: Scores) -> None:
-    sampler, scheduler = request.sampler, lane.scheduler
+def _accept(request: Request, seq: SequenceSlot, draft: Draft, scores: Scores) -> None:
+    sampler, proposer = request.sampler, seq.proposer
     if request.new_tokens == 0:
-        scheduler.read_prompt(request)
-    scheduler.learn(request, draft, scores)
+        proposer.read_prompt(request)
+    proposer.learn(request, draft, scores)
     if sampler.by_rejection:
         nodes, own_token = accept_rejection(draft, partial(sampler.probs, scores), sampler.random)
     elif sampler.relaxed:
@@ -86,10 +88,10 @@ def _accept(request: Request, lane: Lane, draft: Draft, scores: Scores) -> None:
         if request.finish_reason:
             break
     kept = nodes[: request.new_tokens - before]
-    lane.target.keep(draft, kept)
+    seq.target.keep(draft, kept)
     request.target_steps += before > 0
     request.drafted += len(draft.tokens)
     request.accepted += len(kept)
     if request.steps is not None:
-        request.steps.append(Step(draft, scheduler.sources(draft), kept, tokens[: request.new_tokens - before]))
-    scheduler.observe(request, tokens)
+        request.steps.append(Step(draft, proposer.sources(draft), kept, tokens[: request.new_tokens - before]))
+    proposer.observe(request, tokens)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from math import exp
 
-from ..decoding.candidates import Offers
-from ..options import COSTLY_SOURCES
+from ..decoding.candidates import Candidates
+from ..options import NEURAL_SOURCES
 
 # The weights that learning starts from: a base, and each source's bias and slope. Fitted to SmolLM2-1.7B's answers.
 _WITHOUT_MODEL = (-1.5, {"lookup": (0.7, 1.1), "recycle": (-0.9, 0.15)})
-_WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), **dict.fromkeys(COSTLY_SOURCES, (1.2, 1.1))})
+_WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), **dict.fromkeys(NEURAL_SOURCES, (1.2, 1.1))})
 
 _BIAS_RATE = 0.03
 _SLOPE_RATE = 0.003  # strengths are about 3, and the step grows with their square
@@ -19,7 +19,7 @@ _HASTE_DECAY = 0.95
 Ranking = list[tuple[float, int]]  # (chance, token), likeliest first
 
 
-class Odds:
+class AcceptanceModel:
     """A multinomial logistic model, learned one outcome at a time.
 
     A token's score is the base, plus a bias and a multiple of the strength for each source that offers it. The
@@ -27,12 +27,12 @@ class Odds:
     """
 
     def __init__(self, sources: Sequence[str]) -> None:
-        self._base, priors = _WITH_MODEL if set(COSTLY_SOURCES) & set(sources) else _WITHOUT_MODEL
+        self._base, priors = _WITH_MODEL if set(NEURAL_SOURCES) & set(sources) else _WITHOUT_MODEL
         self._weights = [priors[source] for source in sources]
         self._sources = sources
         self._haste = _FIRST_HASTE
 
-    def rank(self, offered: Sequence[Offers]) -> Ranking:
+    def rank(self, offered: Sequence[Candidates]) -> Ranking:
         """`offered` is in the order of the sources."""
         odds: dict[int, float] = {}
         base, weights = exp(self._base), self._weights
@@ -47,7 +47,7 @@ class Odds:
         ranking.sort(reverse=True)
         return ranking
 
-    def source_of(self, offered: Sequence[Offers], token: int) -> str:
+    def source_of(self, offered: Sequence[Candidates], token: int) -> str:
         """Of those that offer `token`, the one that adds most to its score."""
         scores = {
             source: bias + slope * strength
@@ -57,7 +57,7 @@ class Odds:
         }
         return max(scores, key=scores.__getitem__)
 
-    def observe(self, offered: Sequence[Offers], ranking: Ranking, chosen: int) -> None:
+    def observe(self, offered: Sequence[Candidates], ranking: Ranking, chosen: int) -> None:
         excess = {token: chance for chance, token in ranking}  # of each chance over what happened
         if chosen in excess:
             excess[chosen] -= 1

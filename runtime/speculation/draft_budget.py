@@ -4,7 +4,7 @@ _MARGIN = 0.05  # a smaller gain is within the error of the estimates
 _USUAL_CHILD = 0.3  # its chance, as a share of its parent's, where that is small
 
 
-class Economy:
+class DraftBudget:
     """Prices one step's draft as it grows, likeliest node first.
 
     A node's chance is that of its whole path, so it is also the number of tokens that the node is expected to add.
@@ -93,7 +93,7 @@ def token_cost(costs: list[float], rate: float, guess_cost: float, later_cost: f
     return best
 
 
-class Allowance:
+class ExplorationBudget:
     """Time that may be lost on purpose. It grows by `income` a step, and what is spent is not forgiven."""
 
     def __init__(self, income: float, opening: float) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..decoding.candidates import Offers, Proposal
+from ..decoding.candidates import Candidates, Proposal
 from ..decoding.draft import Drafter
 from ..decoding.request import Request
-from ..decoding.sampler import Path
-from .acceptance_model import Odds, Ranking
-from .draft_budget import Economy, token_cost
-from .draft_cost import TimedDrafter
+from ..decoding.sampler import Branch
+from .acceptance_model import AcceptanceModel, Ranking
+from .draft_budget import DraftBudget, token_cost
+from .draft_cost import DraftCost
 from .estimators import Mean
 
 GRAMMAR = "grammar"  # the source of a token that a schema forces
@@ -17,15 +17,15 @@ _PRIOR_LIFT = 0.7
 _MOST_RATE = 0.99
 
 # A node's offers by source, the ranking of the free ones if that was needed, and of all if the model was asked.
-_Expansion = tuple[list[Offers], Ranking | None, Ranking | None]
+_Expansion = tuple[list[Candidates], Ranking | None, Ranking | None]
 
 
-class Record:
+class EnsembleStats:
     """What has been learned of one set of drafters, in one kind of call."""
 
-    def __init__(self, free: Sequence[str], costly: str = "model") -> None:
-        self.free_odds = Odds(free)
-        self.all_odds = Odds([*free, costly])
+    def __init__(self, free: Sequence[str], neural: str = "model") -> None:
+        self.free_odds = AcceptanceModel(free)
+        self.all_odds = AcceptanceModel([*free, neural])
         self.free_rate = Mean(0.0, weight=2, memory=60)  # of the free drafters' best offer, where the model was needed
         # The hits that the model added to theirs, and the room that there was for that.
         self.added = Mean(_PRIOR_LIFT, weight=4, memory=60)
@@ -36,15 +36,15 @@ class Record:
         self.step_tokens = Mean(1.0, weight=2, memory=40)
 
 
-class Panel:
+class Ensemble:
     """Expands the nodes of one step's tree, and then learns from the tokens that the step yielded."""
 
-    def __init__(self, drafters: Mapping[str, Drafter], model: TimedDrafter | None, record: Record) -> None:
+    def __init__(self, drafters: Mapping[str, Drafter], model: DraftCost | None, record: EnsembleStats) -> None:
         self.drafters = list(drafters.values())
         self.model = model
         self.asked = False  # the model, in this step and because that paid
         self._record = record
-        self._expanded: dict[Path, _Expansion] = {}  # but for forced tokens
+        self._expanded: dict[Branch, _Expansion] = {}  # but for forced tokens
 
     @property
     def token_worth(self) -> float:
@@ -58,14 +58,14 @@ class Panel:
         free = self._record.free_rate.value
         return token_cost(costs, free, 0.0, 0.0) - token_cost(costs, self._with_model(free), *self.model.prices())
 
-    def begin_step(self, economy: Economy, may_ask: bool, probe: bool) -> None:
+    def begin_step(self, budget: DraftBudget, may_ask: bool, probe: bool) -> None:
         """With `may_ask` the model is asked wherever that pays. A `probe` asks it once in any case."""
-        self._economy, self._may_ask, self._probe = economy, may_ask, probe
+        self._budget, self._may_ask, self._probe = budget, may_ask, probe
         self._rate = self._with_model(self._record.free_rate.value)
         self._expanded = {}
         self.asked = self._only_probed = self._by_depth = False
 
-    def expand(self, request: Request, path: Path, chance: float) -> tuple[Ranking, Proposal | None]:
+    def expand(self, request: Request, path: Branch, chance: float) -> tuple[Ranking, Proposal | None]:
         tokens, sampler = request.tokens, request.sampler
         offered = self._free_offers(request, path)
         if sampler.grammar and (forced := sampler.grammar.forced(path)) is not None:
@@ -87,7 +87,7 @@ class Panel:
         self.asked = True
         return (ranking, None) if probs is None else ([pair for pair in ranking if pair[1] == offers[0][0]], probs)
 
-    def expand_depth(self, request: Request, paths: list[Path], chance: float) -> list[Ranking]:
+    def expand_depth(self, request: Request, paths: list[Branch], chance: float) -> list[Ranking]:
         """The model is asked about all of `paths` in one pass, or about none. `chance` is the sum of theirs."""
         sampler, record, model = request.sampler, self._record, self.model
         if not paths[0]:
@@ -114,7 +114,7 @@ class Panel:
                 self._expanded[path] = offered, free, None
         return rankings
 
-    def source_of(self, path: Path) -> str:
+    def source_of(self, path: Branch) -> str:
         """Which drafter is credited with the node at the end of `path`."""
         if path[:-1] not in self._expanded:
             return GRAMMAR
@@ -154,7 +154,7 @@ class Panel:
         if self.model:
             self.model.drafter.forget()
 
-    def _free_offers(self, request: Request, path: Path) -> list[Offers]:
+    def _free_offers(self, request: Request, path: Branch) -> list[Candidates]:
         tokens, sampler = request.tokens, request.sampler
         offered = []
         for drafter in self.drafters:
@@ -164,12 +164,12 @@ class Panel:
         allowed = sampler.grammar.allowed(path)
         return [[offer for offer in offers if allowed[offer[0]]] for offers in offered]
 
-    def _pays_to_ask(self, chance: float, free: float, model: TimedDrafter) -> bool:
+    def _pays_to_ask(self, chance: float, free: float, model: DraftCost) -> bool:
         asked, rate = self._with_model(free), self._rate
         if self._by_depth:
             asked = max(asked, self._record.coverage.value)
             rate = max(rate, self._record.coverage.value)
-        return self._economy.pays_to_ask(chance * free, chance * asked, rate, *model.prices(self.asked))
+        return self._budget.pays_to_ask(chance * free, chance * asked, rate, *model.prices(self.asked))
 
     def _with_model(self, free: float) -> float:
         """The chance of a node's best token once the model is asked, where it is `free` before."""

@@ -91,7 +91,7 @@ class CostCurve:
         self.plain_seconds = math.exp(self._state[0])
         self._last_shares[width - 1] = seconds / self.plain_seconds
 
-    def shares(self, hopeful: bool = False) -> list[float]:
+    def relative_costs(self, hopeful: bool = False) -> list[float]:
         """By width from 1, in plain passes.
 
         `hopeful` takes up to half off a row, the less is known of it. It also believes a width's last timing, since

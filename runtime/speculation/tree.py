@@ -5,28 +5,28 @@ from heapq import heappop, heappush
 
 from ..decoding.candidates import Proposal
 from ..decoding.draft import Draft
-from ..decoding.sampler import Path
+from ..decoding.sampler import Branch
 from .acceptance_model import Ranking
-from .draft_budget import Economy
+from .draft_budget import DraftBudget
 
-Node = tuple[float, Path]  # its chance is negated, so that the likeliest sorts first, and a parent before its child
+Node = tuple[float, Branch]  # its chance is negated, so that the likeliest sorts first, and a parent before its child
 # Given a path and its chance: the tokens that may follow, and the distribution if the first of them was drawn.
-Expand = Callable[[Path, float], tuple[Ranking, Proposal | None]]
+Expand = Callable[[Branch, float], tuple[Ranking, Proposal | None]]
 # Given the paths of one depth, likeliest first, and the sum of their chances: the tokens that may follow each.
-ExpandDepth = Callable[[list[Path], float], list[Ranking]]
+ExpandDepth = Callable[[list[Branch], float], list[Ranking]]
 
 _LIKELY_CHILD = 0.6  # its chance, as a share of its parent's
 
 
-def grow(expand: Expand, economy: Economy, branches: bool, end_tokens: Collection[int]) -> Draft:
+def grow(expand: Expand, budget: DraftBudget, branches: bool, end_tokens: Collection[int]) -> Draft:
     """A child is no likelier than its parent, so the first n nodes are the best tree of n, for every n."""
-    paths: list[Path] = []
+    paths: list[Branch] = []
     drawn_from: dict[int, Proposal] = {}
     candidates: list[Node] = []  # a heap
-    path: Path = ()
-    chance, most = 1.0, len(economy.costs) - 1
+    path: Branch = ()
+    chance, most = 1.0, len(budget.costs) - 1
     while len(paths) < most:
-        if not path or (chance >= economy.least_to_expand and path[-1] not in end_tokens):
+        if not path or (chance >= budget.least_to_expand and path[-1] not in end_tokens):
             ranking, probs = expand(path, chance)
             for given_parent, token in ranking if branches else ranking[:1]:
                 heappush(candidates, (-chance * given_parent, (*path, token)))
@@ -37,26 +37,26 @@ def grow(expand: Expand, economy: Economy, branches: bool, end_tokens: Collectio
         negated, path = heappop(candidates)
         chance = -negated
         # Dropping a drawn token for being unlikely would bias the rejection rule.
-        if not economy.add(chance, must_verify=len(paths) in drawn_from):
+        if not budget.add(chance, must_verify=len(paths) in drawn_from):
             break
         paths.append(path)
-    del paths[economy.length :]
+    del paths[budget.length :]
     return _as_draft(paths) if branches else Draft([p[-1] for p in paths], range(-1, len(paths) - 1), drawn_from)
 
 
-def grow_by_depth(expand: ExpandDepth, economy: Economy, end_tokens: Collection[int]) -> Draft:
+def grow_by_depth(expand: ExpandDepth, budget: DraftBudget, end_tokens: Collection[int]) -> Draft:
     """Expands each depth once, for a draft that scores a depth in one pass, and then takes the best nodes found.
 
-    While the tree grows, `economy` sees each depth as one node with their summed chance, and so prices passes.
+    While the tree grows, `budget` sees each depth as one node with their summed chance, and so prices passes.
     """
-    most = len(economy.costs) - 1
-    least_to_expand = max(economy.least_to_expand, economy.least_for_a_row())
+    most = len(budget.costs) - 1
+    least_to_expand = max(budget.least_to_expand, budget.least_for_a_row())
     best: list[Node] = []  # at most `most`, likeliest first
     frontier: list[Node] = [(-1.0, ())]
     total = 1.0
     for depth in range(1, most + 1):
         rankings = expand([path for _, path in frontier], total)
-        floor = economy.least_chance if len(best) >= economy.least else 0.0
+        floor = budget.least_chance if len(best) >= budget.least else 0.0
         if len(best) == most:
             floor = max(floor, -best[-1][0])
         for place, (negated, path) in enumerate(frontier):
@@ -77,19 +77,19 @@ def grow_by_depth(expand: ExpandDepth, economy: Economy, end_tokens: Collection[
             if len(path) == depth and path[-1] not in end_tokens:
                 frontier.append((negated, path))
                 total -= negated
-        if not frontier or not economy.add(total):
+        if not frontier or not budget.add(total):
             break
 
-    economy.start_over()
+    budget.start_over()
     for negated, _ in best:
-        if not economy.add(-negated):
+        if not budget.add(-negated):
             break
-    return _as_draft([path for _, path in best[: economy.length]])
+    return _as_draft([path for _, path in best[: budget.length]])
 
 
-def _as_draft(paths: list[Path]) -> Draft:
+def _as_draft(paths: list[Branch]) -> Draft:
     """The likeliest branch goes first, where its rows are in the slots that they will keep."""
-    tip: Path = ()
+    tip: Branch = ()
     first, others = [], []
     for path in paths:
         if path[:-1] == tip:

@@ -21,7 +21,7 @@ _OPENING_PASSES = 3
 _LONGEST_PLAIN_INTERVAL = 128
 
 
-class Load:
+class VerifyCost:
     def __init__(self, widest_pass: int) -> None:
         self.clock: Callable[[], float] = time.perf_counter
         self._widest = min(_WIDEST_CHOSEN, widest_pass)
@@ -52,7 +52,7 @@ class Load:
         return max(2 * self._curve.widest_timed - self.drafted, 1)
 
     def begin_pass(self, requests: int, reading: bool) -> None:
-        """A pass that is `reading` a prompt has no width to spare."""
+        """A pass that is `prefill_chunk` a prompt has no width to spare."""
         self._plain_due.setdefault(requests, 0)
         if requests not in self._curves:
             self._curves[requests] = CostCurve(_WIDEST_SHARED, first=requests)
@@ -64,15 +64,15 @@ class Load:
         self.drafted = 0  # rows, by the requests that have chosen so far
         self.wants_plain = reading or self.passes >= self._plain_due[requests]
 
-    def shares(self, hopeful: bool = False) -> list[float]:
+    def relative_costs(self, hopeful: bool = False) -> list[float]:
         """By the next request's rows, from 1. It pays all that they add to the pass."""
-        whole = self._curve.shares(hopeful)
+        whole = self._curve.relative_costs(hopeful)
         if self.requests == 1:
             return whole
         left = whole[min(self.drafted, len(whole) - 2) :][: self._widest]
         return [1 + self._parts * (cost - left[0]) for cost in left]
 
-    def observe_reading(self, rows: int, seconds: float) -> None:
+    def observe_prefill(self, rows: int, seconds: float) -> None:
         if rows >= _TELLING_PROMPT:
             self._row_seconds.append(seconds / rows)
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from ....engines.backend import Backend, Pass
+from ....engines.backend import Backend, ForwardInput
 
 WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16)
 
@@ -33,6 +33,6 @@ def time_passes(backends: Mapping[str, Backend], cached: Sequence[int], repeats:
 def _time_chain(backend: Backend, start: int, width: int) -> float:
     tokens = [position % backend.limits.vocabulary for position in range(start, start + width)]
     started = time.perf_counter()
-    backend.forward({0: Pass.chain(start, tokens, width)})
+    backend.forward({0: ForwardInput.chain(start, tokens, width)})
     backend.commit(0, start, range(width))
     return time.perf_counter() - started

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..instrumented import Answer, Workbench
+from ..instrumented import Answer, InstrumentedGenerator
 from ..workload import Case
 
 _WARM_UP_TOKENS = 24
@@ -36,7 +36,7 @@ class Round:
 
 
 def play_rounds(
-    bench: Workbench,
+    generator: InstrumentedGenerator,
     cases: Sequence[Case],
     settings: Sequence[Setting],
     repeats: int,
@@ -46,14 +46,14 @@ def play_rounds(
     """Each answer starts from empty caches, and from a `recycle` that has not seen it."""
     shortest = min((case.ids for case in cases), key=len)
     for setting in settings:  # the first passes allocate, compile, and touch the weights
-        bench.forget()
-        bench.generate(shortest, **setting.options(options) | {"max_tokens": _WARM_UP_TOKENS})
+        generator.forget()
+        generator.generate(shortest, **setting.options(options) | {"max_tokens": _WARM_UP_TOKENS})
     rounds: list[Round] = []
     for repeat, (index, case) in itertools.product(range(repeats), enumerate(cases)):
         first, answers = (repeat + index) % len(settings), {}
         for setting in [*settings[first:], *settings[:first]]:
-            bench.forget()
-            answers[setting] = bench.record(case.ids, **setting.options(options))
+            generator.forget()
+            answers[setting] = generator.record(case.ids, **setting.options(options))
             report((len(rounds) + len(answers) / len(settings)) / (repeats * len(cases)))
         rounds.append(Round(case.task, repeat, answers))
     return rounds

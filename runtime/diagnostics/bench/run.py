@@ -12,7 +12,7 @@ from statistics import fmean
 from ....engines.progress import Progress, no_progress
 from ...decoding.sampler import log_softmax
 from ..bundle_report import planned_memory
-from ..instrumented import Workbench
+from ..instrumented import InstrumentedGenerator
 from ..trace import Piece
 from ..workload import Case
 from .forward_latency import Costs, time_passes
@@ -59,7 +59,7 @@ class Measurement:
 
 
 def measure(
-    bench: Workbench,
+    generator: InstrumentedGenerator,
     cases: Sequence[Case],
     settings: Sequence[Setting],
     repeats: int,
@@ -68,24 +68,24 @@ def measure(
 ) -> Measurement:
     """`off` is added to `settings`."""
     settings = list(dict.fromkeys([OFF, *settings]))
-    shared, *_ = checked = [bench.options(setting.options(options)) for setting in settings]
+    shared, *_ = checked = [generator.options(setting.options(options)) for setting in settings]
     with progress("Answering") as report:
-        rounds = play_rounds(bench, cases, settings, repeats, options, report)
+        rounds = play_rounds(generator, cases, settings, repeats, options, report)
     figures = [summarize(rounds, setting) for setting in settings]
-    planned = {role: plan.total for role, plan in planned_memory(bench.bundle).items()}
-    memory = Memory(planned, _peak_bytes(), bench.device_bytes())
+    planned = {role: plan.total for role, plan in planned_memory(generator.bundle).items()}
+    memory = Memory(planned, _peak_bytes(), generator.device_bytes())
     if not all(each.lossless for each in checked):
-        likelihoods = _log_likelihoods(bench, rounds, settings, progress)
+        likelihoods = _log_likelihoods(generator, rounds, settings, progress)
         figures = [replace(each, log_likelihood=value) for each, value in zip(figures, likelihoods, strict=True)]
     with progress("Timing passes") as report:
-        (costs,) = time_passes(bench.lend_backends(), [_CACHED], _TIMINGS)
+        (costs,) = time_passes(generator.lend_backends(), [_CACHED], _TIMINGS)
         report(1.0)
     traced = settings[:2][-1]
     answer = rounds[0].answers[traced]
     return Measurement(
-        bundle=str(bench.bundle.folder),
-        models={role: f"{g.source} in {g.precision}" for role, g in bench.bundle.manifest.graphs.items()},
-        backend=bench.backend,
+        bundle=str(generator.bundle.folder),
+        models={role: f"{g.source} in {g.precision}" for role, g in generator.bundle.manifest.graphs.items()},
+        backend=generator.backend,
         machine=f"{platform.system()} {platform.machine()}, {os.cpu_count()} logical cores",
         created_by=f"foredraft {version('foredraft')}",
         prompts=len(cases),
@@ -95,18 +95,18 @@ def measure(
         settings=figures,
         pass_seconds=costs,
         memory=memory,
-        trace=Trace(traced.name, rounds[0].task, bench.text_of(*answer.prompt), bench.spell(answer)),
+        trace=Trace(traced.name, rounds[0].task, generator.text_of(*answer.prompt), generator.spell(answer)),
     )
 
 
 def _log_likelihoods(
-    bench: Workbench, rounds: Sequence[Round], settings: Sequence[Setting], progress: Progress
+    generator: InstrumentedGenerator, rounds: Sequence[Round], settings: Sequence[Setting], progress: Progress
 ) -> list[float]:
     """Of each setting's output under the target's raw logits, in nats a token. Scored apart, so as not to be timed."""
 
     @cache
     def logprobs(prompt: tuple[int, ...], output: tuple[int, ...]) -> list[float]:
-        rows = bench.target.score_each([*prompt, *output[:-1]], len(prompt) - 1)
+        rows = generator.target.score_each([*prompt, *output[:-1]], len(prompt) - 1)
         return [log_softmax(scores.logits(row))[token] for (scores, row), token in zip(rows, output, strict=True)]
 
     found: dict[Setting, list[float]] = {setting: [] for setting in settings}

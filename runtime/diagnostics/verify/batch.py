@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ....engines.backend import Backend, Pass
+from ....engines.backend import Backend, ForwardInput
 from ....engines.bundle.graph_io import BATCH_LANES
 from ....engines.bundle.memory_plan import check_caches_fit
 from ....engines.registry import check_runs, find_backend
 from ....errors import ForedraftError
-from ..instrumented import Workbench
+from ..instrumented import InstrumentedGenerator
 from .check import Check
 from .mask_and_cache import Shift, judge, likeliest, shift
 
@@ -20,20 +20,20 @@ _WRONG_BATCH = (
 )
 
 
-def check_batch(bench: Workbench, sample: list[int], threads: int | None, margin: float) -> list[Check]:
-    """No check where requests take turns. Closes `bench`, so that the weights are never held twice."""
-    kind = find_backend(bench.backend)
-    manifest = bench.bundle.manifest
+def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: int | None, margin: float) -> list[Check]:
+    """No check where requests take turns. Closes `generator`, so that the weights are never held twice."""
+    kind = find_backend(generator.backend)
+    manifest = generator.bundle.manifest
     if kind.on_host and not manifest.target.batch:
         return []
     count = BATCH_LANES if kind.on_host else _ON_A_DEVICE
     texts = [sample[sequence % len(sample) :][:_LENGTH] for sequence in range(count)]
-    alone = [[likeliest(row) for row in bench.logits(text)] for text in texts]
-    bench.close()
+    alone = [[likeliest(row) for row in generator.logits(text)] for text in texts]
+    generator.close()
     if not kind.on_host:
         try:
             check_caches_fit(
-                manifest, check_runs(bench.backend, bench.bundle), count * manifest.target.geometry.context
+                manifest, check_runs(generator.backend, generator.bundle), count * manifest.target.geometry.context
             )
         except ForedraftError:
             return [Check("batch", "skipped", f"there is no room for the KV caches of {count} requests")]
@@ -47,16 +47,16 @@ def check_batch(bench: Workbench, sample: list[int], threads: int | None, margin
             for sequence, text in enumerate(texts):
                 width = 4 - sequence % 4
                 if rows := text[number * width :][:width]:
-                    passes[sequence] = Pass.chain(number * width, rows, len(rows))
+                    passes[sequence] = ForwardInput.chain(number * width, rows, len(rows))
             if not passes:
                 return
             for sequence, scores in target.forward(passes).items():
-                start, _, _, scored = passes[sequence]
-                for row in range(scored):
+                start, _, _, num_logits = passes[sequence]
+                for row in range(num_logits):
                     yield shift(alone[sequence][start + row], scores.logits(row)), start + row
-                target.commit(sequence, start, range(scored))
+                target.commit(sequence, start, range(num_logits))
 
-    with kind.open(bench.bundle, threads, count) as models:
+    with kind.open(generator.bundle, threads, count) as models:
         if models["target"].per_pass < count:
             return []
         return [judge("batch", shifts(models["target"]), f"in batches of up to {count} requests", _WRONG_BATCH, margin)]

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...decoding.sampler import softmax
-from ..instrumented import Workbench
+from ..instrumented import InstrumentedGenerator
 from .check import Check
 from .chi_square import LEVEL, POWER, goodness_of_fit
-from .memoized import Remembered, RememberedHead
+from .memoized import MemoizedBackend, MemoizedHead
 from .same_tokens import FAVOURS_DRAFT, UNFILTERED
 
 SAMPLES = 3000
@@ -18,14 +18,14 @@ _OPENING = "One morning, the"  # which many words can follow
 _LENGTH, _CHOICES = 4, 3
 
 
-def check_distributions(bench: Workbench) -> Iterator[Check]:
-    context = bench.target.limits.context
-    prompt = bench.encode(_OPENING)[-max(context - _LENGTH, 1) :]
+def check_distributions(generator: InstrumentedGenerator) -> Iterator[Check]:
+    context = generator.target.limits.context
+    prompt = generator.encode(_OPENING)[-max(context - _LENGTH, 1) :]
     options = UNFILTERED | {"temperature": 1.0, "top_k": _CHOICES, "max_tokens": _LENGTH, "draft_tokens": _LENGTH - 2}
-    with bench.through(Remembered, RememberedHead):
-        probs = dict(_answers(bench, prompt, min(_LENGTH, context - len(prompt))))
-        for rule in ["exact", "rejection"] if bench.bundle.manifest.draft else ["exact"]:  # no draws, no difference
-            results = [bench.generate(prompt, seed=seed, accept=rule, **options) for seed in range(SAMPLES)]
+    with generator.through(MemoizedBackend, MemoizedHead):
+        probs = dict(_answers(generator, prompt, min(_LENGTH, context - len(prompt))))
+        for rule in ["exact", "rejection"] if generator.bundle.manifest.draft else ["exact"]:  # no draws, no difference
+            results = [generator.generate(prompt, seed=seed, accept=rule, **options) for seed in range(SAMPLES)]
             fit, name = goodness_of_fit(Counter(tuple(r.token_ids) for r in results), probs), f"distribution, {rule}"
             drafted, accepted = sum(r.stats.drafted for r in results), sum(r.stats.accepted for r in results)
             if not fit.impossible and (fit.outcomes < 2 or not drafted):
@@ -52,12 +52,16 @@ def check_distributions(bench: Workbench) -> Iterator[Check]:
             )
 
 
-def _answers(bench: Workbench, tokens: list[int], length: int) -> Iterator[tuple[tuple[int, ...], float]]:
+def _answers(
+    generator: InstrumentedGenerator, tokens: list[int], length: int
+) -> Iterator[tuple[tuple[int, ...], float]]:
     """Every answer with its probability, from the logits alone: the sampler is what is being tested."""
-    logits = bench.target.score(tokens).logits(0).astype(np.float64)
+    logits = generator.target.score(tokens).logits(0).astype(np.float64)
     likeliest = np.flatnonzero(logits >= np.sort(logits)[-_CHOICES:][0])
     for token, prob in zip(likeliest.tolist(), softmax(logits[likeliest]).tolist(), strict=True):
-        if length == 1 or token in bench.bundle.manifest.text.end_tokens:
+        if length == 1 or token in generator.bundle.manifest.text.end_tokens:
             yield (token,), prob
         else:
-            yield from (((token, *rest), prob * share) for rest, share in _answers(bench, [*tokens, token], length - 1))
+            yield from (
+                ((token, *rest), prob * share) for rest, share in _answers(generator, [*tokens, token], length - 1)
+            )

@@ -10,7 +10,7 @@ import numpy as np
 
 from ....engines.backend import Floats
 from ...decoding.draft import Draft
-from ...decoding.model_runner import CachedModel
+from ...decoding.model_runner import ModelRunner
 from ...decoding.sampler import largest
 from .check import Check
 
@@ -32,7 +32,7 @@ Shift = tuple[float, int]  # in logits, and the position of the token
 
 
 class PassChecks:
-    def __init__(self, target: CachedModel, tokens: list[int], margin: float) -> None:
+    def __init__(self, target: ModelRunner, tokens: list[int], margin: float) -> None:
         self._target, self._tokens, self._margin = target, tokens, margin
         self._alone: list[tuple[np.ndarray, Floats]] = []  # each row's likeliest ids, and their logits
 
@@ -64,7 +64,7 @@ class PassChecks:
         yield from self._walk((right, 0, False) for right in _CHAINS)
         for start in {1, len(tokens) // 2, max(len(tokens) - 4, 1)} if target.limits.takes_trees else ():
             target.forget()
-            target.catch_up(tokens[:start])
+            target.prefill(tokens[:start])
             yield from self._verify(tokens[:start], 3, 2, branches=True)
 
     def _after_rejections(self) -> Iterator[Shift]:

@@ -4,33 +4,33 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ....engines.backend import Backend, Execution, Pass, PassScores, Scores
-from ...decoding.draft import CostlyDrafter
-from ...decoding.model_runner import CachedModel
-from ...decoding.sampler import Path
+from ....engines.backend import Backend, Execution, ForwardInput, PassScores, Scores
+from ...decoding.draft import NeuralDrafter
+from ...decoding.model_runner import ModelRunner
+from ...decoding.sampler import Branch
 
 
-class Remembered:
+class MemoizedBackend:
     """For one sequence."""
 
     per_pass = 1
 
     def __init__(self, backend: Backend, role: str) -> None:
         self.limits = backend.limits
-        self.model = CachedModel(backend, role)
+        self.model = ModelRunner(backend, role)
         self._slots: list[int] = []
         self._rows: dict[tuple[int, ...], Scores] = {}
 
     def open(self, sequence: int) -> None:
         pass
 
-    def forward(self, passes: Mapping[int, Pass]) -> Mapping[int, PassScores]:
-        start, tokens, parents, scored = passes[0]
+    def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
+        start, tokens, parents, num_logits = passes[0]
         self._slots[start:] = tokens
         sequences = [tuple(self._slots[:start])]
         for token, parent in zip(tokens, parents, strict=True):
             sequences.append((*sequences[parent + 1], token))
-        return {0: _joined([self._row(sequence) for sequence in sequences[-scored:]])}
+        return {0: _joined([self._row(sequence) for sequence in sequences[-num_logits:]])}
 
     def commit(self, sequence: int, start: int, rows: Sequence[int]) -> None:
         self._slots[start:] = [self._slots[start + row] for row in rows]
@@ -53,28 +53,28 @@ class Remembered:
         return self._rows[sequence]
 
 
-class RememberedHead:
+class MemoizedHead:
     """Likewise for a head, which reads the real target's cache. That must first be given the same tokens."""
 
     name, guesses_at_once, cold_passes = "head", False, 0
     tree = None
 
-    def __init__(self, head: CostlyDrafter, target: Remembered) -> None:
+    def __init__(self, head: NeuralDrafter, target: MemoizedBackend) -> None:
         self._head, self._target = head, target.model
-        self._found: dict[tuple[tuple[int, ...], Path], Scores | None] = {}
+        self._found: dict[tuple[tuple[int, ...], Branch], Scores | None] = {}
 
     def as_read(self, tokens: list[int]) -> list[int]:
         return self._head.as_read(tokens)
 
-    def backlog(self, tokens: list[int]) -> int | None:
+    def num_uncached(self, tokens: list[int]) -> int | None:
         return 1
 
-    def catch_up(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> None:
         """`scores` does."""
 
-    def scores(self, tokens: list[int], path: Path) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
         if (key := (tuple(tokens), path)) not in self._found:
-            self._target.catch_up(tokens)
+            self._target.prefill(tokens)
             scores = self._head.scores(tokens, path)
             self._found[key] = scores and _copied(scores)
         return self._found[key]

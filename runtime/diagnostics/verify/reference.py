@@ -4,7 +4,7 @@ import numpy as np
 
 from ....engines.bundle.reference import read_reference
 from ...decoding.sampler import Doubles, log_softmax
-from ..instrumented import Workbench
+from ..instrumented import InstrumentedGenerator
 from .check import Check
 
 # The highest mean KL divergence, in nats, and the least share of equal top tokens, that a precision explains.
@@ -19,8 +19,8 @@ _LEAST_REST = 1e-5  # the stored values resolve no less
 _FEWEST_COUNTED = 32  # tokens, for a share of them to mean anything
 
 
-def check_reference(bench: Workbench) -> Check:
-    graph, reference = bench.bundle.manifest.target, read_reference(bench.bundle)
+def check_reference(generator: InstrumentedGenerator) -> Check:
+    graph, reference = generator.bundle.manifest.target, read_reference(generator.bundle)
     if reference is None:
         remedy = "Export its checkpoint with `--via optimum`" if graph.traced else "Export it again"
         return Check("reference", "skipped", f"the bundle has no reference values. {remedy} to add them")
@@ -28,7 +28,9 @@ def check_reference(bench: Workbench) -> Check:
     # A first token has huge activations, so that quantizing alone can ruin its logits. No real prompt is that short.
     first = min(1, len(reference.tokens) - 1)
     expected = zip(reference.top_ids[first:], reference.top_logprobs[first:], strict=True)
-    for (scores, row), (ids, logprobs) in zip(bench.target.score_each(reference.tokens, first), expected, strict=True):
+    for (scores, row), (ids, logprobs) in zip(
+        generator.target.score_each(reference.tokens, first), expected, strict=True
+    ):
         divergences.append(divergence(np.array(logprobs), log_softmax(scores.logits(row))[ids]))
         equal.append(scores.top_ids[row, 0] == ids[0])
     mean, agreement = float(np.mean(divergences)), float(np.mean(equal))
@@ -38,7 +40,7 @@ def check_reference(bench: Workbench) -> Check:
         mean <= most and (agreement >= least or len(equal) < _FEWEST_COUNTED),
         f"mean KL {mean:.2g} (limit {most:g}) and the same top token for {agreement:.1%} (limit {least:.0%}) of "
         f"{len(equal)} tokens, against the unquantized model",
-        f"The target's weights or its engine are wrong: on {bench.backend}, its logits are further from the "
+        f"The target's weights or its engine are wrong: on {generator.backend}, its logits are further from the "
         f"checkpoint's than {graph.precision} explains, most of all at position {first + np.argmax(divergences)}. "
         "Export and build it again. If that changes nothing, choose a finer `--precision`, or another backend.",
         mean_kl=mean,

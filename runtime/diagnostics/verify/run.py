@@ -9,7 +9,7 @@ from ....engines.bundle.reader import listed_files, open_bundle
 from ....engines.progress import Progress, no_progress
 from ....engines.trt.store import EngineStore
 from ....errors import ForedraftError
-from ..instrumented import Workbench
+from ..instrumented import InstrumentedGenerator
 from ..workload import built_in_questions, encode_case, tasks_in_turn
 from . import mask_and_cache
 from .batch import check_batch
@@ -38,19 +38,19 @@ def verify_bundle(
     checks = [_check_files(folder)]
     if checks[0].cause:
         return Verdict(str(folder), None, False, checks[0].cause, None, checks)
-    with Workbench(folder, backend, threads) as bench, progress("Verifying") as report:
-        margin = tie_margin(bench.bundle.manifest.target)
+    with InstrumentedGenerator(folder, backend, threads) as generator, progress("Verifying") as report:
+        margin = tie_margin(generator.bundle.manifest.target)
         questions = tasks_in_turn(built_in_questions(), 1)
-        cases = [encode_case(bench, question) for question in questions if question.task in _TASKS]
+        cases = [encode_case(generator, question) for question in questions if question.task in _TASKS]
         sample = [token for case in cases for token in case.ids][
-            : min(mask_and_cache.LENGTH, bench.target.limits.context)
+            : min(mask_and_cache.LENGTH, generator.target.limits.context)
         ]
         stages: dict[str, Callable[[], Iterable[Check]]] = {
-            "passes": mask_and_cache.PassChecks(bench.target, sample, margin).run,
-            "reference": lambda: [check_reference(bench)],
-            **{mode: partial(check_answers, bench, cases, mode, margin) for mode in MODES},
-            "distribution": partial(check_distributions, bench),
-            "batch": partial(check_batch, bench, sample, threads, margin),  # last, as it closes the workbench
+            "passes": mask_and_cache.PassChecks(generator.target, sample, margin).run,
+            "reference": lambda: [check_reference(generator)],
+            **{mode: partial(check_answers, generator, cases, mode, margin) for mode in MODES},
+            "distribution": partial(check_distributions, generator),
+            "batch": partial(check_batch, generator, sample, threads, margin),  # last, as it closes the workbench
         }
         for done, (name, stage) in enumerate(stages.items(), 1):
             try:
@@ -59,7 +59,7 @@ def verify_bundle(
                 checks.append(Check(name, "failed", "it ended in an error", str(error)))
             report(done / len(stages))
     cause = next((check.cause for check in checks if check.cause), None)
-    return Verdict(str(folder), bench.backend, cause is None, cause, margin, checks)
+    return Verdict(str(folder), generator.backend, cause is None, cause, margin, checks)
 
 
 def _check_files(folder: Path) -> Check:

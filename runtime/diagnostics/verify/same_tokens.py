@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ...decoding.sampler import Sampler, log_softmax
 from ...decoding.whole_row import edge_of
-from ..instrumented import Answer, Workbench
+from ..instrumented import Answer, InstrumentedGenerator
 from ..trace import origins
 from ..workload import Case
 from .check import Check, Difference
@@ -25,18 +25,18 @@ _OTHER_LOGITS = (
 )
 
 
-def check_answers(bench: Workbench, cases: Sequence[Case], mode: str, margin: float) -> Iterator[Check]:
+def check_answers(generator: InstrumentedGenerator, cases: Sequence[Case], mode: str, margin: float) -> Iterator[Check]:
     options = {**UNFILTERED, **MODES[mode], "max_tokens": _NEW_TOKENS, "logprobs": 1}
-    bench.forget()
-    plain = [bench.generate(case.ids, speculate="off", **options).token_ids for case in cases]
-    for source in ["auto", *bench.sources]:  # from the first, `recycle` learns guesses that will be accepted
+    generator.forget()
+    plain = [generator.generate(case.ids, speculate="off", **options).token_ids for case in cases]
+    for source in ["auto", *generator.sources]:  # from the first, `recycle` learns guesses that will be accepted
         length = None if source == "auto" else _DRAFTED
-        answers = [bench.record(case.ids, speculate=source, draft_tokens=length, **options) for case in cases]
-        yield _compare(bench, f"{mode}, {source}", list(zip(cases, plain, answers, strict=True)), options, margin)
+        answers = [generator.record(case.ids, speculate=source, draft_tokens=length, **options) for case in cases]
+        yield _compare(generator, f"{mode}, {source}", list(zip(cases, plain, answers, strict=True)), options, margin)
 
 
 def _compare(
-    bench: Workbench,
+    generator: InstrumentedGenerator,
     name: str,
     runs: list[tuple[Case, list[int], Answer]],
     options: Mapping[str, object],
@@ -51,7 +51,7 @@ def _compare(
         position = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
         equal += len(expected) if position is None else position
         if position is not None:
-            difference, same_logits = _examine(bench, case, answer, position, expected[position], options, margin)
+            difference, same_logits = _examine(generator, case, answer, position, expected[position], options, margin)
             differences.append(difference)
             if not difference.tie:
                 cause = cause or (FAVOURS_DRAFT if same_logits else _OTHER_LOGITS)
@@ -64,7 +64,7 @@ def _compare(
 
 
 def _examine(
-    bench: Workbench,
+    generator: InstrumentedGenerator,
     case: Case,
     answer: Answer,
     position: int,
@@ -74,15 +74,15 @@ def _examine(
 ) -> tuple[Difference, bool]:
     """The difference, and whether the speculative pass had the logits that a plain one has there."""
     *before, found = answer.result.token_ids[: position + 1]
-    bench.forget()
-    logits = bench.target.score([*case.ids, *before]).logits(0)
-    sampler = Sampler(bench.options(options), case.ids, len(logits))
+    generator.forget()
+    logits = generator.target.score([*case.ids, *before]).logits(0)
+    sampler = Sampler(generator.options(options), case.ids, len(logits))
     preferences = sampler.preferences(logits, before)
     lead = float(abs(preferences[expected] - preferences[found]))
     if options["temperature"]:  # a token that rounding moves across the edge changes how it runs in the draw
         lead = min(lead, *(abs(logits.item(token) - edge_of(logits)) for token in (expected, found)))
     origin = [origin for step in answer.steps for origin in origins(step)][position]
-    texts = bench.text_of(expected), bench.text_of(found)
+    texts = generator.text_of(expected), generator.text_of(found)
     difference = Difference(case.task, position, expected, texts[0], found, texts[1], origin, lead, lead < margin)
 
     seen, logprobs = (answer.result.logprobs or [])[position], log_softmax(logits)

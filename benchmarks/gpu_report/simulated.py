@@ -25,7 +25,7 @@ def simulating(settings: Settings, backend: str) -> Iterator[None]:
     if not all(map(find_spec, ("pytest", "tensorrt_rtx", "onnxruntime"))):
         raise LeftOutError("The stand-ins need the environment that `make test` builds.")
 
-    sys.path.append(str(CHECKOUT / "tests"))
+    sys.path.append(str(CHECKOUT / "tests" / "support"))
     import pytest
 
     from stand_in_cuda_provider import StandInCudaProvider

@@ -1,4 +1,4 @@
-"""Running one backend's share of tests/test_backends.py."""
+"""Running one backend's share of tests/engines/test_backends.py."""
 
 import os
 from importlib.util import find_spec
@@ -60,7 +60,7 @@ def run_suite(settings: Settings, backend: str, simulated: bool, findings: Findi
     watcher = _Watcher(backend, simulated, findings)
     options = ["-q", "-p", "no:cacheprovider", "-k", settings.suite_filter]
     status = pytest.main(
-        ["tests/test_backends.py", *options, f"--basetemp={settings.scratch / f'{backend}-suite'}"], [watcher]
+        ["tests/engines/test_backends.py", *options, f"--basetemp={settings.scratch / f'{backend}-suite'}"], [watcher]
     )
     statuses = [test["status"] for test in watcher.tests.values()]
     if "failed" in statuses:

@@ -1,6 +1,6 @@
 """The graphs for TensorRT: standard ONNX, with no plugins, in forms that its builder compiles to no copy of a cache.
 
-Many equivalent forms do copy it. tests/test_build.py reads the builder's own list of kernels to tell.
+Many equivalent forms do copy it. tests/engines/test_tensorrt_build.py reads the builder's own list of kernels to tell.
 """
 
 from typing import ClassVar

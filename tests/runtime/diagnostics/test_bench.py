@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 from html.parser import HTMLParser
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -17,7 +16,7 @@ from foredraft.runtime.decoding.draft import Draft, Step
 from foredraft.runtime.diagnostics.bench.metrics import Spread, Tally, summarize
 from foredraft.runtime.diagnostics.bench.rounds import OFF, Round, Setting
 from foredraft.runtime.diagnostics.instrumented import Answer, InstrumentedGenerator
-from support import BOS, edit_json, encode, invoke, make_bundle, reciting, reference_logits
+from support import BOS, CHECKOUT, edit_json, encode, invoke, make_bundle, reciting, reference_logits
 
 AUTO = Setting("auto")
 HOSTILE = '</div><script>alert(1)</script><img src=x onerror="a">[red]&amp;\x1b[2J{{ 7 * 7 }}'
@@ -182,7 +181,7 @@ def test_a_small_context_and_no_draft_model(checkpoints, tmp_path):
 
 def test_the_readmes_chart_is_drawn_from_the_json(bundles, prompts):
     script, found = (
-        Path(__file__).parent.parent / "benchmarks" / "chart.py",
+        CHECKOUT / "benchmarks" / "chart.py",
         bench(bundles["int8"], "--prompts", prompts),
     )
     drawing = ElementTree.fromstring(

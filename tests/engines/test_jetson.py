@@ -3,7 +3,6 @@
 import re
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import tomllib
@@ -11,9 +10,9 @@ from packaging.requirements import Requirement
 
 from foredraft import ForedraftError, Generator, errors
 from foredraft.engines.trt.build import build_engines
-from support import invoke
+from support import CHECKOUT, invoke
 
-PROJECT = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text("utf-8"))["project"]
+PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
 JETPACK_6 = {"platform_release": "5.15.148-tegra", "python_version": "3.10"}
 JETPACK_7 = {"platform_release": "6.8.12-tegra", "python_version": "3.12"}
 DESKTOP = {"platform_release": "5.15.0-91-generic", "python_version": "3.10"}

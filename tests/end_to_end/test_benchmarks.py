@@ -3,11 +3,12 @@
 import importlib
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+from support import CHECKOUT
+
+BENCHMARKS = CHECKOUT / "benchmarks"
 
 
 def test_a_run_goes_on_after_its_last_whole_round(bundles, tmp_path):

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -22,6 +21,7 @@ from foredraft.exporter.via_optimum import tracing
 from foredraft.exporter.via_optimum.reader import ForeignGraph
 from foredraft.runtime.diagnostics.verify.run import verify_bundle
 from support import (
+    CHECKOUT,
     VOCABULARY,
     SimulatedClock,
     edit_json,
@@ -33,7 +33,6 @@ from support import (
     tiny_model,
 )
 
-CHECKOUT = Path(__file__).resolve().parent.parent
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
 ROPE = {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.5}
 MODELS = {

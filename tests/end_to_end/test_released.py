@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,10 +18,9 @@ from foredraft.engines.trt.build import build_engines
 from foredraft.exporter.shipping import ship
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from heads import VARIANTS, check_head
-from support import BOUNDS, reference_tokens, together
+from support import BOUNDS, CHECKOUT, reference_tokens, together
 
 RELEASE = "c1f98df4f6f9039e7a6e3a430979c0b695a0d0c0"  # the last commit that wrote only format versions 1 to 4
-CHECKOUT = Path(__file__).resolve().parent.parent
 PROMPT = list(range(3, 43))
 # What a bundle was exported for, and what runs it here.
 PLATFORMS = [

@@ -4,12 +4,11 @@ import re
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 from servers import client_for, running
-from support import HELLO
+from support import CHECKOUT, HELLO
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+EXAMPLES = CHECKOUT / "examples"
 
 
 def output_of(name, *arguments):

@@ -6,17 +6,15 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from foredraft import Generator
 from heads import medusa
-from support import HELLO
+from support import CHECKOUT, HELLO
 
 pytestmark = pytest.mark.install
 
-CHECKOUT = Path(__file__).resolve().parent.parent
 NOT_SHIPPED = ("tests", "benchmarks", "examples")
 PRESENT = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if u.find_spec(n)])"
 

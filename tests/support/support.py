@@ -30,6 +30,7 @@ from foredraft.exporter.settings import ExportSettings
 
 transformers.logging.disable_progress_bar()
 
+CHECKOUT = Path(__file__).resolve().parents[2]
 BOS, EOS, END_OF_TURN = 0, 1, 2
 VOCABULARY = 272  # the tokenizer's 265, padded
 TEMPLATE = (

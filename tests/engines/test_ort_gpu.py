@@ -25,9 +25,8 @@ from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from heads import KINDS
 from placeholder_libraries import write_placeholders
 from stand_in_cuda_provider import StandInCudaProvider, host_copies
-from support import backends_of, make_bundle, reference_tokens, save_checkpoint, tiny_model
+from support import CHECKOUT, backends_of, make_bundle, reference_tokens, save_checkpoint, tiny_model
 
-CHECKOUT = Path(__file__).resolve().parent.parent
 REGISTRY = """
 import json
 from onnxruntime.capi import _pybind_state as state

@@ -6,7 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
-from test_scheduler import counting
+from test_proposer import counting
 
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle

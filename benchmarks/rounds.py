@@ -23,7 +23,7 @@ def play_round(contenders: list[Contender], prompt: list[int], max_tokens: int, 
     return {contender.name: runs[contender.name] for contender in contenders}
 
 
-class EnsembleStats:
+class Record:
     """Finished rounds, a JSON line each, from which an interrupted run goes on."""
 
     def __init__(self, path: Path | None) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from contender import Contender, Run, decode_rate, multiplied_bytes, peak_bytes
 from peers.field import start_peers
 from report import print_report, read_bandwidth
-from rounds import EnsembleStats, play_round, warm_up
+from rounds import Record, play_round, warm_up
 from workload import DRAFT, TARGET, arguments, load_prompts
 
 from foredraft import Generator
@@ -56,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    prompts, record = load_prompts(args), EnsembleStats(args.record)
+    prompts, record = load_prompts(args), Record(args.record)
     bandwidth = read_bandwidth(args.threads)
     manifest = open_bundle(args.bundle).manifest
     results = defaultdict(lambda: [[] for _ in range(args.repeats)])

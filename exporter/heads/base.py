@@ -99,8 +99,8 @@ class HeadBuilder:
         """End the graph with these rows, each [1, 1, tokens], in place of `lm_head`. The last serves any beyond."""
         op, constant = self.graph.op, self.graph.constant
         rows = op("Squeeze", op("Concat", *logits, axis=1), constant([0]))
-        num_logits = op("Gather", rows, op("Min", graph_io.LOGIT_ROWS, constant(len(logits) - 1)))
-        write_scores(self.graph, num_logits, self.tokens, self.net.geometry)
+        scored = op("Gather", rows, op("Min", graph_io.LOGIT_ROWS, constant(len(logits) - 1)))
+        write_scores(self.graph, scored, self.tokens, self.net.geometry)
 
 
 class HeadArchitecture(Protocol):

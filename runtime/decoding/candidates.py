@@ -7,7 +7,7 @@ from ..options import Options
 
 # Tokens that may come next, best first, each with a strength: the log of its odds as its drafter sees them.
 Candidates = Sequence[tuple[int, float]]
-Proposal = Mapping[int, float]  # the probabilities that a guess was drawn with, by token
+DraftProbs = Mapping[int, float]  # the probabilities that a guess was drawn with, by token
 
 OFFERS = 3  # from one set of logits
 _STRONGEST = 12.0

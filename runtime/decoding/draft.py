@@ -6,7 +6,7 @@ from typing import Protocol
 import msgspec
 
 from ...engines.backend import Scores
-from .candidates import Candidates, Proposal
+from .candidates import Candidates, DraftProbs
 from .sampler import Branch, Sampler
 
 
@@ -16,7 +16,7 @@ class Draft(msgspec.Struct, frozen=True):
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()  # the earlier node that each node continues; -1 is the last committed token
     # For the rejection rule, what each node was drawn from. One that wasn't drawn is a point mass.
-    drawn_from: Mapping[int, Proposal] = {}
+    drawn_from: Mapping[int, DraftProbs] = {}
 
     @classmethod
     def chain(cls, tokens: Sequence[int]) -> "Draft":

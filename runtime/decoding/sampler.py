@@ -16,10 +16,10 @@ from ...engines.backend import Floats, PassScores, Scores
 from ..options import Options
 from ..text.grammar import Grammar
 from . import whole_row
-from .candidates import OFFERS, Candidates, Proposal, best_offers, likely_masses, noisy_offers
+from .candidates import OFFERS, Candidates, DraftProbs, best_offers, likely_masses, noisy_offers
 from .noise import NoiseByIndex
 from .penalties import Penalties
-from .shortlist import CandidateBundles, Shortlist, shortlist
+from .shortlist import TopLogits, Shortlist, shortlist
 from .whole_row import LEADING_RANKS, Survivors
 
 _Float = TypeVar("_Float", np.float32, np.float64)
@@ -115,7 +115,7 @@ class Sampler:
         count = int(self._rule_count)
         return [own, *(token for token in self._preferred(scores, row, path, count) if token != own)][:count]
 
-    def offers(self, scores: Scores, row: int, path: Branch) -> tuple[Candidates, Proposal | None]:
+    def offers(self, scores: Scores, row: int, path: Branch) -> tuple[Candidates, DraftProbs | None]:
         """A draft model's tokens, ranked as the target will rank its own. A guess is made among the top logits alone.
 
         Under the rejection rule the first is a draw, from the distribution that is returned too.
@@ -200,7 +200,7 @@ class Sampler:
         listed = shortlist(candidates, self._options) if candidates else None
         return listed if listed and listed.is_exact else None
 
-    def _candidates(self, scores: Scores, row: int, path: Sequence[int]) -> CandidateBundles | None:
+    def _candidates(self, scores: Scores, row: int, path: Sequence[int]) -> TopLogits | None:
         """None if the best token of the altered row may be another."""
         raw = scores.top_logits[row, :LEADING_RANKS].tolist()
         edge = -math.inf
@@ -216,7 +216,7 @@ class Sampler:
             ceiling, total = self._penalties.ceiling(edge, path), None
         if not ids or logits[0] <= ceiling:
             return None
-        return CandidateBundles(ids, logits, ceiling, self._vocabulary - len(raw), raw, edge, total, self._alters)
+        return TopLogits(ids, logits, ceiling, self._vocabulary - len(raw), raw, edge, total, self._alters)
 
     def _altered_few(self, ids: list[int], logits: list[float], path: Sequence[int]) -> tuple[list[int], list[float]]:
         """Those of `ids` that the target may choose, best first, and their penalized logits."""
@@ -271,5 +271,5 @@ def _summary(raw: Floats) -> Scores:
     return PassScores(ids, raw[ids], True, False, lambda _: raw, np.array([whole_row.logsumexp(raw)], np.float32))
 
 
-def _best_first(num_logits: tuple[float, int]) -> tuple[float, int]:
-    return -num_logits[0], num_logits[1]
+def _best_first(scored: tuple[float, int]) -> tuple[float, int]:
+    return -scored[0], scored[1]

@@ -21,7 +21,7 @@ _FLOAT32_ROUNDING = 2.0**-24
 _FAR = 50.0  # an edge this far below the log-sum-exp is lost in its rounding
 
 
-class CandidateBundles(msgspec.Struct):
+class TopLogits(msgspec.Struct):
     """The tokens above a row's last top logit, after penalties and grammar, and what is known of the rest."""
 
     ids: list[int]
@@ -74,7 +74,7 @@ class Shortlist(msgspec.Struct):
         return token if self.ids.index(token) < self.sure else None
 
 
-def shortlist(candidates: CandidateBundles, options: Options) -> Shortlist:
+def shortlist(candidates: TopLogits, options: Options) -> Shortlist:
     """Applies top-k, temperature, top-p and min-p. The best candidate must be above the ceiling."""
     logits, ceiling = candidates.logits, candidates.ceiling
     temperature = options.temperature

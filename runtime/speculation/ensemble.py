@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..decoding.candidates import Candidates, Proposal
+from ..decoding.candidates import Candidates, DraftProbs
 from ..decoding.draft import Drafter
 from ..decoding.request import Request
 from ..decoding.sampler import Branch
@@ -65,7 +65,7 @@ class Ensemble:
         self._expanded = {}
         self.asked = self._only_probed = self._by_depth = False
 
-    def expand(self, request: Request, path: Branch, chance: float) -> tuple[Ranking, Proposal | None]:
+    def expand(self, request: Request, path: Branch, chance: float) -> tuple[Ranking, DraftProbs | None]:
         tokens, sampler = request.tokens, request.sampler
         offered = self._free_offers(request, path)
         if sampler.grammar and (forced := sampler.grammar.forced(path)) is not None:

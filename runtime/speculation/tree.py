@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from heapq import heappop, heappush
 
-from ..decoding.candidates import Proposal
+from ..decoding.candidates import DraftProbs
 from ..decoding.draft import Draft
 from ..decoding.sampler import Branch
 from .acceptance_model import Ranking
@@ -11,7 +11,7 @@ from .draft_budget import DraftBudget
 
 Node = tuple[float, Branch]  # its chance is negated, so that the likeliest sorts first, and a parent before its child
 # Given a path and its chance: the tokens that may follow, and the distribution if the first of them was drawn.
-Expand = Callable[[Branch, float], tuple[Ranking, Proposal | None]]
+Expand = Callable[[Branch, float], tuple[Ranking, DraftProbs | None]]
 # Given the paths of one depth, likeliest first, and the sum of their chances: the tokens that may follow each.
 ExpandDepth = Callable[[list[Branch], float], list[Ranking]]
 
@@ -21,7 +21,7 @@ _LIKELY_CHILD = 0.6  # its chance, as a share of its parent's
 def grow(expand: Expand, budget: DraftBudget, branches: bool, end_tokens: Collection[int]) -> Draft:
     """A child is no likelier than its parent, so the first n nodes are the best tree of n, for every n."""
     paths: list[Branch] = []
-    drawn_from: dict[int, Proposal] = {}
+    drawn_from: dict[int, DraftProbs] = {}
     candidates: list[Node] = []  # a heap
     path: Branch = ()
     chance, most = 1.0, len(budget.costs) - 1

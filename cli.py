@@ -16,12 +16,12 @@ from .console.tune import print_ranking
 from .console.verify import print_verdict
 from .engines.bundle.manifest import SamplingDefaults
 from .engines.bundle.memory_plan import format_bytes
-from .engines.registry import find_backend
+from .engines.registry import PRECISIONS, find_backend
 from .engines.trt.build import build_advice, build_engines, caveat
 from .errors import ForedraftError, importing
 from .exporter.auto_export import find_bundle, importing_exporter
 from .exporter.distill.settings import DistillSettings
-from .exporter.settings import EXPORT_BACKENDS, PRECISIONS, ExportSettings
+from .exporter.settings import EXPORT_BACKENDS, ExportSettings
 from .exporter.shipping import ship
 from .runtime.diagnostics.bench.rounds import Setting
 from .runtime.diagnostics.bench.run import DEFAULT_REPEATS, measure

@@ -15,16 +15,10 @@ from report import print_table
 
 from foredraft import Generator, Result
 from foredraft.runtime.diagnostics.workload import built_in_questions, tasks_in_turn
+from foredraft.runtime.generator import pipeline_of
 
 _LONGEST_PROMPT = 100
 _HISTORY = 1000
-
-
-def forget(generator: Generator) -> None:
-    with generator._dispatcher.between_passes():
-        for lane in generator._dispatcher.scheduler.sequences:
-            lane.target.forget()
-            lane.proposer.forget()
 
 
 def serve(generator: Generator, prompts: list, clients: int, **options: object) -> tuple[float, list[Result]]:
@@ -38,7 +32,7 @@ def serve(generator: Generator, prompts: list, clients: int, **options: object) 
     async def all_clients() -> None:
         await asyncio.gather(*(client() for _ in range(clients)))
 
-    forget(generator)
+    pipeline_of(generator).forget()
     started = time.perf_counter()
     asyncio.run(all_clients())
     return sum(result.stats.new_tokens for result in results) / (time.perf_counter() - started), results
@@ -52,11 +46,11 @@ def second_turn(generator: Generator) -> tuple[int, int, float, float]:
     )
     while generator.generate(messages, max_tokens=0).stats.prompt_tokens < _HISTORY - 40:
         messages[0]["content"] += next(texts) + "\n"
-    forget(generator)
+    pipeline_of(generator).forget()
     answer = generator.generate(messages, max_tokens=40).text
     messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": "Say that more briefly."}]
     warm = generator.generate(messages, max_tokens=24)
-    forget(generator)
+    pipeline_of(generator).forget()
     cold = generator.generate(messages, max_tokens=24)
     if warm.token_ids != cold.token_ids:
         raise SystemExit("The second turn differs from a cold call.")

@@ -11,6 +11,7 @@ from contender import peak_bytes
 
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.runtime.generator import pipeline_of
 
 LENGTHS = (400, 2200, 4000)
 NEW_TOKENS = 48
@@ -19,7 +20,7 @@ NEW_TOKENS = 48
 def time_passes(generator: Generator) -> list[float]:
     """Returns a running total of the seconds inside the models' passes."""
     total = [0.0]
-    for backend in generator._models.values():
+    for backend in pipeline_of(generator).models.values():
 
         def timed(*arguments, forward=backend.forward):
             started = time.perf_counter()
@@ -42,7 +43,10 @@ def main() -> None:
     print("|---" * 6 + "|")
     with Generator(args.bundle, threads=args.threads, max_batch=1) as generator:
         words = " ".join(word for page in pages for word in page.read_text(encoding="utf-8").split())
-        text, in_passes = generator._tokenizer.encode(words, add_special_tokens=False), time_passes(generator)
+        text, in_passes = (
+            pipeline_of(generator).tokenizer.encode(words, add_special_tokens=False),
+            time_passes(generator),
+        )
         for length in LENGTHS:
             chunks = generator.stream(text[:length], max_tokens=NEW_TOKENS)
             next(chunks)

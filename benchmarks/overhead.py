@@ -23,6 +23,7 @@ from foredraft import Generator
 from foredraft.engines.backend import PassScores
 from foredraft.exporter.export import export
 from foredraft.exporter.settings import ExportSettings
+from foredraft.runtime.generator import pipeline_of
 
 CASES = ((1024, 300), (8192, 300), (8192, 7800))  # context, and tokens in the prompt
 GREEDY = {"temperature": 0}
@@ -40,10 +41,11 @@ class Script:
 
     def __init__(self, generator: Generator) -> None:
         page = (Path(__file__).parent.parent / "LICENSE").read_text(encoding="utf-8")
-        self.text = generator._tokenizer.encode(" ".join(page.split()) * 6, add_special_tokens=False)
+        pipeline = pipeline_of(generator)
+        self.text = pipeline.tokenizer.encode(" ".join(page.split()) * 6, add_special_tokens=False)
         self.own_seconds = 0.0
         self._pass_seconds = 0.0
-        self._vocabulary = generator._target.limits.vocabulary
+        self._vocabulary = pipeline.limits.vocabulary
 
         random = np.random.default_rng(0)
         right = np.array(self.text[1:])[:, None]
@@ -54,9 +56,9 @@ class Script:
         self._totals = np.log(np.exp(self._logits).sum(axis=1))
         ids = (right - 100 + 701 * ranks) % (self._vocabulary - 100) + 100  # distinct, and none ends the output
         ids[:, :1] = right
-        self._direct(generator._target._backend, ids, 0.010)
-        self._direct(generator._proposer._model.drafter._model._backend, ids + wrong * (ranks == 0), 0.001)
-        generator._dispatcher.verify_cost.clock = lambda: self.clock() + self._pass_seconds
+        self._direct(pipeline.models["target"], ids, 0.010)
+        self._direct(pipeline.models["draft"], ids + wrong * (ranks == 0), 0.001)
+        pipeline.decode_with(pipeline.models, clock=lambda: self.clock() + self._pass_seconds)
 
     def clock(self) -> float:
         return time.perf_counter() - self.own_seconds
@@ -67,7 +69,7 @@ class Script:
         def scripted(passes):
             found = forward(passes)
             started = time.perf_counter()
-            start, _, parents, num_logits = passes[0]
+            start, _, parents, num_logits, _ = passes[0]
             positions = []
             for parent in parents:
                 positions.append(start if parent < 0 else positions[parent] + 1)

@@ -19,18 +19,20 @@ from workload import DRAFT, TARGET, arguments, load_prompts
 
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.runtime.generator import pipeline_of
 
 
 def our_contender(generator: Generator, setting: str, args: argparse.Namespace) -> Contender:
     source, _, length = setting.partition(":")
     options = {"speculate": source, "draft_tokens": int(length) if length else None}
+    sequence = pipeline_of(generator).first_sequence
     last_prompt = []
 
     def answer(ids: list[int], max_tokens: int) -> Run:
         if ids != last_prompt:  # a repeat counts for its decoding alone
             last_prompt[:] = ids
-            generator._target.forget()
-        generator._proposer.forget()  # or `recycle` would know the answer from another run
+            sequence.target.forget()
+        sequence.proposer.forget()  # or `recycle` would know the answer from another run
         result = generator.generate(ids, max_tokens=max_tokens, temperature=args.temperature, seed=0, **options)
         stats = result.stats
         seconds = stats.prefill_seconds, stats.decode_seconds

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from ..engines.registry import BACKENDS
+from ..engines.registry import BACKENDS, PRECISIONS
 from ..exporter.distill.settings import KINDS, DistillSettings
-from ..exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, PRECISIONS, ExportSettings
+from ..exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, ExportSettings
 from ..runtime.diagnostics.bench.run import DEFAULT_TOKENS
 from ..runtime.options import Speculate
 

@@ -7,7 +7,7 @@ from rich.style import Style
 
 from ..runtime.diagnostics.trace import BONUS, CORRECTION, PLAIN, Piece
 from ..runtime.results import Chunk
-from ..runtime.speculation.ensemble import GRAMMAR
+from ..runtime.speculation.expander import GRAMMAR
 from .escaping import plain_console, quoted, visible
 from .terminal import note, summarize
 

@@ -24,6 +24,7 @@ class Limits:
     takes_trees: bool  # False where rows off the first branch could change the output
     widest_prefill: int = WIDEST_PASS  # for a pass that scores one row
     is_head: bool = False  # it reads the target's states
+    guess_offset: int = 0  # for a head of format version 4, which knows a guess by this much added to its token id
     sequences: int = 1  # each has a KV cache of its own
     copies: bool = False  # whether `Backend.copy` may be called
     cheap_rows: bool = False  # a pass of 16 rows costs little more than one of a single row
@@ -37,9 +38,10 @@ class Limits:
             takes_trees=takes_trees,
             widest_prefill=sizes.widest_prefill,
             is_head=sizes.target_states is not None,
+            guess_offset=sizes.vocabulary if sizes.target_states and not sizes.flags_guesses else 0,
             sequences=sequences,
             copies=copies,
-            cheap_rows=sizes.is_for_gpu,
+            cheap_rows=not sizes.in_cpu_dialect,
         )
 
 
@@ -50,6 +52,7 @@ class ForwardInput(NamedTuple):
     tokens: Sequence[int]
     parents: Sequence[int]  # the earlier row that each row continues, or -1 if it continues the cached tokens
     num_logits: int  # the last so many rows get logits
+    num_guesses: int = 0  # the last so many rows are drafted. A head must know, since they have no hidden states yet
 
     @classmethod
     def chain(cls, start: int, tokens: Sequence[int], num_logits: int = 1) -> "ForwardInput":

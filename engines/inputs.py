@@ -33,15 +33,22 @@ class PassInputs:
         self._tokens, self._positions, self._write_index, self._logit_rows = (
             arrays[name].data.cast("B").cast("q") for name in names
         )
+        self._is_guess = arrays.get(graph_io.IS_GUESS)
         self._pack = struct.Struct(f"{self._rows}q").pack_into
         self._first_row = self._mask[0].data.cast("B").cast("f")
         self._logit_rows[0] = 0  # all that a lone row ever needs
         # Columns before the first are visible to every row, and those from the second on to none.
         self._unsettled = (0, self._span)
 
-    def write(self, start: int, tokens: Sequence[int], parents: Sequence[int], num_logits: int) -> None:
-        """Each row sees the first `start` slots, its ancestors and itself."""
+    def write(
+        self, start: int, tokens: Sequence[int], parents: Sequence[int], num_logits: int, num_guesses: int = 0
+    ) -> None:
+        """Takes the fields of a `ForwardInput`. Each row sees the first `start` slots, its ancestors and itself."""
         rows = self._rows
+        if self._is_guess is not None:
+            first_guess = len(tokens) - num_guesses
+            self._is_guess[:] = first_guess == 0
+            self._is_guess[0, first_guess : len(tokens)] = 1
         self._write_index[0] = start
         if self._is_tree_mask:
             low, high, shift = 0, rows, _MARGIN
@@ -88,7 +95,7 @@ class BatchInputs:
         """Both are by lane. A lane that has no part in the pass writes its rows from the slot that `idle` gives."""
         logit_rows: list[int] = []
         for lane, part in passes.items():
-            self._inputs[lane].write(part.start, part.tokens, part.parents, 1)
+            self._inputs[lane].write(part.start, part.tokens, part.parents, 1, part.num_guesses)
             end = self._lanes.index(lane) * self._rows + len(part.tokens)
             logit_rows += range(end - part.num_logits, end)
         for lane, slot in idle.items():

@@ -19,6 +19,8 @@ from .ort.gpu_backend import OrtGpuBackend
 from .trt import loader as trt
 from .trt.library import require_tensorrt
 
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
+
 # Given a bundle, threads and the most sequences wanted: its models by role.
 Open = Callable[[Bundle, int | None, int], AbstractContextManager[Mapping[str, Backend]]]
 
@@ -35,7 +37,8 @@ class BackendKind:
     require: Callable[[], object]  # raises ForedraftError, with the remedy, where the backend can't run
     free_memory: Callable[[], int | None]  # None where there is no telling
     open: Open
-    takes_bf16: bool = False
+    precisions: tuple[str, ...] = PRECISIONS  # that it can be exported in
+    needs_mover: bool = False  # it moves rows of a KV cache by a small graph, which export must write
     on_host: bool = False  # its KV caches take memory as they fill, where a device's do from the start
     needs_nvidia: bool = False
     compiled: bool = False  # it runs engines, which `foredraft build` makes and which share their activations
@@ -65,7 +68,6 @@ def _tensorrt(*runs: str) -> BackendKind:
         require_tensorrt,
         cuda.free_gpu_memory,
         trt.open_models,
-        takes_bf16=True,
         needs_nvidia=True,
         compiled=True,
         counted_memory=trt.counted_memory,
@@ -78,6 +80,7 @@ BACKENDS = {
         providers.import_onnxruntime,
         memory_plan.free_host_memory,
         partial(_open_sessions, "cpu"),
+        precisions=("fp32", "int8", "int4"),
         on_host=True,
         default_batch=BATCH_LANES,
     ),
@@ -86,12 +89,19 @@ BACKENDS = {
         providers.require_cuda,
         cuda.free_gpu_memory,
         partial(_open_sessions, "cuda"),
-        takes_bf16=True,
+        needs_mover=True,
         needs_nvidia=True,
     ),
     "tensorrt": _tensorrt("tensorrt", "tensorrt-legacy"),
     "tensorrt-legacy": _tensorrt("tensorrt-legacy"),
-    "webgpu": BackendKind(("cuda", "webgpu"), providers.webgpu_device, lambda: None, partial(_open_sessions, "webgpu")),
+    "webgpu": BackendKind(
+        ("cuda", "webgpu"),
+        providers.webgpu_device,
+        lambda: None,
+        partial(_open_sessions, "webgpu"),
+        precisions=("fp32", "fp16", "int8", "int4"),
+        needs_mover=True,
+    ),
 }
 
 
@@ -113,7 +123,7 @@ def mismatch(name: str, manifest: Manifest) -> str | None:
         )
     if kind.runs is not None and manifest.backend not in kind.runs:
         return f"The bundle was exported for {manifest.backend}. Export it again with `--backend {name}`."
-    if not kind.takes_bf16 and any(graph.precision == "bf16" for graph in manifest.graphs.values()):
+    if "bf16" not in kind.precisions and any(graph.precision == "bf16" for graph in manifest.graphs.values()):
         return f"The {name} backend has no bf16 kernels. Export the bundle again in another `--precision`."
     return None
 

@@ -1,7 +1,7 @@
 """One model on its way into a bundle, whether a family writes its graph or Optimum traces it."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,13 +11,15 @@ import msgspec
 from ..engines.bundle import graph_io
 from ..engines.bundle.manifest import Activations, Graph
 from ..engines.bundle.reference import Reference
+from ..engines.registry import find_backend
 from ..engines.trt.variants import READ_ONLY, read_only
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
+from .dialects.cpu import PerSequence
 from .dialects.cpu_batch import batch_graph
 from .graph.dialect import Plan
 from .graph.kv_cache_ops import build_gatherer, build_mover
-from .graph.writer import GraphWriter, Value
+from .graph.writer import GraphWriter
 from .settings import ExportSettings
 
 Report = Callable[[float], None]
@@ -34,7 +36,7 @@ class Written:
     activations: Activations
     parameters: int
     reference: Reference | None = None
-    windows: Mapping[Value, int | None] | None = None  # of each mask, if there is to be a batch graph
+    per_sequence: PerSequence | None = None  # if there is to be a batch graph
 
 
 class Model(Protocol):
@@ -83,15 +85,16 @@ class GraphFiles:
             inputs=inputs,
             outputs=outputs,
             activations=written.activations,
-            mover=self._write_mover(written) if self.backend in ("cuda", "webgpu") and sizes.sheets else None,
+            mover=self._write_mover(written) if find_backend(self.backend).needs_mover and sizes.sheets else None,
             reference=self._write_reference(written.reference) if written.reference else None,
-            batch=self._write_batch(writer, written) if written.windows else None,
+            batch=self._write_batch(writer, written, written.per_sequence) if written.per_sequence else None,
             companions=companions,
         )
 
-    def _write_batch(self, alone: GraphWriter, written: Written) -> str:
-        name, sizes = f"{self.role}.batch.onnx", written.geometry
-        graph = batch_graph(alone, sizes, written.windows or {})
+    def _write_batch(self, alone: GraphWriter, written: Written, per_sequence: PerSequence) -> str:
+        name = f"{self.role}.batch.onnx"
+        sizes = written.geometry
+        graph = batch_graph(alone, sizes, per_sequence)
         graph.save(self.folder / name, graph_io.batch_inputs(sizes), graph_io.batch_outputs(sizes), written.opsets)
         return name
 

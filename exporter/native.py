@@ -1,54 +1,48 @@
-"""A model whose graph its family writes, one tensor at a time."""
+"""A model whose graph its family writes, one layer at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..engines.bundle.graph_io import HiddenStateCache
+from ..engines.bundle.graph_io import Geometry
 from ..engines.bundle.manifest import Graph
-from .calibration.activations import Calibrated, calibration_tokens, sample_tokens
-from .calibration.reference_logits import REFERENCE_LENGTH, Referenced
+from .calibration.activations import calibration_tokens, sample_tokens
+from .calibration.numpy_dialect import NumpyDialect
+from .calibration.reference_logits import REFERENCE_LENGTH, ReferenceLogits
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
+from .dialects import DIALECTS
 from .dialects.cpu import CpuDialect
-from .dialects.ort_gpu import OrtGpuDialect
-from .dialects.tensorrt import LegacyTensorRtDialect, TensorRtDialect
 from .families import read_family
 from .graph.capture_states import CaptureHiddenStates
-from .graph.dialect import Dialect, HeadDialect, Plan
-from .graph.layers import Shape
+from .graph.dialect import Net, Plan
 from .graph.logits import likely_tokens
 from .graph.writer import GraphWriter
 from .model_files import GraphFiles, Report, Written
 from .settings import ExportSettings
 
-DIALECTS: dict[str, Callable[[GraphWriter, Shape, Plan], HeadDialect]] = {
-    "cpu": CpuDialect,
-    "cuda": OrtGpuDialect,
-    "tensorrt": TensorRtDialect,
-    "tensorrt-legacy": LegacyTensorRtDialect,
-    "webgpu": OrtGpuDialect,
-}
-
 
 class NativeModel:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, taps: Sequence[int] = ()) -> None:
+        """`taps` are the hidden states that it keeps for a head: see `CaptureHiddenStates`."""
         self.checkpoint = checkpoint
         with checkpoint.explaining():
             self.family = read_family(checkpoint.config)
         self.max_positions = self.family.shape.max_positions
-        self.taps: Sequence[int] = ()  # the hidden states that a head reads: see `CaptureHiddenStates`
-        self.states: HiddenStateCache | None = None  # where its graph keeps them, once that is written
+        self._taps = taps
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
         precision = settings.checked_precision(role)
+        shape = self.family.shape
         if role == "target":
-            shape = self.family.shape
-            last = any(tap >= shape.layers for tap in self.taps)
-            return Plan(precision, context, state_width=len(self.taps) * shape.width, keeps_last_state=last)
-        vocabulary = self.family.shape.vocabulary
-        likely = likely_tokens(text.tokenizer, text.settings.end_tokens, vocabulary, settings.draft_vocabulary)
+            last = any(tap >= shape.layers for tap in self._taps)
+            return Plan(precision, context, state_width=len(self._taps) * shape.width, keeps_last_state=last)
+        likely = likely_tokens(text.tokenizer, text.settings.end_tokens, shape.vocabulary, settings.draft_vocabulary)
         return Plan(precision, context, is_draft=True, draft_vocabulary=likely)
+
+    def geometry(self, backend: str, plan: Plan) -> Geometry:
+        """What its graph's will be."""
+        return DIALECTS[backend].plan_geometry(self.family.shape, plan)
 
     def fetch(self) -> None:
         self.checkpoint.weight_files()
@@ -59,17 +53,22 @@ class NativeModel:
         def build(writer: GraphWriter) -> Written:
             tensors = self.checkpoint.open_tensors(report)
             dialect = DIALECTS[files.backend](writer, shape, plan)
-            net: Dialect = CaptureHiddenStates(dialect, writer, self.taps) if self.taps else dialect
+            net: Net = dialect
+            if self._taps:
+                net = CaptureHiddenStates(dialect, writer, self._taps)
             if plan.precision == "int4":
-                net = Calibrated(net, shape, calibration_tokens(text, shape.vocabulary, plan.context))
+                sequences = calibration_tokens(text, shape.vocabulary, plan.context)
+                net = NumpyDialect(net, shape, sequences, calibrates=True)
             if not plan.is_draft:
-                net = Referenced(net, shape, sample_tokens(text, shape.vocabulary, min(REFERENCE_LENGTH, plan.context)))
+                tokens = sample_tokens(text, shape.vocabulary, min(REFERENCE_LENGTH, plan.context))
+                net = ReferenceLogits(net, shape, tokens)
             with np.errstate(over="ignore", invalid="ignore"):  # both of those notice an overflow themselves
                 self.family.build(net, tensors)
-            reference = net.reference if isinstance(net, Referenced) else None
-            windows = dialect.windows if isinstance(dialect, CpuDialect) and not plan.is_draft else None
-            return Written(net.geometry, net.opsets, net.activations, tensors.parameters, reference, windows)
 
-        graph = files.write(self.checkpoint, plan.precision, build)
-        self.states = graph.geometry.states
-        return graph
+            reference = net.reference if isinstance(net, ReferenceLogits) else None
+            batched = dialect.per_sequence if isinstance(dialect, CpuDialect) and not plan.is_draft else None
+            return Written(
+                dialect.geometry, dialect.opsets, dialect.activations, tensors.parameters, reference, batched
+            )
+
+        return files.write(self.checkpoint, plan.precision, build)

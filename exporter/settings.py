@@ -2,18 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..engines.registry import find_backend
+from ..engines.registry import BACKENDS, find_backend
 from ..errors import ForedraftError
 
-PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
-# The precisions that each backend has kernels for.
-EXPORT_BACKENDS = {
-    "cpu": ("fp32", "int8", "int4"),
-    "cuda": PRECISIONS,
-    "tensorrt": PRECISIONS,
-    "tensorrt-legacy": PRECISIONS,
-    "webgpu": ("fp32", "fp16", "int8", "int4"),
-}
+EXPORT_BACKENDS = {name: kind.precisions for name, kind in BACKENDS.items()}
 DEFAULT_PRECISION = "int8"
 DEFAULT_CONTEXT = 4096
 DEFAULT_DRAFT_VOCABULARY = 32768

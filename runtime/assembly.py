@@ -1,41 +1,52 @@
-"""Putting a bundle's models, drafters and lanes together."""
+"""Wiring a bundle's models and drafters into a scheduler."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ..engines.backend import Backend
 from ..engines.bundle.reader import Bundle
 from .decoding.draft import Drafter, NeuralDrafter
+from .decoding.head_runner import HeadRunner
 from .decoding.model_runner import ModelRunner
 from .drafters.cross_tokenizer import CrossTokenizerDrafter
 from .drafters.draft_model import ModelDrafter
 from .drafters.heads import HEAD_DRAFTERS
 from .drafters.lookup import LookupDrafter
 from .drafters.recycle import RecycleDrafter
-from .scheduling.dispatcher import Dispatcher
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence_slot import SequenceSlot
-from .speculation.proposer import ProposerStats
-from .speculation.verify_cost import VerifyCost
+from .speculation.proposer import Proposer, ProposerStats
 from .text.tokenizer import Tokenizer
+
+WrapHead = Callable[[NeuralDrafter], NeuralDrafter]
 
 
 def assemble(
-    bundle: Bundle, tokenizer: Tokenizer, models: Mapping[str, Backend], cache_tokens: int, max_queue: int
-) -> Dispatcher:
-    limits, draft = models["target"].limits, bundle.manifest.draft
-    experience, recycle = ProposerStats(VerifyCost(limits.widest_pass)), RecycleDrafter()
+    bundle: Bundle, tokenizer: Tokenizer, models: Mapping[str, Backend], cache_tokens: int, wrap_head: WrapHead | None
+) -> Scheduler:
+    limits = models["target"].limits
+    draft = bundle.manifest.draft
+    stats = ProposerStats()
+    recycle = RecycleDrafter()
     translated = None
     if draft and draft.tokenizer:
         theirs = Tokenizer(bundle.read_text(draft.tokenizer), f"the draft in {bundle.folder}")
         translated = CrossTokenizerDrafter(ModelRunner(models["draft"], "draft"), theirs, tokenizer, limits.vocabulary)
 
-    def draft_with(model: ModelRunner) -> NeuralDrafter:
-        if head := bundle.manifest.head:
-            return HEAD_DRAFTERS[head.kind](model, head)
-        return translated.on(model) if translated else ModelDrafter(model)
+    def open_draft(seq_id: int) -> tuple[ModelRunner, NeuralDrafter]:
+        head = bundle.manifest.head
+        if head:
+            head_runner = HeadRunner(models["draft"], "draft", seq_id)
+            drafter = HEAD_DRAFTERS[head.kind](head_runner, head)
+            return head_runner, wrap_head(drafter) if wrap_head else drafter
+        runner = ModelRunner(models["draft"], "draft", seq_id)
+        return runner, translated.on(runner) if translated else ModelDrafter(runner)
 
     def open_sequence(seq_id: int) -> SequenceSlot:
+        runners = {"target": ModelRunner(models["target"], "target", seq_id)}
+        neural = None
+        if "draft" in models:
+            runners["draft"], neural = open_draft(seq_id)
         drafters: dict[str, Drafter] = {"lookup": LookupDrafter(), "recycle": recycle}
-        return SequenceSlot(seq_id, models, drafters, draft_with, experience)
+        return SequenceSlot(seq_id, models, runners, Proposer(drafters, neural, limits, stats))
 
-    return Dispatcher(Scheduler(models["target"], open_sequence, cache_tokens), experience.verify_cost, max_queue)
+    return Scheduler(models["target"], open_sequence, cache_tokens)

@@ -13,6 +13,7 @@ MASK = "mask"
 TREE_MASK = "tree_mask"
 WRITE_INDEX = "write_index"
 LOGIT_ROWS = "logit_rows"
+IS_GUESS = "is_guess"
 LOGITS = "logits"
 TOP_IDS = "top_ids"
 TOP_LOGITS = "top_logits"
@@ -64,10 +65,9 @@ class Tensor(msgspec.Struct, frozen=True):
 
 
 class HiddenStateCache(msgspec.Struct, frozen=True):
-    """Hidden states in a cache. A token's are cut into sheets that have the shape and type of a layer's keys.
+    """Hidden states, stored as `count` extra tensors of the KV cache with the shape and type of a layer's keys.
 
-    So whatever stores, moves, copies or frees a token's keys does the same to its states, and a head that was
-    paused finds them all there.
+    So rollback and prefix copying apply to them too, and a head that was paused finds them all there.
     """
 
     count: _Count
@@ -97,13 +97,15 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     returns_logsumexp: bool = False
     tree_mask: bool = False  # it takes TREE_MASK in place of MASK, so no shape depends on the sequence's length
     capturable: bool = False  # onnxruntime can capture a pass as one graph. It also returns PACKED_SUMMARIES
+    flags_guesses: bool = False  # a head that takes IS_GUESS
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
 
     @property
-    def is_for_gpu(self) -> bool:
-        return self.sums_logits
+    def in_cpu_dialect(self) -> bool:
+        """True for the CPU's own graphs. Those for a GPU, Optimum's and a DFlash head's all sum their logits."""
+        return not self.sums_logits
 
     @property
     def cache_in_blocks(self) -> bool:
@@ -122,13 +124,15 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def sheets(self) -> int:
-        """The tensors of its cache."""
+        """How many tensors its KV cache has: keys, values and hidden states."""
         return 2 * self.layers + self.state_sheets
 
     @property
     def returned_sheets(self) -> int:
         """The last so many, which a pass doesn't write. It returns their new rows, for the caller to store."""
-        return self.sheets if self.read_only_cache else 0 if self.is_for_gpu else self.state_sheets
+        if self.read_only_cache:
+            return self.sheets
+        return self.state_sheets if self.in_cpu_dialect else 0
 
     @property
     def slot_bytes(self) -> int:
@@ -148,6 +152,7 @@ def plan_geometry(
     tree_mask: bool = False,
     state_width: int = 0,
     target_states: HiddenStateCache | None = None,
+    flags_guesses: bool = False,
 ) -> Geometry:
     """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's."""
     widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
@@ -168,6 +173,7 @@ def plan_geometry(
         target_states=target_states,
         returns_logsumexp=gpu_type is not None,
         tree_mask=tree_mask,
+        flags_guesses=flags_guesses,
     )
 
 
@@ -216,22 +222,20 @@ def target_states(geometry: Geometry) -> tuple[Tensor, ...]:
     return tuple(Tensor(f"target.states.{index}", sheets.dtype, shape) for index in range(sheets.count))
 
 
-def ahead(token: int, vocabulary: int) -> int:
-    """Marks a row of a head's pass for which the target has no state yet."""
-    return token + vocabulary
-
-
 def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     mask = Tensor(MASK, "float32", (BATCH, 1, ROWS, SPAN))
     if geometry.tree_mask:  # the pass's own columns. Every row sees the slots before them, and none sees those after
         mask = Tensor(TREE_MASK, "float32", (BATCH, 1, ROWS, ROWS))
-    return (
+    tensors = [
         Tensor(TOKENS, "int64", (BATCH, ROWS)),
         Tensor(POSITIONS, "int64", (BATCH, ROWS)),
         mask,
         Tensor(WRITE_INDEX, "int64", (BATCH,)),
         Tensor(LOGIT_ROWS, "int64", (SCORED,)),  # indices into the flattened [B * T] rows
-    )
+    ]
+    if geometry.flags_guesses:  # 1 for a row whose hidden state the target has yet to compute, else 0
+        tensors.append(Tensor(IS_GUESS, "float32", (BATCH, ROWS)))
+    return tuple(tensors)
 
 
 def summaries(geometry: Geometry) -> tuple[Tensor, ...]:

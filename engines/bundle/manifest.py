@@ -15,7 +15,7 @@ _SHIPPED_SINCE = 5
 
 def format_version_for(backend: str, graphs: Collection["Graph"] = ()) -> int:
     """The oldest version that describes such a bundle, so that older releases open what they can run."""
-    if any(graph.geometry.returns_logsumexp or (graph.head and graph.head.takes_trees) for graph in graphs):
+    if any(graph.geometry.returns_logsumexp or graph.geometry.flags_guesses for graph in graphs):
         return 5
     if any(graph.head for graph in graphs):
         return 4
@@ -66,6 +66,11 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `graph_io.batch_inputs`
     head: Head | None = None  # a draft's, if it is no model of its own
     companions: dict[str, str] = {}  # by name: each GPU provider's variant of the graph, and `graph_io.gatherers`
+
+    @property
+    def quantizes_activations(self) -> bool:
+        """Then a difference in the last bit can become another token. Other graphs quantize their weights alone."""
+        return self.precision.startswith("int") and self.geometry.in_cpu_dialect
 
     @property
     def onnx_files(self) -> list[str]:

@@ -64,8 +64,7 @@ class CpuBackend:
         self, folder: Path, graph: Graph, threads: int | None, sequences: int = 1, target: "CpuBackend | None" = None
     ) -> None:
         """A head is given the `target` whose states it reads."""
-        # Only the CPU's graphs quantize activations, which turns a tree's rounding differences into other tokens.
-        takes_trees = (graph.precision == "fp32" or graph.geometry.is_for_gpu) and not graph.traced
+        takes_trees = not (graph.quantizes_activations or graph.traced)  # a tree's rows are rounded differently
         self.limits = Limits.of(graph.geometry, sequences, takes_trees, copies=True)
         self.caches: list[HostKvCache] = []
         self._folder = folder

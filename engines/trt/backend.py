@@ -135,14 +135,14 @@ class TensorRtBackend:
         self._prefill_sent = np.empty(0, np.uint8)
 
     def _run_alone(self, seq_id: int, part: ForwardInput) -> PassScores:
-        start, tokens, parents, num_logits = part
+        start, tokens, _, num_logits, _ = part
         cache, count = self.cache, len(tokens)
         if self._resizes:
             self._fit({seq_id: part}, buckets.padded_rows(self._sizes, count, num_logits)[0])
         kind = (cache.lanes[seq_id], start // SPAN_STEP, count, num_logits, cache.span)
         prepared, scores = self._by_kind.get(kind) or self._find(kind)
         scores.cold = not prepared.warm
-        prepared.inputs.write(start, tokens, parents, num_logits)
+        prepared.inputs.write(*part)
         if self._target_cache:
             prepared.sent.arrays[graph_io.TARGET_LANE][0] = self._target_cache.lanes[seq_id]
         self._run(prepared, ((seq_id, part),))

@@ -1,16 +1,10 @@
-"""The text that a model is run on as it is exported, and quantizing each layer for the inputs that it gives."""
+"""The text that a model is run on as it is exported."""
 
-from dataclasses import replace
 from importlib.resources import files
-
-import numpy as np
 
 from ...errors import ForedraftError
 from ...runtime.text.chat_template import ChatTemplate
 from ..checkpoint.tokenizer_files import TextFiles
-from ..graph.layers import Linear
-from ..graph.writer import Array
-from .numpy_dialect import NumpyDialect
 
 _LONGEST = 160  # tokens of one conversation
 
@@ -40,17 +34,5 @@ def calibration_tokens(text: TextFiles, vocabulary: int, context: int) -> list[l
 def sample_tokens(text: TextFiles, vocabulary: int, length: int) -> list[int]:
     """The conversations as one plain text. A template's boilerplate is so predictable that it would hide errors."""
     prose = "\n\n".join(turn for turns in conversations() for turn in turns)
-    return [token for token in text.tokenizer.encode(prose, add_special_tokens=True) if token < vocabulary][
-        :length
-    ] or [0]
-
-
-class Calibrated(NumpyDialect):
-    """Gives each linear layer its `input_power`."""
-
-    def _given(self, inputs: Array, *linears: Linear) -> list[Linear]:
-        power = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
-        finite = np.isfinite(
-            power
-        ).all()  # a model that overflows here is still exported, and says so if it does in use
-        return [replace(linear, input_power=power if finite else None) for linear in linears]
+    ids = [token for token in text.tokenizer.encode(prose, add_special_tokens=True) if token < vocabulary]
+    return ids[:length] or [0]

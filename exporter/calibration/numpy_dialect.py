@@ -1,55 +1,46 @@
 """Running a little text through a model in float32, a layer at a time, while its graph is written."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
-from ..graph.delegating import DelegatingDialect
-from ..graph.dialect import Dialect
-from ..graph.layers import Attention, Embedding, Linear, Mlp, Norm, Shape
-from ..graph.writer import Array, Value
-from .numpy_layers import NumpyLayers, normalize, project
+import numpy as np
+
+from ..graph.dialect import Net, Stream
+from ..graph.writer import Value
+from ..layers.basic import Array, Embedding, Linear, Norm, Shape
+from ..layers.layer import Layer, Sample
 
 
-class NumpyDialect(DelegatingDialect):
-    """A dialect that computes each layer before `inner` writes it."""
+class NumpyDialect:
+    """Computes each layer before `inner` writes it. If it `calibrates`, each linear layer gets its `input_power`."""
 
-    def __init__(self, inner: Dialect, shape: Shape, sequences: list[list[int]]) -> None:
-        super().__init__(inner)
-        self._pass = NumpyLayers(shape, sequences)
-        self._arrays: dict[Value, Array] = {}  # each is dropped at its last use
+    def __init__(self, inner: Net, shape: Shape, sequences: Sequence[Sequence[int]], calibrates: bool = False) -> None:
+        self.context = inner.context
+        self._inner = inner
+        self._tokens = np.concatenate(sequences)
+        ends = accumulate(map(len, sequences), initial=0)
+        self._sample = Sample(shape, [slice(first, last) for first, last in pairwise(ends)], calibrates)
 
-    def embed(self, embedding: Embedding) -> Value:
-        return self._holding(self._inner.embed(embedding), self._pass.embed(embedding))
+    def begin(self, embedding: Embedding, norm: Norm) -> Stream:
+        stream = self._inner.begin(embedding, norm)
+        self._residual: Array = embedding.table[self._tokens].astype(np.float32) * embedding.scale
+        if embedding.positions is not None:
+            for rows in self._sample.sequences:
+                self._residual[rows] += embedding.positions[: rows.stop - rows.start].astype(np.float32)
+        self._normed = norm.compute(self._residual)
+        return stream
 
-    def norm(self, x: Value, norm: Norm) -> Value:
-        return self._holding(self._inner.norm(x, norm), normalize(self._arrays[x], norm))
-
-    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
-        array = self._arrays.pop(x)
-        array = self._arrays.pop(residual) + (normalize(array, first) if first else array)
-        total, normed = self._inner.add_norm(residual, x, norm, first)
-        return self._holding(total, array), self._holding(normed, normalize(array, norm))
-
-    def attention(self, x: Value, index: int, layer: Attention) -> Value:
-        inputs = self._arrays.pop(x)
-        attended = self._pass.attend(inputs, layer)
-        query, key, value = self._given(inputs, layer.query, layer.key, layer.value)
-        layer = replace(layer, query=query, key=key, value=value, output=self._given(attended, layer.output)[0])
-        return self._holding(self._inner.attention(x, index, layer), project(attended, layer.output))
-
-    def mlp(self, x: Value, layer: Mlp) -> Value:
-        inputs = self._arrays.pop(x)
-        hidden = self._pass.expand(inputs, layer)
-        up, gate = self._given(inputs, layer.up, layer.gate or layer.up)
-        layer = replace(layer, gate=layer.gate and gate, up=up, down=self._given(hidden, layer.down)[0])
-        return self._holding(self._inner.mlp(x, layer), project(hidden, layer.down))
+    def layer(self, stream: Stream, layer: Layer) -> Stream:
+        x, mixer = layer.mixer.compute(self._normed, self._sample)
+        self._add(x, layer.mixer_output_norm, layer.middle_norm)
+        x, feed_forward = layer.feed_forward.compute(self._normed, self._sample)
+        self._add(x, layer.feed_forward_output_norm, layer.next_norm)
+        return self._inner.layer(stream, replace(layer, mixer=mixer, feed_forward=feed_forward))
 
     def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
-        self._inner.lm_head(x, self._given(self._arrays.pop(x), linear)[0], common)
+        self._inner.lm_head(x, self._sample.calibrator(self._normed)(linear), common)
 
-    def _given(self, inputs: Array, *linears: Linear) -> list[Linear]:
-        """What `inner` gets for the layers that read `inputs`."""
-        return list(linears)
-
-    def _holding(self, value: Value, array: Array) -> Value:
-        self._arrays[value] = array
-        return value
+    def _add(self, x: Array, output_norm: Norm | None, next_norm: Norm) -> None:
+        self._residual += output_norm.compute(x) if output_norm else x
+        self._normed = next_norm.compute(self._residual)

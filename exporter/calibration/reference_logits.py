@@ -5,31 +5,28 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...engines.bundle.reference import Reference
-from ..graph.dialect import Dialect
-from ..graph.layers import Linear, Shape
-from ..graph.writer import Array, Value
+from ..graph.dialect import Net
+from ..graph.writer import Value
+from ..layers.basic import Array, Linear, Shape
 from .numpy_dialect import NumpyDialect
-from .numpy_layers import project
 
 REFERENCE_LENGTH = 288  # tokens: past a GPU's first bucket of 256 slots, and the CPU kernel's first block
 _KEPT = 32  # of each row's likeliest tokens
 _HEAD_ROWS = 2048  # at a time, so that neither the head nor the logits are ever whole in float32
 
 
-class Referenced(NumpyDialect):
-    """Has `reference` once the head is built."""
+class ReferenceLogits(NumpyDialect):
+    """Has `reference` once the graph has ended."""
 
-    def __init__(self, inner: Dialect, shape: Shape, tokens: list[int]) -> None:
+    def __init__(self, inner: Net, shape: Shape, tokens: list[int]) -> None:
         super().__init__(inner, shape, [tokens])
-        self._tokens = tokens
         self.reference: Reference | None = None
 
     def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         """`common` shifts whole rows, which changes no probability."""
-        inputs, starts = self._arrays[x], range(0, len(linear.weight), _HEAD_ROWS)
-        self.reference = summarize(
-            self._tokens, (project(inputs, linear.rows(slice(at, at + _HEAD_ROWS))) for at in starts)
-        )
+        starts = range(0, len(linear.weight), _HEAD_ROWS)
+        blocks = (linear.rows(slice(start, start + _HEAD_ROWS)).compute(self._normed) for start in starts)
+        self.reference = summarize(self._tokens.tolist(), blocks)
         super().lm_head(x, linear, common)
 
 

@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from ...errors import ForedraftError
-from ..graph.writer import Array
+from ..layers.basic import Array
 
 # By torch's name for a storage: safetensors' name for its type, and numpy's.
 _TYPES = {

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ...errors import ForedraftError
-from ..graph.writer import Array
+from ..layers.basic import Array
 from .torch_pickle import Pickled
 
 _PICKLED = (".pt", ".bin")  # which only a drafter's weights may be

@@ -1,1 +1,17 @@
-"""Each backend's choice of ONNX operators for the same layers."""
+"""Each backend's choice of ONNX operators for the same layers: one row each in `DIALECTS`."""
+
+from ..graph.dialect import Dialect
+from .cpu import CpuDialect
+from .cpu_noncausal import CpuNoncausalDialect
+from .ort_gpu import OrtGpuDialect
+from .tensorrt import LegacyTensorRtDialect, TensorRtDialect
+
+DIALECTS: dict[str, type[Dialect]] = {
+    "cpu": CpuDialect,
+    "cuda": OrtGpuDialect,
+    "tensorrt": TensorRtDialect,
+    "tensorrt-legacy": LegacyTensorRtDialect,
+    "webgpu": OrtGpuDialect,
+}
+# For a head whose attention is not causal.
+NONCAUSAL_DIALECTS: dict[str, type[Dialect]] = DIALECTS | {"cpu": CpuNoncausalDialect}

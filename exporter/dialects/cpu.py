@@ -8,13 +8,16 @@ import onnx
 
 from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Activations
-from ..graph.dialect import Plan
+from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
 from ..graph.hidden_states import into_lines
-from ..graph.layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
 from ..graph.logits import add_common, trim, write_scores
-from ..graph.rope import Rope
 from ..graph.sliding_window import within_window
-from ..graph.writer import Array, GraphWriter, Value
+from ..graph.writer import GraphWriter, Value
+from ..layers.attention import Attention
+from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
+from ..layers.layer import Layer
+from ..layers.mlp import Activation, Mlp
+from ..layers.rope import Rope
 from ..quantization.cpu_matmul import DRAFT_KERNELS, TARGET_KERNELS, Product
 
 _HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
@@ -30,6 +33,16 @@ class _Padding:
 
     layers: Value
     attention: Value
+
+
+@dataclass(frozen=True)
+class PerSequence:
+    """The parts of a graph that belong to one sequence, which a batch graph needs once for each lane."""
+
+    positions: Value
+    masks: dict[int | None, Value]  # by window
+    bounds: list[Value]  # see `cache_bounds`
+    nodes: dict[str, list[Value]]  # those that have a KV cache, by name: their inputs that have a row for each token
 
 
 def cache_bounds(graph: GraphWriter, write_index: Value, positions: Value, mask: Value) -> list[Value]:
@@ -49,7 +62,32 @@ class CpuDialect:
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         self.opsets = {"": 23, "com.microsoft": 1}
-        self.geometry = graph_io.plan_geometry(
+        self.geometry = self.plan_geometry(shape, plan)
+        self.context = plan.context
+        self._mixers: MixerWriters = {Attention: self._attention}
+        self._feed_forwards: FeedForwardWriters = {Mlp: self._mlp}
+        self._graph = graph
+        self._shape = shape
+        self._plan = plan
+        self._kernels = (DRAFT_KERNELS if plan.is_draft else TARGET_KERNELS)[plan.precision]
+        self._product = self._kernels.layers
+        self._rope_tables: dict[Rope, list[Value]] = {}
+        self._widest_layer = 0
+
+        self._tokens = graph_io.TOKENS
+        positions = graph_io.POSITIONS
+        mask = graph_io.MASK
+        self._padding = None if plan.is_draft else self._plan_padding()
+        if self._padding:
+            self._tokens = graph.op("Gather", self._tokens, self._padding.layers, axis=1)
+            positions = graph.op("Gather", positions, self._padding.attention, axis=1)
+            mask = graph.op("Gather", mask, self._padding.attention, axis=2)
+        bounds = cache_bounds(graph, graph_io.WRITE_INDEX, positions, graph_io.MASK)
+        self.per_sequence = PerSequence(positions, {None: mask}, bounds, {})
+
+    @classmethod
+    def plan_geometry(cls, shape: Shape, plan: Plan) -> graph_io.Geometry:
+        return graph_io.plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.layers,
             kv_heads=shape.kv_heads,
@@ -57,35 +95,44 @@ class CpuDialect:
             context=plan.context,
             state_width=plan.state_width,
             target_states=plan.target_states,
+            flags_guesses=plan.flags_guesses,
         )
-        self._graph = graph
-        self._shape = shape
-        self._kernels = (DRAFT_KERNELS if plan.is_draft else TARGET_KERNELS)[plan.precision]
-        self._product = self._kernels.layers
-        self._draft_vocabulary, self._state_width = plan.draft_vocabulary, plan.state_width
-        self._selects_early, self._unselected_residual = not plan.keeps_last_state, False
-        self._rope_tables: dict[Rope, list[Value]] = {}
-        self._widest_layer = 0
-
-        op = graph.op
-        self._tokens, self._positions, mask = graph_io.TOKENS, graph_io.POSITIONS, graph_io.MASK
-        self._padding = None if plan.is_draft else self._plan_padding()
-        if self._padding:
-            self._tokens = op("Gather", self._tokens, self._padding.layers, axis=1)
-            self._positions = op("Gather", self._positions, self._padding.attention, axis=1)
-            mask = op("Gather", mask, self._padding.attention, axis=2)
-        self._masks: dict[int | None, Value] = {None: mask}  # by window
-        self._bounds = cache_bounds(graph, graph_io.WRITE_INDEX, self._positions, graph_io.MASK)
-
-    @property
-    def windows(self) -> dict[Value, int | None]:
-        """Of each mask that attention has been given."""
-        return {mask: window for window, mask in self._masks.items()}
 
     @property
     def activations(self) -> Activations:
         rows = self.geometry.widest_pass
         return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=4 * rows * (self._shape.heads + 1))
+
+    def begin(self, embedding: Embedding, norm: Norm) -> Stream:
+        x = self.embed(embedding)
+        return Stream(x, self.norm(x, norm))
+
+    def layer(self, stream: Stream, layer: Layer) -> Stream:
+        self._graph.scope = f"layer.{layer.index}"
+        x, output = writer_for(self._mixers, layer.mixer)(stream.normed, layer.mixer, layer.index)
+        is_last = layer.index == self._shape.layers - 1
+        if is_last:  # from here on, an error goes straight into the logits
+            self._product = self._kernels.sensitive
+        residual = stream.residual
+        if is_last and not self._plan.keeps_last_state:  # the other rows have left their keys and values, and are done
+            x = self._linear(self._scored_rows(x), output)
+            residual = self._scored_rows(residual)
+        else:
+            x = self._linear(self._layer_rows(x), output)
+        stream = self._add_norm(residual, x, layer.mixer_output_norm, layer.middle_norm)
+        x = writer_for(self._feed_forwards, layer.feed_forward)(stream.normed, layer.feed_forward)
+        return self._add_norm(stream.residual, x, layer.feed_forward_output_norm, layer.next_norm)
+
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        graph = self._graph
+        graph.scope = "head"
+        if self._plan.keeps_last_state:
+            x = self._scored_rows(x)
+        vocabulary = self._plan.draft_vocabulary
+        logits = self._linear(x, trim(linear, vocabulary))
+        if common is not None:
+            logits = add_common(graph, logits, x, common)
+        write_scores(graph, graph.op("Squeeze", logits, graph.constant([0])), vocabulary, self.geometry)
 
     def embed(self, embedding: Embedding) -> Value:
         graph, op = self._graph, self._graph.op
@@ -93,80 +140,16 @@ class CpuDialect:
         if embedding.scale != 1:
             x = op("Mul", x, graph.constant(embedding.scale, "float32"))
         if embedding.positions is not None:
-            x = op("Add", x, self._layer_rows(op("Gather", self._floats(embedding.positions), self._positions)))
+            learned = op("Gather", self._floats(embedding.positions), self.per_sequence.positions)
+            x = op("Add", x, self._layer_rows(learned))
         return x
-
-    def norm(self, x: Value, norm: Norm) -> Value:
-        kind = "RMSNormalization" if norm.bias is None else "LayerNormalization"
-        return self._graph.op(kind, x, *self._weights_of(norm), epsilon=norm.epsilon)
-
-    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
-        if self._unselected_residual:
-            residual, self._unselected_residual = self._scored_rows(residual), False
-        normed, _, _, total = self._graph.node(
-            f"com.microsoft.Skip{'Simplified' if norm.bias is None else ''}LayerNormalization",
-            [residual, self.norm(x, first) if first else x, *self._weights_of(norm)],
-            [None, "", "", None],
-            epsilon=norm.epsilon,
-        )
-        return total, normed
-
-    def attention(self, x: Value, index: int, layer: Attention) -> Value:
-        graph = self._graph
-        graph.scope = f"layer.{index}"
-        joined = join(layer.query, layer.key, layer.value)
-        bias = None if joined.bias is None else self._widen_heads(joined.bias)
-        x = self._linear(x, Linear(self._widen_heads(joined.weight), bias), self._kernels.sensitive)
-        if self._padding:
-            x = graph.op("Gather", x, self._padding.attention, axis=1)
-        heads = self._normalize_heads(x, *layer.head_norms) if layer.head_norms else [x, "", ""]
-        cache = [*graph_io.past_names(index), *self._bounds]
-        rotation = [*self._tables(layer.rope), self._positions] if layer.rope else ["", "", ""]
-        x, _, _ = graph.node(
-            "com.microsoft.GroupQueryAttention",
-            [*heads, *cache, *rotation, self._mask(layer.window)],
-            [None, *graph_io.present_names(index)],
-            num_heads=self._shape.heads,
-            kv_num_heads=self._shape.kv_heads,
-            scale=layer.scale,
-            do_rotary=int(layer.rope is not None),
-        )
-        if is_last := index == self._shape.layers - 1:
-            self._product = self._kernels.sensitive
-        if is_last and self._selects_early:  # the other rows have left their keys and values, and are done
-            x, self._unselected_residual = self._scored_rows(x), True
-        else:
-            x = self._layer_rows(x)
-        output = layer.output
-        power = None if output.input_power is None else self._widen_heads(output.input_power)
-        return self._linear(x, Linear(self._widen_heads(output.weight.T).T, output.bias, power))
-
-    def mlp(self, x: Value, layer: Mlp) -> Value:
-        graph = self._graph
-        first = join(layer.gate, layer.up) if layer.gate else layer.up
-        self._widest_layer = max(self._widest_layer, len(first.weight))
-        x, activate = self._linear(x, first), _ACTIVATIONS[layer.activation]
-        if layer.gate:
-            gated, x = graph.node("Split", [x], [None, None], axis=-1, num_outputs=2)
-            x = graph.op("Mul", activate(graph, gated), x)
-        else:
-            x = activate(graph, x)
-        return self._linear(x, layer.down)
-
-    def keep_states(self, states: Sequence[Value]) -> None:
-        graph, sizes = self._graph, self.geometry
-        lines = into_lines(graph, states, sizes, self._state_width)
-        if self._padding:
-            rows = graph.op("Shape", graph_io.TOKENS, start=1)
-            lines = graph.op("Slice", lines, graph.constant([0]), rows, graph.constant([1]))
-        sheets = graph.op("Reshape", lines, graph.constant([0, 0, -1, sizes.kv_heads, sizes.head_size]))
-        graph.node("Transpose", [sheets], [graph_io.NEW_ROWS], perm=[2, 0, 3, 1, 4])
 
     def linear(self, x: Value, linear: Linear) -> Value:
         return self._linear(x, linear, self._kernels.sensitive)
 
-    def wide_norm(self, x: Value, norm: Norm) -> Value:
-        return self.norm(x, norm)
+    def norm(self, x: Value, norm: Norm) -> Value:
+        kind = "RMSNormalization" if norm.bias is None else "LayerNormalization"
+        return self._graph.op(kind, x, *self._weights_of(norm), epsilon=norm.epsilon)
 
     def narrow(self, x: Value) -> Value:
         return x
@@ -174,17 +157,66 @@ class CpuDialect:
     def widen(self, x: Value) -> Value:
         return x
 
-    def substitute(self, tokens: Value, mask: Value) -> None:
-        self._tokens, self._masks = tokens, {None: mask}
-
-    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+    def keep_states(self, states: Sequence[Value]) -> None:
         graph = self._graph
-        graph.scope = "head"
-        x = x if self._selects_early else self._scored_rows(x)
-        logits = self._linear(x, trim(linear, self._draft_vocabulary))
-        if common is not None:
-            logits = add_common(graph, logits, x, common)
-        write_scores(graph, graph.op("Squeeze", logits, graph.constant([0])), self._draft_vocabulary, self.geometry)
+        sizes = self.geometry
+        lines = into_lines(graph, states, sizes, self._plan.state_width)
+        if self._padding:
+            rows = graph.op("Shape", graph_io.TOKENS, start=1)
+            lines = graph.op("Slice", lines, graph.constant([0]), rows, graph.constant([1]))
+        sheets = graph.op("Reshape", lines, graph.constant([0, 0, -1, sizes.kv_heads, sizes.head_size]))
+        graph.node("Transpose", [sheets], [graph_io.NEW_ROWS], perm=[2, 0, 3, 1, 4])
+
+    def use_mask(self, mask: Value) -> None:
+        self.per_sequence.masks[None] = mask
+
+    def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm) -> Stream:
+        if output_norm:
+            x = self.norm(x, output_norm)
+        kind = "SkipSimplifiedLayerNormalization" if norm.bias is None else "SkipLayerNormalization"
+        inputs = [residual, x, *self._weights_of(norm)]
+        outputs = [None, "", "", None]
+        normed, _, _, total = self._graph.node(f"com.microsoft.{kind}", inputs, outputs, epsilon=norm.epsilon)
+        return Stream(total, normed)
+
+    def _attention(self, x: Value, block: Attention, index: int) -> tuple[Value, Linear]:
+        graph = self._graph
+        sequence = self.per_sequence
+        joined = join(block.query, block.key, block.value)
+        bias = None if joined.bias is None else self._widen_heads(joined.bias)
+        x = self._linear(x, Linear(self._widen_heads(joined.weight), bias), self._kernels.sensitive)
+        if self._padding:
+            x = graph.op("Gather", x, self._padding.attention, axis=1)
+        heads = self._normalize_heads(x, *block.head_norms) if block.head_norms else [x, "", ""]
+        cache = [*graph_io.past_names(index), *sequence.bounds]
+        rotation = [*self._tables(block.rope), sequence.positions] if block.rope else ["", "", ""]
+        x, _, _ = graph.node(
+            "com.microsoft.GroupQueryAttention",
+            [*heads, *cache, *rotation, self._mask(block.window)],
+            [None, *graph_io.present_names(index)],
+            num_heads=self._shape.heads,
+            kv_num_heads=self._shape.kv_heads,
+            scale=block.scale,
+            do_rotary=int(block.rope is not None),
+        )
+        sequence.nodes[graph.nodes[-1].name] = [part for part in heads if part]
+
+        output = block.output
+        power = None if output.input_power is None else self._widen_heads(output.input_power)
+        return x, Linear(self._widen_heads(output.weight.T).T, output.bias, power)
+
+    def _mlp(self, x: Value, block: Mlp) -> Value:
+        graph = self._graph
+        activate = _ACTIVATIONS[block.activation]
+        first = join(block.gate, block.up) if block.gate else block.up
+        self._widest_layer = max(self._widest_layer, len(first.weight))
+        x = self._linear(x, first)
+        if block.gate:
+            gated, x = graph.node("Split", [x], [None, None], axis=-1, num_outputs=2)
+            x = graph.op("Mul", activate(graph, gated), x)
+        else:
+            x = activate(graph, x)
+        return self._linear(x, block.down)
 
     def _scored_rows(self, x: Value) -> Value:
         """[1, R, width]"""
@@ -197,9 +229,10 @@ class CpuDialect:
         return self._graph.op("Gather", x, self._padding.layers, axis=1) if self._padding else x
 
     def _mask(self, window: int | None) -> Value:
-        if window is not None and window not in self._masks:
-            self._masks[window] = within_window(self._graph, self._masks[None], self._positions, window)
-        return self._masks[window]
+        masks = self.per_sequence.masks
+        if window is not None and window not in masks:
+            masks[window] = within_window(self._graph, masks[None], self.per_sequence.positions, window)
+        return masks[window]
 
     def _normalize_heads(self, x: Value, *norms: Norm) -> list[Value]:
         """Queries, keys and values from their joined form. The zeros that widen a head must not count in its mean."""

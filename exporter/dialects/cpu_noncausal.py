@@ -5,9 +5,10 @@ from typing import ClassVar
 import msgspec
 
 from ...engines.bundle import graph_io
+from ..graph.dialect import Plan
 from ..graph.kv_cache_ops import slots_of_pass
-from ..graph.layers import Linear
 from ..graph.writer import GraphWriter, Value
+from ..layers.basic import Linear, Shape
 from ..quantization.cpu_matmul import DRAFT_KERNELS
 from ..quantization.cpu_matmul import Product as CpuProduct
 from ..quantization.gpu_matmul import Product
@@ -31,9 +32,12 @@ class CpuNoncausalDialect(DecomposedDialect):
     _products: ClassVar = {precision: _on_cpu(kernels.layers) for precision, kernels in DRAFT_KERNELS.items()}
     _types: ClassVar = dict.fromkeys(DRAFT_KERNELS, "float32")
 
-    def _begin(self) -> None:
-        # Whole rows are at hand on the CPU, and without this output the bundle needs no newer format.
-        self.geometry = msgspec.structs.replace(self.geometry, returns_logsumexp=False)
+    @classmethod
+    def plan_geometry(cls, shape: Shape, plan: Plan) -> graph_io.Geometry:
+        """Without the log-sum-exp, since whole rows of logits are at hand on the CPU."""
+        return msgspec.structs.replace(super().plan_geometry(shape, plan), returns_logsumexp=False)
+
+    def _prepare(self) -> None:
         self._span = self._graph.op("Shape", graph_io.MASK, start=3)  # [1]
         self._slots = slots_of_pass(self._graph, self.geometry)
 

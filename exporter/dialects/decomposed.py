@@ -1,4 +1,4 @@
-"""What the graphs for GPUs share: a model in the elementary operators that every runtime has."""
+"""A model in the elementary operators that every runtime has. The dialects for GPUs refine it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,13 +9,16 @@ from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Activations
-from ..graph.dialect import Plan
+from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
 from ..graph.hidden_states import into_lines
-from ..graph.layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape, join
 from ..graph.logits import add_common, trim, write_scores
-from ..graph.rope import Rope
 from ..graph.sliding_window import within_window
-from ..graph.writer import Array, GraphWriter, Value, onnx_type
+from ..graph.writer import GraphWriter, Value, onnx_type
+from ..layers.attention import Attention
+from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
+from ..layers.layer import Layer
+from ..layers.mlp import Activation, Mlp
+from ..layers.rope import Rope
 from ..quantization.gpu_matmul import Product
 
 
@@ -30,35 +33,40 @@ class DecomposedDialect(ABC):
     _int4_ending: ClassVar[str] = "int8"  # which of those an int4 model ends in
     _types: ClassVar[dict[str, graph_io.FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
     _read_only_cache: ClassVar[bool] = False
-    _tree_mask: ClassVar[bool] = False  # then `_begin` must compute `graph_io.MASK`
+    _tree_mask: ClassVar[bool] = False  # then `_prepare` must compute `graph_io.MASK`
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
-        precision = plan.precision
-        self._type = self._types.get(precision, "float16")  # which int8 and int4 weights are multiplied in
-        self.geometry = graph_io.plan_geometry(
+        self.geometry = self.plan_geometry(shape, plan)
+        self.context = plan.context
+        self._mixers: MixerWriters = {Attention: self._attention}
+        self._feed_forwards: FeedForwardWriters = {Mlp: self._mlp}
+        self._graph = graph
+        self._shape = shape
+        self._plan = plan
+        self._type = self.geometry.cache_type  # the working type
+        self._group = shape.heads // shape.kv_heads
+        self._given_mask = graph_io.MASK
+        self._product = self._products[plan.precision]
+        self._angles: dict[Rope, list[Value]] = {}
+        self._masks: dict[tuple[int | None, bool], Value] = {}  # by window, and whether they are causal
+        self._widest_layer = 0
+        self._prepare()
+
+    @classmethod
+    def plan_geometry(cls, shape: Shape, plan: Plan) -> graph_io.Geometry:
+        return graph_io.plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.layers,
             kv_heads=shape.kv_heads,
             head_size=shape.head_size,
             context=plan.context,
-            gpu_type=self._type,
-            read_only_cache=self._read_only_cache,
-            tree_mask=self._tree_mask,
+            gpu_type=cls._types.get(plan.precision, "float16"),  # which int8 and int4 weights are multiplied in
+            read_only_cache=cls._read_only_cache,
+            tree_mask=cls._tree_mask,
             state_width=plan.state_width,
             target_states=plan.target_states,
+            flags_guesses=plan.flags_guesses,
         )
-        self._graph = graph
-        self._shape = shape
-        self._group = shape.heads // shape.kv_heads
-        self._draft_vocabulary, self._state_width = plan.draft_vocabulary, plan.state_width
-        self._tokens, self._given_mask = graph_io.TOKENS, graph_io.MASK
-        self._product = self._products[precision]
-        # From the last attention on, an error goes straight into the logits.
-        self._ending_product = self._products[self._int4_ending if precision == "int4" else precision]
-        self._angles: dict[Rope, list[Value]] = {}
-        self._masks: dict[tuple[int | None, bool], Value] = {}  # by window, and whether they are causal
-        self._widest_layer = 0
-        self._begin()
 
     @property
     def activations(self) -> Activations:
@@ -68,69 +76,46 @@ class DecomposedDialect(ABC):
         per_slot = item * shape.heads * (3 * rows + 4 * shape.head_size)
         return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=per_slot)
 
+    def begin(self, embedding: Embedding, norm: Norm) -> Stream:
+        x = self.embed(embedding)
+        return Stream(x, self.narrow(self.norm(x, norm)))
+
+    def layer(self, stream: Stream, layer: Layer) -> Stream:
+        self._graph.scope = f"layer.{layer.index}"
+        x, output = writer_for(self._mixers, layer.mixer)(stream.normed, layer.mixer, layer.index)
+        if layer.index == self._shape.layers - 1 and self._plan.precision == "int4":
+            self._product = self._products[self._int4_ending]  # from here on, an error goes straight into the logits
+        x = self._linear(x, output)
+        stream = self._add_norm(stream.residual, x, layer.mixer_output_norm, layer.middle_norm)
+        x = writer_for(self._feed_forwards, layer.feed_forward)(stream.normed, layer.feed_forward)
+        return self._add_norm(stream.residual, x, layer.feed_forward_output_norm, layer.next_norm)
+
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        graph = self._graph
+        graph.scope = "head"
+        x = graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]]))
+        x = graph.op("Gather", x, graph_io.LOGIT_ROWS)
+        vocabulary = self._plan.draft_vocabulary
+        logits = self.widen(self._score(x, trim(linear, vocabulary)))
+        if common is not None:
+            logits = add_common(graph, logits, self.widen(x), common)
+        write_scores(graph, logits, vocabulary, self.geometry)
+
     def embed(self, embedding: Embedding) -> Value:
         graph, op = self._graph, self._graph.op
-        x = self.widen(op("Gather", graph.floats(embedding.table, self._type), self._tokens))
+        x = self.widen(op("Gather", graph.floats(embedding.table, self._type), graph_io.TOKENS))
         if embedding.scale != 1:
             x = op("Mul", x, graph.constant(embedding.scale, "float32"))
         if embedding.positions is not None:
             x = op("Add", x, op("Gather", graph.floats(embedding.positions, "float32"), graph_io.POSITIONS))
         return x
 
-    def norm(self, x: Value, norm: Norm) -> Value:
-        return self.narrow(self.wide_norm(x, norm))
-
-    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
-        x = self.widen(x)
-        # The result of `first` is never narrowed: Gemma's is beyond float16.
-        total = self._graph.op("Add", residual, self.wide_norm(x, first) if first else x)
-        return total, self.norm(total, norm)
-
-    def attention(self, x: Value, index: int, layer: Attention) -> Value:
-        graph, shape = self._graph, self._shape
-        graph.scope = f"layer.{index}"
-        x = self._linear(x, join(layer.query, layer.key, layer.value))
-        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads + 2 * shape.kv_heads, shape.head_size]))
-        x, values = self._split(
-            graph.op("Transpose", x, perm=[0, 2, 1, 3]), shape.heads + shape.kv_heads, shape.kv_heads
-        )
-        if layer.head_norms:
-            parts = zip(self._split(self.widen(x), shape.heads, shape.kv_heads), layer.head_norms, strict=True)
-            x = graph.op("Concat", *(self.norm(part, norm) for part, norm in parts), axis=1)
-        if rope := layer.rope:
-            if rope not in self._angles:
-                self._angles[rope] = self._look_up_angles(*rope.tables(self.geometry.context))
-            x = self._rotate(x, *self._angles[rope])
-        queries, keys = self._split(x, shape.heads, shape.kv_heads)
-
-        x = self._attend(queries, keys, values, index, layer)
-        x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
-        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
-        if index == shape.layers - 1:
-            self._product = self._ending_product
-        return self._linear(x, layer.output)
-
-    def mlp(self, x: Value, layer: Mlp) -> Value:
-        if layer.gate:
-            both = self._linear(x, join(layer.gate, layer.up))
-            gated, x = self._halves(both, len(layer.up.weight))
-            x = self._graph.op("Mul", self._activate(gated, layer.activation), x)
-        else:
-            x = self._activate(self._linear(x, layer.up), layer.activation)
-        return self._linear(x, layer.down)
-
-    def keep_states(self, states: Sequence[Value]) -> None:
-        graph, sizes = self._graph, self.geometry
-        lines = self.narrow(into_lines(graph, states, sizes, self._state_width))
-        lines = graph.op("Transpose", lines, perm=[0, 2, 1, 3])
-        for index, sheet in enumerate(self._split(lines, *[sizes.kv_heads] * sizes.state_sheets)):
-            self._extend_cache(*graph_io.state_names(index), sheet)
-
     def linear(self, x: Value, linear: Linear) -> Value:
         return self.widen(self._linear(self.narrow(x), linear))
 
-    def wide_norm(self, x: Value, norm: Norm) -> Value:
-        graph, weight = self._graph, self._graph.floats(norm.weight, "float32")
+    def norm(self, x: Value, norm: Norm) -> Value:
+        graph = self._graph
+        weight = graph.floats(norm.weight, "float32")
         if norm.bias is None:
             return self._normalize(x, weight, norm.epsilon)
         return graph.op("LayerNormalization", x, weight, graph.floats(norm.bias, "float32"), epsilon=norm.epsilon)
@@ -141,20 +126,53 @@ class DecomposedDialect(ABC):
     def narrow(self, x: Value) -> Value:
         return x if self._type == "float32" else self._graph.op("Cast", x, to=onnx_type(self._type))
 
-    def substitute(self, tokens: Value, mask: Value) -> None:
-        self._tokens, self._given_mask = tokens, mask
-
-    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+    def keep_states(self, states: Sequence[Value]) -> None:
         graph = self._graph
-        graph.scope = "head"
-        x = graph.op(
-            "Gather", graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]])), graph_io.LOGIT_ROWS
-        )
-        linear = trim(linear, self._draft_vocabulary)
-        logits = self.widen(self._score(x, linear))
-        if common is not None:
-            logits = add_common(graph, logits, self.widen(x), common)
-        write_scores(graph, logits, self._draft_vocabulary, self.geometry)
+        sizes = self.geometry
+        lines = self.narrow(into_lines(graph, states, sizes, self._plan.state_width))
+        lines = graph.op("Transpose", lines, perm=[0, 2, 1, 3])
+        for index, sheet in enumerate(self._split(lines, *[sizes.kv_heads] * sizes.state_sheets)):
+            self._extend_cache(*graph_io.state_names(index), sheet)
+
+    def use_mask(self, mask: Value) -> None:
+        self._given_mask = mask
+
+    def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm) -> Stream:
+        x = self.widen(x)
+        if output_norm:  # its result is never narrowed: Gemma's is beyond float16
+            x = self.norm(x, output_norm)
+        total = self._graph.op("Add", residual, x)
+        return Stream(total, self.narrow(self.norm(total, norm)))
+
+    def _attention(self, x: Value, block: Attention, index: int) -> tuple[Value, Linear]:
+        graph = self._graph
+        shape = self._shape
+        x = self._linear(x, join(block.query, block.key, block.value))
+        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads + 2 * shape.kv_heads, shape.head_size]))
+        x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
+        x, values = self._split(x, shape.heads + shape.kv_heads, shape.kv_heads)
+        if block.head_norms:
+            parts = zip(self._split(self.widen(x), shape.heads, shape.kv_heads), block.head_norms, strict=True)
+            x = graph.op("Concat", *(self.narrow(self.norm(part, norm)) for part, norm in parts), axis=1)
+        if rope := block.rope:
+            if rope not in self._angles:
+                self._angles[rope] = self._look_up_angles(*rope.tables(self.context))
+            x = self._rotate(x, *self._angles[rope])
+        queries, keys = self._split(x, shape.heads, shape.kv_heads)
+
+        x = self._attend(queries, keys, values, index, block)
+        x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
+        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
+        return x, block.output
+
+    def _mlp(self, x: Value, block: Mlp) -> Value:
+        if block.gate:
+            both = self._linear(x, join(block.gate, block.up))
+            gated, x = self._halves(both, len(block.up.weight))
+            x = self._graph.op("Mul", self._activate(gated, block.activation), x)
+        else:
+            x = self._activate(self._linear(x, block.up), block.activation)
+        return self._linear(x, block.down)
 
     @abstractmethod
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:
@@ -164,7 +182,7 @@ class DecomposedDialect(ABC):
         """The output layer, on [R, width]."""
         return self._biased(self._product(self._graph, x, linear, self._type), linear)
 
-    def _begin(self) -> None:  # noqa: B027  (optional)
+    def _prepare(self) -> None:  # noqa: B027  (optional)
         """Compute what all layers share."""
 
     def _mask(self, window: int | None, causal: bool) -> Value:
@@ -213,21 +231,21 @@ class DecomposedDialect(ABC):
         swapped = op("Concat", *reversed(self._split(x, half, half, axis=3)), axis=3)
         return op("Add", op("Mul", x, cosines), op("Mul", swapped, sines))
 
-    def _attend(self, queries: Value, keys: Value, values: Value, index: int, layer: Attention) -> Value:
+    def _attend(self, queries: Value, keys: Value, values: Value, index: int, block: Attention) -> Value:
         """Attention over the cache and this pass's `keys` and `values`, which it adds to the cache."""
         op = self._graph.op
         keys, values = self._extend_layer(index, keys, values)
-        scores = op("MatMul", self._fold(self._scaled(queries, layer)), op("Transpose", keys, perm=[0, 1, 3, 2]))
-        weights = op("Softmax", op("Add", scores, self._mask(layer.window, layer.causal)), axis=-1)
+        scores = op("MatMul", self._fold(self._scaled(queries, block)), op("Transpose", keys, perm=[0, 1, 3, 2]))
+        weights = op("Softmax", op("Add", scores, self._mask(block.window, block.causal)), axis=-1)
         return self._unfold(op("MatMul", weights, values))
 
     def _extend_layer(self, index: int, keys: Value, values: Value) -> list[Value]:
         names = zip(graph_io.past_names(index), graph_io.present_names(index), (keys, values), strict=True)
         return [self._extend_cache(past, present, new) for past, present, new in names]
 
-    def _scaled(self, queries: Value, layer: Attention) -> Value:
+    def _scaled(self, queries: Value, block: Attention) -> Value:
         """Before the product, which could overflow float16 otherwise."""
-        return self._graph.op("Mul", queries, self._graph.constant(layer.scale, self._type))
+        return self._graph.op("Mul", queries, self._graph.constant(block.scale, self._type))
 
     def _fold(self, queries: Value) -> Value:
         """The heads that share keys become rows of one head, so that the cache need not be repeated for each."""

@@ -13,9 +13,10 @@ from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ..graph.kv_cache_ops import slots_of_pass
-from ..graph.layers import Attention, Norm, Shape
-from ..graph.rope import Rope
 from ..graph.writer import GraphWriter, Value, onnx_type
+from ..layers.attention import Attention
+from ..layers.basic import Norm, Shape
+from ..layers.rope import Rope
 
 _ROTARY_MULTIPLE = 16
 
@@ -31,17 +32,17 @@ class OrtAttention:
         self._tables: dict[Rope, list[Value]] = {}
         self._biases: dict[tuple[Value, bool, bool], Value] = {}
 
-    def attend(self, packed: Value, index: int, layer: Attention, mask: Value) -> Value:
+    def attend(self, packed: Value, index: int, block: Attention, mask: Value) -> Value:
         """From queries, keys and values side by side to [B, T, heads * head size]. `mask` is float32 [B, 1, T, S]."""
         graph = self._graph
         pasts, presents = graph_io.past_names(index), graph_io.present_names(index)
-        weights = [graph.floats(norm.weight, self._type) for norm in layer.head_norms or ()]
-        heads = self._split_heads(packed, layer, weights)
-        if layer.causal and self._type != "float32" and self._shape.head_size % _ROTARY_MULTIPLE == 0:
-            usual = self._grouped_query(packed, layer, weights, mask, pasts, presents)
+        weights = [graph.floats(norm.weight, self._type) for norm in block.head_norms or ()]
+        heads = self._split_heads(packed, block, weights)
+        if block.causal and self._type != "float32" and self._shape.head_size % _ROTARY_MULTIPLE == 0:
+            usual = self._grouped_query(packed, block, weights, mask, pasts, presents)
         else:
-            usual = self._standard(heads, layer, mask, pasts, presents)
-        graph.add_variant("webgpu", usual, self._elementary(heads, layer, mask, pasts))
+            usual = self._standard(heads, block, mask, pasts, presents)
+        graph.add_variant("webgpu", usual, self._elementary(heads, block, mask, pasts))
         return usual[0]
 
     @cached_property
@@ -51,7 +52,7 @@ class OrtAttention:
     def _grouped_query(
         self,
         packed: Value,
-        layer: Attention,
+        block: Attention,
         weights: list[Value],
         mask: Value,
         pasts: tuple[str, str],
@@ -60,31 +61,31 @@ class OrtAttention:
         """Returns the result, and the present keys and values."""
         graph, shape = self._graph, self._shape
         kind = "com.microsoft.GroupQueryAttention"
-        settings = {"num_heads": shape.heads, "kv_num_heads": shape.kv_heads, "scale": layer.scale}
+        settings = {"num_heads": shape.heads, "kv_num_heads": shape.kv_heads, "scale": block.scale}
         rotary = ["", "", ""]
-        if layer.rope:
-            rotary = [*self._rope_tables(layer.rope), graph_io.POSITIONS]
+        if block.rope:
+            rotary = [*self._rope_tables(block.rope), graph_io.POSITIONS]
             settings["do_rotary"] = 1
         # The three that are left out are for attention sinks and a quantized cache.
         shared = [*pasts, self._last_slots, self._span, *rotary, self._bias(mask), "", "", ""]
-        if not layer.head_norms:
+        if not block.head_norms:
             return graph.node(kind, [packed, "", "", *shared, "", "", self._row_counts], [None, *presents], **settings)
 
         widths = [count * shape.head_size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
         parts = graph.node("Split", [packed, graph.constant(widths)], [None] * 3, axis=2)
-        for place, norm in enumerate(layer.head_norms):
+        for place, norm in enumerate(block.head_norms):
             x = graph.op("Reshape", parts[place], graph.constant([0, -1, shape.head_size]))
             x = self._normalize(x, weights[place], norm)
             parts[place] = graph.op("Reshape", x, graph.constant([0, -1, widths[place]]))
         usual = graph.node(kind, [*parts, *shared, "", "", self._row_counts], [None, *presents], **settings)
         # CUDA's kernel normalizes the heads itself, which the CPU's refuses to.
-        settings["qk_norm_epsilon"] = layer.head_norms[0].epsilon
+        settings["qk_norm_epsilon"] = block.head_norms[0].epsilon
         fused = graph.node(kind, [packed, "", "", *shared, *weights, self._row_counts], [None] * 3, **settings)
         graph.add_variant("cuda", usual, fused)
         return usual
 
     def _standard(
-        self, heads: list[Value], layer: Attention, mask: Value, pasts: tuple[str, str], presents: tuple[str, str]
+        self, heads: list[Value], block: Attention, mask: Value, pasts: tuple[str, str], presents: tuple[str, str]
     ) -> list[Value]:
         graph = self._graph
         queries, *new = heads
@@ -92,33 +93,33 @@ class OrtAttention:
             graph.node("TensorScatter", [past, rows, graph_io.WRITE_INDEX], [present])
         bias = self._bias(mask, folded=True, whole=True)
         # The lengths spare it the slots beyond them, which the mask hides in any case.
-        x = graph.op("Attention", self._fold(queries), *presents, bias, "", "", self._lengths, scale=layer.scale)
+        x = graph.op("Attention", self._fold(queries), *presents, bias, "", "", self._lengths, scale=block.scale)
         return [self._unfold(x), *presents]
 
-    def _elementary(self, heads: list[Value], layer: Attention, mask: Value, pasts: tuple[str, str]) -> list[Value]:
+    def _elementary(self, heads: list[Value], block: Attention, mask: Value, pasts: tuple[str, str]) -> list[Value]:
         op = self._graph.op
         queries, *new = heads
         keys, values = (
             op("ScatterElements", past, self.slots, rows, axis=2) for past, rows in zip(pasts, new, strict=True)
         )
         # Scaled before the product, which could overflow float16 otherwise.
-        queries = op("Mul", self._fold(queries), self._graph.constant(layer.scale, self._type))
+        queries = op("Mul", self._fold(queries), self._graph.constant(block.scale, self._type))
         # Keys times queries, since transposing the keys would copy them.
         scores = op("MatMul", keys, op("Transpose", queries, perm=[0, 1, 3, 2]))
         scores = op("Add", op("Transpose", scores, perm=[0, 1, 3, 2]), self._bias(mask, folded=True))
         return [self._unfold(op("MatMul", op("Softmax", scores, axis=-1), values)), keys, values]
 
-    def _split_heads(self, packed: Value, layer: Attention, weights: list[Value]) -> list[Value]:
+    def _split_heads(self, packed: Value, block: Attention, weights: list[Value]) -> list[Value]:
         """Queries, keys and values, each [B, its heads, T, head size], normalized and rotated."""
         graph, shape = self._graph, self._shape
         counts = [shape.heads, shape.kv_heads, shape.kv_heads]
         x = graph.op("Reshape", packed, graph.constant([0, 0, sum(counts), shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
         parts = graph.node("Split", [x, graph.constant(counts)], [None] * 3, axis=1)
-        for place, norm in enumerate(layer.head_norms or ()):
+        for place, norm in enumerate(block.head_norms or ()):
             parts[place] = self._normalize(parts[place], weights[place], norm)
-        if layer.rope:
-            tables = self._rope_tables(layer.rope)
+        if block.rope:
+            tables = self._rope_tables(block.rope)
             parts[:2] = [graph.op("RotaryEmbedding", part, *tables, graph_io.POSITIONS) for part in parts[:2]]
         return parts
 

@@ -5,10 +5,13 @@ from typing import ClassVar, NamedTuple
 import msgspec
 from onnx import NodeProto
 
-from ..graph.dialect import Plan
-from ..graph.layers import Activation, Attention, Linear, Mlp, Norm, Shape, join
+from ...engines.bundle.graph_io import Geometry
+from ..graph.dialect import Plan, Stream
 from ..graph.sliding_window import within_window_on_device
 from ..graph.writer import GraphWriter, Value
+from ..layers.attention import Attention
+from ..layers.basic import Linear, Norm, Shape, join
+from ..layers.mlp import Activation, Mlp
 from ..quantization import quantize
 from ..quantization.gpu_matmul import ORT_PRODUCTS, n_bits
 from .decomposed import DecomposedDialect
@@ -33,24 +36,27 @@ class OrtGpuDialect(DecomposedDialect):
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         super().__init__(graph, shape, plan)
-        self.geometry = msgspec.structs.replace(self.geometry, capturable=True)
-        self._attention = OrtAttention(graph, shape, self.geometry)
+        self._attention_forms = OrtAttention(graph, shape, self.geometry)
         self._before_widening: dict[Value, Value] = {}
         self._last_norm: _LastNorm | None = None
         # bfloat16 has too few digits for a long sum, and the states that a target hands its head may exceed float16.
         self._narrows_residual = self._type == "float16" and not (plan.target_states or plan.state_width)
 
-    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
+    @classmethod
+    def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
+        return msgspec.structs.replace(super().plan_geometry(shape, plan), capturable=True)
+
+    def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm) -> Stream:
         """One node, which has one type for all its tensors and accumulates in float32."""
         if norm.bias is not None:
-            return super().add_norm(residual, x, norm, first)
-        dtype = self._type if self._narrows_residual and not first else "float32"
+            return super()._add_norm(residual, x, output_norm, norm)
+        dtype = self._type if self._narrows_residual and not output_norm else "float32"
         if dtype == "float32":
             x = self.widen(x)
         else:
             residual = self.narrow(residual)
-        if first:  # its result is never narrowed: Gemma's is beyond float16
-            x = self.wide_norm(x, first)
+        if output_norm:  # its result is never narrowed: Gemma's is beyond float16
+            x = self.norm(x, output_norm)
         kind = "com.microsoft.SkipSimplifiedLayerNormalization"
         inputs = [residual, x, self._graph.floats(norm.weight, dtype)]
         x, _, _, total = self._graph.node(kind, inputs, [None, "", "", None], epsilon=norm.epsilon)
@@ -60,25 +66,22 @@ class OrtGpuDialect(DecomposedDialect):
         else:
             total = self.widen(total)
         self._last_norm = _LastNorm(x, node, norm, dtype)
-        return total, x
+        return Stream(total, x)
 
-    def attention(self, x: Value, index: int, layer: Attention) -> Value:
-        self._graph.scope = f"layer.{index}"
-        x = self._first_linear(x, join(layer.query, layer.key, layer.value))
-        x = self._attention.attend(x, index, layer, self._mask(layer.window, layer.causal))
-        if index == self._shape.layers - 1:
-            self._product = self._ending_product
-        return self._linear(x, layer.output)
+    def _attention(self, x: Value, block: Attention, index: int) -> tuple[Value, Linear]:
+        x = self._first_linear(x, join(block.query, block.key, block.value))
+        x = self._attention_forms.attend(x, index, block, self._mask(block.window, block.causal))
+        return x, block.output
 
-    def mlp(self, x: Value, layer: Mlp) -> Value:
-        if layer.gate is None or layer.activation != "silu":
-            return super().mlp(x, layer)
+    def _mlp(self, x: Value, block: Mlp) -> Value:
+        if block.gate is None or block.activation != "silu":
+            return super()._mlp(x, block)
         graph = self._graph
-        both = self._first_linear(x, join(layer.gate, layer.up))
-        gate, up = self._halves(both, len(layer.up.weight))
-        x = graph.op("Mul", self._activate(gate, layer.activation), up)
+        both = self._first_linear(x, join(block.gate, block.up))
+        gate, up = self._halves(both, len(block.up.weight))
+        x = graph.op("Mul", self._activate(gate, block.activation), up)
         graph.add_variant("cuda", [x], [graph.op("com.microsoft.SwiGLU", both)])
-        return self._linear(x, layer.down)
+        return self._linear(x, block.down)
 
     def widen(self, x: Value) -> Value:
         wide = super().widen(x)
@@ -110,7 +113,7 @@ class OrtGpuDialect(DecomposedDialect):
 
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:
         """For hidden states: `OrtAttention` stores the keys and values."""
-        return self._graph.node("ScatterElements", [past, self._attention.slots, new], [present], axis=2)[0]
+        return self._graph.node("ScatterElements", [past, self._attention_forms.slots, new], [present], axis=2)[0]
 
     def _activate(self, x: Value, activation: Activation) -> Value:
         if activation == "silu":

@@ -10,8 +10,9 @@ from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ...engines.trt.variants import READ_ONLY
-from ..graph.layers import Attention, Linear
-from ..graph.writer import Array, Value
+from ..graph.writer import Value
+from ..layers.attention import Attention
+from ..layers.basic import Array, Linear
 from ..quantization.tensorrt_matmul import INT4_TWICE, PRODUCTS
 from .decomposed import DecomposedDialect
 
@@ -43,7 +44,7 @@ class LegacyTensorRtDialect(DecomposedDialect):
             return graph.constant(self.geometry.capacity)
         return graph.op("Mul", graph.size(graph_io.past_names(0)[0], 2), graph.constant(graph_io.SPAN_BUCKET))
 
-    def _begin(self) -> None:
+    def _prepare(self) -> None:
         """Computes the mask [B, 1, T, S] from the tree's own columns, which begin at the write index."""
         graph, op, constant = self._graph, self._graph.op, self._graph.constant
         self._new_rows: list[Value] = []
@@ -74,15 +75,15 @@ class LegacyTensorRtDialect(DecomposedDialect):
         self._new_rows.append(new)
         return past
 
-    def _attend(self, queries: Value, keys: Value, values: Value, index: int, layer: Attention) -> Value:
+    def _attend(self, queries: Value, keys: Value, values: Value, index: int, block: Attention) -> Value:
         op, constant = self._graph.op, self._graph.constant
         self._extend_layer(index, keys, values)
         joined = constant([0, 0, -1, self.geometry.head_size])
         cached_keys, cached_values = (op("Reshape", past, joined) for past in graph_io.past_names(index))
         # Keys are the left factor, since the builder would transpose a cache by copying it.
-        queries = op("Transpose", self._fold(self._scaled(queries, layer)), perm=[0, 1, 3, 2])
+        queries = op("Transpose", self._fold(self._scaled(queries, block)), perm=[0, 1, 3, 2])
         scores = [op("Transpose", op("MatMul", part, queries), perm=[0, 1, 3, 2]) for part in (cached_keys, keys)]
-        mask = self._mask(layer.window, layer.causal)
+        mask = self._mask(block.window, block.causal)
         weights = op("Softmax", op("Add", op("Concat", *scores, axis=3), mask), axis=-1)
         of_cache = op("Slice", weights, constant([0]), self._span, constant([3]))
         of_pass = op("Slice", weights, self._span, op("Shape", weights, start=3), constant([3]))
@@ -117,8 +118,8 @@ class TensorRtDialect(LegacyTensorRtDialect):
             graph.add_variant(READ_ONLY, [capacity], [super()._slots()])
         return capacity
 
-    def _begin(self) -> None:
-        super()._begin()
+    def _prepare(self) -> None:
+        super()._prepare()
         self._fused_masks: dict[tuple[int | None, bool], Value] = {}
 
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:
@@ -135,20 +136,20 @@ class TensorRtDialect(LegacyTensorRtDialect):
     def _rotate(self, x: Value, cosines: Value, sines: Value) -> Value:
         return self._graph.op("RotaryEmbedding", x, cosines, sines, graph_io.POSITIONS)
 
-    def _attend(self, queries: Value, keys: Value, values: Value, index: int, layer: Attention) -> Value:
-        read_only = super()._attend(queries, keys, values, index, layer)
-        fused = self._attend_fused(queries, *graph_io.present_names(index), layer)
+    def _attend(self, queries: Value, keys: Value, values: Value, index: int, block: Attention) -> Value:
+        read_only = super()._attend(queries, keys, values, index, block)
+        fused = self._attend_fused(queries, *graph_io.present_names(index), block)
         self._graph.add_variant(READ_ONLY, [fused], [read_only])
         return fused
 
-    def _attend_fused(self, queries: Value, keys: Value, values: Value, layer: Attention) -> Value:
+    def _attend_fused(self, queries: Value, keys: Value, values: Value, block: Attention) -> Value:
         op, constant, sizes = self._graph.op, self._graph.constant, self.geometry
         # Keys that come straight from the update are first copied onto themselves. This pair cancels out.
         keys = op("Reshape", keys, constant([0, sizes.kv_heads, -1]))
         keys = op("Reshape", keys, constant([-1, sizes.kv_heads, sizes.capacity, sizes.head_size]))
         # The operator's own scale would copy the keys, and one in bfloat16 right before it crashes the builder.
-        queries = self.narrow(op("Mul", self.widen(queries), constant(layer.scale, "float32")))
-        kind = layer.window, layer.causal
+        queries = self.narrow(op("Mul", self.widen(queries), constant(block.scale, "float32")))
+        kind = block.window, block.causal
         if kind not in self._fused_masks:
             self._fused_masks[kind] = self._narrow_mask(self._visible(*kind))
         if self._group > 1:

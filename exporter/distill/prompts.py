@@ -10,7 +10,7 @@ from ...runtime.text.chat_template import ChatTemplate
 from ...runtime.text.prompts import encode_prompt
 from ...runtime.text.questions import framed, read_questions
 from ..checkpoint.tokenizer_files import TextFiles
-from ..graph.layers import Shape
+from ..layers.basic import Shape
 from .settings import DistillSettings
 
 _LONGEST = 2048  # tokens of a prompt

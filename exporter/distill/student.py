@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..graph.layers import Shape
+from ..layers.basic import Shape
 from .teacher import Answered
 
 

@@ -7,8 +7,8 @@ import msgspec
 
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
-from ..graph.dialect import Dialect
-from ..graph.layers import Shape
+from ..graph.dialect import Net
+from ..layers.basic import Shape
 from .gemma3_text import Gemma3
 from .gpt2 import Gpt2
 from .llama import Llama
@@ -29,7 +29,7 @@ class Family(Protocol):
     def table(self) -> str:
         """How the name of its embedding ends."""
 
-    def build(self, net: Dialect, tensors: Tensors) -> None: ...
+    def build(self, net: Net, tensors: Tensors) -> None: ...
 
 
 # By `model_type`. A constructor raises `msgspec.ValidationError` for a malformed config, and

@@ -6,9 +6,12 @@ import msgspec
 
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
-from ..graph.dialect import Dialect
-from ..graph.layers import Activation, Attention, Embedding, Linear, Mlp, Norm, Shape
-from ..graph.rope import RopeSettings, read_rope, rope_section
+from ..graph.dialect import Net
+from ..layers.attention import Attention
+from ..layers.basic import Embedding, Linear, Norm, Shape
+from ..layers.layer import FeedForward, Layer, Mixer
+from ..layers.mlp import Activation, Mlp
+from ..layers.rope import RopeSettings, read_rope, rope_section
 from .loading import Epsilon, Size, Weights, read_activation, refuse_settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -65,21 +68,33 @@ class Decoder(Generic[_Config]):
         self._windows = self.windows()
         self._ropes = [self._read_rope(self.rope(config, index)) for index in range(self.shape.layers)]
 
-    def build(self, net: Dialect, tensors: Tensors) -> None:
-        config, width = self.config, self.config.hidden_size
+    def build(self, net: Net, tensors: Tensors) -> None:
+        config = self.config
+        width = config.hidden_size
         model = Weights(tensors, tensors.prefix_of(_TABLE, usual="model."))
-        residual = net.embed(Embedding(model.read(_TABLE, config.vocab_size, width), self.embedding_scale()))
-        x = net.norm(residual, self.norm(model, "layers.0.input_layernorm", width))
+        stream = net.begin(
+            Embedding(model.read(_TABLE, config.vocab_size, width), self.embedding_scale()),
+            self.norm(model, "layers.0.input_layernorm", width),
+        )
         for index in range(self.shape.layers):
-            layer = model.under(f"layers.{index}")
-            after_attention, before_mlp, after_mlp = self.inner_norms(layer)
-            x = net.attention(x, index, self.attention(layer.under("self_attn"), index, net.geometry.context))
-            residual, x = net.add_norm(residual, x, before_mlp, after_attention)
-            x = net.mlp(x, Mlp(*self.mlp_projections(layer.under("mlp")), self._activation))
             following = f"layers.{index + 1}.input_layernorm" if index + 1 < self.shape.layers else "norm"
-            residual, x = net.add_norm(residual, x, self.norm(model, following, width), after_mlp)
-        net.lm_head(x, model.lm_head(config.vocab_size, width, _TABLE if config.tie_word_embeddings else None))
+            next_norm = self.norm(model, following, width)
+            stream = net.layer(stream, self.layer(model.under(f"layers.{index}"), index, net.context, next_norm))
+        tied_to = _TABLE if config.tie_word_embeddings else None
+        net.lm_head(stream.normed, model.lm_head(config.vocab_size, width, tied_to))
         tensors.refuse_unread(model.prefix)
+
+    def layer(self, weights: Weights, index: int, context: int, next_norm: Norm) -> Layer:
+        after_mixer, middle_norm, after_feed_forward = self.inner_norms(weights)
+        mixer = self.mixer(weights, index, context)
+        feed_forward = self.feed_forward(weights, index)
+        return Layer(index, mixer, middle_norm, feed_forward, next_norm, after_mixer, after_feed_forward)
+
+    def mixer(self, layer: Weights, index: int, context: int) -> Mixer:
+        return self.attention(layer.under("self_attn"), index, context)
+
+    def feed_forward(self, layer: Weights, index: int) -> FeedForward:
+        return Mlp(*self.mlp_projections(layer.under("mlp")), self._activation)
 
     def activation(self) -> Activation:
         return read_activation("hidden_act", self.config.hidden_act)
@@ -102,7 +117,7 @@ class Decoder(Generic[_Config]):
         return Norm(weights.read(f"{name}.weight", size), self.config.rms_norm_eps)
 
     def inner_norms(self, layer: Weights) -> tuple[Norm | None, Norm, Norm | None]:
-        """Of attention's output, the MLP's input and the MLP's output."""
+        """Of the mixer's output, the feed-forward's input and the feed-forward's output."""
         return None, self.norm(layer, "post_attention_layernorm", self.config.hidden_size), None
 
     def attention_projections(self, weights: Weights, queries: int, keys: int, inputs: int) -> list[Linear]:

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from ..graph.layers import Activation, Norm
-from ..graph.rope import rope_section
+from ..layers.basic import Norm
+from ..layers.mlp import Activation
+from ..layers.rope import rope_section
 from .decoder import ATTENTION_PROJECTIONS, FULL, SLIDING, Decoder, DecoderConfig
 from .loading import Size, Weights, read_activation
 

@@ -6,9 +6,11 @@ import msgspec
 import numpy as np
 
 from ..checkpoint.weights import Tensors
-from ..graph.dialect import Dialect
-from ..graph.layers import Attention, Embedding, Linear, Mlp, Norm, Shape, split
-from ..graph.writer import Array
+from ..graph.dialect import Net
+from ..layers.attention import Attention
+from ..layers.basic import Array, Embedding, Linear, Norm, Shape, split
+from ..layers.layer import Layer
+from ..layers.mlp import Mlp
 from .loading import Epsilon, Size, Weights, read_activation, refuse_settings
 
 _TABLE = "wte.weight"
@@ -48,7 +50,7 @@ class Gpt2:
         heads = read.n_head, read.n_head, head_size
         self.shape = Shape(read.vocab_size, read.n_layer, *heads, read.n_positions, read.n_embd)
 
-    def build(self, net: Dialect, tensors: Tensors) -> None:
+    def build(self, net: Net, tensors: Tensors) -> None:
         config, width = self._config, self._config.n_embd
         inner = config.n_inner or 4 * width
         model = Weights(tensors, tensors.prefix_of(_TABLE, usual="transformer."))
@@ -63,23 +65,26 @@ class Gpt2:
         def linear(name: str, outputs: int, inputs: int) -> Linear:  # stored transposed
             return Linear(model.read(f"{name}.weight", inputs, outputs).T, model.read(f"{name}.bias", outputs))
 
-        positions = model.read("wpe.weight", config.n_positions, width)[: net.geometry.context]
-        residual = net.embed(Embedding(model.read(_TABLE, config.vocab_size, width), positions=positions))
-        x = net.norm(residual, norm("h.0.ln_1"))
-        for index in range(config.n_layer):
-            layer = f"h.{index}"
-            query, key, value = split(linear(f"{layer}.attn.c_attn", 3 * width, width), width, width, width)
-            output = linear(f"{layer}.attn.c_proj", width, width)
-            x = net.attention(x, index, Attention(query, key, value, output, self._score_scale(index)))
-            residual, x = net.add_norm(residual, x, norm(f"{layer}.ln_2"))
-            up, down = linear(f"{layer}.mlp.c_fc", inner, width), linear(f"{layer}.mlp.c_proj", width, inner)
-            x = net.mlp(x, Mlp(None, up, down, self._activation))
-            if index + 1 < config.n_layer:
-                residual, x = net.add_norm(residual, x, norm(f"h.{index + 1}.ln_1"))
+        def layer(index: int, next_norm: Norm) -> Layer:
+            name = f"h.{index}"
+            query, key, value = split(linear(f"{name}.attn.c_attn", 3 * width, width), width, width, width)
+            output = linear(f"{name}.attn.c_proj", width, width)
+            attention = Attention(query, key, value, output, self._score_scale(index))
+            up = linear(f"{name}.mlp.c_fc", inner, width)
+            down = linear(f"{name}.mlp.c_proj", width, inner)
+            return Layer(index, attention, norm(f"{name}.ln_2"), Mlp(None, up, down, self._activation), next_norm)
+
+        positions = model.read("wpe.weight", config.n_positions, width)[: net.context]
+        stream = net.begin(
+            Embedding(model.read(_TABLE, config.vocab_size, width), positions=positions), norm("h.0.ln_1")
+        )
+        last = config.n_layer - 1
+        for index in range(last):
+            stream = net.layer(stream, layer(index, norm(f"h.{index + 1}.ln_1")))
         tied_to = _TABLE if config.tie_word_embeddings else None
         head, means, spreads = levelled(model.lm_head(config.vocab_size, width, tied_to).weight)
-        _, x = net.add_norm(residual, x, norm("ln_f", spreads))
-        net.lm_head(x, Linear(head), means / spreads)
+        stream = net.layer(stream, layer(last, norm("ln_f", spreads)))
+        net.lm_head(stream.normed, Linear(head), means / spreads)
         tensors.refuse_unread(model.prefix)
 
     def _score_scale(self, index: int) -> float:

@@ -8,8 +8,8 @@ import msgspec
 
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
-from ..graph.layers import Activation, Linear
-from ..graph.writer import Array
+from ..layers.basic import Array, Linear
+from ..layers.mlp import Activation
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Epsilon = Annotated[float, msgspec.Meta(ge=0)]

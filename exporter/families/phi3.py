@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..graph.layers import Linear, split
-from ..graph.rope import rope_section
+from ..layers.basic import Linear, split
+from ..layers.rope import rope_section
 from .decoder import Decoder, DecoderConfig
 from .loading import Epsilon, Size, Weights
 

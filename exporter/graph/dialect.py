@@ -1,13 +1,22 @@
-"""What turns a family's layers into the operators of one backend."""
+"""The protocols between a family, which describes layers, and a dialect, which writes one backend's operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from ...engines.bundle.graph_io import Geometry, HiddenStateCache
 from ...engines.bundle.manifest import Activations
-from .layers import Attention, Embedding, Linear, Mlp, Norm
-from .writer import Array, Value
+from ..errors import UnsupportedError
+from ..layers.basic import Array, Embedding, Linear, Norm, Shape
+from ..layers.layer import Layer
+from .writer import GraphWriter, Value
+
+# By the type of a block. A mixer's writer takes its input, the block and the layer's index. It stops before the output
+# projection and returns that too, since the last layer's is written differently.
+MixerWriters = Mapping[type, Callable[..., tuple[Value, Linear]]]
+FeedForwardWriters = Mapping[type, Callable[..., Value]]
+
+_Writer = TypeVar("_Writer")
 
 
 @dataclass(frozen=True)
@@ -17,14 +26,43 @@ class Plan:
     precision: str
     context: int
     is_draft: bool = False  # it only guesses, so speed counts for more than the last bit
-    draft_vocabulary: Array | None = None  # the ids that its head covers, if not all
+    draft_vocabulary: Array | None = None  # the ids that its output layer covers, if not all
     state_width: int = 0  # of the hidden states that it keeps for each token
     keeps_last_state: bool = False  # one of them is from the last layer, which must then run for every row
     target_states: HiddenStateCache | None = None  # what a head reads
+    flags_guesses: bool = False  # a head that takes `graph_io.IS_GUESS`
 
 
-class Dialect(Protocol):
-    """Activations are [B, T, width] throughout."""
+class Stream(NamedTuple):
+    """What one layer hands the next. Both are [B, T, width]."""
+
+    residual: Value
+    normed: Value
+
+
+class Net(Protocol):
+    """What a family builds its model in: a dialect, or a wrapper around one."""
+
+    @property
+    def context(self) -> int: ...
+
+    def begin(self, embedding: Embedding, norm: Norm) -> Stream:
+        """The first layer's input."""
+
+    def layer(self, stream: Stream, layer: Layer) -> Stream: ...
+
+    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        """Score the requested rows, and end the graph. `common` is added to every token's weights, and not rounded."""
+
+
+class Dialect(Net, Protocol):
+    """The methods from `embed` on are for heads and their targets. They take and give float32."""
+
+    def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None: ...
+
+    @classmethod
+    def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
+        """The `geometry` that a graph will have."""
 
     @property
     def geometry(self) -> Geometry: ...
@@ -34,38 +72,28 @@ class Dialect(Protocol):
 
     @property
     def activations(self) -> Activations:
-        """An estimate, once the head is built."""
+        """An estimate, once the graph has ended."""
 
     def embed(self, embedding: Embedding) -> Value: ...
 
-    def norm(self, x: Value, norm: Norm) -> Value: ...
-
-    def add_norm(self, residual: Value, x: Value, norm: Norm, first: Norm | None = None) -> tuple[Value, Value]:
-        """Returns `residual + x`, and that sum normalized. `first` normalizes `x` before it is added."""
-
-    def attention(self, x: Value, index: int, layer: Attention) -> Value: ...
-
-    def mlp(self, x: Value, layer: Mlp) -> Value: ...
-
-    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
-        """Score the requested rows, and end the graph. `common` is added to every token's weights, and not rounded."""
-
-
-class HeadDialect(Dialect, Protocol):
-    """What a head and its target need beyond a family's layers. These take and give float32."""
-
-    def keep_states(self, states: Sequence[Value]) -> None:
-        """Put these in the cache, side by side. Call it once, before `lm_head`, if the plan has a `state_width`."""
-
     def linear(self, x: Value, linear: Linear) -> Value: ...
 
-    def wide_norm(self, x: Value, norm: Norm) -> Value: ...
+    def norm(self, x: Value, norm: Norm) -> Value: ...
 
     def narrow(self, x: Value) -> Value:
-        """To the type that `attention`, `mlp` and `lm_head` take."""
+        """To the type of `Stream.normed`, which `lm_head` takes too."""
 
     def widen(self, x: Value) -> Value:
         """And back."""
 
-    def substitute(self, tokens: Value, mask: Value) -> None:
-        """Use these in place of the graph's inputs. Call it first."""
+    def keep_states(self, states: Sequence[Value]) -> None:
+        """Put these in the KV cache, side by side. Call it once, before `lm_head`, if the plan has a `state_width`."""
+
+    def use_mask(self, mask: Value) -> None:
+        """Attend under this mask in place of the graph's input. Call it first."""
+
+
+def writer_for(writers: Mapping[type, _Writer], block: object) -> _Writer:
+    if type(block) not in writers:
+        raise UnsupportedError(f"this backend has no {type(block).__name__} layers")
+    return writers[type(block)]

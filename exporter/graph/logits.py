@@ -7,8 +7,8 @@ from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ...runtime.text.tokenizer import Tokenizer
-from .layers import Linear
-from .writer import Array, GraphWriter, Value
+from ..layers.basic import Array, Linear
+from .writer import GraphWriter, Value
 
 _LEFT_OUT = -1e4  # the logit of a token that the head doesn't cover
 _MOST_RUNS = 64  # of consecutive ids, to be copied by a node each

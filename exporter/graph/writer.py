@@ -8,14 +8,13 @@ from typing import Any, BinaryIO
 import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from ...engines.bundle.graph_io import Tensor
 from ...errors import ForedraftError
+from ..layers.basic import Array
 
 Value = str  # the name of a tensor in the graph; "" is an omitted optional input
-Array = NDArray[Any]
 
 _ALIGNMENT = 4096  # lets a runtime map each weight instead of copying it
 

@@ -1,1 +1,1 @@
-"""Drafters that read the target's hidden states: one file each, and one row in `model.KINDS`."""
+"""Drafters that read the target's hidden states: one file each, and one row in `export.KINDS`."""

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Head
 from ...errors import ForedraftError
 from ..checkpoint.weights import Tensors
-from ..graph.dialect import HeadDialect
+from ..graph.dialect import Dialect
 from ..graph.hidden_states import SHRINK, from_sheets
-from ..graph.layers import Linear, Shape
 from ..graph.logits import write_scores
-from ..graph.writer import Array, GraphWriter, Value
+from ..graph.writer import GraphWriter, Value
+from ..layers.basic import Array, Linear, Shape
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,7 @@ class HeadSpec:
     tokens: Array | None  # the target's id for each row of its output layer. None if that has them all
     own_state: int = 0  # the width of what it feeds back to itself
     causal: bool = True
+    flags_guesses: bool = False  # it asks `HeadBuilder.is_guess`
     known: Array | None = None  # without `tokens`: the ids that it was trained on, if not all
 
 
@@ -68,16 +68,15 @@ class HeadBuilder:
     """A head's graph as it is written. B is always 1."""
 
     graph: GraphWriter
-    net: HeadDialect
+    net: Dialect
     target: Borrowed
     tokens: Array | None  # the ids that the graph scores, if not all
 
-    def unmark(self) -> tuple[Value, Value]:
-        """The token ids [1, T], and [1, T, 1] whether `graph_io.ahead` marked them."""
-        op, constant = self.graph.op, self.graph.constant
-        given, size = op("Cast", graph_io.TOKENS, to=TensorProto.INT32), constant(self.net.geometry.vocabulary, "int32")
-        marked = op("GreaterOrEqual", given, size)
-        return op("Where", marked, op("Sub", given, size), given), op("Unsqueeze", marked, constant([2]))
+    def is_guess(self) -> Value:
+        """[1, T, 1]: true for the rows whose hidden states the target has yet to compute."""
+        graph = self.graph
+        flags = graph.op("Greater", graph_io.IS_GUESS, graph.constant(0, "float32"))
+        return graph.op("Unsqueeze", flags, graph.constant([2]))
 
     def slots(self, back: int = 0) -> Value:
         """[T]: so many before each row's position, or 0."""

@@ -1,6 +1,5 @@
 """The decoder layers of EAGLE-3 and DFlash, which are Llama's or Qwen3's."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -10,9 +9,9 @@ from ..errors import UnsupportedError
 from ..families import read_family
 from ..families.decoder import FULL, Decoder
 from ..families.loading import Size, Weights
-from ..graph.layers import Attention, Mlp, Norm, Shape
-from ..graph.writer import Value
-from .base import HeadBuilder, TargetSpec
+from ..layers.basic import Norm, Shape
+from ..layers.layer import Layer
+from .base import TargetSpec
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Taps = Annotated[list[Index], msgspec.Meta(min_length=1)]
@@ -56,15 +55,12 @@ class DecoderLayers:
     def norm(self, weights: Weights, name: str, size: int = 0) -> Norm:
         return self._family.norm(weights, name, size or self.shape.width)
 
-    def attention(self, layer: Weights, index: int, context: int, inputs: int = 0) -> Attention:
-        built = self._family.attention(layer.under("self_attn"), index, context, inputs)
-        return replace(built, window=self.windows[index])
-
-    def finish(
-        self, builder: HeadBuilder, layer: Weights, residual: Value, attended: Value, following: Norm
-    ) -> Sequence[Value]:
-        """The rest of a layer: its output, and that under the `following` norm."""
-        net, family = builder.net, self._family
-        residual, x = net.add_norm(residual, attended, self.norm(layer, "post_attention_layernorm"))
-        x = net.mlp(x, Mlp(*family.mlp_projections(layer.under("mlp")), family.activation()))
-        return net.add_norm(residual, x, following)
+    def layer(
+        self, weights: Weights, index: int, context: int, next_norm: Norm, inputs: int = 0, causal: bool = True
+    ) -> Layer:
+        """`inputs` is the width that its attention reads, if not the model's."""
+        family = self._family
+        attention = family.attention(weights.under("self_attn"), index, context, inputs)
+        attention = replace(attention, window=self.windows[index], causal=causal)
+        middle_norm = self.norm(weights, "post_attention_layernorm")
+        return Layer(index, attention, middle_norm, family.feed_forward(weights, index), next_norm)

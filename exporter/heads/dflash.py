@@ -3,18 +3,16 @@
 A row is a token that the target has read, which leaves keys and values from its states, or one of the block.
 """
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
 
-from ...engines.bundle.graph_io import MASK, WIDEST_PASS
+from ...engines.bundle.graph_io import WIDEST_PASS
 from ...engines.bundle.manifest import Head
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..families.loading import Weights, refuse_settings
-from ..graph.layers import Embedding, Linear, Shape
-from ..graph.writer import Array
+from ..layers.basic import Array, Embedding, Linear, Shape
 from .base import HeadBuilder, HeadSpec, mapped_tokens
 from .decoder_layers import DecoderLayers, Index, Taps
 
@@ -60,24 +58,22 @@ class DFlash:
             "dflash", self._block - (not config.sample_from_anchor), config.mask_token_id, config.sample_from_anchor
         )
         tokens = mapped_tokens(tensors, self._source, self._target.vocabulary)
-        return HeadSpec(head, self._decoder.shape, self.target_spec, tokens, causal=False)
+        return HeadSpec(head, self._decoder.shape, self.target_spec, tokens, causal=False, flags_guesses=True)
 
     def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
         graph, net, decoder, config = builder.graph, builder.net, self._decoder, self._config
         model, width, read = Weights(tensors, ""), decoder.shape.width, len(self.taps) * self._target.width
         layers = [model.under(f"layers.{index}") for index in range(decoder.shape.layers)]
-        tokens, in_block = builder.unmark()
-        net.substitute(tokens, MASK)
+        in_block = builder.is_guess()
 
         states = builder.project(builder.target_states(builder.slots(), read), model.linear("fc", width, read))
-        context = net.norm(states, decoder.norm(model, "hidden_norm"))
+        context = net.narrow(net.norm(states, decoder.norm(model, "hidden_norm")))
         norms = [*(decoder.norm(layer, "input_layernorm") for layer in layers), decoder.norm(model, "norm")]
-        residual = net.embed(Embedding(builder.target.embedding(), config.input_embedding_scale))
-        x = net.norm(residual, norms[0])
-        for index, layer in enumerate(layers):
-            attention = replace(decoder.attention(layer, index, net.geometry.context), causal=self._is_causal(index))
-            x = net.attention(graph.op("Where", in_block, x, context), index, attention)
-            residual, x = decoder.finish(builder, layer, residual, x, norms[index + 1])
+        stream = net.begin(Embedding(builder.target.embedding(), config.input_embedding_scale), norms[0])
+        for index, weights in enumerate(layers):
+            layer = decoder.layer(weights, index, net.context, norms[index + 1], causal=self._is_causal(index))
+            mixed = graph.op("Where", in_block, stream.normed, context)
+            stream = net.layer(stream._replace(normed=mixed), layer)
 
         count = tensors.shape("lm_head.weight")[0] if "d2t" in tensors else decoder.shape.vocabulary
         head = (
@@ -85,7 +81,7 @@ class DFlash:
         ).rows(rows)
         if config.output_multiplier != 1:
             head = Linear(head.weight.astype("float32") * config.output_multiplier)
-        net.lm_head(x, head)
+        net.lm_head(stream.normed, head)
         tensors.refuse_unread("", _UNUSED)
 
     def _is_causal(self, layer: int) -> bool:

@@ -15,9 +15,10 @@ from ...engines.bundle.manifest import Head
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..families.loading import Weights
+from ..graph.dialect import Stream
 from ..graph.hidden_states import from_sheets
-from ..graph.layers import Embedding, Shape
-from ..graph.writer import Array, Value
+from ..graph.writer import Value
+from ..layers.basic import Array, Embedding, Shape
 from .base import HeadBuilder, HeadSpec, mapped_tokens
 from .decoder_layers import DecoderLayers, Taps
 
@@ -55,34 +56,35 @@ class Eagle3:
 
     def spec(self, tensors: Tensors) -> HeadSpec:
         tokens, shape = mapped_tokens(tensors, self._source, self._target.vocabulary), self._decoder.shape
-        return HeadSpec(Head("eagle3", takes_trees=True), shape, self.target_spec, tokens, own_state=shape.width)
+        return HeadSpec(
+            Head("eagle3", takes_trees=True), shape, self.target_spec, tokens, own_state=shape.width, flags_guesses=True
+        )
 
     def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
         graph, net, decoder, shape = builder.graph, builder.net, self._decoder, self._decoder.shape
         model, sizes = Weights(tensors, ""), builder.net.geometry
         first = "midlayer" if "midlayer.hidden_norm.weight" in tensors else "layers.0"
         layers = [model.under(f"layers.{index}" if index else first) for index in range(shape.layers)]
-        tokens, is_guess = builder.unmark()
-        net.substitute(tokens, _without_first_slot(builder))
+        net.use_mask(_without_first_slot(builder))
 
         slots = builder.slots(back=1)
-        parents = _parent_slots(builder) if sizes.is_for_gpu else slots
+        parents = slots if sizes.in_cpu_dialect else _parent_slots(builder)
         own = from_sheets(graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, shape.width)
-        state = graph.op("Where", is_guess, own, self._fuse(builder, model, slots))
+        state = graph.op("Where", builder.is_guess(), own, self._fuse(builder, model, slots))
         table = model.read(_TABLE, shape.vocabulary, shape.width) if _TABLE in tensors else builder.target.embedding()
-        embedded = net.wide_norm(net.embed(Embedding(table)), decoder.norm(layers[0], "input_layernorm"))
-        normed = net.wide_norm(state, decoder.norm(layers[0], "hidden_norm"))
+        embedded = net.norm(net.embed(Embedding(table)), decoder.norm(layers[0], "input_layernorm"))
+        normed = net.norm(state, decoder.norm(layers[0], "hidden_norm"))
         x = net.narrow(graph.op("Concat", embedded, normed, axis=2))
-        state = normed if self._config.norm_before_residual else state
+        stream = Stream(normed if self._config.norm_before_residual else state, x)
 
         following = [*(decoder.norm(layer, "input_layernorm") for layer in layers[1:]), decoder.norm(model, "norm")]
-        for index, layer in enumerate(layers):
-            x = net.attention(x, index, decoder.attention(layer, index, sizes.context, 0 if index else 2 * shape.width))
-            state, x = decoder.finish(builder, layer, state, x, following[index])
-        net.keep_states([net.widen(x) if self._config.norm_output else state])
+        for index, weights in enumerate(layers):
+            inputs = shape.width if index else 2 * shape.width
+            stream = net.layer(stream, decoder.layer(weights, index, net.context, following[index], inputs))
+        net.keep_states([net.widen(stream.normed) if self._config.norm_output else stream.residual])
         count = tensors.shape("lm_head.weight")[0] if "d2t" in tensors else shape.vocabulary
         head = model.linear("lm_head", count, shape.width) if "lm_head.weight" in tensors else builder.target.lm_head()
-        net.lm_head(x, head.rows(rows))
+        net.lm_head(stream.normed, head.rows(rows))
         tensors.refuse_unread("", _FOR_TRAINING)
 
     def _fuse(self, builder: HeadBuilder, model: Weights, slots: Value) -> Value:
@@ -90,11 +92,11 @@ class Eagle3:
         graph, net, count, width = builder.graph, builder.net, len(self.taps), self._target.width
         x = builder.target_states(slots, count * width)
         if self._config.norm_before_fc:
-            x = net.wide_norm(x, self._decoder.norm(model, "input_norm", count * width))
+            x = net.norm(x, self._decoder.norm(model, "input_norm", count * width))
         if self._config.fc_norm:
             parts = graph.node("Split", [x, graph.constant([width] * count)], [None] * count, axis=2)
             norms = (self._decoder.norm(model, f"fc_norm.{index}", width) for index in range(count))
-            x = graph.op("Concat", *map(net.wide_norm, parts, norms), axis=2)
+            x = graph.op("Concat", *map(net.norm, parts, norms), axis=2)
         return builder.project(x, model.linear("fc", self._decoder.shape.width, count * width))
 
 

@@ -11,15 +11,15 @@ from ...engines.bundle.manifest import Graph
 from ...errors import ForedraftError
 from ..checkpoint.reader import Checkpoint
 from ..checkpoint.tokenizer_files import TextFiles
-from ..dialects.cpu_noncausal import CpuNoncausalDialect
+from ..dialects import DIALECTS, NONCAUSAL_DIALECTS
 from ..errors import UnsupportedError
 from ..families.loading import Weights
 from ..graph.dialect import Plan
-from ..graph.layers import Linear, Shape
 from ..graph.logits import likely_tokens
-from ..graph.writer import Array, GraphWriter
+from ..graph.writer import GraphWriter
+from ..layers.basic import Array, Linear, Shape
 from ..model_files import GraphFiles, Model, Report, Written
-from ..native import DIALECTS, NativeModel
+from ..native import NativeModel
 from ..settings import ExportSettings
 from .base import HeadArchitecture, HeadBuilder
 from .dflash import DFlash
@@ -43,27 +43,42 @@ def pair_with_head(target: Checkpoint, head: Checkpoint, settings: ExportSetting
             f"{head.source} reads its target's hidden states, which only a graph of a native family gives, and not one "
             f"from Optimum. Export {target.source} without `--via`, or with a draft model."
         )
-    return {"target": native, "draft": HeadModel(head, native)}
+    architecture = _read_architecture(head, native)
+    native = NativeModel(target, architecture.taps)
+    return {"target": native, "draft": HeadModel(head, architecture, native)}
+
+
+def _read_architecture(head: Checkpoint, target: NativeModel) -> HeadArchitecture:
+    shape = target.family.shape
+    with head.explaining():
+        if head.head_kind not in KINDS:
+            raise UnsupportedError(f"drafters of kind {head.head_kind!r} are not implemented")
+        architecture = KINDS[head.head_kind](head.source, head.outer_config, shape)
+    architecture.target_spec.check(head.source, target.checkpoint.source, shape)
+    return architecture
 
 
 class HeadModel:
-    def __init__(self, checkpoint: Checkpoint, target: NativeModel) -> None:
-        """Tells `target` which states to keep."""
-        self.checkpoint, self._target = checkpoint, target
+    def __init__(self, checkpoint: Checkpoint, architecture: HeadArchitecture, target: NativeModel) -> None:
+        self.checkpoint = checkpoint
         self.max_positions = target.max_positions  # beyond its own it guesses worse, and no more than that
-        with checkpoint.explaining():
-            if checkpoint.head_kind not in KINDS:
-                raise UnsupportedError(f"drafters of kind {checkpoint.head_kind!r} are not implemented")
-            self._architecture = KINDS[checkpoint.head_kind](
-                checkpoint.source, checkpoint.outer_config, target.family.shape
-            )
-        self._architecture.target_spec.check(checkpoint.source, target.checkpoint.source, target.family.shape)
-        target.taps = self._architecture.taps
+        self._architecture = architecture
+        self._target = target
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
-        vocabulary = self._target.family.shape.vocabulary
-        likely = likely_tokens(text.tokenizer, text.settings.end_tokens, vocabulary, settings.draft_vocabulary)
-        return Plan(settings.checked_precision(role), context, is_draft=True, draft_vocabulary=likely)
+        target = self._target
+        states = target.geometry(settings.backend, target.plan(settings, "target", context, text)).states
+        vocabulary = target.family.shape.vocabulary
+        return Plan(
+            settings.checked_precision(role),
+            context,
+            is_draft=True,
+            draft_vocabulary=likely_tokens(
+                text.tokenizer, text.settings.end_tokens, vocabulary, settings.draft_vocabulary
+            ),
+            keeps_last_state=True,
+            target_states=states,
+        )
 
     def fetch(self) -> None:
         """Some shapes are known only from the weights."""
@@ -72,7 +87,6 @@ class HeadModel:
         self._spec.target_spec.check(self.checkpoint.source, target.checkpoint.source, target.family.shape)
 
     def write(self, files: GraphFiles, plan: Plan, text: TextFiles, report: Report) -> Graph:
-        """After the target."""
         spec = self._spec
         rows: Array | slice = slice(None)
         ids: Array | None
@@ -81,20 +95,18 @@ class HeadModel:
             ids = spec.tokens[rows]
         elif (ids := plan.draft_vocabulary if spec.known is None else spec.known) is not None:
             rows = ids
-        states = self._target.states
-        plan = replace(
-            plan, draft_vocabulary=ids, state_width=spec.own_state, keeps_last_state=True, target_states=states
-        )
+        plan = replace(plan, draft_vocabulary=ids, state_width=spec.own_state, flags_guesses=spec.flags_guesses)
 
         def build(writer: GraphWriter) -> Written:
             tensors = self.checkpoint.open_tensors(report)
-            dialect = CpuNoncausalDialect if files.backend == "cpu" and not spec.causal else DIALECTS[files.backend]
-            net = dialect(writer, spec.shape, plan)
+            dialects = DIALECTS if spec.causal else NONCAUSAL_DIALECTS
+            net = dialects[files.backend](writer, spec.shape, plan)
             self._architecture.build(HeadBuilder(writer, net, self, ids), tensors, rows)
             return Written(net.geometry, net.opsets, net.activations, tensors.parameters)
 
         graph = files.write(self.checkpoint, plan.precision, build)
-        head = msgspec.structs.replace(spec.head, takes_trees=spec.head.takes_trees and graph.geometry.is_for_gpu)
+        takes_trees = spec.head.takes_trees and not graph.geometry.in_cpu_dialect
+        head = msgspec.structs.replace(spec.head, takes_trees=takes_trees)
         return msgspec.structs.replace(graph, family=head.kind, head=head)
 
     def embedding(self) -> Array:

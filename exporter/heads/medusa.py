@@ -13,8 +13,7 @@ from ...engines.bundle.graph_io import WIDEST_PASS
 from ...engines.bundle.manifest import Head
 from ..checkpoint.weights import Tensors
 from ..families.loading import Size, Weights
-from ..graph.layers import Shape
-from ..graph.writer import Array
+from ..layers.basic import Array, Shape
 from .base import HeadBuilder, HeadSpec, TargetSpec
 
 _PREFIX = "medusa_head."  # where they are stored with the whole model

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ..graph.layers import Linear
 from ..graph.writer import GraphWriter, Value
+from ..layers.basic import Linear
 from . import quantize
 
 Product = Callable[[GraphWriter, Value, Linear], Value]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from ..graph.layers import Linear
-from ..graph.writer import Array, GraphWriter, Value
+from ..graph.writer import GraphWriter, Value
+from ..layers.basic import Array, Linear
 from . import quantize
 
 Product = Callable[[GraphWriter, Value, Linear, str], Value]  # the last argument is the working type

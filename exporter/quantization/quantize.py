@@ -6,8 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from ..graph.layers import Linear
-from ..graph.writer import Array
+from ..layers.basic import Array, Linear
 
 # AVX2 without VNNI adds two uint8 * int8 products in 16 bits: 2 * 255 * 64 is the most that can't saturate.
 INT8_WEIGHT_LIMIT = 64

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..graph.layers import Linear
-from ..graph.writer import Array, GraphWriter, Value
+from ..graph.writer import GraphWriter, Value
+from ..layers.basic import Array, Linear
 from . import quantize
 from .gpu_matmul import FLOAT_PRODUCTS, Product, balance
 

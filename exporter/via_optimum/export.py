@@ -16,7 +16,7 @@ from ..checkpoint.reader import Checkpoint
 from ..checkpoint.tokenizer_files import TextFiles
 from ..families.loading import Size
 from ..graph.dialect import Plan
-from ..graph.rope import rope_section
+from ..layers.rope import rope_section
 from ..model_files import GraphFiles, Report
 from ..settings import ExportSettings
 from . import tracing

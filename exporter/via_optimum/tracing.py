@@ -12,7 +12,7 @@ from typing import Any
 from ...engines.backend import Floats
 from ...errors import ForedraftError, install_hint
 from ..checkpoint.reader import Checkpoint
-from ..graph.rope import rope_section
+from ..layers.rope import rope_section
 from ..refusals import needs_remote_code
 
 _TASK = "text-generation-with-past"

@@ -1,43 +1,43 @@
-"""What a drafter offers for one place in a draft, and how its logits become that."""
+"""A drafter's candidates for one place in a draft, and how its logits become those."""
 
 from collections.abc import Mapping, Sequence
 from math import exp
 
 from ..options import Options
 
-# Tokens that may come next, best first, each with a strength: the log of its odds as its drafter sees them.
+# Tokens that may come next, best first, each with a score: the log of its odds as its drafter sees them.
 Candidates = Sequence[tuple[int, float]]
 DraftProbs = Mapping[int, float]  # the probabilities that a guess was drawn with, by token
 
-OFFERS = 3  # from one set of logits
+NUM_CANDIDATES = 3  # from one set of logits
 _STRONGEST = 12.0
 _LEAST_WEIGHT = -5.0  # beyond a draft's first few tokens, one with less log weight is left out
 
 
-def best_offers(ids: Sequence[int], descending: Sequence[float], extra: float = 0.0) -> Candidates:
-    """A token's strength is its lead over the best that is not offered, and `extra`."""
+def best_candidates(ids: Sequence[int], descending: Sequence[float], extra: float = 0.0) -> Candidates:
+    """A token's score is its lead over the best that is no candidate, plus `extra`."""
     floor = descending[0] - _STRONGEST
-    if len(descending) > OFFERS and descending[OFFERS] > floor:
-        floor = descending[OFFERS]
+    if len(descending) > NUM_CANDIDATES and descending[NUM_CANDIDATES] > floor:
+        floor = descending[NUM_CANDIDATES]
     floor -= extra
-    offers = []
+    candidates = []
     for place, logit in enumerate(descending):
-        if place == OFFERS or logit < floor:
+        if place == NUM_CANDIDATES or logit < floor:
             break
-        offers.append((ids[place], logit - floor))
-    return offers
+        candidates.append((ids[place], logit - floor))
+    return candidates
 
 
-def noisy_offers(
+def noisy_candidates(
     ids: list[int], logits: list[float], noise: Mapping[int, float], temperature: float, extra: float = 0.0
 ) -> Candidates:
-    """As `best_offers`, once each token has the noise that the target will give it."""
+    """As `best_candidates`, once each token has the noise that the target will give it."""
     ranked = []
     for place, token in enumerate(ids):
         ranked.append((logits[place] + temperature * noise[token], token))
     ranked.sort(reverse=True)
     descending, tokens = zip(*ranked)  # noqa: B905  # all are pairs, and a keyword makes this call three times slower
-    return best_offers(tokens, descending, extra)
+    return best_candidates(tokens, descending, extra)
 
 
 def likely_masses(descending: list[float], options: Options) -> list[float]:
@@ -49,7 +49,7 @@ def likely_masses(descending: list[float], options: Options) -> list[float]:
     masses: list[float] = []
     for logit in descending[: options.top_k or None]:
         weight = (logit - best) / temperature
-        if weight < _LEAST_WEIGHT and len(masses) > OFFERS:
+        if weight < _LEAST_WEIGHT and len(masses) > NUM_CANDIDATES:
             break
         masses.append(exp(weight))
     left = options.top_p * sum(masses)

@@ -22,6 +22,14 @@ class Draft(msgspec.Struct, frozen=True):
     def chain(cls, tokens: Sequence[int]) -> "Draft":
         return cls(tokens, range(-1, len(tokens) - 1))
 
+    def paths(self) -> list[Branch]:
+        """For each node, the tokens from the root to it."""
+        paths: list[Branch] = []
+        for token, parent in zip(self.tokens, self.parents, strict=True):
+            before = paths[parent] if parent >= 0 else ()
+            paths.append((*before, token))
+        return paths
+
 
 class Step(msgspec.Struct, frozen=True):
     """One pass of the target."""
@@ -33,12 +41,9 @@ class Step(msgspec.Struct, frozen=True):
 
 
 class Drafter(Protocol):
-    """A source that takes microseconds, and so is asked at every node of a tree.
+    """A model-free source. It takes microseconds, and so is asked at every node of a tree."""
 
-    A list of tokens that is given again must only have grown.
-    """
-
-    def offers(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
+    def candidates(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
         """What may follow `tokens` and then `path`. In each step, a path is asked about after its prefixes."""
 
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
@@ -49,7 +54,7 @@ class Drafter(Protocol):
 
 
 class DepthScorer(Protocol):
-    """The part of a costly drafter that scores a whole depth of a tree in one pass."""
+    """The part of a neural drafter that scores a whole depth of a tree in one pass."""
 
     def clear(self) -> None:
         """Call it at the start of each step."""
@@ -78,16 +83,16 @@ class NeuralDrafter(Protocol):
         """A count that rises with work that is done once, such as compiling, which must not be timed."""
 
     def as_read(self, tokens: list[int]) -> list[int]:
-        """The ids that its own cache would hold for `tokens`."""
+        """The ids that its own KV cache would hold for `tokens`."""
 
-    def num_uncached(self, tokens: list[int]) -> int | None:
-        """How many of `tokens` it has yet to read. None if they are more than it can hold."""
+    def num_to_run(self, tokens: list[int]) -> int | None:
+        """How many of `tokens` its next guess must run, the last included. None if they are more than it can hold."""
 
     def prefill(self, tokens: list[int]) -> None:
-        """Read all but the last of `tokens`. Here and in `scores`, the target has read those already."""
+        """Cache all but the last of `tokens`. Here and in `scores`, the target has cached those already."""
 
     def scores(self, tokens: list[int], path: Branch) -> Scores | None:
-        """For the token after `tokens` and `path`, from one pass that also reads any short backlog."""
+        """For the token after `tokens` and `path`, from one pass that also runs a few uncached tokens."""
 
     def forget(self) -> None:
         """Drop what earlier calls left behind."""

@@ -6,13 +6,14 @@ from collections.abc import Collection
 from ...engines.backend import Limits, Scores
 from ...errors import ForedraftError
 from ..options import Options
-from ..results import Chunk, FinishReason, Stats, TokenLogprob
+from ..results import Chunk, FinishReason, Result, Stats, TokenLogprob
 from ..text.detokenizer import Decode, Detokenizer, StopFilter
 from ..text.grammar import Grammar
 from ..text.prompts import EncodedPrompt
 from .draft import Step
 from .logprobs import token_logprob
 from .sampler import Sampler
+from .token_sequence import TokenSequence
 
 
 class Request:
@@ -34,7 +35,7 @@ class Request:
             )
         self.options = options
         self.end_tokens = end_tokens
-        self.tokens = list(prompt.ids)  # prompt and output
+        self.tokens = TokenSequence(prompt.ids)  # prompt and output
         self.sampler = Sampler(options, prompt.ids, limits.vocabulary, grammar)
         self.new_tokens = 0
         self.room = limits.context - count  # how many more tokens may be added
@@ -59,9 +60,10 @@ class Request:
         return self._unsent_from < len(self.tokens)
 
     def begin(self, reused: int) -> None:
-        """It has a lane. Only the first counts."""
+        """Call it on each admission. Only the first counts as reuse of a prefix."""
         if not self._begun:
-            self._begun, self.reused_tokens = True, reused
+            self.reused_tokens = reused
+            self._begun = True
 
     def append(self, token: int, scores: Scores, row: int) -> None:
         """Commit the token that the target scored in `row`."""
@@ -91,8 +93,14 @@ class Request:
             finish_reason=self.finish_reason,
             stats=self.stats() if self.finish_reason else None,
         )
-        self._unsent_from, self._unsent_text, self._unsent_logprobs = len(self.tokens), "", []
+        self._unsent_from = len(self.tokens)
+        self._unsent_text = ""
+        self._unsent_logprobs = []
         return chunk
+
+    def result(self, whole: Chunk) -> Result:
+        """The result, from the one chunk of a call that was not streamed."""
+        return Result(whole.text, whole.token_ids, whole.finish_reason or "length", whole.logprobs, self.stats())
 
     def stats(self) -> Stats:
         return Stats(

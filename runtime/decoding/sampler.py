@@ -16,10 +16,10 @@ from ...engines.backend import Floats, PassScores, Scores
 from ..options import Options
 from ..text.grammar import Grammar
 from . import whole_row
-from .candidates import OFFERS, Candidates, DraftProbs, best_offers, likely_masses, noisy_offers
+from .candidates import NUM_CANDIDATES, Candidates, DraftProbs, best_candidates, likely_masses, noisy_candidates
 from .noise import NoiseByIndex
 from .penalties import Penalties
-from .shortlist import TopLogits, Shortlist, shortlist
+from .shortlist import Shortlist, TopLogits, shortlist
 from .whole_row import LEADING_RANKS, Survivors
 
 _Float = TypeVar("_Float", np.float32, np.float64)
@@ -54,7 +54,7 @@ class Sampler:
         self._by_top = self._greedy and not self._alters
         self._guessed_among = None  # so many of a draft's top logits, or all
         if not self._alters:
-            self._guessed_among = OFFERS + 1 if self._greedy else options.top_k or None
+            self._guessed_among = NUM_CANDIDATES + 1 if self._greedy else options.top_k or None
         # With no randomness, the two rules are the same.
         self.by_rejection = options.accept == "rejection" and not self._greedy
         self.relaxed = not options.lossless
@@ -115,29 +115,29 @@ class Sampler:
         count = int(self._rule_count)
         return [own, *(token for token in self._preferred(scores, row, path, count) if token != own)][:count]
 
-    def offers(self, scores: Scores, row: int, path: Branch) -> tuple[Candidates, DraftProbs | None]:
+    def candidates(self, scores: Scores, row: int, path: Branch) -> tuple[Candidates, DraftProbs | None]:
         """A draft model's tokens, ranked as the target will rank its own. A guess is made among the top logits alone.
 
         Under the rejection rule the first is a draw, from the distribution that is returned too.
         """
         ids, logits = self._guesses(scores, row, path)
         if self._greedy:
-            return best_offers(ids, logits), None
+            return best_candidates(ids, logits), None
         masses = likely_masses(logits, self._options)
         del ids[len(masses) :]
         if not self.by_rejection:
-            return self.offers_among(ids, logits, path), None
+            return self.candidates_among(ids, logits, path), None
         noise = dict(zip(ids, self.random.gumbel(size=len(ids)).tolist(), strict=True))
         total = sum(masses)
         proposal = {token: mass / total for token, mass in zip(ids, masses, strict=True)}
         leads = [logit - logits[0] for logit in logits]  # or a tiny temperature's noise would be lost in rounding
-        return noisy_offers(ids, leads, noise, self._options.temperature), proposal
+        return noisy_candidates(ids, leads, noise, self._options.temperature), proposal
 
-    def offers_among(self, ids: list[int], logits: list[float], path: Branch, extra: float = 0.0) -> Candidates:
-        """As `offers`, from a few top logits alone, and with `extra` strength. Only the noise is applied."""
+    def candidates_among(self, ids: list[int], logits: list[float], path: Branch, extra: float = 0.0) -> Candidates:
+        """As `candidates`, from a few top logits alone, and with `extra` strength. Only the noise is applied."""
         if self._greedy or self.by_rejection:
-            return best_offers(ids, logits, extra)
-        return noisy_offers(ids, logits, self._noise[self._committed + len(path)], self._options.temperature, extra)
+            return best_candidates(ids, logits, extra)
+        return noisy_candidates(ids, logits, self._noise[self._committed + len(path)], self._options.temperature, extra)
 
     def _guesses(self, scores: Scores, row: int, path: Branch) -> tuple[list[int], list[float]]:
         """A draft's best tokens and their altered logits. Its vocabulary may be padded differently."""
@@ -165,9 +165,9 @@ class Sampler:
     def _preferred(self, scores: Scores, row: int, path: Sequence[int], count: int) -> list[int]:
         """The `count` tokens with the most `preferences`, of those that can be chosen."""
         if self._greedy:
-            candidates = self._candidates(scores, row, path)
-            if candidates and count <= len(candidates.ids) and candidates.logits[count - 1] > candidates.ceiling:
-                ranked = sorted(zip(candidates.logits, candidates.ids, strict=True), key=_best_first)
+            top = self._top_logits(scores, row, path)
+            if top and count <= len(top.ids) and top.logits[count - 1] > top.ceiling:
+                ranked = sorted(zip(top.logits, top.ids, strict=True), key=_best_first)
                 return [token for _, token in ranked[:count]]
         elif listed := self._exact_shortlist(scores, row, path):
             noise = self._noise[self._committed + len(path)]
@@ -175,16 +175,16 @@ class Sampler:
             ranked = sorted([(weight + noise[token], token) for token, weight in pairs], key=_best_first)
             return [token for score, token in ranked[:count] if score > -math.inf]
         preferences = self.preferences(scores.logits(row), path)
-        top = largest(preferences, count)
-        preferred: list[int] = top[np.isfinite(preferences[top])].tolist()
+        best = largest(preferences, count)
+        preferred: list[int] = best[np.isfinite(preferences[best])].tolist()
         return preferred
 
     def _settled_token(self, scores: Scores, row: int, path: Sequence[int]) -> int | None:
-        if not (candidates := self._candidates(scores, row, path)):
+        if not (top := self._top_logits(scores, row, path)):
             return None
         if self._greedy:
-            return candidates.ids[0]
-        listed = shortlist(candidates, self._options)
+            return top.ids[0]
+        listed = shortlist(top, self._options)
         if listed.tail_mass is not None and scores.top_ids.shape[1] < LEADING_RANKS:
             return None
         return listed.draw(self._noise[self._committed + len(path)])
@@ -196,11 +196,11 @@ class Sampler:
         return self._survivors(scores.logits(row), path)
 
     def _exact_shortlist(self, scores: Scores, row: int, path: Sequence[int]) -> Shortlist | None:
-        candidates = self._candidates(scores, row, path)
-        listed = shortlist(candidates, self._options) if candidates else None
+        top = self._top_logits(scores, row, path)
+        listed = shortlist(top, self._options) if top else None
         return listed if listed and listed.is_exact else None
 
-    def _candidates(self, scores: Scores, row: int, path: Sequence[int]) -> TopLogits | None:
+    def _top_logits(self, scores: Scores, row: int, path: Sequence[int]) -> TopLogits | None:
         """None if the best token of the altered row may be another."""
         raw = scores.top_logits[row, :LEADING_RANKS].tolist()
         edge = -math.inf

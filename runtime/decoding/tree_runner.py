@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ...engines.backend import Scores
-from ...engines.bundle.graph_io import ahead
 from .model_runner import ModelRunner
 from .sampler import Branch
 
@@ -17,7 +16,6 @@ class TreeRunner:
     def __init__(self, model: ModelRunner) -> None:
         self._model = model
         self._limits = model.limits
-        self._mark = ahead(0, model.limits.vocabulary) if model.limits.is_head else 0
         self.clear()
 
     def clear(self) -> None:
@@ -55,4 +53,4 @@ class TreeRunner:
             self._add(path[:-1])
         self._parents.append(self._nodes[path[:-1]])
         self._nodes[path] = len(self._tokens)
-        self._tokens.append(path[-1] + self._mark)
+        self._tokens.append(path[-1])

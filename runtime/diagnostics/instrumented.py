@@ -1,18 +1,17 @@
-"""A generator with its insides in reach, for tracing, verifying and measuring. For one thread."""
+"""Generating with the insides in reach, for tracing, verifying and measuring. For one thread."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ...engines.backend import Backend
-from ...engines.bundle.reader import Bundle
+from ...engines.backend import Backend, Floats
 from ...engines.registry import find_backend
 from ..decoding.draft import NeuralDrafter, Step
 from ..decoding.model_runner import ModelRunner
-from ..generator import Generator
-from ..options import Options, parse_options
+from ..options import Options
+from ..pipeline import Pipeline
 from ..results import Chunk, Result
 from ..text.prompts import Prompt
 from .trace import Piece, Speller
@@ -27,70 +26,80 @@ class Answer:
     steps: list[Step]  # the first is the prefill
 
 
-class InstrumentedGenerator(Generator):
+class InstrumentedGenerator:
+    """The methods that `Generator` has too mean the same here."""
+
     def __init__(self, bundle: str | os.PathLike[str], backend: str | None = None, threads: int | None = None) -> None:
-        super().__init__(bundle, backend, threads, max_batch=1)
-
-    @property
-    def bundle(self) -> Bundle:
-        return self._bundle
-
-    @property
-    def backend(self) -> str:
-        return self._backend_name
+        self.pipeline = Pipeline(bundle, backend, threads, max_batch=1)
+        self.bundle = self.pipeline.bundle
+        self.backend = self.pipeline.backend
 
     @property
     def target(self) -> ModelRunner:
-        return self._target
+        return self.pipeline.first_sequence.target
 
     @property
     def sources(self) -> list[str]:
-        """The drafters that this bundle has."""
-        return self._proposer.source_names
+        """The names of this bundle's drafters."""
+        proposer = self.pipeline.first_sequence.proposer
+        neural = [proposer.neural.name] if proposer.neural else []
+        return [*neural, *proposer.drafters]
 
     def device_bytes(self) -> int | None:
         """By how much a GPU's free memory has fallen since before loading. None where there is no telling."""
         kind = find_backend(self.backend)
-        free = None if kind.on_host else kind.free_memory()
-        return None if free is None or self._free_before is None else self._free_before - free
+        before = self.pipeline.free_memory_before
+        now = None if kind.on_host else kind.free_memory()
+        if before is None or now is None:
+            return None
+        return before - now
 
     def options(self, given: Mapping[str, object]) -> Options:
-        """As they would be carried out. Raises ForedraftError as `generate` would."""
-        return self._proposer.check(parse_options(given, self._text.sampling))
+        """The options as they would be carried out. Raises ForedraftError as `generate` would."""
+        return self.pipeline.options(given)
 
     def encode(self, prompt: Prompt, **options: object) -> list[int]:
         """The ids that `generate` would start from, however many they are."""
-        return self._encode(prompt, self.options(options)).ids
+        return self.pipeline.encode(prompt, self.options(options)).ids
 
     def text_of(self, *tokens: int) -> str:
-        return self._tokenizer.spell(tokens)
+        return self.pipeline.tokenizer.spell(tokens)
+
+    def generate(self, prompt: Prompt, **options: object) -> Result:
+        return self.pipeline.finish(self.pipeline.request(prompt, options))
+
+    def stream(self, prompt: Prompt, **options: object) -> Iterator[Chunk]:
+        return self.pipeline.dispatcher.chunks(self.pipeline.request(prompt, options), streamed=True)
+
+    def logits(self, token_ids: Sequence[int]) -> Floats:
+        return self.pipeline.logits(token_ids)
 
     def record(self, prompt: Prompt, **options: object) -> Answer:
-        """As `generate`."""
-        request = self._request(prompt, options)
-        ids, request.steps = list(request.tokens), []
-        return Answer(ids, self._finish(request), request.steps)
+        """As `generate`, with every step."""
+        request = self.pipeline.request(prompt, options)
+        request.steps = []
+        ids = list(request.tokens)
+        return Answer(ids, self.pipeline.finish(request), request.steps)
 
     def spell(self, answer: Answer) -> list[list[Piece]]:
-        return list(map(Speller(self._tokenizer.spell, answer.prompt).spell, answer.steps))
+        return list(map(Speller(self.pipeline.tokenizer.spell, answer.prompt).spell, answer.steps))
 
     def trace(self, prompt: Prompt, **options: object) -> Iterator[tuple[Chunk, list[Piece]]]:
-        """As `stream`."""
-        request = self._request(prompt, options)
-        speller, request.steps = Speller(self._tokenizer.spell, request.tokens), []
-        steps = request.steps
-        chunks = self._dispatcher.chunks(request, streamed=True)
+        """As `stream`, with the pieces of each step."""
+        request = self.pipeline.request(prompt, options)
+        steps = request.steps = []
+        speller = Speller(self.pipeline.tokenizer.spell, request.tokens)
+        chunks = self.pipeline.dispatcher.chunks(request, streamed=True)
         return ((chunk, speller.spell(steps.pop(0)) if steps else []) for chunk in chunks)
 
     def forget(self) -> None:
-        """Make the next call read its whole prompt, and know no earlier answer."""
-        self._target.forget()
-        self._proposer.forget()
+        """Make the next call prefill its whole prompt, and know no earlier answer."""
+        self.pipeline.forget()
 
     def lend_backends(self) -> Mapping[str, Backend]:
-        """By role. Their caches may be overwritten until the next call."""
+        """By role. Their KV caches may be overwritten until the next call."""
         self.forget()
-        return self._models
+        return self.pipeline.models
 
     @contextmanager
     def through(
@@ -100,15 +109,22 @@ class InstrumentedGenerator(Generator):
 
         A head is wrapped as a whole instead, given the wrapped target.
         """
-        own = self._dispatcher, self._target, self._proposer
-        backends = {**self.lend_backends()}
-        backends["target"] = target = wrap(backends["target"], "target")
+        own = self.pipeline.dispatcher
+        backends = dict(self.lend_backends())
+        target = backends["target"] = wrap(backends["target"], "target")
         if "model" in self.sources:
             backends["draft"] = wrap(backends["draft"], "draft")
-        self._decode_with(backends, target.limits.context, max_queue=0)
-        if "head" in self.sources:
-            self._proposer.wrap_neural(lambda head: wrap_head(head, target))
+        self.pipeline.decode_with(backends, wrap_head=lambda head: wrap_head(head, target))
         try:
             yield
         finally:
-            self._dispatcher, self._target, self._proposer = own
+            self.pipeline.dispatcher = own
+
+    def close(self) -> None:
+        self.pipeline.close()
+
+    def __enter__(self) -> "InstrumentedGenerator":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

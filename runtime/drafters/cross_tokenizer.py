@@ -53,7 +53,7 @@ class CrossTokenizerDrafter:
     def as_read(self, tokens: list[int]) -> list[int]:
         return self._ids(tokens)
 
-    def num_uncached(self, tokens: list[int]) -> int | None:
+    def num_to_run(self, tokens: list[int]) -> int | None:
         ids = self._ids(tokens)
         return len(ids) - self._model.reusable(ids) if ids else None
 

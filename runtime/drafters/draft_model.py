@@ -7,28 +7,35 @@ from ..decoding.tree_runner import TreeRunner
 
 
 class ModelDrafter:
-    name, guesses_at_once = "model", False
+    name = "model"
+    guesses_at_once = False
 
-    def __init__(self, model: ModelRunner) -> None:
-        self._model = model
-        self._context = model.limits.context
-        self.tree = TreeRunner(model) if model.limits.takes_trees and model.limits.cheap_rows else None
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
+        self.tree: TreeRunner | None = None
+        if runner.limits.takes_trees and runner.limits.cheap_rows:
+            self.tree = TreeRunner(runner)
+        self._context = runner.limits.context
 
     @property
     def cold_passes(self) -> int:
-        return self._model.cold_passes
+        return self.runner.cold_passes
 
     def as_read(self, tokens: list[int]) -> list[int]:
         return tokens
 
-    def num_uncached(self, tokens: list[int]) -> int | None:
-        return len(tokens) - self._model.reusable(tokens) if len(tokens) <= self._context else None
+    def num_to_run(self, tokens: list[int]) -> int | None:
+        if len(tokens) > self._context:
+            return None
+        return len(tokens) - self.runner.reusable(tokens)
 
     def prefill(self, tokens: list[int]) -> None:
-        self._model.prefill(tokens)
+        self.runner.prefill(tokens)
 
     def scores(self, tokens: list[int], path: Branch) -> Scores | None:
-        return self._model.score_path(tokens, path) if len(tokens) + len(path) <= self._context else None
+        if len(tokens) + len(path) > self._context:
+            return None
+        return self.runner.score_path(tokens, path)
 
     def forget(self) -> None:
-        self._model.forget()
+        self.runner.forget()

@@ -7,8 +7,9 @@ from ...engines.backend import Scores
 from ..decoding.candidates import Candidates
 from ..decoding.draft import Draft
 from ..decoding.sampler import Branch, Sampler
+from ..decoding.token_sequence import Bookmark
 
-_MOST_OFFERS = 2
+_MOST_CANDIDATES = 2
 _SUREST_LENGTH = 32  # a longer match is no more likely to go on
 
 
@@ -76,34 +77,37 @@ class SuffixIndex:
 class LookupDrafter:
     def __init__(self) -> None:
         self._index = SuffixIndex()
-        self._source: list[int] | None = []  # what the index holds the start of; None while it is being changed
+        self._indexed: Bookmark | None = Bookmark()  # None while the index is being changed
         self._matches: dict[Branch, tuple[int, int]] = {}
 
-    def offers(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
+    def candidates(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
         if path:
             match = self._index.extend(self._matches[path[:-1]], path[-1])
         else:
             self._read(tokens)
-            self._matches, match = {}, self._index.match()
+            self._matches = {}
+            match = self._index.match()
         state, length = self._matches[path] = match
         if not length:
             return ()
         followers = self._index.followers[state]
-        strength = math.log(min(length, _SUREST_LENGTH) / len(followers))
+        score = math.log(min(length, _SUREST_LENGTH) / len(followers))
         if len(followers) == 1:
-            return ((next(iter(followers)), strength),)
-        return [(token, strength) for token in islice(reversed(followers), _MOST_OFFERS)]
+            return ((next(iter(followers)), score),)
+        return [(token, score) for token in islice(reversed(followers), _MOST_CANDIDATES)]
 
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
         """The text is all that it needs."""
 
     def forget(self) -> None:
-        self._source = None
+        self._indexed = None
 
     def _read(self, tokens: list[int]) -> None:
-        source, self._source, held = self._source, None, self._index.tokens
-        if source is not tokens and (source is None or tokens[: len(held)] != held):
+        bookmark = self._indexed
+        self._indexed = None
+        held = self._index.tokens
+        if bookmark is None or not (bookmark.place_in(tokens) or tokens[: len(held)] == held):
             self._index = SuffixIndex()
         for token in tokens[len(self._index.tokens) :]:
             self._index.add(token)
-        self._source = tokens
+        self._indexed = Bookmark(tokens, len(tokens))

@@ -1,7 +1,7 @@
 """Token Recycling: drafting what the target itself ranked highest, when it last saw the same token or two."""
 
 from ...engines.backend import Scores
-from ..decoding.candidates import OFFERS, Candidates
+from ..decoding.candidates import NUM_CANDIDATES, Candidates
 from ..decoding.draft import Draft
 from ..decoding.sampler import Branch, Sampler
 
@@ -22,12 +22,12 @@ class RecycleDrafter:
         self._table: _Table = {}
         self._older: _Table = {}
 
-    def offers(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
+    def candidates(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
         pair = path[-2:] if len(path) > 1 else _last_two([*tokens[-2:], *path])
         if entry := self._table.get(pair) or self._older.get(pair):
-            return sampler.offers_among(entry[0], entry[1], path, _PAIR_STRENGTH)
+            return sampler.candidates_among(entry[0], entry[1], path, _PAIR_STRENGTH)
         if entry := self._table.get(pair[1]) or self._older.get(pair[1]):
-            return sampler.offers_among(entry[0], entry[1], path)
+            return sampler.candidates_among(entry[0], entry[1], path)
         return ()
 
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
@@ -37,8 +37,8 @@ class RecycleDrafter:
             self._table = {}
         table = self._table
         befores = [_last_two(tokens)[0], *[rows[parent + 1] for parent in draft.parents]]
-        top_ids = scores.top_ids[:, : OFFERS + 1].tolist()
-        top_logits = scores.top_logits[:, : OFFERS + 1].tolist()
+        top_ids = scores.top_ids[:, : NUM_CANDIDATES + 1].tolist()
+        top_logits = scores.top_logits[:, : NUM_CANDIDATES + 1].tolist()
         for row in reversed(range(len(rows))):  # the earlier a row, the likelier it is to be real text
             table[befores[row], rows[row]] = table[rows[row]] = top_ids[row], top_logits[row]
 

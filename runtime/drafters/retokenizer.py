@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...errors import ForedraftError
+from ..decoding.token_sequence import Bookmark
 from ..text.tokenizer import Tokenizer
 
 # In target tokens. More text can change how the end of a text is split, so that is encoded afresh each time.
@@ -13,7 +14,7 @@ _LEAD = 4  # settled tokens that are encoded again, so that the open ones aren't
 
 
 class Retokenizer:
-    """A list of tokens that is given again must only have grown. A call then costs the same at any length."""
+    """Only the end of a `TokenSequence` is encoded again, so a call costs the same at any length."""
 
     def __init__(self, target: Tokenizer, draft: Tokenizer) -> None:
         self._target, self._draft = target, draft
@@ -25,17 +26,18 @@ class Retokenizer:
         self.forget()
 
     def forget(self) -> None:
-        # The list, how many of its tokens are settled, and their ids. One value, so that an interrupt can't split it.
-        self._state: tuple[list[int], int, list[int]] = [], 0, []
+        # Where the settled tokens end, and their ids. One value, so that an interrupt can't split it.
+        self._settled: tuple[Bookmark, list[int]] = (Bookmark(), [])
 
     def ids(self, tokens: list[int], path: Sequence[int] = ()) -> list[int]:
-        source, settled, ids = self._state
-        if source is not tokens:
-            settled, ids = 0, []
+        bookmark, ids = self._settled
+        settled = bookmark.place_in(tokens)
+        if not settled:
+            ids = []
         if len(tokens) - settled >= _SETTLE_AT:
-            cut, part = self._settle(tokens, settled)
-            settled, ids = cut, ids + part
-        self._state = tokens, settled, ids
+            settled, part = self._settle(tokens, settled)
+            ids = ids + part
+        self._settled = (Bookmark(tokens, settled), ids)
         found = ids + self._after(tokens, settled, [*tokens[settled:], *path])
         return found if found[:1] == self._opening else self._opening + found
 

@@ -25,7 +25,9 @@ PATIENCE = 0.5  # seconds for which a stream runs ahead of a reader who has not 
 
 class _Ticket:
     def __init__(self, request: Request, streamed: bool, wake: Callable[[], object]) -> None:
-        self.request, self.streamed, self._wake = request, streamed, wake
+        self.request = request
+        self.streamed = streamed
+        self._wake = wake
         self.news: deque[Chunk | Exception] = deque()
         self.away_since: float | None = None  # its reader
         self.over = False  # set without a lock, since the garbage collector may be what ends a stream
@@ -51,12 +53,14 @@ class _Ticket:
 
 class Dispatcher:
     def __init__(self, scheduler: Scheduler, verify_cost: VerifyCost, max_queue: int) -> None:
-        self.scheduler, self.verify_cost, self._max_queue = scheduler, verify_cost, max_queue
+        self.scheduler = scheduler
+        self.verify_cost = verify_cost
+        self._max_queue = max_queue
         self._tickets: list[_Ticket] = []  # oldest first, and replaced whole
         self._worker: threading.Thread | None = None
         self._closed = False
         self._state = threading.RLock()  # for those three
-        self._turn = threading.RLock()  # for the pool and the models
+        self._turn = threading.RLock()  # for the scheduler and the models
         self._gate = threading.RLock()  # held while waiting for the turn, which the worker would else take again
 
     def chunks(self, request: Request, streamed: bool) -> Generator[Chunk, None, None]:
@@ -94,9 +98,10 @@ class Dispatcher:
             ticket.over = True
 
     def counts(self) -> tuple[int, int]:
-        """The requests that have a lane, and those waiting for one."""
-        live, busy = [ticket for ticket in self._tickets if not ticket.over], self.scheduler.busy
-        running = sum(ticket.request in busy for ticket in live)
+        """How many requests are running, and how many wait."""
+        live = [ticket for ticket in self._tickets if not ticket.over]
+        admitted = self.scheduler.running
+        running = sum(ticket.request in admitted for ticket in live)
         return running, len(live) - running
 
     @contextmanager
@@ -124,7 +129,8 @@ class Dispatcher:
         """Its reader is waiting. Returns whether the reader is to run the next pass itself."""
         with self._state:
             self.require_open()
-            is_new, ticket.away_since = not ticket.request.queued, None
+            is_new = not ticket.request.queued
+            ticket.away_since = None
             tickets = self._wanted()
             if ticket not in tickets and not ticket.over:
                 if is_new and len(tickets) >= self.scheduler.limits.sequences + self._max_queue:
@@ -143,7 +149,7 @@ class Dispatcher:
             return False
 
     def _wanted(self) -> list[_Ticket]:
-        """A stream that nobody reads leaves the queue, and its lane, until its reader has caught up."""
+        """A stream that nobody reads leaves the queue, and its sequence slot, until its reader has caught up."""
         absent = time.monotonic() - PATIENCE
         self._tickets = [t for t in self._tickets if not t.over and (t.away_since is None or t.away_since > absent)]
         return self._tickets
@@ -170,17 +176,18 @@ class Dispatcher:
                         ticket.post(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
     def _step(self, tickets: list[_Ticket]) -> None:
-        scheduler, waiting = self.scheduler, {ticket.request: ticket for ticket in tickets}
+        scheduler = self.scheduler
+        waiting = {ticket.request: ticket for ticket in tickets}
         scheduler.release_all_but(waiting)
-        busy = scheduler.busy
+        running = scheduler.running
         for request, ticket in waiting.items():
             try:
-                if request not in busy and not scheduler.admit(request):
+                if request not in running and not scheduler.admit(request):
                     break
-            except ForedraftError as error:  # no memory for another cache
+            except ForedraftError as error:  # no memory for another KV cache
                 ticket.post(error)
         scheduler.keep_within_budget()
-        if batch := scheduler.next_pass():
+        if batch := scheduler.next_batch():
             step(batch, scheduler.target, self.verify_cost)
         for request, seq in batch.items():
             if request.error or request.finish_reason:

@@ -1,4 +1,4 @@
-"""The decoding loop: draft, verify, accept, commit."""
+"""One step of decoding for a batch: propose, verify, accept, commit."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,79 +7,66 @@ from ...engines.backend import Backend, ForwardInput, Scores
 from ..decoding.acceptance import accept_exact, accept_rejection, accept_relaxed
 from ..decoding.draft import Draft, Step
 from ..decoding.request import Request
-from ..speculation.proposer import PLAIN
-from ..speculation.verify_cost import VerifyCost
+from ..speculation.proposer import Proposal
+from ..speculation.verify_cost import PassCost, VerifyCost
 from .sequence_slot import SequenceSlot
 
 
 def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: VerifyCost) -> None:
-    """One pass of the target. Each request reads more of its prompt, gains tokens, or fails by itself."""
+    """Runs one pass of the target. Each request prefills a chunk, gains tokens, or fails by itself."""
     uncached = {request: seq.target.num_uncached(request.tokens) for request, seq in batch.items()}
-    prefilling = any(uncached.values())
-    verify_cost.begin_pass(len(batch), prefilling)
+    cost = verify_cost.begin_pass(len(batch), prefilling=any(uncached.values()))
 
-    drafts: dict[Request, Draft | None] = {}
-    passes: dict[int, ForwardInput] = {}
+    proposals: dict[Request, Proposal | None] = {}
+    inputs: dict[int, ForwardInput] = {}
+    rows = 0
     for request, seq in batch.items():
         try:
-            drafts[request], passes[seq.seq_id] = _draft(request, seq, uncached[request])
-            verify_cost.drafted += passes[seq.seq_id].num_logits - 1
+            proposals[request], inputs[seq.seq_id] = _propose(request, seq, uncached[request], cost)
+            rows += len(inputs[seq.seq_id].tokens)
         except Exception as error:
             request.error = error
 
-    started = verify_cost.clock()
+    started = cost.clock()
     try:
-        scores = target.forward(passes) if passes else {}
+        scores = target.forward(inputs) if inputs else {}
     except Exception as error:  # whose fault that is shows when each runs alone
-        for request in drafts:
-            if len(drafts) > 1:
+        for request in proposals:
+            if len(proposals) > 1:
                 step({request: batch[request]}, target, verify_cost)
             else:
                 request.error = error
         return
-    if len(passes) == len(batch) and not any(each.cold for each in scores.values()):
-        if prefilling:
-            verify_cost.observe_prefill(
-                sum(len(part.tokens) for part in passes.values()), verify_cost.clock() - started
-            )
-        else:
-            verify_cost.observe(verify_cost.clock() - started)
+    if len(inputs) == len(batch) and not any(each.cold for each in scores.values()):
+        cost.observe(rows, cost.clock() - started)
 
-    for request, draft in drafts.items():
+    for request, proposal in proposals.items():
         seq = batch[request]
         try:
-            seq.target.record(passes[seq.seq_id], scores[seq.seq_id])
-            if draft is not None:
-                _accept(request, seq, draft, scores[seq.seq_id])
+            seq.target.record(inputs[seq.seq_id], scores[seq.seq_id])
+            if proposal is not None:
+                _finish(request, seq, proposal, scores[seq.seq_id], cost)
         except Exception as error:
             request.error = error
 
 
-def _draft(request: Request, seq: SequenceSlot, num_uncached: int) -> tuple[Draft | None, ForwardInput]:
-    """No draft while there is more to read. The last chunk of a prompt verifies the empty one."""
-    if num_uncached >= (1 if request.new_tokens else seq.target.limits.widest_prefill):
+def _propose(
+    request: Request, seq: SequenceSlot, uncached: int, cost: PassCost
+) -> tuple[Proposal | None, ForwardInput]:
+    """A chunk of prefill has no proposal, unless it ends a prompt: then it yields the first token."""
+    ends_prompt = request.new_tokens == 0 and uncached < seq.target.limits.widest_prefill
+    if uncached and not ends_prompt:
         return None, seq.target.prefill_chunk(request.tokens)
-    if request.new_tokens == 0:
-        seq.proposer.begin(request)
-        draft = PLAIN
-    else:
-        draft = seq.proposer.propose(request)
-    return draft, seq.target.scoring(request.tokens, draft)
+    proposal = seq.proposer.propose(request, cost)
+    return proposal, seq.target.verify_input(request.tokens, proposal.draft)
 
 
-def _accept(request: Request, seq: SequenceSlot, draft: Draft, scores: Scores) -> None:
-    sampler, proposer = request.sampler, seq.proposer
-    if request.new_tokens == 0:
-        proposer.read_prompt(request)
-    proposer.learn(request, draft, scores)
-    if sampler.by_rejection:
-        nodes, own_token = accept_rejection(draft, partial(sampler.probs, scores), sampler.random)
-    elif sampler.relaxed:
-        nodes, own_token = accept_relaxed(draft, partial(sampler.tolerated, scores), request.end_tokens)
-    else:
-        nodes, own_token = accept_exact(draft, partial(sampler.choose, scores))
+def _finish(request: Request, seq: SequenceSlot, proposal: Proposal, scores: Scores, cost: PassCost) -> None:
+    draft = proposal.draft
+    nodes, own_token = _accept(request, draft, scores)
     tokens = [draft.tokens[node] for node in nodes]
     tokens.append(own_token)
+    seq.proposer.update(request, proposal, scores, tokens, cost)
 
     # Commit, token by token: the output may end anywhere among them.
     before = request.new_tokens
@@ -87,11 +74,22 @@ def _accept(request: Request, seq: SequenceSlot, draft: Draft, scores: Scores) -
         request.append(token, scores, row=parent + 1)
         if request.finish_reason:
             break
-    kept = nodes[: request.new_tokens - before]
+    added = request.new_tokens - before
+    kept = nodes[:added]
     seq.target.keep(draft, kept)
+
     request.target_steps += before > 0
     request.drafted += len(draft.tokens)
     request.accepted += len(kept)
     if request.steps is not None:
-        request.steps.append(Step(draft, proposer.sources(draft), kept, tokens[: request.new_tokens - before]))
-    proposer.observe(request, tokens)
+        request.steps.append(Step(draft, proposal.sources, kept, tokens[:added]))
+
+
+def _accept(request: Request, draft: Draft, scores: Scores) -> tuple[list[int], int]:
+    """The accepted nodes, root first, and the target's own token after them."""
+    sampler = request.sampler
+    if sampler.by_rejection:
+        return accept_rejection(draft, partial(sampler.probs, scores), sampler.random)
+    if sampler.relaxed:
+        return accept_relaxed(draft, partial(sampler.tolerated, scores), request.end_tokens)
+    return accept_exact(draft, partial(sampler.choose, scores))

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ...errors import ForedraftError, importing
-from ..generator import Generator
+from ..generator import Generator, pipeline_of
 
 DEFAULT_BODY = 1_000_000
 NEEDS_PACKAGE = "Serving needs a package that is missing"
@@ -29,4 +29,4 @@ def create_app(
         raise ForedraftError(f"max_body={max_body!r} is not valid: expected a whole number of bytes, 1 or more.")
     with importing("serve", NEEDS_PACKAGE):
         from .app import Server
-    return Server(generator, api_key, name, max_body).app
+    return Server(pipeline_of(generator), api_key, name, max_body).app

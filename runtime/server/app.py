@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ...errors import ForedraftError
-from ..generator import Generator
+from ..pipeline import Pipeline
 from ..text.prompts import Prompt
 from .metrics import Metrics
 from .protocol import ApiError, Body, ChatBody, TextBody, read_body
@@ -26,10 +26,13 @@ from .tool_calls import CallFinder, frame, offered
 class Server:
     """It has no lifespan events, since a mounted app gets none."""
 
-    def __init__(self, generator: Generator, api_key: str | None, name: str | None, max_body: int) -> None:
-        self._generator, self._api_key, self._max_body = generator, api_key, max_body
-        self._dispatcher, self._bytes_of = generator._dispatcher, generator._grammars.bytes_of
-        self._name = name or generator._bundle.manifest.target.source
+    def __init__(self, pipeline: Pipeline, api_key: str | None, name: str | None, max_body: int) -> None:
+        self._pipeline = pipeline
+        self._dispatcher = pipeline.dispatcher
+        self._bytes_of = pipeline.grammars.bytes_of
+        self._api_key = api_key
+        self._max_body = max_body
+        self._name = name or pipeline.bundle.manifest.target.source
         self._model = {"id": self._name, "object": "model", "created": int(time.time()), "owned_by": "foredraft"}
         self._metrics = Metrics(self._dispatcher.counts)
         routes = [
@@ -85,7 +88,7 @@ class Server:
 
     def _begin_chat(self, data: bytes) -> Exchange:
         body = read_body(data, ChatBody)
-        messages, options = frame(body, self._generator._template.reads_tools)
+        messages, options = frame(body, self._pipeline.template.reads_tools)
         most_calls = 1 if body.parallel_tool_calls is False else None
         reply = ChatReply(self._name, self._bytes_of, CallFinder(offered(body)), most_calls)
         return self._begin(body, messages, body.options() | options, reply)
@@ -95,7 +98,7 @@ class Server:
         return self._begin(body, body.one_prompt(), body.options(), TextReply(self._name, self._bytes_of))
 
     def _begin(self, body: Body, prompt: Prompt, options: dict[str, object], reply: Reply) -> Exchange:
-        request = self._generator._request(prompt, options)
+        request = self._pipeline.request(prompt, options)
         if request.options.logprobs is not None:
             self._bytes_of(0)  # its table is built on first use
         return Exchange(self._dispatcher.achunks(request, bool(body.stream)), reply, body, self._metrics.count)

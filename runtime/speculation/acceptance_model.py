@@ -1,4 +1,4 @@
-"""Merging what several drafters offer into one chance of acceptance for each token."""
+"""Merging several drafters' candidates into one probability of acceptance for each token."""
 
 from collections.abc import Sequence
 from math import exp
@@ -11,19 +11,19 @@ _WITHOUT_MODEL = (-1.5, {"lookup": (0.7, 1.1), "recycle": (-0.9, 0.15)})
 _WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), **dict.fromkeys(NEURAL_SOURCES, (1.2, 1.1))})
 
 _BIAS_RATE = 0.03
-_SLOPE_RATE = 0.003  # strengths are about 3, and the step grows with their square
+_SLOPE_RATE = 0.003  # scores are about 3, and the step grows with their square
 _LEAST_SLOPE = 1e-6  # a source's own order always stands
 _FIRST_HASTE = 2.0  # the first outcomes count for more, since the priors may be far off
 _HASTE_DECAY = 0.95
 
-Ranking = list[tuple[float, int]]  # (chance, token), likeliest first
+Ranking = list[tuple[float, int]]  # (probability, token), likeliest first
 
 
 class AcceptanceModel:
     """A multinomial logistic model, learned one outcome at a time.
 
-    A token's score is the base, plus a bias and a multiple of the strength for each source that offers it. The
-    outcome that none of them is right has a score of 0.
+    A token's log odds are the base, plus a bias and a multiple of its score from each source that has it as a
+    candidate. The outcome that none of them is right has log odds of 0.
     """
 
     def __init__(self, sources: Sequence[str]) -> None:
@@ -32,14 +32,15 @@ class AcceptanceModel:
         self._sources = sources
         self._haste = _FIRST_HASTE
 
-    def rank(self, offered: Sequence[Candidates]) -> Ranking:
-        """`offered` is in the order of the sources."""
+    def rank(self, by_source: Sequence[Candidates]) -> Ranking:
+        """`by_source` is in the order of the sources."""
         odds: dict[int, float] = {}
-        base, weights = exp(self._base), self._weights
-        for source, offers in enumerate(offered):
+        base = exp(self._base)
+        weights = self._weights
+        for source, candidates in enumerate(by_source):
             bias, slope = weights[source]
-            for token, strength in offers:
-                odds[token] = odds.get(token, base) * exp(bias + slope * strength)
+            for token, score in candidates:
+                odds[token] = odds.get(token, base) * exp(bias + slope * score)
         total = 1 + sum(odds.values())
         ranking = []
         for token, value in odds.items():
@@ -47,27 +48,27 @@ class AcceptanceModel:
         ranking.sort(reverse=True)
         return ranking
 
-    def source_of(self, offered: Sequence[Candidates], token: int) -> str:
-        """Of those that offer `token`, the one that adds most to its score."""
+    def source_of(self, by_source: Sequence[Candidates], token: int) -> str:
+        """Of the sources that have `token` as a candidate, the one that adds most to its log odds."""
         scores = {
-            source: bias + slope * strength
-            for source, (bias, slope), offers in zip(self._sources, self._weights, offered, strict=False)
-            for guess, strength in offers
+            source: bias + slope * score
+            for source, (bias, slope), candidates in zip(self._sources, self._weights, by_source, strict=False)
+            for guess, score in candidates
             if guess == token
         }
         return max(scores, key=scores.__getitem__)
 
-    def observe(self, offered: Sequence[Candidates], ranking: Ranking, chosen: int) -> None:
-        excess = {token: chance for chance, token in ranking}  # of each chance over what happened
+    def observe(self, by_source: Sequence[Candidates], ranking: Ranking, chosen: int) -> None:
+        excess = {token: prob for prob, token in ranking}  # of each probability over what happened
         if chosen in excess:
             excess[chosen] -= 1
         bias_rate = _BIAS_RATE * (1 + self._haste)
         slope_rate = _SLOPE_RATE * (1 + self._haste)
         self._haste *= _HASTE_DECAY
         self._base -= bias_rate * sum(excess.values())
-        for source, offers in enumerate(offered):
+        for source, candidates in enumerate(by_source):
             bias, slope = self._weights[source]
-            for token, strength in offers:
+            for token, score in candidates:
                 bias -= bias_rate * excess[token]
-                slope -= slope_rate * excess[token] * strength
+                slope -= slope_rate * excess[token] * score
             self._weights[source] = bias, slope if slope > _LEAST_SLOPE else _LEAST_SLOPE

@@ -1,19 +1,20 @@
-"""What a draft is worth, and what may be spent on finding out. Times are in plain passes of the target."""
+"""What a draft is worth, and what may be spent on finding out. Costs are relative, as in `verify_cost.py`."""
 
 _MARGIN = 0.05  # a smaller gain is within the error of the estimates
-_USUAL_CHILD = 0.3  # its chance, as a share of its parent's, where that is small
+_USUAL_CHILD = 0.3  # its probability, as a share of its parent's, where that is small
 
 
 class DraftBudget:
     """Prices one step's draft as it grows, likeliest node first.
 
-    A node's chance is that of its whole path, so it is also the number of tokens that the node is expected to add.
+    For each size, profit = expected accepted tokens x `token_worth` - the cost of verifying. The most profitable size
+    is used. A node's probability is that of its whole path, so it is also the number of tokens that it should add.
     """
 
     def __init__(
         self, costs: list[float], token_worth: float, least: int = 0, caution: float = 0.0, node_cost: float = 0.0
     ) -> None:
-        """Until a costly guess is made, `caution` is added to what a draft must be expected to gain.
+        """Until a neural drafter's guess is made, `caution` is added to what a draft must be expected to gain.
 
         `node_cost` is the time that choosing a node takes, which is all that it costs where rows are free.
         """
@@ -21,8 +22,8 @@ class DraftBudget:
         self.least = least  # nodes that are drafted whatever they cost
         self._worth = token_worth
         self._caution = caution
-        self.least_chance = node_cost / token_worth  # that repays choosing a node
-        self.least_to_expand = self.least_chance / _USUAL_CHILD  # the chance of a node whose children are sought
+        self.least_prob = node_cost / token_worth  # that repays choosing a node
+        self.least_to_expand = self.least_prob / _USUAL_CHILD  # the probability of a node whose children are sought
         self.start_over()
 
     def start_over(self) -> None:
@@ -31,29 +32,32 @@ class DraftBudget:
         self.expected = [0.0]  # accepted nodes, by length
         self._profit = _MARGIN + self._caution - self.costs[0]
 
-    def add(self, chance: float, must_verify: bool = False) -> bool:
+    def add(self, prob: float, must_verify: bool = False) -> bool:
         """Takes a node, unless no draft that has it can be the best. Nodes that follow are no likelier."""
-        costs, worth, length = self.costs, self._worth, len(self.expected)
-        expected = self.expected[-1] + chance
-        gain, forced = expected * worth, must_verify or length <= self.least
-        if chance < self.least_chance and not forced:
+        length = len(self.expected)
+        expected = self.expected[-1] + prob
+        profit = expected * self._worth - self.costs[length]
+        forced = must_verify or length <= self.least
+        if prob < self.least_prob and not forced:
             return False
-        if forced or gain - costs[length] > self._profit:
-            self.length, self._profit = length, gain - costs[length]
-        elif self._prospect(chance, 1.0, 0.0) <= self._profit:  # kernels take rows in groups, so look further
+        if forced or profit > self._profit:
+            self.length = length
+            self._profit = profit
+        elif self._prospect(prob, 1.0, 0.0) <= self._profit:  # kernels take rows in groups, so look further
             return False
         self.expected.append(expected)
         return True
 
     def least_for_a_row(self) -> float:
-        """The chance that repays an average row of the widest draft."""
+        """The probability that repays an average row of the widest draft."""
         rows = len(self.costs) - 1
         return (self.costs[-1] - self.costs[0]) / rows / self._worth if rows > self.least else 0.0
 
     def pays_to_ask(self, unasked: float, asked: float, rate: float, guess_cost: float, later_cost: float) -> bool:
         """True if a pass of the draft saves more time than it takes.
 
-        It raises the next node's chance from `unasked` to `asked`. Later nodes follow at `rate`, for `later_cost` each.
+        It raises the next node's probability from `unasked` to `asked`.
+        Later nodes follow at `rate`, for `later_cost` each.
         """
         if len(self.expected) <= self.least:
             return True
@@ -61,7 +65,8 @@ class DraftBudget:
         to_beat = self._profit if self.length else _MARGIN - self.costs[0]
         if profit <= to_beat or profit <= self._prospect(unasked, rate, later_cost):
             return False
-        self._profit, self._caution = to_beat, 0.0
+        self._profit = to_beat
+        self._caution = 0.0
         return True
 
     def regret(self, costs: list[float], drafting: float) -> float:
@@ -69,9 +74,11 @@ class DraftBudget:
         profits = [expected * self._worth - cost for expected, cost in zip(self.expected, costs, strict=False)]
         return max(*profits, profits[0] + drafting) - profits[self.length]
 
-    def _prospect(self, chance: float, rate: float, guess_cost: float) -> float:
-        """The best profit from a next node of this chance, and a chain after it that is accepted at `rate`."""
-        gain, added, best = self.expected[-1] * self._worth, chance * self._worth, -1e9
+    def _prospect(self, prob: float, rate: float, guess_cost: float) -> float:
+        """The best profit from a next node of this probability, and a chain after it that is accepted at `rate`."""
+        gain = self.expected[-1] * self._worth
+        added = prob * self._worth
+        best = -1e9
         for cost in self.costs[len(self.expected) :]:
             gain += added
             if gain - cost > best:
@@ -85,10 +92,12 @@ class DraftBudget:
 
 def token_cost(costs: list[float], rate: float, guess_cost: float, later_cost: float) -> float:
     """The time for a token, with chains of the best length that are accepted at `rate`."""
-    tokens, chance, best = 1.0, 1.0, costs[0]
+    tokens = 1.0
+    prob = 1.0
+    best = costs[0]
     for length in range(1, len(costs)):
-        chance *= rate
-        tokens += chance
+        prob *= rate
+        tokens += prob
         best = min(best, (costs[length] + guess_cost + (length - 1) * later_cost) / tokens)
     return best
 

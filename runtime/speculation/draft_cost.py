@@ -1,131 +1,134 @@
-"""A costly drafter, with what its passes take here and when they are afforded. Times are in plain target passes."""
+"""What a draft model's or a head's passes cost on this device. Costs are relative, as in `verify_cost.py`."""
 
 from collections import deque
-from collections.abc import Callable
+from typing import NamedTuple
 
 from ...engines.backend import Scores
 from ..decoding.draft import NeuralDrafter
 from ..decoding.sampler import Branch
 from .draft_budget import ExplorationBudget
-from .verify_cost import VerifyCost
+from .verify_cost import PassCost
 
-_SHORT_BACKLOG = 16  # tokens; about what one step can leave
+SHORT_PREFILL = 16  # tokens: about what one step can leave uncached. A guess's own pass takes so many
+
 _REMEMBERED_GUESSES = 7
 _PROBES_A_PROMPT = 3
 _PROBE_RESERVE = 0.5
-_MOST_PROBE_READING = 0.2  # a longer backlog waits for the next prompt
+_MOST_PROBE_PREFILL = 0.2  # a probe that needs a dearer prefill waits for the next prompt
 
 # Until they are measured:
 _PRIOR_GUESS = 0.1
 _PRIOR_ROW = 0.02
 
 
-class ModelTimings:
-    """What the lanes of one draft model have in common."""
-
-    def __init__(self) -> None:
-        self.probes = ExplorationBudget(0.004, opening=_PROBE_RESERVE)  # for asking it while it seems not to pay
-        # Seconds, with those of a plain pass at the time, so that the machine's load cancels, and its requests.
-        self.guesses: deque[tuple[float, float, int]] = deque(maxlen=_REMEMBERED_GUESSES)
-        self.row_seconds: deque[float] = deque(maxlen=3)  # the first is measured before any plain pass
+class _Timing(NamedTuple):
+    seconds: float  # of one guess
+    unit_seconds: float  # of the target at the time, so that the machine's load cancels
+    batch_size: int
 
 
 class DraftCost:
-    def __init__(self, drafter: NeuralDrafter, verify_cost: VerifyCost, timings: ModelTimings) -> None:
-        self.drafter = drafter
-        self.guess_cost = _PRIOR_GUESS
-        self.extra_work = 0  # counts the passes that are no part of a usual step
-        self.guessing_seconds = 0.0  # in all
-        self._verify_cost = verify_cost
-        self._guessed = (0, 0)  # the step of the last guess
-        self._probes, self._guesses, self._row_seconds = timings.probes, timings.guesses, timings.row_seconds
+    """The drafter's recent latencies, and the budget for probing it while it seems not to pay."""
 
-    def price_guess(self) -> None:
-        """Update `guess_cost` for the pass that is being drafted."""
-        verify_cost = self._verify_cost
-        if not self._guesses or not verify_cost.passes:
-            self.guess_cost = _PRIOR_GUESS * verify_cost.prior_scale
-            return
-        now = verify_cost.plain_seconds
-        costs = sorted(
-            [seconds / (then if count == verify_cost.requests else now) for seconds, then, count in self._guesses]
-        )
-        self.guess_cost = costs[len(costs) // 3]  # below the median: the slow ones also read a backlog, or met a stall
+    def __init__(self) -> None:
+        self._guesses: deque[_Timing] = deque(maxlen=_REMEMBERED_GUESSES)
+        self._row_seconds: deque[float] = deque(maxlen=3)  # in a prefill
+        self._probes = ExplorationBudget(0.004, opening=_PROBE_RESERVE)
 
-    def prices(self, has_guessed: bool = False) -> tuple[float, float]:
-        """Of the next guess in a step, and of each after that."""
-        later = 0.0 if self.drafter.guesses_at_once else self.guess_cost
-        return later if has_guessed else self.guess_cost, later
+    @property
+    def is_settled(self) -> bool:
+        """True once so many guesses have been timed that one more hardly changes their cost."""
+        return len(self._guesses) == _REMEMBERED_GUESSES
 
-    def read_prompt(self, tokens: list[int], saving: float) -> None:
-        """If that costs less than the `saving` which it opens up, or if enough has been saved up for probes."""
-        num_uncached = self.drafter.num_uncached(tokens) or 0
-        if num_uncached <= _SHORT_BACKLOG:  # the first guess's own pass will do
-            return
-        price = self._reading_cost(num_uncached)
-        if price >= saving:
-            if self._probes.balance < price + _PROBES_A_PROMPT * self.guess_cost:
-                return
-            self._probes.spend(price)
-        started, cold = self._verify_cost.clock(), self.drafter.cold_passes
-        self.drafter.prefill(tokens)
-        self._observe(num_uncached, self._verify_cost.clock() - started, cold)
+    def of_guess(self, cost: PassCost) -> float:
+        if not self._guesses or not cost.timed_passes:
+            return _PRIOR_GUESS * cost.prior_scale
+        now = cost.unit_seconds
+        costs = sorted([seconds / (then if size == cost.batch_size else now) for seconds, then, size in self._guesses])
+        return costs[len(costs) // 3]  # below the median: the slow ones also had tokens to prefill, or met a stall
 
-    def plan_step(self, tokens: list[int], saving: Callable[[], float], in_use: bool) -> tuple[bool, bool]:
-        """Whether it may be asked where that pays, and whether it is to be asked once in any case, as a probe."""
-        if (num_uncached := self.drafter.num_uncached(tokens)) is None:
-            return False, False
-        reading = self._reading_cost(num_uncached)
-        may_ask = num_uncached <= _SHORT_BACKLOG or reading < saving()
+    def of_prefill(self, num_tokens: int, cost: PassCost) -> float:
+        if not self._row_seconds or not cost.timed_passes:
+            return num_tokens * _PRIOR_ROW * cost.prior_scale
+        return num_tokens * min(self._row_seconds) / cost.unit_seconds
+
+    def observe(self, num_tokens: int, seconds: float, cost: PassCost) -> None:
+        if num_tokens > SHORT_PREFILL:
+            self._row_seconds.append(seconds / num_tokens)
+        elif cost.timed_passes:
+            self._guesses.append(_Timing(seconds, cost.unit_seconds, cost.batch_size))
+
+    def afford_prefill(self, prefill_cost: float, guess_cost: float) -> bool:
+        """Pays for a prompt's prefill from the probes' budget, if that leaves enough for a few probes."""
+        if self._probes.balance < prefill_cost + _PROBES_A_PROMPT * guess_cost:
+            return False
+        self._probes.spend(prefill_cost)
+        return True
+
+    def afford_probe(self, prefill_cost: float, guess_cost: float, in_use: bool) -> bool:
+        """Call it once a step. Pays for one guess, if the drafter is not `in_use` anyway and the budget allows."""
         self._probes.earn()
         if in_use:
             self._probes.spend(0, keep_at_most=_PROBE_RESERVE)
-        elif reading <= _MOST_PROBE_READING and self._probes.balance >= reading + self.guess_cost:
-            self._probes.spend(reading + self.guess_cost)
-            return may_ask, True
-        return may_ask, False
+            return False
+        if prefill_cost > _MOST_PROBE_PREFILL or self._probes.balance < prefill_cost + guess_cost:
+            return False
+        self._probes.spend(prefill_cost + guess_cost)
+        return True
+
+
+class TimedDrafter:
+    """A neural drafter during one step. It reports the time of each pass to `DraftCost`."""
+
+    def __init__(self, drafter: NeuralDrafter, learned: DraftCost, cost: PassCost) -> None:
+        self.drafter = drafter
+        self.guess_cost = learned.of_guess(cost)
+        self.seconds = 0.0  # of all its passes
+        self.did_extra_work = False  # such as compiling or a long prefill, which a usual step doesn't have
+        self._learned = learned
+        self._cost = cost
+        self._has_guessed = False
+
+    @property
+    def later_guess_cost(self) -> float:
+        """Of each guess after a step's first."""
+        return 0.0 if self.drafter.guesses_at_once else self.guess_cost
+
+    def prefill(self, tokens: list[int]) -> None:
+        before = self._before(tokens)
+        self.drafter.prefill(tokens)
+        self._after(*before, ran=True)
 
     def scores(self, tokens: list[int], path: Branch) -> Scores | None:
-        num_uncached, started, cold = (
-            self.drafter.num_uncached(tokens),
-            self._verify_cost.clock(),
-            self.drafter.cold_passes,
-        )
+        before = self._before(tokens)
         scores = self.drafter.scores(tokens, path)
-        seconds = self._verify_cost.clock() - started
-        self.guessing_seconds += seconds
-        if (
-            scores
-            and num_uncached
-            and not (self.drafter.guesses_at_once and self._guessed == (id(tokens), len(tokens)))
-        ):
-            self._observe(num_uncached, seconds, cold)
-        self._guessed = id(tokens), len(tokens)
+        is_free = self._has_guessed and self.drafter.guesses_at_once
+        self._after(*before, ran=scores is not None and not is_free)
+        self._has_guessed = True
         return scores
 
     def depth_scores(self, tokens: list[int], paths: list[Branch]) -> Scores | None:
-        """As `scores`, with a row for each path. A pass has one price, however many they are."""
-        drafter = self.drafter
-        num_uncached, started, cold = drafter.num_uncached(tokens), self._verify_cost.clock(), drafter.cold_passes
-        scores = drafter.tree.scores(tokens, paths) if drafter.tree else None
-        seconds = self._verify_cost.clock() - started
-        self.guessing_seconds += seconds
-        if scores and num_uncached:
-            self._observe(num_uncached, seconds, cold)
+        """As `scores`, with a row for each path. A pass has one cost, however many they are."""
+        if self.drafter.tree is None:
+            return None
+        before = self._before(tokens)
+        scores = self.drafter.tree.scores(tokens, paths)
+        self._after(*before, ran=scores is not None)
         return scores
 
-    def _reading_cost(self, num_uncached: int) -> float:
-        if not self._row_seconds or not self._verify_cost.passes:
-            return num_uncached * _PRIOR_ROW * self._verify_cost.prior_scale
-        return num_uncached * min(self._row_seconds) / self._verify_cost.plain_seconds
+    def _before(self, tokens: list[int]) -> tuple[int | None, int, float]:
+        return self.drafter.num_to_run(tokens), self.drafter.cold_passes, self._cost.clock()
 
-    def _observe(self, num_uncached: int, seconds: float, cold_before: int) -> None:
-        if self.drafter.cold_passes > cold_before:
-            self.extra_work += 1
-        elif num_uncached > _SHORT_BACKLOG:
-            self.extra_work += 1
-            self._row_seconds.append(seconds / num_uncached)
-        elif self._verify_cost.passes:
-            self._guesses.append((seconds, self._verify_cost.plain_seconds, self._verify_cost.requests))
-            if len(self._guesses) < _REMEMBERED_GUESSES:  # from then on, once a step is enough
-                self.price_guess()
+    def _after(self, num_tokens: int | None, cold_passes: int, started: float, ran: bool) -> None:
+        seconds = self._cost.clock() - started
+        self.seconds += seconds
+        if not ran or not num_tokens:
+            return
+        if self.drafter.cold_passes > cold_passes:
+            self.did_extra_work = True
+            return
+        self._learned.observe(num_tokens, seconds, self._cost)
+        if num_tokens > SHORT_PREFILL:
+            self.did_extra_work = True
+        elif not self._learned.is_settled:
+            self.guess_cost = self._learned.of_guess(self._cost)

@@ -9,13 +9,14 @@ from ..decoding.sampler import Branch
 from .acceptance_model import Ranking
 from .draft_budget import DraftBudget
 
-Node = tuple[float, Branch]  # its chance is negated, so that the likeliest sorts first, and a parent before its child
-# Given a path and its chance: the tokens that may follow, and the distribution if the first of them was drawn.
+# Its probability is negated, so that the likeliest sorts first, and a parent before its child.
+Node = tuple[float, Branch]
+# Given a path and its probability: the tokens that may follow, and the distribution if the first of them was drawn.
 Expand = Callable[[Branch, float], tuple[Ranking, DraftProbs | None]]
-# Given the paths of one depth, likeliest first, and the sum of their chances: the tokens that may follow each.
+# Given the paths of one depth, likeliest first, and the sum of their probabilities: the tokens that may follow each.
 ExpandDepth = Callable[[list[Branch], float], list[Ranking]]
 
-_LIKELY_CHILD = 0.6  # its chance, as a share of its parent's
+_LIKELY_CHILD = 0.6  # its probability, as a share of its parent's
 
 
 def grow(expand: Expand, budget: DraftBudget, branches: bool, end_tokens: Collection[int]) -> Draft:
@@ -24,30 +25,33 @@ def grow(expand: Expand, budget: DraftBudget, branches: bool, end_tokens: Collec
     drawn_from: dict[int, DraftProbs] = {}
     candidates: list[Node] = []  # a heap
     path: Branch = ()
-    chance, most = 1.0, len(budget.costs) - 1
+    prob = 1.0
+    most = len(budget.costs) - 1
     while len(paths) < most:
-        if not path or (chance >= budget.least_to_expand and path[-1] not in end_tokens):
-            ranking, probs = expand(path, chance)
-            for given_parent, token in ranking if branches else ranking[:1]:
-                heappush(candidates, (-chance * given_parent, (*path, token)))
+        if not path or (prob >= budget.least_to_expand and path[-1] not in end_tokens):
+            ranking, probs = expand(path, prob)
+            for accept_prob, token in ranking if branches else ranking[:1]:
+                heappush(candidates, (-prob * accept_prob, (*path, token)))
             if probs is not None:
                 drawn_from[len(paths)] = probs
         if not candidates:
             break
         negated, path = heappop(candidates)
-        chance = -negated
+        prob = -negated
         # Dropping a drawn token for being unlikely would bias the rejection rule.
-        if not budget.add(chance, must_verify=len(paths) in drawn_from):
+        if not budget.add(prob, must_verify=len(paths) in drawn_from):
             break
         paths.append(path)
     del paths[budget.length :]
-    return _as_draft(paths) if branches else Draft([p[-1] for p in paths], range(-1, len(paths) - 1), drawn_from)
+    if branches:
+        return _as_draft(paths)
+    return Draft([path[-1] for path in paths], range(-1, len(paths) - 1), drawn_from)
 
 
 def grow_by_depth(expand: ExpandDepth, budget: DraftBudget, end_tokens: Collection[int]) -> Draft:
     """Expands each depth once, for a draft that scores a depth in one pass, and then takes the best nodes found.
 
-    While the tree grows, `budget` sees each depth as one node with their summed chance, and so prices passes.
+    While the tree grows, `budget` sees each depth as one node with their summed probability, and so prices passes.
     """
     most = len(budget.costs) - 1
     least_to_expand = max(budget.least_to_expand, budget.least_for_a_row())
@@ -56,14 +60,14 @@ def grow_by_depth(expand: ExpandDepth, budget: DraftBudget, end_tokens: Collecti
     total = 1.0
     for depth in range(1, most + 1):
         rankings = expand([path for _, path in frontier], total)
-        floor = budget.least_chance if len(best) >= budget.least else 0.0
+        floor = budget.least_prob if len(best) >= budget.least else 0.0
         if len(best) == most:
             floor = max(floor, -best[-1][0])
         for place, (negated, path) in enumerate(frontier):
-            for given_parent, token in rankings[place]:
-                if -negated * given_parent < floor:
+            for accept_prob, token in rankings[place]:
+                if -negated * accept_prob < floor:
                     break
-                best.append((negated * given_parent, (*path, token)))
+                best.append((negated * accept_prob, (*path, token)))
         best.sort()
         del best[most:]
 
@@ -90,10 +94,12 @@ def grow_by_depth(expand: ExpandDepth, budget: DraftBudget, end_tokens: Collecti
 def _as_draft(paths: list[Branch]) -> Draft:
     """The likeliest branch goes first, where its rows are in the slots that they will keep."""
     tip: Branch = ()
-    first, others = [], []
+    first = []
+    others = []
     for path in paths:
         if path[:-1] == tip:
-            first.append(tip := path)
+            first.append(path)
+            tip = path
         else:
             others.append(path)
     ordered = first + others

@@ -1,89 +1,114 @@
 """What another row costs in the target's next pass, given the requests that share it.
 
-Times are in plain passes. In a batch, a plain pass is what a token saves, about one request's share of a pass
-without drafts. So the fuller the batch, the dearer a row and a draft model's guess become.
+Costs are relative: 1 is the time that an accepted token saves its request. For a lone request that is a pass without
+a draft. In a batch it is about one request's share of such a pass, so the fuller the batch, the more a row costs.
 """
 
-import time
 from collections import deque
 from collections.abc import Callable
 
 from .estimators import CostCurve
 
+Clock = Callable[[], float]
+
 _WIDEST_CHOSEN = 16  # rows of one request: a GPU's bucket, and about as many as Python can choose without holding it up
 _WIDEST_SHARED = 32  # drafted rows of a whole batch
-_TELLING_PROMPT = 16  # rows; a pass with fewer says little of what one costs
-_PRIOR_SHARING = 0.6  # a lone request's plain pass is the number of requests to this power, until that is measured
+_TELLING_PREFILL = 16  # rows; a pass with fewer says little of what one costs
+_PRIOR_SHARING = 0.6  # until they are measured, a draft's relative costs grow with the batch size to this power
 # A token saves less than its share of a pass, since the others' passes go on after its request has left.
-_UNSAVED_FOR_EACH_OTHER, _LEAST_SAVED = 0.1, 0.6
+_UNSAVED_FOR_EACH_OTHER = 0.1
+_LEAST_SAVED = 0.6
 # `auto` times plain decoding, the figure to beat, on its first passes and then at doubling intervals.
 _OPENING_PASSES = 3
 _LONGEST_PLAIN_INTERVAL = 128
 
 
 class VerifyCost:
-    def __init__(self, widest_pass: int) -> None:
-        self.clock: Callable[[], float] = time.perf_counter
-        self._widest = min(_WIDEST_CHOSEN, widest_pass)
-        self._curves = {1: CostCurve(self._widest)}  # by the number of requests
-        self._plain_due = {1: 0}  # the count of timed passes at which to time a plain one again
-        self._curve = self._curves[1]
-        self._row_seconds: deque[float] = deque(maxlen=5)  # in prompts
-        self.requests = 1
-        self.begin_pass(1, reading=False)
+    """The target's latency by batch size and width, learned from its own passes."""
+
+    def __init__(self, widest_pass: int, clock: Clock) -> None:
+        self.clock = clock
+        self.widest = min(_WIDEST_CHOSEN, widest_pass)
+        # By batch size: the latencies, and the count of timed passes at which a plain one is due again.
+        self.curves = {1: CostCurve(self.widest)}
+        self.plain_due: dict[int, int] = {}
+        self.prefill_row_seconds: deque[float] = deque(maxlen=5)
+        self._last_size = 1
+
+    def begin_pass(self, batch_size: int, prefilling: bool) -> "PassCost":
+        if batch_size not in self.curves:
+            self.curves[batch_size] = CostCurve(_WIDEST_SHARED, first=batch_size)
+        if batch_size != self._last_size:
+            self.curves[batch_size].unsettle()
+            self._last_size = batch_size
+        return PassCost(self, batch_size, prefilling)
+
+
+class PassCost:
+    """The costs of one pass. Its requests choose their drafts in turn, and each sees what the earlier ones took."""
+
+    def __init__(self, learned: VerifyCost, batch_size: int, prefilling: bool) -> None:
+        self.clock = learned.clock
+        self.batch_size = batch_size
+        self._learned = learned
+        self._curve = learned.curves[batch_size]
+        self._prefilling = prefilling
+        self._drafted = 0  # rows, by the requests that have chosen so far
+        saved = max(1 - _UNSAVED_FOR_EACH_OTHER * (batch_size - 1), _LEAST_SAVED)
+        self._units_in_a_pass = batch_size / saved
+        # A prefill has no width to spare.
+        self.wants_plain = prefilling or self._curve.passes >= learned.plain_due.get(batch_size, 0)
 
     @property
-    def passes(self) -> int:
-        """Those timed with this many requests."""
+    def timed_passes(self) -> int:
+        """How many passes of this batch size have been timed."""
         return self._curve.passes
 
     @property
-    def plain_seconds(self) -> float:
-        return self._curve.plain_seconds / self._parts
+    def unit_seconds(self) -> float:
+        """The time that has a relative cost of 1."""
+        return self._curve.plain_seconds / self._units_in_a_pass
 
     @property
     def prior_scale(self) -> float:
-        scale: float = self.requests**_PRIOR_SHARING
+        """The factor for a relative cost that was assumed for a lone request."""
+        scale: float = self.batch_size**_PRIOR_SHARING
         return scale
 
     @property
     def reach(self) -> int:
         """The rows that a request may try. Little is known of widths not yet timed, so they grow by doubling."""
-        return max(2 * self._curve.widest_timed - self.drafted, 1)
-
-    def begin_pass(self, requests: int, reading: bool) -> None:
-        """A pass that is `prefill_chunk` a prompt has no width to spare."""
-        self._plain_due.setdefault(requests, 0)
-        if requests not in self._curves:
-            self._curves[requests] = CostCurve(_WIDEST_SHARED, first=requests)
-        if self._curve is not self._curves[requests]:
-            self._curve = self._curves[requests]
-            self.unsettle()
-        self.requests = requests
-        self._parts = requests / max(1 - _UNSAVED_FOR_EACH_OTHER * (requests - 1), _LEAST_SAVED)
-        self.drafted = 0  # rows, by the requests that have chosen so far
-        self.wants_plain = reading or self.passes >= self._plain_due[requests]
+        return max(2 * self._curve.widest_timed - self._drafted, 1)
 
     def relative_costs(self, hopeful: bool = False) -> list[float]:
         """By the next request's rows, from 1. It pays all that they add to the pass."""
         whole = self._curve.relative_costs(hopeful)
-        if self.requests == 1:
+        if self.batch_size == 1:
             return whole
-        left = whole[min(self.drafted, len(whole) - 2) :][: self._widest]
-        return [1 + self._parts * (cost - left[0]) for cost in left]
+        left = whole[min(self._drafted, len(whole) - 2) :][: self._learned.widest]
+        return [1 + self._units_in_a_pass * (cost - left[0]) for cost in left]
 
-    def observe_prefill(self, rows: int, seconds: float) -> None:
-        if rows >= _TELLING_PROMPT:
-            self._row_seconds.append(seconds / rows)
+    def add_draft(self, rows: int) -> None:
+        self._drafted += rows
 
-    def observe(self, seconds: float) -> None:
-        if not self.passes and self.requests > 1 and self._row_seconds and seconds > 0:
-            # A batch has used up the cheap rows, so another costs about what a prompt's does.
-            self._curve.assume(min(min(self._row_seconds) * (self.requests + self.drafted) / seconds, 1.0))
-        self._curve.observe(1 + self.drafted, seconds)
-        # Beside a request that always drafts, the others would wait for a plain pass for good.
-        if (not self.drafted or (self.wants_plain and self.requests > 1)) and self.passes >= _OPENING_PASSES:
-            self._plain_due[self.requests] = self.passes + min(self.passes, _LONGEST_PLAIN_INTERVAL)
-
-    def unsettle(self) -> None:
+    def expect_a_jump(self) -> None:
+        """Passes may suddenly take longer or less long, as they do with a new prompt."""
         self._curve.unsettle()
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """Learn from the time that the pass took. `rows` counts those of all its requests."""
+        learned = self._learned
+        if self._prefilling:
+            if rows >= _TELLING_PREFILL:
+                learned.prefill_row_seconds.append(seconds / rows)
+            return
+        if not self.timed_passes and self.batch_size > 1 and learned.prefill_row_seconds and seconds > 0:
+            # A batch has used up the cheap rows, so another costs about what a prefill's does.
+            self._curve.assume(min(min(learned.prefill_row_seconds) * rows / seconds, 1.0))
+        self._curve.observe(1 + self._drafted, seconds)
+
+        # Beside a request that always drafts, the others would wait for a plain pass for good.
+        counts_as_plain = not self._drafted or (self.wants_plain and self.batch_size > 1)
+        passes = self.timed_passes
+        if counts_as_plain and passes >= _OPENING_PASSES:
+            learned.plain_due[self.batch_size] = passes + min(passes, _LONGEST_PLAIN_INTERVAL)

@@ -22,6 +22,7 @@ from support import (
     reference_tokens,
     rounded,
     save_checkpoint,
+    target_of,
     together,
 )
 
@@ -100,13 +101,13 @@ def test_trees_and_commits_match_transformers_in_every_precision(platform, opene
         with opened(precision) as generator:
             reference, bound = rounded(model, platform.exported_for, precision), BOUNDS[precision]
             random = np.random.default_rng(5)
-            worst = check_tree_passes(generator._target._backend, reference, random, 9, 3, tie=bound, prompt=40)
+            worst = check_tree_passes(target_of(generator), reference, random, 9, 3, tie=bound, prompt=40)
             assert worst < bound, precision
 
 
 @pytest.mark.parametrize("nodes", [1, 4, 17, 64])
 def test_trees_of_every_bucket_across_a_change_of_span(opened, model, nodes):
-    backend, random = opened()._target._backend, np.random.default_rng(nodes)
+    backend, random = target_of(opened()), np.random.default_rng(nodes)
     assert (
         check_tree_passes(backend, model, random, nodes, rounds=4, tie=1e-3, prompt=190 if nodes < 17 else 250) < 1e-3
     )
@@ -145,7 +146,7 @@ def test_concurrent_requests_share_passes_and_get_their_own_tokens(platform, ope
     prompts = [IDS[:length] + IDS[200 + length : 205 + length] for length in (3, 40, 150, 42, 9)]
     calls = [(prompt, {"max_tokens": 6 + 4 * index, "draft_tokens": index}) for index, prompt in enumerate(prompts)]
     on_gpu, sizes = opened(max_batch=3), []
-    target = on_gpu._target._backend
+    target = target_of(on_gpu)
     target.forward = lambda passes, forward=target.forward: sizes.append(len(passes)) or forward(passes)
     for (prompt, options), result in zip(calls, together(on_gpu, calls), strict=True):
         assert result.token_ids == reference_tokens(model, prompt, options["max_tokens"])

@@ -100,7 +100,7 @@ def test_a_mistake_in_the_kernel_is_caught(stand_in, built_bundles, monkeypatch,
     stand_in()
     monkeypatch.setattr(row_mover, "PTX", row_mover.PTX.replace(right.encode(), wrong.encode()))
     with pytest.raises(AssertionError, match=caught_as), Generator(built_bundles()) as generator:
-        generator._target._backend.commit(0, 0, [1])
+        target_of(generator).commit(0, 0, [1])
 
 
 @pytest.mark.install

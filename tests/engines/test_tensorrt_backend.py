@@ -27,9 +27,12 @@ from support import (
     check_tree_passes,
     interrupted,
     make_bundle,
+    pipeline,
     reference_logits,
     reference_tokens,
     run_pass,
+    sequence_of,
+    target_of,
 )
 
 PROMPT = list(range(3, 43))
@@ -64,7 +67,7 @@ def test_a_warm_greedy_step_is_graph_launches_and_copies_back_only_the_summaries
 def test_accepted_rows_move_in_one_launch(stand_in, built_bundles, backend, classic):
     driver = stand_in(classic).driver
     with Generator(built_bundles(backend)) as generator:
-        target = generator._target._backend
+        target = target_of(generator)
         run_pass(target, 0, [5, 6, 7, 8, 9], [-1, 0, 0, 2, 3], 5)
         driver.copies.clear()
         target.commit(0, 0, [0, 2, 3, 4])
@@ -78,7 +81,7 @@ def test_without_the_kernel_rows_move_one_by_one_and_it_is_said(stand_in, built_
     driver = stand_in().driver
     driver.faults["cuModuleLoadData", 1] = RESULT.CUDA_ERROR_JIT_COMPILER_NOT_FOUND
     with Generator(built_bundles()) as generator:
-        assert check_tree_passes(generator._target._backend, model, np.random.default_rng(5), 9, 3, tie=1e-3) < 1e-3
+        assert check_tree_passes(target_of(generator), model, np.random.default_rng(5), 9, 3, tie=1e-3) < 1e-3
     assert driver.calls["cuMemcpy3DAsync"] and not driver.calls["cuLaunchKernel"]
     assert re.search("one by one.*JIT_COMPILER_NOT_FOUND", caplog.text)
 
@@ -87,7 +90,7 @@ def test_without_the_kernel_rows_move_one_by_one_and_it_is_said(stand_in, built_
 def test_a_batch_is_one_launch_with_no_row_for_an_idle_sequence(stand_in, built_bundles, backend, classic):
     driver = stand_in(classic).driver
     with Generator(built_bundles(backend), max_batch=6) as generator:
-        target = generator._target._backend
+        target = target_of(generator)
         for start in range(3):
             driver.calls.clear()
             target.forward({sequence: ForwardInput.chain(start, [5]) for sequence in (1, 3, 5)})
@@ -103,8 +106,8 @@ def test_the_read_only_variant_runs_as_its_engine_says(stand_in, gpu_bundles, he
     bundle = shutil.copytree(source, tmp_path / "bundle")
     build_engines(bundle)
     with Generator(bundle) as generator:
-        target = generator._target._backend
-        assert target._sizes.read_only_cache and not generator._bundle.manifest.target.geometry.read_only_cache
+        target = target_of(generator)
+        assert target._sizes.read_only_cache and not pipeline(generator).bundle.manifest.target.geometry.read_only_cache
         if head:
             assert check_head(generator, reference, pause=200) < 1e-3
         else:
@@ -133,7 +136,7 @@ def test_no_more_sequences_than_fit_and_it_is_said(stand_in, built_bundles, capl
     for room, expected in ((2.5, 3), (100, 8)):
         stand_in(memory=int(report.memory_total + room * each))
         with Generator(built_bundles(), max_batch=64) as generator:
-            assert generator._target.limits.sequences == expected
+            assert sequence_of(generator).target.limits.sequences == expected
         assert f"{expected} of 64 requests will run together" in caplog.text
 
 
@@ -143,7 +146,7 @@ def test_sequences_keep_their_tokens_as_lanes_and_spans_change(stand_in, built_b
     stand_in(classic)
     random, spans, orders = np.random.default_rng(seed), set(), set()
     with Generator(built_bundles(backend), max_batch=4) as generator:
-        target, held = generator._target._backend, [[], [], [], []]
+        target, held = target_of(generator), [[], [], [], []]
         for _ in range(14):
             source, place = random.choice(4, 2, replace=False).tolist()
             if held[source] and random.random() < 0.3:
@@ -158,7 +161,7 @@ def test_sequences_keep_their_tokens_as_lanes_and_spans_change(stand_in, built_b
                     len(held[sequence]), random.integers(VOCABULARY, size=rows).tolist()
                 )
             for sequence, scores in target.forward(passes).items():
-                start, tokens, _, _ = passes[sequence]
+                start, tokens, _, _, _ = passes[sequence]
                 held[sequence] = held[sequence] + tokens
                 np.testing.assert_allclose(scores.logits(0), reference_logits(model, held[sequence])[-1], atol=1e-3)
                 target.commit(sequence, start, range(len(tokens)))
@@ -172,7 +175,7 @@ def test_a_legacy_cache_grows_and_shrinks_and_ctrl_c_in_between_loses_nothing(st
     prompt = list(range(3, 233))
     expected = reference_tokens(model, prompt, 12)
     with Generator(built_bundles("tensorrt-legacy")) as generator:
-        cache, during = generator._target._backend.cache, 0
+        cache, during = target_of(generator).cache, 0
         for nth in range(1, 14):
             generator.generate([5], max_tokens=2)
             assert cache.span == 256
@@ -189,7 +192,7 @@ def test_a_legacy_cache_grows_and_shrinks_and_ctrl_c_in_between_loses_nothing(st
 def test_each_bucket_is_captured_once_and_its_first_pass_is_not_timed(stand_in, built_bundles):
     driver = stand_in().driver
     with Generator(built_bundles()) as generator:
-        target = generator._target._backend
+        target = target_of(generator)
         passes = [(0, 1), (1, 1), (2, 3), (5, 4), (9, 2), (11, 16), (191, 1), (300, 1), (380, 1), (0, 1)]
         cold = [run_pass(target, start, [5] * rows, range(-1, rows - 1), rows).cold for start, rows in passes]
         assert cold == [True, False, True, False, False, True, False, False, False, False]
@@ -197,10 +200,10 @@ def test_each_bucket_is_captured_once_and_its_first_pass_is_not_timed(stand_in, 
         prefills = [run_pass(target, 0, [5] * rows, range(-1, rows - 1), 1).cold for rows in (20, 100, 30)]
         assert prefills == [True, True, False] and len(driver.executables) == 3
         assert generator.generate(PROMPT, max_tokens=6, speculate="off").stats.target_steps == 5
-        assert generator._dispatcher.verify_cost.passes == 5
+        assert pipeline(generator).dispatcher.verify_cost.curves[1].passes == 5
     with Generator(built_bundles()) as generator:
         generator.generate(PROMPT, max_tokens=6, speculate="off")
-        assert generator._dispatcher.verify_cost.passes == 4
+        assert pipeline(generator).dispatcher.verify_cost.curves[1].passes == 4
 
 
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
@@ -213,7 +216,7 @@ def test_an_engine_that_cannot_be_captured_still_runs_and_says_so(
         assert generator.generate(PROMPT, max_tokens=12, draft_tokens=3).token_ids == reference_tokens(
             model, PROMPT, 12
         )
-        last = generator._target._backend.last_pass()
+        last = target_of(generator).last_pass()
     assert not last.captured and "could not capture" in last.fallback and last.fallback in caplog.text
     assert not world.driver.calls["cuGraphLaunch"] and not world.leaks
 
@@ -241,7 +244,7 @@ def test_every_failure_is_reported_and_frees_everything(stand_in, built_bundles,
     def use(world):
         with Generator(bundle) as generator:
             generator.generate(PROMPT, max_tokens=3, draft_tokens=1, logprobs=0)
-            generator._target._backend.commit(0, 0, [1])
+            target_of(generator).commit(0, 0, [1])
         return world
 
     stand_in(classic)

@@ -22,6 +22,7 @@ from foredraft import ForedraftError, cli
 from foredraft.engines import cuda
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.registry import PRECISIONS
 from foredraft.engines.trt import compiler, hints, variants
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.variants import read_only
@@ -29,7 +30,6 @@ from foredraft.exporter.dialects.tensorrt import TensorRtDialect
 from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.quantization import quantize
 from foredraft.exporter.quantization.tensorrt_matmul import round_twice
-from foredraft.exporter.settings import PRECISIONS
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from support import make_bundle, save_checkpoint, tiny_model
 

@@ -11,8 +11,8 @@ from families import from_config, tiny_config
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.registry import PRECISIONS
 from foredraft.exporter.families import FAMILIES
-from foredraft.exporter.settings import PRECISIONS
 from support import (
     FP16,
     VOCABULARY,

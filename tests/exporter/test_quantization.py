@@ -15,7 +15,8 @@ from families import tiny_family
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import CpuBackend
-from foredraft.exporter.calibration.activations import Calibrated, calibration_tokens
+from foredraft.exporter.calibration.activations import calibration_tokens
+from foredraft.exporter.calibration.numpy_dialect import NumpyDialect
 from foredraft.exporter.checkpoint.reader import Checkpoint
 from foredraft.exporter.checkpoint.tokenizer_files import gather_text_files
 from foredraft.exporter.dialects.cpu import CpuDialect
@@ -73,7 +74,9 @@ def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, 
     monkeypatch.setattr(CpuDialect, "_linear", lambda self, x, linear, *_: seen.append(linear.input_power) or x + "'")
     with (tmp_path / "weights").open("wb") as weights:
         dialect = CpuDialect(GraphWriter(weights, ""), shape, Plan("int4", 384))
-        family.build(Calibrated(dialect, shape, sequences), checkpoint.open_tensors(lambda share: None))
+        family.build(
+            NumpyDialect(dialect, shape, sequences, calibrates=True), checkpoint.open_tensors(lambda share: None)
+        )
     assert len(sequences) > 5
     spreads = levelled(model.lm_head.weight.data.numpy())[2] if name == "gpt2" else 1
     for power, given in zip([seen[-2], seen[-1] / spreads**2], inputs.values(), strict=True):

@@ -16,7 +16,18 @@ from families import SETTINGS
 from foredraft import ForedraftError, Generator, QueueFullError
 from foredraft.engines.registry import BACKENDS
 from foredraft.runtime.scheduling import dispatcher
-from support import VOCABULARY, byte_tokenizer, make_bundle, overflowing_model, save_checkpoint, tiny_model, together
+from support import (
+    VOCABULARY,
+    byte_tokenizer,
+    make_bundle,
+    overflowing_model,
+    pipeline,
+    save_checkpoint,
+    sequence_of,
+    target_of,
+    tiny_model,
+    together,
+)
 
 
 def mixed_calls(seed, count=12, sources=("auto", "off", "model", "lookup", "recycle"), longest=150):
@@ -43,14 +54,14 @@ def alone(bundle, calls, backend=None):
     with Generator(bundle, backend, threads=1, max_batch=1) as generator:
         results = []
         for prompt, options in calls:
-            generator._target.forget()
+            sequence_of(generator).target.forget()
             results.append(generator.generate(prompt, **options | {"speculate": "off"}))
         return results
 
 
 def watch(generator):
     """Records each pass of the target."""
-    target, passes = generator._dispatcher.scheduler.target, []
+    target, passes = target_of(generator), []
     forward = target.forward
     target.forward = lambda parts: passes.append(dict(parts)) or forward(parts)
     return passes
@@ -127,7 +138,7 @@ def test_threads_share_passes(bundles):
 def test_the_caches_stay_within_their_budget_and_the_latest_request_gives_way(bundles):
     calls = [([5 + index] * 20, {"max_tokens": 200, "logprobs": 0}) for index in range(5)]
     with Generator(bundles["int8"], threads=1) as generator:
-        pool, held = generator._dispatcher.scheduler, []
+        pool, held = pipeline(generator).dispatcher.scheduler, []
         forward = pool.target.forward
 
         def measured(parts):
@@ -164,7 +175,7 @@ def test_an_overflow_fails_its_own_request_alone(tmp_path, request, backend):
 def test_a_pass_that_fails_is_run_again_for_each_request(bundles):
     calls = [([token] * 3, {"max_tokens": 8, "speculate": "off"}) for token in (5, 6, 9)]
     with Generator(bundles["int8"], threads=1) as generator:
-        target = generator._dispatcher.scheduler.target
+        target = target_of(generator)
         forward = target.forward
         target.forward = lambda parts: 1 / 0 if any([*p.tokens] == [6] * 3 for p in parts.values()) else forward(parts)
         first, failed, last = together(generator, calls)
@@ -175,14 +186,14 @@ def test_a_pass_that_fails_is_run_again_for_each_request(bundles):
 def test_the_worker_outlives_a_panic(bundles, monkeypatch):
     with Generator(bundles["int8"], threads=1) as generator:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="SystemExit"):
-            patch.setattr(generator._dispatcher.scheduler.target, "forward", sys.exit)
+            patch.setattr(target_of(generator), "forward", sys.exit)
             asyncio.run(generator.agenerate([5]))
         assert asyncio.run(generator.agenerate([5], max_tokens=3)).stats.new_tokens == 3
 
 
 def test_a_full_queue_refuses_and_cancelling_frees_a_place(bundles):
     async def scenario(generator):
-        with generator._dispatcher.between_passes():  # no pass runs meanwhile
+        with pipeline(generator).dispatcher.between_passes():  # no pass runs meanwhile
             streams = [generator.astream([5 + index], max_tokens=20) for index in range(3)]
             tasks = [asyncio.ensure_future(anext(stream)) for stream in streams]
             await asyncio.sleep(0)
@@ -198,7 +209,7 @@ def test_a_full_queue_refuses_and_cancelling_frees_a_place(bundles):
 
     with Generator(bundles["int8"], threads=1, max_batch=2, max_queue=1) as generator:
         asyncio.run(scenario(generator))
-        assert generator._dispatcher.counts() == (0, 0)
+        assert pipeline(generator).dispatcher.counts() == (0, 0)
 
 
 def test_the_async_calls_mirror_the_plain_ones(generator):
@@ -227,10 +238,10 @@ def test_a_stream_that_nobody_reads_gives_up_its_lane_and_resumes(bundles, monke
 
 def test_closing_ends_waiting_calls_and_the_worker(bundles):
     async def scenario(generator):
-        with generator._dispatcher.between_passes():
+        with pipeline(generator).dispatcher.between_passes():
             waiting = asyncio.ensure_future(anext(generator.astream([5])))
             await asyncio.sleep(0)
-            worker = generator._dispatcher._worker
+            worker = pipeline(generator).dispatcher._worker
             generator.close()
         with pytest.raises(ForedraftError, match="closed"):
             await waiting

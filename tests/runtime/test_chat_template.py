@@ -5,7 +5,7 @@ import transformers
 
 from foredraft import ForedraftError, Generator
 from foredraft.runtime.text.tokenizer import Tokenizer
-from support import BOS, HELLO, byte_tokenizer, edit_json, make_bundle
+from support import BOS, HELLO, byte_tokenizer, edit_json, make_bundle, pipeline
 
 MESSAGES = [
     {"role": "system", "content": "Be <brief> & kind"},
@@ -32,7 +32,7 @@ FEATURES = """{{ bos_token }}{{ strftime_now("%Y") }}{{ eos_token }}{{ pad_token
 
 def prompt_ids(bundle, messages, **options):
     with Generator(bundle) as generator:
-        return generator._request(messages, options).tokens
+        return pipeline(generator).request(messages, options).tokens
 
 
 @pytest.mark.parametrize("place", ["config", "file", "named list", "named files"])

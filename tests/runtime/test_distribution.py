@@ -4,6 +4,7 @@ import itertools
 import secrets
 from collections import Counter
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -163,11 +164,13 @@ def test_redrawing_from_the_target_in_place_of_the_residual_is_caught(fit, monke
 def test_dropping_an_unlikely_drawn_token_is_caught(fit, monkeypatch):
     propose = Proposer.propose
 
-    def pruning(self, request):
-        draft = propose(self, request)
+    def pruning(self, request, cost):
+        proposal = propose(self, request, cost)
+        draft = proposal.draft
         likely = itertools.takewhile(lambda node: draft.drawn_from[node][draft.tokens[node]] > 0.3, draft.drawn_from)
         length = len(list(likely))
-        return Draft(draft.tokens[:length], draft.parents[:length], draft.drawn_from)
+        pruned = Draft(draft.tokens[:length], draft.parents[:length], draft.drawn_from)
+        return msgspec.structs.replace(proposal, draft=pruned)
 
     monkeypatch.setattr(Proposer, "propose", pruning)
     assert fit({"temperature": 1.0}, accept="rejection", draft_tokens=2) < REFUTED

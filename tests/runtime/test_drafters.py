@@ -21,8 +21,8 @@ def sampler(**options):
     return Sampler(parse_options(options, SamplingDefaults()), [BOS], VOCABULARY)
 
 
-def tokens_of(offers):
-    return [token for token, _ in offers]
+def tokens_of(candidates):
+    return [token for token, _ in candidates]
 
 
 def longest_match(text, query):
@@ -69,7 +69,7 @@ def test_the_index_does_constant_work_for_each_token(letters):
 
 def test_lookup_prefers_the_longest_match_and_then_the_latest():
     def offered(text):
-        return tokens_of(LookupDrafter().offers(list(text), (), sampler()))
+        return tokens_of(LookupDrafter().candidates(list(text), (), sampler()))
 
     assert offered([1, 2, 3, 7, 9, 2, 3, 8, 1, 2, 3]) == [7]
     assert offered([3, 7, 3, 8, 5, 3]) == [8, 7]
@@ -80,7 +80,7 @@ def test_lookup_prefers_the_longest_match_and_then_the_latest():
 def test_lookup_follows_whichever_sequence_it_is_given():
     drafter, first, second = LookupDrafter(), [1, 2, 1], [1, 3, 1]
     for tokens, expected in ((first, [2]), (second, [3]), (first, [2]), ([*first, 4, 1], [4, 2]), ([1], [])):
-        assert tokens_of(drafter.offers(tokens, (), sampler())) == expected
+        assert tokens_of(drafter.candidates(tokens, (), sampler())) == expected
 
 
 def top_scores(*rows):
@@ -91,11 +91,11 @@ def test_recycle_learns_from_rejected_rows_and_prefers_a_match_of_two_tokens():
     drafter = RecycleDrafter()
     drafter.learn([4, 5], Draft([6, 7], [-1, -1]), top_scores([10, 11, 12, 13], [20, 21, 22, 23], [30, 31, 32, 33]))
     drafter.learn([9, 7], Draft(), top_scores([40, 41, 42, 43]))
-    assert tokens_of(drafter.offers([5], (), sampler())) == [10, 11, 12]
-    assert tokens_of(drafter.offers([1], (6,), sampler())) == [20, 21, 22]
-    assert tokens_of(drafter.offers([5], (7,), sampler())) == [30, 31, 32]
-    assert tokens_of(drafter.offers([5], (8, 7), sampler())) == [40, 41, 42]
-    assert not drafter.offers([8], (), sampler())
+    assert tokens_of(drafter.candidates([5], (), sampler())) == [10, 11, 12]
+    assert tokens_of(drafter.candidates([1], (6,), sampler())) == [20, 21, 22]
+    assert tokens_of(drafter.candidates([5], (7,), sampler())) == [30, 31, 32]
+    assert tokens_of(drafter.candidates([5], (8, 7), sampler())) == [40, 41, 42]
+    assert not drafter.candidates([8], (), sampler())
 
 
 def test_recycle_ranks_its_candidates_by_the_targets_noise():
@@ -104,7 +104,7 @@ def test_recycle_ranks_its_candidates_by_the_targets_noise():
     logits[10:14] = [3, 2, 1, 0]
     samplers = [sampler(temperature=2, seed=seed) for seed in range(40)]
     chosen = [each.choose(ArrayScores(logits[None]), 0, ()) for each in samplers]
-    assert [drafter.offers([5], (), each)[0][0] for each in samplers] == chosen and len(set(chosen)) == 4
+    assert [drafter.candidates([5], (), each)[0][0] for each in samplers] == chosen and len(set(chosen)) == 4
 
 
 def test_the_recycle_table_is_bounded_and_drops_the_oldest(monkeypatch):
@@ -113,7 +113,7 @@ def test_the_recycle_table_is_bounded_and_drops_the_oldest(monkeypatch):
     for token in range(200):
         drafter.learn([0, token], Draft(), top_scores([1, 2, 3, 4]))
         assert len(drafter._table) <= 50
-    assert drafter.offers([199], (), sampler()) and not drafter.offers([100], (), sampler())
+    assert drafter.candidates([199], (), sampler()) and not drafter.candidates([100], (), sampler())
 
 
 def test_lookup_copies_a_passage_of_the_prompt_in_a_few_steps(scripted):

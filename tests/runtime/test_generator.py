@@ -225,6 +225,7 @@ def test_ctrl_c_at_any_line_of_drafting_leaves_the_next_call_correct(scripted):
         "runtime/drafters/draft_model.py",
         "runtime/speculation/draft_cost.py",
         "runtime/speculation/ensemble.py",
+        "runtime/speculation/expander.py",
         "runtime/speculation/acceptance_model.py",
         "runtime/speculation/proposer.py",
     )

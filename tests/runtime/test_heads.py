@@ -25,6 +25,7 @@ from support import (
     make_bundle,
     reference_tokens,
     save_checkpoint,
+    sequence_of,
     tiny_model,
     together,
 )
@@ -50,7 +51,7 @@ def test_logits_match_the_reference(head_bundles, variant, record_property):
     bundle, reference = head_bundles(variant)
     with Generator(bundle, threads=1) as generator:
         record_property("difference", worst := check_head(generator, reference))
-    assert worst < 1e-3 and open_bundle(bundle).manifest.format_version == 4
+    assert worst < 1e-3 and open_bundle(bundle).manifest.format_version == (4 if "medusa" in variant else 5)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -172,13 +173,13 @@ def test_each_request_of_a_batch_is_drafted_from_its_own_states(head_bundles, re
 def test_after_an_interrupt_anywhere_the_guesses_are_right(head_bundles, kind):
     bundle, reference = head_bundles(kind)
     with Generator(bundle, threads=1) as generator:
-        target, drafter = generator._target, generator._proposer._model.drafter
+        target, drafter = sequence_of(generator).target, sequence_of(generator).proposer.neural
         for nth in range(1, 1000, 3):
             tokens = [nth % 200, *PROMPT]
             target.prefill(tokens)
             stopped = interrupted(
                 lambda t=tokens: drafter.scores(t, (5, 6)),
-                ("runtime/drafters/heads.py", "runtime/decoding/model_runner.py"),
+                ("runtime/drafters/heads.py", "runtime/decoding/model_runner.py", "runtime/decoding/head_runner.py"),
                 nth,
             )
             assert difference(drafter.scores(tokens, (5,)), reference(tokens, (5,))) < 1e-3
@@ -195,7 +196,9 @@ def test_auto_drafts_with_a_cheap_head_and_rests_a_dear_one(lettered):
             head.forward = lambda *arguments, forward=head.forward: passes.append(1) or forward(*arguments)
             tokens = 0
             for seed in range(6):
-                generator._proposer._drafters["recycle"].forget()  # it would soon know five letters as well as a head
+                sequence_of(generator).proposer.drafters[
+                    "recycle"
+                ].forget()  # it would soon know five letters as well as a head
                 tokens += generator.generate(PROMPT, temperature=3, seed=seed).stats.new_tokens
             return clock.now / tokens, len(passes) / tokens
 

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 
 from foredraft import ForedraftError, Generator
 from foredraft.runtime.decoding.sampler import softmax
-from support import BOS, END_OF_TURN, EOS, encode, invoke, reciting, together
+from support import BOS, END_OF_TURN, EOS, encode, invoke, pipeline, reciting, together
 
 PERSON = {
     "type": "object",
@@ -83,7 +83,7 @@ def test_each_request_of_a_batch_has_its_own_schema(ending):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_what_is_allowed_does_not_depend_on_the_guesses_that_were_tried(ending, seed):
-    random, (tried, fresh) = np.random.default_rng(seed), (ending._grammars.compile(PERSON) for _ in range(2))
+    random, (tried, fresh) = np.random.default_rng(seed), (pipeline(ending).grammars.compile(PERSON) for _ in range(2))
     token = None
     while token not in (EOS, END_OF_TURN):
         for _ in range(3):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from foredraft import Generator
-from support import together
+from support import pipeline, sequence_of, together
 
 SYSTEM = list(range(20, 110))
 OPTIONS = {"max_tokens": 10, "logprobs": 1, "speculate": "model"}
@@ -19,7 +19,7 @@ def warm(bundles):
 @pytest.fixture
 def cold(bundles):
     def answer(prompt):
-        generator._target.forget()
+        sequence_of(generator).target.forget()
         return generator.generate(prompt, **OPTIONS | {"speculate": "off"}).logprobs
 
     with Generator(bundles["int8"], threads=1, max_batch=1) as generator:
@@ -34,12 +34,12 @@ def test_conversations_that_alternate_each_keep_their_history(warm, cold):
             assert result.stats.reused_tokens == (len(history) - 4 if turn else len(SYSTEM) if index else 0)
             assert result.logprobs == cold(history)
             history += [*result.token_ids, 8, 9, 10]
-    assert len(warm._dispatcher.scheduler.sequences) == 3  # a later turn goes on in its own
+    assert len(pipeline(warm).dispatcher.scheduler.sequences) == 3  # a later turn goes on in its own
 
 
 def test_a_system_prompt_is_copied_in_target_and_draft(warm, cold):
     warm.generate([*SYSTEM, *[5] * 20], **OPTIONS)
-    draft, read = warm._models["draft"], []
+    draft, read = pipeline(warm).models["draft"], []
     forward = draft.forward
     draft.forward = lambda passes: read.extend(part.start for part in passes.values()) or forward(passes)
     prompts = [[*SYSTEM, *[token] * 20] for token in (6, 7, 8)]
@@ -52,7 +52,7 @@ def test_with_no_room_for_a_copy_the_cache_is_reused_in_place(bundles):
     with Generator(bundles["int8"], threads=1) as generator:
         generator.generate([*SYSTEM * 3, *[5] * 20], **OPTIONS)
         assert generator.generate([*SYSTEM * 3, *[6] * 20], **OPTIONS).stats.reused_tokens == 3 * len(SYSTEM)
-        assert len(generator._dispatcher.scheduler.sequences) == 1
+        assert len(pipeline(generator).dispatcher.scheduler.sequences) == 1
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -68,5 +68,7 @@ def test_any_history_of_calls_gives_cold_output_within_the_budget(bundles, cold,
                 reused += result.stats.reused_tokens
             if random.random() < 0.3:
                 generator.logits(known[-1][:50])
-            assert sum(lane.target.num_cached for lane in generator._dispatcher.scheduler.sequences) <= 500 + 50
+            assert (
+                sum(lane.target.num_cached for lane in pipeline(generator).dispatcher.scheduler.sequences) <= 500 + 50
+            )
     assert reused > 300

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from foredraft.runtime.speculation.estimators import CostCurve
-from support import BOS, SimulatedClock, backends_of
+from support import BOS, SimulatedClock, backends_of, sequence_of
 
 TOKENS = 300
 STEPPED = [73, 80, 89, 95, 140, 146, 152, 158, 205, 211, 217, 223]  # a kernel that takes four rows at a time
@@ -33,7 +33,7 @@ def stepped(rows):
 def timed(generator, clock, **options):
     started = clock.now
     clock.widths.clear()
-    generator._proposer._drafters["recycle"].forget()  # it would know the answer from the last call
+    sequence_of(generator).proposer.drafters["recycle"].forget()  # it would know the answer from the last call
     result = generator.generate([BOS], max_tokens=TOKENS, **options)
     assert result.token_ids == [counting([0] * (1 + index)) for index in range(TOKENS)]
     return clock.now - started
@@ -206,13 +206,13 @@ def test_a_tree_is_smaller_where_choosing_its_nodes_takes_longer(scripted):
     def mean_width(seconds):
         generator = scripted(counting, unsure_when_wrong)
         clock = SimulatedClock(generator, lambda rows: 10, lambda rows: 0.5)
-        lookup = generator._proposer._drafters["lookup"]
+        lookup = sequence_of(generator).proposer.drafters["lookup"]
 
-        def slow(*arguments, offers=lookup.offers):
+        def slow(*arguments, candidates=lookup.candidates):
             clock.now += seconds
-            return offers(*arguments)
+            return candidates(*arguments)
 
-        lookup.offers = slow
+        lookup.candidates = slow
         timed(generator, clock)
         return np.mean(clock.widths)
 
@@ -221,13 +221,13 @@ def test_a_tree_is_smaller_where_choosing_its_nodes_takes_longer(scripted):
 
 def test_auto_rests_where_even_choosing_a_draft_takes_too_long(scripted):
     generator = scripted(counting, draft=False)
-    clock, lookup = SimulatedClock(generator, lambda rows: rows), generator._proposer._drafters["lookup"]
+    clock, lookup = SimulatedClock(generator, lambda rows: rows), sequence_of(generator).proposer.drafters["lookup"]
 
-    def slow(*arguments, offers=lookup.offers):
+    def slow(*arguments, candidates=lookup.candidates):
         clock.now += 0.3
-        return offers(*arguments)
+        return candidates(*arguments)
 
-    lookup.offers = slow
+    lookup.candidates = slow
     assert timed(generator, clock, speculate="off") / timed(generator, clock) > 0.97
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from foredraft import Generator
 from foredraft.engines.registry import BACKENDS
-from support import ScriptedBackend, together
+from support import ScriptedBackend, pipeline, together
 
 TOKENS = 120
 
@@ -45,7 +45,7 @@ def gain(bundles, monkeypatch):
         kind = dataclasses.replace(BACKENDS["cpu"], open=lambda *_: nullcontext(models))
         monkeypatch.setitem(BACKENDS, "cpu", kind)
         generator, seconds = Generator(bundles["fp32"], cache_tokens=2000), {}
-        generator._dispatcher.verify_cost.clock = lambda: clock[0]
+        pipeline(generator).decode_with(models, clock=lambda: clock[0])
         for first, speculate in ((10, "auto"), (20, "off"), (30, "auto")):
             started, options = clock[0], {"max_tokens": TOKENS, "speculate": speculate}
             results = together(generator, [([first + client, *range(40, 80)], options) for client in range(clients)])

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from foredraft.runtime.text.detokenizer import Detokenizer
-from support import BOS, END_OF_TURN, EOS, byte_tokenizer, encode
+from support import BOS, END_OF_TURN, EOS, byte_tokenizer, encode, sequence_of
 
 LENGTHS = [0, 1, 2, 5, 20]
 
@@ -36,7 +36,7 @@ def test_an_end_token_inside_a_draft_ends_the_output_and_the_cache(scripted, len
     generator = scripted(reciting([*encode("abc"), end, *encode("more")]))
     result = both_ways(generator, draft_tokens=length)
     assert (result.text, result.token_ids, result.finish_reason) == ("abc", [*encode("abc"), end], "stop")
-    held = generator._target._cached
+    held = sequence_of(generator).target._cached
     assert held == [BOS, *result.token_ids][: len(held)]
 
 
@@ -62,7 +62,7 @@ def test_counts_end_at_the_token_that_completes_a_stop_string(scripted):
     result = both_ways(generator, stop="cd", draft_tokens=8)
     assert (result.text, result.token_ids) == ("ab", encode("abcd"))
     assert (result.stats.target_steps, result.stats.drafted, result.stats.accepted) == (1, 8, 3)
-    assert generator._target._cached == [BOS, *encode("abcd")]
+    assert sequence_of(generator).target._cached == [BOS, *encode("abcd")]
 
 
 def test_a_rejected_draft_still_yields_the_targets_token(scripted):

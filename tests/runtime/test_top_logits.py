@@ -143,9 +143,9 @@ def test_usual_settings_seldom_fetch_a_row(options, with_total, most):
     row, draft, sampler = Row(logits, 64, with_total), Row(logits, 64), sampler_for(LARGE, seed=1, **options)
     agreed = 0
     for _ in range(300):
-        offers, _ = sampler.offers(draft, 0, ())
+        candidates, _ = sampler.candidates(draft, 0, ())
         token = sampler.choose(row, 0, ())
-        agreed += token == offers[0][0]
+        agreed += token == candidates[0][0]
         sampler.commit(token)
     assert row.fetches <= 300 * most and not draft.fetches
     assert agreed > 280
@@ -200,4 +200,4 @@ def test_a_draft_fetches_its_row_only_if_a_grammar_allows_none_of_its_top_logits
     for rank in (10, 500):
         row, token = Row(logits, 64), np.argsort(-logits)[rank]
         sampler = sampler_for(1024, grammar=FixedGrammar(np.arange(1024) == token), temperature=1)
-        assert [offer for offer, _ in sampler.offers(row, 0, ())[0]] == [token] and row.fetches == (rank == 500)
+        assert [offer for offer, _ in sampler.candidates(row, 0, ())[0]] == [token] and row.fetches == (rank == 500)

@@ -13,14 +13,14 @@ from foredraft.engines.bundle.reader import open_bundle
 from foredraft.runtime.decoding.tree_runner import TreeRunner
 from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from heads import check_depths, check_head, deep_model
-from support import BOS, SimulatedClock, backends_of, edit_json, encode, path_to, reference_tokens
+from support import BOS, SimulatedClock, backends_of, edit_json, encode, path_to, reference_tokens, sequence_of
 
 PROMPT = encode("the cat in the hat and the rat in the vat")
 
 
 def by_depth(generator):
     """Makes a scripted draft grow trees as a GPU's does."""
-    drafter = generator._proposer._model.drafter
+    drafter = sequence_of(generator).proposer.neural
     drafter.tree = TreeRunner(drafter._model)
     return generator
 
@@ -42,7 +42,7 @@ def record_depths(generator):
         return forward(passes)
 
     def guess(passes, forward=draft.forward):
-        start, tokens, parents, _ = passes[0]
+        start, tokens, parents, _, _ = passes[0]
         positions.append(start + len(path_to(len(tokens) - 1, parents)))
         return forward(passes)
 
@@ -88,8 +88,8 @@ def test_a_draft_models_tree_has_the_scores_of_its_chains(request, bundles, gpu_
         request.getfixturevalue("stand_in")()
     bundle = built_bundles() if backend == "tensorrt" else gpu_bundles("webgpu", "fp32")
     with Generator(bundle, backend, threads=1) as generator, Generator(bundles["fp32"], threads=1) as other:
-        drafter, random = generator._proposer._model.drafter, np.random.default_rng(0)
-        chains = other._proposer._model.drafter
+        drafter, random = sequence_of(generator).proposer.neural, np.random.default_rng(0)
+        chains = sequence_of(other).proposer.neural
 
         def reference(tokens, path):
             return chains.scores(tokens, path).logits(0)
@@ -125,4 +125,4 @@ def test_only_a_gpus_eagle3_graph_takes_trees_and_one_that_does_not_say_so_runs_
     draft = json.loads((older / "manifest.json").read_text())["draft"]
     edit_json(older / "manifest.json", draft=draft | {"head": {"kind": "eagle3"}})
     with Generator(older, "cpu", threads=1) as generator:
-        assert generator._proposer._model.drafter.tree is None and check_head(generator, reference, steps=2) < 1e-3
+        assert sequence_of(generator).proposer.neural.tree is None and check_head(generator, reference, steps=2) < 1e-3

@@ -15,7 +15,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from foredraft.runtime.decoding.draft import Draft
-from support import path_to, tiny_model
+from foredraft.runtime.decoding.token_sequence import TokenSequence
+from support import path_to, sequence_of, tiny_model
 
 BLOCK = 5
 
@@ -237,12 +238,16 @@ def check_depths(tree, tokens, reference, random, skips):
 
 def check_head(generator, reference, steps=5, pause=70, parents=(-1, 0, -1, 2, 1)):
     """Trees of which a random path is accepted, with a pause midway. Returns the largest difference in a logit."""
-    target, drafter, random = generator._target, generator._proposer._model.drafter, np.random.default_rng(0)
+    target, drafter, random = (
+        sequence_of(generator).target,
+        sequence_of(generator).proposer.neural,
+        np.random.default_rng(0),
+    )
 
     def draw(count):
         return random.integers(target.limits.vocabulary, size=count).tolist()
 
-    tokens, worst = draw(9), 0.0
+    tokens, worst = TokenSequence(draw(9)), 0.0
     for step in range(steps):
         tokens += draw(pause) if step == steps // 2 else []
         target.prefill(tokens)

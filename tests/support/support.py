@@ -27,6 +27,8 @@ from foredraft.exporter.export import export
 from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.quantization import quantize, tensorrt_matmul
 from foredraft.exporter.settings import ExportSettings
+from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
+from foredraft.runtime.generator import pipeline_of
 
 transformers.logging.disable_progress_bar()
 
@@ -189,9 +191,9 @@ def path_to(node, parents):
     return [] if node < 0 else [*path_to(parents[node], parents), node]
 
 
-def run_pass(backend, start, tokens, parents, num_logits):
+def run_pass(backend, *fields):
     """For the first sequence alone."""
-    return backend.forward({0: ForwardInput(start, tokens, parents, num_logits)})[0]
+    return backend.forward({0: ForwardInput(*fields)})[0]
 
 
 def run_chain(backend, start, tokens, num_logits=1):
@@ -262,7 +264,7 @@ class ScriptedBackend:
         self.last |= passes
         return {sequence: self._score(self.committed[sequence], *part) for sequence, part in passes.items()}
 
-    def _score(self, committed, start, tokens, parents, num_logits):
+    def _score(self, committed, start, tokens, parents, num_logits, num_guesses):
         assert start <= len(committed), "a pass builds on rows that were never committed"
         assert len(tokens) <= self.limits.widest_pass
         del committed[start:]
@@ -344,7 +346,7 @@ def together(generator, calls):
         return foredraft.Result("".join(chunk.text for chunk in chunks), ids, last.finish_reason, logprobs, last.stats)
 
     async def run():
-        with generator._dispatcher.between_passes():
+        with pipeline(generator).dispatcher.between_passes():
             tasks = [asyncio.create_task(joined(generator.astream(prompt, **options))) for prompt, options in calls]
             await asyncio.sleep(0)
         return await asyncio.gather(*tasks, return_exceptions=True)
@@ -354,7 +356,20 @@ def together(generator, calls):
 
 def backends_of(generator):
     """The target's, and the draft's if there is one."""
-    return list(generator._models.values())
+    return list(pipeline(generator).models.values())
+
+
+def target_of(generator):
+    return pipeline(generator).models["target"]
+
+
+def pipeline(generator):
+    return generator.pipeline if isinstance(generator, InstrumentedGenerator) else pipeline_of(generator)
+
+
+def sequence_of(generator):
+    """The sequence slot that a lone request gets."""
+    return pipeline(generator).first_sequence
 
 
 class SimulatedClock:
@@ -364,20 +379,26 @@ class SimulatedClock:
         self.now = 0.0
         self.widths = []
         self.trees = 0  # target passes that were no chain
-        self.costs = [target_cost, draft_cost]
-        generator._dispatcher.verify_cost.clock = lambda: self.now
-        pool = generator._dispatcher.scheduler
-        pool.limits = replace(pool.limits, sequences=1)
-        for index, backend in enumerate(backends_of(generator)):
-            backend.forward = self._timed(backend.forward, index)
+        costs = {"target": target_cost, "draft": draft_cost}
+        models = pipeline(generator).models
+        timed = {role: _TimedBackend(backend, self, role, costs[role]) for role, backend in models.items()}
+        pipeline(generator).decode_with(timed, clock=lambda: self.now)
 
-    def _timed(self, forward, index):
-        def timed(passes):
-            _, tokens, parents, num_logits = passes[0]
-            self.now += self.costs[index](len(tokens))
-            if index == 0:
-                self.widths.append(num_logits)
-                self.trees += list(parents) != list(range(-1, len(tokens) - 1))
-            return forward(passes)
 
-        return timed
+class _TimedBackend:
+    """For one sequence."""
+
+    def __init__(self, backend, clock, role, cost):
+        self.limits = replace(backend.limits, sequences=1)
+        self._backend, self._clock, self._role, self._cost = backend, clock, role, cost
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
+    def forward(self, passes):
+        part = passes[0]
+        self._clock.now += self._cost(len(part.tokens))
+        if self._role == "target":
+            self._clock.widths.append(part.num_logits)
+            self._clock.trees += list(part.parents) != list(range(-1, len(part.tokens) - 1))
+        return self._backend.forward(passes)

@@ -51,7 +51,7 @@ def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: in
             if not passes:
                 return
             for sequence, scores in target.forward(passes).items():
-                start, _, _, num_logits = passes[sequence]
+                start, _, _, num_logits, _ = passes[sequence]
                 for row in range(num_logits):
                     yield shift(alone[sequence][start + row], scores.logits(row)), start + row
                 target.commit(sequence, start, range(num_logits))

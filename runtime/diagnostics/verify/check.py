@@ -38,12 +38,14 @@ class Check(msgspec.Struct, frozen=True):
 
 def float_type(graph: Graph) -> str:
     """What a graph computes in. A GPU's quantized weights meet float16 activations."""
-    return "fp16" if graph.precision.startswith("int") and graph.geometry.is_for_gpu else graph.precision
+    if graph.precision.startswith("int") and not graph.quantizes_activations:
+        return "fp16"
+    return graph.precision
 
 
 def tie_margin(graph: Graph) -> float:
     """In logits: how far the shape of a pass may move two likely tokens against each other."""
-    if graph.precision == "fp32" and not (graph.traced or graph.geometry.is_for_gpu):
+    if graph.precision == "fp32" and graph.geometry.in_cpu_dialect:
         return 0.002  # a tree's rows are summed in another order
     # A GPU may multiply float32 as TF32. The CPU's quantized graphs keep every bit.
     return {"fp32": 0.05, "fp16": 0.25, "bf16": 1.0}.get(float_type(graph), 0.0)

@@ -21,24 +21,24 @@ class MemoizedBackend:
         self._slots: list[int] = []
         self._rows: dict[tuple[int, ...], Scores] = {}
 
-    def open(self, sequence: int) -> None:
+    def open(self, seq_id: int) -> None:
         pass
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
-        start, tokens, parents, num_logits = passes[0]
+        start, tokens, parents, num_logits, _ = passes[0]
         self._slots[start:] = tokens
         sequences = [tuple(self._slots[:start])]
         for token, parent in zip(tokens, parents, strict=True):
             sequences.append((*sequences[parent + 1], token))
         return {0: _joined([self._row(sequence) for sequence in sequences[-num_logits:]])}
 
-    def commit(self, sequence: int, start: int, rows: Sequence[int]) -> None:
+    def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         self._slots[start:] = [self._slots[start + row] for row in rows]
 
     def copy(self, source: int, place: int, slots: int) -> None:
         raise ValueError("there is only one sequence")
 
-    def trim(self, sequence: int, slots: int) -> None:
+    def trim(self, seq_id: int, slots: int) -> None:
         pass
 
     def last_pass(self) -> Execution:
@@ -56,7 +56,9 @@ class MemoizedBackend:
 class MemoizedHead:
     """Likewise for a head, which reads the real target's cache. That must first be given the same tokens."""
 
-    name, guesses_at_once, cold_passes = "head", False, 0
+    name = "head"
+    guesses_at_once = False
+    cold_passes = 0
     tree = None
 
     def __init__(self, head: NeuralDrafter, target: MemoizedBackend) -> None:
@@ -66,7 +68,7 @@ class MemoizedHead:
     def as_read(self, tokens: list[int]) -> list[int]:
         return self._head.as_read(tokens)
 
-    def num_uncached(self, tokens: list[int]) -> int | None:
+    def num_to_run(self, tokens: list[int]) -> int | None:
         return 1
 
     def prefill(self, tokens: list[int]) -> None:

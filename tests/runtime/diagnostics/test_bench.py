@@ -16,7 +16,7 @@ from foredraft.runtime.decoding.draft import Draft, Step
 from foredraft.runtime.diagnostics.bench.metrics import Spread, Tally, summarize
 from foredraft.runtime.diagnostics.bench.rounds import OFF, Round, Setting
 from foredraft.runtime.diagnostics.instrumented import Answer, InstrumentedGenerator
-from support import BOS, CHECKOUT, edit_json, encode, invoke, make_bundle, reciting, reference_logits
+from support import BOS, CHECKOUT, edit_json, encode, invoke, make_bundle, reciting, reference_logits, sequence_of
 
 AUTO = Setting("auto")
 HOSTILE = '</div><script>alert(1)</script><img src=x onerror="a">[red]&amp;\x1b[2J{{ 7 * 7 }}'
@@ -66,7 +66,7 @@ def test_runs_are_interleaved_in_rotating_order_and_start_cold(bundles, prompts,
     calls, record = [], InstrumentedGenerator.record
 
     def recording(self, ids, **options):
-        known = len(self._proposer._drafters["recycle"]._table)
+        known = len(sequence_of(self).proposer.drafters["recycle"]._table)
         answered = record(self, ids, **options)
         calls.append((tuple(ids), options["speculate"], known + answered.result.stats.reused_tokens))
         return answered

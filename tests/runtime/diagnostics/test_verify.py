@@ -152,8 +152,8 @@ def test_malformed_reference_values_fail_with_a_remedy(bundle, content):
 def plant_mask(monkeypatch, alter):
     write = inputs.PassInputs.write
 
-    def wrong(self, start, tokens, parents, num_logits):
-        write(self, start, tokens, parents, num_logits)
+    def wrong(self, start, tokens, parents, *counts):
+        write(self, start, tokens, parents, *counts)
         alter(self._mask, start, len(tokens))
         self._unsettled = (0, self._span)
 
@@ -181,7 +181,7 @@ def test_a_cache_that_is_not_rolled_back_is_named(copy, monkeypatch, after):
         """Writes after the last pass, wherever it is told to."""
         if 0 not in passes or len(passes) > 1:
             return forward(self, passes)
-        start, tokens, _, num_logits = passes[0]
+        start, tokens, _, num_logits, _ = passes[0]
         start = start and min(max(start, getattr(self, "end", 0)), 300)
         self.end = start + len(tokens) if after == "any pass" or num_logits > 1 else 0
         return forward(self, {0: passes[0]._replace(start=start)})

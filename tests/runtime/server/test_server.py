@@ -15,7 +15,7 @@ import pytest
 
 from foredraft import ForedraftError, Generator, create_app
 from servers import client_for, running, serving, wait_until
-from support import HELLO, invoke
+from support import HELLO, invoke, pipeline, target_of
 
 KEY = "a-key"
 ASKED = {"model": "any", "messages": HELLO, "max_tokens": 24}
@@ -190,7 +190,7 @@ def test_other_refusals(url, client):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(url, client, served, stream):
     left = metric(url, 'requests_total{status="499"}')
-    with served._dispatcher.between_passes():  # no pass runs meanwhile
+    with pipeline(served).dispatcher.between_passes():  # no pass runs meanwhile
         connections = [connect(url, ASKED | {"stream": stream}) for _ in range(3)]
         wait_until(lambda: metric(url, "requests_waiting") == 3)
         with pytest.raises(openai.RateLimitError, match="queue is full"):
@@ -204,7 +204,7 @@ def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(url, cli
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failure_under_way_reaches_its_client(client, served, monkeypatch, stream):
-    target = served._dispatcher.scheduler.target
+    target = target_of(served)
     forward, passes = target.forward, iter(range(3))
     monkeypatch.setattr(target, "forward", lambda parts: forward(parts) if next(passes, None) is not None else 1 / 0)
     with pytest.raises(openai.APIError, match="failed inside the server"):

@@ -1,14 +1,12 @@
-"""The layers in which a family describes its model: weights and settings, with no operators."""
+"""The parts that all kinds of layer are made of. Those that compute do so in numpy and float32."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .rope import Rope
-from .writer import Array
-
-Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,12 @@ class Linear:
         """The layer that has these outputs alone."""
         return Linear(self.weight[index], None if self.bias is None else self.bias[index], self.input_power)
 
+    def compute(self, x: Array) -> Array:
+        product: Array = x @ self.weight.astype(np.float32, copy=False).T
+        if self.bias is not None:
+            product += self.bias.astype(np.float32)
+        return product
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -51,28 +55,14 @@ class Norm:
     bias: Array | None = None
     folded: Array | None = None  # factors in the weight and the bias that belong to the next layer
 
-
-@dataclass(frozen=True)
-class Attention:
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    scale: float  # of the scores
-    rope: Rope | None = None
-    window: int | None = None  # how many positions a token sees, its own included
-    head_norms: tuple[Norm, Norm] | None = None  # of each query head and each key head, before they are rotated
-    causal: bool = True  # else every row sees all that any row does. `CpuDialect` can't do that
-
-
-@dataclass(frozen=True)
-class Mlp:
-    """down(activation(gate(x)) * up(x)), or without a gate, down(activation(up(x)))."""
-
-    gate: Linear | None
-    up: Linear
-    down: Linear
-    activation: Activation
+    def compute(self, x: Array) -> Array:
+        if self.bias is not None:
+            x = x - x.mean(axis=-1, keepdims=True)
+        normalized: Array = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
+        normalized *= self.weight.astype(np.float32)
+        if self.bias is not None:
+            normalized += self.bias.astype(np.float32)
+        return normalized
 
 
 def join(*parts: Linear) -> Linear:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from ..errors import UnsupportedError
-from .writer import Array
+from .basic import Array
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _UNIMPLEMENTED = ("mrope_section", "short_mscale", "long_mscale", "llama_4_scaling_beta")

@@ -1,0 +1,55 @@
+"""A decoder layer: a mixer, which relates tokens, and then a feed-forward, which takes each alone.
+
+Both are blocks, whose output is added to the residual stream. A kind of block is a frozen dataclass of weights that can
+`compute` itself. A dialect has a writer for each kind that it supports, and everything else takes blocks as they come.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from .basic import Array, Linear, Norm, Shape
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A few sequences that a model is run on during export. Their rows lie one after another: [tokens, width]."""
+
+    shape: Shape
+    sequences: Sequence[slice]  # the rows of each
+    calibrates: bool
+
+    def calibrator(self, inputs: Array) -> Callable[[Linear], Linear]:
+        """Returns a function that gives a linear layer which reads `inputs` their `input_power`, if that is wanted."""
+        if not self.calibrates:
+            return lambda linear: linear
+        power = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
+        if not np.isfinite(power).all():  # such a model is still exported, and says so if it overflows in use
+            return lambda linear: linear
+        return lambda linear: replace(linear, input_power=power)
+
+
+class Mixer(Protocol):
+    def compute(self, x: Array, sample: Sample) -> tuple[Array, "Mixer"]:
+        """Its output in float32, and itself with each linear layer calibrated."""
+
+
+class FeedForward(Protocol):
+    def compute(self, x: Array, sample: Sample) -> tuple[Array, "FeedForward"]:
+        """As a mixer's."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """It is given its input already normalized, since backends fuse each sum with the norm that follows it."""
+
+    index: int
+    mixer: Mixer
+    middle_norm: Norm  # of the feed-forward's input
+    feed_forward: FeedForward
+    next_norm: Norm  # of the next layer's input, or the output layer's
+    # Of each block's output, before it is added:
+    mixer_output_norm: Norm | None = None
+    feed_forward_output_norm: Norm | None = None

@@ -12,14 +12,19 @@ REFERENCES := dflash==0.1.0 speculators==0.9.0
 # The environment in use, or else the one that `make` built. The report installs nothing in either.
 REPORT_PYTHON := $(or $(if $(VIRTUAL_ENV)$(filter-out file,$(origin PYTHON)),,$(wildcard .venv/bin/python)),$(PYTHON))
 
-.PHONY: demo test lint gpu-report
+# With more threads, numpy's idle ones spin against the other worker.
+PYTEST := OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: demo test test-all lint gpu-report
 
 demo: .demo/bundle/manifest.json .venv/.runtime
 	.venv/bin/foredraft run .demo/bundle "$$PROMPT" --max-tokens 200
 
-# With more threads, numpy's idle ones spin against the other worker.
 test: .venv/.dev
-	OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: .venv/.dev
+	$(PYTEST)
 
 # The checkout is the package, so mypy reads it through a link that has the package's name.
 lint: .venv/.dev

@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import os
+import re
 import shutil
 from contextlib import nullcontext
 
@@ -17,6 +18,23 @@ from support import END_OF_TURN, EOS, ScriptedBackend, edit_json, make_bundle, s
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)  # or its idle threads spin against the other workers
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Marks as `slow` all that `make test` leaves to `make test-all`."""
+    quick_cases = {}
+    for item in items:
+        is_slow = any(item.get_closest_marker(name) for name in ("real", "install"))
+        if matrix := item.get_closest_marker("matrix"):
+            is_slow = not re.search(matrix.kwargs["quick"], item.callspec.id)
+            test = item.nodeid.partition("[")[0]
+            quick_cases[test] = quick_cases.get(test, 0) + (not is_slow)
+        if is_slow:
+            item.add_marker("slow")
+    unmatched = [test for test, count in quick_cases.items() if not count]
+    if unmatched and not any("[" in argument for argument in config.args):  # unless single cases were asked for
+        raise pytest.UsageError(f"`quick` matches no case of {unmatched}")
 
 
 @pytest.hookimpl(wrapper=True)

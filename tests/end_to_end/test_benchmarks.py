@@ -11,6 +11,7 @@ from support import CHECKOUT
 BENCHMARKS = CHECKOUT / "benchmarks"
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_after_its_last_whole_round(bundles, tmp_path):
     record = tmp_path / "rounds.jsonl"
     command = [sys.executable, BENCHMARKS / "speed.py", bundles["int8"], "--prompts", tmp_path / "questions.jsonl"]

@@ -44,6 +44,7 @@ def states(data, subject):
     return {name: step["state"] for name, step in data["steps"][subject].items()}
 
 
+@pytest.mark.slow
 def test_the_command_tests_and_times_each_simulated_backend(rtx, software_webgpu, tmp_path):
     output = tmp_path / "report.md"
     backends = ("tensorrt", "cuda", "webgpu")
@@ -95,6 +96,7 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_cost_only_their_own_steps(settings, tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "WORKER", [sys.executable, "-c", FAULTY_WORKER])
     report = Report(tmp_path / "report.md", settings, minutes=1)

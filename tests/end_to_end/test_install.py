@@ -21,6 +21,7 @@ PRESENT = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if u
 
 def run(*command, cwd, status=0):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["PIP_COMPILE"] = "0"  # most of what is installed is never imported
     done = subprocess.run([str(part) for part in command], cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout if status == 0 else done.stderr

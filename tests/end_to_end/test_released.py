@@ -17,8 +17,8 @@ from foredraft import ForedraftError, Generator
 from foredraft.engines.trt.build import build_engines
 from foredraft.exporter.shipping import ship
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
-from heads import VARIANTS, check_head
-from support import BOUNDS, CHECKOUT, reference_tokens, together
+from heads import KINDS, VARIANTS, check_head
+from support import BOUNDS, CHECKOUT, HELLO, byte_tokenizer, reference_tokens, save_checkpoint, tiny_model, together
 
 RELEASE = "c1f98df4f6f9039e7a6e3a430979c0b695a0d0c0"  # the last commit that wrote only format versions 1 to 4
 PROMPT = list(range(3, 43))
@@ -80,6 +80,7 @@ def platform(request):
     return request.param
 
 
+@pytest.mark.matrix(quick="on-cpu")
 def test_a_target_and_its_draft_give_the_reference_tokens(platform, released_bundles, checkpoints, model):
     exported_for, runs_on = platform
     bundle, expected = released_bundles(checkpoints, exported_for), reference_tokens(model, PROMPT, 16)
@@ -99,6 +100,7 @@ def test_a_target_and_its_draft_give_the_reference_tokens(platform, released_bun
         assert [result.token_ids for result in results] == [reference_tokens(model, prompt, 6) for prompt in prompts]
 
 
+@pytest.mark.matrix(quick="on-cpu")
 def test_an_eagle3_head_drafts_as_its_reference_does(platform, released_bundles, eagle3, model):
     (exported_for, runs_on), (sources, reference) = platform, eagle3
     expected = reference_tokens(model, PROMPT, 8)
@@ -110,6 +112,44 @@ def test_an_eagle3_head_drafts_as_its_reference_does(platform, released_bundles,
         assert check_head(generator, reference, steps=3) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("version", "backend", "draft"),
+    [
+        (1, "cpu", None),
+        (1, "cpu", "model"),
+        (2, "cuda", "model"),
+        (2, "tensorrt", "model"),
+        (3, "cpu", "another tokenizer"),
+        (4, "cpu", "eagle3"),
+        (4, "cpu", "dflash"),
+        (4, "cpu", "medusa"),
+    ],
+)
+def test_each_released_format_gives_that_releases_greedy_tokens(
+    released, checkpoints, model, tmp_path, version, backend, draft
+):
+    source = checkpoints[1] if draft == "model" else tmp_path / "draft"
+    if draft == "another tokenizer":
+        save_checkpoint(source, tiny_model(noise=0.015), byte_tokenizer(reverse=True))
+    elif draft in KINDS:
+        KINDS[draft](source, model)
+    bundle = tmp_path / "bundle"
+    settings = released("exporter.settings").ExportSettings(str(checkpoints[0]), draft and str(source), backend)
+    assert released("exporter.export").export(settings, bundle).format_version == version
+    as_written = {path: path.read_bytes() for path in bundle.iterdir()}
+
+    neural = "head" if draft in KINDS else "model"
+    calls = [{"speculate": "off"}, {}, {"speculate": neural if draft else "lookup", "draft_tokens": 3}]
+    with released("runtime.generator").Generator(bundle, "cpu", 1) as then, Generator(bundle, "cpu", 1) as now:
+        for options in calls:
+            before = then.generate(HELLO, max_tokens=40, **options)
+            after = now.generate(HELLO, max_tokens=40, **options)
+            assert (after.token_ids, after.text) == (before.token_ids, before.text) and len(after.token_ids) == 40
+    assert after.stats.drafted > 0
+    assert not draft or (after.stats.drafted, after.stats.accepted) == (before.stats.drafted, before.stats.accepted)
+    assert {path: path.read_bytes() for path in bundle.iterdir()} == as_written
+
+
 @pytest.mark.parametrize("platform", PLATFORMS[:3], ids="-on-".join, indirect=True)
 def test_the_default_precision_computes_what_it_did(platform, released, released_bundles, checkpoints):
     exported_for, runs_on = platform
@@ -118,6 +158,7 @@ def test_the_default_precision_computes_what_it_did(platform, released, released
         np.testing.assert_allclose(now.logits(PROMPT), before.logits(PROMPT), atol=BOUNDS["int8"], rtol=0)
 
 
+@pytest.mark.slow
 def test_engines_of_another_tensorrt_name_the_command_that_rebuilds_them(
     stand_in, released_bundles, checkpoints, model, tmp_path
 ):
@@ -132,6 +173,7 @@ def test_engines_of_another_tensorrt_name_the_command_that_rebuilds_them(
         assert generator.generate(PROMPT, max_tokens=8, draft_tokens=3).token_ids == reference_tokens(model, PROMPT, 8)
 
 
+@pytest.mark.slow
 def test_it_ships_in_a_format_that_the_release_refuses_by_name(
     stand_in, released, released_bundles, checkpoints, model, tmp_path
 ):

@@ -95,6 +95,7 @@ def opened(platform, gpu_bundles, built_bundles):
         yield open_generator
 
 
+@pytest.mark.matrix(quick="cuda on")
 def test_trees_and_commits_match_transformers_in_every_precision(platform, opened, model):
     lacks_bf16 = platform.exported_for == "cuda" and platform.simulated  # as the CPU provider does
     for precision in EXPORT_BACKENDS["webgpu" if lacks_bf16 else platform.runs_on]:
@@ -105,6 +106,7 @@ def test_trees_and_commits_match_transformers_in_every_precision(platform, opene
             assert worst < bound, precision
 
 
+@pytest.mark.matrix(quick="-(4|17)$")
 @pytest.mark.parametrize("nodes", [1, 4, 17, 64])
 def test_trees_of_every_bucket_across_a_change_of_span(opened, model, nodes):
     backend, random = target_of(opened()), np.random.default_rng(nodes)
@@ -153,6 +155,7 @@ def test_concurrent_requests_share_passes_and_get_their_own_tokens(platform, ope
     assert max(sizes) == (1 if platform.runs_on == "cpu" else 3)
 
 
+@pytest.mark.matrix(quick="RTX|provider|CPU|real")
 def test_an_overflow_in_a_batch_fails_its_own_request_alone(platform, opened, tmp_path):
     checkpoint = save_checkpoint(tmp_path / "checkpoint", overflowing_model())
     bundle = make_bundle(tmp_path / "out", checkpoint, None, "fp16", backend=platform.exported_for)

@@ -78,6 +78,7 @@ def test_a_gpu_that_does_not_start(stand_in, gpu_bundles, jetpack_6):
         assert "`video` and `render` groups" in refusal(call, gpu_bundles("tensorrt-legacy", "fp16"))
 
 
+@pytest.mark.slow
 def test_a_legacy_bundle_is_to_be_built_on_the_device(stand_in, checkpoints, tmp_path):
     bundle = tmp_path / "my bundle"
     advice = invoke("export", checkpoints[0], "--backend", "tensorrt-legacy", "-o", bundle).stderr

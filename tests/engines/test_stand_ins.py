@@ -15,6 +15,7 @@ from foredraft.engines.trt import row_mover
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.engine import Engine
 from placeholder_libraries import write_placeholders
+from support import target_of
 
 PROMPT = list(range(3, 43))
 MEMBERS = (
@@ -136,6 +137,7 @@ def missing_from(members, used):
     return sorted((kind, name) for kind, name in used if name not in members.get(kind, ()))
 
 
+@pytest.mark.slow
 def test_every_member_used_is_in_tensorrt_rtx(stand_in, gpu_bundles, tmp_path):
     members = json.loads(subprocess.check_output([sys.executable, "-c", MEMBERS.format("tensorrt_rtx")]))
     assert missing_from(members, members_used(stand_in(), gpu_bundles("tensorrt", "fp16"), tmp_path)) == []

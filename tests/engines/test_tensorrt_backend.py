@@ -99,6 +99,7 @@ def test_a_batch_is_one_launch_with_no_row_for_an_idle_sequence(stand_in, built_
         assert [prepared.sent.arrays["tokens"].shape for prepared in target._prepared.values()] == [(3, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [None, "eagle3"])
 def test_the_read_only_variant_runs_as_its_engine_says(stand_in, gpu_bundles, head_bundles, model, tmp_path, head):
     stand_in("11.4.0")
@@ -114,6 +115,7 @@ def test_the_read_only_variant_runs_as_its_engine_says(stand_in, gpu_bundles, he
             assert check_tree_passes(target, model, np.random.default_rng(0), 9, 4, tie=1e-3, prompt=185) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
 def test_a_head_follows_its_sequence_from_lane_to_lane(stand_in, head_bundles, tmp_path, backend, classic):
     stand_in(classic)
@@ -237,6 +239,7 @@ def test_activations_are_shared_and_the_plan_is_what_is_allocated(stand_in, buil
     assert allocated == pytest.approx(report.memory_total - sum(plan.weights for plan in plans), rel=0.01)
 
 
+@pytest.mark.matrix(quick="tensorrt-None")
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
 def test_every_failure_is_reported_and_frees_everything(stand_in, built_bundles, caplog, backend, classic):
     from stand_in_driver import RESULT
@@ -357,6 +360,7 @@ def test_a_checkpoint_is_exported_built_and_run_in_one_command(stand_in, checkpo
     assert world.calls["build_serialized_network"] == 1
 
 
+@pytest.mark.matrix(quick="version")
 @pytest.mark.parametrize(
     ("machine", "wanted"),
     [
@@ -398,6 +402,7 @@ def test_a_bad_engine_is_named_and_never_loaded(stand_in, built_bundles, tmp_pat
     assert not world.calls["deserialize_cuda_engine"] and not world.leaks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("integrated", [False, True])
 def test_what_does_not_fit_is_refused_with_a_context_that_does(
     stand_in, built_bundles, checkpoints, tmp_path, monkeypatch, integrated

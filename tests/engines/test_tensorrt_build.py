@@ -108,6 +108,7 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False):
         assert len(fused_products) == (4 * sizes.layers + 1 if graph.precision.startswith("int") else 0)
 
 
+@pytest.mark.matrix(quick="tensorrt-fp16")
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("backend", DIALECTS)
 def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, backend, precision):
@@ -116,6 +117,7 @@ def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, back
     assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "precision"), [("tensorrt", "int4"), ("tensorrt", "bf16"), ("tensorrt-legacy", "fp16")]
 )
@@ -132,6 +134,7 @@ def test_every_family_compiles_fused_and_in_place(tmp_path, caplog, monkeypatch,
         assert 0 < engine.memory.activations < 0.6 * sizes.capacity * sizes.slot_bytes / sizes.layers
 
 
+@pytest.mark.slow
 def test_an_engine_for_ampere_too_is_of_the_graph_that_only_reads_its_cache(tmp_path, caplog, monkeypatch):
     checkpoint = save_checkpoint(tmp_path / "in", tiny_model(hidden_size=128))
     bundle = make_bundle(tmp_path / "out", checkpoint, None, "int8", backend="tensorrt")
@@ -146,6 +149,7 @@ def test_an_engine_for_ampere_too_is_of_the_graph_that_only_reads_its_cache(tmp_
     assert len(cache_copies(by_profile[0])) == 4  # the reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("caught_as", "owner", "name"),
     [("copies a cache", hints, "expose_queries"), ("no list of blocks", hints, "make_masks_boolean")],
@@ -183,6 +187,7 @@ def test_int4_has_no_other_quantized_weights_and_ends_in_twice_the_bits(gpu_bund
     assert np.std(twice - weight) < min(1.5 * np.std(in_int8 - weight), np.std(in_int4 - weight) / 8)
 
 
+@pytest.mark.slow
 def test_an_unused_input_and_unfused_dequantization_would_be_noticed(checkpoints, tmp_path, caplog, monkeypatch):
     turing = make_bundle(tmp_path / "turing", checkpoints[0], None, "int8", backend="tensorrt")
     by_profile, aliases, _ = compile_and_read(turing, caplog, monkeypatch, sm=75)
@@ -207,6 +212,7 @@ def test_real_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, back
     shutil.rmtree(bundle)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", DIALECTS)
 def test_sizes_that_fit_no_fused_kernel_still_build(tmp_path, backend):
     model = tiny_model(hidden_size=40, intermediate_size=51, head_dim=10, attention_bias=True, mlp_bias=True)
@@ -216,6 +222,7 @@ def test_sizes_that_fit_no_fused_kernel_still_build(tmp_path, backend):
     assert [outcome.built for outcome in build_engines(bundle, [89])] == [True]
 
 
+@pytest.mark.slow
 def test_the_command_records_each_engine_and_skips_what_is_up_to_date(unbuilt, rtx):
     manifest = (unbuilt / "manifest.json").read_bytes()
     result = invoke("build", unbuilt, "--sm", "8.9, sm_86")
@@ -239,12 +246,14 @@ def test_the_command_records_each_engine_and_skips_what_is_up_to_date(unbuilt, r
     assert len(engine_files(unbuilt)) == 4 and engine_files(unbuilt) != files
 
 
+@pytest.mark.slow
 def test_without_sm_or_a_gpu_it_builds_for_ampere_and_later(checkpoints, tmp_path):
     bundle = make_bundle(tmp_path / "out", checkpoints[0], None, "int8", backend="tensorrt")
     assert build_engines(bundle)[0].record.target.sm == (80, 86, 89, 120, 121)
     assert build_engines(bundle, [75])[0].built and len(inspect_bundle(bundle).engines) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["missing", "truncated", "damaged", "record", "graph"])
 def test_only_a_bad_engine_is_built_again(unbuilt, fault):
     build_engines(unbuilt, [86])
@@ -264,6 +273,7 @@ def test_only_a_bad_engine_is_built_again(unbuilt, fault):
     assert len(inspect_bundle(unbuilt).engines) == 2 and len(engine_files(unbuilt)) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writes", [0, 1], ids=["the engine", "its record"])
 def test_a_full_disk_leaves_the_earlier_engines_whole(unbuilt, monkeypatch, writes):
     before = [outcome.record for outcome in build_engines(unbuilt, [86])]
@@ -279,6 +289,7 @@ def test_a_full_disk_leaves_the_earlier_engines_whole(unbuilt, monkeypatch, writ
     assert inspect_bundle(unbuilt).engines == before[::-1] and not list(unbuilt.glob("engines/*.partial"))
 
 
+@pytest.mark.slow
 def test_progress_rises_and_ctrl_c_stops_the_builder(unbuilt, request):
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
@@ -304,6 +315,7 @@ def test_progress_rises_and_ctrl_c_stops_the_builder(unbuilt, request):
     assert len(engine_files(unbuilt)) == 4
 
 
+@pytest.mark.slow
 def test_export_with_force_replaces_engines_and_nothing_else_in_their_folder(unbuilt, checkpoints):
     build_engines(unbuilt, [86])
     (unbuilt / "engines" / "notes.txt").touch()
@@ -335,6 +347,7 @@ def test_what_the_builder_refuses_is_reported_in_its_words(gpu_bundles, tmp_path
     assert inspect_bundle(bundle).engines == []
 
 
+@pytest.mark.slow
 def test_building_needs_only_tensorrt_and_the_base_install(unbuilt):
     absent = ["cuda", "filelock", "ml_dtypes", "onnx", "onnxruntime", "safetensors", "tensorrt", "torch"]
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from foredraft.cli import main; main()"

@@ -88,6 +88,7 @@ def assert_same(ours, theirs, tolerance=0.0):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_acceptance_rises_well_above_an_untrained_drafters(target, pupil, tmp_path, monkeypatch, kind, record_property):
     (tmp_path / "prompts.txt").write_text("\n".join(texts(0, 150)))

@@ -16,6 +16,8 @@ import pytest
 from foredraft.engines.bundle.reader import open_bundle
 from support import edit_json
 
+# The command, without the waits between the client's retries.
+IMPATIENT = "import runpy, time; time.sleep = lambda seconds: None; runpy.run_module('foredraft', run_name='__main__')"
 ROUTE = re.compile(r"(/api/models)?/own/([^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
 
 
@@ -99,7 +101,7 @@ def export(hub, tmp_path):
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
         environment |= {"HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1", **variables}
-        command = [sys.executable, "-m", "foredraft", "export", *arguments, "-o", tmp_path / "out", "--force"]
+        command = [sys.executable, "-c", IMPATIENT, "export", *arguments, "-o", tmp_path / "out", "--force"]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
         return done.stderr
@@ -107,6 +109,7 @@ def export(hub, tmp_path):
     return run
 
 
+@pytest.mark.matrix(quick="gated|pickled")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -142,6 +145,7 @@ def test_a_mirror_may_name_a_newer_commit_than_it_has(export, tmp_path):
     assert open_bundle(tmp_path / "out").manifest.target.source == "own/lagging"
 
 
+@pytest.mark.slow
 def test_without_a_network_the_cache_serves_and_a_gap_in_it_is_not_blamed_on_the_model(hub, export, tmp_path):
     export("own/model", status=0)
     hub.shutdown()

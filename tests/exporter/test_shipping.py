@@ -75,6 +75,7 @@ def test_inspect_counts_engines_in_its_sizes(full, shipped):
     assert inspect_bundle(shipped).memory_total == inspect_bundle(full).memory_total
 
 
+@pytest.mark.slow
 def test_it_runs_verifies_measures_and_serves_without_the_full_bundle(full, shipped, model, generator, monkeypatch):
     monkeypatch.setattr(run, "check_distributions", lambda bench: [])  # the slowest check, and it reads no file
     shutil.rmtree(full)
@@ -122,6 +123,7 @@ def test_a_shipped_bundle_can_be_shipped_on(shipped, tmp_path):
     assert contents(tmp_path / "again") == contents(shipped)
 
 
+@pytest.mark.slow
 def test_a_read_only_bundle_is_built_into_the_folder_alone(full, tmp_path, stand_in, monkeypatch):
     def prepare(store, prepare=EngineStore.prepare):  # root ignores a folder's mode
         if store.folder.parent == full:

@@ -143,6 +143,7 @@ def test_without_hard_links_the_target_is_copied(checkpoints, guess_costs, tmp_p
     assert json.loads(invoke("inspect", tmp_path / "out", "--json").stdout)["models"]["draft"]["precision"] == "int8"
 
 
+@pytest.mark.slow
 def test_for_tensorrt_the_targets_engine_is_built_once_and_the_winner_runs(checkpoints, stand_in, tmp_path):
     stand_in()
     flags = ["--backend", "tensorrt", "--precision", "fp32", "--draft-precision", "fp32", "--max-tokens", 4]

@@ -88,7 +88,7 @@ def fit(pair, target, monkeypatch):
 
     def p_value(sampling, speculate="model", prompt=PROMPT, bundle=pair, **options):
         with Generator(bundle, threads=1) as generator:
-            clock = SimulatedClock(generator, lambda rows: 1 + 0.15 * rows, lambda rows: 0.03)
+            clock = SimulatedClock(generator, lambda rows: 1 + 0.15 * rows, lambda rows: 0.03, memoized=True)
             options |= sampling | {"max_tokens": LENGTH, "speculate": speculate}
             results = [generator.generate(prompt, **options) for _ in range(SAMPLES)]
         accepted, drafted = (sum(getattr(r.stats, count) for r in results) for count in ("accepted", "drafted"))
@@ -108,6 +108,7 @@ def fit(pair, target, monkeypatch):
     return p_value
 
 
+@pytest.mark.matrix(quick="1.0}-None")
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
 @pytest.mark.parametrize("draft_tokens", [2, None])
 @pytest.mark.parametrize(
@@ -117,21 +118,25 @@ def test_both_rules_fit(fit, accept, draft_tokens, sampling):
     assert fit(sampling, accept=accept, draft_tokens=draft_tokens) > FITS
 
 
+@pytest.mark.matrix(quick="recycle")
 @pytest.mark.parametrize(("speculate", "accept"), [("auto", "exact"), ("auto", "rejection"), ("recycle", "exact")])
 def test_trees_and_mixed_sources_fit(fit, speculate, accept):
     assert fit({"temperature": 1.0}, speculate, [0, 1, 2, 0, 3, 3, 1, 0, 1], accept=accept) > FITS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
 def test_a_draft_with_another_tokenizer_fits(fit, translated_pair, accept):
     assert fit({"temperature": 1.0}, bundle=translated_pair, accept=accept, draft_tokens=2) > FITS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
 def test_every_kind_of_head_fits(fit, headed, accept):
     assert fit({"temperature": 1.0}, "head", bundle=headed, accept=accept) > FITS
 
 
+@pytest.mark.matrix(quick="0.8-rejection")
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
 @pytest.mark.parametrize("top_p", [1, 0.8])
 def test_a_flat_distribution_fits_though_most_of_it_is_outside_the_top_logits(generator, model, accept, top_p):
@@ -161,6 +166,7 @@ def test_redrawing_from_the_target_in_place_of_the_residual_is_caught(fit, monke
     assert fit({"temperature": 1.0}, accept="rejection", draft_tokens=2) < REFUTED
 
 
+@pytest.mark.slow
 def test_dropping_an_unlikely_drawn_token_is_caught(fit, monkeypatch):
     propose = Proposer.propose
 
@@ -176,6 +182,7 @@ def test_dropping_an_unlikely_drawn_token_is_caught(fit, monkeypatch):
     assert fit({"temperature": 1.0}, accept="rejection", draft_tokens=2) < REFUTED
 
 
+@pytest.mark.slow
 def test_an_exact_rule_that_favours_the_draft_is_caught(fit, monkeypatch):
     random = np.random.default_rng(0)
 

@@ -9,7 +9,8 @@ from foredraft import Generator
 from foredraft.runtime.decoding.whole_row import edge_of
 from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from foredraft.runtime.diagnostics.trace import CORRECTION, origins
-from support import VOCABULARY, SimulatedClock, make_bundle, reference_tokens, save_checkpoint, tiny_model
+from foredraft.runtime.diagnostics.verify.memoized import MemoizedBackend
+from support import VOCABULARY, SimulatedClock, make_bundle, pipeline, reference_tokens, save_checkpoint, tiny_model
 
 PROMPT = "the rain in the plain"
 MODES = {
@@ -20,11 +21,15 @@ MODES = {
 }
 
 
+@pytest.mark.matrix(quick="penalized-int8|filtered-fp32")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 @pytest.mark.parametrize("mode", MODES)
 def test_every_draft_length_gives_the_plain_tokens_and_logprobs(bundles, precision, mode):
     options = MODES[mode] | {"max_tokens": 70, "logprobs": 2}
     with Generator(bundles[precision], threads=2) as generator:
+        # Most of the passes are the draft's, and repeat from one length to the next. The target's are all run.
+        models = pipeline(generator).models
+        pipeline(generator).decode_with(models | {"draft": MemoizedBackend(models["draft"], "draft")})
         plain = generator.generate(PROMPT, speculate="off", **options)
         assert (plain.stats.drafted, plain.stats.target_steps) == (0, 69)
         for length in [None, *range(1, 64 if mode in ("greedy", "seeded") else 9)]:
@@ -35,6 +40,7 @@ def test_every_draft_length_gives_the_plain_tokens_and_logprobs(bundles, precisi
         assert generator.generate(PROMPT, **options).token_ids == plain.token_ids
 
 
+@pytest.mark.matrix(quick="greedy-fp32|seeded-int8")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 @pytest.mark.parametrize("mode", MODES)
 def test_every_source_gives_the_plain_tokens_and_only_fp32_verifies_trees(bundles, precision, mode):
@@ -88,6 +94,7 @@ def test_a_prompt_of_one_repeated_token(generator, model, speculate):
     assert result.token_ids == reference_tokens(model, [1, 1, 1], 20)
 
 
+@pytest.mark.matrix(quick="^(2|64)-int8")
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 @pytest.mark.parametrize("context", [2, 63, 64, 65, 130])
 def test_drafts_shorten_at_the_end_of_the_context(checkpoints, tmp_path, precision, context):

@@ -64,6 +64,7 @@ def test_quantized_heads_stay_close(head_bundles, kind):
         assert 1e-3 < check_head(generator, reference, steps=3) < 0.3
 
 
+@pytest.mark.matrix(quick="dflash-fp16")
 @pytest.mark.parametrize(("precision", "bound"), [("fp32", 1e-3), ("fp16", 0.12)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_webgpu_logits_match(software_webgpu, head_bundles, kind, precision, bound):
@@ -81,6 +82,7 @@ def test_a_head_compiles_at_the_first_try_and_copies_no_cache(rtx, head_bundles,
     assert not any(cache_copies(kernels) for kernels in kernels_by_profile(caplog.messages))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "precision", "bound"), [("tensorrt", "fp32", 1e-3), ("tensorrt-legacy", "fp16", 0.12)]
 )
@@ -122,6 +124,7 @@ def test_states_beyond_float16_reach_a_head(tmp_path):
         assert check_head(generator, reference, steps=2) < 0.12
 
 
+@pytest.mark.matrix(quick="int8")
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 5, "repetition_penalty": 1.3}], ids=str)
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 def test_the_output_is_that_of_plain_decoding_to_the_end_of_the_context(lettered, precision, sampling):
@@ -137,6 +140,7 @@ def test_the_output_is_that_of_plain_decoding_to_the_end_of_the_context(lettered
         assert lone.token_ids == generator.generate([2], max_tokens=9, speculate="off", **sampling).token_ids
 
 
+@pytest.mark.matrix(quick="cpu")
 @pytest.mark.parametrize("backend", ["cpu", "webgpu"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_request_of_a_batch_is_drafted_from_its_own_states(head_bundles, request, monkeypatch, kind, backend):
@@ -214,6 +218,7 @@ def test_a_block_takes_one_pass_a_step_and_makes_trees(head_bundles, kind):
     assert stats.target_steps - 1 <= clock.now <= stats.target_steps and clock.trees
 
 
+@pytest.mark.matrix(quick="medusa")
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_commands_take_a_head(head_bundles, tmp_path, kind):
     bundle, _ = head_bundles(kind)
@@ -227,6 +232,7 @@ def test_the_commands_take_a_head(head_bundles, tmp_path, kind):
     assert kind in invoke("tune", target, "--draft", head, *flags).output
 
 
+@pytest.mark.matrix(quick="medusa")
 @pytest.mark.parametrize("variant", ["eagle3, normed", "dflash", "medusa"])
 def test_verify_checks_a_head(head_bundles, monkeypatch, variant):
     monkeypatch.setattr("foredraft.runtime.diagnostics.verify.distribution.SAMPLES", 400)

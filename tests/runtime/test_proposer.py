@@ -129,6 +129,7 @@ def test_choosing_the_length_beats_every_fixed_length(scripted, speculate, noise
     assert chosen < min(timed(generator, clock, draft_tokens=length) for length in range(9))
 
 
+@pytest.mark.matrix(quick="^[0-5]$")
 @pytest.mark.parametrize("seed", range(30))
 def test_on_any_device_auto_is_near_the_best_of_plain_and_fixed_lengths(scripted, seed):
     random = np.random.default_rng(seed)

@@ -72,6 +72,7 @@ def test_in_a_tree_the_targets_own_token_comes_first_and_then_the_best():
     assert accept_relaxed(draft, lambda row, path: tolerated[row], ()) == ([1, 4], 2)
 
 
+@pytest.mark.matrix(quick="options0")
 @pytest.mark.parametrize("with_model", [True, False])
 @pytest.mark.parametrize(
     "options", [{"accept": "top-k:30", "seed": 1}, {"accept": "typical", "temperature": 1.5, "seed": 1}]

@@ -80,6 +80,7 @@ def views_of(logits, random):
     return [Row(logits, k, with_total, random) for k in (8, 64) for with_total in (False, True)]
 
 
+@pytest.mark.matrix(quick="^[0-2]$")
 @pytest.mark.parametrize("seed", range(10))
 def test_the_top_logits_never_change_a_token(seed):
     random, draws, fetches = np.random.default_rng(seed), 0, 0
@@ -151,6 +152,7 @@ def test_usual_settings_seldom_fetch_a_row(options, with_total, most):
     assert agreed > 280
 
 
+@pytest.mark.matrix(quick="top_p")
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"top_k": 150}, {"min_p": 0.2}], ids=str)
 def test_draws_fit_where_most_of_the_mass_is_outside_the_top_logits(options):
     logits = np.random.default_rng(0).normal(0, 0.5, 300).astype(np.float32)

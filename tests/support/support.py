@@ -28,6 +28,7 @@ from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.quantization import quantize, tensorrt_matmul
 from foredraft.exporter.settings import ExportSettings
 from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
+from foredraft.runtime.diagnostics.verify.memoized import MemoizedBackend, MemoizedHead
 from foredraft.runtime.generator import pipeline_of
 
 transformers.logging.disable_progress_bar()
@@ -375,14 +376,21 @@ def sequence_of(generator):
 class SimulatedClock:
     """Makes a generator's passes take given times, as functions of their rows. Records the target's widths."""
 
-    def __init__(self, generator, target_cost, draft_cost=None):
+    def __init__(self, generator, target_cost, draft_cost=None, memoized=False):
+        """If `memoized`, the models run each sequence once, however often the loop asks for it."""
         self.now = 0.0
         self.widths = []
         self.trees = 0  # target passes that were no chain
         costs = {"target": target_cost, "draft": draft_cost}
-        models = pipeline(generator).models
+        models = dict(pipeline(generator).models)
+        wrap_head = None
+        if memoized:
+            models["target"] = MemoizedBackend(models["target"], "target")
+            wrap_head = functools.partial(MemoizedHead, target=models["target"])
+        if memoized and not models["draft"].limits.is_head:
+            models["draft"] = MemoizedBackend(models["draft"], "draft")
         timed = {role: _TimedBackend(backend, self, role, costs[role]) for role, backend in models.items()}
-        pipeline(generator).decode_with(timed, clock=lambda: self.now)
+        pipeline(generator).decode_with(timed, lambda: self.now, wrap_head)
 
 
 class _TimedBackend:

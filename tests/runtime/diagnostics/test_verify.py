@@ -54,6 +54,7 @@ def copy(request, bundles, gpu_bundles, tmp_path):
     return shutil.copytree(source, tmp_path / "copy")
 
 
+@pytest.mark.matrix(quick="int8")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 def test_a_good_bundle_passes_every_check(bundles, precision):
     verdict = verify(bundles[precision])
@@ -68,6 +69,7 @@ def test_a_good_bundle_passes_every_check(bundles, precision):
     assert verdict["checks"]["greedy, model"]["figures"]["accepted"] > 0
 
 
+@pytest.mark.matrix(quick="gpt2")
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_passes_with_no_draft_model(family_bundles, family):
     verdict = verify(family_bundles(family, precision="int8"))
@@ -75,12 +77,14 @@ def test_every_family_passes_with_no_draft_model(family_bundles, family):
     assert "greedy, model" not in verdict["checks"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", "int4"])
 def test_webgpu_passes(gpu_bundles, software_webgpu, precision):
     verdict = verify(gpu_bundles("webgpu", precision))
     assert (verdict["backend"], verdict["tie_margin"]) == ("webgpu", 0.25) and "reference" in named(verdict, "passed")
 
 
+@pytest.mark.slow
 def test_tensorrt_passes_and_a_damaged_engine_is_named(stand_in, built_bundles, tmp_path):
     stand_in()
     bundle = shutil.copytree(built_bundles(), tmp_path / "copy")
@@ -90,6 +94,7 @@ def test_tensorrt_passes_and_a_damaged_engine_is_named(stand_in, built_bundles, 
     assert f"{engine.name} is damaged" in verify(bundle, status=1)["cause"]
 
 
+@pytest.mark.matrix(quick="^[23]$")
 @pytest.mark.parametrize("context", [2, 3, 9, 70])
 def test_any_context_passes(checkpoints, tmp_path, context):
     verdict = verify(make_bundle(tmp_path / "out", *checkpoints, context=context))
@@ -123,6 +128,7 @@ def test_a_damaged_file_is_named_and_nothing_is_run(bundle, name):
     assert list(verdict["checks"]) == ["checksums"] and f"{name} is damaged" in verdict["cause"]
 
 
+@pytest.mark.matrix(quick="int8")
 def test_a_damaged_weight_with_a_right_checksum_is_caught_by_the_reference(copy):
     tensors = onnx.load(copy / "target.onnx", load_external_data=False).graph.initializer
     matrices = [{e.key: e.value for e in t.external_data} for t in tensors if t.name.startswith("layer.1/")]
@@ -135,6 +141,7 @@ def test_a_damaged_weight_with_a_right_checksum_is_caught_by_the_reference(copy)
     assert named(verdict, "failed") == ["reference"] and "weights or its engine are wrong" in verdict["cause"]
 
 
+@pytest.mark.matrix(quick=r"^\[")
 @pytest.mark.parametrize(
     "content",
     [
@@ -160,12 +167,14 @@ def plant_mask(monkeypatch, alter):
     monkeypatch.setattr(inputs.PassInputs, "write", wrong)
 
 
+@pytest.mark.matrix(quick="fp32")
 def test_a_mask_that_hides_a_guesss_parent_is_named(copy, monkeypatch):
     plant_mask(monkeypatch, lambda mask, start, rows: mask[1:rows, start].fill(graph_io.HIDDEN))
     verdict = verify(copy, "--backend", "cpu", status=1)
     assert named(verdict, "failed")[0] == "mask" and "mask or the positions are wrong" in verdict["cause"]
 
 
+@pytest.mark.matrix(quick="branches-cuda")
 @pytest.mark.parametrize("copy", ["fp32", "cuda"], indirect=True)
 @pytest.mark.parametrize("beyond", [0, 64], ids=["other branches", "all slots"])
 def test_a_mask_that_shows_too_much_is_named(copy, monkeypatch, beyond):
@@ -173,6 +182,7 @@ def test_a_mask_that_shows_too_much_is_named(copy, monkeypatch, beyond):
     assert "mask or the positions are wrong" in verify(copy, "--backend", "cpu", status=1)["cause"]
 
 
+@pytest.mark.matrix(quick="int8-a draft")
 @pytest.mark.parametrize("after", ["any pass", "a draft"])
 def test_a_cache_that_is_not_rolled_back_is_named(copy, monkeypatch, after):
     forward = CpuBackend.forward
@@ -205,6 +215,7 @@ def test_requests_that_share_a_cache_are_named(bundles, monkeypatch):
     assert named(verdict, "failed") == ["batch"] and "batch graph is wrong" in verdict["cause"]
 
 
+@pytest.mark.slow
 def test_an_exact_rule_that_favours_the_draft_is_named_with_position_and_margin(bundles, monkeypatch):
     def wrong(draft, choose):
         return acceptance.accept_exact(
@@ -225,6 +236,7 @@ def test_an_exact_rule_that_favours_the_draft_is_named_with_position_and_margin(
     )
 
 
+@pytest.mark.slow
 def test_a_rejection_rule_that_favours_the_draft_is_caught_by_the_distribution_alone(bundles, monkeypatch):
     class Lenient:
         """Accepts at twice the probability, and so never a token that the target rules out."""
@@ -243,6 +255,7 @@ def test_a_rejection_rule_that_favours_the_draft_is_caught_by_the_distribution_a
     assert "p = " in verdict["checks"]["distribution, rejection"]["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "status"), [(0.1, 0), (1.5, 1)])
 def test_a_difference_passes_only_below_the_margin(bundles, monkeypatch, noise, status):
     """Rounding is simulated in the passes that verify a draft, and the margin is that of fp16."""
@@ -288,6 +301,7 @@ def test_the_p_value_is_pearsons():
     assert chi_square.goodness_of_fit(Counter({0: 2999, 9: 1}), {0: 1.0}).p_value == 0
 
 
+@pytest.mark.slow
 def test_the_stated_power_is_real(monkeypatch):
     """Against the shift that is hardest to see: half of the probability gains what the other half loses."""
     monkeypatch.setattr(chi_square, "_SIMULATIONS", 20_000)

@@ -6,12 +6,14 @@ from contextlib import suppress
 
 import openai
 import psutil
+import pytest
 
 from foredraft import Generator
 from servers import client_for, serving, wait_until
 from support import HELLO
 
 
+@pytest.mark.slow
 def test_service_goes_on_after_a_replica_is_killed(bundles, tmp_path):
     with Generator(bundles["int8"]) as generator:
         expected = generator.generate(HELLO, max_tokens=24).text

@@ -2,12 +2,14 @@
 
 import gc
 
+import pytest
 import soak
 
 from foredraft import Generator
 from foredraft.runtime.decoding.request import Request
 
 
+@pytest.mark.slow
 def test_none_is_lost_and_none_is_kept(bundles):
     with Generator(bundles["int8"], threads=1, max_queue=4) as generator:
         outcomes, _ = soak.soak(generator, 400)

@@ -80,7 +80,7 @@ def time_steps(folder: Path, repeats: int) -> None:
 
 def needs_row(sampler, logits: np.ndarray, top_logits: int, with_total: bool) -> bool:
     from foredraft.engines.backend import PassScores
-    from foredraft.runtime.decoding.sampler import largest
+    from foredraft.runtime.sampling.sampler import largest
 
     ids, fetched = largest(logits, top_logits), []
     scores = PassScores(ids[None], logits[ids][None], True, False, lambda row: fetched.append(row) or logits)
@@ -91,8 +91,8 @@ def needs_row(sampler, logits: np.ndarray, top_logits: int, with_total: bool) ->
 
 
 def count_fetches(folder: Path, model: str, tokens: int) -> None:
-    from foredraft.runtime.decoding.sampler import Sampler
     from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
+    from foredraft.runtime.sampling.sampler import Sampler
 
     rows = []
     with InstrumentedGenerator(export(folder, model, "--precision", "int8"), threads=1) as bench:

@@ -1,1 +1,1 @@
-"""One request's decoding: running a model on its KV cache, sampling, and accepting a draft."""
+"""One request's decoding: running a model on its KV cache, and accepting a draft."""

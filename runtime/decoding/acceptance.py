@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from ..sampling.sampler import Doubles
 from .draft import Draft
-from .sampler import Doubles
 
 
 def accept_exact(draft: Draft, choose: Callable[[int, Sequence[int]], int]) -> tuple[list[int], int]:

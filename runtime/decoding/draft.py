@@ -6,8 +6,8 @@ from typing import Protocol
 import msgspec
 
 from ...engines.backend import Scores
-from .candidates import Candidates, DraftProbs
-from .sampler import Branch, Sampler
+from ..sampling.candidates import Candidates, DraftProbs
+from ..sampling.sampler import Branch, Sampler
 
 
 class Draft(msgspec.Struct, frozen=True):

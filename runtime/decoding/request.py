@@ -7,12 +7,12 @@ from ...engines.backend import Limits, Scores
 from ...errors import ForedraftError
 from ..options import Options
 from ..results import Chunk, FinishReason, Result, Stats, TokenLogprob
+from ..sampling.logprobs import token_logprob
+from ..sampling.sampler import Sampler
 from ..text.detokenizer import Decode, Detokenizer, StopFilter
 from ..text.grammar import Grammar
 from ..text.prompts import EncodedPrompt
 from .draft import Step
-from .logprobs import token_logprob
-from .sampler import Sampler
 from .token_sequence import TokenSequence
 
 

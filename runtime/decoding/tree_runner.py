@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ...engines.backend import Scores
+from ..sampling.sampler import Branch
 from .model_runner import ModelRunner
-from .sampler import Branch
 
 
 class TreeRunner:

@@ -9,7 +9,7 @@ import numpy as np
 from ...engines.backend import Floats, Ids, PassScores, Scores
 from ..decoding.draft import Draft
 from ..decoding.model_runner import ModelRunner
-from ..decoding.sampler import Branch, largest, softmax
+from ..sampling.sampler import Branch, largest, softmax
 from ..text.tokenizer import Tokenizer
 from .retokenizer import Retokenizer
 

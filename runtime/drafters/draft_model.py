@@ -2,8 +2,8 @@
 
 from ...engines.backend import Scores
 from ..decoding.model_runner import ModelRunner
-from ..decoding.sampler import Branch
 from ..decoding.tree_runner import TreeRunner
+from ..sampling.sampler import Branch
 
 
 class ModelDrafter:

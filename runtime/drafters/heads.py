@@ -10,8 +10,8 @@ from ...engines.backend import PassScores, Scores
 from ...engines.bundle.manifest import Head
 from ..decoding.draft import NeuralDrafter
 from ..decoding.head_runner import HeadRunner
-from ..decoding.sampler import Branch
 from ..decoding.token_sequence import Bookmark
+from ..sampling.sampler import Branch
 from .draft_model import ModelDrafter
 
 

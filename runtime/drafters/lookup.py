@@ -4,10 +4,10 @@ import math
 from itertools import islice
 
 from ...engines.backend import Scores
-from ..decoding.candidates import Candidates
 from ..decoding.draft import Draft
-from ..decoding.sampler import Branch, Sampler
 from ..decoding.token_sequence import Bookmark
+from ..sampling.candidates import Candidates
+from ..sampling.sampler import Branch, Sampler
 
 _MOST_CANDIDATES = 2
 _SUREST_LENGTH = 32  # a longer match is no more likely to go on

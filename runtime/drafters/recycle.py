@@ -1,9 +1,9 @@
 """Token Recycling: drafting what the target itself ranked highest, when it last saw the same token or two."""
 
 from ...engines.backend import Scores
-from ..decoding.candidates import NUM_CANDIDATES, Candidates
 from ..decoding.draft import Draft
-from ..decoding.sampler import Branch, Sampler
+from ..sampling.candidates import NUM_CANDIDATES, Candidates
+from ..sampling.sampler import Branch, Sampler
 
 CAPACITY = 9000  # entries in each of two generations, of about half a kilobyte each
 _PAIR_STRENGTH = 1.0  # added where the last two tokens match, and not only the last

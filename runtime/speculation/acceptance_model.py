@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from math import exp
 
-from ..decoding.candidates import Candidates
 from ..options import NEURAL_SOURCES
+from ..sampling.candidates import Candidates
 
 # The weights that learning starts from: a base, and each source's bias and slope. Fitted to SmolLM2-1.7B's answers.
 _WITHOUT_MODEL = (-1.5, {"lookup": (0.7, 1.1), "recycle": (-0.9, 0.15)})

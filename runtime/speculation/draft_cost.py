@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...engines.backend import Scores
 from ..decoding.draft import NeuralDrafter
-from ..decoding.sampler import Branch
+from ..sampling.sampler import Branch
 from .draft_budget import ExplorationBudget
 from .verify_cost import PassCost
 

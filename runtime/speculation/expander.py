@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..decoding.candidates import Candidates, DraftProbs
 from ..decoding.draft import Drafter
 from ..decoding.request import Request
-from ..decoding.sampler import Branch
+from ..sampling.candidates import Candidates, DraftProbs
+from ..sampling.sampler import Branch
 from .acceptance_model import Ranking
 from .draft_budget import DraftBudget
 from .draft_cost import TimedDrafter

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection
 from heapq import heappop, heappush
 
-from ..decoding.candidates import DraftProbs
 from ..decoding.draft import Draft
-from ..decoding.sampler import Branch
+from ..sampling.candidates import DraftProbs
+from ..sampling.sampler import Branch
 from .acceptance_model import Ranking
 from .draft_budget import DraftBudget
 

@@ -9,11 +9,11 @@ import pytest
 from foredraft import Generator
 from foredraft.engines.bundle.manifest import SamplingDefaults
 from foredraft.runtime.decoding.draft import Draft
-from foredraft.runtime.decoding.sampler import Sampler
 from foredraft.runtime.drafters import recycle
 from foredraft.runtime.drafters.lookup import LookupDrafter, SuffixIndex
 from foredraft.runtime.drafters.recycle import RecycleDrafter
 from foredraft.runtime.options import parse_options
+from foredraft.runtime.sampling.sampler import Sampler
 from support import BOS, VOCABULARY, ArrayScores, SimulatedClock, encode, make_bundle
 
 

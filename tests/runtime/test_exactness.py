@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from foredraft import Generator
-from foredraft.runtime.decoding.whole_row import edge_of
 from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from foredraft.runtime.diagnostics.trace import CORRECTION, origins
 from foredraft.runtime.diagnostics.verify.memoized import MemoizedBackend
+from foredraft.runtime.sampling.whole_row import edge_of
 from support import VOCABULARY, SimulatedClock, make_bundle, pipeline, reference_tokens, save_checkpoint, tiny_model
 
 PROMPT = "the rain in the plain"

@@ -10,7 +10,7 @@ import pytest
 from scipy.stats import chisquare
 
 from foredraft import ForedraftError, Generator
-from foredraft.runtime.decoding.sampler import softmax
+from foredraft.runtime.sampling.sampler import softmax
 from support import BOS, END_OF_TURN, EOS, encode, invoke, pipeline, reciting, together
 
 PERSON = {

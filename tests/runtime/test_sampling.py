@@ -11,8 +11,8 @@ from foredraft import Generator
 from foredraft.engines.bundle.manifest import SamplingDefaults
 from foredraft.runtime.decoding.acceptance import accept_exact, accept_rejection
 from foredraft.runtime.decoding.draft import Draft
-from foredraft.runtime.decoding.sampler import Sampler
 from foredraft.runtime.options import parse_options
+from foredraft.runtime.sampling.sampler import Sampler
 from support import VOCABULARY, ArrayScores, SimulatedClock, edit_json, make_bundle, path_to, reference_logits
 
 

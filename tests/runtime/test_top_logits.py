@@ -7,11 +7,11 @@ from scipy.stats import chisquare, gumbel_r, kstest
 
 from foredraft.engines.backend import PassScores
 from foredraft.engines.bundle.manifest import SamplingDefaults
-from foredraft.runtime.decoding import whole_row
-from foredraft.runtime.decoding.logprobs import token_logprob
-from foredraft.runtime.decoding.noise import NoiseByIndex
-from foredraft.runtime.decoding.sampler import Sampler, largest
 from foredraft.runtime.options import parse_options
+from foredraft.runtime.sampling import whole_row
+from foredraft.runtime.sampling.logprobs import token_logprob
+from foredraft.runtime.sampling.noise import NoiseByIndex
+from foredraft.runtime.sampling.sampler import Sampler, largest
 
 LARGE = 152_000
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from statistics import fmean
 
 from ....engines.progress import Progress, no_progress
-from ...decoding.sampler import log_softmax
+from ...sampling.sampler import log_softmax
 from ..bundle_report import planned_memory
 from ..instrumented import InstrumentedGenerator
 from ..trace import Piece

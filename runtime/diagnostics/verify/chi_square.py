@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ...decoding.sampler import Doubles
+from ...sampling.sampler import Doubles
 
 LEVEL = 1e-4  # the chance that a right sampler fails
 POWER = 0.95

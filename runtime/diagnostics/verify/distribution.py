@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...decoding.sampler import softmax
+from ...sampling.sampler import softmax
 from ..instrumented import InstrumentedGenerator
 from .check import Check
 from .chi_square import LEVEL, POWER, goodness_of_fit

@@ -11,7 +11,7 @@ import numpy as np
 from ....engines.backend import Floats
 from ...decoding.draft import Draft
 from ...decoding.model_runner import ModelRunner
-from ...decoding.sampler import largest
+from ...sampling.sampler import largest
 from .check import Check
 
 LENGTH = 80  # tokens: more than one pass, and one bucket of the mask

@@ -7,7 +7,7 @@ import numpy as np
 from ....engines.backend import Backend, Execution, ForwardInput, PassScores, Scores
 from ...decoding.draft import NeuralDrafter
 from ...decoding.model_runner import ModelRunner
-from ...decoding.sampler import Branch
+from ...sampling.sampler import Branch
 
 
 class MemoizedBackend:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ....engines.bundle.reference import read_reference
-from ...decoding.sampler import Doubles, log_softmax
+from ...sampling.sampler import Doubles, log_softmax
 from ..instrumented import InstrumentedGenerator
 from .check import Check
 

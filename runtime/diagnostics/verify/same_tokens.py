@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...decoding.sampler import Sampler, log_softmax
-from ...decoding.whole_row import edge_of
+from ...sampling.sampler import Sampler, log_softmax
+from ...sampling.whole_row import edge_of
 from ..instrumented import Answer, InstrumentedGenerator
 from ..trace import origins
 from ..workload import Case

@@ -76,11 +76,12 @@ class Pipeline:
         return self.dispatcher.scheduler.sequences[0]
 
     def decode_with(
-        self, models: Mapping[str, Backend], clock: Clock = time.perf_counter, wrap_head: WrapHead | None = None
+        self, models: Mapping[str, Backend], clock: Clock | None = None, wrap_head: WrapHead | None = None
     ) -> None:
         """Start a new `dispatcher`, which has learned nothing, on these models or on wrappers around them."""
         scheduler = assemble(self.bundle, self.tokenizer, models, self._cache_tokens, wrap_head)
-        self.dispatcher = Dispatcher(scheduler, VerifyCost(self.limits.widest_pass, clock), self._max_queue)
+        verify_cost = VerifyCost(self.limits.widest_pass, clock or time.perf_counter)
+        self.dispatcher = Dispatcher(scheduler, verify_cost, self._max_queue)
 
     def options(self, given: Mapping[str, object]) -> Options:
         """The options as they will be carried out. Raises ForedraftError for bad ones."""

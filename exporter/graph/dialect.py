@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from ...engines.bundle.graph_io import Geometry, HiddenStateCache
 from ...engines.bundle.manifest import Activations
-from ..errors import UnsupportedError
+from ...errors import ForedraftError
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape
 from ..layers.layer import Layer
 from .writer import GraphWriter, Value
@@ -95,5 +95,5 @@ class Dialect(Net, Protocol):
 
 def writer_for(writers: Mapping[type, _Writer], block: object) -> _Writer:
     if type(block) not in writers:
-        raise UnsupportedError(f"this backend has no {type(block).__name__} layers")
+        raise ForedraftError(f"This backend has no {type(block).__name__} layers. Export for another `--backend`.")
     return writers[type(block)]

@@ -36,7 +36,7 @@ def test_the_public_surface():
     assert set(cli.main.commands) == commands
 
 
-@pytest.mark.matrix(quick="True")
+@pytest.mark.slow
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_the_commands_and_code_in_the_docs_run(checkpoints, tmp_path, monkeypatch, request, on_gpu):
     """With a tiny checkpoint standing in for every model on the Hub, and stand-ins for a GPU."""

@@ -146,7 +146,8 @@ def test_each_released_format_gives_that_releases_greedy_tokens(
             after = now.generate(HELLO, max_tokens=40, **options)
             assert (after.token_ids, after.text) == (before.token_ids, before.text) and len(after.token_ids) == 40
     assert after.stats.drafted > 0
-    assert not draft or (after.stats.drafted, after.stats.accepted) == (before.stats.drafted, before.stats.accepted)
+    if draft and backend == "cpu":  # a GPU's draft now grows trees, where it made chains
+        assert (after.stats.drafted, after.stats.accepted) == (before.stats.drafted, before.stats.accepted)
     assert {path: path.read_bytes() for path in bundle.iterdir()} == as_written
 
 

@@ -106,7 +106,7 @@ def test_trees_and_commits_match_transformers_in_every_precision(platform, opene
             assert worst < bound, precision
 
 
-@pytest.mark.matrix(quick="-(4|17)$")
+@pytest.mark.matrix(quick="-4$")
 @pytest.mark.parametrize("nodes", [1, 4, 17, 64])
 def test_trees_of_every_bucket_across_a_change_of_span(opened, model, nodes):
     backend, random = target_of(opened()), np.random.default_rng(nodes)

@@ -10,8 +10,7 @@ import pytest
 from foredraft import ForedraftError, Generator
 from foredraft.engines.cuda import Device
 from foredraft.engines.trt import backend as trt_backend
-from foredraft.engines.trt import pinned as staging
-from foredraft.engines.trt import row_mover
+from foredraft.engines.trt import pinned, row_mover
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.engine import Engine
 from placeholder_libraries import write_placeholders
@@ -63,7 +62,7 @@ def no_first_run(monkeypatch):
 
 MISTAKES = {
     "outside profile": edited_binding(lambda shapes, _: shapes.update(tokens=(1, 257))),
-    "not aligned": replaced(staging, "_ALIGNMENT", 128),
+    "not aligned": replaced(pinned, "_ALIGNMENT", 128),
     "not set.*logit_sums": edited_binding(lambda _, addresses: addresses.pop("logit_sums")),
     "not set.*tree_mask": edited_binding(lambda shapes, _: shapes.pop("tree_mask")),
     "aliased output": edited_binding(lambda _, at: at.update({"present.0.key": at["past.1.key"]})),

@@ -43,11 +43,12 @@ def test_a_warm_greedy_step_is_graph_launches_and_copies_back_only_the_summaries
     world = stand_in()
     driver = world.driver
     with Generator(built_bundles()) as generator:
+        clock = SimulatedClock(generator, lambda rows: 1, lambda rows: 1)  # which so counts the passes
         generator.generate(PROMPT, max_tokens=30, draft_tokens=3)
         chunks = generator.stream(PROMPT, max_tokens=30, draft_tokens=3)
         next(chunks)
         driver.calls.clear(), driver.copies.clear(), world.calls.clear()
-        clock = SimulatedClock(generator, lambda rows: 1, lambda rows: 1)  # which so counts the passes
+        clock.now = clock.trees = 0
         stats = list(chunks)[-1].stats
         passes, moves = int(clock.now), driver.calls["cuLaunchKernel"]
         assert passes < stats.target_steps + stats.drafted and 0 < moves <= clock.trees
@@ -63,6 +64,7 @@ def test_a_warm_greedy_step_is_graph_launches_and_copies_back_only_the_summaries
         assert max(size for direction, size in driver.copies if direction == "down") == 4 * (8 + 4) * TOP_K + 2 * 256
 
 
+@pytest.mark.matrix(quick="None")
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
 def test_accepted_rows_move_in_one_launch(stand_in, built_bundles, backend, classic):
     driver = stand_in(classic).driver
@@ -431,6 +433,7 @@ def test_memory_taken_after_the_check_is_an_error_with_a_remedy(stand_in, built_
         Generator(built_bundles())
 
 
+@pytest.mark.slow
 def test_classic_tensorrt_builds_for_its_gpu_with_a_timing_cache(stand_in, gpu_bundles, tmp_path):
     bundle = shutil.copytree(gpu_bundles("tensorrt-legacy", "fp16"), tmp_path / "bundle")
     world = stand_in("10.3.0", name="Orin", sm=87)

@@ -260,8 +260,8 @@ def test_the_time_budget_ends_both_stages(run, monkeypatch):
     monkeypatch.setattr(prompts, "_ROUNDS", 100)
     monkeypatch.setattr(trainer, "_MOST_EPOCHS", 10_000)
     clock = type("Clock", (), {"monotonic": staticmethod(lambda: next(ticks))})
-    for module in ("distill", "training", "workshop"):
-        monkeypatch.setattr(f"foredraft.exporter.distilling.{module}.time", clock)
+    for module in ("run", "trainer", "run_state"):
+        monkeypatch.setattr(f"foredraft.exporter.distill.{module}.time", clock)
     with pytest.raises(ForedraftError, match=r"too few to train on.*more `--minutes`"):
         run(minutes=0.05)
     run(minutes=1)

@@ -226,7 +226,7 @@ def test_a_full_disk_leaves_everything_as_it_was(checkpoint, tmp_path, monkeypat
 
 KILLED_EXPORT = """
 import os, pathlib, signal, sys
-from foredraft.exporter import export, staging
+from foredraft.exporter import atomic_folder, export
 from foredraft.exporter.settings import ExportSettings
 
 def die(*arguments):
@@ -257,7 +257,7 @@ def test_without_an_atomic_swap_a_kill_between_the_renames_is_undone(checkpoint,
     out = make_bundle(tmp_path / "out", checkpoint)
     before = contents(out)
     sabotage = (
-        "staging._exchange = lambda *paths: False\n"
+        "atomic_folder._exchange = lambda *paths: False\n"
         "pathlib.Path.rename = lambda self, to: die() if self.name == 'new' else os.rename(self, to)"
     )
     kill_export(checkpoint, out, sabotage)

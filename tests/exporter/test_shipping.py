@@ -54,6 +54,7 @@ ENGINES = ["engines/draft.engine", "engines/draft.json", "engines/target.engine"
 SHIPPED = ["chat_template.default.jinja", *ENGINES, "manifest.json", "target.reference.json", "tokenizer.json"]
 
 
+@pytest.mark.slow
 def test_it_holds_the_engines_asked_for_and_no_onnx_file(full, tmp_path):
     manifest, out = (full / "manifest.json").read_bytes(), tmp_path / "out"
     result = invoke("build", full, "--sm", "89", "-o", out)

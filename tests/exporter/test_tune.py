@@ -11,11 +11,10 @@ from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import CpuBackend
 from foredraft.exporter.native import NativeModel
 from foredraft.exporter.tune.ranking import Candidate, choose
-from foredraft.runtime import generator
+from foredraft.runtime import pipeline
 from foredraft.runtime.decoding import request
 from foredraft.runtime.diagnostics.bench.metrics import Spread
 from foredraft.runtime.diagnostics.bundle_report import needed_memory
-from foredraft.runtime.speculation import verify_cost
 from support import edit_json, invoke, make_bundle, save_checkpoint, tiny_model
 
 
@@ -40,7 +39,7 @@ def guess_costs(monkeypatch):
 
     monkeypatch.setattr(CpuBackend, "__init__", starting)
     monkeypatch.setattr(CpuBackend, "forward", timed)
-    for module in (generator, verify_cost, request):
+    for module in (pipeline, request):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     return costs
 

@@ -13,6 +13,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from foredraft import ForedraftError, Generator, cli
 from foredraft.exporter.calibration.activations import conversations
 from foredraft.runtime.decoding.model_runner import ModelRunner
+from foredraft.runtime.decoding.token_sequence import TokenSequence
 from foredraft.runtime.drafters.cross_tokenizer import CrossTokenizerDrafter
 from foredraft.runtime.drafters.retokenizer import Retokenizer
 from foredraft.runtime.text.tokenizer import Tokenizer
@@ -71,7 +72,7 @@ def wrapped(*pieces, **more):
 def test_translating_as_the_text_grows_equals_encoding_it_whole(kinds, seed):
     target, draft, random = trained(kinds[0], 700 - 200 * seed), trained(kinds[1], 500), np.random.default_rng(seed)
     whole = target.encode(TEXT[900 * seed :][:1500], add_special_tokens=False)
-    retokenizer, tokens = Retokenizer(target, draft), whole[: random.integers(1, 60)]
+    retokenizer, tokens = Retokenizer(target, draft), TokenSequence(whole[: random.integers(1, 60)])
     while len(tokens) < len(whole):
         path = whole[len(tokens) :][: random.integers(5)]
         expected = draft.encode(target.decode(tokens + path), add_special_tokens=True)
@@ -83,7 +84,7 @@ def test_translating_as_the_text_grows_equals_encoding_it_whole(kinds, seed):
 @pytest.mark.parametrize("text", [TEXT, "aab" * 400], ids=["prose", "no shared boundary"])
 def test_a_step_encodes_only_the_end_of_the_text(monkeypatch, text):
     target, draft = Tokenizer(byte_tokenizer().to_str(), ""), wrapped("?", "a", "b", "aab" * 21 + "a", *"ecdnot ")
-    retokenizer, tokens, lengths, spell = Retokenizer(target, draft), [], [], target.spell
+    retokenizer, tokens, lengths, spell = Retokenizer(target, draft), TokenSequence(), [], target.spell
     monkeypatch.setattr(target, "spell", lambda ids: lengths.append(len(ids)) or spell(ids))
     for token in target.encode(text, add_special_tokens=False)[:700]:
         tokens.append(token)

@@ -46,6 +46,7 @@ def lettered(request, tmp_path_factory):
     }
 
 
+@pytest.mark.matrix(quick="dflash$|medusa$|midlayer")
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_the_reference(head_bundles, variant, record_property):
     bundle, reference = head_bundles(variant)
@@ -73,6 +74,7 @@ def test_on_webgpu_logits_match(software_webgpu, head_bundles, kind, precision, 
         assert check_head(generator, reference, steps=3) < bound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])
 def test_a_head_compiles_at_the_first_try_and_copies_no_cache(rtx, head_bundles, tmp_path, caplog, kind):
     bundle = shutil.copytree(head_bundles(kind, "tensorrt", "fp16")[0], tmp_path / "bundle")
@@ -218,7 +220,7 @@ def test_a_block_takes_one_pass_a_step_and_makes_trees(head_bundles, kind):
     assert stats.target_steps - 1 <= clock.now <= stats.target_steps and clock.trees
 
 
-@pytest.mark.matrix(quick="medusa")
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_commands_take_a_head(head_bundles, tmp_path, kind):
     bundle, _ = head_bundles(kind)
@@ -232,7 +234,7 @@ def test_the_commands_take_a_head(head_bundles, tmp_path, kind):
     assert kind in invoke("tune", target, "--draft", head, *flags).output
 
 
-@pytest.mark.matrix(quick="medusa")
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["eagle3, normed", "dflash", "medusa"])
 def test_verify_checks_a_head(head_bundles, monkeypatch, variant):
     monkeypatch.setattr("foredraft.runtime.diagnostics.verify.distribution.SAMPLES", 400)

@@ -235,8 +235,8 @@ def test_auto_rests_where_even_choosing_a_draft_takes_too_long(scripted):
 def test_matches_that_always_fail_cost_a_call_little(scripted):
     generator = scripted(lambda tokens: 3 + len(tokens) * 7 % 200, draft=False)
     prompt = list(range(3, 203))  # every token is in it, with another after it than the target will write
-    generator.generate(prompt, max_tokens=1)  # both calls find it cached
     clock, seconds = SimulatedClock(generator, lambda rows: 0.88 + 0.12 * rows), {}
+    generator.generate(prompt, max_tokens=1)  # both calls find it cached
     for speculate in ("auto", "off"):
         started = clock.now
         generator.generate(prompt, max_tokens=128, speculate=speculate)

@@ -118,7 +118,7 @@ def test_the_bounds_hold_the_tails_mass_where_float32_loses_its_terms(temperatur
     for gap in (3, 10, 16.7, 25, 80):  # at 16.7, each of the tail's terms is just too small to add
         logits = np.random.default_rng(0).uniform(-0.01, 0, LARGE).astype(np.float32)
         logits[0] = gap
-        candidates = sampler_for(LARGE, temperature=temperature)._candidates(Row(logits, 64), 0, ())
+        candidates = sampler_for(LARGE, temperature=temperature)._top_logits(Row(logits, 64), 0, ())
         least, most = candidates.tail_mass(temperature)
         assert (
             least <= np.exp((np.delete(logits, candidates.ids).astype(float) - logits[0]) / temperature).sum() <= most

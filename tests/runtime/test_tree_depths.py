@@ -21,7 +21,7 @@ PROMPT = encode("the cat in the hat and the rat in the vat")
 def by_depth(generator):
     """Makes a scripted draft grow trees as a GPU's does."""
     drafter = sequence_of(generator).proposer.neural
-    drafter.tree = TreeRunner(drafter._model)
+    drafter.tree = TreeRunner(drafter.runner)
     return generator
 
 

@@ -19,11 +19,9 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
 
     proposals: dict[Request, Proposal | None] = {}
     inputs: dict[int, ForwardInput] = {}
-    rows = 0
     for request, seq in batch.items():
         try:
             proposals[request], inputs[seq.seq_id] = _propose(request, seq, uncached[request], cost)
-            rows += len(inputs[seq.seq_id].tokens)
         except Exception as error:
             request.error = error
 
@@ -38,7 +36,7 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
                 request.error = error
         return
     if len(inputs) == len(batch) and not any(each.cold for each in scores.values()):
-        cost.observe(rows, cost.clock() - started)
+        cost.observe(cost.clock() - started)
 
     for request, proposal in proposals.items():
         seq = batch[request]

@@ -13,8 +13,6 @@ _WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), **dict.fromke
 _BIAS_RATE = 0.03
 _SLOPE_RATE = 0.003  # scores are about 3, and the step grows with their square
 _LEAST_SLOPE = 1e-6  # a source's own order always stands
-_FIRST_HASTE = 2.0  # the first outcomes count for more, since the priors may be far off
-_HASTE_DECAY = 0.95
 
 Ranking = list[tuple[float, int]]  # (probability, token), likeliest first
 
@@ -30,7 +28,6 @@ class AcceptanceModel:
         self._base, priors = _WITH_MODEL if set(NEURAL_SOURCES) & set(sources) else _WITHOUT_MODEL
         self._weights = [priors[source] for source in sources]
         self._sources = sources
-        self._haste = _FIRST_HASTE
 
     def rank(self, by_source: Sequence[Candidates]) -> Ranking:
         """`by_source` is in the order of the sources."""
@@ -62,13 +59,10 @@ class AcceptanceModel:
         excess = {token: prob for prob, token in ranking}  # of each probability over what happened
         if chosen in excess:
             excess[chosen] -= 1
-        bias_rate = _BIAS_RATE * (1 + self._haste)
-        slope_rate = _SLOPE_RATE * (1 + self._haste)
-        self._haste *= _HASTE_DECAY
-        self._base -= bias_rate * sum(excess.values())
+        self._base -= _BIAS_RATE * sum(excess.values())
         for source, candidates in enumerate(by_source):
             bias, slope = self._weights[source]
             for token, score in candidates:
-                bias -= bias_rate * excess[token]
-                slope -= slope_rate * excess[token] * score
-            self._weights[source] = bias, slope if slope > _LEAST_SLOPE else _LEAST_SLOPE
+                bias -= _BIAS_RATE * excess[token]
+                slope -= _SLOPE_RATE * excess[token] * score
+            self._weights[source] = (bias, max(slope, _LEAST_SLOPE))

@@ -48,11 +48,6 @@ class DraftBudget:
         self.expected.append(expected)
         return True
 
-    def least_for_a_row(self) -> float:
-        """The probability that repays an average row of the widest draft."""
-        rows = len(self.costs) - 1
-        return (self.costs[-1] - self.costs[0]) / rows / self._worth if rows > self.least else 0.0
-
     def pays_to_ask(self, unasked: float, asked: float, rate: float, guess_cost: float, later_cost: float) -> bool:
         """True if a pass of the draft saves more time than it takes.
 

@@ -42,14 +42,14 @@ class DraftCost:
 
     def of_guess(self, cost: PassCost) -> float:
         if not self._guesses or not cost.timed_passes:
-            return _PRIOR_GUESS * cost.prior_scale
+            return _PRIOR_GUESS
         now = cost.unit_seconds
         costs = sorted([seconds / (then if size == cost.batch_size else now) for seconds, then, size in self._guesses])
         return costs[len(costs) // 3]  # below the median: the slow ones also had tokens to prefill, or met a stall
 
     def of_prefill(self, num_tokens: int, cost: PassCost) -> float:
         if not self._row_seconds or not cost.timed_passes:
-            return num_tokens * _PRIOR_ROW * cost.prior_scale
+            return num_tokens * _PRIOR_ROW
         return num_tokens * min(self._row_seconds) / cost.unit_seconds
 
     def observe(self, num_tokens: int, seconds: float, cost: PassCost) -> None:

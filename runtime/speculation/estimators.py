@@ -40,10 +40,10 @@ class CostCurve:
         self._covariance, self._state = self._belief[:, :-1], self._belief[:, -1]
         self._wander = np.zeros_like(self._belief)
         np.fill_diagonal(self._wander, [_LEVEL_DRIFT**2] + [_RELAXATION * _STEP_SPREAD**2] * (widest - 1))
-        self._log_ratios = np.diff(np.log(np.arange(first, first + widest)))
+        log_ratios = np.diff(np.log(np.arange(first, first + widest)))
         self._shares: list[float] | None = None
-        self.assume(_PRIOR_POWER)
-        power = _POWER_SPREAD * self._log_ratios
+        self._state[1:] = _PRIOR_POWER * log_ratios
+        power = _POWER_SPREAD * log_ratios
         self._covariance[1:, 1:] = np.outer(power, power) + _SLOPE_SPREAD**2 + _STEP_SPREAD**2 * np.eye(widest - 1)
         self._covariance[1, 1] += _SECOND_ROW_SPREAD**2
         self._timings = [0] * widest  # by width from 1, as are the next two
@@ -52,11 +52,6 @@ class CostCurve:
         self.passes = 0
         self.widest_timed = 1
         self.plain_seconds = 1.0
-
-    def assume(self, power: float) -> None:
-        """That a pass's cost is this power of its rows. Call it before any is timed."""
-        self._state[1:] = power * self._log_ratios
-        self._shares = None
 
     def unsettle(self) -> None:
         """The level may have jumped, as it does with a new prompt."""

@@ -54,7 +54,6 @@ def grow_by_depth(expand: ExpandDepth, budget: DraftBudget, end_tokens: Collecti
     While the tree grows, `budget` sees each depth as one node with their summed probability, and so prices passes.
     """
     most = len(budget.costs) - 1
-    least_to_expand = max(budget.least_to_expand, budget.least_for_a_row())
     best: list[Node] = []  # at most `most`, likeliest first
     frontier: list[Node] = [(-1.0, ())]
     total = 1.0
@@ -71,8 +70,9 @@ def grow_by_depth(expand: ExpandDepth, budget: DraftBudget, end_tokens: Collecti
         best.sort()
         del best[most:]
 
-        # In a full tree, a child must push another node out.
-        least = max(least_to_expand, -best[-1][0] / _LIKELY_CHILD) if len(best) == most else least_to_expand
+        least = budget.least_to_expand
+        if len(best) == most:  # in a full tree, a child must push another node out
+            least = max(least, -best[-1][0] / _LIKELY_CHILD)
         frontier = []
         total = 0.0
         for negated, path in best:

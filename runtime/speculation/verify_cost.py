@@ -4,7 +4,6 @@ Costs are relative: 1 is the time that an accepted token saves its request. For 
 a draft. In a batch it is about one request's share of such a pass, so the fuller the batch, the more a row costs.
 """
 
-from collections import deque
 from collections.abc import Callable
 
 from .estimators import CostCurve
@@ -13,8 +12,6 @@ Clock = Callable[[], float]
 
 _WIDEST_CHOSEN = 16  # rows of one request: a GPU's bucket, and about as many as Python can choose without holding it up
 _WIDEST_SHARED = 32  # drafted rows of a whole batch
-_TELLING_PREFILL = 16  # rows; a pass with fewer says little of what one costs
-_PRIOR_SHARING = 0.6  # until they are measured, a draft's relative costs grow with the batch size to this power
 # A token saves less than its share of a pass, since the others' passes go on after its request has left.
 _UNSAVED_FOR_EACH_OTHER = 0.1
 _LEAST_SAVED = 0.6
@@ -32,7 +29,6 @@ class VerifyCost:
         # By batch size: the latencies, and the count of timed passes at which a plain one is due again.
         self.curves = {1: CostCurve(self.widest)}
         self.plain_due: dict[int, int] = {}
-        self.prefill_row_seconds: deque[float] = deque(maxlen=5)
         self._last_size = 1
 
     def begin_pass(self, batch_size: int, prefilling: bool) -> "PassCost":
@@ -70,12 +66,6 @@ class PassCost:
         return self._curve.plain_seconds / self._units_in_a_pass
 
     @property
-    def prior_scale(self) -> float:
-        """The factor for a relative cost that was assumed for a lone request."""
-        scale: float = self.batch_size**_PRIOR_SHARING
-        return scale
-
-    @property
     def reach(self) -> int:
         """The rows that a request may try. Little is known of widths not yet timed, so they grow by doubling."""
         return max(2 * self._curve.widest_timed - self._drafted, 1)
@@ -95,20 +85,14 @@ class PassCost:
         """Passes may suddenly take longer or less long, as they do with a new prompt."""
         self._curve.unsettle()
 
-    def observe(self, rows: int, seconds: float) -> None:
-        """Learn from the time that the pass took. `rows` counts those of all its requests."""
-        learned = self._learned
+    def observe(self, seconds: float) -> None:
+        """Learn from the time that the pass took."""
         if self._prefilling:
-            if rows >= _TELLING_PREFILL:
-                learned.prefill_row_seconds.append(seconds / rows)
             return
-        if not self.timed_passes and self.batch_size > 1 and learned.prefill_row_seconds and seconds > 0:
-            # A batch has used up the cheap rows, so another costs about what a prefill's does.
-            self._curve.assume(min(min(learned.prefill_row_seconds) * rows / seconds, 1.0))
         self._curve.observe(1 + self._drafted, seconds)
 
         # Beside a request that always drafts, the others would wait for a plain pass for good.
         counts_as_plain = not self._drafted or (self.wants_plain and self.batch_size > 1)
         passes = self.timed_passes
         if counts_as_plain and passes >= _OPENING_PASSES:
-            learned.plain_due[self.batch_size] = passes + min(passes, _LONGEST_PLAIN_INTERVAL)
+            self._learned.plain_due[self.batch_size] = passes + min(passes, _LONGEST_PLAIN_INTERVAL)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,18 +11,28 @@ from test_proposer import counting
 
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.runtime.decoding.tree_runner import TreeRunner
 from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from heads import check_depths, check_head, deep_model
-from support import BOS, SimulatedClock, backends_of, edit_json, encode, path_to, reference_tokens, sequence_of
+from support import (
+    BOS,
+    SimulatedClock,
+    backends_of,
+    edit_json,
+    encode,
+    path_to,
+    pipeline,
+    reference_tokens,
+    sequence_of,
+)
 
 PROMPT = encode("the cat in the hat and the rat in the vat")
 
 
 def by_depth(generator):
     """Makes a scripted draft grow trees as a GPU's does."""
-    drafter = sequence_of(generator).proposer.neural
-    drafter.tree = TreeRunner(drafter.runner)
+    draft = backends_of(generator)[1]
+    draft.limits = replace(draft.limits, cheap_rows=True)
+    pipeline(generator).decode_with(pipeline(generator).models)
     return generator
 
 

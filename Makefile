@@ -1,6 +1,7 @@
 PYTHON ?= python3
-DEMO_TARGET := HuggingFaceTB/SmolLM2-360M-Instruct
+DEMO_TARGET := HuggingFaceTB/SmolLM2-1.7B-Instruct
 DEMO_DRAFT := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO := .demo/$(notdir $(DEMO_TARGET))
 PROMPT ?= Write a Python function that checks whether a number is prime.
 export PROMPT
 # The tests use these without a GPU. Where there are no wheels for them, those tests are skipped.
@@ -17,8 +18,8 @@ PYTEST := OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfi
 
 .PHONY: demo test test-all lint gpu-report
 
-demo: .demo/bundle/manifest.json .venv/.runtime
-	.venv/bin/foredraft run .demo/bundle "$$PROMPT" --max-tokens 200
+demo: $(DEMO)/manifest.json .venv/.runtime
+	.venv/bin/python examples/compare.py $(DEMO) "$$PROMPT"
 
 test: .venv/.dev
 	$(PYTEST) -m "not slow"
@@ -38,8 +39,8 @@ lint: .venv/.dev
 gpu-report:
 	@PYTHONPATH="$(CURDIR)/benchmarks$${PYTHONPATH:+:$$PYTHONPATH}" exec "$(REPORT_PYTHON)" -m gpu_report $(ARGS)
 
-.demo/bundle/manifest.json: | .venv/.runtime
-	.venv/bin/foredraft export $(DEMO_TARGET) --draft $(DEMO_DRAFT) -o .demo/bundle
+$(DEMO)/manifest.json: | .venv/.runtime
+	.venv/bin/foredraft export $(DEMO_TARGET) --draft $(DEMO_DRAFT) -o $(DEMO)
 
 .venv/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("onnxruntime needs Python 3.11 or later: run `make PYTHON=python3.11 ...`. For JetPack 6, see docs/deployment.md.")'

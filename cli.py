@@ -254,9 +254,9 @@ def bench(
     if report:
         check_writable(report, prompts)
     framing = {name: options.pop(name) for name in ("tools", "template_variables")}
-    with InstrumentedGenerator(bundle, backend, threads) as workbench:
-        cases = [encode_case(workbench, question, raw, system, **framing) for question in questions]
-        found = measure(workbench, cases, settings, repeats, options, terminal.progress_bar)
+    with InstrumentedGenerator(bundle, backend, threads) as generator:
+        cases = [encode_case(generator, question, raw, system, **framing) for question in questions]
+        found = measure(generator, cases, settings, repeats, options, terminal.progress_bar)
     (terminal.print_json if as_json else print_measurement)(found)
     if report:
         write_page(found, report)

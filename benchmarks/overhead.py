@@ -1,7 +1,7 @@
 """Microseconds of Python in one step on the TensorRT backend, from a stream's `next` to its chunk.
 
 The GPU is left out: every call to the driver or to TensorRT returns at once, and the models' logits come from a script,
-in which the draft is wrong at a quarter of the positions. All else is real, the tokenizer included. The scheduler's
+in which the draft is wrong at a quarter of the positions. All else is real, the tokenizer included. The proposer's
 clock is the real one, plus 10 ms for each target pass and 1 ms for each draft pass. The script's own time is left out.
 """
 

@@ -33,6 +33,7 @@ def install_llama_cpp(home: Path, models: dict[str, str]) -> None:
         off = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
         flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in off)]
         cmake, ninja = python.with_name("cmake"), python.with_name("ninja")
+        _keep_amx_config(project)
         _run(cmake, "-S", project, "-B", build, "-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}", *flags)
         _run(cmake, "--build", build, "--parallel", os.cpu_count() or 1, "--target", "llama-server", "llama-quantize")
     for role, model in models.items():
@@ -55,6 +56,16 @@ def install_genai(home: Path, models: dict[str, str]) -> None:
                 places = ("-i", _checkpoint(model), "-o", exported, "-c", home / "scratch")
                 options = ("-p", kind, "-e", "cpu", "--extra_options", "hf_token=false", f"block_size={block}")
                 _run(python, "-m", "onnxruntime_genai.models.builder", *places, *options)
+
+
+def _keep_amx_config(project: Path) -> None:
+    """GCC 12.2 drops most of the stores to AMX's tile configuration, and the server then dies where there is AMX."""
+    path = project / "ggml/src/ggml-cpu/amx/mmq.cpp"
+    load = "_tile_loadconfig(&tc);"
+    barrier = 'asm volatile("" : : "r"(&tc) : "memory");'
+    source = path.read_text("utf-8")
+    if barrier not in source:
+        path.write_text(source.replace(load, f"{barrier} {load}"), "utf-8")
 
 
 def _environment(home: Path, *packages: str) -> Path:

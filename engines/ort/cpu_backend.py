@@ -64,7 +64,9 @@ class CpuBackend:
         self, folder: Path, graph: Graph, threads: int | None, sequences: int = 1, target: "CpuBackend | None" = None
     ) -> None:
         """A head is given the `target` whose states it reads."""
-        takes_trees = not (graph.quantizes_activations or graph.traced)  # a tree's rows are rounded differently
+        # Attention sums slot i in vector lane i mod 8, in blocks of 256, so a tree's rows are rounded differently.
+        # Moving a branch by a multiple of 8 would keep every bit, but its idle rows cost more than the 1% it gains.
+        takes_trees = not (graph.quantizes_activations or graph.traced)
         self.limits = Limits.of(graph.geometry, sequences, takes_trees, copies=True)
         self.caches: list[HostKvCache] = []
         self._folder = folder

@@ -1,6 +1,7 @@
 """DFlash: block diffusion in one step. A block of masks attends to the target's states, and becomes guesses.
 
 A row is a token that the target has read, which leaves keys and values from its states, or one of the block.
+The first kind goes through whole layers, though only its keys and values are used, so that one graph serves both.
 """
 
 from typing import Annotated, Any

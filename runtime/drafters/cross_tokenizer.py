@@ -23,9 +23,12 @@ class CrossTokenizerDrafter:
 
     Each of the draft's likely tokens counts for the longest target token that its text starts with. The text so far
     may also end inside one of the draft's tokens, as " 19" does inside " 1984", whose rest then counts likewise.
+
+    Each guess is one pass. A second, for target tokens that the draft spells in two, would add one hit in a hundred.
     """
 
-    name, guesses_at_once = "model", False
+    name = "model"
+    guesses_at_once = False
     tree = None
 
     def __init__(self, model: ModelRunner, draft: Tokenizer, target: Tokenizer, vocabulary: int) -> None:

@@ -14,6 +14,7 @@ from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.options import Options
 from support import CHECKOUT
 
+LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
 
@@ -65,5 +66,27 @@ def test_the_docs_cover_every_option_and_flag():
 
 
 def test_links_between_pages_resolve():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    links = [(page, *link) for page in PAGES for link in LINK.findall(page.read_text("utf-8"))]
+    for page, file, anchor in links:
+        linked = page.parent / file if file else page
+        if not linked.exists() or (anchor and anchor not in anchors(linked)):
+            broken.append((page.name, file, anchor))
+    assert links and broken == []
+
+
+def test_the_files_that_the_docs_name_exist():
+    sources = subprocess.check_output(["git", "ls-files", "*.py"], cwd=CHECKOUT, text=True).split()
+    named = {name for page in PAGES for name in re.findall(r"`([a-z\d_/]+\.py)`", page.read_text("utf-8"))}
+    assert named and [name for name in named if not any(f"/{path}".endswith(f"/{name}") for path in sources)] == []
+
+
+def test_the_folder_map_has_every_folder():
+    folder_map = (CHECKOUT / "docs" / "architecture.md").read_text("utf-8").split("## Folders")[1].split("```")[1]
+    packages = [*CHECKOUT.glob("[a-z]*/__init__.py"), *CHECKOUT.glob("[a-z]*/*/__init__.py")]
+    folders = {path.parent.name for path in packages if not path.is_relative_to(CHECKOUT / "benchmarks")}
+    assert set(re.findall(r"(\w+)/", folder_map)) == folders

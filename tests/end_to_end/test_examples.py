@@ -16,7 +16,9 @@ def output_of(name, *arguments):
 
 
 def test_compare(bundles):
-    assert "same tokens: True" in output_of("compare.py", bundles["int8"], "Hello")
+    output = output_of("compare.py", bundles["int8"], "Hello")
+    plain, drafted = re.findall(r"--- speculate='\w+' ---\n(.*?)\n\n200 tokens from \d+ passes", output, re.S)
+    assert plain == drafted and re.search(r"Same tokens: yes\nSpeed with speculation: \d+\.\d\dx\n$", output)
 
 
 def test_the_assistant(bundles):

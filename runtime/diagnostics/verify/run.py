@@ -50,7 +50,7 @@ def verify_bundle(
             "reference": lambda: [check_reference(generator)],
             **{mode: partial(check_answers, generator, cases, mode, margin) for mode in MODES},
             "distribution": partial(check_distributions, generator),
-            "batch": partial(check_batch, generator, sample, threads, margin),  # last, as it closes the workbench
+            "batch": partial(check_batch, generator, sample, threads, margin),  # last, as it closes the generator
         }
         for done, (name, stage) in enumerate(stages.items(), 1):
             try:

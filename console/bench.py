@@ -91,7 +91,8 @@ def verdicts(found: Measurement) -> list[str]:
     for each in others:
         if not each.lossless and each.log_likelihood is not None and plain.log_likelihood is not None:
             exact = next((other for other in others if other.name == each.speculate), plain)
-            gain, loss = each.speedup.value / exact.speedup.value, each.log_likelihood - plain.log_likelihood
+            gain = each.speedup.value / exact.speedup.value
+            loss = each.log_likelihood - plain.log_likelihood
             lines.append(
                 f"{each.name} is lossy: {gain:.2f}x the speed of {exact.name}, for {loss:+.3f} nats a token in the "
                 "target's log-likelihood."

@@ -8,8 +8,12 @@ from ..runtime.diagnostics.bench.run import Measurement
 from .rendering import render
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#8a6d00", "#555555")  # told apart with any colour vision
-_WIDTH, _LEFT, _RIGHT = 640, 120, 590
-_BAR, _GAP, _LINE = 18, 12, 20
+_WIDTH = 640
+_LEFT = 120
+_RIGHT = 590
+_BAR = 18
+_GAP = 12
+_LINE = 20
 
 
 def speedup_chart(found: Measurement) -> Markup:
@@ -21,7 +25,8 @@ def speedup_chart(found: Measurement) -> Markup:
         return round(_LEFT + (_RIGHT - _LEFT) * value / ticks[-1], 1)
 
     top = y = _LINE * len(settings) + 2 * _GAP
-    labels, bars = [], []
+    labels = []
+    bars = []
     for task in found.settings[0].by_task:
         labels.append((task if len(task) <= 16 else f"{task[:15]}…", y + _BAR * len(settings) / 2))
         for index, each in enumerate(settings):
@@ -49,7 +54,10 @@ def cost_chart(found: Measurement) -> Markup:
     """A line for each model, of milliseconds by rows."""
     curves = found.pass_seconds
     ticks = _ticks(1e3 * max(seconds for curve in curves.values() for seconds in curve.values()))
-    left, top, bottom, widest = 60, _LINE * len(curves) + 2 * _GAP, 270, max(curves["target"])
+    left = 60
+    top = _LINE * len(curves) + 2 * _GAP
+    bottom = 270
+    widest = max(curves["target"])
 
     def x(rows: int) -> float:
         return round(left + (_RIGHT + 30 - left) * rows / widest, 1)

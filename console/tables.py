@@ -20,7 +20,8 @@ def ratio(spread: Spread) -> str:
 
 
 def print_table(table: Table) -> None:
-    console, shown = plain_console(), rich.table.Table(box=None, pad_edge=False)
+    console = plain_console()
+    shown = rich.table.Table(box=None, pad_edge=False)
     for head in table.heads:
         shown.add_column(visible(head), overflow="fold")
     for row in table.rows:

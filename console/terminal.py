@@ -56,7 +56,8 @@ def print_json(value: object) -> None:
 
 def print_stream(chunks: Iterable[Chunk]) -> str:
     """Show text as it comes, then the statistics. Returns the text."""
-    text, summary = "", ""
+    text = ""
+    summary = ""
     try:
         for chunk in chunks:
             text += chunk.text

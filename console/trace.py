@@ -27,7 +27,8 @@ _REJECTED = Style(color="red", dim=True, strike=True)
 def print_trace(steps: Iterable[tuple[Chunk, list[Piece]]]) -> None:
     console = plain_console()
     in_colour = bool(console.color_system and not console.no_color and not console.legacy_windows)
-    text, summary = "", ""
+    text = ""
+    summary = ""
     try:
         for number, (chunk, pieces) in enumerate(steps, 1):
             text += chunk.text

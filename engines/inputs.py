@@ -51,12 +51,15 @@ class PassInputs:
             self._is_guess[0, first_guess : len(tokens)] = 1
         self._write_index[0] = start
         if self._is_tree_mask:
-            low, high, shift = 0, rows, _MARGIN
+            low = 0
+            high = rows
+            shift = _MARGIN
         else:
             low, high = self._columns_to_write(start)
             shift = _MARGIN - start
         if rows == 1:  # most passes: plain decoding, and every guess of a draft model
-            self._tokens[0], self._positions[0] = tokens[0], start
+            self._tokens[0] = tokens[0]
+            self._positions[0] = start
             self._first_row[low:high] = _LONE_ROW[low + shift : high + shift]
         else:
             depths, block, logit_rows = _shape_of_tree(tuple(parents), rows, num_logits, self._scored_rows)

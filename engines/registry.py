@@ -130,7 +130,8 @@ def mismatch(name: str, manifest: Manifest) -> str | None:
 
 def check_runs(name: str, bundle: Bundle) -> int | None:
     """All that can be checked before loading. Returns the backend's free memory."""
-    kind, wrong_graph = find_backend(name), mismatch(name, bundle.manifest)
+    kind = find_backend(name)
+    wrong_graph = mismatch(name, bundle.manifest)
     if wrong_graph and bundle.manifest.is_shipped:  # installing that backend here would not help
         raise ForedraftError(wrong_graph)
     try:

@@ -33,7 +33,8 @@ def staged(destination: Path, force: bool) -> Iterator[Path]:
         resolved = Path(os.path.realpath(destination))
         _check_destination(resolved, force)
         workshop = resolved.with_name(f".{resolved.name}.partial")
-        new, old = workshop / "new", workshop / "old"
+        new = workshop / "new"
+        old = workshop / "old"
         with _locked(workshop, destination):
             try:
                 _tidy(resolved, new, old)

@@ -34,5 +34,6 @@ class Translation:
 def measure_translation(target: Tokenizer, draft: Tokenizer) -> Translation:
     sample = "\n\n".join(turn for turns in conversations() for turn in turns)
     ours, theirs = (tokenizer.encode(sample, add_special_tokens=False) or [0] for tokenizer in (target, draft))
-    pieces, known = target.pieces(), set(draft.pieces()) - {""}
+    pieces = target.pieces()
+    known = set(draft.pieces()) - {""}
     return Translation(sum(pieces[token] in known for token in ours) / len(ours), len(theirs) / len(ours))

@@ -38,16 +38,22 @@ def export(
     with staged(destination, force) as folder:
         # Whatever can be refused without the weights is refused before they download.
         models = open_models(settings)
-        text, context = gather_text_files(models["target"].checkpoint), _context(settings, models["target"])
-        texts, contexts, contents = {"target": text}, {"target": context}, dict(text.contents)
+        text = gather_text_files(models["target"].checkpoint)
+        context = _context(settings, models["target"])
+        texts = {"target": text}
+        contexts = {"target": context}
+        contents = dict(text.contents)
         if isinstance(draft := models.get("draft"), HeadModel):
-            texts["draft"], contexts["draft"] = text, context
+            texts["draft"] = text
+            contexts["draft"] = context
             same_target = None  # which keeps no hidden states
         elif draft:
-            texts["draft"], contexts["draft"] = text, min(context, draft.max_positions)
+            texts["draft"] = text
+            contexts["draft"] = min(context, draft.max_positions)
             definition, tokenizer = read_tokenizer(draft.checkpoint)
             if tokenizer.differs_from(text.tokenizer):
-                contents[_DRAFT_TOKENIZER], texts["draft"] = definition, gather_text_files(draft.checkpoint)
+                contents[_DRAFT_TOKENIZER] = definition
+                texts["draft"] = gather_text_files(draft.checkpoint)
                 translation = measure_translation(text.tokenizer, tokenizer)
                 contexts["draft"] = min(translation.draft_context(context), draft.max_positions)
                 announce(translation.note(draft.checkpoint.source, contexts["draft"], context))
@@ -55,7 +61,8 @@ def export(
         for model in reversed(models.values()):  # a head's weights may show that it is for another target
             model.fetch()
 
-        graphs, known = {}, {}
+        graphs = {}
+        known = {}
         if same_target:
             graphs["target"] = same_target.manifest.target
             known = {name: same_target.manifest.files[name] for name in graphs["target"].files}

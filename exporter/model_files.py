@@ -64,12 +64,14 @@ class GraphFiles:
     backend: str
 
     def write(self, checkpoint: Checkpoint, precision: str, build: Callable[[GraphWriter], Written]) -> Graph:
-        graph_name, weights_name = f"{self.role}.onnx", f"{self.role}.weights"
+        graph_name = f"{self.role}.onnx"
+        weights_name = f"{self.role}.weights"
         with (self.folder / weights_name).open("wb") as weights:
             writer = GraphWriter(weights, weights_name)
             written = build(writer)
         sizes = written.geometry
-        inputs, outputs = graph_io.inputs(sizes), graph_io.outputs(sizes)
+        inputs = graph_io.inputs(sizes)
+        outputs = graph_io.outputs(sizes)
         companions = self._write_companions(writer, written)
         if sizes.state_sheets or sizes.target_states or sizes.capturable or sizes.tree_mask:
             writer.prune(tensor.name for tensor in outputs)
@@ -104,7 +106,8 @@ class GraphFiles:
         return name
 
     def _write_mover(self, written: Written) -> str:
-        name, geometry = f"{self.role}.mover.onnx", written.geometry
+        name = f"{self.role}.mover.onnx"
+        geometry = written.geometry
         writer = GraphWriter(io.BytesIO(), "")  # it has no weights
         build_mover(writer, geometry)
         inputs = graph_io.resizable(graph_io.mover_inputs(geometry), geometry)
@@ -119,7 +122,8 @@ class GraphFiles:
         files = {name: f"{self.role}.{name}.onnx" for name in (*writer.variants, *gatherers)}
         for provider in writer.variants:
             geometry = read_only(sizes) if provider == READ_ONLY else sizes
-            inputs, outputs = graph_io.inputs(geometry), graph_io.outputs(geometry)
+            inputs = graph_io.inputs(geometry)
+            outputs = graph_io.outputs(geometry)
             if provider in graph_io.RESIZING_PROVIDERS:
                 inputs = graph_io.resizable(inputs, sizes)
                 outputs = graph_io.resizable(outputs, sizes)

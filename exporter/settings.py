@@ -34,7 +34,8 @@ class ExportSettings:
         return "int4" if target == "int8" and find_backend(self.backend).on_host else target
 
     def checked_precision(self, role: str) -> str:
-        precision, offered = self.native_precision(role), EXPORT_BACKENDS[self.backend]
+        precision = self.native_precision(role)
+        offered = EXPORT_BACKENDS[self.backend]
         if precision not in offered:
             others = [name for name, precisions in EXPORT_BACKENDS.items() if precision in precisions]
             raise ForedraftError(

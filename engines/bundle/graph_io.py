@@ -29,11 +29,16 @@ LANES_USED = "lanes_used"
 TARGET_LANE = "target_lane"
 
 # A `cuda` or `webgpu` graph's companions are its variants, by provider, and these two `gatherers`.
-PICKER, RESIZER = "picker", "resizer"
+PICKER = "picker"
+RESIZER = "resizer"
 RESIZING_PROVIDERS = ("webgpu",)  # their variant attends to the whole cache, which must be as long as the mask
 
 # Symbolic axes: requests, new tokens, mask columns, rows that need logits, and cache rows to move.
-BATCH, ROWS, SPAN, SCORED, MOVED = "B", "T", "S", "R", "P"
+BATCH = "B"
+ROWS = "T"
+SPAN = "S"
+SCORED = "R"
+MOVED = "P"
 TARGET_BATCH = "L"  # the target's B, in a head's graph
 BLOCKS = "N"  # S, in blocks of SPAN_BUCKET slots
 

@@ -47,7 +47,9 @@ def plan_memory(
     """
 
     def plan(role: str, graph: Graph) -> MemoryPlan:
-        sizes, estimate, counted = graph.geometry, graph.activations, (compiled or {}).get(role, Counted())
+        sizes = graph.geometry
+        estimate = graph.activations
+        counted = (compiled or {}).get(role, Counted())
         slots = sizes.capacity if context is None else min(sizes.capacity, sizes.capacity_for(context))
         new_rows = sizes.widest_prefill * sizes.slot_bytes * sizes.returned_sheets // max(sizes.sheets, 1)
         mask = sizes.widest_prefill * (sizes.widest_prefill if sizes.tree_mask else slots)
@@ -101,7 +103,8 @@ def check_fits(
 
 def check_caches_fit(manifest: Manifest, free: int | None, tokens: int) -> None:
     """`tokens` is the budget of all lanes together. The plan has the first context of it."""
-    context, slot = manifest.target.geometry.context, sum(g.geometry.slot_bytes for g in manifest.graphs.values())
+    context = manifest.target.geometry.context
+    slot = sum(g.geometry.slot_bytes for g in manifest.graphs.values())
     spare = None if free is None else free - total_memory(plan_memory(manifest), shared=False)
     if spare is not None and tokens > context and (tokens - context) * slot > spare:
         raise ForedraftError(

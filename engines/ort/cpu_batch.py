@@ -43,7 +43,8 @@ class _Place:
 
 class BatchGraph:
     def __init__(self, folder: Path, graph: Graph, threads: int | None, any_cache: HostKvCache) -> None:
-        self._graph, sizes = graph, graph.geometry
+        self._graph = graph
+        sizes = graph.geometry
         with calling("load", graph.source):
             self._session = open_session(folder / str(graph.batch), "cpu", threads)
             self._binding = self._session.io_binding()
@@ -62,7 +63,8 @@ class BatchGraph:
         positions: list[int] = []
         own_rows: list[int] = []
         logit_rows: list[int] = []
-        ordered, attended = sorted(passes.items()), 0  # in order, a cache seldom has to be bound again
+        ordered = sorted(passes.items())  # so a KV cache seldom has to be bound again
+        attended = 0
         with calling("run", self._graph.source):
             for place, (index, part) in zip(self._places, ordered, strict=False):
                 self._seat(place, caches[index])

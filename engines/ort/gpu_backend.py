@@ -193,7 +193,8 @@ class OrtGpuBackend:
         self, batch: _Batch, passes: Mapping[int, ForwardInput], rows: int, num_logits: int
     ) -> tuple[PassShape, dict[int, int]]:
         """Fits the cache to a pass. Returns its shape, and the slot from which each idle lane is to write."""
-        sizes, cache = self._sizes, batch.cache
+        sizes = self._sizes
+        cache = batch.cache
         lanes = self._lanes_for(passes)
         for lane, part in passes.items():
             cache.lengths[lane] = part.start + len(part.tokens)

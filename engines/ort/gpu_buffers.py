@@ -165,7 +165,8 @@ class DeviceKvCache:
 
     def move(self, lane: int, pairs: Sequence[tuple[int, int]]) -> None:
         """Copy the first slot of each pair to the second, in one run of the mover."""
-        mover, lanes = self._device.mover, len(self.lengths)
+        mover = self._device.mover
+        lanes = len(self.lengths)
         if mover is None:  # Medusa has no cache
             return
         if self._mover_binding is None:

@@ -31,7 +31,8 @@ class HostBuffers:
                 method(names[name] if names else name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 
     def close(self) -> None:
-        self._buffers, self.arrays = {}, {}
+        self._buffers = {}
+        self.arrays = {}
 
 
 def finish_on_host(

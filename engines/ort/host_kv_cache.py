@@ -67,7 +67,8 @@ class HostKvCache:
             self._advise(mmap.MADV_DONTNEED, first + slots * slot, first + line)
 
     def _advise(self, advice: int, first: int, end: int) -> None:
-        first, end = first + -first % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        first = first + -first % mmap.PAGESIZE
+        end = end - end % mmap.PAGESIZE
         try:
             if first < end:
                 self._memory.madvise(advice, first, end - first)

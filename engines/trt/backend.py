@@ -136,7 +136,8 @@ class TensorRtBackend:
 
     def _run_alone(self, seq_id: int, part: ForwardInput) -> PassScores:
         start, tokens, _, num_logits, _ = part
-        cache, count = self.cache, len(tokens)
+        cache = self.cache
+        count = len(tokens)
         if self._resizes:
             self._fit({seq_id: part}, buckets.padded_rows(self._sizes, count, num_logits)[0])
         kind = (cache.lanes[seq_id], start // SPAN_STEP, count, num_logits, cache.span)
@@ -257,7 +258,8 @@ class TensorRtBackend:
         return self._prepared[bucket]
 
     def _bind(self, context: int, bucket: Bucket, pinned: NDArray[np.uint8]) -> _Prepared:
-        sizes, lane = self._sizes, bucket.lanes.start
+        sizes = self._sizes
+        lane = bucket.lanes.start
         axes = bucket.axes | {graph_io.TARGET_BATCH: self.limits.sequences}
         sent = PinnedBlock(self._sent_tensors, axes, pinned, self._sent_address)
         received = PinnedBlock(self._summaries, axes, self._received[lane], self._received_address)

@@ -45,9 +45,12 @@ def profiles(sizes: Geometry) -> list[list[Axes]]:
     Classic TensorRT chooses one kernel for a whole profile, so there is one each for a row, a few, and many. None is
     fixed at a single row or logit: the builder would then dequantize whole matrices, and attend to the whole capacity.
     """
-    shortest, usual, longest = min(_SHORTEST_SPAN, sizes.capacity), min(_USUAL_SPAN, sizes.capacity), sizes.capacity
+    shortest = min(_SHORTEST_SPAN, sizes.capacity)
+    usual = min(_USUAL_SPAN, sizes.capacity)
+    longest = sizes.capacity
     smallest = graph_io.axes(1, shortest, 1)
-    prefill, widest = sizes.widest_prefill, sizes.widest_pass
+    prefill = sizes.widest_prefill
+    widest = sizes.widest_pass
     if not sizes.tree_mask:  # what the engines of format versions before 5 were compiled for
         return [
             [smallest, graph_io.axes(prefill, usual, 1), graph_io.axes(prefill, longest, 2)],

@@ -28,7 +28,9 @@ class Engine:
     def __init__(
         self, library: Library, device: Device, gpu: Gpu, store: EngineStore, record: EngineRecord, sizes: Geometry
     ) -> None:
-        self._library, self._stream, self._name = library, device.stream, record.engine
+        self._library = library
+        self._stream = device.stream
+        self._name = record.engine
         self._remedy = (
             "Check that the GPU has enough free memory and a current driver, or build the engine again with "
             f"`{store.build_command} --force`."
@@ -86,7 +88,8 @@ class Engine:
 
     def _configure_rtx(self, strategy: Any) -> None:
         """TensorRT-RTX compiles kernels on the GPU that runs them. They are kept for the next process."""
-        settings, when = self._settings, self._library.module.DynamicShapesKernelSpecializationStrategy
+        settings = self._settings
+        when = self._library.module.DynamicShapesKernelSpecializationStrategy
         # A CUDA graph would keep the generic kernels that run while a shape's own compile in the background.
         for captured, specialization in ((False, when.LAZY), (True, when.EAGER)):
             settings[captured] = self._checked(self._engine.create_runtime_config(), "configure")

@@ -13,7 +13,8 @@ from typing import Any
 from ...errors import ForedraftError, install_hint, is_jetson
 from .. import cuda
 
-CLASSIC, RTX = "tensorrt", "tensorrt-rtx"
+CLASSIC = "tensorrt"
+RTX = "tensorrt-rtx"
 
 LOG = logging.getLogger("foredraft.tensorrt")
 LOG.addHandler(logging.NullHandler())
@@ -27,7 +28,8 @@ class Library:
     """One of the two, imported. TensorRT keeps the first logger that it is given, so there is one of these each."""
 
     def __init__(self, name: str, module: Any) -> None:
-        self.name, self.module = name, module
+        self.name = name
+        self.module = module
         self.version = str(module.__version__)
         self.is_rtx = name == RTX
         self.notes: deque[str] = deque(maxlen=1000)  # what it last said, short of its verbose lines

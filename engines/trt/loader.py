@@ -65,7 +65,8 @@ def _sequences_that_fit(bundle: Bundle, records: Mapping[str, EngineRecord], wan
 
 
 def _find_engines(bundle: Bundle) -> tuple[libraries.Library, Gpu, EngineStore, dict[str, EngineRecord]]:
-    gpu, store = libraries.require_tensorrt(), EngineStore(bundle)
+    gpu = libraries.require_tensorrt()
+    store = EngineStore(bundle)
     library = libraries.load({record.target.library for record in store.records if gpu.sm in record.target.sm})
     library.check_version(bundle.manifest.backend)
     here = target_here(library, gpu)

@@ -32,6 +32,7 @@ class PinnedBlock:
         self.arrays: dict[str, NDArray[Any]] = {}
         self.addresses: dict[str, int] = {}
         for index, tensor in enumerate(tensors):
-            offset, shape = size_of(tensors[:index], axes), tensor.sized(axes)
+            offset = size_of(tensors[:index], axes)
+            shape = tensor.sized(axes)
             self.arrays[tensor.name] = self.block[offset:].view(tensor.dtype)[: math.prod(shape)].reshape(shape)
             self.addresses[tensor.name] = address + offset

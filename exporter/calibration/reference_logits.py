@@ -34,7 +34,8 @@ def summarize(tokens: list[int], blocks: Iterable[Array]) -> Reference | None:
     """From the logits [tokens, vocabulary], given in blocks of columns. None if they overflowed."""
     best = np.empty((len(tokens), 0), np.float32)
     best_ids = np.empty((len(tokens), 0), np.int64)
-    log_total, seen = np.full((len(tokens), 1), -np.inf), 0
+    log_total = np.full((len(tokens), 1), -np.inf)
+    seen = 0
     for block in blocks:
         if not np.isfinite(block).all():
             return None
@@ -43,6 +44,7 @@ def summarize(tokens: list[int], blocks: Iterable[Array]) -> Reference | None:
         logits = np.hstack([best, block])
         ids = np.hstack([best_ids, np.broadcast_to(np.arange(seen, seen + block.shape[1]), block.shape)])
         places = np.argsort(-logits, axis=1)[:, :_KEPT]
-        best, best_ids = np.take_along_axis(logits, places, 1), np.take_along_axis(ids, places, 1)
+        best = np.take_along_axis(logits, places, 1)
+        best_ids = np.take_along_axis(ids, places, 1)
         seen += block.shape[1]
     return Reference(tokens, best_ids.tolist(), (best - log_total).round(6).tolist())

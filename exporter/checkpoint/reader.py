@@ -15,7 +15,8 @@ from . import hub
 from .config import head_kind, language_config
 from .weights import Tensors
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _HEAD_FILES = ("medusa_lm_head.safetensors", _WHOLE, "medusa_lm_head.pt", "pytorch_model.bin")  # by preference
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 

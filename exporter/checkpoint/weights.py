@@ -31,7 +31,8 @@ class Tensors:
         for path in files:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118  (not a mapping)
-                    self._files[name], self._shapes[name] = path, tuple(file.get_slice(name).get_shape())
+                    self._files[name] = path
+                    self._shapes[name] = tuple(file.get_slice(name).get_shape())
         self._stored = sum(map(math.prod, self._shapes.values()))
 
     def __contains__(self, name: str) -> bool:

@@ -135,7 +135,8 @@ class CpuDialect:
         write_scores(graph, graph.op("Squeeze", logits, graph.constant([0])), vocabulary, self.geometry)
 
     def embed(self, embedding: Embedding) -> Value:
-        graph, op = self._graph, self._graph.op
+        graph = self._graph
+        op = self._graph.op
         x = op("Cast", op("Gather", graph.weight(embedding.table), self._tokens), to=onnx.TensorProto.FLOAT)
         if embedding.scale != 1:
             x = op("Mul", x, graph.constant(embedding.scale, "float32"))
@@ -236,9 +237,12 @@ class CpuDialect:
 
     def _normalize_heads(self, x: Value, *norms: Norm) -> list[Value]:
         """Queries, keys and values from their joined form. The zeros that widen a head must not count in its mean."""
-        graph, shape, wide = self._graph, self._shape, self.geometry.head_size
+        graph = self._graph
+        shape = self._shape
+        wide = self.geometry.head_size
         sizes = graph.constant([wide * count for count in (shape.heads, shape.kv_heads, shape.kv_heads)])
-        parts, share = graph.node("Split", [x, sizes], [None] * 3, axis=2), shape.head_size / wide
+        parts = graph.node("Split", [x, sizes], [None] * 3, axis=2)
+        share = shape.head_size / wide
         for index, norm in enumerate(norms):
             widened = Norm(self._widen_heads(norm.weight.astype(np.float32)) * share**0.5, norm.epsilon * share)
             heads = graph.op("Reshape", parts[index], graph.constant([0, 0, -1, wide]))
@@ -251,7 +255,8 @@ class CpuDialect:
         Attention gets an even number of rows, since it works in blocks of rows and the last block could hold
         one. The extra row is written to the spare slot after the pass, which no other row sees.
         """
-        op, constant = self._graph.op, self._graph.constant
+        op = self._graph.op
+        constant = self._graph.constant
         rows = self._graph.size(graph_io.TOKENS, 1)
         alone = op("Equal", self._graph.size(graph_io.TOKENS, 0), constant(1))
 
@@ -281,7 +286,8 @@ class CpuDialect:
 
     def _widen_heads(self, array: Array) -> Array:
         """Pad each head along axis 0 with zeros, half by half so that rotary pairs stay together."""
-        half, wide_half = self._shape.head_size // 2, self.geometry.head_size // 2
+        half = self._shape.head_size // 2
+        wide_half = self.geometry.head_size // 2
         if half == wide_half:
             return array
         rest = array.shape[1:]

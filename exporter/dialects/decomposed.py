@@ -70,7 +70,8 @@ class DecomposedDialect(ABC):
 
     @property
     def activations(self) -> Activations:
-        shape, item = self._shape, graph_io.ITEM_BYTES[self._type]
+        shape = self._shape
+        item = graph_io.ITEM_BYTES[self._type]
         rows = self.geometry.widest_prefill
         # For each slot: two tensors of scores, the mask for every head, and copies of one layer's keys and values.
         per_slot = item * shape.heads * (3 * rows + 4 * shape.head_size)
@@ -102,7 +103,8 @@ class DecomposedDialect(ABC):
         write_scores(graph, logits, vocabulary, self.geometry)
 
     def embed(self, embedding: Embedding) -> Value:
-        graph, op = self._graph, self._graph.op
+        graph = self._graph
+        op = self._graph.op
         x = self.widen(op("Gather", graph.floats(embedding.table, self._type), graph_io.TOKENS))
         if embedding.scale != 1:
             x = op("Mul", x, graph.constant(embedding.scale, "float32"))
@@ -192,7 +194,8 @@ class DecomposedDialect(ABC):
 
     def _visible(self, window: int | None, causal: bool) -> Value:
         """The float32 mask [B, 1, T, S] of one kind of layer."""
-        graph, mask = self._graph, self._given_mask
+        graph = self._graph
+        mask = self._given_mask
         if not causal:
             mask = graph.op("Max", mask, graph.op("ReduceMax", mask, graph.constant([2])))
         return self._within_window(mask, window) if window else mask
@@ -215,7 +218,8 @@ class DecomposedDialect(ABC):
         return op("Mul", x, op("Sigmoid", x)) if activation == "silu" else op("Gelu", x, approximate="tanh")
 
     def _normalize(self, x: Value, weight: Value, epsilon: float) -> Value:
-        op, constant = self._graph.op, self._graph.constant
+        op = self._graph.op
+        constant = self._graph.constant
         mean = op("ReduceMean", op("Mul", x, x), constant([-1]))
         return op("Mul", op("Div", x, op("Sqrt", op("Add", mean, constant(epsilon, "float32")))), weight)
 
@@ -227,7 +231,8 @@ class DecomposedDialect(ABC):
         return [graph.op("Unsqueeze", row, graph.constant([1])) for row in rows]
 
     def _rotate(self, x: Value, cosines: Value, sines: Value) -> Value:
-        op, half = self._graph.op, self._shape.head_size // 2
+        op = self._graph.op
+        half = self._shape.head_size // 2
         swapped = op("Concat", *reversed(self._split(x, half, half, axis=3)), axis=3)
         return op("Add", op("Mul", x, cosines), op("Mul", swapped, sines))
 

@@ -35,7 +35,8 @@ class OrtAttention:
     def attend(self, packed: Value, index: int, block: Attention, mask: Value) -> Value:
         """From queries, keys and values side by side to [B, T, heads * head size]. `mask` is float32 [B, 1, T, S]."""
         graph = self._graph
-        pasts, presents = graph_io.past_names(index), graph_io.present_names(index)
+        pasts = graph_io.past_names(index)
+        presents = graph_io.present_names(index)
         weights = [graph.floats(norm.weight, self._type) for norm in block.head_norms or ()]
         heads = self._split_heads(packed, block, weights)
         if block.causal and self._type != "float32" and self._shape.head_size % _ROTARY_MULTIPLE == 0:
@@ -59,7 +60,8 @@ class OrtAttention:
         presents: tuple[str, str],
     ) -> list[Value]:
         """Returns the result, and the present keys and values."""
-        graph, shape = self._graph, self._shape
+        graph = self._graph
+        shape = self._shape
         kind = "com.microsoft.GroupQueryAttention"
         settings = {"num_heads": shape.heads, "kv_num_heads": shape.kv_heads, "scale": block.scale}
         rotary = ["", "", ""]
@@ -111,7 +113,8 @@ class OrtAttention:
 
     def _split_heads(self, packed: Value, block: Attention, weights: list[Value]) -> list[Value]:
         """Queries, keys and values, each [B, its heads, T, head size], normalized and rotated."""
-        graph, shape = self._graph, self._shape
+        graph = self._graph
+        shape = self._shape
         counts = [shape.heads, shape.kv_heads, shape.kv_heads]
         x = graph.op("Reshape", packed, graph.constant([0, 0, sum(counts), shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
@@ -133,7 +136,8 @@ class OrtAttention:
         return self._graph.op("Reshape", queries, self._graph.constant([0, shape.kv_heads, -1, shape.head_size]))
 
     def _unfold(self, x: Value) -> Value:
-        graph, shape = self._graph, self._shape
+        graph = self._graph
+        shape = self._shape
         x = graph.op("Reshape", x, graph.constant([0, shape.heads, -1, shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
         return graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
@@ -149,7 +153,8 @@ class OrtAttention:
         """The mask in the working type. `folded` has a row for each folded query, `whole` a column for each slot."""
         key = (mask, folded, whole)
         if key not in self._biases:
-            op, constant = self._graph.op, self._graph.constant
+            op = self._graph.op
+            constant = self._graph.constant
             if whole:
                 missing = op("Sub", constant([self._geometry.capacity]), op("Shape", graph_io.MASK, start=3))
                 widths = op("Concat", constant([0] * 7), missing, axis=0)

@@ -46,7 +46,9 @@ class LegacyTensorRtDialect(DecomposedDialect):
 
     def _prepare(self) -> None:
         """Computes the mask [B, 1, T, S] from the tree's own columns, which begin at the write index."""
-        graph, op, constant = self._graph, self._graph.op, self._graph.constant
+        graph = self._graph
+        op = self._graph.op
+        constant = self._graph.constant
         self._new_rows: list[Value] = []
         tree = op("Pad", graph_io.TREE_MASK, constant([0, 0, 0, 1, 0, 0, 0, 0]))  # a first column for what is cached
         tree = op("Pad", tree, constant([0, 0, 0, 0, 0, 0, 0, 1]), constant(graph_io.HIDDEN, "float32"))
@@ -60,7 +62,8 @@ class LegacyTensorRtDialect(DecomposedDialect):
 
     def _fold_mask(self, mask: Value) -> Value:
         """`mask` has the pass's own T columns at the write index. Here they follow all S slots."""
-        op, constant = self._graph.op, self._graph.constant
+        op = self._graph.op
+        constant = self._graph.constant
 
         def count(axis: int) -> Value:
             return op("Range", constant(0), self._graph.size(graph_io.MASK, axis), constant(1))
@@ -76,7 +79,8 @@ class LegacyTensorRtDialect(DecomposedDialect):
         return past
 
     def _attend(self, queries: Value, keys: Value, values: Value, index: int, block: Attention) -> Value:
-        op, constant = self._graph.op, self._graph.constant
+        op = self._graph.op
+        constant = self._graph.constant
         self._extend_layer(index, keys, values)
         joined = constant([0, 0, -1, self.geometry.head_size])
         cached_keys, cached_values = (op("Reshape", past, joined) for past in graph_io.past_names(index))
@@ -91,7 +95,8 @@ class LegacyTensorRtDialect(DecomposedDialect):
 
     def _halves(self, x: Value, width: int) -> list[Value]:
         """Not by `Split`: in one profile the builder would split the product too, and keep its weights twice."""
-        op, constant = self._graph.op, self._graph.constant
+        op = self._graph.op
+        constant = self._graph.constant
         x = op("Reshape", x, constant([0, 0, 2, width]))
         return [op("Gather", x, constant(half), axis=2) for half in range(2)]
 
@@ -143,7 +148,9 @@ class TensorRtDialect(LegacyTensorRtDialect):
         return fused
 
     def _attend_fused(self, queries: Value, keys: Value, values: Value, block: Attention) -> Value:
-        op, constant, sizes = self._graph.op, self._graph.constant, self.geometry
+        op = self._graph.op
+        constant = self._graph.constant
+        sizes = self.geometry
         # Keys that come straight from the update are first copied onto themselves. This pair cancels out.
         keys = op("Reshape", keys, constant([0, sizes.kv_heads, -1]))
         keys = op("Reshape", keys, constant([-1, sizes.kv_heads, sizes.capacity, sizes.head_size]))

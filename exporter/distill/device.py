@@ -58,7 +58,8 @@ def choose_device() -> Device:
 
 
 def _product_seconds(floats: torch.dtype) -> float:
-    matrix, times = torch.ones(512, 512, dtype=floats), []
+    matrix = torch.ones(512, 512, dtype=floats)
+    times = []
     for _ in range(5):
         started = time.perf_counter()
         matrix @ matrix.T

@@ -18,9 +18,12 @@ _MLP_RATIO = 2
 class Eagle3(nn.Module):  # type: ignore[misc]
     def __init__(self, target_info: TargetInfo) -> None:
         super().__init__()
-        self._target_info, shape = target_info, target_info.shape
-        width, tapped = shape.width, self.taps(shape.layers)
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        self._target_info = target_info
+        shape = target_info.shape
+        width = shape.width
+        tapped = self.taps(shape.layers)
+        queries = shape.heads * shape.head_size
+        keys = shape.kv_heads * shape.head_size
 
         def norm() -> nn.Module:
             return nn.RMSNorm(width, _EPSILON)
@@ -49,8 +52,11 @@ class Eagle3(nn.Module):  # type: ignore[misc]
 
     def guess(self, batch: Batch) -> Iterator[Tensor]:
         """Each guess sees the target's states up to its anchor, and then its own earlier ones, as in decoding."""
-        layer, window = self.layers[0], self._target_info.window
-        attention, mlp, anchors = layer.self_attn, layer.mlp, batch.anchors
+        layer = self.layers[0]
+        window = self._target_info.window
+        attention = layer.self_attn
+        mlp = layer.mlp
+        anchors = batch.anchors
         tapped = [norm(batch.states[:, :, index].float()) for index, norm in enumerate(self.fc_norm)]
         read = layer.hidden_norm(self.fc(torch.cat(tapped, -1)).float())
         embedded = layer.input_layernorm(self._target_info.embedding[batch.tokens[:, 1:]].float())
@@ -80,8 +86,11 @@ class Eagle3(nn.Module):  # type: ignore[misc]
             state = layer.hidden_norm(state)
 
     def files(self) -> tuple[dict[str, Any], str, dict[str, Tensor]]:
-        target_info, shape = self._target_info, self._target_info.shape
-        vocabulary, width, ids = shape.vocabulary, shape.width, target_info.vocabulary.cpu()
+        target_info = self._target_info
+        shape = self._target_info.shape
+        vocabulary = shape.vocabulary
+        width = shape.width
+        ids = target_info.vocabulary.cpu()
         config = {
             "architectures": ["Eagle3DraftModel"],
             "speculators_model_type": "eagle3",
@@ -129,6 +138,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         size = x.shape[-1]
         angles = positions[:, None, :, None] * _THETA ** -(torch.arange(0, size, 2, device=x.device) / size)
-        cosines, sines = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+        cosines = angles.cos().to(x.dtype)
+        sines = angles.sin().to(x.dtype)
         first, second = x.chunk(2, -1)
         return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)

@@ -14,7 +14,8 @@ _HEADS = 3
 class Medusa(nn.Module):  # type: ignore[misc]
     def __init__(self, target_info: TargetInfo) -> None:
         super().__init__()
-        self._target_info, width = target_info, target_info.shape.width
+        self._target_info = target_info
+        width = target_info.shape.width
         self.heads = nn.ModuleList(nn.Linear(width, width) for _ in range(_HEADS))
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
@@ -33,7 +34,8 @@ class Medusa(nn.Module):  # type: ignore[misc]
 
     def files(self) -> tuple[dict[str, Any], str, dict[str, Tensor]]:
         """The format has no list of tokens. Those that it was not trained on get zeros, and export leaves them out."""
-        target_info, shape = self._target_info, self._target_info.shape
+        target_info = self._target_info
+        shape = self._target_info.shape
         tensors: dict[str, Tensor] = {}
         for index, (head, output) in enumerate(zip(self.heads, self.outputs, strict=True)):
             rows = target_info.head.float() @ output.weight

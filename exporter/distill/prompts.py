@@ -15,7 +15,8 @@ from .settings import DistillSettings
 
 _LONGEST = 2048  # tokens of a prompt
 _LEAST_ANSWER = 8
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 20, 200  # one in so many, and so many in all
+_HELD_OUT_SHARE = 20  # one prompt in so many
+_MOST_HELD_OUT = 200
 _ROUNDS = 8  # the most answers to one prompt
 _MOST_ROWS = 256
 
@@ -28,7 +29,8 @@ class Asked(NamedTuple):
 def read_prompts(settings: DistillSettings, text: TextFiles, shape: Shape, announce: Announce) -> list[Asked]:
     """Each once, shortest first."""
     sources = {name: text.contents[file] for name, file in text.settings.chat_templates.items()}
-    template, options = ChatTemplate(sources, text.settings.special_tokens), parse_options({}, text.settings.sampling)
+    template = ChatTemplate(sources, text.settings.special_tokens)
+    options = parse_options({}, text.settings.sampling)
     found = set()
     for question in read_questions(settings.prompts):
         prompt = framed(question, "default" in sources, settings.raw, settings.system)

@@ -42,7 +42,9 @@ def distill(
 ) -> float:
     """Returns the drafter's tokens a step on the held-out answers. Goes on from an unfinished run."""
     target = _open_target(settings)
-    text, shape, kind = gather_text_files(target.checkpoint), target.family.shape, STUDENTS[settings.kind]
+    text = gather_text_files(target.checkpoint)
+    shape = target.family.shape
+    kind = STUDENTS[settings.kind]
     prompts = read_prompts(settings, text, shape, announce)
     digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
     check_destination(destination, force)  # before the weights download
@@ -62,7 +64,8 @@ def distill(
 
             target_info = _target_info(target, teacher, texts)
             torch.manual_seed(0)
-            student, seconds = kind(target_info).to(device.place), 60 * settings.minutes - state.ledger.seconds
+            student = kind(target_info).to(device.place)
+            seconds = 60 * settings.minutes - state.ledger.seconds
             with progress("Training") as report:
                 score = Training(student, target_info, teacher, state).run(texts, held_out, seconds, report, announce)
         except torch.OutOfMemoryError:
@@ -101,7 +104,8 @@ def _sampled_digest(files: Sequence[Path]) -> str:
 def _answer(
     teacher: Teacher, prompts: list[Asked], state: RunState, settings: DistillSettings, progress: Progress
 ) -> None:
-    ledger, seconds = state.ledger, 60 * settings.minutes * _ANSWERING
+    ledger = state.ledger
+    seconds = 60 * settings.minutes * _ANSWERING
     if ledger.answered:
         return
     ledger.batch_tokens = ledger.batch_tokens or teacher.device.batch_bytes // teacher.token_bytes
@@ -128,7 +132,8 @@ def _answer(
 def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:
     """Those to train on, and those to hold out. The first token of an answer is never guessed."""
     usable = [text for text in texts if len(text.tokens) - text.prompt > 1]
-    trained, held_out = [text for text in usable if not text.held_out], [text for text in usable if text.held_out]
+    trained = [text for text in usable if not text.held_out]
+    held_out = [text for text in usable if text.held_out]
     if trained and not held_out:  # time ended before their turn
         held_out = [trained.pop()]
     if not trained:

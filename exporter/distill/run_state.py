@@ -53,8 +53,10 @@ class Text(NamedTuple):
 
 class RunState:
     def __init__(self, destination: Path, plan: Plan) -> None:
-        self._destination, self._folder = destination, destination / UNFINISHED
-        self._ledger, self._training = self._folder / "ledger.json", self._folder / "training.pt"
+        self._destination = destination
+        self._folder = destination / UNFINISHED
+        self._ledger = self._folder / "ledger.json"
+        self._training = self._folder / "training.pt"
         self.ledger = Ledger(plan)
         if self._ledger.exists():
             with _reading(self._ledger):
@@ -71,7 +73,8 @@ class RunState:
     def add(self, answers: Iterable[tuple[Answered, bool]], disk: int, began: float) -> None:
         """A batch, each with whether it is held out. States are kept while they all take less than `disk` bytes."""
         used = sum(self._batch(number).stat().st_size for number in range(self.ledger.batches))
-        room, tensors = min(disk - used, shutil.disk_usage(self._folder).free // 2), {}
+        room = min(disk - used, shutil.disk_usage(self._folder).free // 2)
+        tensors = {}
         for index, (answer, held_out) in enumerate(answers):
             tensors[f"{index}.tokens"] = torch.cat([torch.tensor([answer.prompt, held_out]), answer.tokens]).int()
             if (room := room - answer.states.nbytes) >= 0:
@@ -89,7 +92,8 @@ class RunState:
             with _reading(path), safe_open(path, "pt") as file:
                 names = set(file.keys())
                 for index in range(sum(name.endswith("tokens") for name in names)):
-                    row, states = file.get_tensor(f"{index}.tokens").long(), f"{index}.states"
+                    row = file.get_tensor(f"{index}.tokens").long()
+                    states = f"{index}.states"
                     yield Text(row[2:], int(row[0]), bool(row[1]), (path, states) if states in names else None)
 
     def states(self, path: Path, name: str) -> Tensor:
@@ -147,7 +151,8 @@ def check_destination(destination: Path, force: bool) -> None:
     if not destination.is_dir():
         raise ForedraftError(f"{destination} is a file. Name a new or empty folder with `-o`.")
     present = {path.name for path in destination.iterdir()} - {UNFINISHED}
-    resumed, config = (destination / UNFINISHED / "ledger.json").exists(), destination / "config.json"
+    resumed = (destination / UNFINISHED / "ledger.json").exists()
+    config = destination / "config.json"
     is_drafter = config.is_file() and b'"distilled_by"' in config.read_bytes()
     if others := sorted(present - set(_RESULTS if is_drafter or resumed else ())):
         raise ForedraftError(

@@ -34,7 +34,8 @@ class Teacher:
             target.checkpoint.folder, dtype=device.floats, attn_implementation=ATTENTION, use_safetensors=True
         )
         model.to(device.place).eval().requires_grad_(False)
-        self.device, self.shape = device, target.family.shape
+        self.device = device
+        self.shape = target.family.shape
         self.embedding: Tensor = model.get_input_embeddings().weight
         self.head: Tensor = model.get_output_embeddings().weight
         self._decoder = decoder = model.get_decoder()
@@ -65,19 +66,25 @@ class Teacher:
         self, prompts: Sequence[list[int]], greedy: Sequence[bool], longest: int, go_on: Callable[[], bool]
     ) -> Iterator[Answered]:
         """In order. Answers are cut short, and may be empty, once `go_on` is false."""
-        place, count = self.device.place, len(prompts)
-        shared, width = _shared_start(prompts), max(map(len, prompts))
+        place = self.device.place
+        count = len(prompts)
+        shared = _shared_start(prompts)
+        width = max(map(len, prompts))
         slots = width + min(longest, self.shape.max_positions - width)
         # Padding goes after what all prompts start with, which is then read only once.
-        tokens, real = torch.zeros(count, slots, dtype=torch.long), torch.ones(count, slots, dtype=torch.bool)
+        tokens = torch.zeros(count, slots, dtype=torch.long)
+        real = torch.ones(count, slots, dtype=torch.bool)
         for row, prompt in enumerate(prompts):
             gap = width - len(prompt)
             tokens[row, :width] = torch.tensor([*prompt[:shared], *[0] * gap, *prompt[shared:]])
             real[row, shared : shared + gap] = False
-        tokens, real, cold = tokens.to(place), real.to(place), torch.tensor(greedy, device=place)
+        tokens = tokens.to(place)
+        real = real.to(place)
+        cold = torch.tensor(greedy, device=place)
         positions = (real.cumsum(1) - 1).clamp(min=0)
         states = torch.empty(count, slots, len(self._tapped) + 1, self.shape.width, dtype=torch.bfloat16)
-        cache, live = RoomyCache(self.shape.layers, count, slots), torch.arange(count, device=place)
+        cache = RoomyCache(self.shape.layers, count, slots)
+        live = torch.arange(count, device=place)
         lengths = torch.full((count,), slots, device=place)
 
         start = 0
@@ -86,7 +93,8 @@ class Teacher:
             rows = live[:1] if start < shared else live
             settings = {"attention_mask": real[rows, :end], "position_ids": positions[rows, start:end]}
             found = self._run(tokens[rows, start:end], **settings, **{self._cache_argument: cache})
-            states[live.cpu(), start:end], start = found.cpu(), end
+            states[live.cpu(), start:end] = found.cpu()
+            start = end
             if end < width:
                 continue
             tokens[live, end] = chosen = self._choose(found[:, -1, -1], cold[live])
@@ -115,5 +123,7 @@ class Teacher:
 
 def _shared_start(prompts: Sequence[list[int]]) -> int:
     """How many leading tokens all have in common, with at least one left to each."""
-    first, last, most = min(prompts), max(prompts), min(map(len, prompts)) - 1
+    first = min(prompts)
+    last = max(prompts)
+    most = min(map(len, prompts)) - 1
     return next((index for index in range(most) if first[index] != last[index]), most)

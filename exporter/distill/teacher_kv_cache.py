@@ -19,7 +19,8 @@ class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
 
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         """One row stands for all."""
-        start, (rows, slots) = self.get_seq_length(), self._size
+        start = self.get_seq_length()
+        (rows, slots) = self._size
         end = start + keys.shape[2]
         self.room = self.room or [new.new_empty(rows, new.shape[1], slots, new.shape[3]) for new in (keys, values)]
         for room, new in zip(self.room, (keys, values), strict=True):
@@ -36,7 +37,8 @@ class RoomyCache(Cache):  # type: ignore[misc]
         super().__init__(layers=[_RoomyLayer(rows, slots) for _ in range(layers)])
 
     def keep_rows(self, kept: Tensor) -> None:
-        count, filled = int(kept.sum()), self.get_seq_length()
+        count = int(kept.sum())
+        filled = self.get_seq_length()
         for layer in self.layers:
             for room in layer.room:
                 room[:count, :, :filled] = room[kept, :, :filled]
@@ -47,7 +49,8 @@ def _attend(
     module: object, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
     """The heads that share keys become rows of one head, so that the cache is read once."""
-    (count, heads, rows, size), group = queries.shape, queries.shape[1] // keys.shape[1]
+    (count, heads, rows, size) = queries.shape
+    group = queries.shape[1] // keys.shape[1]
     if mask is None and rows > 1:
         mask = torch.ones(1, 1, rows, keys.shape[2], dtype=torch.bool, device=keys.device).tril()
     attended = torch.nn.functional.scaled_dot_product_attention(

@@ -28,7 +28,10 @@ _MOST_READ = 4  # times a step's answer tokens, with prompts and padding
 
 class Training:
     def __init__(self, student: Student, target_info: TargetInfo, teacher: Teacher, workshop: RunState) -> None:
-        self._student, self._target_info, self._teacher, self._workshop = student, target_info, teacher, workshop
+        self._student = student
+        self._target_info = target_info
+        self._teacher = teacher
+        self._workshop = workshop
         self._rate = _RATE * min((576 / target_info.shape.width) ** 0.5, 1)
         matrices, vectors = ([p for p in student.parameters() if p.ndim == count] for count in (2, 1))
         self._optimizers = [
@@ -52,7 +55,8 @@ class Training:
         announce: Announce,
     ) -> float:
         """Leaves the student as it was at its best, and returns its held-out tokens a step."""
-        state, groups = self._state, self._grouped(texts)
+        state = self._state
+        groups = self._grouped(texts)
         saved_at = now = time.monotonic()
         while state["exams"] <= _EXAMS:
             done = min(max(state["seconds"] / max(seconds, 1e-9), state["steps"] / (_MOST_EPOCHS * len(groups))), 1)
@@ -68,7 +72,8 @@ class Training:
             except KeyboardInterrupt:
                 self._save()
                 raise
-            before, now = now, time.monotonic()
+            before = now
+            now = time.monotonic()
             state["seconds"] += now - before
             if now - saved_at > _SAVE_SECONDS:
                 self._save()
@@ -78,13 +83,16 @@ class Training:
         return float(state["score"])
 
     def _step(self, texts: Sequence[Text], done: float) -> None:
-        batch, target_info, losses = self._batch(texts), self._target_info, []
+        batch = self._batch(texts)
+        target_info = self._target_info
+        losses = []
         finals = batch.states[:, :, -1]
         with self._teacher.device.autocast():
             for depth, estimate in enumerate(self._student.guess(batch)):
                 if not (real := batch.reaches(depth)).any():
                     break
-                ours, theirs = estimate[real].float(), batch.at(finals, depth + 1)[real].float()
+                ours = estimate[real].float()
+                theirs = batch.at(finals, depth + 1)[real].float()
                 target_probs = self._logits(theirs).softmax(-1)
                 loss = functional.cross_entropy(self._logits(ours), target_probs)
                 losses.append(
@@ -131,10 +139,12 @@ class Training:
 
     def _grouped(self, texts: Sequence[Text]) -> list[list[Text]]:
         """Into steps, with little padding."""
-        most, groups = self._teacher.device.step_tokens, list[list[Text]]([[]])
+        most = self._teacher.device.step_tokens
+        groups = list[list[Text]]([[]])
         for text in sorted(texts, key=lambda t: (t.prompt.bit_length() > 7, (len(t.tokens) - t.prompt) // 16, _mix(t))):
             group = [*groups[-1], text]
-            answer, whole = max(len(t.tokens) - t.prompt for t in group), max(len(t.tokens) for t in group)
+            answer = max(len(t.tokens) - t.prompt for t in group)
+            whole = max(len(t.tokens) for t in group)
             if len(group) > 1 and len(group) * max(answer, whole / _MOST_READ) > most:
                 groups.append([])
             groups[-1].append(text)

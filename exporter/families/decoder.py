@@ -14,7 +14,8 @@ from ..layers.mlp import Activation, Mlp
 from ..layers.rope import RopeSettings, read_rope, rope_section
 from .loading import Epsilon, Size, Weights, read_activation, refuse_settings
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _TABLE = "embed_tokens.weight"
 
@@ -127,7 +128,8 @@ class Decoder(Generic[_Config]):
 
     def mlp_projections(self, weights: Weights) -> tuple[Linear, Linear, Linear]:
         """Gate, up and down."""
-        width, inner = self.config.hidden_size, self.config.intermediate_size
+        width = self.config.hidden_size
+        inner = self.config.intermediate_size
         gate, up = (self.linear(weights, name, inner, width) for name in ("gate_proj", "up_proj"))
         return gate, up, self.linear(weights, "down_proj", width, inner)
 
@@ -145,13 +147,16 @@ class Decoder(Generic[_Config]):
 
     def attention(self, weights: Weights, index: int, context: int, inputs: int = 0) -> Attention:
         """`inputs` is the width that it reads, if not the model's."""
-        shape, settings, window = self.shape, self._ropes[index], self._windows[index]
+        shape = self.shape
+        settings = self._ropes[index]
+        window = self._windows[index]
         queries = shape.heads * shape.head_size
         keys = shape.kv_heads * shape.head_size
         query, key, value = self.attention_projections(weights, queries, keys, inputs or shape.width)
         rope = settings.for_context(context) if settings else None
         if rope and rope.still_pairs:
-            query, key = query.rows(rope.pairing(shape.heads)), key.rows(rope.pairing(shape.kv_heads))
+            query = query.rows(rope.pairing(shape.heads))
+            key = key.rows(rope.pairing(shape.kv_heads))
         output = self.linear(weights, "o_proj", self.config.hidden_size, queries)
         norms = None
         if self.normalizes_heads:

@@ -54,7 +54,8 @@ class Gemma3(Decoder[Gemma3Config]):
         return self.windows_by_type(self.config.types, self.config.sliding_window)
 
     def rope(self, config: dict[str, Any], index: int) -> dict[str, Any]:
-        read, kind = self.config, self.config.types[index]
+        read = self.config
+        kind = self.config.types[index]
         theta, scaling = (read.rope_theta, read.rope_scaling) if kind == FULL else (read.rope_local_base_freq, None)
         given = ((read.rope_parameters or {}).get(kind) or {}) | (scaling or {})
         return rope_section({"rope_theta": theta, "rope_parameters": given})

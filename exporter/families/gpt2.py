@@ -51,7 +51,8 @@ class Gpt2:
         self.shape = Shape(read.vocab_size, read.n_layer, *heads, read.n_positions, read.n_embd)
 
     def build(self, net: Net, tensors: Tensors) -> None:
-        config, width = self._config, self._config.n_embd
+        config = self._config
+        width = self._config.n_embd
         inner = config.n_inner or 4 * width
         model = Weights(tensors, tensors.prefix_of(_TABLE, usual="transformer."))
 

@@ -35,6 +35,7 @@ class Phi3(Decoder[Phi3Config]):
         return split(weights.linear("qkv_proj", queries + 2 * keys, inputs), queries, keys, keys)
 
     def mlp_projections(self, weights: Weights) -> tuple[Linear, Linear, Linear]:
-        width, inner = self.config.hidden_size, self.config.intermediate_size
+        width = self.config.hidden_size
+        inner = self.config.intermediate_size
         gate, up = split(weights.linear("gate_up_proj", 2 * inner, width), inner, inner)
         return gate, up, weights.linear("down_proj", width, inner)

@@ -25,7 +25,8 @@ def from_sheets(
     graph: GraphWriter, sheets: Sequence[graph_io.Tensor], slots: Value, width: int, lane: Value | None = None
 ) -> Value:
     """The states in `slots` [T], as float32 [1, T, `width`]. Without a `lane` [1], the sheets have but one."""
-    op, constant = graph.op, graph.constant
+    op = graph.op
+    constant = graph.constant
     x = op("Concat", *(op("Gather", sheet.name, slots, axis=2) for sheet in sheets), axis=1)
     x = op("Transpose", op("Gather", x, lane) if lane else x, perm=[0, 2, 1, 3])
     x = op("Slice", op("Reshape", x, constant([0, 0, -1])), constant([0]), constant([width]), constant([2]))

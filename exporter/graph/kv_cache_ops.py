@@ -12,7 +12,8 @@ from .writer import GraphWriter, Value
 
 def slots_of_pass(graph: GraphWriter, geometry: graph_io.Geometry) -> Value:
     """Where `ScatterElements` puts each element of a pass's keys or values."""
-    op, constant = graph.op, graph.constant
+    op = graph.op
+    constant = graph.constant
     if geometry.capturable:
         rows = op("Cast", count_along_mask(graph, 2, geometry.widest_prefill), to=TensorProto.INT64)
     else:

@@ -76,7 +76,8 @@ def _write_top(graph: GraphWriter, logits: Value, width: int, name: Value | None
 
 def _top_by_chunks(graph: GraphWriter, x: Value, width: int, count: int) -> tuple[Value, Value]:
     """The `count` largest of each row, and their columns in float32, from the largest of each chunk."""
-    op, constant = graph.op, graph.constant
+    op = graph.op
+    constant = graph.constant
     if width <= _WEBGPU_SORTS:
         top, columns = graph.node("TopK", [x, constant([count])], [None, None])
         return top, op("Cast", columns, to=TensorProto.FLOAT)
@@ -105,7 +106,8 @@ def _write_packed_summaries(graph: GraphWriter, logits: Value) -> None:
 
 def _logsumexp(graph: GraphWriter, logits: Value) -> Value:
     """[R, 1]. Spelled out, since not every `ReduceLogSumExp` kernel subtracts the largest logit first."""
-    op, along_rows = graph.op, graph.constant([1])
+    op = graph.op
+    along_rows = graph.constant([1])
     largest = op("Slice", graph_io.TOP_LOGITS, graph.constant([0]), graph.constant([1]), along_rows)
     total = op("ReduceSum", op("Exp", op("Sub", logits, largest)), along_rows)
     return op("Add", op("Log", total), largest)
@@ -114,7 +116,9 @@ def _logsumexp(graph: GraphWriter, logits: Value) -> Value:
 def _spread(graph: GraphWriter, logits: Value, runs: list[Array], vocabulary: int) -> list[Value]:
     """Each run of consecutive ids, padded to the next. Copying runs is much faster than gathering by token."""
     parts = graph.node("Split", [logits, graph.constant([len(run) for run in runs])], [None] * len(runs), axis=1)
-    filler, padded, end = graph.constant(_LEFT_OUT, "float32"), [], 0
+    filler = graph.constant(_LEFT_OUT, "float32")
+    padded = []
+    end = 0
     for run, part in zip(runs, parts, strict=True):
         after = vocabulary - 1 - run[-1] if run is runs[-1] else 0
         padded.append(graph.op("Pad", part, graph.constant([0, run[0] - end, 0, after]), filler))

@@ -15,7 +15,8 @@ def within_window(
     Columns count slots, and a tree's branches share positions. So the pass's own columns look their positions up,
     and the cached ones count back from row 0's.
     """
-    op, constant = graph.op, graph.constant
+    op = graph.op
+    constant = graph.constant
     slots = op("Range", constant(0), graph.size(mask, 3), constant(1))
     rows = op("Sub", slots, op("Unsqueeze", write_index, constant([1])))  # [B, S], negative in the cache
     padded = op("Concat", positions, rows, axis=1)  # anything will do for the columns after the pass, which are hidden
@@ -31,7 +32,8 @@ def within_window(
 
 def within_window_on_device(graph: GraphWriter, mask: Value, window: int, capacity: int) -> Value:
     """As `within_window`, for a graph that is captured. It computes in float32, for which WebGPU has every kernel."""
-    op, constant = graph.op, graph.constant
+    op = graph.op
+    constant = graph.constant
     zero = constant(0, "float32")
     positions = op("Cast", graph_io.POSITIONS, to=TensorProto.FLOAT)
     starts = op("Unsqueeze", op("Cast", graph_io.WRITE_INDEX, to=TensorProto.FLOAT), constant([1]))

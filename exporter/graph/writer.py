@@ -37,8 +37,10 @@ class GraphWriter:
     def fork(self) -> "GraphWriter":
         """A graph with these weights and no nodes, which may include any of this one's."""
         other = copy.copy(self)
-        other._nodes, other._elsewhere = [], len(self._nodes) + self._elsewhere
-        other._initializers, other._constants = list(self._initializers), dict(self._constants)
+        other._nodes = []
+        other._elsewhere = len(self._nodes) + self._elsewhere
+        other._initializers = list(self._initializers)
+        other._constants = dict(self._constants)
         return other
 
     def add_variant(self, provider: str, usual: Sequence[Value], own: Sequence[Value]) -> None:
@@ -65,13 +67,15 @@ class GraphWriter:
             helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
             for name, shape in zip(build(), shapes, strict=True)
         ]
-        nodes, self._nodes = self._nodes[first:], self._nodes[:first]
+        nodes = self._nodes[first:]
+        self._nodes = self._nodes[:first]
         self._elsewhere += len(nodes)
         return helper.make_graph(nodes, f"{nodes[-1].name}/branch", [], outputs)
 
     def prune(self, outputs: Iterable[Value]) -> None:
         """Drop what these don't depend on."""
-        needed, kept = set(outputs), []
+        needed = set(outputs)
+        kept = []
         for node in reversed(self._nodes):
             if needed.intersection(filter(None, node.output)):
                 needed.update(_read_by(node))

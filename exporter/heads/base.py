@@ -80,7 +80,8 @@ class HeadBuilder:
 
     def slots(self, back: int = 0) -> Value:
         """[T]: so many before each row's position, or 0."""
-        op, constant = self.graph.op, self.graph.constant
+        op = self.graph.op
+        constant = self.graph.constant
         positions = op("Reshape", graph_io.POSITIONS, constant([-1]))
         return op("Max", op("Sub", positions, constant(back)), constant(0)) if back else positions
 
@@ -96,7 +97,8 @@ class HeadBuilder:
 
     def score(self, logits: Sequence[Value]) -> None:
         """End the graph with these rows, each [1, 1, tokens], in place of `lm_head`. The last serves any beyond."""
-        op, constant = self.graph.op, self.graph.constant
+        op = self.graph.op
+        constant = self.graph.constant
         rows = op("Squeeze", op("Concat", *logits, axis=1), constant([0]))
         scored = op("Gather", rows, op("Min", graph_io.LOGIT_ROWS, constant(len(logits) - 1)))
         write_scores(self.graph, scored, self.tokens, self.net.geometry)

@@ -47,7 +47,8 @@ class DecoderLayers:
         )
 
     def target_spec(self, deepest: int) -> TargetSpec:
-        settings, shape = self._settings, self.shape
+        settings = self._settings
+        shape = self.shape
         return TargetSpec(
             settings.target_hidden_size or shape.width, shape.vocabulary, settings.num_target_layers, deepest
         )

@@ -35,7 +35,8 @@ class _Config(msgspec.Struct):
 
 class DFlash:
     def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
-        self._source, self._target = source, target
+        self._source = source
+        self._target = target
         settings = config | msgspec.convert(config.get("dflash_config") or {}, dict[str, Any])
         refuse_settings(settings | {"is_causal": None}, _UNIMPLEMENTED)
         self._config = read = msgspec.convert(settings, _Config)
@@ -62,8 +63,13 @@ class DFlash:
         return HeadSpec(head, self._decoder.shape, self.target_spec, tokens, causal=False, flags_guesses=True)
 
     def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
-        graph, net, decoder, config = builder.graph, builder.net, self._decoder, self._config
-        model, width, read = Weights(tensors, ""), decoder.shape.width, len(self.taps) * self._target.width
+        graph = builder.graph
+        net = builder.net
+        decoder = self._decoder
+        config = self._config
+        model = Weights(tensors, "")
+        width = decoder.shape.width
+        read = len(self.taps) * self._target.width
         layers = [model.under(f"layers.{index}") for index in range(decoder.shape.layers)]
         in_block = builder.is_guess()
 

@@ -42,7 +42,8 @@ class _Config(msgspec.Struct):
 
 class Eagle3:
     def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
-        self._source, self._target = source, target
+        self._source = source
+        self._target = target
         self._config = read = msgspec.convert(config, _Config)
         self._decoder = DecoderLayers({"num_hidden_layers": 1} | config, "llama")
         nested = read.eagle_config or _Nested()
@@ -55,14 +56,19 @@ class Eagle3:
         self.target_spec = self._decoder.target_spec(max(named, default=3))
 
     def spec(self, tensors: Tensors) -> HeadSpec:
-        tokens, shape = mapped_tokens(tensors, self._source, self._target.vocabulary), self._decoder.shape
+        tokens = mapped_tokens(tensors, self._source, self._target.vocabulary)
+        shape = self._decoder.shape
         return HeadSpec(
             Head("eagle3", takes_trees=True), shape, self.target_spec, tokens, own_state=shape.width, flags_guesses=True
         )
 
     def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
-        graph, net, decoder, shape = builder.graph, builder.net, self._decoder, self._decoder.shape
-        model, sizes = Weights(tensors, ""), builder.net.geometry
+        graph = builder.graph
+        net = builder.net
+        decoder = self._decoder
+        shape = self._decoder.shape
+        model = Weights(tensors, "")
+        sizes = builder.net.geometry
         first = "midlayer" if "midlayer.hidden_norm.weight" in tensors else "layers.0"
         layers = [model.under(f"layers.{index}" if index else first) for index in range(shape.layers)]
         net.use_mask(_without_first_slot(builder))
@@ -89,7 +95,10 @@ class Eagle3:
 
     def _fuse(self, builder: HeadBuilder, model: Weights, slots: Value) -> Value:
         """The target's states as one."""
-        graph, net, count, width = builder.graph, builder.net, len(self.taps), self._target.width
+        graph = builder.graph
+        net = builder.net
+        count = len(self.taps)
+        width = self._target.width
         x = builder.target_states(slots, count * width)
         if self._config.norm_before_fc:
             x = net.norm(x, self._decoder.norm(model, "input_norm", count * width))
@@ -103,7 +112,8 @@ class Eagle3:
 def _parent_slots(builder: HeadBuilder) -> Value:
     """[T]: the last slot that each row sees before its own, or 0. In float32, which every device can reduce."""
     graph = builder.graph
-    op, along_rows = graph.op, graph.constant([3])
+    op = graph.op
+    along_rows = graph.constant([3])
     every_slot = graph.weight(np.arange(builder.net.geometry.capacity, dtype=np.float32))
     slots = op("Slice", every_slot, graph.constant([0]), op("Shape", graph_io.MASK, start=3))
     seen = op("Add", graph_io.MASK, slots)  # [1, 1, T, S]: a slot's number, or far below 0 where it is hidden

@@ -27,7 +27,8 @@ class _Config(msgspec.Struct):
 
 class Medusa:
     def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
-        read, self._target = msgspec.convert(config, _Config), target
+        read = msgspec.convert(config, _Config)
+        self._target = target
         self.target_spec = TargetSpec(read.hidden_size, read.vocab_size, read.num_target_layers)
         self.taps = [target.layers + 1]
 
@@ -43,12 +44,16 @@ class Medusa:
         )
 
     def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
-        graph, net, width = builder.graph, builder.net, self._target.width
+        graph = builder.graph
+        net = builder.net
+        width = self._target.width
         prefix, heads, layers = _count(tensors)
         state = builder.target_states(graph.op("Gather", builder.slots(), graph.constant([0])), width)
         logits = []
         for index in range(heads):
-            graph.scope, head, x = f"head.{index}", Weights(tensors, f"{prefix}{index}."), state
+            graph.scope = f"head.{index}"
+            head = Weights(tensors, f"{prefix}{index}.")
+            x = state
             for layer in range(layers):
                 inner = net.linear(x, head.linear(f"{layer}.linear", width, width, biased=True))
                 added = graph.op("Mul", inner, graph.op("Sigmoid", inner))

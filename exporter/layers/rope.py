@@ -27,7 +27,8 @@ class Rope:
         """Cosines and sines, [positions, pairs]. Angles are rounded to float32, as they were in training."""
         angles = np.outer(np.arange(positions, dtype=np.float32), np.array(self.frequencies, np.float32))
         still = ((0, 0), (0, self.still_pairs))
-        cosines, sines = np.cos(angles) * self.magnitude, np.sin(angles) * self.magnitude
+        cosines = np.cos(angles) * self.magnitude
+        sines = np.sin(angles) * self.magnitude
         return np.pad(cosines, still, constant_values=1), np.pad(sines, still)
 
     def pairing(self, heads: int) -> Array:
@@ -35,7 +36,8 @@ class Rope:
 
         Reordering queries and keys alike changes no score, so partial rotation needs no operator of its own.
         """
-        turning, still = len(self.frequencies), self.still_pairs
+        turning = len(self.frequencies)
+        still = self.still_pairs
         channels = np.arange(heads * 2 * (turning + still)).reshape(heads, -1)
         first, second, third, fourth = np.split(channels, np.cumsum([turning, turning, still]), axis=1)
         return np.hstack([first, third, second, fourth]).reshape(-1)
@@ -112,7 +114,8 @@ def _blend(plain: Array, factor: float, stretched_share: Array) -> Array:
 
 def _llama3(plain: Array, settings: RopeSettings, context: int) -> tuple[Array, float]:
     """Stretch the pairs that turn few times over the original context, and leave those that turn often."""
-    few, often = settings.required("low_freq_factor"), settings.required("high_freq_factor")
+    few = settings.required("low_freq_factor")
+    often = settings.required("high_freq_factor")
     turns = plain * settings.original_max_position_embeddings / math.tau
     return _blend(plain, settings.required("factor"), (often - turns) / max(often - few, 1e-9)), 1.0
 
@@ -128,10 +131,13 @@ def _yarn(plain: Array, settings: RopeSettings, context: int) -> tuple[Array, fl
     def sharpening(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    first, last = pair_that_turns(settings.beta_fast), pair_that_turns(settings.beta_slow)
+    first = pair_that_turns(settings.beta_fast)
+    last = pair_that_turns(settings.beta_slow)
     if settings.truncate:
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * len(plain) - 1)
     magnitude = settings.attention_factor
     if magnitude is None:
         both = settings.mscale and settings.mscale_all_dim
@@ -143,7 +149,8 @@ def _long(plain: Array, settings: RopeSettings, context: int) -> tuple[Array, fl
     """transformers changes factors when a sequence outgrows the original context, which would void a cache."""
     if not len(settings.short_factor) == len(settings.long_factor) == len(plain):
         raise msgspec.ValidationError(f"its RoPE needs {len(plain)} numbers each in `short_factor` and `long_factor`")
-    original, magnitude = settings.original_max_position_embeddings, settings.attention_factor
+    original = settings.original_max_position_embeddings
+    magnitude = settings.attention_factor
     if magnitude is None:
         magnitude = math.sqrt(1 + math.log(max(settings.stretch, 1), original))
     return plain / np.array(settings.long_factor if context > original else settings.short_factor), magnitude

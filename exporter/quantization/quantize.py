@@ -73,13 +73,15 @@ def blocked(
     """
     outputs, inputs = weight.shape
     blocks = math.ceil(inputs / block)
-    lowest, highest = -(1 << bits - 1), (1 << bits - 1) - 1
+    lowest = -(1 << bits - 1)
+    highest = (1 << bits - 1) - 1
     values = np.empty((outputs, blocks * block), np.int8)
     scales = np.empty((outputs, blocks), np.float32)
     for rows, part in _float_rows(weight):
         part = part if factors is None else part * factors
         part = np.pad(_rotated(part) if rotated else part, ((0, 0), (0, -inputs % block))).reshape(-1, block)
-        top, bottom = part.max(axis=1, keepdims=True), part.min(axis=1, keepdims=True)
+        top = part.max(axis=1, keepdims=True)
+        bottom = part.min(axis=1, keepdims=True)
         if signed_scales:
             scale = np.where(top > -bottom, top, bottom) / lowest
         else:

@@ -27,7 +27,8 @@ from .candidates import plan_candidates, write_candidates
 from .ranking import Candidate, Ranking, choose, ranked
 
 _AUTO = Setting("auto")
-_HEAT_ROUNDS, _HEAT_TOKENS = 6, 32
+_HEAT_ROUNDS = 6
+_HEAT_TOKENS = 32
 _FINALISTS = 2  # drafts
 _FINAL_SECONDS = 270  # as far as that allows as many rounds as a heat
 _MOST_FINAL_ROUNDS = 36
@@ -55,7 +56,8 @@ def tune(
 ) -> Ranking:
     find_backend(target.backend).require()
     with staged(destination, force) as folder:
-        planned, scratch = plan_candidates(target, trial.drafts, trial.precisions), folder / "candidates"
+        planned = plan_candidates(target, trial.drafts, trial.precisions)
+        scratch = folder / "candidates"
         entries = []
         for settings, bundle in zip(planned, write_candidates(planned, scratch, progress, announce), strict=True):
             entries.append(entry := _Entry(settings, bundle, trial, progress))
@@ -78,7 +80,9 @@ def tune(
 
 class _Entry:
     def __init__(self, settings: ExportSettings, bundle: Bundle, trial: Trial, progress: Progress) -> None:
-        self.bundle, self._trial, self._progress = bundle, trial, progress
+        self.bundle = bundle
+        self._trial = trial
+        self._progress = progress
         self._questions = tasks_in_turn(trial.questions)
         self.round_seconds = 0.0  # expected of the final
         manifest = bundle.manifest

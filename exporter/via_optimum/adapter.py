@@ -25,8 +25,10 @@ def wrap(graph: GraphWriter, inner: reader.ForeignGraph, vocabulary: int, contex
         context=context,
     )
     sizes = msgspec.structs.replace(sizes, cache_type=inner.float_type, sums_logits=True)
-    op, constant = graph.op, graph.constant
-    rows, slot_axis = op("Unsqueeze", graph.size(graph_io.TOKENS, 1), constant([0])), constant([2])
+    op = graph.op
+    constant = graph.constant
+    rows = op("Unsqueeze", graph.size(graph_io.TOKENS, 1), constant([0]))
+    slot_axis = constant([2])
 
     given = {reader.TOKENS: graph_io.TOKENS, reader.POSITIONS: graph_io.POSITIONS}
     everything = op("Concat", constant([1]), op("Add", graph_io.WRITE_INDEX, rows), axis=0)
@@ -36,7 +38,8 @@ def wrap(graph: GraphWriter, inner: reader.ForeignGraph, vocabulary: int, contex
     made = inner.copy_into(graph, given)
 
     graph.scope = "output"
-    slots, first_new = slots_of_pass(graph, sizes), op("Neg", rows)
+    slots = slots_of_pass(graph, sizes)
+    first_new = op("Neg", rows)
     for name, past, present in zip(inner.presents, graph_io.pasts(sizes), graph_io.presents(sizes), strict=True):
         new = op("Slice", made[name], first_new, constant([sizes.capacity]), slot_axis)
         graph.node("ScatterElements", [past.name, slots, new], [present.name], axis=2)

@@ -13,7 +13,10 @@ from ...engines.bundle.graph_io import FloatType
 from ...errors import ForedraftError
 from ..graph.writer import GraphWriter, Value
 
-TOKENS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
+TOKENS = "input_ids"
+MASK = "attention_mask"
+POSITIONS = "position_ids"
+LOGITS = "logits"
 AGAIN = (
     "Export the checkpoint with `foredraft export --via optimum`, or with `optimum-cli export onnx --task "
     "text-generation-with-past`."
@@ -67,7 +70,9 @@ class ForeignGraph:
         types = {inputs[name].type.tensor_type.elem_type for name in self.pasts}
         match [*shapes], [*types]:
             case [(_, int(heads), None, int(head_size))], [number] if number in _FLOATS:
-                self.kv_heads, self.head_size, self.float_type = heads, head_size, _FLOATS[number]
+                self.kv_heads = heads
+                self.head_size = head_size
+                self.float_type = _FLOATS[number]
             case _:
                 found = " and ".join(sorted(map(str, shapes))), " and ".join(map(TensorProto.DataType.Name, types))
                 raise ForedraftError(
@@ -78,8 +83,10 @@ class ForeignGraph:
 
     def copy_into(self, writer: GraphWriter, given: dict[str, Value]) -> dict[str, Value]:
         """`given` are its inputs. Returns its outputs. This can be done once."""
-        top, names = self._model.graph, {"": "", **given}
-        nodes, initializers = [], []
+        top = self._model.graph
+        names = {"": "", **given}
+        nodes = []
+        initializers = []
 
         def stream(name: str, tensor: TensorProto) -> bool:
             self._load(tensor)
@@ -125,7 +132,8 @@ class ForeignGraph:
         spelled = PureWindowsPath(location := place.get("location", ""))
         if spelled.anchor or ".." in spelled.parts:
             raise self._refusal(f"keeps weights outside its folder, in {location}")
-        path, length = self._path.parent / location, math.prod(tensor.dims) * _item_bytes(tensor)
+        path = self._path.parent / location
+        length = math.prod(tensor.dims) * _item_bytes(tensor)
         try:
             with path.open("rb") as file:
                 file.seek(int(place.get("offset", 0)))
@@ -134,7 +142,8 @@ class ForeignGraph:
             raise ForedraftError(f"the weights of {self._path.name} can't be read ({error}). {AGAIN}") from None
         if len(data) != length:
             raise ForedraftError(f"{path} is truncated. {AGAIN}")
-        tensor.raw_data, tensor.data_location = data, TensorProto.DEFAULT
+        tensor.raw_data = data
+        tensor.data_location = TensorProto.DEFAULT
         del tensor.external_data[:]
 
     def _refusal(self, reason: str) -> ForedraftError:

@@ -56,7 +56,8 @@ def older_spelling(config: dict[str, Any]) -> dict[str, Any]:
             "Name a copy of the checkpoint that transformers 4 saved."
         )
     section = rope_section({"rope_parameters": given})
-    theta, share = section.pop("rope_theta", None), section.pop("partial_rotary_factor", None)
+    theta = section.pop("rope_theta", None)
+    share = section.pop("partial_rotary_factor", None)
     spelled = {"rope_theta": theta, "rotary_emb_base": theta, "partial_rotary_factor": share, "rotary_pct": share}
     scaling = None if section["rope_type"] == "default" else section
     return {name: value for name, value in spelled.items() if value is not None} | {"rope_scaling": scaling}

@@ -8,7 +8,9 @@ from ..decoding.draft import Draft, Step
 from ..text.detokenizer import Decode, Detokenizer
 
 # The origins of the target's own tokens. A guess has the name of its drafter.
-PLAIN, CORRECTION, BONUS = "plain", "correction", "bonus"
+PLAIN = "plain"
+CORRECTION = "correction"
+BONUS = "bonus"
 
 
 class Piece(msgspec.Struct):

@@ -32,7 +32,8 @@ class CrossTokenizerDrafter:
     tree = None
 
     def __init__(self, model: ModelRunner, draft: Tokenizer, target: Tokenizer, vocabulary: int) -> None:
-        self._model, self._vocabulary = model, vocabulary
+        self._model = model
+        self._vocabulary = vocabulary
         self._retokenizer = Retokenizer(target, draft)
         self._pieces = dict(enumerate(draft.pieces()[: model.limits.vocabulary]))
         self._target_ids = {piece: token for token, piece in enumerate(target.pieces()[:vocabulary]) if piece}
@@ -49,7 +50,8 @@ class CrossTokenizerDrafter:
     def on(self, model: ModelRunner) -> "CrossTokenizerDrafter":
         """Another for the same tokenizers, which shares their tables."""
         other = copy.copy(self)
-        other._model, other._retokenizer = model, copy.copy(self._retokenizer)
+        other._model = model
+        other._retokenizer = copy.copy(self._retokenizer)
         other.forget()
         return other
 
@@ -90,7 +92,8 @@ class CrossTokenizerDrafter:
         ending = self._pieces.get(ids[-1], "")
         longer = self._starting_with(ending) if len(ids) > 1 and ending else self._split_ids[:0]
         before, after = self._run(ids, both=len(longer) > 0)
-        found, ended = [], 1.0
+        found = []
+        ended = 1.0
         if before is not None:
             likely = longer[largest(before[longer], _CANDIDATES)].tolist()
             found = [(self._pieces[token][len(ending) :], before.item(token)) for token in likely]
@@ -109,7 +112,8 @@ class CrossTokenizerDrafter:
         if both and before is None:
             last = Draft.chain(ids[-1:])
             scores = self._model.score(ids[:-1], last)
-            before, after = softmax(scores.logits(0)), softmax(scores.logits(1))
+            before = softmax(scores.logits(0))
+            after = softmax(scores.logits(1))
             self._model.keep(last, [0])
         else:
             after = softmax(self._model.score(ids).logits(0))

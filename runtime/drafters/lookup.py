@@ -27,8 +27,11 @@ class SuffixIndex:
         self._whole = 0
 
     def add(self, token: int) -> None:
-        followers, longest, shorter = self.followers, self._longest, self._shorter
-        state, new = self._whole, len(longest)
+        followers = self.followers
+        longest = self._longest
+        shorter = self._shorter
+        state = self._whole
+        new = len(longest)
         self.tokens.append(token)
         self._whole = new
         followers.append({})

@@ -17,7 +17,8 @@ class Retokenizer:
     """Only the end of a `TokenSequence` is encoded again, so a call costs the same at any length."""
 
     def __init__(self, target: Tokenizer, draft: Tokenizer) -> None:
-        self._target, self._draft = target, draft
+        self._target = target
+        self._draft = draft
         # The target's turn markers mean nothing to most drafts, which get a line break for them.
         line_break = _encode(target, "\n")[-1:]
         markers = target.special_tokens().items()
@@ -53,7 +54,8 @@ class Retokenizer:
     def _after(self, tokens: list[int], start: int, more: list[int]) -> list[int]:
         """The ids that `more` adds to the first `start` of `tokens`."""
         lead = tokens[max(start - _LEAD, 0) : start]
-        before, after = self._translate(lead), self._translate(lead + more)
+        before = self._translate(lead)
+        after = self._translate(lead + more)
         shared = next((n for n, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), len(before))
         return after[shared:]
 

@@ -45,7 +45,8 @@ def likely_masses(descending: list[float], options: Options) -> list[float]:
 
     It is only a guess, so the mass of all other tokens is ignored.
     """
-    best, temperature = descending[0], options.temperature
+    best = descending[0]
+    temperature = options.temperature
     masses: list[float] = []
     for logit in descending[: options.top_k or None]:
         weight = (logit - best) / temperature

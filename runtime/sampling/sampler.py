@@ -28,7 +28,8 @@ Branch = tuple[int, ...]  # the drafted tokens between the committed ones and th
 
 _LEFT_OUT = -1e30  # the logit of a token that a draft lacks: finite, in case a grammar allows nothing else
 # A typical token is likelier than the first, or than the second times exp(-entropy). These are Medusa's values.
-_TYPICAL_ALWAYS, _TYPICAL_SHARE = 0.09, 0.3
+_TYPICAL_ALWAYS = 0.09
+_TYPICAL_SHARE = 0.3
 
 
 class Sampler:
@@ -208,12 +209,14 @@ class Sampler:
             edge = raw[-1]
             del raw[raw.index(edge) :]  # tokens outside the top logits may tie with these
         ids = scores.top_ids[row, : len(raw)].tolist()
-        logits, ceiling = raw, edge
+        logits = raw
+        ceiling = edge
         if self._alters:
             ids, logits = self._altered_few(ids, raw, path)
         total = None if scores.logsumexp is None else scores.logsumexp.item(row)
         if self._penalties and self._penalties.may_raise:
-            ceiling, total = self._penalties.ceiling(edge, path), None
+            ceiling = self._penalties.ceiling(edge, path)
+            total = None
         if not ids or logits[0] <= ceiling:
             return None
         return TopLogits(ids, logits, ceiling, self._vocabulary - len(raw), raw, edge, total, self._alters)

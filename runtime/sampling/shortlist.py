@@ -76,7 +76,8 @@ class Shortlist(msgspec.Struct):
 
 def shortlist(candidates: TopLogits, options: Options) -> Shortlist:
     """Applies top-k, temperature, top-p and min-p. The best candidate must be above the ceiling."""
-    logits, ceiling = candidates.logits, candidates.ceiling
+    logits = candidates.logits
+    ceiling = candidates.ceiling
     temperature = options.temperature
     count = sure = len(logits)
     ranked = count  # the first so many have the same rank in the whole row

@@ -35,7 +35,8 @@ class Survivors(NamedTuple):
 
 def survivors(logits: Floats | Doubles, options: Options) -> Survivors:
     """Applies top-k, temperature, top-p and min-p to penalized `logits`. Ties stay."""
-    best, temperature = float(logits.max()), options.temperature
+    best = float(logits.max())
+    temperature = options.temperature
     floor = float(np.finfo(logits.dtype).min)
     if 0 < options.top_k < len(logits):
         floor = max(floor, nth_largest(logits, options.top_k))
@@ -81,11 +82,13 @@ def standings(found: Survivors, raw: Floats, noise: Noise) -> Doubles:
 
 def race(ids: Iterable[int], weights: Iterable[float], noise: Noise) -> tuple[float, int]:
     """The best score among these tokens, and whose it is."""
-    best, winner = -math.inf, TAIL
+    best = -math.inf
+    winner = TAIL
     for token, weight in zip(ids, weights, strict=False):
         score = weight + noise[token]
         if score > best or (score == best and token < winner):
-            best, winner = score, token
+            best = score
+            winner = token
     return best, winner
 
 

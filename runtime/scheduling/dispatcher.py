@@ -83,7 +83,8 @@ class Dispatcher:
             ticket.over = True
 
     async def achunks(self, request: Request, streamed: bool) -> AsyncGenerator[Chunk, None]:
-        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+        woken = asyncio.Event()
+        loop = asyncio.get_running_loop()
         ticket = _Ticket(request, streamed, lambda: loop.call_soon_threadsafe(woken.set))
         try:
             while True:

@@ -44,4 +44,5 @@ class Metrics:
             for name, counter in self._counters.items():
                 counter.inc(getattr(stats, name))
             self._first_token.observe(stats.prefill_seconds)
-            self._drafted, self._accepted = self._drafted + stats.drafted, self._accepted + stats.accepted
+            self._drafted = self._drafted + stats.drafted
+            self._accepted = self._accepted + stats.accepted

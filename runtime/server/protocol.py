@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-_MOST_STOPS, _LONGEST_STOP, _MOST_ALTERNATIVES = 16, 256, 20
+_MOST_STOPS = 16
+_LONGEST_STOP = 256
+_MOST_ALTERNATIVES = 20
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 _Stop = Annotated[str, Meta(max_length=_LONGEST_STOP)]

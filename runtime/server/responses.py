@@ -39,7 +39,8 @@ class Reply(ABC):
 
 
 class TextReply(Reply):
-    _prefix, _objects = "cmpl", ("text_completion", "text_completion")
+    _prefix = "cmpl"
+    _objects = ("text_completion", "text_completion")
     _offset = 0
 
     def _choice(self, chunk: Chunk, streamed: bool) -> Json:
@@ -60,17 +61,20 @@ class TextReply(Reply):
 
 
 class ChatReply(Reply):
-    _prefix, _objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    _prefix = "chatcmpl"
+    _objects = ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, model: str, bytes_of: BytesOf, finder: CallFinder, most_calls: int | None) -> None:
         super().__init__(model, bytes_of)
-        self._finder, self._most_calls = finder, most_calls
+        self._finder = finder
+        self._most_calls = most_calls
         self._role: Json = {"role": "assistant"}  # said once
 
     def _choice(self, chunk: Chunk, streamed: bool) -> Json:
         text = self._finder.push(chunk.text)
         rest, calls = self._finder.finish() if chunk.finish_reason else ("", [])
-        message, self._role = self._role | {"content": text + rest or (None if calls else "")}, {}
+        message = self._role | {"content": text + rest or (None if calls else "")}
+        self._role = {}
         if calls:
             message["tool_calls"] = [
                 # Mistral's template insists on nine letters and digits.

@@ -32,8 +32,12 @@ class Exchange(Response):
         self, chunks: AsyncGenerator[Chunk, None], reply: Reply, body: Body, count: Callable[[int, Stats | None], None]
     ) -> None:
         super().__init__()
-        self._chunks, self._reply, self._asked, self._count = chunks, reply, body, count
-        self._status, self._streaming = GONE, False
+        self._chunks = chunks
+        self._reply = reply
+        self._asked = body
+        self._count = count
+        self._status = GONE
+        self._streaming = False
         self._stats: Stats | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,10 +45,8 @@ class Exchange(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        answering, leaving = (
-            asyncio.create_task(self._answer(scope, receive, send)),
-            asyncio.create_task(wait_for_leaving()),
-        )
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        leaving = asyncio.create_task(wait_for_leaving())
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -66,9 +68,11 @@ class Exchange(Response):
             raise
         except Exception as error:
             failure = _as_api_error(error)
-            self._status, ending = failure.status, failure.body
+            self._status = failure.status
+            ending = failure.body
         else:
-            self._status, self._stats = 200, chunk.stats
+            self._status = 200
+            self._stats = chunk.stats
             describe = self._reply.usage_event if self._asked.stream else lambda stats: self._reply.whole(chunk, stats)
             ending = describe(chunk.stats) if chunk.stats else {}
         if not self._streaming:

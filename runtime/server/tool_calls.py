@@ -9,7 +9,8 @@ import msgspec
 
 from .protocol import ApiError, ChatBody, Function, Tool
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_OPEN = "<tool_call>"
+_CLOSE = "</tool_call>"
 _BETWEEN_CALLS = re.compile(rf"(?:[\s;,]|{_OPEN}|{_CLOSE})*")
 _INSTRUCTIONS = (
     "You have these tools:\n{tools}\nTo use one, answer with nothing but "
@@ -28,7 +29,8 @@ class Call(msgspec.Struct):
 
 def frame(body: ChatBody, template_reads_tools: bool) -> tuple[list[_Message], dict[str, Any]]:
     """The prompt, and the options that tools add to it."""
-    messages, tools = [_as_templates_expect(message) for message in body.messages], offered(body)
+    messages = [_as_templates_expect(message) for message in body.messages]
+    tools = offered(body)
     described = [
         {"type": "function", "function": {k: v for k, v in msgspec.structs.asdict(tool).items() if v is not None}}
         for tool in tools
@@ -48,7 +50,8 @@ def frame(body: ChatBody, template_reads_tools: bool) -> tuple[list[_Message], d
 
 def offered(body: ChatBody) -> list[Function]:
     """The functions that the answer may call."""
-    choice, functions = body.tool_choice, [tool.function for tool in body.tools or ()]
+    choice = body.tool_choice
+    functions = [tool.function for tool in body.tools or ()]
     if isinstance(choice, Tool):
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions and choice not in (None, "none", "auto"):
@@ -64,7 +67,8 @@ class CallFinder:
 
     def __init__(self, functions: Sequence[Function]) -> None:
         self._names = {function.name for function in functions}
-        self._held, self._passed_any = "", False
+        self._held = ""
+        self._passed_any = False
 
     def push(self, text: str) -> str:
         text = self._held + text
@@ -76,7 +80,8 @@ class CallFinder:
             safe = len(text) - next(n for n in range(len(_OPEN), -1, -1) if text.endswith(_OPEN[:n]))
         if self._names:
             safe = len(text[:safe].rstrip())
-        self._held, self._passed_any = text[safe:], self._passed_any or safe > 0
+        self._held = text[safe:]
+        self._passed_any = self._passed_any or safe > 0
         return text[:safe]
 
     def finish(self) -> tuple[str, list[Call]]:

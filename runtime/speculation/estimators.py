@@ -37,7 +37,8 @@ class CostCurve:
         self._terms = list(np.tri(widest)[:, None])  # item w - 1 sums the state into the cost of width w
         # The covariance with the state beside it, so that one call to numpy serves both. Calls are what costs here.
         self._belief = np.zeros((widest, widest + 1))
-        self._covariance, self._state = self._belief[:, :-1], self._belief[:, -1]
+        self._covariance = self._belief[:, :-1]
+        self._state = self._belief[:, -1]
         self._wander = np.zeros_like(self._belief)
         np.fill_diagonal(self._wander, [_LEVEL_DRIFT**2] + [_RELAXATION * _STEP_SPREAD**2] * (widest - 1))
         log_ratios = np.diff(np.log(np.arange(first, first + widest)))
@@ -70,7 +71,8 @@ class CostCurve:
         self._shares = None
         measured = math.log(max(seconds, 1e-9))
         if not self.passes:
-            self._state[0], self._covariance[0, 0] = measured - self._state[1:width].sum(), 10.0
+            self._state[0] = measured - self._state[1:width].sum()
+            self._covariance[0, 0] = 10.0
         self.passes += 1
         self.widest_timed = max(self.widest_timed, width)
         self._belief += self._wander

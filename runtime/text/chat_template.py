@@ -75,7 +75,8 @@ def is_text_part(part: object) -> bool:
 
 def _as_templates_expect(message: Message, reads_parts: bool) -> Message:
     """A template would print the Python repr of a content that is None, or of parts where it expects a string."""
-    fields, content = dict(message), message.get("content")
+    fields = dict(message)
+    content = message.get("content")
     if content is None:
         fields.pop("content", None)
     elif isinstance(content, list) and not reads_parts and all(map(is_text_part, content)):

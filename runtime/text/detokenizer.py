@@ -49,7 +49,8 @@ class StopFilter:
             return text
         text = self.held + text
         if matches := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.held, self.stopped = "", True
+            self.held = ""
+            self.stopped = True
             return text[: min(matches)]
         safe = next(
             (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)),

@@ -25,11 +25,13 @@ class Grammars:
     """Compiles schemas for one tokenizer."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
-        self._own, self._vocabulary = tokenizer, vocabulary
+        self._own = tokenizer
+        self._vocabulary = vocabulary
         self._end_tokens = [token for token in end_tokens if token < vocabulary]
 
     def compile(self, schema: dict[str, Any]) -> "Grammar":
-        library, text = _import_llguidance(), _as_json(schema)
+        library = _import_llguidance()
+        text = _as_json(schema)
         try:
             grammar = library.LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT | _STRICT)
         except ValueError as error:
@@ -46,7 +48,8 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> Any:
         library = _import_llguidance()
-        own, size = self._own, self._own.size
+        own = self._own
+        size = self._own.size
         # It takes one end token, which must be the tokenizer's. `Grammar` puts the model's in its place.
         end = next((token for token in [*own.special_tokens(), *self._end_tokens] if token < size), None)
         try:
@@ -66,7 +69,9 @@ class Grammar:
 
     def __init__(self, matcher: Any, vocabulary: int, end_tokens: Sequence[int], matchers_end: int) -> None:
         self._matchers_end = matchers_end
-        self._matcher, self._vocabulary, self._end_tokens = matcher, vocabulary, list(end_tokens)
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._end_tokens = list(end_tokens)
         self._at: _Path = ()
         self._masks: dict[_Path, NDArray[np.bool_] | None] = {}  # None: the JSON is complete
         self._mask(())

@@ -64,7 +64,8 @@ class Tokenizer:
 
     def pieces(self) -> list[str]:
         """By id, the text that each token adds in the middle of a text. Empty unless that is whole characters."""
-        ids, special = range(self.size), self.special_tokens()
+        ids = range(self.size)
+        special = self.special_tokens()
         # A decoder may drop the space at the start of a text, so each is decoded after another token.
         lead = next((token for token in ids if token not in special and self.decode([token]).isalnum()), 0)
         before = len(self.decode([lead]))
@@ -73,7 +74,8 @@ class Tokenizer:
 
     def differs_from(self, other: "Tokenizer") -> bool:
         """Whether the two read any id differently. Either may have added tokens of its own."""
-        ours, theirs = self._tokens(with_added=True), other._tokens(with_added=True)
+        ours = self._tokens(with_added=True)
+        theirs = other._tokens(with_added=True)
         ordinary = self._tokens(with_added=False).keys() | other._tokens(with_added=False).keys()
         return any(ours.get(token) != theirs.get(token) for token in ordinary | (ours.keys() & theirs.keys()))
 

@@ -49,7 +49,8 @@ class Figures:
 
 def summarize(rounds: Sequence[Round], setting: Setting) -> Figures:
     answers = [played.answers[setting] for played in rounds]
-    stats, steps = [answer.result.stats for answer in answers], [step for answer in answers for step in answer.steps]
+    stats = [answer.result.stats for answer in answers]
+    steps = [step for answer in answers for step in answer.steps]
     # An answer of one token has no decoding to time.
     timed = [r for r in rounds if all(r.answers[each].result.stats.target_steps for each in (setting, OFF))]
     if not timed:

@@ -50,7 +50,8 @@ def play_rounds(
         generator.generate(shortest, **setting.options(options) | {"max_tokens": _WARM_UP_TOKENS})
     rounds: list[Round] = []
     for repeat, (index, case) in itertools.product(range(repeats), enumerate(cases)):
-        first, answers = (repeat + index) % len(settings), {}
+        first = (repeat + index) % len(settings)
+        answers = {}
         for setting in [*settings[first:], *settings[:first]]:
             generator.forget()
             answers[setting] = generator.record(case.ids, **setting.options(options))

@@ -21,7 +21,9 @@ from .rounds import OFF, Round, Setting, play_rounds
 
 DEFAULT_TOKENS = 128
 DEFAULT_REPEATS = 2
-_CACHED, _TIMINGS = 128, 7  # for the cost of a pass
+# For the cost of a pass:
+_CACHED = 128
+_TIMINGS = 7
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from .same_tokens import FAVOURS_DRAFT, UNFILTERED
 SAMPLES = 3000
 _OPENING = "One morning, the"  # which many words can follow
 # Few enough answers that each has a count to test, and few passes. The first token and the last are never guesses.
-_LENGTH, _CHOICES = 4, 3
+_LENGTH = 4
+_CHOICES = 3
 
 
 def check_distributions(generator: InstrumentedGenerator) -> Iterator[Check]:
@@ -26,8 +27,10 @@ def check_distributions(generator: InstrumentedGenerator) -> Iterator[Check]:
         probs = dict(_answers(generator, prompt, min(_LENGTH, context - len(prompt))))
         for rule in ["exact", "rejection"] if generator.bundle.manifest.draft else ["exact"]:  # no draws, no difference
             results = [generator.generate(prompt, seed=seed, accept=rule, **options) for seed in range(SAMPLES)]
-            fit, name = goodness_of_fit(Counter(tuple(r.token_ids) for r in results), probs), f"distribution, {rule}"
-            drafted, accepted = sum(r.stats.drafted for r in results), sum(r.stats.accepted for r in results)
+            fit = goodness_of_fit(Counter(tuple(r.token_ids) for r in results), probs)
+            name = f"distribution, {rule}"
+            drafted = sum(r.stats.drafted for r in results)
+            accepted = sum(r.stats.accepted for r in results)
             if not fit.impossible and (fit.outcomes < 2 or not drafted):
                 yield Check(
                     name, "skipped", "the target has only one likely answer" if drafted else "no guess was made"

@@ -33,7 +33,9 @@ Shift = tuple[float, int]  # in logits, and the position of the token
 
 class PassChecks:
     def __init__(self, target: ModelRunner, tokens: list[int], margin: float) -> None:
-        self._target, self._tokens, self._margin = target, tokens, margin
+        self._target = target
+        self._tokens = tokens
+        self._margin = margin
         self._alone: list[tuple[np.ndarray, Floats]] = []  # each row's likeliest ids, and their logits
 
     def run(self) -> list[Check]:
@@ -57,7 +59,8 @@ class PassChecks:
 
     def _among_guesses(self) -> Iterator[Shift]:
         """Nothing is taken back but the whole cache."""
-        target, tokens = self._target, self._tokens
+        target = self._target
+        tokens = self._tokens
         target.forget()
         yield shift(self._alone[-1], self._row(tokens)), len(tokens) - 1
         target.forget()
@@ -88,9 +91,11 @@ class PassChecks:
         path = [-1]
         for position in range(start, min(start + right + wrong, len(self._tokens))):
             if position >= start + right:
-                guesses, parent = [self._wrong(position)], len(tokens) - 1
+                guesses = [self._wrong(position)]
+                parent = len(tokens) - 1
             else:
-                guesses, parent = [self._wrong(position)] * branches + [self._tokens[position]], path[-1]
+                guesses = [self._wrong(position)] * branches + [self._tokens[position]]
+                parent = path[-1]
                 path.append(len(tokens) + branches)
             tokens += guesses
             parents += [parent] * len(guesses)

@@ -62,7 +62,8 @@ class MemoizedHead:
     tree = None
 
     def __init__(self, head: NeuralDrafter, target: MemoizedBackend) -> None:
-        self._head, self._target = head, target.model
+        self._head = head
+        self._target = target.model
         self._found: dict[tuple[tuple[int, ...], Branch], Scores | None] = {}
 
     def as_read(self, tokens: list[int]) -> list[int]:

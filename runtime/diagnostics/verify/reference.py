@@ -20,11 +20,13 @@ _FEWEST_COUNTED = 32  # tokens, for a share of them to mean anything
 
 
 def check_reference(generator: InstrumentedGenerator) -> Check:
-    graph, reference = generator.bundle.manifest.target, read_reference(generator.bundle)
+    graph = generator.bundle.manifest.target
+    reference = read_reference(generator.bundle)
     if reference is None:
         remedy = "Export its checkpoint with `--via optimum`" if graph.traced else "Export it again"
         return Check("reference", "skipped", f"the bundle has no reference values. {remedy} to add them")
-    divergences, equal = [], []
+    divergences = []
+    equal = []
     # A first token has huge activations, so that quantizing alone can ruin its logits. No real prompt is that short.
     first = min(1, len(reference.tokens) - 1)
     expected = zip(reference.top_ids[first:], reference.top_logprobs[first:], strict=True)
@@ -33,7 +35,8 @@ def check_reference(generator: InstrumentedGenerator) -> Check:
     ):
         divergences.append(divergence(np.array(logprobs), log_softmax(scores.logits(row))[ids]))
         equal.append(scores.top_ids[row, 0] == ids[0])
-    mean, agreement = float(np.mean(divergences)), float(np.mean(equal))
+    mean = float(np.mean(divergences))
+    agreement = float(np.mean(equal))
     most, least = _LIMITS.get(graph.precision, _LIMITS["int4"])
     return Check.judged(
         "reference",

@@ -43,10 +43,12 @@ def _compare(
     margin: float,
 ) -> Check:
     equal = drafted = accepted = 0
-    differences, cause = [], None
+    differences = []
+    cause = None
     for case, expected, answer in runs:
         result = answer.result
-        drafted, accepted = drafted + result.stats.drafted, accepted + result.stats.accepted
+        drafted = drafted + result.stats.drafted
+        accepted = accepted + result.stats.accepted
         pairs = enumerate(zip(expected, result.token_ids, strict=False))
         position = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
         equal += len(expected) if position is None else position
@@ -85,6 +87,7 @@ def _examine(
     texts = generator.text_of(expected), generator.text_of(found)
     difference = Difference(case.task, position, expected, texts[0], found, texts[1], origin, lead, lead < margin)
 
-    seen, logprobs = (answer.result.logprobs or [])[position], log_softmax(logits)
+    seen = (answer.result.logprobs or [])[position]
+    logprobs = log_softmax(logits)
     moved = max(abs(logprobs[token] - logprob) for token, logprob in [(found, seen.logprob), *seen.top])
     return difference, moved <= max(margin, _SAME_LOGPROB)

@@ -127,7 +127,7 @@ class Execution:
 
 
 class Backend(Protocol):
-    """One model, with a KV cache for each sequence. Token i of a sequence is in slot i of its cache.
+    """One model, with a KV cache for each sequence. Token i of a sequence is in slot i of its KV cache.
 
     A pass may start after any committed slot. So a rollback is only a smaller `start`, and an interrupted call
     leaves nothing here to repair.

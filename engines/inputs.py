@@ -20,7 +20,7 @@ class PassInputs:
     """Fills the arrays of `graph_io.step_inputs` for one request. Nothing else may write to them.
 
     Rows beyond the tokens given are padding. They repeat row 0, so they overflow only if it does, and no other
-    row sees them. Only the columns of the mask that change are written, so the cost doesn't grow with the cache.
+    row sees them. Only the columns of the mask that change are written, so the cost doesn't grow with the KV cache.
     Small writes go through memory views, which take a fraction of the time of a call to numpy.
     """
 
@@ -82,7 +82,7 @@ class PassInputs:
 
 
 class BatchInputs:
-    """Fills the arrays of `graph_io.step_inputs` for these `lanes` of a cache, which lie along the batch axis."""
+    """Fills the arrays of `graph_io.step_inputs` for these `lanes` of a KV cache, which lie along the batch axis."""
 
     def __init__(self, arrays: Mapping[str, NDArray[Any]], lanes: range) -> None:
         self._lanes = lanes

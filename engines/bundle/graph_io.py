@@ -31,7 +31,7 @@ TARGET_LANE = "target_lane"
 # A `cuda` or `webgpu` graph's companions are its variants, by provider, and these two `gatherers`.
 PICKER = "picker"
 RESIZER = "resizer"
-RESIZING_PROVIDERS = ("webgpu",)  # their variant attends to the whole cache, which must be as long as the mask
+RESIZING_PROVIDERS = ("webgpu",)  # their variant attends to the whole KV cache, which must be as long as the mask
 
 # Symbolic axes: requests, new tokens, mask columns, rows that need logits, and cache rows to move.
 BATCH = "B"
@@ -97,7 +97,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     cache_type: FloatType = "float32"
     sums_logits: bool = False
     read_only_cache: bool = False  # a pass returns its keys and values, and the caller stores them
-    state_sheets: _Size = 0  # in its own cache, after the keys and values
+    state_sheets: _Size = 0  # in its own KV cache, after the keys and values
     target_states: HiddenStateCache | None = None  # what a head reads
     returns_logsumexp: bool = False
     tree_mask: bool = False  # it takes TREE_MASK in place of MASK, so no shape depends on the sequence's length
@@ -141,7 +141,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def slot_bytes(self) -> int:
-        """What one token takes in the cache."""
+        """What one token takes in the KV cache."""
         return self.sheets * self.kv_heads * self.head_size * ITEM_BYTES[self.cache_type]
 
 
@@ -183,7 +183,7 @@ def plan_geometry(
 
 
 def span_for(end: int) -> int:
-    """Mask columns for a pass that fills the cache up to slot `end`: one spare for padding, then a bucket."""
+    """Mask columns for a pass that fills the KV cache up to slot `end`: one spare for padding, then a bucket."""
     return (end // SPAN_BUCKET + 1) * SPAN_BUCKET
 
 
@@ -220,7 +220,7 @@ def presents(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def target_states(geometry: Geometry) -> tuple[Tensor, ...]:
-    """A head's graph reads these in place: they are the last tensors of the target's cache."""
+    """A head's graph reads these in place: they are the last tensors of the target's KV cache."""
     if not (sheets := geometry.target_states):
         return ()
     shape = (TARGET_BATCH, sheets.kv_heads, sheets.capacity, sheets.head_size)

@@ -33,7 +33,7 @@ class Activations(msgspec.Struct, frozen=True):
     """Bytes of intermediate results in the widest pass, as the exporter estimates them."""
 
     fixed: int = 0
-    per_slot: int = 0  # of the cache
+    per_slot: int = 0  # of the KV cache
 
 
 class Head(msgspec.Struct, frozen=True, omit_defaults=True):

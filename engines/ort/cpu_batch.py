@@ -53,7 +53,7 @@ class BatchGraph:
         self._received = HostBuffers(graph_io.step_outputs(sizes), graph_io.axes(most, 0, most))
         self._axes: dict[str, int] = {}
         self._places = [_Place(index, sizes, self._binding) for index in range(graph_io.BATCH_LANES)]
-        for place in self._places:  # one that is not in use touches neither its cache nor its inputs' values
+        for place in self._places:  # one that is not in use touches neither its KV cache nor its inputs' values
             place.write(IDLE, 0)
             self._seat(place, any_cache)
         self._cold = True

@@ -26,10 +26,10 @@ _CAPTURED = Execution(captured=True)
 
 @dataclass
 class _Batch:
-    """The sequences that share their passes, and all that is bound to their cache."""
+    """The sequences that share their passes, and all that is bound to their KV cache."""
 
     cache: DeviceKvCache
-    states: tuple[DeviceKvCache, Any] | None  # for a head: the target's cache, and its lane there as a device buffer
+    states: tuple[DeviceKvCache, Any] | None  # for a head: the target's KV cache, and its lane there as a device buffer
     captured: dict[PassShape, CapturedRun] = field(default_factory=dict)
     plain: dict[range, Any] = field(default_factory=dict)  # a binding, by its lanes
 
@@ -192,7 +192,7 @@ class OrtGpuBackend:
     def _prepare(
         self, batch: _Batch, passes: Mapping[int, ForwardInput], rows: int, num_logits: int
     ) -> tuple[PassShape, dict[int, int]]:
-        """Fits the cache to a pass. Returns its shape, and the slot from which each idle lane is to write."""
+        """Fits the KV cache to a pass. Returns its shape, and the slot from which each idle lane is to write."""
         sizes = self._sizes
         cache = batch.cache
         lanes = self._lanes_for(passes)
@@ -214,7 +214,7 @@ class OrtGpuBackend:
         return PassShape(lanes, rows, span, num_logits), idle
 
     def _lanes_for(self, passes: Mapping[int, ForwardInput]) -> range:
-        """The part of the cache to bind. There are few choices, since each has graphs of its own."""
+        """The part of the KV cache to bind. There are few choices, since each has graphs of its own."""
         if not self._device.has_addresses:
             return range(self.per_pass)
         last = max(passes)

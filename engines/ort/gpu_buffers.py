@@ -41,7 +41,7 @@ class Device:
             if provider == "webgpu"
             else self._onnxruntime.OrtValue.ortvalue_from_shape_and_type
         )
-        # Never captured: onnxruntime repeats a captured graph's first run, and moving rows twice corrupts a cache.
+        # Never captured: onnxruntime repeats a captured graph's first run, and moving rows twice corrupts a KV cache.
         self.mover = open_session(folder / graph.mover, provider, None) if graph.mover else None
         self._gatherers = {
             name: (gatherer, open_session(folder / graph.companions[name], provider, None))

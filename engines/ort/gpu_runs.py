@@ -20,7 +20,7 @@ _NARROWEST_SPAN = 256
 
 
 class PassShape(NamedTuple):
-    lanes: range  # of the cache
+    lanes: range  # of the KV cache
     rows: int
     span: int
     num_logits: int
@@ -54,7 +54,7 @@ class PlainRun:
     def run(
         self, binding: Any, shape: PassShape, passes: Mapping[int, ForwardInput], idle: Mapping[int, int]
     ) -> Summaries:
-        """`binding` has the cache. See `BatchInputs.write` for the last two."""
+        """`binding` has the KV cache. See `BatchInputs.write` for the last two."""
         self._sent.reshape(shape.axes)
         BatchInputs(self._sent.arrays, shape.lanes).write(passes, idle)
         self._sent.bind(binding.bind_input)  # which is what copies them
@@ -86,7 +86,7 @@ class CapturedRun:
         logits: Any,
         graph_id: int,
     ) -> None:
-        """`binding` has the cache. `logits` is a buffer that other runs may share."""
+        """`binding` has the KV cache. `logits` is a buffer that other runs may share."""
         self.logits = logits
         self.graph_id = graph_id
         self._device = device

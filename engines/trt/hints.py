@@ -45,7 +45,7 @@ def queries_bytes(shape: Sequence[int], sizes: Geometry) -> int:
 
 
 def make_masks_boolean(trt: Any, network: Any, layers: Sequence[Any]) -> None:
-    """Has attention skip the blocks of the cache that no row sees, so that its cost follows the live length.
+    """Has attention skip the blocks of the KV cache that no row sees, so that its cost follows the live length.
 
     TensorRT-RTX 1.7 does so for a boolean mask alone. It ignores `key_value_lengths` beside any mask.
     """

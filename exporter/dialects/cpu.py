@@ -54,7 +54,7 @@ def cache_bounds(graph: GraphWriter, write_index: Value, positions: Value, mask:
 
 
 class CpuDialect:
-    """Builds attention on `GroupQueryAttention`, which costs the live length, not the cache's capacity.
+    """Builds attention on `GroupQueryAttention`, which costs the live length, not the KV cache's capacity.
 
     A target gives a token's logits the same bits in a pass of any width, which is what makes its speculative
     output equal its plain output. A draft only guesses, and is faster without.

@@ -23,7 +23,7 @@ from ..quantization.gpu_matmul import Product
 
 
 class DecomposedDialect(ABC):
-    """Matrix products and the cache are in the working type. Norms and the residual stream default to float32.
+    """Matrix products and the KV cache are in the working type. Norms and the residual stream default to float32.
 
     Heads are [B, heads, T or S, head size] throughout.
     """
@@ -237,7 +237,7 @@ class DecomposedDialect(ABC):
         return op("Add", op("Mul", x, cosines), op("Mul", swapped, sines))
 
     def _attend(self, queries: Value, keys: Value, values: Value, index: int, block: Attention) -> Value:
-        """Attention over the cache and this pass's `keys` and `values`, which it adds to the cache."""
+        """Attention over the KV cache and this pass's `keys` and `values`, which it adds to the KV cache."""
         op = self._graph.op
         keys, values = self._extend_layer(index, keys, values)
         scores = op("MatMul", self._fold(self._scaled(queries, block)), op("Transpose", keys, perm=[0, 1, 3, 2]))
@@ -253,7 +253,7 @@ class DecomposedDialect(ABC):
         return self._graph.op("Mul", queries, self._graph.constant(block.scale, self._type))
 
     def _fold(self, queries: Value) -> Value:
-        """The heads that share keys become rows of one head, so that the cache need not be repeated for each."""
+        """The heads that share keys become rows of one head, so that the KV cache need not be repeated for each."""
         shape = self._shape
         return self._graph.op("Reshape", queries, self._graph.constant([0, shape.kv_heads, -1, shape.head_size]))
 

@@ -4,7 +4,7 @@ CUDA and the CPU have `GroupQueryAttention`, which rotates, appends and attends 
 that are a multiple of 16 wide, and on CUDA a 16-bit type. Other layers get `TensorScatter` and `Attention`.
 
 WebGPU has no `Attention`, and its `GroupQueryAttention` ignores positions and takes no mask while it is captured. So
-it multiplies by the whole cache, which the runtime keeps as long as the mask.
+it multiplies by the whole KV cache, which the runtime keeps as long as the mask.
 """
 
 from functools import cached_property
@@ -131,7 +131,7 @@ class OrtAttention:
         return self._graph.op("RMSNormalization", x, weight, epsilon=norm.epsilon)
 
     def _fold(self, queries: Value) -> Value:
-        """The heads that share keys become rows of one head, so that the cache need not be repeated for each."""
+        """The heads that share keys become rows of one head, so that the KV cache need not be repeated for each."""
         shape = self._shape
         return self._graph.op("Reshape", queries, self._graph.constant([0, shape.kv_heads, -1, shape.head_size]))
 
@@ -195,5 +195,5 @@ class OrtAttention:
 
     @cached_property
     def _span(self) -> Value:
-        """S, which stays on the host. It is all that the kernel reads of the cache."""
+        """S, which stays on the host. It is all that the kernel reads of the KV cache."""
         return self._graph.op("Cast", self._graph.size(graph_io.MASK, 3), to=TensorProto.INT32)

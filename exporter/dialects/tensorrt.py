@@ -1,4 +1,4 @@
-"""The graphs for TensorRT: standard ONNX, with no plugins, in forms that its builder compiles to no copy of a cache.
+"""The graphs for TensorRT: standard ONNX, with no plugins, in forms that its builder compiles to no copy of a KV cache.
 
 Many equivalent forms do copy it. tests/engines/test_tensorrt_build.py reads the builder's own list of kernels to tell.
 """
@@ -20,8 +20,8 @@ from .decomposed import DecomposedDialect
 class LegacyTensorRtDialect(DecomposedDialect):
     """For TensorRT 10.3 to 10.14, where no output may share an input's buffer.
 
-    A pass attends to the cache and to its own rows under one softmax, and returns those rows for the caller to
-    store. The caller binds no more of the cache than is in use, so nothing is sliced. That comes in blocks, which
+    A pass attends to the KV cache and to its own rows under one softmax, and returns those rows for the caller to
+    store. The caller binds no more of the KV cache than is in use, so nothing is sliced. That comes in blocks, which
     tells the builder that it needs no padding.
     """
 
@@ -38,7 +38,7 @@ class LegacyTensorRtDialect(DecomposedDialect):
             graph.node("Concat", stacked, [graph_io.NEW_ROWS], axis=0)
 
     def _slots(self) -> Value:
-        """How many slots of the cache a pass reads, as a scalar."""
+        """How many slots of the KV cache a pass reads, as a scalar."""
         graph = self._graph
         if not self.geometry.layers:
             return graph.constant(self.geometry.capacity)
@@ -84,7 +84,7 @@ class LegacyTensorRtDialect(DecomposedDialect):
         self._extend_layer(index, keys, values)
         joined = constant([0, 0, -1, self.geometry.head_size])
         cached_keys, cached_values = (op("Reshape", past, joined) for past in graph_io.past_names(index))
-        # Keys are the left factor, since the builder would transpose a cache by copying it.
+        # Keys are the left factor, since the builder would transpose a KV cache by copying it.
         queries = op("Transpose", self._fold(self._scaled(queries, block)), perm=[0, 1, 3, 2])
         scores = [op("Transpose", op("MatMul", part, queries), perm=[0, 1, 3, 2]) for part in (cached_keys, keys)]
         mask = self._mask(block.window, block.causal)
@@ -107,7 +107,7 @@ class LegacyTensorRtDialect(DecomposedDialect):
 
 
 class TensorRtDialect(LegacyTensorRtDialect):
-    """For TensorRT 10.15 and later and for TensorRT-RTX, which update a cache in place.
+    """For TensorRT 10.15 and later and for TensorRT-RTX, which update a KV cache in place.
 
     Attention is given the whole cache, since a slice is a copy, and `engines/trt/hints.py` has it skip what is hidden.
     The legacy form is written beside it, as the variant that `engines/trt/variants.py` describes.
@@ -161,7 +161,7 @@ class TensorRtDialect(LegacyTensorRtDialect):
             self._fused_masks[kind] = self._narrow_mask(self._visible(*kind))
         if self._group > 1:
             return op("Attention", queries, keys, values, self._fused_masks[kind], scale=1.0)
-        # Only the kernel for grouped queries reads a cache in place, so a head that has no group is asked twice.
+        # Only the kernel for grouped queries reads a KV cache in place, so a head that has no group is asked twice.
         heads = np.arange(self._shape.heads)
         queries = op("Gather", queries, constant(heads.repeat(2)), axis=1)
         x = op("Attention", queries, keys, values, self._fused_masks[kind], scale=1.0)

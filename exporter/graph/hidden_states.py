@@ -1,4 +1,4 @@
-"""Hidden states on their way into the sheets of a cache, and out again. See `graph_io.HiddenStateCache`."""
+"""Hidden states on their way into the sheets of a KV cache, and out again. See `graph_io.HiddenStateCache`."""
 
 from collections.abc import Sequence
 

@@ -1,6 +1,6 @@
-"""Writing slots of a cache with `ScatterElements`, and the small graphs that work on a GPU's buffers between passes.
+"""Writing slots of a KV cache with `ScatterElements`, and the small graphs that work on a GPU's buffers between passes.
 
-`ScatterElements` leaves the rest of a cache alone when past and present share a buffer.
+`ScatterElements` leaves the rest of a KV cache alone when past and present share a buffer.
 """
 
 import numpy as np

@@ -18,7 +18,7 @@ def within_window(
     op = graph.op
     constant = graph.constant
     slots = op("Range", constant(0), graph.size(mask, 3), constant(1))
-    rows = op("Sub", slots, op("Unsqueeze", write_index, constant([1])))  # [B, S], negative in the cache
+    rows = op("Sub", slots, op("Unsqueeze", write_index, constant([1])))  # [B, S], negative in the KV cache
     padded = op("Concat", positions, rows, axis=1)  # anything will do for the columns after the pass, which are hidden
     own = op("GatherElements", padded, op("Max", rows, constant(0)), axis=1)
     columns = op("Add", own, op("Min", rows, constant(0)))
@@ -37,7 +37,7 @@ def within_window_on_device(graph: GraphWriter, mask: Value, window: int, capaci
     zero = constant(0, "float32")
     positions = op("Cast", graph_io.POSITIONS, to=TensorProto.FLOAT)
     starts = op("Unsqueeze", op("Cast", graph_io.WRITE_INDEX, to=TensorProto.FLOAT), constant([1]))
-    rows = op("Sub", count_along_mask(graph, 3, capacity), starts)  # [B, S], negative in the cache
+    rows = op("Sub", count_along_mask(graph, 3, capacity), starts)  # [B, S], negative in the KV cache
     padded = op("Concat", positions, rows, axis=1)
     own = op("GatherElements", padded, op("Cast", op("Max", rows, zero), to=TensorProto.INT32), axis=1)
     columns = op("Unsqueeze", op("Add", own, op("Min", rows, zero)), constant([1, 2]))

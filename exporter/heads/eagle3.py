@@ -1,6 +1,6 @@
 """EAGLE-3: a decoder layer that reads a token and the hidden state before it, and feeds its own state back.
 
-Slot i of its cache holds token i, with the target's states of slot i - 1, or for a guess, with its own state
+Slot i of its KV cache holds token i, with the target's states of slot i - 1, or for a guess, with its own state
 of the guess's parent.
 """
 

@@ -94,7 +94,7 @@ def test_every_family_keeps_every_bit_in_a_batch(family_bundles, family):
 def test_more_requests_than_a_pass_has_lanes(bundles):
     calls = [([5 + index], {"max_tokens": 30}) for index in range(14)]
     passes = assert_as_alone(bundles["int8"], calls, False, max_batch=12, cache_tokens=2000)
-    assert max(map(len, passes)) == 8 and {lane for parts in passes[:12] for lane in parts} == set(range(12))
+    assert max(map(len, passes)) == 8 and {seq_id for parts in passes[:12] for seq_id in parts} == set(range(12))
 
 
 def test_a_bundle_with_no_batch_graph_takes_turns(bundle):
@@ -102,7 +102,7 @@ def test_a_bundle_with_no_batch_graph_takes_turns(bundle):
     del manifest["files"][manifest["target"].pop("batch")]
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     passes = assert_as_alone(bundle, mixed_calls(3), False, cache_tokens=2000)
-    assert max(map(len, passes)) == 1 and len({lane for parts in passes[:20] for lane in parts}) > 3
+    assert max(map(len, passes)) == 1 and len({seq_id for parts in passes[:20] for seq_id in parts}) > 3
 
 
 @pytest.mark.parametrize("replaced", [False, True])
@@ -138,15 +138,15 @@ def test_threads_share_passes(bundles):
 def test_the_caches_stay_within_their_budget_and_the_latest_request_gives_way(bundles):
     calls = [([5 + index] * 20, {"max_tokens": 200, "logprobs": 0}) for index in range(5)]
     with Generator(bundles["int8"], threads=1) as generator:
-        pool, held = pipeline(generator).dispatcher.scheduler, []
-        forward = pool.target.forward
+        scheduler, held = pipeline(generator).dispatcher.scheduler, []
+        forward = scheduler.target.forward
 
         def measured(parts):
             # Pages that were given back read as zeros.
-            held.append(sum(int(cache.array[0, 0, 0].any(axis=-1).sum()) for cache in pool.target.caches))
+            held.append(sum(int(cache.array[0, 0, 0].any(axis=-1).sum()) for cache in scheduler.target.caches))
             return forward(parts)
 
-        pool.target.forward = measured
+        scheduler.target.forward = measured
         finished = together(generator, calls)
     assert [r.logprobs for r in finished] == [r.logprobs for r in alone(bundles["int8"], calls)]
     assert 300 < max(held) <= 384 + 5 * 64  # a page of this model holds 64 slots
@@ -169,7 +169,7 @@ def test_an_overflow_fails_its_own_request_alone(tmp_path, request, backend):
         assert isinstance(failed, ForedraftError) and "not finite" in str(failed)
         assert [first.token_ids, last.token_ids] == expected
         later = together(generator, [([11 + index], {"max_tokens": 2}) for index in range(3)])
-        assert [len(result.token_ids) for result in later] == [2, 2, 2]  # no lane is left poisoned
+        assert [len(result.token_ids) for result in later] == [2, 2, 2]  # no KV cache is left poisoned
 
 
 def test_a_pass_that_fails_is_run_again_for_each_request(bundles):

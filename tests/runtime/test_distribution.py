@@ -81,7 +81,7 @@ def exact_joint(model, prompt, temperature, top_k=0, repetition_penalty=1.0):
 def fit(pair, target, monkeypatch):
     """The p-value of a chi-square test over all 256 sequences.
 
-    The calls are unseeded, so that the scheduler is free, but their seeds and the clock are repeatable.
+    The calls are unseeded, so that the proposer is free, but their seeds and the clock are repeatable.
     """
     seeds = itertools.count()
     monkeypatch.setattr(secrets, "randbits", lambda bits: next(seeds))

@@ -146,7 +146,7 @@ def test_the_output_is_that_of_plain_decoding_to_the_end_of_the_context(lettered
 @pytest.mark.parametrize("backend", ["cpu", "webgpu"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_request_of_a_batch_is_drafted_from_its_own_states(head_bundles, request, monkeypatch, kind, backend):
-    """The later prompts share a start with the first, which is copied to their lanes where the backend can."""
+    """The later prompts share a start with the first, which is copied to their KV caches where the backend can."""
     if backend == "webgpu":
         request.getfixturevalue("software_webgpu")
     (bundle, reference), differences = head_bundles(kind, backend), []

@@ -69,6 +69,7 @@ def test_any_history_of_calls_gives_cold_output_within_the_budget(bundles, cold,
             if random.random() < 0.3:
                 generator.logits(known[-1][:50])
             assert (
-                sum(lane.target.num_cached for lane in pipeline(generator).dispatcher.scheduler.sequences) <= 500 + 50
+                sum(seq_id.target.num_cached for seq_id in pipeline(generator).dispatcher.scheduler.sequences)
+                <= 500 + 50
             )
     assert reused > 300

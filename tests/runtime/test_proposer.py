@@ -92,7 +92,9 @@ def test_auto_takes_drafting_up_again_when_it_pays(scripted, fault):
 def test_a_repeated_answer_does_not_keep_the_draft_model_from_the_next_prompt(scripted):
     generator = scripted(counting)
     clock = SimulatedClock(generator, stepped, lambda rows: 6 + 2 * rows)
-    generator.generate([BOS], max_tokens=24, temperature=0.1)  # which teaches `recycle`, but not the greedy odds
+    generator.generate(
+        [BOS], max_tokens=24, temperature=0.1
+    )  # which teaches `recycle`, but not the greedy acceptance model
     generator.generate([BOS], max_tokens=24)
     seconds = {}
     for first, speculate in enumerate(("off", "auto"), 5):

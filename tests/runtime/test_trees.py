@@ -86,8 +86,8 @@ def test_a_draft_that_promises_too_little_is_not_made():
 def test_where_rows_are_free_a_node_must_repay_the_time_of_choosing_it():
     def grown(**settings):
         asked = []
-        economy = DraftBudget([1.0] * 16, 0.5, **settings)
-        draft = grow(lambda path, chance: asked.append(path) or ([(0.5, 0), (0.1, 1)], None), economy, True, ())
+        budget = DraftBudget([1.0] * 16, 0.5, **settings)
+        draft = grow(lambda path, chance: asked.append(path) or ([(0.5, 0), (0.1, 1)], None), budget, True, ())
         return paths_of(draft), asked
 
     assert len(grown()[0]) == 15
@@ -115,25 +115,25 @@ def test_the_model_is_asked_only_where_it_adds_more_than_it_costs(unasked, asked
 
 @pytest.mark.parametrize(("lookup", "model"), [(0.9, 0.05), (0.1, 0.7), (0.02, 0.02), (0.45, 0.45)])
 def test_chances_follow_how_often_each_source_is_right(lookup, model):
-    choose, odds, offered = random.Random(0), AcceptanceModel(["lookup", "model"]), [[(1, 2.0)], [(2, 3.0)]]
+    choose, acceptance, by_source = random.Random(0), AcceptanceModel(["lookup", "model"]), [[(1, 2.0)], [(2, 3.0)]]
     seen = []
     for _ in range(600):
-        ranking = odds.rank(offered)
-        odds.observe(offered, ranking, choose.choices([1, 2, 3], [lookup, model, 1 - lookup - model])[0])
+        ranking = acceptance.rank(by_source)
+        acceptance.observe(by_source, ranking, choose.choices([1, 2, 3], [lookup, model, 1 - lookup - model])[0])
         seen.append([chance for chance, _ in sorted(ranking, key=lambda pair: pair[1])])
     np.testing.assert_allclose(np.mean(seen[200:], axis=0), [lookup, model], atol=0.05)
 
 
 def test_a_token_that_two_sources_offer_is_one_node_and_likelier_for_it():
-    odds = AcceptanceModel(["lookup", "model"])
-    ((alone, _),), ((agreed, _),) = odds.rank([[], [(7, 2.0)]]), odds.rank([[(7, 2.0)], [(7, 2.0)]])
+    acceptance = AcceptanceModel(["lookup", "model"])
+    ((alone, _),), ((agreed, _),) = acceptance.rank([[], [(7, 2.0)]]), acceptance.rank([[(7, 2.0)], [(7, 2.0)]])
     assert alone < agreed < 1
 
 
 @pytest.mark.parametrize("right", [True, False])
 def test_chances_stay_finite_after_any_run_of_outcomes(right):
-    odds, offered = AcceptanceModel(["model"]), [[(1, 12.0), (2, 0.0)]]
+    acceptance, by_source = AcceptanceModel(["model"]), [[(1, 12.0), (2, 0.0)]]
     for _ in range(20_000):
-        odds.observe(offered, odds.rank(offered), 1 if right else 3)
-    chances = {token: chance for chance, token in odds.rank(offered)}
+        acceptance.observe(by_source, acceptance.rank(by_source), 1 if right else 3)
+    chances = {token: chance for chance, token in acceptance.rank(by_source)}
     assert all(map(math.isfinite, chances.values())) and chances[1] == pytest.approx(int(right), abs=0.01)

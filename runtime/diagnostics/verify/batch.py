@@ -27,7 +27,7 @@ def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: in
     if kind.on_host and not manifest.target.batch:
         return []
     count = BATCH_LANES if kind.on_host else _ON_A_DEVICE
-    texts = [sample[sequence % len(sample) :][:_LENGTH] for sequence in range(count)]
+    texts = [sample[seq_id % len(sample) :][:_LENGTH] for seq_id in range(count)]
     alone = [[likeliest(row) for row in generator.logits(text)] for text in texts]
     generator.close()
     if not kind.on_host:
@@ -40,21 +40,21 @@ def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: in
 
     def shifts(target: Backend) -> Iterator[Shift]:
         """Each request has its own pace, so the batch shrinks and its requests change places."""
-        for sequence in range(count):
-            target.open(sequence)
+        for seq_id in range(count):
+            target.open(seq_id)
         for number in range(_LENGTH):
             passes = {}
-            for sequence, text in enumerate(texts):
-                width = 4 - sequence % 4
+            for seq_id, text in enumerate(texts):
+                width = 4 - seq_id % 4
                 if rows := text[number * width :][:width]:
-                    passes[sequence] = ForwardInput.chain(number * width, rows, len(rows))
+                    passes[seq_id] = ForwardInput.chain(number * width, rows, len(rows))
             if not passes:
                 return
-            for sequence, scores in target.forward(passes).items():
-                start, _, _, num_logits, _ = passes[sequence]
+            for seq_id, scores in target.forward(passes).items():
+                start, _, _, num_logits, _ = passes[seq_id]
                 for row in range(num_logits):
-                    yield shift(alone[sequence][start + row], scores.logits(row)), start + row
-                target.commit(sequence, start, range(num_logits))
+                    yield shift(alone[seq_id][start + row], scores.logits(row)), start + row
+                target.commit(seq_id, start, range(num_logits))
 
     with kind.open(generator.bundle, threads, count) as models:
         if models["target"].per_pass < count:

@@ -43,10 +43,8 @@ def main() -> None:
     print("|---" * 6 + "|")
     with Generator(args.bundle, threads=args.threads, max_batch=1) as generator:
         words = " ".join(word for page in pages for word in page.read_text(encoding="utf-8").split())
-        text, in_passes = (
-            pipeline_of(generator).tokenizer.encode(words, add_special_tokens=False),
-            time_passes(generator),
-        )
+        text = pipeline_of(generator).tokenizer.encode(words, add_special_tokens=False)
+        in_passes = time_passes(generator)
         for length in LENGTHS:
             chunks = generator.stream(text[:length], max_tokens=NEW_TOKENS)
             next(chunks)

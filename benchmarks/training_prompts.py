@@ -1,8 +1,9 @@
-"""Write the prompts that the drafters in docs/benchmarks.md were distilled on, as JSON Lines.
+"""Write the prompts that the drafter in docs/drafters.md was distilled on, as JSON Lines.
 
     python benchmarks/training_prompts.py NLTK_DATA/corpora > prompts.jsonl
 
-Questions, German sentences and news come from NLTK's `qc`, `comtrans` and `abc` corpora. The rest are templates.
+Questions, German sentences and news come from NLTK's `qc` (Li and Roth), `comtrans` and `abc` corpora, which are at
+https://www.nltk.org/nltk_data/. The rest are templates.
 """
 
 import json

@@ -2,6 +2,8 @@
 
 A blocking call that is alone runs its own passes. Otherwise a worker thread runs everyone's, so that Ctrl-C in
 one caller never lands in another's step. The worker ends when nobody is waiting.
+
+The first mode matters on `cuda`, where a worker hands each pass on to a lasting thread. That takes 0.1 ms a pass.
 """
 
 import asyncio

@@ -41,7 +41,7 @@ class Platform:
 
 PLATFORMS = [
     Platform("tensorrt", "tensorrt", "stand-in RTX"),
-    Platform("tensorrt-legacy", "tensorrt-legacy", "stand-in 10.3"),
+    pytest.param(Platform("tensorrt-legacy", "tensorrt-legacy", "stand-in 10.3"), marks=pytest.mark.slow),
     Platform("cuda", "cuda", "stand-in provider"),
     Platform("cuda", "webgpu", "software Vulkan"),
     Platform("cuda", "cpu", "the CPU"),

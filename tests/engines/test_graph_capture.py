@@ -131,6 +131,7 @@ def test_qwen3s_head_norms_match_inside_and_outside_the_attention_node(cuda, tmp
             assert check_tree_passes(backends_of(generator)[0], reference, random, 11, 2, FP16, prompt=58) < FP16
 
 
+@pytest.mark.matrix(quick="dflash")
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_head_is_captured_on_cuda(cuda, head_bundles, kind):
     bundle, reference = head_bundles(kind, "cuda", "fp32")

@@ -144,6 +144,7 @@ def test_no_more_sequences_than_fit_and_it_is_said(stand_in, built_bundles, capl
         assert f"{expected} of 64 requests will run together" in caplog.text
 
 
+@pytest.mark.matrix(quick="-0$")
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
 def test_sequences_keep_their_tokens_as_lanes_and_spans_change(stand_in, built_bundles, model, backend, classic, seed):
@@ -241,7 +242,7 @@ def test_activations_are_shared_and_the_plan_is_what_is_allocated(stand_in, buil
     assert allocated == pytest.approx(report.memory_total - sum(plan.weights for plan in plans), rel=0.01)
 
 
-@pytest.mark.matrix(quick="tensorrt-None")
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
 def test_every_failure_is_reported_and_frees_everything(stand_in, built_bundles, caplog, backend, classic):
     from stand_in_driver import RESULT

@@ -242,6 +242,7 @@ def kill_export(checkpoint, out, sabotage):
     assert subprocess.run(command).returncode == -signal.SIGKILL
 
 
+@pytest.mark.matrix(quick="True")
 @pytest.mark.parametrize("earlier", [False, True])
 def test_a_killed_export_leaves_no_false_bundle_and_the_next_one_tidies_up(checkpoint, tmp_path, earlier):
     out = tmp_path / "out"

@@ -49,6 +49,7 @@ def test_every_family_has_a_tiny_model():
     assert SETTINGS.keys() == FAMILIES.keys()
 
 
+@pytest.mark.matrix(quick="^(cpu|cuda)-")
 @every_family
 @pytest.mark.parametrize("backend", ["cpu", *GPU_DIALECTS])
 def test_prefill_steps_and_trees_match_transformers(family_bundles, family, backend):
@@ -56,7 +57,7 @@ def test_prefill_steps_and_trees_match_transformers(family_bundles, family, back
         assert worst_difference(target, tiny_family(family), tie=1e-3) < 1e-3
 
 
-@pytest.mark.matrix(quick="int4-(llama|gpt2|gemma3)")
+@pytest.mark.matrix(quick="int4-gemma3")
 @every_family
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
 @pytest.mark.parametrize("backend", GPU_DIALECTS)
@@ -65,7 +66,7 @@ def test_a_gpus_narrow_precisions_match_transformers_with_the_same_weights(famil
         assert worst_difference(target, rounded(tiny_family(family), backend, precision), tie=FP16) < FP16
 
 
-@pytest.mark.matrix(quick="fp16-qwen3")
+@pytest.mark.slow
 @every_family
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
 def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, precision):

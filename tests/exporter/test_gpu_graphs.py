@@ -38,6 +38,7 @@ def test_prefill_a_tree_a_commit_and_another_tree_match_transformers(gpu_bundles
         assert check_tree_passes(target, reference, random, nodes=11, rounds=3, tie=bound, prompt=58) < bound
 
 
+@pytest.mark.matrix(quick="tensorrt-legacy")
 @pytest.mark.parametrize(
     "config",
     [

@@ -111,7 +111,7 @@ def test_a_tree_in_an_empty_cache_takes_its_positions_from_the_caller(bundles, m
         np.testing.assert_allclose(scores.logits(3), reference_logits(model, [5, 7, 8])[-1], atol=1e-3, rtol=0)
 
 
-@pytest.mark.matrix(quick="llama-int8|gpt2-int4")
+@pytest.mark.matrix(quick="llama-int8")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_token_has_the_same_logits_bit_for_bit_in_a_pass_of_any_width(family_bundles, family, precision):

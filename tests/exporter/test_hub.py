@@ -109,7 +109,7 @@ def export(hub, tmp_path):
     return run
 
 
-@pytest.mark.matrix(quick="gated|pickled")
+@pytest.mark.matrix(quick="gated")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

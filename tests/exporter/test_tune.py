@@ -72,6 +72,7 @@ def test_the_fastest_draft_and_precision_win_and_are_written_as_export_would(
     assert files(tmp_path / "out") == files(make_bundle(tmp_path / "same", target, good, None, draft_precision="int8"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("why", ["wrong", "slow"])
 def test_it_says_when_no_draft_is_worth_its_memory(checkpoints, useless, guess_costs, tmp_path, why):
     guess_costs["int8"] = 1.0 if why == "slow" else 0.02
@@ -81,6 +82,7 @@ def test_it_says_when_no_draft_is_worth_its_memory(checkpoints, useless, guess_c
     assert open_bundle(tmp_path / "out").manifest.draft is None and not list((tmp_path / "out").glob("draft*"))
 
 
+@pytest.mark.slow
 def test_nothing_over_the_memory_limit_is_chosen(checkpoints, bundles, guess_costs, tmp_path):
     guess_costs.update(int4=0.05, int8=0.02, fp32=0.01)
     target, draft = checkpoints

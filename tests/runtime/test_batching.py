@@ -77,6 +77,7 @@ def assert_as_alone(bundle, calls, every_bit, backend=None, **settings):
     return passes
 
 
+@pytest.mark.matrix(quick="0-int8")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 @pytest.mark.parametrize("seed", range(2))
 def test_each_request_gets_its_solo_tokens(bundles, precision, seed):
@@ -85,6 +86,7 @@ def test_each_request_gets_its_solo_tokens(bundles, precision, seed):
     assert any(sum(part.num_logits > 1 for part in parts.values()) > 1 for parts in passes)  # a batch carries drafts
 
 
+@pytest.mark.matrix(quick="qwen3|gpt2")
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_keeps_every_bit_in_a_batch(family_bundles, family):
     calls = mixed_calls(0, 5, ("auto", "lookup"))

@@ -65,6 +65,7 @@ def wrapped(*pieces, **more):
     return Tokenizer(listed(*pieces, **more).to_str(), "")
 
 
+@pytest.mark.matrix(quick="-0$")
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     "kinds", [("bytes", "bytes"), ("bytes", "spaces"), ("spaces", "bytes"), ("bytes", "normalized")]
@@ -182,7 +183,7 @@ def mismatched(tmp_path_factory, checkpoints):
     return draft, make_bundle(folder / "bundle", checkpoints[0], draft, "int8", draft_vocabulary=256)
 
 
-@pytest.mark.matrix(quick="auto")
+@pytest.mark.matrix(quick="{}-auto")
 @pytest.mark.parametrize("speculate", ["model", "auto"])
 @pytest.mark.parametrize("options", SAMPLING, ids=str)
 @pytest.mark.parametrize("prompt", [HELLO, "漢", [VOCABULARY - 1], TEXT[:200]], ids=lambda prompt: str(prompt)[:9])

@@ -108,7 +108,7 @@ def fit(pair, target, monkeypatch):
     return p_value
 
 
-@pytest.mark.matrix(quick="1.0}-None")
+@pytest.mark.matrix(quick="1.0}-None-rejection")
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
 @pytest.mark.parametrize("draft_tokens", [2, None])
 @pytest.mark.parametrize(
@@ -157,6 +157,7 @@ def test_a_flat_distribution_fits_though_most_of_it_is_outside_the_top_logits(ge
     assert kstest(places, "uniform").pvalue > FITS
 
 
+@pytest.mark.slow
 def test_redrawing_from_the_target_in_place_of_the_residual_is_caught(fit, monkeypatch):
     def wrong(chain, probs_at, random):
         nodes, _ = acceptance.accept_rejection(chain, probs_at, random)

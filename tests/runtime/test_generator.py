@@ -193,6 +193,7 @@ def test_ctrl_c_is_not_aimed_at_a_file_that_is_gone():
         interrupted(list, ("runtime/generator.py", "runtime/renamed.py"), 1)
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_leaves_the_next_call_correct(generator):
     stateful = (
         "engines/ort/cpu_backend.py",

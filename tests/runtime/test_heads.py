@@ -126,7 +126,7 @@ def test_states_beyond_float16_reach_a_head(tmp_path):
         assert check_head(generator, reference, steps=2) < 0.12
 
 
-@pytest.mark.matrix(quick="int8")
+@pytest.mark.matrix(quick="int8-{}")
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 5, "repetition_penalty": 1.3}], ids=str)
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 def test_the_output_is_that_of_plain_decoding_to_the_end_of_the_context(lettered, precision, sampling):

@@ -32,6 +32,7 @@ def ending(bundle_with_end_tokens):
         yield generator
 
 
+@pytest.mark.matrix(quick="auto")
 @pytest.mark.parametrize("speculate", ["auto", "model", "lookup", "recycle"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.2, "top_k": 5, "presence_penalty": 1}], ids=str)
 def test_output_conforms_and_equals_plain_decoding(ending, speculate, sampling):

@@ -55,6 +55,7 @@ def test_with_no_room_for_a_copy_the_cache_is_reused_in_place(bundles):
         assert len(pipeline(generator).dispatcher.scheduler.sequences) == 1
 
 
+@pytest.mark.matrix(quick="^0")
 @pytest.mark.parametrize("seed", range(4))
 def test_any_history_of_calls_gives_cold_output_within_the_budget(bundles, cold, seed):
     random, known, reused = np.random.default_rng(seed), [SYSTEM], 0

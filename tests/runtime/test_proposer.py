@@ -120,6 +120,7 @@ def test_a_fixed_length_is_used_at_every_step(scripted):
     assert set(clock.widths[1:-4]) == {5}
 
 
+@pytest.mark.matrix(quick="0.15-auto")
 @pytest.mark.parametrize("speculate", ["model", "auto"])
 @pytest.mark.parametrize("noise", [0, 0.15])
 def test_choosing_the_length_beats_every_fixed_length(scripted, speculate, noise):
@@ -131,7 +132,7 @@ def test_choosing_the_length_beats_every_fixed_length(scripted, speculate, noise
     assert chosen < min(timed(generator, clock, draft_tokens=length) for length in range(9))
 
 
-@pytest.mark.matrix(quick="^[0-5]$")
+@pytest.mark.matrix(quick="^[01]$")
 @pytest.mark.parametrize("seed", range(30))
 def test_on_any_device_auto_is_near_the_best_of_plain_and_fixed_lengths(scripted, seed):
     random = np.random.default_rng(seed)

@@ -65,6 +65,7 @@ def test_drafting_helps_a_lone_user_and_yields_as_the_batch_fills(gain):
     assert drafted[3] < drafted[0] / 3
 
 
+@pytest.mark.matrix(quick="-3$")
 @pytest.mark.parametrize("clients", [3, 4, 6])
 @pytest.mark.parametrize("row", [4, 8, 11])
 def test_a_burst_is_not_slowed_where_drafting_about_breaks_even(gain, clients, row):

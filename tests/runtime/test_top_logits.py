@@ -98,6 +98,7 @@ def test_the_top_logits_never_change_a_token(seed):
     assert 0.2 < fetches / draws < 0.7
 
 
+@pytest.mark.matrix(quick="rejection")
 @pytest.mark.parametrize("accept", ["rejection", "typical", "top-k:3", "top-k:70"])
 def test_the_top_logits_change_nothing_under_the_other_rules(accept):
     random, settled = np.random.default_rng(0), 0

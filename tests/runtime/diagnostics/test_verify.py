@@ -69,7 +69,7 @@ def test_a_good_bundle_passes_every_check(bundles, precision):
     assert verdict["checks"]["greedy, model"]["figures"]["accepted"] > 0
 
 
-@pytest.mark.matrix(quick="gpt2")
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_passes_with_no_draft_model(family_bundles, family):
     verdict = verify(family_bundles(family, precision="int8"))
@@ -109,6 +109,7 @@ def test_a_model_that_ends_its_answers_and_samples_by_default_passes(checkpoint,
     )
 
 
+@pytest.mark.slow
 def test_a_bundle_without_reference_values_says_that_it_skipped_them(bundle):
     manifest = json.loads((bundle / "manifest.json").read_text())
     del manifest["target"]["reference"], manifest["files"]["target.reference.json"]
@@ -128,7 +129,7 @@ def test_a_damaged_file_is_named_and_nothing_is_run(bundle, name):
     assert list(verdict["checks"]) == ["checksums"] and f"{name} is damaged" in verdict["cause"]
 
 
-@pytest.mark.matrix(quick="int8")
+@pytest.mark.slow
 def test_a_damaged_weight_with_a_right_checksum_is_caught_by_the_reference(copy):
     tensors = onnx.load(copy / "target.onnx", load_external_data=False).graph.initializer
     matrices = [{e.key: e.value for e in t.external_data} for t in tensors if t.name.startswith("layer.1/")]
@@ -141,7 +142,7 @@ def test_a_damaged_weight_with_a_right_checksum_is_caught_by_the_reference(copy)
     assert named(verdict, "failed") == ["reference"] and "weights or its engine are wrong" in verdict["cause"]
 
 
-@pytest.mark.matrix(quick=r"^\[")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [
@@ -174,7 +175,7 @@ def test_a_mask_that_hides_a_guesss_parent_is_named(copy, monkeypatch):
     assert named(verdict, "failed")[0] == "mask" and "mask or the positions are wrong" in verdict["cause"]
 
 
-@pytest.mark.matrix(quick="branches-cuda")
+@pytest.mark.slow
 @pytest.mark.parametrize("copy", ["fp32", "cuda"], indirect=True)
 @pytest.mark.parametrize("beyond", [0, 64], ids=["other branches", "all slots"])
 def test_a_mask_that_shows_too_much_is_named(copy, monkeypatch, beyond):
@@ -208,6 +209,7 @@ def test_a_trees_rejected_rows_left_in_place_are_named(bundles, monkeypatch):
     assert "mask" in named(verdict, "passed") and "cache is not rolled back" in verdict["cause"]
 
 
+@pytest.mark.slow
 def test_requests_that_share_a_cache_are_named(bundles, monkeypatch):
     forward = BatchGraph.forward
     monkeypatch.setattr(BatchGraph, "forward", lambda self, passes, caches: forward(self, passes, caches[:4] * 2))

@@ -24,8 +24,8 @@ demo: $(DEMO)/manifest.json .venv/.runtime
 test: .venv/.dev
 	$(PYTEST) -m "not slow"
 
-test-all: .venv/.dev
-	$(PYTEST)
+test-all: test
+	$(PYTEST) -m slow
 
 # The checkout is the package, so mypy reads it through a link that has the package's name.
 lint: .venv/.dev

@@ -24,8 +24,9 @@ demo: $(DEMO)/manifest.json .venv/.runtime
 test: .venv/.dev
 	$(PYTEST) -m "not slow"
 
+# In the order of the folders, so that the longest files, which are in end_to_end, are not left for last.
 test-all: test
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow --no-loadscope-reorder
 
 # The checkout is the package, so mypy reads it through a link that has the package's name.
 lint: .venv/.dev

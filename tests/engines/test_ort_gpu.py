@@ -248,7 +248,7 @@ def test_with_the_cuda_extra_and_no_gpu_asking_for_cuda_is_an_error(cuda_environ
     assert re.fullmatch(r"Error: .*(no NVIDIA driver|no GPU).*nvidia-smi.*`--backend cpu`\.\n", refused.stderr)
 
     # Past that check, onnxruntime would hand back a session on the CPU.
-    script = "import sys, foredraft.engines.ort_providers as p; p.open_session(sys.argv[1], 'cuda', None)"
+    script = "import sys, foredraft.engines.ort.providers as p; p.open_session(sys.argv[1], 'cuda', None)"
     failed = run("python", "-c", script, bundle / "target.onnx")
     assert re.search(r"ForedraftError: onnxruntime cannot load .* on cuda: .*cuDNN", failed.stderr)
 

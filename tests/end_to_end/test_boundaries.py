@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import foredraft
 from foredraft import cli
 from foredraft.exporter.checkpoint import hub
+from foredraft.runtime.diagnostics.verify import distribution
 from foredraft.runtime.options import Options
 from support import CHECKOUT
 
@@ -44,6 +45,7 @@ def test_the_commands_and_code_in_the_docs_run(checkpoints, tmp_path, monkeypatc
     if on_gpu:
         request.getfixturevalue("stand_in")(sm=89)
     monkeypatch.setattr(hub, "fetch_small_files", lambda *arguments: checkpoints[0])
+    monkeypatch.setattr(distribution, "SAMPLES", 150)  # test_verify.py and test_install.py draw all of them
     monkeypatch.chdir(tmp_path)
     ran = 0
     for page in [page for page in PAGES if (page.name == "deployment.md") == on_gpu]:

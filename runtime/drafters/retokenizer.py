@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...errors import ForedraftError
+from ..decoding.model_runner import common_prefix
 from ..decoding.token_sequence import Bookmark
 from ..text.tokenizer import Tokenizer
 
@@ -56,8 +57,7 @@ class Retokenizer:
         lead = tokens[max(start - _LEAD, 0) : start]
         before = self._translate(lead)
         after = self._translate(lead + more)
-        shared = next((n for n, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), len(before))
-        return after[shared:]
+        return after[common_prefix(before, after) :]
 
     def _translate(self, tokens: list[int]) -> list[int]:
         known = [new for token in tokens for new in self._stand_ins.get(token, (token,))]

@@ -123,7 +123,9 @@ class Eagle3(nn.Module):  # type: ignore[misc]
             "norm_before_residual": True,
             "norm_output": True,
         }
-        tensors = self.state_dict() | {"lm_head.weight": target_info.head}
+        # `speculators` 0.9 fills in a missing embedding only if its unwritten memory happens to hold a NaN.
+        borrowed = {"embed_tokens.weight": target_info.embedding, "lm_head.weight": target_info.head}
+        tensors = self.state_dict() | borrowed
         if len(ids) < vocabulary:
             tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(vocabulary), ids)}
         return config, "model.safetensors", tensors

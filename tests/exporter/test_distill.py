@@ -121,6 +121,8 @@ def test_a_distilled_eagle3_is_the_same_in_training_in_speculators_and_in_its_gr
     (student,) = students
     student.load_state_dict({name: stored[name].float() for name in student.state_dict()})
     head, taps = stored["lm_head.weight"].float(), student.taps(2)
+    assert_same(stored["embed_tokens.weight"], pupil.model.embed_tokens.weight.bfloat16())
+    student._target_info.embedding[:] = stored["embed_tokens.weight"]
 
     @torch.no_grad()
     def in_training(tokens, path):

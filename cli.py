@@ -18,7 +18,7 @@ from .engines.bundle.manifest import SamplingDefaults
 from .engines.bundle.memory_plan import format_bytes
 from .engines.registry import PRECISIONS, find_backend
 from .engines.trt.build import build_advice, build_engines, caveat
-from .errors import ForedraftError, importing
+from .errors import ForedraftError, importing, visible
 from .exporter.auto_export import find_bundle, importing_exporter
 from .exporter.distill.settings import DistillSettings
 from .exporter.settings import EXPORT_BACKENDS, ExportSettings
@@ -47,7 +47,9 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly when the reader has gone
         except OSError as error:
-            raise click.ClickException(f"{error}. Check the path, its permissions and the disk space.") from None
+            raise click.ClickException(
+                visible(f"{error}. Check the path, its permissions and the disk space.")
+            ) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -253,7 +255,7 @@ def bench(
     questions = tasks_in_turn(questions_from(prompts), per_task)
     if report:
         check_writable(report, prompts)
-    framing = {name: options.pop(name) for name in ("tools", "template_variables")}
+    framing = {name: options.pop(name) for name in ("tools", "template_variables", "allow_special_tokens")}
     with InstrumentedGenerator(bundle, backend, threads) as generator:
         cases = [encode_case(generator, question, raw, system, **framing) for question in questions]
         found = measure(generator, cases, settings, repeats, options, terminal.progress_bar)

@@ -1,20 +1,46 @@
 """The exceptions that callers catch, and the remedies for a missing package or driver."""
 
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _ONNXRUNTIME_EXTRAS = ("cpu", "cuda", "webgpu")
 _ONNXRUNTIME_PYTHON = (3, 11)  # the oldest that onnxruntime 1.32 has wheels for
+# What drives a terminal, ends a line or reorders one. Tabs and line feeds do no harm.
+_ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def visible(text: str) -> str:
+    """With control characters written as escapes."""
+    return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 class ForedraftError(Exception):
     """A failure that the caller can put right. The message gives the cause and the remedy."""
 
+    def __str__(self) -> str:
+        return visible(super().__str__())  # it may quote a checkpoint, a model or a client
+
 
 class QueueFullError(ForedraftError):
     """Too many requests are waiting. The same call may succeed later."""
+
+
+class SchemaError(ForedraftError):
+    """A `json_schema` can't be used. That may show only as the output is generated."""
+
+
+class ClosedError(ForedraftError):
+    """The generator takes no more calls."""
+
+
+def gguf_refusal(source: object) -> ForedraftError:
+    return ForedraftError(
+        f"{source} is in llama.cpp's GGUF format, which is not read. Name the checkpoint that it was made from (its "
+        "model card says which), or an AWQ or GPTQ copy of that: `foredraft export MODEL --precision int4 -o BUNDLE`."
+    )
 
 
 def is_jetson() -> bool:

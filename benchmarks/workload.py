@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.runtime.text.chat_template import ChatTemplate
+from foredraft.runtime.text.chat_template import Chat, ChatTemplate
 from foredraft.runtime.text.tokenizer import Tokenizer
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -39,7 +39,7 @@ def load_prompts(args: argparse.Namespace) -> list[tuple[str, list[int]]]:
     by_task: dict[str, list[list[int]]] = defaultdict(list)
     for line in filter(bytes.strip, b"\n".join(path.read_bytes() for path in args.prompts).splitlines()):
         question = json.loads(line)
-        rendered = template.render([{"role": "user", "content": question["turns"][0]}], None, None)
+        rendered = template.render(Chat([{"role": "user", "content": question["turns"][0]}]))
         task = question["category"] if question["category"] in _TASKS else "mt_bench"
         by_task[task].append(tokenizer.encode(rendered, add_special_tokens=False))
     tasks = args.tasks.split(",") if args.tasks else by_task

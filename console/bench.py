@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from ..engines.bundle.memory_plan import format_bytes
+from ..errors import visible
 from ..runtime.diagnostics.bench.metrics import Figures, Tally
 from ..runtime.diagnostics.bench.run import Measurement
-from .escaping import visible
 from .tables import Table, print_table, ratio
 
 _POSITIONS = 8  # the most that are shown

@@ -1,16 +1,11 @@
 """Text from a model or a file, made harmless to whatever shows it."""
 
-import re
+from typing import Any
 
 from rich.console import Console
+from rich.text import Text
 
-# What drives a terminal, ends a line or reorders one. Tabs and line feeds do no harm.
-_ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-
-
-def visible(text: str) -> str:
-    """With control characters written as escapes."""
-    return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+from ..errors import visible
 
 
 def quoted(text: str) -> str:
@@ -20,9 +15,14 @@ def quoted(text: str) -> str:
     return f'"{visible(text)}"'
 
 
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(visible(text), **options)
+
+
 def plain_console() -> Console:
-    """One that reads nothing in a string as markup, and gives a pipe whole lines."""
-    console = Console(markup=False, highlight=False, emoji=False)
+    """One that reads nothing in a string as markup or as a control character, and gives a pipe whole lines."""
+    console = _PlainConsole(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 10_000
     return console

@@ -27,7 +27,7 @@ class _Json(click.ParamType):  # type: ignore[type-arg]
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
             return json.loads(Path(value[1:]).read_bytes() if value.startswith("@") else value)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             self.fail(f"{error}. Give JSON, or @FILE to read it from a file.", param, ctx)
 
 
@@ -104,6 +104,7 @@ sampling = _together(
     click.option("--tools", type=_Json(), help="Tools for the chat template: a JSON list, or @FILE."),
     click.option("--template-variables", type=_Json(), help="For the chat template: a JSON object, or @FILE."),
     click.option("--json-schema", type=_Json(), help="A schema that the output conforms to: JSON, or @FILE."),
+    click.option("--allow-special-tokens", is_flag=True, help="Let a message spell control tokens."),
 )
 generation = _together(
     draft,
@@ -120,7 +121,9 @@ exporting = _together(
         "--backend", type=click.Choice(list(EXPORT_BACKENDS)), default=ExportSettings.backend, show_default=True
     ),
     click.option(
-        "--precision", type=click.Choice(PRECISIONS), help=f"[default: {DEFAULT_PRECISION}; fp32 from Optimum]"
+        "--precision",
+        type=click.Choice(PRECISIONS),
+        help=f"[default: {DEFAULT_PRECISION}, or a quantized model's; Optimum's fp32]",
     ),
     click.option(
         "--draft-vocabulary",
@@ -136,6 +139,9 @@ exporting = _together(
     ),
     click.option("--via", type=click.Choice(["optimum"]), help="For an architecture that has no native family."),
     _revision,
+    click.option("--adapter", metavar="LORA", help="A PEFT LoRA adapter to merge into the target."),
+    click.option("--label", help="Your own name for the bundle, which `inspect` shows."),
+    click.option("--ignore-generation-config", is_flag=True, help="Take no defaults from it but the end tokens."),
     click.option("--force", is_flag=True, help="Replace a bundle that is already there."),
 )
 distilling = _together(

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import rich.table
 
+from ..errors import visible
 from ..runtime.diagnostics.bench.metrics import Spread
-from .escaping import plain_console, visible
+from .escaping import plain_console
 
 
 @dataclass(frozen=True)

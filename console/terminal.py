@@ -2,6 +2,7 @@
 
 import io
 import re
+import reprlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..engines.bundle.memory_plan import format_bytes
+from ..errors import visible
 from ..runtime.diagnostics.bundle_report import Report
 from ..runtime.results import Chunk, FinishReason, Stats
 from .escaping import plain_console
@@ -21,7 +23,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def note(message: str, end: str = "\n") -> None:
-    print(message, end=end, file=sys.stderr, flush=True)
+    print(visible(message), end=end, file=sys.stderr, flush=True)
 
 
 def piped_input() -> io.BufferedReader:
@@ -45,12 +47,14 @@ def progress_bar(stage: str) -> Iterator[Callable[[float], None]]:
     label = bars.TextColumn("{task.description}", markup=False)
     columns = (label, bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeElapsedColumn())
     with bars.Progress(*columns, console=Console(stderr=True)) as progress:
-        task = progress.add_task(stage, total=1)
+        task = progress.add_task(visible(stage), total=1)
         yield lambda share: progress.update(task, completed=share)
 
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")  # JSON is UTF-8 whatever the locale
+    text = msgspec.json.encode(value).decode()  # which escapes only the first 32 control characters
+    text = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    sys.stdout.buffer.write(text.encode() + b"\n")  # JSON is UTF-8 whatever the locale
     sys.stdout.buffer.flush()
 
 
@@ -92,6 +96,8 @@ def print_report(report: Report) -> None:
         console.print(text, soft_wrap=True)
 
     line(f"{report.path}: format version {report.format_version}, for {report.backend}, by {report.created_by}")
+    if report.label:
+        line(f"Label: {report.label}")
     size = format_bytes(sum(report.files.values()))
     if report.engines:
         size += f" ({format_bytes(sum(engine.file.size for engine in report.engines))} of engines)"
@@ -118,11 +124,20 @@ def print_report(report: Report) -> None:
     table.add_row("buffers", *(format_bytes(model.memory.buffers) for model in models))
     console.print(table)
 
+    line("")
+    for role, model in report.models.items():
+        for part, origin in ((role, model.origin), (f"{role}'s adapter", model.adapter)):
+            if origin:
+                exactly = f"commit {origin.commit}" if origin.commit else f"digest {origin.digest}"
+                line(f"The {part}: {origin.name}, {exactly}")
+
     sampling = ", ".join(f"{name} {value}" for name, value in msgspec.structs.asdict(report.sampling).items())
-    line(f"\nMemory with the context full: {format_bytes(report.memory_total)}")
+    line(f"Memory with the context full: {format_bytes(report.memory_total)}")
     line(f"Chat template: {'yes' if report.chat_template else 'none, so prompts must be raw text'}")
     line(f"End tokens: {', '.join(map(str, report.end_tokens)) or 'none'}")
     line(f"Default sampling: {sampling if report.sampling.temperature else 'greedy'}")
+    if others := msgspec.to_builtins(report.generation):
+        line("Other defaults: " + ", ".join(f"{name} {reprlib.repr(value)}" for name, value in others.items()))
     for engine in report.engines:
         line(f"Engine for the {engine.role}: {engine.target}, {format_bytes(engine.file.size)}")
     for name, backend in report.backends.items():

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from rich.color import ColorSystem
 from rich.style import Style
 
+from ..errors import visible
 from ..runtime.diagnostics.trace import BONUS, CORRECTION, PLAIN, Piece
 from ..runtime.results import Chunk
 from ..runtime.speculation.expander import GRAMMAR
-from .escaping import plain_console, quoted, visible
+from .escaping import plain_console, quoted
 from .terminal import note, summarize
 
 _STYLES = {

@@ -1,8 +1,8 @@
 """What `foredraft tune` prints."""
 
 from ..engines.bundle.memory_plan import format_bytes
+from ..errors import visible
 from ..exporter.tune.ranking import Ranking
-from .escaping import visible
 from .tables import Table, print_table, ratio
 
 

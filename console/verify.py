@@ -5,9 +5,10 @@ from collections import Counter
 from rich.table import Table
 from rich.text import Text
 
+from ..errors import visible
 from ..runtime.diagnostics.verify.check import Difference
 from ..runtime.diagnostics.verify.run import Verdict
-from .escaping import plain_console, quoted, visible
+from .escaping import plain_console, quoted
 
 _LABELS = {"passed": Text("ok", "green"), "failed": Text("FAILED", "bold red"), "skipped": Text("skipped", "yellow")}
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..engines.bundle.manifest import MANIFEST_FILE, format_version_for
+from ..engines.bundle.manifest import FORMAT_VERSION, MANIFEST_FILE
 from ..engines.bundle.reader import open_bundle
 from ..engines.progress import Announce, Progress
 from ..engines.registry import find_backend
@@ -40,7 +40,7 @@ def find_bundle(model: str, draft: str | None, backend: str | None, progress: Pr
 
     settings = ExportSettings(model, draft, backend or ExportSettings.backend)
     variant = [] if settings.backend == ExportSettings.backend else [settings.backend]
-    key = repr([format_version_for(settings.backend), _identity(model), draft and _identity(draft), *variant])
+    key = repr([FORMAT_VERSION, _identity(model), draft and _identity(draft), *variant])
     label = re.sub(r"[^\w.-]", "_", path.resolve().name, flags=re.ASCII)[:64]
     bundle = cache_folder() / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if not bundle.exists():
@@ -59,8 +59,9 @@ def _is_checkpoint(model: str) -> bool:
     """Anything else is opened as a bundle, which says what is wrong with it if it isn't one."""
     path = Path(model)
     if path.exists():
-        return (path / "config.json").is_file() and not (path / MANIFEST_FILE).exists()
-    return _HUB_ID.fullmatch(model) is not None
+        has_source = any(any(path.glob(name)) for name in ("config.json", "adapter_config.json", "*.gguf"))
+        return has_source and not (path / MANIFEST_FILE).exists()
+    return _HUB_ID.fullmatch(model) is not None or "-gguf:" in model.lower()
 
 
 def _identity(source: str) -> object:

@@ -4,4 +4,4 @@ from ..errors import ForedraftError
 
 
 class UnsupportedError(ForedraftError):
-    """The message is a clause with no remedy. `Checkpoint` adds the model's name and points to Optimum."""
+    """The message is a clause with no remedy. `Checkpoint` adds the model's name, and export a way forward."""

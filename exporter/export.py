@@ -5,12 +5,14 @@ from pathlib import Path
 
 import msgspec
 
-from ..engines.bundle.manifest import MANIFEST_FILE, FileRecord, Manifest, format_version_for
+from ..engines.bundle.manifest import MANIFEST_FILE, FileRecord, Manifest, TextSettings, format_version_for
 from ..engines.bundle.reader import Bundle, record_file
 from ..engines.files import link_or_copy
+from ..engines.ort.providers import PROVIDERS
 from ..engines.progress import Announce, Progress, no_progress
 from ..errors import ForedraftError
 from .atomic_folder import staged
+from .checkpoint import lora
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import gather_text_files, read_tokenizer
 from .cross_tokenizer import measure_translation
@@ -24,6 +26,7 @@ from .via_optimum.export import TracedModel
 from .via_optimum.reader import find_graph
 
 _DRAFT_TOKENIZER = "draft.tokenizer.json"
+_LONGEST_LABEL = 200
 
 
 def export(
@@ -37,8 +40,12 @@ def export(
     """`same_target` was exported with the same settings but for the draft, and lends its target's files."""
     with staged(destination, force) as folder:
         # Whatever can be refused without the weights is refused before they download.
+        _check_label(settings.label)
         models = open_models(settings)
-        text = gather_text_files(models["target"].checkpoint)
+        target = models["target"].checkpoint
+        if target.files.has(lora.CONFIG) and not target.adapter:
+            announce(f"Note: {target.source} also holds an adapter. To merge that, add `--adapter {target.source}`.")
+        text = gather_text_files(target, with_defaults=not settings.ignore_generation_config)
         context = _context(settings, models["target"])
         texts = {"target": text}
         contexts = {"target": context}
@@ -50,10 +57,10 @@ def export(
         elif draft:
             texts["draft"] = text
             contexts["draft"] = min(context, draft.max_positions)
-            definition, tokenizer = read_tokenizer(draft.checkpoint)
+            tokenizer = read_tokenizer(draft.checkpoint)
             if tokenizer.differs_from(text.tokenizer):
-                contents[_DRAFT_TOKENIZER] = definition
-                texts["draft"] = gather_text_files(draft.checkpoint)
+                contents[_DRAFT_TOKENIZER] = tokenizer.definition
+                texts["draft"] = gather_text_files(draft.checkpoint, with_defaults=False)
                 translation = measure_translation(text.tokenizer, tokenizer)
                 contexts["draft"] = min(translation.draft_context(context), draft.max_positions)
                 announce(translation.note(draft.checkpoint.source, contexts["draft"], context))
@@ -63,6 +70,7 @@ def export(
 
         graphs = {}
         known = {}
+        notes: list[str] = []
         if same_target:
             graphs["target"] = same_target.manifest.target
             known = {name: same_target.manifest.files[name] for name in graphs["target"].files}
@@ -71,19 +79,24 @@ def export(
             del models["target"]
         for role, model in models.items():
             with progress(f"{role.capitalize()}: {model.checkpoint.name}, {plans[role].precision}") as report:
-                graphs[role] = model.write(GraphFiles(folder, role, settings.backend), plans[role], texts[role], report)
+                files = GraphFiles(folder, role, settings.backend, notes.append)
+                graphs[role] = model.write(files, plans[role], texts[role], report)
                 report(1.0)
+        for note in notes:  # now, since a progress bar would overwrite them
+            announce(note)
         if _DRAFT_TOKENIZER in contents:
             graphs["draft"] = msgspec.structs.replace(graphs["draft"], tokenizer=_DRAFT_TOKENIZER)
         for name, content in contents.items():
             (folder / name).write_bytes(content.encode())
+        text_settings = _within_context(text.settings, context)
         manifest = Manifest(
-            format_version=format_version_for(settings.backend, graphs.values()),
+            format_version=format_version_for(settings.backend, graphs.values(), text_settings),
             created_by=f"foredraft {version('foredraft')}",
+            label=settings.label,
             backend=settings.backend,
             target=graphs["target"],
             draft=graphs.get("draft"),
-            text=text.settings,
+            text=text_settings,
             files=_record_files(folder, known, progress),
         )
         (folder / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle
@@ -92,7 +105,7 @@ def export(
 
 def open_models(settings: ExportSettings) -> dict[str, Model]:
     """`via` is for whichever has no native family. Where both have one, it can only be meant for the target."""
-    checkpoints = {"target": open_checkpoint(settings.target, settings.revision)}
+    checkpoints = {"target": open_checkpoint(settings.target, settings.revision, adapter=settings.adapter)}
     if kind := checkpoints["target"].head_kind:
         raise ForedraftError(
             f"{settings.target} is a drafter ({kind}), which can't write text by itself. Name the model that it was "
@@ -102,23 +115,46 @@ def open_models(settings: ExportSettings) -> dict[str, Model]:
         checkpoints["draft"] = open_checkpoint(settings.draft, settings.draft_revision, is_draft=True)
         if checkpoints["draft"].head_kind:
             return pair_with_head(checkpoints["target"], checkpoints["draft"], settings)
-    models = {role: _open_model(checkpoint, settings.via) for role, checkpoint in checkpoints.items()}
+    models = {role: _open_model(checkpoint, settings) for role, checkpoint in checkpoints.items()}
     if settings.via and all(isinstance(model, NativeModel) for model in models.values()):
         models["target"] = TracedModel(checkpoints["target"], None)
     return models
 
 
-def _open_model(checkpoint: Checkpoint, via: str | None) -> Model:
+def _open_model(checkpoint: Checkpoint, settings: ExportSettings) -> Model:
     if not checkpoint.has_weights and (graph := find_graph(checkpoint.folder)):
         return TracedModel(checkpoint, graph)
     try:
         return NativeModel(checkpoint)
-    except UnsupportedError:
-        if via:
+    except UnsupportedError as error:
+        if settings.via:
             return TracedModel(checkpoint, None)
         if graph := find_graph(checkpoint.folder):
             return TracedModel(checkpoint, graph)
-        raise
+        raise UnsupportedError(f"{error} {_without_a_family(checkpoint, settings.backend)}") from None
+
+
+def _without_a_family(checkpoint: Checkpoint, backend: str) -> str:
+    """The remedy. It names Optimum only where that can work."""
+    if backend not in PROVIDERS:
+        return f"The {backend} backend needs a native family: choose a model of one, or export for `--backend cuda`."
+    if checkpoint.adapter or checkpoint.quantization:
+        return "An adapter or pre-quantized weights need a native family: export a plain checkpoint, or choose another."
+    return "Optimum may have it: try `foredraft export --via optimum`."
+
+
+def _check_label(label: str | None) -> None:
+    if label is not None and not (0 < len(label) <= _LONGEST_LABEL and label.isprintable()):
+        raise ForedraftError(
+            f"The label is not valid: expected 1 to {_LONGEST_LABEL} printable characters on one line."
+        )
+
+
+def _within_context(text: TextSettings, context: int) -> TextSettings:
+    """Without a `max_length` that the context enforces anyway, as most do."""
+    if (text.generation.max_length or 0) < context:
+        return text
+    return msgspec.structs.replace(text, generation=msgspec.structs.replace(text.generation, max_length=None))
 
 
 def _context(settings: ExportSettings, target: Model) -> int:

@@ -11,6 +11,7 @@ import msgspec
 from ..engines.bundle import graph_io
 from ..engines.bundle.manifest import Activations, Graph
 from ..engines.bundle.reference import Reference
+from ..engines.progress import Announce
 from ..engines.registry import find_backend
 from ..engines.trt.variants import READ_ONLY, read_only
 from .checkpoint.reader import Checkpoint
@@ -62,6 +63,7 @@ class GraphFiles:
     folder: Path
     role: str
     backend: str
+    announce: Announce
 
     def write(self, checkpoint: Checkpoint, precision: str, build: Callable[[GraphWriter], Written]) -> Graph:
         graph_name = f"{self.role}.onnx"
@@ -76,6 +78,7 @@ class GraphFiles:
         if sizes.state_sheets or sizes.target_states or sizes.capturable or sizes.tree_mask:
             writer.prune(tensor.name for tensor in outputs)
         writer.save(self.folder / graph_name, inputs, outputs, written.opsets)
+        origin, adapter = checkpoint.origins()
         return Graph(
             source=checkpoint.name,
             family=checkpoint.model_type,
@@ -91,6 +94,8 @@ class GraphFiles:
             reference=self._write_reference(written.reference) if written.reference else None,
             batch=self._write_batch(writer, written, written.per_sequence) if written.per_sequence else None,
             companions=companions,
+            origin=origin,
+            adapter=adapter,
         )
 
     def _write_batch(self, alone: GraphWriter, written: Written, per_sequence: PerSequence) -> str:

@@ -6,9 +6,11 @@ import numpy as np
 
 from ..engines.bundle.graph_io import Geometry
 from ..engines.bundle.manifest import Graph
+from ..engines.registry import find_backend
 from .calibration.activations import calibration_tokens, sample_tokens
 from .calibration.numpy_dialect import NumpyDialect
 from .calibration.reference_logits import REFERENCE_LENGTH, ReferenceLogits
+from .checkpoint.prequantized import Quantization
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
 from .dialects import DIALECTS
@@ -32,7 +34,8 @@ class NativeModel:
         self._taps = taps
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
-        precision = settings.checked_precision(role)
+        quantization = self.checkpoint.quantization
+        precision = settings.checked_precision(role, quantization.precision if quantization else None)
         shape = self.family.shape
         if role == "target":
             last = any(tap >= shape.layers for tap in self._taps)
@@ -65,6 +68,10 @@ class NativeModel:
             with np.errstate(over="ignore", invalid="ignore"):  # both of those notice an overflow themselves
                 self.family.build(net, tensors)
 
+            if self.checkpoint.quantization and plan.precision.startswith("int"):
+                self._report_rounding(
+                    files, plan, self.checkpoint.quantization, tensors.prequantized, writer.kept_weights
+                )
             reference = net.reference if isinstance(net, ReferenceLogits) else None
             batched = dialect.per_sequence if isinstance(dialect, CpuDialect) and not plan.is_draft else None
             return Written(
@@ -72,3 +79,21 @@ class NativeModel:
             )
 
         return files.write(self.checkpoint, plan.precision, build)
+
+    def _report_rounding(
+        self, files: GraphFiles, plan: Plan, quantization: Quantization, total: int, kept: int
+    ) -> None:
+        source = self.checkpoint.source
+        if kept >= total:
+            files.announce(f"Note: the {quantization.name} weights of {source} are kept as they are.")
+            return
+        if self.checkpoint.adapter:
+            cause = "the adapter changes them"
+        else:
+            cause = f"{plan.precision} on the {files.backend} backend can't hold them"
+        flag = "--draft-precision" if plan.is_draft else "--precision"
+        finer = "int8" if plan.precision == "int4" else "fp32" if find_backend(files.backend).on_host else "fp16"
+        files.announce(
+            f"Note: {max(1 - kept / total, 0.01):.0%} of the {quantization.name} weights of {source} are rounded "
+            f"again, since {cause}. `{flag} {finer}` stays closer to them."
+        )

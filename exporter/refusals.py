@@ -1,11 +1,15 @@
-"""Refusing the models that can't be exported in any way, from their config and before their weights download."""
+"""Opening a model, and refusing one that can't be exported in any way, before its weights download."""
 
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from ..errors import ForedraftError
+from .checkpoint import lora
+from .checkpoint.lora import Adapter
 from .checkpoint.reader import Checkpoint
+from .checkpoint.repository import Repository
 from .families import FAMILIES
 
 _NOT_GENERATIVE = ("Classification", "QuestionAnswering", "ForMaskedLM")
@@ -14,24 +18,55 @@ _CLASS_ENDINGS = ("forcausallm", "lmheadmodel", "forconditionalgeneration", "mod
 _RECURRENT = ("mamba", "jamba", "rwkv", "recurrent", "xlstm", "linear_attention", "ssm_", "conv_l_cache")
 
 
-def open_checkpoint(source: str, revision: str | None = None, is_draft: bool = False) -> Checkpoint:
-    """A checkpoint that a family or Optimum may be able to export, or a drafter's head."""
-    checkpoint = Checkpoint(source, revision, is_draft)
-    if not checkpoint.head_kind:
-        with checkpoint.explaining():
+def open_checkpoint(
+    source: str, revision: str | None = None, is_draft: bool = False, adapter: str | None = None
+) -> Checkpoint:
+    """A checkpoint that a family or Optimum may be able to export, or a drafter's head.
+
+    If `source` is an adapter, this is its base model with that adapter.
+    """
+    files = Repository(source, revision)
+    if files.has(lora.CONFIG) and not (files.has("config.json") and Checkpoint(files).find_weights()):
+        if adapter:
+            raise ForedraftError(f"{source} is an adapter itself. With `--adapter`, name the base model as TARGET.")
+        return _open_base(Adapter(files))
+    checkpoint = _open_possible(files, is_draft)
+    if adapter is not None:
+        checkpoint.adapt(Adapter(Repository(adapter)))
+    return checkpoint
+
+
+def _open_base(adapter: Adapter) -> Checkpoint:
+    source = adapter.files.source
+    remedy = f"Name the base model yourself: `foredraft export BASE --adapter {source}`."
+    if not adapter.base:
+        raise ForedraftError(f"{source} is an adapter whose {lora.CONFIG} names no base model. {remedy}")
+    beside = adapter.files.folder / adapter.base
+    try:
+        base = str(beside) if not Path(adapter.base).is_dir() and beside.is_dir() else adapter.base
+        checkpoint = _open_possible(Repository(base, None if Path(base).is_dir() else adapter.base_revision), False)
+    except (ForedraftError, OSError, ValueError) as error:
+        raise ForedraftError(
+            f"{source} is an adapter for the model that its {lora.CONFIG} names. {error} {remedy}"
+        ) from None
+    checkpoint.adapt(adapter)
+    return checkpoint
+
+
+def _open_possible(files: Repository, is_draft: bool) -> Checkpoint:
+    checkpoint = Checkpoint(files, is_draft)
+    is_quantized = checkpoint.quantization is not None  # which refuses the formats that are not read
+    with checkpoint.explaining():
+        if not checkpoint.head_kind:
             _refuse_impossible(checkpoint.outer_config)
             _refuse_impossible(checkpoint.config)
+        elif is_quantized:
+            raise ForedraftError("it is a pre-quantized drafter. Name its original, and use `--draft-precision`.")
     return checkpoint
 
 
 def _refuse_impossible(config: dict[str, Any]) -> None:
     model_type = str(config.get("model_type"))
-    if quantization := config.get("quantization_config") or config.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ForedraftError(
-            f"it is pre-quantized ({method or 'unnamed method'}). Export the original checkpoint, and choose the "
-            "quantization with `--precision`."
-        )
     for architecture in msgspec.convert(config.get("architectures") or [], list[str]):
         if architecture.endswith(_NOT_GENERATIVE):
             raise ForedraftError(f"a {architecture} doesn't generate text. Choose a causal language model.")

@@ -23,18 +23,24 @@ class ExportSettings:
     via: str | None = None  # "optimum"
     revision: str | None = None
     draft_revision: str | None = None
+    adapter: str | None = None  # a LoRA adapter for the target: a folder or a Hugging Face id
+    label: str | None = None
+    ignore_generation_config: bool = False
 
-    def native_precision(self, role: str) -> str:
-        """A CPU's draft takes as long as reading its weights does, and a rougher guess harms no output."""
-        target = self.precision or DEFAULT_PRECISION
+    def native_precision(self, role: str, own: str | None = None) -> str:
+        """`own` is a pre-quantized checkpoint's.
+
+        A CPU's draft takes as long as reading its weights does, and a rougher guess harms no output.
+        """
         if role == "target":
-            return target
-        if self.draft_precision:
-            return self.draft_precision
+            return self.precision or own or DEFAULT_PRECISION
+        if chosen := self.draft_precision or own:
+            return chosen
+        target = self.precision or DEFAULT_PRECISION
         return "int4" if target == "int8" and find_backend(self.backend).on_host else target
 
-    def checked_precision(self, role: str) -> str:
-        precision = self.native_precision(role)
+    def checked_precision(self, role: str, own: str | None = None) -> str:
+        precision = self.native_precision(role, own)
         offered = EXPORT_BACKENDS[self.backend]
         if precision not in offered:
             others = [name for name, precisions in EXPORT_BACKENDS.items() if precision in precisions]

@@ -1,6 +1,5 @@
 """The public entry point of the runtime."""
 
-import asyncio
 import os
 from collections import abc
 from collections.abc import AsyncGenerator, Sequence
@@ -10,7 +9,7 @@ from typing import TypeVar
 from ..engines.backend import Floats
 from .pipeline import DEFAULT_QUEUE, Pipeline
 from .results import Chunk, Result
-from .text.prompts import Prompt
+from .text.prompts import Prompt, is_long
 
 _Self = TypeVar("_Self", bound="Generator")
 
@@ -46,9 +45,11 @@ class Generator:
 
     async def agenerate(self, prompt: Prompt, **options: object) -> Result:
         """As `generate`, without blocking the event loop. Cancelling it ends the request."""
-        request = await asyncio.to_thread(self._pipeline.request, prompt, options)
-        async with aclosing(self._pipeline.dispatcher.achunks(request, streamed=False)) as chunks:
-            return request.result(await anext(chunks))
+        dispatcher = self._pipeline.dispatcher
+        with dispatcher.reserve() as place:
+            request = await self._pipeline.arequest(lambda: (prompt, options), is_long(prompt, options))
+            async with aclosing(dispatcher.achunks(request, streamed=False, place=place)) as chunks:
+                return request.result(await anext(chunks))
 
     def astream(self, prompt: Prompt, **options: object) -> AsyncGenerator[Chunk, None]:
         """As `stream`, for `async for`."""

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from ..engines.bundle.manifest import SamplingDefaults
+from ..engines.bundle.manifest import GenerationDefaults, SamplingDefaults
 from ..errors import ForedraftError
 
 Speculate = Literal["auto", "off", "model", "lookup", "recycle", "head"]
@@ -55,6 +55,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     tools: Annotated[list[dict[str, Any]], Meta(description="a list of dicts, one for each tool")] | None = None
     template_variables: Annotated[dict[str, Any], Meta(description="a dict with string keys")] | None = None
     json_schema: Annotated[dict[str, Any], Meta(description='a dict such as {"type": "object"}')] | None = None
+    allow_special_tokens: Annotated[bool, Meta(description="True or False")] = False
 
     @property
     def lossless(self) -> bool:
@@ -68,9 +69,13 @@ def _without_none(hint: Any) -> Any:
 _TYPES = {name: _without_none(hint) for name, hint in get_type_hints(Options, include_extras=True).items()}
 
 
-def parse_options(given: Mapping[str, object], defaults: SamplingDefaults) -> Options:
+def parse_options(
+    given: Mapping[str, object], sampling: SamplingDefaults, generation: GenerationDefaults | None = None
+) -> Options:
     """An option given as None takes its default."""
-    values = msgspec.structs.asdict(defaults)
+    values = msgspec.structs.asdict(sampling)
+    if generation:
+        values |= {name: value for name, value in msgspec.structs.asdict(generation).items() if name in _TYPES}
     for name, value in given.items():
         if name not in _TYPES:
             close = difflib.get_close_matches(name, _TYPES, n=1)

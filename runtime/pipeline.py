@@ -1,10 +1,14 @@
 """A loaded bundle, from prompt to result. `Generator`, the server and the diagnostics each hold one."""
 
+import ctypes
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakSet
 
 from ..engines.backend import Backend, Floats
 from ..engines.bundle.memory_plan import check_caches_fit
@@ -16,18 +20,35 @@ from .decoding.request import Request
 from .options import Options, parse_options
 from .results import Result
 from .scheduling.dispatcher import Dispatcher
+from .scheduling.preparation import Preparers
 from .scheduling.sequence_slot import SequenceSlot
 from .speculation.sources import checked_speculation
 from .speculation.verify_cost import Clock, VerifyCost
 from .text.chat_template import ChatTemplate
 from .text.grammar import Grammars
-from .text.prompts import EncodedPrompt, Prompt, checked_ids, encode_prompt
+from .text.prompt_limits import Check, PromptLimits, always_wanted
+from .text.prompts import EncodedPrompt, Prompt, PromptEncoder, checked_ids, count_ids
+from .text.schema_limits import as_json, is_plain
 from .text.tokenizer import Tokenizer
 
 DEFAULT_QUEUE = 1024
 
 _MOST_THREADS = 1024
 _MOST_SEQUENCES = 256
+_FORKED = (
+    "This generator came through `fork` from a process that was in the middle of a pass, or that ran it on a GPU. "
+    "Create the generator after the fork, or start processes with `spawn`."
+)
+
+Call = tuple[Prompt, Mapping[str, object]]  # a prompt and its options, as they were given
+
+
+class _Checked(NamedTuple):
+    """A call with all done but compiling its schema."""
+
+    prompt: EncodedPrompt
+    options: Options
+    schema: str | None
 
 
 class Pipeline:
@@ -60,15 +81,20 @@ class Pipeline:
         self._cache_tokens = self._cache_budget(sequences, cache_tokens)
 
         text = manifest.text
-        self.tokenizer = Tokenizer(self.bundle.read_text(text.tokenizer), str(self.bundle.folder))
+        self.tokenizer = Tokenizer(
+            self.bundle.read_text(text.tokenizer), str(self.bundle.folder), text.splits_special_tokens
+        )
         self.grammars = Grammars(self.tokenizer, manifest.target.geometry.vocabulary, text.end_tokens)
         templates = {name: self.bundle.read_text(file) for name, file in text.chat_templates.items()}
         self.template = ChatTemplate(templates, text.special_tokens)
+        self.encoder = PromptEncoder(self.tokenizer, self.template, text, manifest.target.geometry.vocabulary)
 
         self._opened = ExitStack()
         self.models = self._opened.enter_context(kind.open(self.bundle, threads, sequences))  # by role
         self.limits = self.models["target"].limits
         self.decode_with(self.models)
+        self.preparers = Preparers(self.dispatcher.require_open)
+        _LOADED.add(self)
 
     @property
     def first_sequence(self) -> SequenceSlot:
@@ -85,22 +111,31 @@ class Pipeline:
 
     def options(self, given: Mapping[str, object]) -> Options:
         """The options as they will be carried out. Raises ForedraftError for bad ones."""
-        options = parse_options(given, self.bundle.manifest.text.sampling)
+        text = self.bundle.manifest.text
+        options = parse_options(given, text.sampling, text.generation)
         neural = self.first_sequence.proposer.neural
         return checked_speculation(options, neural.name if neural else None, self.limits.widest_pass)
-
-    def encode(self, prompt: Prompt, options: Options) -> EncodedPrompt:
-        return encode_prompt(prompt, options, self.tokenizer, self.template, self.limits.vocabulary)
 
     def request(self, prompt: Prompt, given: Mapping[str, object]) -> Request:
         """A request for the `dispatcher`. All bad input is refused here."""
         called_at = time.perf_counter()
         self.dispatcher.require_open()
-        options = self.options(given)
-        encoded = self.encode(prompt, options)
-        grammar = None if options.json_schema is None else self.grammars.compile(options.json_schema)
-        end_tokens = self.bundle.manifest.text.end_tokens
-        return Request(encoded, options, self.limits, end_tokens, self.tokenizer.decode, called_at, grammar)
+        return self._compile(self._check((prompt, given), always_wanted), called_at, always_wanted)
+
+    async def arequest(self, read_call: Callable[[], Call], is_long: bool) -> Request:
+        """As `request`, on other threads. Cancelling it ends their work."""
+        called_at = time.perf_counter()
+
+        def prepare(check: Check) -> Request | _Checked:
+            call = self._check(read_call(), check)
+            if call.schema is None or is_plain(call.schema):
+                return self._compile(call, called_at, check)
+            return call
+
+        prepared = await self.preparers.run("long" if is_long else "quick", prepare)
+        if isinstance(prepared, Request):
+            return prepared
+        return await self.preparers.run("schema", partial(self._compile, prepared, called_at))
 
     def finish(self, request: Request) -> Result:
         """Run the request to its end."""
@@ -108,12 +143,12 @@ class Pipeline:
         return request.result(whole)
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
-        ids = checked_ids(token_ids, self.limits.vocabulary)
-        if len(ids) > self.limits.context:
+        if (count := count_ids(token_ids)) > self.limits.context:
             raise ForedraftError(
-                f"{len(ids)} tokens don't fit the context of {self.limits.context}. Give fewer, or export again with "
+                f"{count} tokens don't fit the context of {self.limits.context}. Give fewer, or export again with "
                 "a larger `--context`."
             )
+        ids = checked_ids(token_ids, self.limits.vocabulary)
         with self.dispatcher.between_passes():
             return self.dispatcher.scheduler.borrow(len(ids)).all_logits(ids)
 
@@ -126,6 +161,29 @@ class Pipeline:
 
     def close(self) -> None:
         self.dispatcher.close(self._opened.close)
+        self.preparers.close()
+
+    def after_fork(self) -> None:
+        """The child lacks the threads that freeing the models would wait for, so it never frees them, even at exit."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._opened, self.models)))
+        self._opened = ExitStack()
+        self.dispatcher.after_fork(find_backend(self.backend).on_host, _FORKED)
+        self.preparers = Preparers(self.dispatcher.require_open)
+
+    def _check(self, call: Call, check: Check) -> _Checked:
+        prompt, given = call
+        options = self.options(given)
+        schema = None if options.json_schema is None else as_json(options.json_schema)
+        limits = PromptLimits(self.limits.context)
+        encoded = self.encoder.encode(prompt, options, limits, check)
+        if len(encoded.ids) >= limits.context:
+            raise limits.too_long(len(encoded.ids))
+        return _Checked(encoded, options, schema)
+
+    def _compile(self, call: _Checked, called_at: float, check: Check) -> Request:
+        grammar = None if call.schema is None else self.grammars.compile(call.schema, check)
+        text = self.bundle.manifest.text
+        return Request(call.prompt, call.options, self.limits, text, self.tokenizer, called_at, grammar)
 
     def _cache_budget(self, sequences: int, cache_tokens: int | None) -> int:
         """The tokens that all KV caches may hold together. Raises ForedraftError if the memory isn't there."""
@@ -139,6 +197,18 @@ class Pipeline:
         if not kind.compiled:  # engines take as many sequences as fit
             check_caches_fit(self.bundle.manifest, self.free_memory_before, budget)
         return budget
+
+
+_LOADED: WeakSet[Pipeline] = WeakSet()
+
+
+def _after_fork() -> None:
+    for pipeline in _LOADED:
+        pipeline.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _check_count(name: str, value: object, least: int, most: int | None = None) -> None:

@@ -13,8 +13,10 @@ FORMAT_VERSION = 5  # the newest that is read
 _SHIPPED_SINCE = 5
 
 
-def format_version_for(backend: str, graphs: Collection["Graph"] = ()) -> int:
+def format_version_for(backend: str, graphs: Collection["Graph"] = (), text: "TextSettings | None" = None) -> int:
     """The oldest version that describes such a bundle, so that older releases open what they can run."""
+    if text and (text.generation != GenerationDefaults() or text.splits_special_tokens):
+        return 5
     if any(graph.geometry.returns_logsumexp or graph.geometry.flags_guesses for graph in graphs):
         return 5
     if any(graph.head for graph in graphs):
@@ -46,6 +48,14 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     takes_trees: bool = False  # an EAGLE-3 row finds its parent's state by the mask, and not in the slot before
 
 
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Exactly which files a checkpoint or an adapter was. It has a commit or a digest."""
+
+    name: str
+    commit: str | None = None  # on the Hub
+    digest: str | None = None  # of a folder: see docs/bundle-format.md
+
+
 class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     """One exported model."""
 
@@ -66,6 +76,8 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `graph_io.batch_inputs`
     head: Head | None = None  # a draft's, if it is no model of its own
     companions: dict[str, str] = {}  # by name: each GPU provider's variant of the graph, and `graph_io.gatherers`
+    origin: Origin | None = None
+    adapter: Origin | None = None  # a LoRA adapter that was merged in
 
     @property
     def quantizes_activations(self) -> bool:
@@ -91,7 +103,30 @@ class SamplingDefaults(msgspec.Struct, frozen=True):
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
 
 
-class TextSettings(msgspec.Struct, frozen=True):
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class BanRules(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Tokens that are never chosen. The counts have transformers' names and meanings, and 0 is off."""
+
+    sequences: tuple[Annotated[tuple[_Count, ...], msgspec.Meta(min_length=1)], ...] = ()  # none is ever completed
+    at_start: tuple[_Count, ...] = ()  # as the first new token
+    no_repeat_ngram_size: _Count = 0
+    min_new_tokens: _Count = 0
+    min_length: _Count = 0
+
+
+class GenerationDefaults(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a checkpoint asks of greedy and sampled calls alike."""
+
+    repetition_penalty: Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)] = 1.0
+    stop: tuple[Annotated[str, msgspec.Meta(min_length=1)], ...] = ()
+    max_tokens: _Count | None = None
+    max_length: _Count | None = None  # of prompt and output, where there is no `max_tokens`
+    bans: BanRules | None = None
+
+
+class TextSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     """How the target's text is encoded, framed and ended."""
 
     tokenizer: str
@@ -99,12 +134,16 @@ class TextSettings(msgspec.Struct, frozen=True):
     special_tokens: dict[str, str]  # template variable, such as bos_token -> its text
     end_tokens: tuple[int, ...]
     sampling: SamplingDefaults
+    generation: GenerationDefaults = GenerationDefaults()
+    control_tokens: tuple[str, ...] | None = None  # beside the special ones. By default, those that a template spells
+    splits_special_tokens: bool = False  # a special token's spelling is ordinary text everywhere
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     format_version: int
     created_by: str
+    label: str | None = None  # the user's own
     backend: str
     target: Graph
     draft: Graph | None

@@ -1,6 +1,7 @@
 """Opening a bundle, and checking that it is whole."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from pathlib import Path, PureWindowsPath
 
 import msgspec
 
-from ...errors import ForedraftError
+from ...errors import ForedraftError, gguf_refusal
 from . import graph_io
 from .manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
 
@@ -55,6 +56,8 @@ class Bundle:
 
 
 def open_bundle(folder: Path) -> Bundle:
+    if folder.suffix.lower() == ".gguf" and not os.path.isdir(folder):  # noqa: PTH112  (Path's may raise)
+        raise gguf_refusal(folder)
     try:
         manifest = _read_manifest(folder)
         _check_consistent(folder, manifest)

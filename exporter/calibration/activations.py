@@ -3,7 +3,7 @@
 from importlib.resources import files
 
 from ...errors import ForedraftError
-from ...runtime.text.chat_template import ChatTemplate
+from ...runtime.text.chat_template import Chat, ChatTemplate
 from ..checkpoint.tokenizer_files import TextFiles
 
 _LONGEST = 160  # tokens of one conversation
@@ -24,7 +24,7 @@ def calibration_tokens(text: TextFiles, vocabulary: int, context: int) -> list[l
     for turns in conversations():
         messages = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
         try:
-            ids = text.tokenizer.encode(template.render(messages, None, None), add_special_tokens=False)
+            ids = text.tokenizer.encode(template.render(Chat(messages)), add_special_tokens=False)
         except ForedraftError:  # there is no template, or it wants something else
             ids = text.tokenizer.encode("\n\n".join(turns), add_special_tokens=True)
         sequences.append([token for token in ids if token < vocabulary][: min(_LONGEST, context)])

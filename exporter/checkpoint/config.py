@@ -1,6 +1,24 @@
 """What a config says of a checkpoint's kind: a language model, one inside a multimodal model, or a drafter's head."""
 
+import re
 from typing import Any
+
+# Drafters that are not implemented, by a part of their class's or their type's name, and by a setting that is on.
+_KINDS_BY_NAME = {
+    "dflash2": "DFlash 2",
+    "dspark": "DSpark",
+    "domino": "Domino",
+    "peagle": "P-EAGLE",
+    "mlp_speculator": "MLP speculator",
+    "_assistant": "Gemma assistant",
+    "_mtp": "MTP",
+}
+_KINDS_BY_SETTING = {
+    "causal_head": "JetSpec",
+    "markov_rank": "DSpark",
+    "parallel_drafting": "P-EAGLE",
+    "hydra_num_heads": "Hydra",
+}
 
 
 def language_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -12,15 +30,45 @@ def language_config(config: dict[str, Any]) -> dict[str, Any]:
     return {"model_type": f"{config.get('model_type')}_text"} | nested | tied
 
 
-def head_kind(config: dict[str, Any], is_draft: bool) -> str | None:
-    """Of a drafter that reads a target's hidden states. None for a model of its own."""
+def head_kind(config: dict[str, Any], is_draft: bool, has_tokenizer: bool = True) -> str | None:
+    """Of a drafter that reads a target's hidden states, whether or not it is implemented. None for a model of its own.
+
+    Many kinds borrow the settings of EAGLE-3 or DFlash, so those two are recognized last.
+    """
     if kind := config.get("speculators_model_type"):
         return str(kind)
     names = str(config.get("architectures")).lower()
+    nested = config.get("dflash_config")
+    settings = config | nested if isinstance(nested, dict) else config
+    if kind := _other_kind(names, settings):
+        return kind
     if "dflash_config" in config or "dflash" in names:
         return "dflash"
     if "draft_vocab_size" in config or "eagle3" in names:
         return "eagle3"
     if "num_attention_heads" in config and not is_draft:  # Medusa heads may come with their whole target
         return None
-    return "medusa" if "medusa_num_heads" in config or "medusa_num_layers" in config else None
+    if "medusa_num_heads" in config or "medusa_num_layers" in config:
+        return "medusa"
+    # Its authors save EAGLE 1 and 2 as a model of one layer, without a tokenizer.
+    is_bare_layer = is_draft and config.get("num_hidden_layers") == 1 and not has_tokenizer
+    if is_bare_layer or (is_draft and "eagle" in f"{names} {config.get('model_type')}"):
+        return "EAGLE 1 or 2"
+    return None
+
+
+def _other_kind(names: str, settings: dict[str, Any]) -> str | None:
+    for mark, kind in _KINDS_BY_NAME.items():
+        if mark in names or mark in str(settings.get("model_type")):
+            return kind
+    for setting, kind in _KINDS_BY_SETTING.items():
+        if settings.get(setting):
+            return kind
+    if projector := settings.get("projector_type") if "dflash_config" in settings else None:
+        return _KINDS_BY_NAME.get(str(projector), f"DFlash with projector_type={projector}")
+    if settings.get("model_type") == "medusa":
+        return "Medusa in vLLM's layout"
+    unknown = re.search(r"\w+(draftmodel|speculator)\b", names)
+    if unknown and not unknown[0].startswith(("dflashdraft", "dflashspec", "eagle3")):
+        return unknown[0]
+    return None

@@ -7,9 +7,11 @@ from pathlib import Path
 from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from ...errors import ForedraftError
+from ...errors import ForedraftError, gguf_refusal
 
-_SMALL_FILES = [
+SMALL_FILES = [
+    "adapter_config.json",
+    "added_tokens.json",
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -26,8 +28,12 @@ def fetch_small_files(repository: str, revision: str | None) -> Path:
     if revision is not None and not revision.strip():
         raise ForedraftError(f"The revision of {repository} is empty. Name a branch, a tag or a commit.")
     with _no_progress_bars(), _explaining(repository, revision):
-        if commit := _commit_of_config(repository, revision):
-            return Path(snapshot_download(repository, revision=commit, allow_patterns=_SMALL_FILES))
+        for name in ("config.json", "adapter_config.json"):
+            if commit := _commit_of(repository, name, revision):
+                return Path(snapshot_download(repository, revision=commit, allow_patterns=SMALL_FILES))
+        is_gguf = any(name.endswith(".gguf") for name in list_repo_files(repository, revision=revision))
+    if is_gguf:
+        raise gguf_refusal(repository)
     raise ForedraftError(f"{repository} has no config.json. Name a Hugging Face checkpoint, by id or folder.")
 
 
@@ -44,10 +50,10 @@ def list_files(repository: str, snapshot: Path) -> list[str]:
         return list_repo_files(repository, revision=snapshot.name)
 
 
-def _commit_of_config(repository: str, revision: str | None) -> str | None:
-    """As transformers finds it: a mirror's model page may name a commit that it lacks. None if there is no config."""
+def _commit_of(repository: str, name: str, revision: str | None) -> str | None:
+    """As transformers finds it: a mirror's model page may name a commit that it lacks. None if the file is absent."""
     try:
-        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
+        return Path(hf_hub_download(repository, name, revision=revision)).parent.name
     except errors.LocalEntryNotFoundError:  # the Hub was not reached
         raise
     except errors.EntryNotFoundError:

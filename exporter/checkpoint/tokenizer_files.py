@@ -1,14 +1,17 @@
-"""Gathering a checkpoint's tokenizer, chat templates, end tokens and sampling defaults."""
+"""Gathering a checkpoint's tokenizer, chat templates, end tokens and defaults for generation."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
+import tokenizers
 
-from ...engines.bundle.manifest import SamplingDefaults, TextSettings
+from ...engines.bundle.manifest import GenerationDefaults, SamplingDefaults, TextSettings
 from ...errors import ForedraftError
-from ...runtime.text.tokenizer import Tokenizer
+from ...runtime.text.tokenizer import Tokenizer, parse_tokenizer
+from . import generation_config, tokenizer_config
 from .reader import Checkpoint
+from .repository import Repository
+from .tokenizer_config import TokenizerConfig, source_of
 
 _TOKENIZER = "tokenizer.json"
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
@@ -19,6 +22,10 @@ class _NamedTemplate(msgspec.Struct):
     template: str
 
 
+class _Templates(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | dict[str, str] | None = None
+
+
 @dataclass(frozen=True)
 class TextFiles:
     settings: TextSettings
@@ -26,75 +33,77 @@ class TextFiles:
     tokenizer: Tokenizer
 
 
-def gather_text_files(checkpoint: Checkpoint) -> TextFiles:
-    definition, tokenizer = read_tokenizer(checkpoint)
-    tokenizer_config = checkpoint.read_json("tokenizer_config.json")
-    generation = checkpoint.read_json("generation_config.json")
-    special = _special_tokens(checkpoint.read_json("special_tokens_map.json")) | _special_tokens(tokenizer_config)
-    try:
-        templates = _chat_templates(checkpoint, tokenizer_config)
-        settings = TextSettings(
-            tokenizer=_TOKENIZER,
-            chat_templates={name: f"chat_template.{name}.jinja" for name in templates},
-            special_tokens=special,
-            end_tokens=_end_tokens(
-                [checkpoint.outer_config, checkpoint.config, generation],
-                tokenizer.id_of(special["eos_token"]) if "eos_token" in special else None,
-            ),
-            sampling=_sampling_defaults(generation),
-        )
-    except msgspec.ValidationError as error:
-        raise ForedraftError(
-            f"Cannot export {checkpoint.source}: its chat template, end tokens or sampling defaults are malformed "
-            f"({error}). Correct its tokenizer_config.json, config.json or generation_config.json."
-        ) from None
+def gather_text_files(checkpoint: Checkpoint, with_defaults: bool = True) -> TextFiles:
+    """Without defaults, only the end tokens are taken from its generation config."""
+    config = TokenizerConfig(checkpoint)
+    tokenizer, special = _configured_tokenizer(checkpoint, config)
+    templates = next(filter(None, map(_chat_templates, checkpoint.text_sources)), {})
+    end_tokens = _end_tokens(checkpoint, tokenizer.id_of(special["eos_token"]) if "eos_token" in special else None)
+    sampling, generation = SamplingDefaults(), GenerationDefaults()
+    if with_defaults:
+        sampling, generation = generation_config.read_defaults(checkpoint, end_tokens)
+    settings = TextSettings(
+        tokenizer=_TOKENIZER,
+        chat_templates={name: f"chat_template.{name}.jinja" for name in templates},
+        special_tokens=special,
+        end_tokens=end_tokens,
+        sampling=sampling,
+        generation=generation,
+        control_tokens=config.control_tokens,
+        splits_special_tokens=config.splits_special_tokens,
+    )
     contents = {settings.chat_templates[name]: source for name, source in templates.items()}
-    return TextFiles(settings, {_TOKENIZER: definition, **contents}, tokenizer)
+    return TextFiles(settings, {_TOKENIZER: tokenizer.definition, **contents}, tokenizer)
 
 
-def read_tokenizer(checkpoint: Checkpoint) -> tuple[str, Tokenizer]:
-    definition = checkpoint.read_text(_TOKENIZER)
+def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    return _configured_tokenizer(checkpoint, TokenizerConfig(checkpoint))[0]
+
+
+def _configured_tokenizer(checkpoint: Checkpoint, config: TokenizerConfig) -> tuple[Tokenizer, dict[str, str]]:
+    """And its special tokens by name. Its definition is the file's own text, unless the config changes something."""
+    files = source_of(checkpoint, _TOKENIZER)
+    definition = files.read_text(_TOKENIZER)
     if definition is None:
         raise ForedraftError(
             f"{checkpoint.source} has no {_TOKENIZER}. Write one with transformers: "
             "`AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)`."
         )
-    return definition, Tokenizer(definition, checkpoint.source)
+    inner: tokenizers.Tokenizer = parse_tokenizer(definition, files.source)
+    before = inner.to_str()
+    config.apply(inner)
+    special = config.named_tokens(inner)
+    if (after := inner.to_str()) != before:
+        definition = after
+    del inner, before, after  # a large vocabulary takes hundreds of megabytes
+    return Tokenizer(definition, files.source, config.splits_special_tokens), special
 
 
-def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    extra = config.get("extra_special_tokens")
-    named = {name: value for name, value in config.items() if name.endswith("_token")}
-    named |= extra if isinstance(extra, dict) else {}
-    texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in named.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _chat_templates(checkpoint: Checkpoint, tokenizer_config: dict[str, Any]) -> dict[str, str]:
+def _chat_templates(files: Repository) -> dict[str, str]:
     """Template files outrank the tokenizer's config, as they do in transformers."""
-    in_files = {name: source for name, file in _TEMPLATE_FILES.items() if (source := checkpoint.read_text(file))}
+    in_files = {name: source for name, file in _TEMPLATE_FILES.items() if (source := files.read_text(file))}
     if in_files:
         return in_files
-    inline = tokenizer_config.get("chat_template") or checkpoint.read_json("chat_template.json").get("chat_template")
+    inline = files.parse(tokenizer_config.CONFIG, _Templates).chat_template
+    inline = inline or files.parse("chat_template.json", _Templates).chat_template or {}
     if isinstance(inline, str):
         return {"default": inline}
-    listed = msgspec.convert(inline or [], list[_NamedTemplate])
-    return {entry.name: entry.template for entry in listed if entry.name in _TEMPLATE_FILES}
+    named = inline if isinstance(inline, dict) else {entry.name: entry.template for entry in inline}
+    return {name: source for name, source in named.items() if name in _TEMPLATE_FILES}
 
 
-def _end_tokens(configs: list[dict[str, Any]], from_tokenizer: int | None) -> tuple[int, ...]:
+def _end_tokens(checkpoint: Checkpoint, from_tokenizer: int | None) -> tuple[int, ...]:
     """The sources often disagree, and a model may end a turn with any of them."""
+    generation = source_of(checkpoint, generation_config.CONFIG).read_json(generation_config.CONFIG)
+    configs = [("config.json", checkpoint.outer_config), ("config.json", checkpoint.config)]
     found = set() if from_tokenizer is None else {from_tokenizer}
-    for config in configs:
-        ids = config.get("eos_token_id")
-        found.update(msgspec.convert([ids] if isinstance(ids, int) else ids or [], list[int]))
+    for name, config in (*configs, (generation_config.CONFIG, generation)):
+        given = config.get("eos_token_id")
+        ids = [given] if isinstance(given, int) else given or []
+        if not isinstance(ids, list) or not all(type(token) is int and abs(token) < 1 << 62 for token in ids):
+            raise ForedraftError(
+                f"Cannot export {checkpoint.source}: the end tokens in its {name} are {str(given)[:60]}. Make "
+                "`eos_token_id` an id, or a list of them."
+            )
+        found.update(token for token in ids if token >= 0)  # some configs write -1 for none
     return tuple(sorted(found))
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> SamplingDefaults:
-    if not generation.get("do_sample"):
-        return SamplingDefaults()
-    given = {name: value for name, value in generation.items() if value is not None}
-    if given.get("top_k") == -1:  # another spelling of "no limit"
-        del given["top_k"]
-    return msgspec.convert({"temperature": 1.0} | given, SamplingDefaults)

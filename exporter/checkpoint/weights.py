@@ -1,99 +1,116 @@
-"""Reading a checkpoint's weights, one tensor at a time."""
+"""Reading a model's weights one at a time, as it computes with them: dequantized, tied, and with any adapter merged."""
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import ml_dtypes  # noqa: F401  (teaches numpy, and so safetensors, bfloat16)
-import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from ...errors import ForedraftError
-from ..layers.basic import Array
-from .torch_pickle import Pickled
+from ..layers.basic import Array, Linear
+from .lora import Adapter
+from .prequantized import Quantization
+from .stored import FLOATS, StoredTensors
 
-_PICKLED = (".pt", ".bin")  # which only a drafter's weights may be
-_FLOAT_TYPES = ("BF16", "F16", "F32")
-# Angles and masks that old checkpoints store, and that transformers computes afresh too.
-_DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+# What some checkpoints store and no graph needs: angles, masks, and scales for a quantized KV cache.
+_DERIVED = (
+    *(f"rotary_emb.{name}" for name in ("inv_freq", "original_inv_freq", "cos_cached", "sin_cached")),
+    *(".attn.bias", ".attn.masked_bias", "position_ids", "_extra_state"),
+    *(".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"),
+)
 
 
 class Tensors:
-    def __init__(self, source: str, files: list[Path], on_progress: Callable[[float], None]) -> None:
-        self._source = source
+    def __init__(
+        self,
+        source: str,
+        files: list[Path],
+        on_progress: Callable[[float], None],
+        quantization: Quantization | None = None,
+        adapter: Adapter | None = None,
+    ) -> None:
+        self._stored = StoredTensors(source, files)
         self._on_progress = on_progress
-        self._files: dict[str, Path] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._read: set[str] = set()
+        self._quantization = quantization
+        self._adapter = adapter
+        self._tied: dict[str, str] = {}  # the stored name for each that is not stored
+        self._counted: set[str] = set()
         self.parameters = 0  # in the tensors read so far
-        for path in files:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118  (not a mapping)
-                    self._files[name] = path
-                    self._shapes[name] = tuple(file.get_slice(name).get_shape())
-        self._stored = sum(map(math.prod, self._shapes.values()))
+        self.prequantized = 0  # of those
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._stored.shapes)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._stored or self._is_quantized(name)
 
     def prefix_of(self, suffix: str, usual: str) -> str:
         """What precedes `suffix` in this checkpoint, whose language model may be part of a larger one."""
-        found = [name.removesuffix(suffix) for name in self._files if f".{name}".endswith(f".{suffix}")]
+        found = [name.removesuffix(suffix) for name in self.names if f".{name}".endswith(f".{suffix}")]
         return found[0] if len(found) == 1 else usual
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self._files:
-            raise ForedraftError(
-                f"{self._source} has no tensor {name}, which its config.json calls for. Check that the config "
-                "belongs to these weights, and that every shard is there."
-            )
-        return self._shapes[name]
+    def tie(self, first: str, second: str) -> None:
+        """If only one of the two is stored, it serves for both."""
+        for stored, missing in ((first, second), (second, first)):
+            if stored in self and missing not in self:
+                self._tied[missing] = stored
+        if self._adapter:
+            self._adapter.tie(first, second)
 
-    def read(self, name: str, *shape: int, types: tuple[str, ...] = _FLOAT_TYPES) -> Array:
-        """The tensor in its stored type. The file is mapped anew each time, so its pages don't pile up."""
-        found = self.shape(name)
-        with _open(self._files[name]) as file:
-            if (stored := file.get_slice(name).get_dtype()) not in types:
-                raise ForedraftError(
-                    f"{name} in {self._source} is stored as {stored}, expected one of "
-                    f"{', '.join(types)}. If the checkpoint is pre-quantized, export its original."
-                )
-            if found != shape:
-                raise ForedraftError(
-                    f"{name} in {self._source} has shape {list(found)}, and config.json implies "
-                    f"{list(shape)}. Check that the config belongs to these weights."
-                )
-            tensor: Array = file.get_tensor(name)
-        if not np.isfinite(tensor).all():
-            raise ForedraftError(
-                f"{name} in {self._source} holds NaN or infinite values. Download or save the checkpoint again."
-            )
-        if name not in self._read:
-            self._read.add(name)
-            self.parameters += tensor.size
-            self._on_progress(self.parameters / self._stored)
-        return tensor
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._stored.shape(name)
+
+    def read(self, name: str, *shape: int, types: tuple[str, ...] = FLOATS) -> Array:
+        """In its stored type, or in float32 if it had to be computed."""
+        tensor = self._base(name, shape, types).weight
+        return self._adapter.merged(name, tensor) if self._adapter else tensor
+
+    def linear(self, module: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
+        """`transposed` is for a layer whose floats are stored as [inputs, outputs]."""
+        name = f"{module}.weight"
+        if transposed and not self._is_quantized(name):
+            base = Linear(self._base(name, (inputs, outputs)).weight.T)
+        else:
+            base = self._base(name, (outputs, inputs))
+        bias = self.read(f"{module}.bias", outputs) if biased else None
+        if not biased and base.grid and f"{module}.bias" in self:
+            self._pass_over_zeros(f"{module}.bias")
+        weight = self._adapter.merged(name, base.weight) if self._adapter else base.weight
+        return Linear(weight, bias, grid=base.grid if weight is base.weight else None)
 
     def refuse_unread(self, prefix: str, spared: tuple[str, ...] = ()) -> None:
         """A weight that the graph doesn't use means that the model computes something the graph doesn't."""
-        unread = [
-            name
-            for name in self._files
-            if name.startswith(prefix) and name not in self._read and not name.endswith(_DERIVED + spared)
-        ]
+        unread = [n for n in self._stored.unread if n.startswith(prefix) and not n.endswith(_DERIVED + spared)]
         if unread:
             raise ForedraftError(
-                f"{self._source} has {len(unread)} tensor(s) that its config.json doesn't account for, such as "
+                f"{self._stored.source} has {len(unread)} tensor(s) that its config.json doesn't account for, such as "
                 f"{unread[0]}. Check that the config belongs to these weights."
             )
+        if self._adapter:
+            self._adapter.refuse_unmerged(self._stored.source)
 
+    def _base(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = FLOATS) -> Linear:
+        """Any tensor before the adapter's changes to it are added, with its grid if it has one."""
+        stored_name = self._tied.get(name, name)
+        is_quantized = self._is_quantized(stored_name)
+        if self._adapter and (replacement := self._adapter.replacement(name, shape)) is not None:
+            self._stored.pass_over(stored_name)
+            base = Linear(replacement)
+            is_quantized = False
+        elif self._quantization and is_quantized:
+            base = self._quantization.read(self._stored, stored_name.removesuffix(".weight"), *shape)
+        else:
+            base = Linear(self._stored.read(stored_name, shape, types))
+        if stored_name not in self._counted:
+            self._counted.add(stored_name)
+            self.parameters += base.weight.size
+            self.prequantized += base.weight.size if is_quantized else 0
+            self._on_progress(self._stored.share_read)
+        return base
 
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="numpy") if path.suffix not in _PICKLED else Pickled.open(path) as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise ForedraftError(f"Cannot read {path} ({error}). Download or save the checkpoint again.") from None
+    def _is_quantized(self, name: str) -> bool:
+        module = name.removesuffix(".weight")
+        return self._quantization is not None and module != name and self._quantization.holds(self._stored, module)
+
+    def _pass_over_zeros(self, name: str) -> None:
+        """AutoGPTQ stored a bias of zeros for a layer that has none."""
+        if self._stored.read(name).any():
+            self._stored.unread[name] = True

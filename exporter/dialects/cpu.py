@@ -18,6 +18,7 @@ from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
 from ..layers.layer import Layer
 from ..layers.mlp import Activation, Mlp
 from ..layers.rope import Rope
+from ..quantization import kept_matmul
 from ..quantization.cpu_matmul import DRAFT_KERNELS, TARGET_KERNELS, Product
 
 _HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
@@ -71,6 +72,7 @@ class CpuDialect:
         self._plan = plan
         self._kernels = (DRAFT_KERNELS if plan.is_draft else TARGET_KERNELS)[plan.precision]
         self._product = self._kernels.layers
+        self._rows_are_paired = self._kernels.pairs_rows
         self._rope_tables: dict[Rope, list[Value]] = {}
         self._widest_layer = 0
 
@@ -115,6 +117,7 @@ class CpuDialect:
             self._product = self._kernels.sensitive
         residual = stream.residual
         if is_last and not self._plan.keeps_last_state:  # the other rows have left their keys and values, and are done
+            self._rows_are_paired = False
             x = self._linear(self._scored_rows(x), output)
             residual = self._scored_rows(residual)
         else:
@@ -126,6 +129,7 @@ class CpuDialect:
     def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         graph = self._graph
         graph.scope = "head"
+        self._rows_are_paired = False
         if self._plan.keeps_last_state:
             x = self._scored_rows(x)
         vocabulary = self._plan.draft_vocabulary
@@ -184,8 +188,11 @@ class CpuDialect:
         graph = self._graph
         sequence = self.per_sequence
         joined = join(block.query, block.key, block.value)
-        bias = None if joined.bias is None else self._widen_heads(joined.bias)
-        x = self._linear(x, Linear(self._widen_heads(joined.weight), bias), self._kernels.sensitive)
+        is_widened = self.geometry.head_size > self._shape.head_size
+        if is_widened:
+            bias = None if joined.bias is None else self._widen_heads(joined.bias)
+            joined = Linear(self._widen_heads(joined.weight), bias)
+        x = self._linear(x, joined, self._kernels.sensitive)
         if self._padding:
             x = graph.op("Gather", x, self._padding.attention, axis=1)
         heads = self._normalize_heads(x, *block.head_norms) if block.head_norms else [x, "", ""]
@@ -203,6 +210,8 @@ class CpuDialect:
         sequence.nodes[graph.nodes[-1].name] = [part for part in heads if part]
 
         output = block.output
+        if not is_widened:
+            return x, output
         power = None if output.input_power is None else self._widen_heads(output.input_power)
         return x, Linear(self._widen_heads(output.weight.T).T, output.bias, power)
 
@@ -261,8 +270,7 @@ class CpuDialect:
         alone = op("Equal", self._graph.size(graph_io.TOKENS, 0), constant(1))
 
         def indices(count: Value) -> Value:
-            counted = op("Range", constant(0), op("Where", alone, count, rows), constant(1))
-            return op("Min", counted, op("Sub", rows, constant(1)))
+            return self._row_indices(op("Where", alone, count, rows), rows)
 
         even = indices(op("Add", rows, op("Mod", rows, constant(2))))
         return _Padding(layers=even if self._kernels.pairs_rows else indices(rows), attention=even)
@@ -274,8 +282,28 @@ class CpuDialect:
         return [self._floats(array) for array in (norm.weight, norm.bias) if array is not None]
 
     def _linear(self, x: Value, linear: Linear, product: Product | None = None) -> Value:
-        x = (product or self._product)(self._graph, x, linear)
+        x = self._kept_product(x, linear) or (product or self._product)(self._graph, x, linear)
         return x if linear.bias is None else self._graph.op("Add", x, self._floats(linear.bias))
+
+    def _kept_product(self, x: Value, linear: Linear) -> Value | None:
+        """Its kernel is int4's, so a target's needs an even number of rows."""
+        graph = self._graph
+        grid = kept_matmul.grid_to_keep(linear, self._plan.precision)
+        if grid is None or not grid.fits_blocks(kept_matmul.CPU_BLOCKS):
+            return None
+        if self._plan.is_draft or self._rows_are_paired:
+            return kept_matmul.on_cpu(graph, x, grid, "float32")
+        rows = graph.size(x, 1)
+        even = self._row_indices(graph.op("Add", rows, graph.op("Mod", rows, graph.constant(2))), rows)
+        product = kept_matmul.on_cpu(graph, graph.op("Gather", x, even, axis=1), grid, "float32")
+        own_rows = graph.op("Shape", x, start=1, end=2)
+        return product and graph.op("Slice", product, graph.constant([0]), own_rows, graph.constant([1]))
+
+    def _row_indices(self, count: Value, rows: Value) -> Value:
+        """`count` indices into `rows` rows, which repeat the last."""
+        op = self._graph.op
+        constant = self._graph.constant
+        return op("Min", op("Range", constant(0), count, constant(1)), op("Sub", rows, constant(1)))
 
     def _tables(self, rope: Rope) -> list[Value]:
         if rope not in self._rope_tables:

@@ -16,10 +16,12 @@ from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value, onnx_type
 from ..layers.attention import Attention
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
+from ..layers.grid import Grid
 from ..layers.layer import Layer
 from ..layers.mlp import Activation, Mlp
 from ..layers.rope import Rope
 from ..quantization.gpu_matmul import Product
+from ..quantization.kept_matmul import grid_to_keep
 
 
 class DecomposedDialect(ABC):
@@ -182,7 +184,7 @@ class DecomposedDialect(ABC):
 
     def _score(self, x: Value, linear: Linear) -> Value:
         """The output layer, on [R, width]."""
-        return self._biased(self._product(self._graph, x, linear, self._type), linear)
+        return self._biased(self._multiply(x, linear), linear)
 
     def _prepare(self) -> None:  # noqa: B027  (optional)
         """Compute what all layers share."""
@@ -262,7 +264,16 @@ class DecomposedDialect(ABC):
 
     def _linear(self, x: Value, linear: Linear) -> Value:
         self._widest_layer = max(self._widest_layer, len(linear.weight))
-        return self._biased(self._product(self._graph, x, linear, self._type), linear)
+        return self._biased(self._multiply(x, linear), linear)
+
+    def _multiply(self, x: Value, linear: Linear) -> Value:
+        grid = grid_to_keep(linear, self._plan.precision)
+        kept = self._kept_product(x, grid) if grid else None
+        return kept or self._product(self._graph, x, linear, self._type)
+
+    def _kept_product(self, x: Value, grid: Grid) -> Value | None:
+        """On a pre-quantized layer's own integers. None if the backend's format can't hold them."""
+        return None
 
     def _biased(self, x: Value, linear: Linear) -> Value:
         return x if linear.bias is None else self._graph.op("Add", x, self._graph.floats(linear.bias, self._type))

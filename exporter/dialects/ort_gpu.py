@@ -11,8 +11,9 @@ from ..graph.sliding_window import within_window_on_device
 from ..graph.writer import GraphWriter, Value
 from ..layers.attention import Attention
 from ..layers.basic import Linear, Norm, Shape, join
+from ..layers.grid import Grid
 from ..layers.mlp import Activation, Mlp
-from ..quantization import quantize
+from ..quantization import kept_matmul, quantize
 from ..quantization.gpu_matmul import ORT_PRODUCTS, n_bits
 from .decomposed import DecomposedDialect
 from .ort_attention import OrtAttention
@@ -95,13 +96,16 @@ class OrtGpuDialect(DecomposedDialect):
     def _first_linear(self, x: Value, linear: Linear) -> Value:
         """The first product of a block, and the only reader of its norm, whose weight can so do int4's balancing."""
         last = self._last_norm
-        if self._product is not self._products["int4"] or last is None or last.result != x:
+        if self._product is not self._products["int4"] or linear.grid or last is None or last.result != x:
             return self._linear(x, linear)
         factors = quantize.balance(linear)
         if factors is not None:
             last.node.input[2] = self._graph.floats(last.norm.weight / factors, last.dtype)
         self._widest_layer = max(self._widest_layer, len(linear.weight))
         return self._biased(n_bits(self._graph, x, linear, self._type, 4, factors), linear)
+
+    def _kept_product(self, x: Value, grid: Grid) -> Value | None:
+        return kept_matmul.on_gpu(self._graph, x, grid, self._type)
 
     def _within_window(self, mask: Value, window: int) -> Value:
         """The window is in the mask, since the kernels' own counts slots, where a tree's branches share positions."""

@@ -13,6 +13,8 @@ from ...engines.trt.variants import READ_ONLY
 from ..graph.writer import Value
 from ..layers.attention import Attention
 from ..layers.basic import Array, Linear
+from ..layers.grid import Grid
+from ..quantization import kept_matmul
 from ..quantization.tensorrt_matmul import INT4_TWICE, PRODUCTS
 from .decomposed import DecomposedDialect
 
@@ -36,6 +38,9 @@ class LegacyTensorRtDialect(DecomposedDialect):
         stacked = [graph.op("Unsqueeze", rows, graph.constant([0])) for rows in self._new_rows]
         if stacked:
             graph.node("Concat", stacked, [graph_io.NEW_ROWS], axis=0)
+
+    def _kept_product(self, x: Value, grid: Grid) -> Value | None:
+        return kept_matmul.on_tensorrt(self._graph, x, grid, self._type)
 
     def _slots(self) -> Value:
         """How many slots of the KV cache a pass reads, as a scalar."""

@@ -7,7 +7,8 @@ from ...engines.progress import Announce
 from ...errors import ForedraftError
 from ...runtime.options import parse_options
 from ...runtime.text.chat_template import ChatTemplate
-from ...runtime.text.prompts import encode_prompt
+from ...runtime.text.prompt_limits import ANY_CONTEXT
+from ...runtime.text.prompts import PromptEncoder
 from ...runtime.text.questions import framed, read_questions
 from ..checkpoint.tokenizer_files import TextFiles
 from ..layers.basic import Shape
@@ -30,12 +31,13 @@ def read_prompts(settings: DistillSettings, text: TextFiles, shape: Shape, annou
     """Each once, shortest first."""
     sources = {name: text.contents[file] for name, file in text.settings.chat_templates.items()}
     template = ChatTemplate(sources, text.settings.special_tokens)
+    encoder = PromptEncoder(text.tokenizer, template, text.settings, shape.vocabulary)
     options = parse_options({}, text.settings.sampling)
     found = set()
     for question in read_questions(settings.prompts):
         prompt = framed(question, "default" in sources, settings.raw, settings.system)
         try:
-            found.add(tuple(encode_prompt(prompt, options, text.tokenizer, template, shape.vocabulary).ids))
+            found.add(tuple(encoder.encode(prompt, options, ANY_CONTEXT).ids))
         except ForedraftError as error:
             raise ForedraftError(f"{question.place} can't be used. {error}") from None
     longest = min(_LONGEST, shape.max_positions - _LEAST_ANSWER)

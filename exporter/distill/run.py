@@ -42,7 +42,7 @@ def distill(
 ) -> float:
     """Returns the drafter's tokens a step on the held-out answers. Goes on from an unfinished run."""
     target = _open_target(settings)
-    text = gather_text_files(target.checkpoint)
+    text = gather_text_files(target.checkpoint, with_defaults=False)
     shape = target.family.shape
     kind = STUDENTS[settings.kind]
     prompts = read_prompts(settings, text, shape, announce)
@@ -81,6 +81,11 @@ def _open_target(settings: DistillSettings) -> NativeModel:
     checkpoint = open_checkpoint(settings.target, settings.revision)
     if checkpoint.head_kind:
         raise ForedraftError(f"{settings.target} is a drafter already. Name the model to make one for.")
+    if checkpoint.adapter or checkpoint.quantization:
+        raise ForedraftError(
+            f"{settings.target} is an adapter or is pre-quantized, and distilling reads plain checkpoints. Name the "
+            "model that it was made from: a drafter for that one works with both."
+        )
     try:
         return NativeModel(checkpoint)
     except UnsupportedError:

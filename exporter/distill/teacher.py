@@ -31,7 +31,7 @@ class Teacher:
         """`taps` count layers: 0 is the embedding."""
         transformers.logging.disable_progress_bar()
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            target.checkpoint.folder, dtype=device.floats, attn_implementation=ATTENTION, use_safetensors=True
+            target.checkpoint.folder, dtype=device.floats, attn_implementation=ATTENTION
         )
         model.to(device.place).eval().requires_grad_(False)
         self.device = device

@@ -72,7 +72,7 @@ class Decoder(Generic[_Config]):
     def build(self, net: Net, tensors: Tensors) -> None:
         config = self.config
         width = config.hidden_size
-        model = Weights(tensors, tensors.prefix_of(_TABLE, usual="model."))
+        model = Weights.of_model(tensors, _TABLE, "model.", config.tie_word_embeddings)
         stream = net.begin(
             Embedding(model.read(_TABLE, config.vocab_size, width), self.embedding_scale()),
             self.norm(model, "layers.0.input_layernorm", width),
@@ -81,8 +81,7 @@ class Decoder(Generic[_Config]):
             following = f"layers.{index + 1}.input_layernorm" if index + 1 < self.shape.layers else "norm"
             next_norm = self.norm(model, following, width)
             stream = net.layer(stream, self.layer(model.under(f"layers.{index}"), index, net.context, next_norm))
-        tied_to = _TABLE if config.tie_word_embeddings else None
-        net.lm_head(stream.normed, model.lm_head(config.vocab_size, width, tied_to))
+        net.lm_head(stream.normed, model.lm_head(config.vocab_size, width))
         tensors.refuse_unread(model.prefix)
 
     def layer(self, weights: Weights, index: int, context: int, next_norm: Norm) -> Layer:

@@ -54,7 +54,7 @@ class Gpt2:
         config = self._config
         width = self._config.n_embd
         inner = config.n_inner or 4 * width
-        model = Weights(tensors, tensors.prefix_of(_TABLE, usual="transformer."))
+        model = Weights.of_model(tensors, _TABLE, "transformer.", config.tie_word_embeddings)
 
         def norm(name: str, folded: Array | None = None) -> Norm:
             weight, bias = (
@@ -63,8 +63,8 @@ class Gpt2:
             )
             return Norm(weight, config.layer_norm_epsilon, bias, folded)
 
-        def linear(name: str, outputs: int, inputs: int) -> Linear:  # stored transposed
-            return Linear(model.read(f"{name}.weight", inputs, outputs).T, model.read(f"{name}.bias", outputs))
+        def linear(name: str, outputs: int, inputs: int) -> Linear:
+            return model.linear(name, outputs, inputs, biased=True, transposed=True)
 
         def layer(index: int, next_norm: Norm) -> Layer:
             name = f"h.{index}"
@@ -82,8 +82,7 @@ class Gpt2:
         last = config.n_layer - 1
         for index in range(last):
             stream = net.layer(stream, layer(index, norm(f"h.{index + 1}.ln_1")))
-        tied_to = _TABLE if config.tie_word_embeddings else None
-        head, means, spreads = levelled(model.lm_head(config.vocab_size, width, tied_to).weight)
+        head, means, spreads = levelled(model.lm_head(config.vocab_size, width).weight)
         stream = net.layer(stream, layer(last, norm("ln_f", spreads)))
         net.lm_head(stream.normed, Linear(head), means / spreads)
         tensors.refuse_unread(model.prefix)

@@ -45,19 +45,26 @@ class Weights:
     tensors: Tensors
     prefix: str
 
+    @classmethod
+    def of_model(cls, tensors: Tensors, table: str, usual_prefix: str, tied: bool) -> "Weights":
+        """The model whose embedding's name ends in `table`. A stored head outranks a tie, as in transformers."""
+        model = cls(tensors, tensors.prefix_of(table, usual_prefix))
+        if tied:
+            tensors.tie(model.prefix + table, f"{model._head}.weight")
+        return model
+
     def under(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def read(self, name: str, *shape: int) -> Array:
         return self.tensors.read(self.prefix + name, *shape)
 
-    def linear(self, name: str, outputs: int, inputs: int, biased: bool = False) -> Linear:
-        bias = self.read(f"{name}.bias", outputs) if biased else None
-        return Linear(self.read(f"{name}.weight", outputs, inputs), bias)
+    def linear(self, name: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
+        return self.tensors.linear(self.prefix + name, outputs, inputs, biased, transposed)
 
-    def lm_head(self, vocabulary: int, width: int, tied_to: str | None) -> Linear:
-        """A stored head outranks a tie, as it does in transformers."""
-        name = self.tensors.prefix_of("lm_head.weight", usual="") + "lm_head.weight"
-        if tied_to and name not in self.tensors:
-            name = self.prefix + tied_to
-        return Linear(self.tensors.read(name, vocabulary, width))
+    def lm_head(self, vocabulary: int, width: int) -> Linear:
+        return self.tensors.linear(self._head, vocabulary, width)
+
+    @property
+    def _head(self) -> str:
+        return self.tensors.prefix_of("lm_head.weight", usual="") + "lm_head"

@@ -28,6 +28,7 @@ class GraphWriter:
         self._initializers: list[onnx.TensorProto] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
         self.variants: dict[str, dict[Value, Value]] = {}  # by provider: each tensor of its own, and the usual one
+        self.kept_weights = 0  # pre-quantized ones that are stored as the checkpoint has them
         self.scope = "input"  # prefixes the names of what is added next, for readable profiles
 
     @property

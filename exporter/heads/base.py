@@ -1,7 +1,7 @@
 """What export asks of each kind of head, and what it gives one to build its graph with."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -25,6 +25,7 @@ class TargetSpec:
     vocabulary: int | None = None
     layers: int | None = None
     least_layers: int = 0
+    named_vocabulary: int | None = None  # for the message, where `vocabulary` need not match
 
     def check(self, drafter: str, target: str, shape: Shape) -> None:
         pairs = (self.width, shape.width), (self.vocabulary, shape.vocabulary), (self.layers, shape.layers)
@@ -37,7 +38,11 @@ class TargetSpec:
 
     def __str__(self) -> str:
         layers = self.layers or (self.least_layers and f"at least {self.least_layers}")
-        parts = {"hidden size {}": self.width, "{} layers": layers, "{} tokens": self.vocabulary}
+        parts = {
+            "hidden size {}": self.width,
+            "{} layers": layers,
+            "{} tokens": self.vocabulary or self.named_vocabulary,
+        }
         return ", ".join(form.format(value) for form, value in parts.items() if value)
 
 
@@ -122,10 +127,14 @@ class HeadArchitecture(Protocol):
 
 
 def mapped_tokens(tensors: Tensors, source: str, vocabulary: int) -> Array | None:
-    """The target's id for each row of `lm_head`. A checkpoint stores how far that is from the row's number."""
+    """The target's id for each row of `lm_head`, or None if those are the same. `vocabulary` is the target's.
+
+    A checkpoint stores how far each id is from its row's number.
+    """
     if "d2t" not in tensors:
-        return None
-    count = tensors.shape("lm_head.weight")[0]
+        rows = head_rows(tensors, vocabulary)
+        return None if rows == vocabulary else np.arange(min(rows, vocabulary))
+    count = head_rows(tensors, 0)
     ids: Array = np.arange(count) + tensors.read("d2t", count, types=("I64", "I32"))
     if not count or ids.min() < 0 or ids.max() >= vocabulary or len(np.unique(ids)) < count:
         raise ForedraftError(
@@ -133,3 +142,18 @@ def mapped_tokens(tensors: Tensors, source: str, vocabulary: int) -> Array | Non
             f"{vocabulary}. Download or save the checkpoint again."
         )
     return ids
+
+
+def head_rows(tensors: Tensors, otherwise: int) -> int:
+    """Of its own output layer, if it has one."""
+    return (*tensors.shape("lm_head.weight"), 0)[0] if "lm_head.weight" in tensors else otherwise
+
+
+def checked_tokens(tensors: Tensors, source: str, vocabulary: int, spec: TargetSpec) -> tuple[Array | None, TargetSpec]:
+    """As `mapped_tokens`. If they fit only the larger vocabulary that the config names, the spec insists on that."""
+    named = spec.named_vocabulary or vocabulary
+    if "d2t" in tensors and named > vocabulary:
+        ids = mapped_tokens(tensors, source, named)
+        if ids is not None and ids.max() >= vocabulary:
+            return ids, replace(spec, vocabulary=named)
+    return mapped_tokens(tensors, source, vocabulary), spec

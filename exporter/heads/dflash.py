@@ -4,6 +4,7 @@ A row is a token that the target has read, which leaves keys and values from its
 The first kind goes through whole layers, though only its keys and values are used, so that one graph serves both.
 """
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -14,7 +15,7 @@ from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..families.loading import Weights, refuse_settings
 from ..layers.basic import Array, Embedding, Linear, Shape
-from .base import HeadBuilder, HeadSpec, mapped_tokens
+from .base import HeadBuilder, HeadSpec, checked_tokens, head_rows
 from .decoder_layers import DecoderLayers, Index, Taps
 
 _UNIMPLEMENTED = ("final_logit_softcapping", "conv_kernel_size", "selector_rank")  # the last two are DFlash 2's
@@ -40,11 +41,11 @@ class DFlash:
         settings = config | msgspec.convert(config.get("dflash_config") or {}, dict[str, Any])
         refuse_settings(settings | {"is_causal": None}, _UNIMPLEMENTED)
         self._config = read = msgspec.convert(settings, _Config)
-        self._decoder = decoder = DecoderLayers(config, "qwen3")
+        self._decoder = decoder = DecoderLayers(config, "qwen3", target)
         self._block = read.block_size or (8 if decoder.is_nested else 16)
         if self._block > WIDEST_PASS:
             raise UnsupportedError(f"its blocks have {self._block} tokens, and a pass takes {WIDEST_PASS}")
-        if read.mask_token_id >= decoder.shape.vocabulary:
+        if read.mask_token_id >= min(decoder.shape.vocabulary, target.vocabulary):
             raise msgspec.ValidationError(f"mask_token_id={read.mask_token_id} is outside its vocabulary")
         if read.aux_hidden_state_layer_ids:
             self.taps = counted = read.aux_hidden_state_layer_ids
@@ -59,8 +60,10 @@ class DFlash:
         head = Head(
             "dflash", self._block - (not config.sample_from_anchor), config.mask_token_id, config.sample_from_anchor
         )
-        tokens = mapped_tokens(tensors, self._source, self._target.vocabulary)
-        return HeadSpec(head, self._decoder.shape, self.target_spec, tokens, causal=False, flags_guesses=True)
+        self._decoder.fit(tensors, "layers.0")
+        tokens, target_spec = checked_tokens(tensors, self._source, self._target.vocabulary, self.target_spec)
+        shape = replace(self._decoder.shape, vocabulary=self._target.vocabulary)
+        return HeadSpec(head, shape, target_spec, tokens, causal=False, flags_guesses=True)
 
     def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
         graph = builder.graph
@@ -82,10 +85,8 @@ class DFlash:
             mixed = graph.op("Where", in_block, stream.normed, context)
             stream = net.layer(stream._replace(normed=mixed), layer)
 
-        count = tensors.shape("lm_head.weight")[0] if "d2t" in tensors else decoder.shape.vocabulary
-        head = (
-            model.linear("lm_head", count, width) if "lm_head.weight" in tensors else builder.target.lm_head()
-        ).rows(rows)
+        count = head_rows(tensors, 0)
+        head = (model.linear("lm_head", count, width) if count else builder.target.lm_head()).rows(rows)
         if config.output_multiplier != 1:
             head = Linear(head.weight.astype("float32") * config.output_multiplier)
         net.lm_head(stream.normed, head)

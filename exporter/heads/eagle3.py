@@ -4,6 +4,7 @@ Slot i of its KV cache holds token i, with the target's states of slot i - 1, or
 of the guess's parent.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -19,7 +20,7 @@ from ..graph.dialect import Stream
 from ..graph.hidden_states import from_sheets
 from ..graph.writer import Value
 from ..layers.basic import Array, Embedding, Shape
-from .base import HeadBuilder, HeadSpec, mapped_tokens
+from .base import HeadBuilder, HeadSpec, checked_tokens, head_rows
 from .decoder_layers import DecoderLayers, Taps
 
 _TABLE = "embed_tokens.weight"
@@ -45,7 +46,7 @@ class Eagle3:
         self._source = source
         self._target = target
         self._config = read = msgspec.convert(config, _Config)
-        self._decoder = DecoderLayers({"num_hidden_layers": 1} | config, "llama")
+        self._decoder = DecoderLayers({"num_hidden_layers": 1} | config, "llama", target)
         nested = read.eagle_config or _Nested()
         if not nested.use_aux_hidden_state:
             raise UnsupportedError("use_aux_hidden_state=False is not implemented")
@@ -56,10 +57,11 @@ class Eagle3:
         self.target_spec = self._decoder.target_spec(max(named, default=3))
 
     def spec(self, tensors: Tensors) -> HeadSpec:
-        tokens = mapped_tokens(tensors, self._source, self._target.vocabulary)
-        shape = self._decoder.shape
+        self._decoder.fit(tensors, _first_layer(tensors))
+        tokens, target_spec = checked_tokens(tensors, self._source, self._target.vocabulary, self.target_spec)
+        shape = replace(self._decoder.shape, vocabulary=self._target.vocabulary)
         return HeadSpec(
-            Head("eagle3", takes_trees=True), shape, self.target_spec, tokens, own_state=shape.width, flags_guesses=True
+            Head("eagle3", takes_trees=True), shape, target_spec, tokens, own_state=shape.width, flags_guesses=True
         )
 
     def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
@@ -69,7 +71,7 @@ class Eagle3:
         shape = self._decoder.shape
         model = Weights(tensors, "")
         sizes = builder.net.geometry
-        first = "midlayer" if "midlayer.hidden_norm.weight" in tensors else "layers.0"
+        first = _first_layer(tensors)
         layers = [model.under(f"layers.{index}" if index else first) for index in range(shape.layers)]
         net.use_mask(_without_first_slot(builder))
 
@@ -77,7 +79,7 @@ class Eagle3:
         parents = slots if sizes.in_cpu_dialect else _parent_slots(builder)
         own = from_sheets(graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, shape.width)
         state = graph.op("Where", builder.is_guess(), own, self._fuse(builder, model, slots))
-        table = model.read(_TABLE, shape.vocabulary, shape.width) if _TABLE in tensors else builder.target.embedding()
+        table = self._own_embedding(tensors) if _TABLE in tensors else builder.target.embedding()
         embedded = net.norm(net.embed(Embedding(table)), decoder.norm(layers[0], "input_layernorm"))
         normed = net.norm(state, decoder.norm(layers[0], "hidden_norm"))
         x = net.narrow(graph.op("Concat", embedded, normed, axis=2))
@@ -88,10 +90,17 @@ class Eagle3:
             inputs = shape.width if index else 2 * shape.width
             stream = net.layer(stream, decoder.layer(weights, index, net.context, following[index], inputs))
         net.keep_states([net.widen(stream.normed) if self._config.norm_output else stream.residual])
-        count = tensors.shape("lm_head.weight")[0] if "d2t" in tensors else shape.vocabulary
-        head = model.linear("lm_head", count, shape.width) if "lm_head.weight" in tensors else builder.target.lm_head()
+        count = head_rows(tensors, 0)
+        head = model.linear("lm_head", count, shape.width) if count else builder.target.lm_head()
         net.lm_head(stream.normed, head.rows(rows))
         tensors.refuse_unread("", _FOR_TRAINING)
+
+    def _own_embedding(self, tensors: Tensors) -> Array:
+        """With as many rows as the target's."""
+        vocabulary = self._target.vocabulary
+        rows = (*tensors.shape(_TABLE), 0)[0]
+        table = tensors.read(_TABLE, rows, self._decoder.shape.width)[:vocabulary]
+        return table if rows >= vocabulary else np.pad(table, ((0, vocabulary - rows), (0, 0)))
 
     def _fuse(self, builder: HeadBuilder, model: Weights, slots: Value) -> Value:
         """The target's states as one."""
@@ -107,6 +116,10 @@ class Eagle3:
             norms = (self._decoder.norm(model, f"fc_norm.{index}", width) for index in range(count))
             x = graph.op("Concat", *map(net.norm, parts, norms), axis=2)
         return builder.project(x, model.linear("fc", self._decoder.shape.width, count * width))
+
+
+def _first_layer(tensors: Tensors) -> str:
+    return "midlayer" if "midlayer.hidden_norm.weight" in tensors else "layers.0"
 
 
 def _parent_slots(builder: HeadBuilder) -> Value:

@@ -34,6 +34,9 @@ KINDS: dict[str, Callable[[str, dict[str, Any], Shape], HeadArchitecture]] = {
 
 
 def pair_with_head(target: Checkpoint, head: Checkpoint, settings: ExportSettings) -> dict[str, Model]:
+    with head.explaining():
+        if head.head_kind not in KINDS:
+            raise UnsupportedError(f"drafters of kind {head.head_kind!r} are not implemented")
     try:
         native = None if settings.via else NativeModel(target)
     except UnsupportedError:
@@ -51,9 +54,7 @@ def pair_with_head(target: Checkpoint, head: Checkpoint, settings: ExportSetting
 def _read_architecture(head: Checkpoint, target: NativeModel) -> HeadArchitecture:
     shape = target.family.shape
     with head.explaining():
-        if head.head_kind not in KINDS:
-            raise UnsupportedError(f"drafters of kind {head.head_kind!r} are not implemented")
-        architecture = KINDS[head.head_kind](head.source, head.outer_config, shape)
+        architecture = KINDS[str(head.head_kind)](head.source, head.outer_config, shape)
     architecture.target_spec.check(head.source, target.checkpoint.source, shape)
     return architecture
 
@@ -83,7 +84,9 @@ class HeadModel:
     def fetch(self) -> None:
         """Some shapes are known only from the weights."""
         target = self._target
-        self._spec = self._architecture.spec(self.checkpoint.open_tensors(lambda share: None))
+        tensors = self.checkpoint.open_tensors(lambda share: None)
+        with self.checkpoint.explaining():
+            self._spec = self._architecture.spec(tensors)
         self._spec.target_spec.check(self.checkpoint.source, target.checkpoint.source, target.family.shape)
 
     def write(self, files: GraphFiles, plan: Plan, text: TextFiles, report: Report) -> Graph:
@@ -115,8 +118,8 @@ class HeadModel:
 
     def lm_head(self) -> Linear:
         shape = self._target.family.shape
-        return self._borrowed().lm_head(shape.vocabulary, shape.width, self._target.family.table)
+        return self._borrowed().lm_head(shape.vocabulary, shape.width)
 
     def _borrowed(self) -> Weights:
         tensors = self._target.checkpoint.open_tensors(lambda share: None)
-        return Weights(tensors, tensors.prefix_of(self._target.family.table, usual=""))
+        return Weights.of_model(tensors, self._target.family.table, "model.", tied=True)

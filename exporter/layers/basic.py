@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .grid import Grid, join_grids
+
 Array = NDArray[Any]
 
 
@@ -34,10 +36,12 @@ class Linear:
     weight: Array  # [outputs, inputs], in the checkpoint's type
     bias: Array | None = None
     input_power: Array | None = None  # [inputs]: the mean square of each on real text, where that was computed
+    grid: Grid | None = None  # the same weights, if the checkpoint has them as integers
 
     def rows(self, index: slice | Array) -> "Linear":
         """The layer that has these outputs alone."""
-        return Linear(self.weight[index], None if self.bias is None else self.bias[index], self.input_power)
+        bias = None if self.bias is None else self.bias[index]
+        return Linear(self.weight[index], bias, self.input_power, self.grid.rows(index) if self.grid else None)
 
     def compute(self, x: Array) -> Array:
         product: Array = x @ self.weight.astype(np.float32, copy=False).T
@@ -69,7 +73,8 @@ def join(*parts: Linear) -> Linear:
     """One layer whose outputs are those of `parts` side by side. All have a bias, or none has."""
     biases = [part.bias for part in parts if part.bias is not None]
     weight = _concatenate([part.weight for part in parts])
-    return Linear(weight, _concatenate(biases) if biases else None, parts[0].input_power)
+    grid = join_grids([part.grid for part in parts])
+    return Linear(weight, _concatenate(biases) if biases else None, parts[0].input_power, grid)
 
 
 def split(linear: Linear, *outputs: int) -> list[Linear]:

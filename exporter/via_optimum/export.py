@@ -39,6 +39,11 @@ class TracedModel:
     def __init__(self, checkpoint: Checkpoint, exported: Path | None) -> None:
         self.checkpoint = checkpoint
         with checkpoint.explaining():
+            if checkpoint.adapter or checkpoint.quantization:
+                raise ForedraftError(
+                    "a graph from Optimum takes neither an adapter nor pre-quantized weights. Leave out `--via`, or "
+                    "export a plain checkpoint."
+                )
             self._config = config = msgspec.convert(checkpoint.config, _Config)
             self.max_positions = (
                 config.max_position_embeddings or config.n_positions or config.max_seq_len or sys.maxsize

@@ -79,7 +79,6 @@ def trace(checkpoint: Checkpoint, folder: Path, sample: Sequence[int]) -> Floats
             config=config,
             torch_dtype=torch.float32,
             attn_implementation="eager",
-            use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )

@@ -1,17 +1,19 @@
 """The state of one call: its tokens, its text, and when it ends."""
 
 import time
-from collections.abc import Collection
 
 from ...engines.backend import Limits, Scores
-from ...errors import ForedraftError
+from ...engines.bundle.manifest import TextSettings
 from ..options import Options
 from ..results import Chunk, FinishReason, Result, Stats, TokenLogprob
+from ..sampling.bans import Bans
 from ..sampling.logprobs import token_logprob
 from ..sampling.sampler import Sampler
-from ..text.detokenizer import Decode, Detokenizer, StopFilter
+from ..text.detokenizer import Detokenizer
 from ..text.grammar import Grammar
 from ..text.prompts import EncodedPrompt
+from ..text.stop_strings import StopFilter
+from ..text.tokenizer import Tokenizer
 from .draft import Step
 from .token_sequence import TokenSequence
 
@@ -22,32 +24,33 @@ class Request:
         prompt: EncodedPrompt,
         options: Options,
         limits: Limits,
-        end_tokens: Collection[int],
-        decode: Decode,
+        text: TextSettings,
+        tokenizer: Tokenizer,
         called_at: float,
         grammar: Grammar | None = None,
     ) -> None:
+        """The prompt must leave room in the context."""
         self.prompt_tokens = count = len(prompt.ids)
-        if count >= limits.context:
-            raise ForedraftError(
-                f"The prompt has {count} tokens, and the context of {limits.context} must hold it and at least "
-                "one new token. Shorten the prompt, or export again with a larger `--context`."
-            )
         self.options = options
-        self.end_tokens = end_tokens
+        self.end_tokens = text.end_tokens
         self.tokens = TokenSequence(prompt.ids)  # prompt and output
-        self.sampler = Sampler(options, prompt.ids, limits.vocabulary, grammar)
+        defaults = text.generation
+        bans = Bans(defaults.bans, prompt.ids, limits.vocabulary, text.end_tokens) if defaults.bans else None
+        self.sampler = Sampler(options, prompt.ids, limits.vocabulary, grammar, bans)
         self.new_tokens = 0
         self.room = limits.context - count  # how many more tokens may be added
         if options.max_tokens is not None:
             self.room = min(self.room, options.max_tokens)
+        elif defaults.max_length and defaults.max_length > count:
+            self.room = min(self.room, defaults.max_length - count)
         self.finish_reason: FinishReason | None = None if self.room else "length"
         self.reused_tokens = self.target_steps = self.drafted = self.accepted = 0
         self.error: Exception | None = None  # what ended it, if it failed
         self.queued = self._begun = False
         self.steps: list[Step] | None = None  # a list here has them recorded
 
-        self._detokenizer = Detokenizer(decode, [] if prompt.is_chat else prompt.ids)
+        self._detokenizer = Detokenizer(tokenizer.decode, [] if prompt.is_chat else prompt.ids)
+        self._special = tokenizer.special_tokens()
         self._stops = StopFilter(options.stop)
         self.called_at = self._first_at = self._last_at = called_at
         # Not yet handed out in a chunk:
@@ -75,7 +78,10 @@ class Request:
             self._unsent_logprobs.append(token_logprob(scores, row, token, self.options.logprobs))
         ended = token in self.end_tokens
         # A character that the length limit cuts in two is dropped; stray bytes before an end token are not.
-        self._unsent_text += self._stops.push(self._detokenizer.rest() if ended else self._detokenizer.push(token))
+        if ended:
+            self._unsent_text += self._stops.push(self._detokenizer.rest())
+        else:
+            self._unsent_text += self._stops.push(self._detokenizer.push(token), self._special.get(token, ""))
         stopped = ended or self._stops.stopped or (self.sampler.grammar and self.sampler.grammar.is_over)
         if stopped or not self.room:
             self.finish_reason = "stop" if stopped else "length"

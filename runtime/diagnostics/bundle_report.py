@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...engines.bundle.manifest import SamplingDefaults
+from ...engines.bundle.manifest import GenerationDefaults, Origin, SamplingDefaults
 from ...engines.bundle.memory_plan import MemoryPlan, plan_memory, total_memory
 from ...engines.bundle.reader import ENGINES_FOLDER, Bundle, open_bundle
 from ...engines.registry import BACKENDS, check_runs, mismatch
@@ -23,6 +23,8 @@ class ModelReport:
     memory: MemoryPlan
     traced: bool  # by Optimum
     translated: bool  # a draft with its own tokenizer
+    origin: Origin | None
+    adapter: Origin | None
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Report:
     path: str
     format_version: int
     created_by: str
+    label: str | None
     backend: str
     shipped: bool  # it has engines in place of its ONNX files
     models: dict[str, ModelReport]  # by role
@@ -44,6 +47,7 @@ class Report:
     chat_template: bool
     end_tokens: tuple[int, ...]
     sampling: SamplingDefaults
+    generation: GenerationDefaults
     files: dict[str, int]  # sizes in bytes, engines included
     backends: dict[str, BackendReport]
     engines: list[EngineRecord]
@@ -62,6 +66,7 @@ def inspect_bundle(folder: Path) -> Report:
         path=str(bundle.folder),
         format_version=manifest.format_version,
         created_by=manifest.created_by,
+        label=manifest.label,
         backend=manifest.backend,
         shipped=manifest.is_shipped,
         models={
@@ -76,6 +81,8 @@ def inspect_bundle(folder: Path) -> Report:
                 memory=plans[role],
                 traced=graph.traced,
                 translated=graph.tokenizer is not None,
+                origin=graph.origin,
+                adapter=graph.adapter,
             )
             for role, graph in manifest.graphs.items()
         },
@@ -83,6 +90,7 @@ def inspect_bundle(folder: Path) -> Report:
         chat_template="default" in manifest.text.chat_templates,
         end_tokens=manifest.text.end_tokens,
         sampling=manifest.text.sampling,
+        generation=manifest.text.generation,
         files={name: record.size for name, record in files.items()},
         backends={name: _try_backend(name, bundle) for name in BACKENDS},
         engines=store.records,

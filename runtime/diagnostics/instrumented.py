@@ -13,6 +13,7 @@ from ..decoding.model_runner import ModelRunner
 from ..options import Options
 from ..pipeline import Pipeline
 from ..results import Chunk, Result
+from ..text.prompt_limits import ANY_CONTEXT
 from ..text.prompts import Prompt
 from .trace import Piece, Speller
 
@@ -59,8 +60,8 @@ class InstrumentedGenerator:
         return self.pipeline.options(given)
 
     def encode(self, prompt: Prompt, **options: object) -> list[int]:
-        """The ids that `generate` would start from, however many they are."""
-        return self.pipeline.encode(prompt, self.options(options)).ids
+        """The ids that `generate` would start from, even if the context is too small for them."""
+        return self.pipeline.encoder.encode(prompt, self.options(options), ANY_CONTEXT).ids
 
     def text_of(self, *tokens: int) -> str:
         return self.pipeline.tokenizer.spell(tokens)

@@ -16,6 +16,7 @@ from ...engines.backend import Floats, PassScores, Scores
 from ..options import Options
 from ..text.grammar import Grammar
 from . import whole_row
+from .bans import Bans
 from .candidates import NUM_CANDIDATES, Candidates, DraftProbs, best_candidates, likely_masses, noisy_candidates
 from .noise import NoiseByIndex
 from .penalties import Penalties
@@ -40,9 +41,15 @@ class Sampler:
     """
 
     def __init__(
-        self, options: Options, prompt: Sequence[int], vocabulary: int, grammar: Grammar | None = None
+        self,
+        options: Options,
+        prompt: Sequence[int],
+        vocabulary: int,
+        grammar: Grammar | None = None,
+        bans: Bans | None = None,
     ) -> None:
         self.grammar = grammar
+        self._constraint = grammar or bans  # together they could leave no token
         self._options = options
         self._vocabulary = vocabulary
         self._committed = 0
@@ -51,7 +58,7 @@ class Sampler:
         self._greedy = options.temperature == 0
         penalized = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
         self._penalties = Penalties(options, prompt) if penalized else None
-        self._alters = bool(penalized or grammar)  # the graph's own ranking doesn't stand
+        self._alters = bool(penalized or self._constraint)  # the graph's own ranking doesn't stand
         self._by_top = self._greedy and not self._alters
         self._guessed_among = None  # so many of a draft's top logits, or all
         if not self._alters:
@@ -71,8 +78,8 @@ class Sampler:
         self._committed += 1
         if self._penalties:
             self._penalties.commit(token)
-        if self.grammar:
-            self.grammar.commit(token)
+        if self._constraint:
+            self._constraint.commit(token)
 
     def choose(self, scores: Scores, row: int, path: Sequence[int]) -> int:
         """The target's token."""
@@ -226,20 +233,20 @@ class Sampler:
         if self._penalties:
             logits = self._penalties.apply(ids, logits, path)
         pairs = [(-logit, token) for token, logit in zip(ids, logits, strict=True) if token < self._vocabulary]
-        if self.grammar:
-            allowed = self.grammar.allowed(path)
+        if self._constraint:
+            allowed = self._constraint.allowed(path)
             pairs = [pair for pair in pairs if allowed[pair[1]]]
         pairs.sort()
         return [token for _, token in pairs], [-negated for negated, _ in pairs]
 
     def _altered(self, raw: Floats, path: Sequence[int]) -> Floats | Doubles:
-        """A row after the penalties, with -inf for what the grammar forbids."""
+        """A row after the penalties, with -inf for what is not allowed."""
         if not self._alters:
             return raw
         logits = raw.astype(np.float64)
         if self._penalties:
             self._penalties.apply_to_row(logits, path)
-        return np.where(self.grammar.allowed(path), logits, -np.inf) if self.grammar else logits
+        return np.where(self._constraint.allowed(path), logits, -np.inf) if self._constraint else logits
 
     def _survivors(self, raw: Floats, path: Sequence[int]) -> Survivors:
         logits = self._altered(raw, path)

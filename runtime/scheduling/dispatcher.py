@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
 
-from ...errors import ForedraftError, QueueFullError
+from ...errors import ClosedError, ForedraftError, QueueFullError
 from ..decoding.request import Request
 from ..results import Chunk
 from ..speculation.verify_cost import VerifyCost
@@ -24,10 +24,19 @@ from .step import step
 
 PATIENCE = 0.5  # seconds for which a stream runs ahead of a reader who has not asked for more
 
+_CLOSED = "This generator is closed. Create a new one, or move the call inside its `with`."
+
+
+class Place:
+    """One in the queue, for a request that is still being prepared."""
+
 
 class _Ticket:
-    def __init__(self, request: Request, streamed: bool, wake: Callable[[], object]) -> None:
+    def __init__(
+        self, request: Request, streamed: bool, wake: Callable[[], object], place: Place | None = None
+    ) -> None:
         self.request = request
+        self.place = place
         self.streamed = streamed
         self._wake = wake
         self.news: deque[Chunk | Exception] = deque()
@@ -58,12 +67,29 @@ class Dispatcher:
         self.scheduler = scheduler
         self.verify_cost = verify_cost
         self._max_queue = max_queue
+        self._closed: str | None = None  # why
+        self._start_empty()
+
+    def _start_empty(self) -> None:
         self._tickets: list[_Ticket] = []  # oldest first, and replaced whole
+        self._places: set[Place] = set()
         self._worker: threading.Thread | None = None
-        self._closed = False
-        self._state = threading.RLock()  # for those three
+        self._state = threading.RLock()  # for those three, and `_closed`
         self._turn = threading.RLock()  # for the scheduler and the models
         self._gate = threading.RLock()  # held while waiting for the turn, which the worker would else take again
+
+    @contextmanager
+    def reserve(self) -> Iterator[Place]:
+        """Holds a place until `achunks` fills it. Raises QueueFullError if there is none."""
+        place = Place()
+        with self._state:
+            self.require_open()
+            self._require_room(self._wanted())
+            self._places.add(place)
+        try:
+            yield place
+        finally:
+            self._places.discard(place)
 
     def chunks(self, request: Request, streamed: bool) -> Generator[Chunk, None, None]:
         """One for each step if `streamed`, else one in all. The request joins the queue at the first `next`."""
@@ -84,10 +110,12 @@ class Dispatcher:
         finally:
             ticket.over = True
 
-    async def achunks(self, request: Request, streamed: bool) -> AsyncGenerator[Chunk, None]:
+    async def achunks(
+        self, request: Request, streamed: bool, place: Place | None = None
+    ) -> AsyncGenerator[Chunk, None]:
         woken = asyncio.Event()
         loop = asyncio.get_running_loop()
-        ticket = _Ticket(request, streamed, lambda: loop.call_soon_threadsafe(woken.set))
+        ticket = _Ticket(request, streamed, lambda: loop.call_soon_threadsafe(woken.set), place)
         try:
             while True:
                 while not ticket.news:
@@ -101,11 +129,11 @@ class Dispatcher:
             ticket.over = True
 
     def counts(self) -> tuple[int, int]:
-        """How many requests are running, and how many wait."""
+        """How many requests are running, and how many wait or are being prepared."""
         live = [ticket for ticket in self._tickets if not ticket.over]
         admitted = self.scheduler.running
         running = sum(ticket.request in admitted for ticket in live)
-        return running, len(live) - running
+        return running, len(live) - running + len(self._places)
 
     @contextmanager
     def between_passes(self) -> Iterator[None]:
@@ -116,17 +144,31 @@ class Dispatcher:
     def close(self, free: Callable[[], object]) -> None:
         """Ends every call with an error, and calls `free` once no pass is running."""
         with self._state:
-            self._closed = True
+            self._closed = self._closed or _CLOSED
         with self._gate, self._turn:
             for ticket in self._tickets:
                 if not ticket.over:
-                    ticket.post(_closed_error())
+                    ticket.post(ClosedError(self._closed))
             self._tickets = []
             free()
 
     def require_open(self) -> None:
         if self._closed:
-            raise _closed_error()
+            raise ClosedError(self._closed)
+
+    def after_fork(self, can_go_on: bool, otherwise: str) -> None:
+        """For the child, where other threads and their requests are gone. If it must close, `otherwise` is why."""
+        was_between_passes = self._turn.acquire(blocking=False)
+        self._start_empty()
+        if not (can_go_on and was_between_passes):
+            self._closed = self._closed or otherwise
+
+    def _require_room(self, tickets: list[_Ticket]) -> None:
+        count = len(tickets) + len(self._places)
+        if count >= self.scheduler.limits.sequences + self._max_queue:
+            raise QueueFullError(
+                f"The queue is full: {count} requests are running or waiting. Try again later, or raise `max_queue`."
+            )
 
     def _enlist(self, ticket: _Ticket, may_drive: bool) -> bool:
         """Its reader is waiting. Returns whether the reader is to run the next pass itself."""
@@ -136,11 +178,10 @@ class Dispatcher:
             ticket.away_since = None
             tickets = self._wanted()
             if ticket not in tickets and not ticket.over:
-                if is_new and len(tickets) >= self.scheduler.limits.sequences + self._max_queue:
-                    raise QueueFullError(
-                        f"The queue is full: {len(tickets)} requests are running or waiting. Try again later, or "
-                        "raise `max_queue`."
-                    )
+                if ticket.place:
+                    self._places.discard(ticket.place)
+                elif is_new:
+                    self._require_room(tickets)
                 ticket.request.queued = True
                 self._tickets = tickets = [*tickets, ticket] if is_new else [ticket, *tickets]
             if self._worker is None and may_drive and tickets == [ticket]:
@@ -182,13 +223,7 @@ class Dispatcher:
         scheduler = self.scheduler
         waiting = {ticket.request: ticket for ticket in tickets}
         scheduler.release_all_but(waiting)
-        running = scheduler.running
-        for request, ticket in waiting.items():
-            try:
-                if request not in running and not scheduler.admit(request):
-                    break
-            except ForedraftError as error:  # no memory for another KV cache
-                ticket.post(error)
+        self._admit(tickets)
         scheduler.keep_within_budget()
         if batch := scheduler.next_batch():
             step(batch, scheduler.target, self.verify_cost)
@@ -199,6 +234,23 @@ class Dispatcher:
             elif waiting[request].streamed and request.has_unsent:
                 waiting[request].post(request.take_chunk())
 
-
-def _closed_error() -> ForedraftError:
-    return ForedraftError("This generator is closed. Create a new one, or move the call inside its `with`.")
+    def _admit(self, tickets: list[_Ticket]) -> None:
+        """Oldest first. One that lacks room is passed, but only while older ones would keep it waiting anyway."""
+        scheduler = self.scheduler
+        running = set(scheduler.running)
+        older: list[Request] = []  # of those that run
+        for ticket in tickets:
+            request = ticket.request
+            if request in running:
+                older.append(request)
+                continue
+            if len(running) == scheduler.limits.sequences:
+                return
+            try:
+                if scheduler.admit(request):
+                    running.add(request)
+                    older.append(request)
+                elif scheduler.fits(request, older):
+                    return
+            except ForedraftError as error:  # no memory for another KV cache
+                ticket.post(error)

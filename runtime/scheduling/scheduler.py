@@ -33,14 +33,18 @@ class Scheduler:
             if seq.request and seq.request not in requests:
                 seq.release()
 
+    def fits(self, request: Request, others: Collection[Request]) -> bool:
+        """Whether there is a sequence slot and KV-cache room for it beside these."""
+        if len(others) >= self.limits.sequences:
+            return False
+        headroom = self.limits.context // _HEADROOM
+        claimed = sum(len(each.tokens) + min(each.room, headroom) for each in (*others, request))
+        return not others or claimed <= self._budget
+
     def admit(self, request: Request) -> bool:
         """Gives the request a sequence slot. False if it must wait."""
-        running = self.running
-        if running:
-            headroom = self.limits.context // _HEADROOM
-            claimed = sum(len(each.tokens) + min(each.room, headroom) for each in (*running, request))
-            if len(running) == self.limits.sequences or claimed > self._budget:
-                return False
+        if not self.fits(request, self.running):
+            return False
         seq = self._sequence_for(request.tokens)
         seq.admit(request)
         self._turns += 1

@@ -1,9 +1,9 @@
 """The server's routes."""
 
-import asyncio
 import hmac
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 
 import llguidance  # noqa: F401  (so that a missing extra shows at the start, and not in the first schema)
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -13,14 +13,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...errors import ForedraftError
-from ..pipeline import Pipeline
-from ..text.prompts import Prompt
+from ...errors import ClosedError, ForedraftError
+from ..pipeline import Call, Pipeline
+from ..text.prompts import LONG_PROMPT, Prompt
 from .metrics import Metrics
 from .protocol import ApiError, Body, ChatBody, TextBody, read_body
 from .responses import ChatReply, Reply, TextReply
-from .streaming import GONE, Exchange, json_response
+from .streaming import GONE, Answer, Exchange, as_api_error, json_response
 from .tool_calls import CallFinder, frame, offered
+
+_Read = Callable[[bytes], tuple[Call, Body, Reply]]
 
 
 class Server:
@@ -30,6 +32,8 @@ class Server:
         self._pipeline = pipeline
         self._dispatcher = pipeline.dispatcher
         self._bytes_of = pipeline.grammars.bytes_of
+        with suppress(ForedraftError):
+            self._bytes_of(0)  # builds llguidance's table now, since that holds the GIL for tenths of a second
         self._api_key = api_key
         self._max_body = max_body
         self._name = name or pipeline.bundle.manifest.target.source
@@ -46,10 +50,10 @@ class Server:
         self.app = Starlette(routes=routes, exception_handlers={ApiError: _refusal, HTTPException: _refusal})
 
     async def _chat(self, request: Request) -> Response:
-        return await self._generate(request, self._begin_chat)
+        return await self._generate(request, self._read_chat)
 
     async def _completion(self, request: Request) -> Response:
-        return await self._generate(request, self._begin_completion)
+        return await self._generate(request, self._read_completion)
 
     async def _models(self, request: Request) -> Response:
         self._authorize(request)
@@ -69,39 +73,56 @@ class Server:
         self._authorize(request)
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(self, request: Request, begin: Callable[[bytes], Exchange]) -> Response:
+    async def _generate(self, request: Request, read: _Read) -> Response:
         try:
             self._authorize(request)
             self._require_open()
-            # Templates, tokenizers and schemas take long enough to hold up other clients' streams.
-            return await asyncio.to_thread(begin, await self._read(request))
+            answer = self._answer(await self._read(request), read)
+            return Exchange(answer, self._pipeline.preparers, self._metrics.count)
         except ClientDisconnect:
             failure = ApiError(GONE, "The client left before its request was whole.")
-        except ForedraftError as error:
-            failure = ApiError(400, str(error))
-        except RecursionError:
-            failure = ApiError(400, "The request is nested too deeply. Flatten it.")
         except ApiError as error:
             failure = error
         self._metrics.count(failure.status)
         return json_response(failure.body, failure.status)
 
-    def _begin_chat(self, data: bytes) -> Exchange:
+    @asynccontextmanager
+    async def _answer(self, data: bytes, read: _Read) -> AsyncIterator[Answer]:
+        """The request has its place in the queue before its body is even parsed."""
+        manner: list[tuple[Reply, bool, bool]] = []
+
+        def read_call() -> Call:
+            call, body, reply = read(data)
+            manner.append((reply, bool(body.stream), body.wants_usage))
+            return call
+
+        with self._dispatcher.reserve() as place:
+            try:
+                request = await self._pipeline.arequest(read_call, len(data) > LONG_PROMPT)
+            except ClosedError:
+                raise
+            except ForedraftError as error:
+                raise ApiError(400, str(error)) from None
+            except RecursionError:
+                raise ApiError(400, "The request is nested too deeply. Flatten it.") from None
+            reply, streamed, wants_usage = manner[0]
+            yield Answer(self._dispatcher.achunks(request, streamed, place), reply, streamed, wants_usage)
+
+    def _read_chat(self, data: bytes) -> tuple[Call, Body, Reply]:
         body = read_body(data, ChatBody)
         messages, options = frame(body, self._pipeline.template.reads_tools)
         most_calls = 1 if body.parallel_tool_calls is False else None
         reply = ChatReply(self._name, self._bytes_of, CallFinder(offered(body)), most_calls)
-        return self._begin(body, messages, body.options() | options, reply)
+        return self._call(messages, body.options() | options), body, reply
 
-    def _begin_completion(self, data: bytes) -> Exchange:
+    def _read_completion(self, data: bytes) -> tuple[Call, Body, Reply]:
         body = read_body(data, TextBody)
-        return self._begin(body, body.one_prompt(), body.options(), TextReply(self._name, self._bytes_of))
+        return self._call(body.one_prompt(), body.options()), body, TextReply(self._name, self._bytes_of)
 
-    def _begin(self, body: Body, prompt: Prompt, options: dict[str, object], reply: Reply) -> Exchange:
-        request = self._pipeline.request(prompt, options)
-        if request.options.logprobs is not None:
-            self._bytes_of(0)  # its table is built on first use
-        return Exchange(self._dispatcher.achunks(request, bool(body.stream)), reply, body, self._metrics.count)
+    def _call(self, prompt: Prompt, options: dict[str, object]) -> Call:
+        if options["logprobs"] is not None:
+            self._bytes_of(0)  # refuses now, if llguidance can't read the tokenizer
+        return prompt, options
 
     async def _read(self, request: Request) -> bytes:
         data = bytearray()
@@ -122,8 +143,8 @@ class Server:
     def _require_open(self) -> None:
         try:
             self._dispatcher.require_open()
-        except ForedraftError:
-            raise ApiError(503, "The server is shutting down. Try again once it is back.") from None
+        except ClosedError as error:
+            raise as_api_error(error) from None
 
 
 async def _refusal(request: Request, error: Exception) -> Response:

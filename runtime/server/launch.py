@@ -8,7 +8,7 @@ import socket
 from ...engines.progress import Announce
 from ...errors import ForedraftError, importing
 from . import NEEDS_PACKAGE
-from .settings import GRACE, ServerSettings
+from .settings import ServerSettings
 
 
 def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -> None:
@@ -28,11 +28,10 @@ def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -
             serve_replicas(settings, host, port, replicas, lambda: announce(ready))
             return
         with importing("serve", NEEDS_PACKAGE):
-            import uvicorn
+            from .shutdown import GracefulServer
         with settings.load() as generator:
-            config = uvicorn.Config(settings.app_for(generator), log_level="warning", timeout_graceful_shutdown=GRACE)
-            server = uvicorn.Server(config)
-            for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again when it has stopped
+            server = GracefulServer(settings.app_for(generator), generator.close)
+            for stop in (signal.SIGINT, signal.SIGTERM):  # also before uvicorn takes them, and after
                 signal.signal(stop, server.handle_exit)
             announce(ready)
             server.run([listener])

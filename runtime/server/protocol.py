@@ -64,6 +64,7 @@ class _Sampling(Struct, kw_only=True):
     speculate: str | None = None
     draft_tokens: int | None = None
     accept: str | None = None
+    allow_special_tokens: bool | None = None
 
 
 class Body(_Sampling, kw_only=True, forbid_unknown_fields=True):

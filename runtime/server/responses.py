@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import msgspec
+
 from ..results import Chunk, Stats, TokenLogprob
 from .tool_calls import CallFinder
 
@@ -87,11 +89,14 @@ class ChatReply(Reply):
             "finish_reason": "tool_calls" if calls and chunk.finish_reason == "stop" else chunk.finish_reason,
         }
 
-    def _logprob(self, entry: TokenLogprob) -> Json:
+    def _logprob(self, entry: TokenLogprob) -> msgspec.Raw:
+        """Encoded now, since encoding a long answer's all at once would hold the GIL."""
+
         def described(token: int, logprob: float) -> Json:
             return {"token": self._text(token), "logprob": logprob, "bytes": list(self._bytes_of(token))}
 
-        return described(entry.token_id, entry.logprob) | {"top_logprobs": [described(*pair) for pair in entry.top]}
+        whole = described(entry.token_id, entry.logprob) | {"top_logprobs": [described(*pair) for pair in entry.top]}
+        return msgspec.Raw(msgspec.json.encode(whole))
 
 
 def _usage(stats: Stats) -> Json:

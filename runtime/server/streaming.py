@@ -3,19 +3,22 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from typing import NamedTuple
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...errors import ForedraftError, QueueFullError
+from ...errors import ClosedError, ForedraftError, QueueFullError, SchemaError
 from ..results import Chunk, Stats
-from .protocol import ApiError, Body
-from .responses import Reply
+from ..scheduling.preparation import Preparers
+from .protocol import ApiError
+from .responses import Json, Reply
 
 GONE = 499  # the status by which metrics know a client that left
 
+_FEW_LOGPROBS = 32  # tokens whose alternatives take a millisecond to describe
 _log = logging.getLogger("foredraft.server")
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -25,16 +28,28 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
+class Answer(NamedTuple):
+    """A request that is ready to run, and how to send what it makes."""
+
+    chunks: AsyncGenerator[Chunk, None]
+    reply: Reply
+    streamed: bool
+    wants_usage: bool
+
+
 class Exchange(Response):
-    """Nothing is sent before the first chunk, so that a full queue or an early failure gets its own status."""
+    """Nothing is sent before the first chunk, so that a bad request or a full queue gets its own status."""
 
     def __init__(
-        self, chunks: AsyncGenerator[Chunk, None], reply: Reply, body: Body, count: Callable[[int, Stats | None], None]
+        self,
+        answer: AbstractAsyncContextManager[Answer],
+        preparers: Preparers,
+        count: Callable[[int, Stats | None], None],
     ) -> None:
+        """Entering `answer` prepares the request."""
         super().__init__()
-        self._chunks = chunks
-        self._reply = reply
-        self._asked = body
+        self._preparing = answer
+        self._preparers = preparers
         self._count = count
         self._status = GONE
         self._streaming = False
@@ -58,29 +73,39 @@ class Exchange(Response):
                 answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ending: object = None
         try:
-            async with aclosing(self._chunks) as chunks:
+            async with self._preparing as answer, aclosing(answer.chunks) as chunks:
                 async for chunk in chunks:
-                    if self._asked.stream:
-                        await self._send_event(send, self._reply.event(chunk))
+                    if answer.streamed:
+                        await self._send_event(send, answer.reply.event(chunk))
                         await asyncio.sleep(0)  # or a backlog would be written on to a client that has left
+                ending = await self._ending(answer, chunk)
         except OSError:
             raise
         except Exception as error:
-            failure = _as_api_error(error)
+            failure = as_api_error(error)
             self._status = failure.status
             ending = failure.body
         else:
             self._status = 200
             self._stats = chunk.stats
-            describe = self._reply.usage_event if self._asked.stream else lambda stats: self._reply.whole(chunk, stats)
-            ending = describe(chunk.stats) if chunk.stats else {}
         if not self._streaming:
             await json_response(ending, self._status)(scope, receive, send)
             return
-        if self._status != 200 or self._asked.wants_usage:
+        if ending:
             await self._send_event(send, ending)
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _ending(self, answer: Answer, last: Chunk) -> Json | None:
+        """The whole answer, or a stream's usage if that was asked for."""
+        stats = last.stats
+        assert stats
+        if answer.streamed:
+            return answer.reply.usage_event(stats) if answer.wants_usage else None
+        if len(last.logprobs or ()) > _FEW_LOGPROBS:
+            return await self._preparers.run("long", lambda check: answer.reply.whole(last, stats))
+        return answer.reply.whole(last, stats)
 
     async def _send_event(self, send: Send, event: object) -> None:
         if not self._streaming:
@@ -91,7 +116,13 @@ class Exchange(Response):
         )
 
 
-def _as_api_error(error: Exception) -> ApiError:
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, SchemaError):
+        return ApiError(400, str(error))
+    if isinstance(error, ClosedError):
+        return ApiError(503, "The server is shutting down. Try again once it is back.")
     if isinstance(error, QueueFullError):
         return ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
     if isinstance(error, ForedraftError):

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -20,6 +23,15 @@ _READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
 _READS_TOOLS = re.compile(r"\{[{%][^}]*(?<![\w.'\"])tools\b")
 # APIs name it differently, and templates read the first two.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_MOST_SECONDS = 5  # of CPU time to render one chat. Some templates take time in the square of the messages
+
+
+class Chat(NamedTuple):
+    """All that a caller gives a template."""
+
+    messages: Sequence[Message]
+    tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] = {}
 
 
 class ChatTemplate:
@@ -33,40 +45,70 @@ class ChatTemplate:
     def reads_tools(self) -> bool:
         return any(_READS_TOOLS.search(source) for source in self._sources.values())
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        tools: list[dict[str, Any]] | None,
-        variables: Mapping[str, Any] | None,
-    ) -> str:
-        name = "tool_use" if tools is not None and "tool_use" in self._sources else "default"
+    def spells(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
+
+    @property
+    def sought(self) -> set[str]:
+        """The strings that the templates may look for in content: those that they compare, or pass to a method."""
+        found = set()
+        for source in self._sources.values():
+            with suppress(jinja2.TemplateSyntaxError, RecursionError):
+                for user in _environment().parse(source).find_all((nodes.Compare, nodes.Call, nodes.Filter)):
+                    found |= {node.value for node in user.find_all(nodes.Const) if isinstance(node.value, str)}
+        return found
+
+    def render(self, chat: Chat, watch: Callable[[int], None] = lambda length: None) -> str:
+        """`watch` is told the length as the text grows, and may raise."""
+        deadline = time.thread_time() + _MOST_SECONDS
+        pieces = []
+        length = 0
+        for piece in self._pieces(chat):
+            pieces.append(piece)
+            length += len(piece)
+            watch(length)
+            if time.thread_time() > deadline:
+                raise ForedraftError(
+                    f"The model's chat template passed its limit of {_MOST_SECONDS} seconds on these "
+                    f"{len(chat.messages)} messages. Send fewer."
+                )
+        return "".join(pieces)
+
+    def _pieces(self, chat: Chat) -> Iterator[str]:
+        name = "tool_use" if chat.tools is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise ForedraftError(
                 "This model has no chat template, so it can't take messages. Give the prompt as raw text (a "
                 "string in Python, `run --raw` on the command line), or export an instruction-tuned model."
             )
-        variables = variables or {}
-        if clash := {"messages", "tools"} & variables.keys():
+        if clash := {"messages", "tools"} & chat.variables.keys():
             raise ForedraftError(
                 f"template_variables can't set {min(clash)!r}. Pass messages as the prompt, and tools as `tools`."
             )
         reads_parts = _READS_PARTS.search(self._sources[name]) is not None
-        messages = [_as_templates_expect(message, reads_parts) for message in messages]
+        messages = [_as_templates_expect(message, reads_parts) for message in chat.messages]
         usual = {**self._special_tokens, "add_generation_prompt": True, "documents": None}
-        try:
+        with _explaining():
             if name not in self._compiled:
                 self._compiled[name] = _environment().from_string(self._sources[name])
-            return self._compiled[name].render({**usual, **variables, "messages": messages, "tools": tools})
-        except jinja2.TemplateSyntaxError as error:
-            raise ForedraftError(
-                f"The model's chat template is malformed at line {error.lineno}: {error.message} Correct it in "
-                "the checkpoint and export again, or give the prompt as raw text."
-            ) from None
-        except Exception as error:  # a template is a program, and can fail in any way on unexpected input
-            raise ForedraftError(
-                f"The model's chat template refused these messages: {str(error).rstrip('.')}. Check their roles "
-                "and content, or give the prompt as raw text."
-            ) from None
+            given = {**usual, **chat.variables, "messages": messages, "tools": chat.tools}
+            yield from self._compiled[name].generate(given)
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except jinja2.TemplateSyntaxError as error:
+        raise ForedraftError(
+            f"The model's chat template is malformed at line {error.lineno}: {error.message} Correct it in "
+            "the checkpoint and export again, or give the prompt as raw text."
+        ) from None
+    except Exception as error:  # a template is a program, and can fail in any way on unexpected input
+        raise ForedraftError(
+            f"The model's chat template refused these messages: {str(error)[:500].rstrip('.')}. Check their roles "
+            "and content, or give the prompt as raw text."
+        ) from None
 
 
 def is_text_part(part: object) -> bool:
@@ -91,10 +133,10 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012  (jinja2's declaration)
 
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
+        return nodes.Scope(body, lineno=line)
 
 
 def _environment() -> jinja2.Environment:

@@ -1,4 +1,4 @@
-"""From tokens, one at a time, to text that is safe to show: whole characters, and no part of a stop string."""
+"""From tokens, one at a time, to text that is safe to show: whole characters."""
 
 from collections.abc import Callable, Sequence
 
@@ -34,27 +34,3 @@ class Detokenizer:
         self._window = lead
         self._lead = len(lead)
         self._shown = len(self._decode(lead))
-
-
-class StopFilter:
-    """Passes text through, holding back any ending that could grow into a stop string."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self.held = ""
-        self.stopped = False
-
-    def push(self, text: str) -> str:
-        if not self._stops:
-            return text
-        text = self.held + text
-        if matches := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.held = ""
-            self.stopped = True
-            return text[: min(matches)]
-        safe = next(
-            (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)),
-            len(text),
-        )
-        self.held = text[safe:]
-        return text[:safe]

@@ -1,22 +1,25 @@
 """Holding the output to a JSON schema. The only module that touches llguidance."""
 
-import json
+import time
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import ForedraftError, importing
+from ...errors import SchemaError, importing
+from .prompt_limits import Check, always_wanted
+from .schema_limits import Trials, is_plain
 from .tokenizer import Tokenizer
-
-LARGEST_SCHEMA = 100_000  # bytes of JSON
-DEEPEST_SCHEMA = 64  # objects and arrays within each other
 
 # With free white space, a small model may write nothing else until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT = {"lenient": False, "coerce_one_of": False}  # whatever the schema's own `x-guidance` says
+# Masks are computed between passes, so a costly pattern holds up other requests. Most take under a millisecond.
+_SPARE_SECONDS = 2.0  # of CPU time, for all of a call's masks
+_SECONDS_A_MASK = 0.1  # and this much more for each
 
 _Path = tuple[int, ...]
 
@@ -28,14 +31,17 @@ class Grammars:
         self._own = tokenizer
         self._vocabulary = vocabulary
         self._end_tokens = [token for token in end_tokens if token < vocabulary]
+        self._trials = Trials()
 
-    def compile(self, schema: dict[str, Any]) -> "Grammar":
+    def compile(self, schema: str, check: Check = always_wanted) -> "Grammar":
+        """`schema` is from `schema_limits.as_json`. llguidance releases the GIL while it works."""
         library = _import_llguidance()
-        text = _as_json(schema)
         try:
-            grammar = library.LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT | _STRICT)
+            grammar = library.LLMatcher.grammar_from_json_schema(schema, overrides=_LAYOUT | _STRICT)
         except ValueError as error:
             raise _unusable(str(error)) from None
+        if not is_plain(schema):
+            self._trials.require_affordable(grammar, Path(library.__file__).parent, check)
         limits = library.LLParserLimits(verbose_errors=False)
         matcher = library.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         return Grammar(matcher, self._vocabulary, self._end_tokens, self._tokenizer.eos_token)
@@ -55,7 +61,7 @@ class Grammars:
         try:
             return library.LLTokenizer(own.definition, max(self._vocabulary, size), end)
         except ValueError as error:
-            raise ForedraftError(
+            raise SchemaError(
                 f"json_schema can't be used with this model, since llguidance cannot read its tokenizer ({error}). "
                 "Ask for JSON in the prompt instead."
             ) from None
@@ -74,6 +80,7 @@ class Grammar:
         self._end_tokens = list(end_tokens)
         self._at: _Path = ()
         self._masks: dict[_Path, NDArray[np.bool_] | None] = {}  # None: the JSON is complete
+        self._seconds_left = _SPARE_SECONDS
         self._mask(())
 
     @property
@@ -109,9 +116,13 @@ class Grammar:
         return self._masks[path]
 
     def _compute(self, path: _Path) -> NDArray[np.bool_] | None:
+        started = time.thread_time()
         self._go_to(path)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
+        self._seconds_left = min(self._seconds_left + _SECONDS_A_MASK, _SPARE_SECONDS) - (time.thread_time() - started)
+        if self._seconds_left < 0:
+            raise _unusable(f"it passes the limit of {_SECONDS_A_MASK * 1000:.0f} ms to find each token's choices")
         mask = np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(np.bool_)
         mask[self._matchers_end : self._matchers_end + 1] = False
         mask[self._end_tokens] = complete = self._matcher.is_accepting()
@@ -141,28 +152,6 @@ def _import_llguidance() -> Any:
     return llguidance
 
 
-def _as_json(schema: dict[str, Any]) -> str:
-    level: list[Any] = [schema]
-    for _ in range(DEEPEST_SCHEMA):
-        inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = list({id(item): item for item in inside if isinstance(item, dict | list | tuple)}.values())
-    if level:
-        raise ForedraftError(
-            f"json_schema is nested more than {DEEPEST_SCHEMA} deep. Move its inner parts to `$defs`, and refer to "
-            "them with `$ref`."
-        )
-    try:
-        encoded = json.dumps(schema, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
-    except (TypeError, ValueError) as error:
-        raise ForedraftError(f"json_schema is not JSON ({error}). Give a dict as `json.loads` returns it.") from None
-    if len(encoded) > LARGEST_SCHEMA:
-        raise ForedraftError(
-            f"json_schema has {len(encoded)} bytes, and the limit is {LARGEST_SCHEMA}. Leave out its descriptions, "
-            "which the model never sees, or split the task."
-        )
-    return encoded.decode()
-
-
-def _unusable(reason: str) -> ForedraftError:
+def _unusable(reason: str) -> SchemaError:
     brief = " ".join(reason.split())[:300].rstrip(".")
-    return ForedraftError(f"json_schema can't be enforced: {brief}. Correct the schema, or simplify it.")
+    return SchemaError(f"json_schema can't be enforced: {brief}. Correct the schema, or simplify it.")

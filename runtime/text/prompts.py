@@ -3,17 +3,24 @@
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from ...engines.bundle.manifest import TextSettings
 from ...errors import ForedraftError
 from ..options import Options
-from .chat_template import ChatTemplate, Message, is_text_part
+from .chat_template import Chat, ChatTemplate, Message, is_text_part
+from .control_tokens import ControlTokens
+from .prompt_limits import Check, PromptLimits, always_wanted, levels
 from .tokenizer import Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
+LONG_PROMPT = 16_000  # characters or ids. A shorter one is encoded within milliseconds
+
+_MANY_VALUES = 1000  # in a chat, which take about as long
 _TOOL_ROLES = ("tool", "tool_results", "ipython", "function")
 _EMPTY = "The prompt is empty: it has 0 tokens, and at least 1 is needed. Give some text, messages or ids."
 
@@ -24,26 +31,68 @@ class EncodedPrompt:
     is_chat: bool  # the output is then a message of its own, not a continuation of the prompt's text
 
 
-def encode_prompt(
-    prompt: object, options: Options, tokenizer: Tokenizer, template: ChatTemplate, vocabulary: int
-) -> EncodedPrompt:
-    if isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
-        messages = [_checked_message(index, item) for index, item in enumerate(prompt)]
-        text = template.render(messages, options.tools, options.template_variables)
-        ids = tokenizer.encode(text, add_special_tokens=False)  # the template writes them
-        return EncodedPrompt(checked_ids(ids, vocabulary), is_chat=True)
-    if options.tools or options.template_variables:
-        raise ForedraftError(
-            "tools and template_variables go to the chat template, which a raw prompt doesn't use. Give the "
-            "prompt as a list of messages, or leave them out."
-        )
-    if isinstance(prompt, str):
-        prompt = tokenizer.encode(prompt, add_special_tokens=True) if prompt else []
-    elif not isinstance(prompt, list | tuple | range | np.ndarray):
-        raise ForedraftError(
-            f"The prompt is {reprlib.repr(prompt)}: expected a string, a list of chat messages or a list of token ids."
-        )
-    return EncodedPrompt(checked_ids(prompt, vocabulary), is_chat=False)
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, settings: TextSettings, vocabulary: int) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        self._settings = settings
+        self._vocabulary = vocabulary
+
+    def encode(
+        self, prompt: object, options: Options, limits: PromptLimits, check: Check = always_wanted
+    ) -> EncodedPrompt:
+        """A prompt that is far beyond the context is refused early. One that is a little beyond it is returned."""
+        if isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[: limits.context]):
+            ids = self._encode_chat(prompt, options, limits, check)
+            return EncodedPrompt(checked_ids(ids, self._vocabulary), is_chat=True)
+        if options.tools or options.template_variables:
+            raise ForedraftError(
+                "tools and template_variables go to the chat template, which a raw prompt doesn't use. Give the "
+                "prompt as a list of messages, or leave them out."
+            )
+        if isinstance(prompt, str):
+            limits.check_tokens(prompt, self._tokenizer, check)
+            prompt = self._tokenizer.encode(prompt, add_special_tokens=True) if prompt else []
+        elif not isinstance(prompt, list | tuple | range | np.ndarray):
+            raise ForedraftError(
+                f"The prompt is {reprlib.repr(prompt)}: expected a string, a list of chat messages or a list of "
+                "token ids."
+            )
+        elif (count := count_ids(prompt)) > 2 * limits.context:
+            raise limits.too_long(count)
+        return EncodedPrompt(checked_ids(prompt, self._vocabulary), is_chat=False)
+
+    def _encode_chat(self, prompt: Sequence[Any], options: Options, limits: PromptLimits, check: Check) -> list[int]:
+        def watch(length: int) -> None:
+            limits.check_characters(length)
+            check()
+
+        chat = Chat(prompt, options.tools, options.template_variables or {})
+        limits.check_chat(chat)
+        chat = chat._replace(messages=[_checked_message(index, item) for index, item in enumerate(prompt)])
+        render = partial(self._template.render, watch=watch)
+        text = render(chat)
+        limits.check_tokens(text, self._tokenizer, check)
+        ids = self._tokenizer.encode(text, add_special_tokens=False)  # the template writes them
+        if options.allow_special_tokens or self._settings.splits_special_tokens:
+            return ids
+        return self._control_tokens.only_the_templates(chat, text, ids, render)
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer, self._template, self._settings)
+
+
+def is_long(*parts: object) -> bool:
+    """Whether a prompt and its options will take more than milliseconds to encode. This itself never does."""
+    return any(values > _MANY_VALUES or characters > LONG_PROMPT for values, characters in levels(parts, _MANY_VALUES))
+
+
+def count_ids(ids: object) -> int:
+    """Without reading them. 0 for what is no sequence of ids."""
+    if isinstance(ids, np.ndarray):
+        return ids.size
+    return len(ids) if isinstance(ids, list | tuple | range) else 0
 
 
 def checked_ids(ids: object, vocabulary: int) -> list[int]:

@@ -1,27 +1,37 @@
-"""Text to token ids and back. The only module that touches the `tokenizers` library."""
+"""Text to token ids and back. The runtime's only module that touches the `tokenizers` library."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import tokenizers
 
 from ...errors import ForedraftError
 
+_LONG_TEXT = 2000  # characters: about a millisecond of work
+
+
+def parse_tokenizer(definition: str, source: str) -> tokenizers.Tokenizer:
+    """`definition` is the content of a tokenizer.json, and `source` names it in errors."""
+    try:
+        return tokenizers.Tokenizer.from_str(definition)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # the library raises nothing more specific, and a Rust panic is no Exception
+        raise ForedraftError(
+            f"Cannot read the tokenizer of {source} ({error}). Fetch its tokenizer.json again, or upgrade the "
+            "`tokenizers` package if a later version wrote it."
+        ) from None
+
 
 class Tokenizer:
-    def __init__(self, definition: str, source: str) -> None:
-        """`definition` is the content of a tokenizer.json, and `source` names it in errors."""
+    def __init__(self, definition: str, source: str, splits_special_tokens: bool = False) -> None:
         self.definition = definition
         self._texts: dict[int, str] = {}  # of single tokens, which a stream decodes after each of its own
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(definition)
-        except Exception as error:  # the library raises nothing more specific
-            raise ForedraftError(
-                f"Cannot read the tokenizer of {source} ({error}). Fetch the model again, or upgrade the "
-                "`tokenizers` package if a later version wrote it."
-            ) from None
+        self._inner = parse_tokenizer(definition, source)
         # Some files keep these from training, and would cut or pad a prompt silently.
         self._inner.no_truncation()
         self._inner.no_padding()
+        self._inner.encode_special_tokens = splits_special_tokens
 
     @property
     def size(self) -> int:
@@ -31,12 +41,15 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """With `add_special_tokens`, a BOS that the text already starts with is not added again."""
         try:
-            encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
+            if len(text) < _LONG_TEXT:
+                encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
+            else:  # only a batch releases the GIL
+                (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         except Exception as error:
             _require_unicode(text)
             raise ForedraftError(f"The model's tokenizer cannot encode the prompt ({error}). Reword it.") from None
         ids: list[int] = encoding.ids
-        added_first = bool(ids) and encoding.sequence_ids[0] is None
+        added_first = add_special_tokens and bool(ids) and encoding.sequence_ids[0] is None
         return ids[1:] if added_first and ids[1:2] == ids[:1] else ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -57,7 +70,15 @@ class Tokenizer:
         text: str = self._inner.decode(list(ids), skip_special_tokens=False)
         return text
 
-    def special_tokens(self) -> dict[int, str]:
+    def added_tokens(self) -> dict[int, str]:
+        """Those that are found in a text before it is split, whether special or not."""
+        return {index: token.content for index, token in self._inner.get_added_tokens_decoder().items()}
+
+    def special_tokens(self) -> Mapping[int, str]:
+        return self._special
+
+    @cached_property
+    def _special(self) -> dict[int, str]:
         return {
             index: token.content for index, token in self._inner.get_added_tokens_decoder().items() if token.special
         }
@@ -81,6 +102,46 @@ class Tokenizer:
 
     def _tokens(self, with_added: bool) -> dict[int, str]:
         return {index: token for token, index in self._inner.get_vocab(with_added_tokens=with_added).items()}
+
+
+class AliasedTokenizer:
+    """Encodes as `tokenizer` does, but some added tokens have other spellings, and their own are ordinary text."""
+
+    def __init__(self, tokenizer: Tokenizer, aliases: Mapping[int, str]) -> None:
+        original = tokenizer._inner
+        self._inner = tokenizers.Tokenizer(original.model)  # which is shared, not copied
+        self._inner.normalizer = original.normalizer
+        self._inner.pre_tokenizer = original.pre_tokenizer
+        added = original.get_added_tokens_decoder()
+        self._spellings = {index: added[index].content for index in aliases}
+        renamed = {
+            index: tokenizers.AddedToken(
+                aliases.get(index, token.content),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for index, token in added.items()
+        }
+        self._inner.add_tokens(list(renamed.values()))
+        self._original_ids = {self._inner.token_to_id(token.content): index for index, token in renamed.items()}
+
+    def encode(self, text: str) -> list[int]:
+        (encoding,) = self._inner.encode_batch([text], add_special_tokens=False)
+        ids = []
+        for place, token in enumerate(encoding.ids):
+            if token in self._original_ids:
+                ids.append(self._original_ids[token])
+            elif token in self._spellings and self._is_spelled(token, text, encoding.token_to_chars(place)):
+                ids += [part.id for letter in self._spellings[token] for part in self._inner.model.tokenize(letter)]
+            else:
+                ids.append(token)
+        return ids
+
+    def _is_spelled(self, token: int, text: str, span: tuple[int, int] | None) -> bool:
+        """A vocabulary may hold a special token as a word too. The unknown token also stands for other text."""
+        return span is not None and self._spellings[token] in text[slice(*span)]
 
 
 def _require_unicode(text: str) -> None:

@@ -142,7 +142,7 @@ def test_the_context_is_the_models_or_4096_and_never_more_than_the_models(checkp
     assert open_bundle(make_bundle(tmp_path / "b", checkpoint)).manifest.target.geometry.context == 4096
 
 
-def test_pickled_weights_are_named_and_never_opened(checkpoint, tmp_path):
+def test_a_pickle_that_cannot_be_read_is_named(checkpoint, tmp_path):
     (checkpoint / "model.safetensors").rename(checkpoint / "pytorch_model.bin")
     assert_refused(tmp_path, r"pickled \(pytorch_model.bin\).*save_pretrained", checkpoint)
 

@@ -31,7 +31,7 @@ def target(tmp_path_factory):
 def read_all(path):
     tensors = Tensors("it", [path], lambda share: None)
     types = ("BF16", "F16", "F32", "I64", "BOOL")
-    return {name: tensors.read(name, *tensors.shape(name), types=types) for name in tensors._files}
+    return {name: tensors.read(name, *tensors.shape(name), types=types) for name in tensors.names}
 
 
 def rewritten(path, **members):
@@ -132,8 +132,8 @@ def test_a_pickled_drafter_is_fetched_from_the_hub(target, tmp_path, monkeypatch
     assert manifest["draft"]["head"] == {"kind": "medusa", "guesses": 4}
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
-def test_every_kind_of_tensor_is_read_as_torch_saved_it(tmp_path, protocol):
+@pytest.mark.parametrize(("protocol", "zipped"), [(2, True), (4, True), (2, False)])
+def test_every_kind_of_tensor_is_read_as_torch_saved_it(tmp_path, protocol, zipped):
     whole = torch.randn(6, 8)
     tensors = OrderedDict(
         plain=whole,
@@ -146,7 +146,7 @@ def test_every_kind_of_tensor_is_read_as_torch_saved_it(tmp_path, protocol):
         parameter=torch.nn.Parameter(whole + 1),
     )
     tensors._metadata = {"": {"version": 1}}  # as `state_dict` leaves it
-    torch.save(tensors, tmp_path / "weights.pt", pickle_protocol=protocol)
+    torch.save(tensors, tmp_path / "weights.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     found = read_all(tmp_path / "weights.pt")
     assert list(found) == list(tensors)
     for name, tensor in tensors.items():
@@ -168,7 +168,8 @@ def test_a_pickle_runs_nothing(tmp_path):
 def test_a_file_that_is_no_archive_of_named_tensors_is_refused(tmp_path):
     path = tmp_path / "weights.bin"
     torch.save({"weight": torch.ones(4)}, path, _use_new_zipfile_serialization=False)
-    with pytest.raises(ForedraftError, match=r"before torch 1\.6"):
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ForedraftError, match="cut short"):
         read_all(path)
     for content, members, message in [
         ({"weight": torch.ones(4)}, {"data/0": b"1234"}, "larger than its storage"),

@@ -12,6 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from foredraft.engines.bundle.reader import open_bundle
 from support import edit_json
@@ -77,7 +79,17 @@ def hub(checkpoints, tmp_path):
         return folder
 
     pickled = altered("pickled")
-    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    torch.save(load_file(pickled / "model.safetensors"), pickled / "pytorch_model.bin")
+    (pickled / "model.safetensors").unlink()
+    (tmp_path / "gguf").mkdir()
+    (tmp_path / "gguf" / "model.Q4_K_M.gguf").write_bytes(b"GGUF")
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "own/pickled", "lora_alpha": 1}')
+    factors = {"lora_A": torch.ones(1, 64), "lora_B": torch.ones(64, 1)}
+    layer = "base_model.model.model.layers.0.self_attn.o_proj"
+    save_file(
+        {f"{layer}.{name}.weight": factor for name, factor in factors.items()}, adapter / "adapter_model.safetensors"
+    )
     (altered("bare") / "config.json").unlink()
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.fetched = set()
@@ -87,6 +99,9 @@ def hub(checkpoints, tmp_path):
             "lagging": {"main": checkpoints[0]},
             "bare": {"main": tmp_path / "bare"},
             "pickled": {"main": pickled},
+            "gguf": {"main": tmp_path / "gguf"},
+            "adapter": {"main": adapter},
+            "dspark": {"main": altered("dspark", architectures=["DSparkDraftModel"], dflash_config={})},
             "remote": {"main": altered("remote", auto_map={"AutoModelForCausalLM": "code.Own"})},
             "unknown": {"main": altered("unknown", model_type="gpt_neox")},
         }
@@ -121,7 +136,8 @@ def export(hub, tmp_path):
         (["own/model", "--revision", "v9"], "own/model has no revision 'v9'.*branch, a tag or a commit"),
         (["own/model", "--revision", ""], "revision of own/model is empty"),
         (["own/model", "--draft", "own/model", "--draft-revision", "v9"], "no revision 'v9'"),
-        (["own/pickled"], r"pickled \(pytorch_model.bin\).*save_pretrained"),
+        (["own/gguf"], "own/gguf is in llama.cpp's GGUF format.*Name the checkpoint that it was made from"),
+        (["own/model", "--draft", "own/dspark"], "kind 'DSpark' are not implemented"),
         (["own/bare"], "own/bare has no config.json"),
         (["own/remote"], "remote code.*never run"),
         (["own/unknown"], "'gpt_neox' is not supported.*--via optimum"),
@@ -138,6 +154,16 @@ def test_each_model_has_its_own_revision(export, tmp_path):
     manifest = open_bundle(tmp_path / "out").manifest
     found = [(graph.source, graph.geometry.context) for graph in manifest.graphs.values()]
     assert found == [("own/model", 384), ("own/model@v2", 99)]
+    commits = [hashlib.sha1(name).hexdigest() for name in (b"modelmain", b"modelv2")]
+    assert [graph.origin.commit for graph in manifest.graphs.values()] == commits
+
+
+@pytest.mark.slow
+def test_an_adapter_brings_its_base_model_whose_weights_may_be_pickled(export, tmp_path):
+    export("own/adapter", status=0)
+    target = open_bundle(tmp_path / "out").manifest.target
+    assert (target.origin.name, target.adapter.name) == ("own/pickled", "own/adapter")
+    assert target.adapter.commit == hashlib.sha1(b"adaptermain").hexdigest()
 
 
 def test_a_mirror_may_name_a_newer_commit_than_it_has(export, tmp_path):

@@ -84,7 +84,10 @@ def test_each_request_of_a_batch_has_its_own_schema(ending):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_what_is_allowed_does_not_depend_on_the_guesses_that_were_tried(ending, seed):
-    random, (tried, fresh) = np.random.default_rng(seed), (pipeline(ending).grammars.compile(PERSON) for _ in range(2))
+    random, (tried, fresh) = (
+        np.random.default_rng(seed),
+        (pipeline(ending).grammars.compile(json.dumps(PERSON)) for _ in range(2)),
+    )
     token = None
     while token not in (EOS, END_OF_TURN):
         for _ in range(3):

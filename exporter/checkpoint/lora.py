@@ -1,0 +1,210 @@
+"""A PEFT LoRA adapter, merged into each of its base model's tensors as that is read.
+
+The result is what the adapted model computes: W + scaling * B @ A, in float32.
+"""
+
+import math
+import re
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from ...engines.bundle.manifest import Origin
+from ...errors import ForedraftError
+from ..layers.basic import Array
+from .repository import Repository
+from .stored import StoredTensors
+
+CONFIG = "adapter_config.json"
+
+_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_UNIMPLEMENTED = (
+    "layer_replication",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+)
+# The others, such as PiSSA and OLoRA, also change the base model's weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# The same layer has other prefixes in a base model's files, in its class, and in a multimodal model.
+_WRAPPERS = re.compile(r"\A((base_model|model|transformer|language_model|module|_orig_mod)\.)+")
+_INFIXES = re.compile(r"\.(default|base_layer|modules_to_save|token_adapter)(?=\.|\Z)")
+_NOT_LANGUAGE = ("vision", "visual", "audio", "multi_modal")
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
+_ROWS_AT_ONCE = 1024
+
+_Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+_Ids = list[Annotated[int, msgspec.Meta(ge=0)]]
+
+
+class _Config(msgspec.Struct):
+    peft_type: str = "LORA"
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    lora_alpha: _Alpha = 8
+    alpha_pattern: dict[str, _Alpha] | None = None
+    use_rslora: bool = False
+    init_lora_weights: bool | str = True
+    trainable_token_indices: _Ids | dict[str, _Ids] | None = None
+    ensure_weight_tying: bool = False
+
+
+class Adapter:
+    def __init__(self, files: Repository) -> None:
+        """Downloads its weights, which are small, once its config is accepted."""
+        self.files = files
+        if not files.has(CONFIG):
+            raise ForedraftError(f"{files.source} has no {CONFIG}. Name a LoRA adapter as PEFT saves it.")
+        given = files.read_json(CONFIG)
+        self._config = config = files.parse(CONFIG, _Config, given)
+        self._refuse_unimplemented(given)
+        self.base = config.base_model_name_or_path
+        self.base_revision = config.revision
+
+        name = files.first_of(_FILES)
+        if name is None:
+            raise ForedraftError(f"{files.source} has no {_FILES[0]}. Fetch the missing file, or the whole adapter.")
+        self._paths = files.fetch([name])
+        self._stored = StoredTensors(files.source, self._paths)
+        self._names = {_canonical(name): name for name in self._stored.shapes}
+        self._ties: dict[str, str] = {}  # an output layer that shares the embedding's changes, and that embedding
+
+    @property
+    def vocabulary(self) -> int | None:
+        """If it stores a whole embedding, which it does when tokens were added."""
+        shapes = (self._stored.shapes[self._names[name]] for name in _EMBEDDINGS if name in self._names)
+        return next((shape[0] for shape in shapes if shape), None)
+
+    def origin(self) -> Origin:
+        return self.files.origin(self._paths)
+
+    def tie(self, embedding: str, head: str) -> None:
+        """The base model ties these. PEFT unties them, but for trainable tokens, or if it is told not to."""
+        self._ties[_canonical(head)] = _canonical(embedding)
+
+    def replacement(self, name: str, shape: tuple[int, ...]) -> Array | None:
+        """The whole tensor, if the adapter has its own."""
+        name = _canonical(name)
+        if name not in self._names and self._config.ensure_weight_tying:
+            name = self._ties.get(name, name)
+        return self._read(name, shape) if name in self._names else None
+
+    def merged(self, name: str, tensor: Array) -> Array:
+        """`tensor` itself if the adapter adds nothing to it. A linear layer's is [outputs, inputs]."""
+        name = _canonical(name)
+        module, _, part = name.rpartition(".")
+        if part == "bias" and f"{module}.lora_B.bias" in self._names:
+            biased: Array = tensor + self._scaling(module, "lora_A.weight") * self._floats(
+                f"{module}.lora_B.bias", tensor.shape
+            )
+            return biased
+        if part != "weight" or tensor.ndim != 2:
+            return tensor
+        tied = self._ties.get(name, name).removesuffix(".weight")
+        if f"{module}.lora_A.weight" in self._names:
+            return self._with_update(module, tensor, "lora_A.weight", "lora_B.weight")
+        embedding = tied if self._config.ensure_weight_tying else module
+        if f"{embedding}.lora_embedding_A" in self._names:  # which is a layer from one-hot tokens
+            return self._with_update(embedding, tensor.T, "lora_embedding_A", "lora_embedding_B").T
+        for owner in (module, tied):
+            if f"{owner}.trainable_tokens_delta" in self._names:
+                return self._with_tokens(owner, tensor)
+        return tensor
+
+    def refuse_unmerged(self, base: str) -> None:
+        unmerged = [name for name in self._stored.unread if not _canonical(name).startswith(_NOT_LANGUAGE)]
+        if unmerged:
+            raise ForedraftError(
+                f"{self.files.source} has {len(unmerged)} tensor(s) that fit no layer of {base}, such as "
+                f"{unmerged[0]}. {self._remedy}"
+            )
+
+    def _with_update(self, module: str, weight: Array, down_name: str, up_name: str) -> Array:
+        outputs, inputs = weight.shape
+        rank = self._rank(module, down_name)
+        down = self._floats(f"{module}.{down_name}", (rank, inputs)) * self._scaling(module, down_name)
+        up = self._floats(f"{module}.{up_name}", (outputs, rank))
+        merged = weight.astype(np.float32)
+        for first in range(0, outputs, _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            merged[rows] += up[rows] @ down
+        for name in (f"{module}.lora_magnitude_vector", f"{module}.lora_magnitude_vector.weight"):
+            if name in self._names:  # DoRA learns each output's length apart from its direction
+                lengths = np.sqrt(np.einsum("oi,oi->o", merged, merged))
+                merged *= (self._floats(name, (outputs,)) / np.where(lengths, lengths, 1))[:, None]
+        return merged
+
+    def _with_tokens(self, module: str, table: Array) -> Array:
+        given = self._config.trainable_token_indices or []
+        ids = (
+            given
+            if isinstance(given, list)
+            else next((v for k, v in given.items() if module.endswith(_canonical(k))), [])
+        )
+        if not ids or max(ids) >= len(table):
+            raise ForedraftError(
+                f"The trainable_token_indices in {self.files.folder / CONFIG} don't fit a vocabulary of {len(table)}. "
+                f"{self._remedy}"
+            )
+        merged = table.astype(np.float32)
+        merged[ids] = self._floats(f"{module}.trainable_tokens_delta", (len(ids), table.shape[1]))
+        return merged
+
+    def _rank(self, module: str, down_name: str) -> int:
+        shape = self._stored.shapes.get(self._names.get(f"{module}.{down_name}", ""))
+        return max(shape[0], 1) if shape else 1
+
+    def _scaling(self, module: str, down_name: str) -> float:
+        """A pattern is matched against the end of the layer's whole name."""
+        config = self._config
+        whole = self._names.get(f"{module}.{down_name}", module).removeprefix("base_model.model.")
+        whole = _INFIXES.sub("", whole).removesuffix(f".{down_name}")
+        patterns = (config.alpha_pattern or {}).items()
+        alpha = next((alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", whole)), config.lora_alpha)
+        rank = self._rank(module, down_name)
+        return alpha / (math.sqrt(rank) if config.use_rslora else rank)
+
+    def _floats(self, name: str, shape: tuple[int, ...]) -> Array:
+        return self._read(name, shape).astype(np.float32)
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Array:
+        stored_name = self._names.get(name, name)
+        found = self._stored.shapes.get(stored_name)
+        if found != shape:
+            what = "is missing" if found is None else f"has shape {list(found)}"
+            raise ForedraftError(
+                f"{stored_name} in {self.files.source} {what}, and the base model needs {list(shape)}. {self._remedy}"
+            )
+        return self._stored.read(stored_name)
+
+    @property
+    def _remedy(self) -> str:
+        return f"Name the model that the adapter was trained on{f' ({self.base})' if self.base else ''}."
+
+    def _refuse_unimplemented(self, given: dict[str, Any]) -> None:
+        config = self._config
+        found = [name for name in _UNIMPLEMENTED if given.get(name)]
+        if config.init_lora_weights not in _PLAIN_STARTS:
+            found.append("init_lora_weights")
+        if config.peft_type.upper() != "LORA":
+            found.insert(0, "peft_type")
+        if found:
+            raise ForedraftError(
+                f"Cannot merge {self.files.source}: {found[0]}={given[found[0]]!r} is not implemented. Merge it with "
+                "PEFT, as in `model.merge_and_unload().save_pretrained(FOLDER)`, and export that folder."
+            )
+        try:
+            for key in config.alpha_pattern or ():
+                re.compile(rf"(.*\.)?({key})")
+        except re.error as error:
+            raise ForedraftError(
+                f"{self.files.folder / CONFIG} has a bad alpha_pattern ({error}). Correct it."
+            ) from None
+
+
+def _canonical(name: str) -> str:
+    return _INFIXES.sub("", _WRAPPERS.sub("", name))

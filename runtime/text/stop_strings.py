@@ -1,0 +1,58 @@
+"""Finding stop strings in the output, at a cost that hardly grows with their number."""
+
+from bisect import bisect_left
+from collections.abc import Collection
+
+
+class StopFilter:
+    """Passes text through, holding back any ending that could grow into a stop string.
+
+    A special token is no part of the text. A stop string may match its spelling, as in transformers, or skip it.
+    """
+
+    def __init__(self, stops: Collection[str]) -> None:
+        self._stops = sorted(stops)
+        self._begun: dict[str, int] = {}  # each unfinished match, and where in `held` it starts
+        self.held = ""
+        self.stopped = False
+
+    def push(self, text: str, special: str = "") -> str:
+        """Takes a token's text, or its spelling if it is special. Returns the text that is now safe to show."""
+        if not self._stops:
+            return text
+        self._begun, found = self._follow(text, is_text=True)
+        self.held += text
+        if special:
+            through_special, found_in_special = self._follow(special, is_text=False)
+            found += found_in_special
+            for matched, start in through_special.items():
+                self._begun[matched] = min(start, self._begun.get(matched, start))
+
+        self.stopped = bool(found)
+        end = min(found or self._begun.values(), default=len(self.held))
+        safe = self.held[:end]
+        self.held = "" if self.stopped else self.held[end:]
+        self._begun = {matched: start - end for matched, start in self._begun.items()}
+        return safe
+
+    def _follow(self, characters: str, is_text: bool) -> tuple[dict[str, int], list[int]]:
+        """The matches that are unfinished after these characters, and the starts of those that they finish."""
+        begun = self._begun
+        found = []
+        for offset, character in enumerate(characters):
+            here = len(self.held) + (offset if is_text else 0)
+            longer = {matched + character: start for matched, start in begun.items()}
+            longer[character] = here
+            begun = {}
+            for matched, start in longer.items():
+                stop = self._first_from(matched)
+                if stop == matched:
+                    found.append(start)
+                elif stop.startswith(matched):
+                    begun[matched] = start
+        return begun, found
+
+    def _first_from(self, text: str) -> str:
+        """The first stop string that doesn't sort before `text`. If any starts with `text`, this one does."""
+        index = bisect_left(self._stops, text)
+        return self._stops[index] if index < len(self._stops) else ""

@@ -9,6 +9,8 @@ GPU_EXTRAS ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(
 COMMA := ,
 # What the drafters are compared with. Their own dependencies serve training on data sets, and pin other versions.
 REFERENCES := dflash==0.1.0 speculators==0.9.0
+# What pre-quantized checkpoints are written with. They patch torch and transformers, so they get a folder of their own.
+QUANTIZERS := autoawq==0.2.9 gptqmodel==7.7.0 defuser device-smi logbar pillow pypcre threadpoolctl tokenicer
 
 # The environment in use, or else the one that `make` built. The report installs nothing in either.
 REPORT_PYTHON := $(or $(if $(VIRTUAL_ENV)$(filter-out file,$(origin PYTHON)),,$(wildcard .venv/bin/python)),$(PYTHON))
@@ -54,4 +56,5 @@ $(DEMO)/manifest.json: | .venv/.runtime
 .venv/.dev: .venv/.runtime
 	.venv/bin/pip install --quiet --editable ".[cpu,export,serve,ray,dev$(GPU_EXTRAS)]"
 	.venv/bin/pip install --quiet --no-deps $(REFERENCES)
+	.venv/bin/pip install --quiet --no-deps --upgrade --target .venv/quantizers $(QUANTIZERS)
 	touch $@

@@ -13,6 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
+from ..engines.bundle.manifest import GenerationDefaults
 from ..engines.bundle.memory_plan import format_bytes
 from ..errors import visible
 from ..runtime.diagnostics.bundle_report import Report
@@ -136,7 +137,9 @@ def print_report(report: Report) -> None:
     line(f"Chat template: {'yes' if report.chat_template else 'none, so prompts must be raw text'}")
     line(f"End tokens: {', '.join(map(str, report.end_tokens)) or 'none'}")
     line(f"Default sampling: {sampling if report.sampling.temperature else 'greedy'}")
-    if others := msgspec.to_builtins(report.generation):
+    usual = msgspec.structs.asdict(GenerationDefaults())
+    given = msgspec.to_builtins(report.generation)
+    if others := {name: value for name, value in given.items() if value != usual[name]}:
         line("Other defaults: " + ", ".join(f"{name} {reprlib.repr(value)}" for name, value in others.items()))
     for engine in report.engines:
         line(f"Engine for the {engine.role}: {engine.target}, {format_bytes(engine.file.size)}")

@@ -80,7 +80,7 @@ class Pipeline:
         sequences = max_batch or kind.default_batch
         self._cache_tokens = self._cache_budget(sequences, cache_tokens)
 
-        text = manifest.text
+        self.text = text = manifest.text
         self.tokenizer = Tokenizer(
             self.bundle.read_text(text.tokenizer), str(self.bundle.folder), text.splits_special_tokens
         )
@@ -111,8 +111,7 @@ class Pipeline:
 
     def options(self, given: Mapping[str, object]) -> Options:
         """The options as they will be carried out. Raises ForedraftError for bad ones."""
-        text = self.bundle.manifest.text
-        options = parse_options(given, text.sampling, text.generation)
+        options = parse_options(given, self.text.sampling, self.text.generation)
         neural = self.first_sequence.proposer.neural
         return checked_speculation(options, neural.name if neural else None, self.limits.widest_pass)
 
@@ -182,8 +181,7 @@ class Pipeline:
 
     def _compile(self, call: _Checked, called_at: float, check: Check) -> Request:
         grammar = None if call.schema is None else self.grammars.compile(call.schema, check)
-        text = self.bundle.manifest.text
-        return Request(call.prompt, call.options, self.limits, text, self.tokenizer, called_at, grammar)
+        return Request(call.prompt, call.options, self.limits, self.text, self.tokenizer, called_at, grammar)
 
     def _cache_budget(self, sequences: int, cache_tokens: int | None) -> int:
         """The tokens that all KV caches may hold together. Raises ForedraftError if the memory isn't there."""

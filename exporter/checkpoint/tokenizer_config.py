@@ -103,6 +103,7 @@ class TokenizerConfig:
         self._set_prefix_space(tokenizer)
 
         special = set(self.named_tokens(tokenizer).values())
+        special |= {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
         for _, token in sorted(self._listed_tokens(tokenizer).items()):
             tokenizer.add_tokens([token.added(token.content in special)])
         present = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
@@ -144,9 +145,11 @@ class TokenizerConfig:
         wanted = self._config.add_prefix_space
         steps = _steps(tokenizer.pre_tokenizer)
         byte_levels = [step for step in steps if isinstance(step, pre_tokenizers.ByteLevel)]
-        if self._class in ("LlamaTokenizer", "CodeLlamaTokenizer"):
-            if not byte_levels and isinstance(tokenizer.model, models.BPE):
-                self._mark_spaces(tokenizer, wanted is not False)
+        is_llamas = self._class in ("LlamaTokenizer", "CodeLlamaTokenizer")
+        if is_llamas and (byte_levels or not isinstance(tokenizer.model, models.BPE)):
+            self._class = _GENERIC[0]  # the config names it wrongly, as DeepSeek's do
+        elif is_llamas:
+            self._mark_spaces(tokenizer, wanted is not False)
         elif self._class not in _GENERIC and wanted is not None:
             for step in byte_levels:
                 step.add_prefix_space = wanted

@@ -18,6 +18,7 @@ FULL = "full_attention"
 SLIDING = "sliding_attention"
 ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _TABLE = "embed_tokens.weight"
+_MOST_LAYERS_OR_HEAD_SIZE = 1 << 14
 
 
 class DecoderConfig(msgspec.Struct, frozen=True):
@@ -65,6 +66,10 @@ class Decoder(Generic[_Config]):
             max_positions=read.max_position_embeddings,
             width=read.hidden_size,
         )
+        if max(self.shape.layers, self.shape.head_size) > _MOST_LAYERS_OR_HEAD_SIZE:
+            raise msgspec.ValidationError(
+                f"no model has {self.shape.layers} layers with heads of {self.shape.head_size}"
+            )
         self._activation = self.activation()
         self._windows = self.windows()
         self._ropes = [self._read_rope(self.rope(config, index)) for index in range(self.shape.layers)]

@@ -11,7 +11,7 @@ from ..errors import UnsupportedError
 from ..layers.basic import Array, Linear
 from ..layers.mlp import Activation
 
-Size = Annotated[int, msgspec.Meta(ge=1)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 40)]
 Epsilon = Annotated[float, msgspec.Meta(ge=0)]
 
 _ACTIVATIONS: dict[str, Activation] = {

@@ -6,7 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+import msgspec
+
 from ...engines.backend import Backend, Floats
+from ...engines.bundle.manifest import GenerationDefaults
 from ...engines.registry import find_backend
 from ..decoding.draft import NeuralDrafter, Step
 from ..decoding.model_runner import ModelRunner
@@ -92,6 +95,10 @@ class InstrumentedGenerator:
         speller = Speller(self.pipeline.tokenizer.spell, request.tokens)
         chunks = self.pipeline.dispatcher.chunks(request, streamed=True)
         return ((chunk, speller.spell(steps.pop(0)) if steps else []) for chunk in chunks)
+
+    def drop_generation_defaults(self) -> None:
+        """From now on, calls get no penalty, stop string, limit or ban from the bundle."""
+        self.pipeline.text = msgspec.structs.replace(self.pipeline.text, generation=GenerationDefaults())
 
     def forget(self) -> None:
         """Make the next call prefill its whole prompt, and know no earlier answer."""

@@ -28,6 +28,8 @@ def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -
             serve_replicas(settings, host, port, replicas, lambda: announce(ready))
             return
         with importing("serve", NEEDS_PACKAGE):
+            import uvicorn  # noqa: F401  (so that a missing extra shows before the model loads)
+
             from .shutdown import GracefulServer
         with settings.load() as generator:
             server = GracefulServer(settings.app_for(generator), generator.close)

@@ -1,7 +1,8 @@
 """Keeping a chat's content as text, so that a prompt has only the control tokens that its template wrote.
 
 The template is rendered a second time, with the punctuation of control tokens disguised throughout the content. No
-joining, trimming or replacing can then make one from the content, so those that remain are the template's.
+joining, trimming or replacing can then make one from the content, so those that remain are the template's. If the
+template acts otherwise for that, only the spellings themselves are disguised.
 """
 
 import json
@@ -10,7 +11,7 @@ import secrets
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 from ...engines.bundle.manifest import TextSettings
 from ...errors import ForedraftError
@@ -39,7 +40,8 @@ class ControlTokens:
         self._control = frozenset(self._ids.values())
         self._spelling = _any_of(self._ids)
         self._marks = sorted(set(_PUNCTUATION.findall("".join(self._ids))))
-        self._words = [text for text in self._ids if not _PUNCTUATION.search(text)]
+        self._beginnings = {text[:end] for text in self._ids for end in range(1, len(text))}
+        self._longest = max(map(len, self._ids), default=0)
 
         # What is left undisguised. The template must still find strings such as "/think" in the content.
         sought = [text for text in template.sought if not self._helps_to_spell(text)]
@@ -50,45 +52,51 @@ class ControlTokens:
 
     def only_the_templates(self, chat: Chat, text: str, ids: list[int], render: Callable[[Chat], str]) -> list[int]:
         """`text` and `ids` are the chat's, as it stands. Returns those ids, unless content made a control token."""
-        originals = sorted({*self._marks, *(word[0] for word in self._words)})
+        originals = sorted({*self._marks, *(spelling[0] for spelling in self._ids)})
         disguises = dict(zip(originals, _unused_characters(text, len(originals)), strict=True))
-        disguised_chat = self._disguised_chat(chat, disguises)
-        disguised = text if disguised_chat is chat else render(disguised_chat)
-        written = [self._ids[spelling] for spelling in self._spelling.findall(disguised)]
-        if written == [token for token in ids if token in self._control]:
-            return ids
-
+        for marks in (self._marks, []):
+            disguised_chat = self._disguised_chat(chat, disguises, marks)
+            disguised = text if disguised_chat is chat else render(disguised_chat)
+            written = [self._ids[spelling] for spelling in self._spelling.findall(disguised)]
+            if written == [token for token in ids if token in self._control]:
+                return ids
+            if _undisguised(disguised, disguises) == text:
+                break
         aliased = self._spelling.sub(lambda found: self._aliases[self._ids[found[0]]], disguised)
-        for original, disguise in disguises.items():
-            aliased = aliased.replace(disguise, original)
-            aliased = aliased.replace(_in_ascii(disguise), _in_ascii(original))
-        return self._aliased_tokenizer.encode(aliased)
+        return self._aliased_tokenizer.encode(_undisguised(aliased, disguises))
 
     @cached_property
     def _aliased_tokenizer(self) -> AliasedTokenizer:
         return AliasedTokenizer(self._tokenizer, self._aliases)
 
-    def _disguised_chat(self, chat: Chat, disguises: Mapping[str, str]) -> Chat:
-        """The same object if there is nothing to disguise."""
-        table = {ord(mark): disguises[mark] for mark in self._marks}
+    def _disguised_chat(self, chat: Chat, disguises: Mapping[str, str], marks: Iterable[str]) -> Chat:
+        """With these marks disguised, and the first character of each spelling. The same object if there is none."""
+        table = {ord(mark): disguises[mark] for mark in marks}
         changed = False
 
-        def disguise(text: str, kept: re.Pattern[str] = self._kept) -> str:
+        def disguise_piece(piece: str, is_content: bool) -> str:
+            piece = self._spelling.sub(lambda found: disguises[found[0][0]] + found[0][1:], piece.translate(table))
+            end = len(piece.rstrip())
+            for at in range(max(end - self._longest, 0), end) if is_content else ():
+                if piece[at:end] in self._beginnings:  # which whatever follows could complete
+                    piece = piece[:at] + disguises[piece[at]] + piece[at + 1 :]
+            return piece
+
+        def disguise(text: str, kept: re.Pattern[str] = self._kept, is_content: bool = False) -> str:
             nonlocal changed
             pieces = kept.split(text)
-            for index in range(0, len(pieces), 2):
-                pieces[index] = pieces[index].translate(table)
-                for word in self._words:
-                    pieces[index] = pieces[index].replace(word, disguises[word[0]] + word[1:])
+            pieces[::2] = [disguise_piece(piece, is_content) for piece in pieces[::2]]
             disguised = "".join(pieces)
             changed = changed or disguised != text
             return disguised
 
         def disguise_message(message: Message) -> Message:
-            fields = _with_strings(message, disguise)
-            if message["role"] == "assistant" and "content" in message:
-                fields["content"] = _with_strings(message["content"], partial(disguise, kept=self._kept_in_answers))
-            return cast(Message, fields)
+            kept = self._kept_in_answers if message["role"] == "assistant" else self._kept
+            in_content = partial(disguise, kept=kept, is_content=True)
+            return {
+                name: _with_strings(value, in_content if name == "content" else disguise)
+                for name, value in message.items()
+            }
 
         # A variable such as `bos_token` is there to name a token.
         tokens = {name: value for name, value in chat.variables.items() if name.endswith("_token")}
@@ -97,11 +105,11 @@ class ControlTokens:
         return result if changed else chat
 
     def _helps_to_spell(self, text: str) -> bool:
-        """Whether `text` can overlap a control token."""
+        """Whether `text` can supply the start or the end of a control token."""
         spellings = "\0".join(["", *self._ids, ""])
         starts = (f"\0{text[at:]}" for at in range(len(text)))
         ends = (f"{text[: at + 1]}\0" for at in range(len(text)))
-        return bool(self._spelling.search(text)) or any(part in spellings for part in (text, *starts, *ends))
+        return bool(self._spelling.search(text)) or any(part in spellings for part in (*starts, *ends))
 
 
 def _between_turns(tokenizer: Tokenizer, template: ChatTemplate) -> list[int]:
@@ -131,6 +139,12 @@ def _unused_characters(text: str, count: int) -> list[str]:
         if is_caseless_letter and character not in used and _in_ascii(character) not in text:
             found.append(character)
     raise ForedraftError("The prompt holds nearly every rare character that there is. Leave some out.")
+
+
+def _undisguised(text: str, disguises: Mapping[str, str]) -> str:
+    for original, disguise in disguises.items():
+        text = text.replace(disguise, original).replace(_in_ascii(disguise), _in_ascii(original))
+    return text
 
 
 def _in_ascii(character: str) -> str:

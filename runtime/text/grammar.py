@@ -17,6 +17,7 @@ from .tokenizer import Tokenizer
 # With free white space, a small model may write nothing else until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT = {"lenient": False, "coerce_one_of": False}  # whatever the schema's own `x-guidance` says
+_MOST_CHOICES = 20_000  # that the parser follows at once. An optional property takes about five
 # Masks are computed between passes, so a costly pattern holds up other requests. Most take under a millisecond.
 _SPARE_SECONDS = 2.0  # of CPU time, for all of a call's masks
 _SECONDS_A_MASK = 0.1  # and this much more for each
@@ -42,7 +43,7 @@ class Grammars:
             raise _unusable(str(error)) from None
         if not is_plain(schema):
             self._trials.require_affordable(grammar, Path(library.__file__).parent, check)
-        limits = library.LLParserLimits(verbose_errors=False)
+        limits = library.LLParserLimits(max_items_in_row=_MOST_CHOICES, verbose_errors=False)
         matcher = library.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         return Grammar(matcher, self._vocabulary, self._end_tokens, self._tokenizer.eos_token)
 

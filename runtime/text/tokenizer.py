@@ -1,6 +1,7 @@
 """Text to token ids and back. The runtime's only module that touches the `tokenizers` library."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import tokenizers
@@ -8,6 +9,7 @@ import tokenizers
 from ...errors import ForedraftError
 
 _LONG_TEXT = 2000  # characters: about a millisecond of work
+_NO_CHARACTER = "\U0010ffff"
 
 
 def parse_tokenizer(definition: str, source: str) -> tokenizers.Tokenizer:
@@ -125,6 +127,9 @@ class AliasedTokenizer:
             for index, token in added.items()
         }
         self._inner.add_tokens(list(renamed.values()))
+        self._unknown: set[int] = set()
+        with suppress(Exception):  # a model that has no unknown token may raise
+            self._unknown = {part.id for part in original.model.tokenize(_NO_CHARACTER)}
         self._original_ids = {self._inner.token_to_id(token.content): index for index, token in renamed.items()}
 
     def encode(self, text: str) -> list[int]:
@@ -141,7 +146,7 @@ class AliasedTokenizer:
 
     def _is_spelled(self, token: int, text: str, span: tuple[int, int] | None) -> bool:
         """A vocabulary may hold a special token as a word too. The unknown token also stands for other text."""
-        return span is not None and self._spellings[token] in text[slice(*span)]
+        return token not in self._unknown or (span is not None and self._spellings[token] in text[slice(*span)])
 
 
 def _require_unicode(text: str) -> None:

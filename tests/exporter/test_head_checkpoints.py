@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from foredraft import ForedraftError, Generator
 from foredraft.exporter.checkpoint import hub
 from foredraft.exporter.checkpoint.weights import Tensors
-from heads import VARIANTS, deep_model, eagle3_midlayer, medusa
+from heads import VARIANTS, check_head, deep_model, eagle3_midlayer, medusa
 from support import edit_json, make_bundle, reference_tokens, save_checkpoint, tiny_model
 
 OURS = "hidden size 64, 7 layers, 272 tokens"
@@ -197,3 +197,48 @@ def test_a_damaged_pickle_is_read_or_refused_and_never_crashes(tmp_path):
         except ForedraftError:
             refused += 1
     assert refused > 200
+
+
+@pytest.mark.matrix(quick="phi3")
+@pytest.mark.parametrize(
+    "traits",
+    [
+        {"model_type": "phi3", "partial_rotary_factor": 0.75, "num_hidden_layers": 7, "vocab_size": 273},
+        {"model_type": "qwen3", "attention_bias": True, "head_dim": 128, "intermediate_size": 9},
+        {"model_type": "deepseek_v3", "num_key_value_heads": 4, "layer_types": ["linear_attention"] * 7},
+        {
+            "rope_scaling": {"type": "mrope", "rope_theta": 300.0, "mrope_section": [2, 2, 2]},
+            "sliding_window": 2,
+            "vocab_size": 265,
+        },
+    ],
+    ids=lambda traits: traits.get("model_type", "mrope"),
+)
+def test_the_tensors_decide_where_a_config_has_its_targets_traits(target, tmp_path, traits):
+    reference = eagle3_midlayer(tmp_path / "head", deep_model(), architectures=["LlamaForCausalLMEagle3"], **traits)
+    with Generator(make_bundle(tmp_path / "out", target, tmp_path / "head"), threads=1) as generator:
+        assert check_head(generator, reference, parents=[-1, 0, -1]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        ({"architectures": ["DSparkDraftModel"], "dflash_config": {"markov_rank": 256}}, "DSpark"),
+        ({"architectures": ["DFlashDraftModel"], "dflash_config": {"projector_type": "domino"}}, "Domino"),
+        ({"architectures": ["DFlashDraftModel"], "dflash_config": {"causal_head": True}}, "JetSpec"),
+        ({"architectures": ["DFlash2DraftModel"], "dflash_config": {}}, "DFlash 2"),
+        ({"architectures": ["PEagleDraftModel"], "draft_vocab_size": 64}, "P-EAGLE"),
+        ({"architectures": ["NewDraftModel"], "draft_vocab_size": 64}, "newdraftmodel"),
+        ({"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 1}, "EAGLE 1 or 2"),
+        ({"architectures": ["EagleLlamaForCausalLM"]}, "EAGLE 1 or 2"),
+        ({"model_type": "gemma4_assistant"}, "Gemma assistant"),
+        ({"model_type": "mlp_speculator"}, "MLP speculator"),
+        ({"hydra_num_heads": 4}, "Hydra"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_kind_that_we_lack_is_named_from_its_config_alone(target, tmp_path, config, kind):
+    (tmp_path / "head").mkdir()
+    edit_json(shutil.copy(target / "config.json", tmp_path / "head" / "config.json"), **config)
+    with pytest.raises(ForedraftError, match=f"drafters of kind '{kind}' are not implemented"):
+        make_bundle(tmp_path / "out", target, tmp_path / "head")

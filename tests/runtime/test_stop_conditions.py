@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from foredraft.runtime.text.detokenizer import Detokenizer
+from foredraft.runtime.text.stop_strings import StopFilter
 from support import BOS, END_OF_TURN, EOS, byte_tokenizer, encode, sequence_of
 
 LENGTHS = [0, 1, 2, 5, 20]
@@ -123,3 +124,31 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces_and_characters(seed):
     detokenizer = Detokenizer(tokenizer.decode, prompt)
     streamed = "".join(detokenizer.push(token) for token in output)
     assert tokenizer.decode(prompt) + streamed == tokenizer.decode(prompt + output)
+
+
+def test_the_filter_agrees_with_searching_the_whole_text_for_every_stop_string():
+    chance = random.Random(0)
+
+    def word(longest):
+        return "".join(chance.choices("abc", k=chance.randint(1, longest)))
+
+    for _ in range(500):
+        stops, text, shown = [word(6) for _ in range(chance.randint(1, 5))], "", ""
+        found = StopFilter(stops)
+        while not found.stopped and len(text) < 40:
+            text += (piece := word(3))
+            shown += found.push(piece)
+            starts = [text.find(stop) for stop in stops if stop in text]
+            open_ends = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)]
+            assert (found.stopped, shown) == (bool(starts), text[: min(starts or open_ends, default=None)])
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "spelled"),
+    [("<s>", "ab", "ab<s>"), ("b<s>c", "a", "ab<s>c"), ("s>cd", "ab", "ab<s>cd"), ("bc", "a", "ab<s>c")],
+)
+def test_a_stop_string_may_spell_a_special_token_or_skip_it(scripted, stop, text, spelled):
+    with scripted(reciting(encode("ab<s>cde"))) as generator:
+        chunks = list(generator.stream([5], stop=stop))
+    assert "".join(chunk.text for chunk in chunks) == text
+    assert [token for chunk in chunks for token in chunk.token_ids] == encode(spelled)

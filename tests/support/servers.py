@@ -41,9 +41,9 @@ def running(app):
 
 
 @contextmanager
-def serving(log, bundle, *flags):
+def serving(log, bundle, *flags, program=("-m", "foredraft")):
     """`foredraft serve`. Yields its process, and its URL with /v1."""
-    command = [sys.executable, "-m", "foredraft", "serve", bundle, "--port", 0, "--threads", 1, *flags]
+    command = [sys.executable, *program, "serve", bundle, "--port", 0, "--threads", 1, *flags]
     with log.open("w") as file, subprocess.Popen(list(map(str, command)), stderr=file) as process:
 
         def announced():

@@ -39,6 +39,7 @@ def verify_bundle(
     if checks[0].cause:
         return Verdict(str(folder), None, False, checks[0].cause, None, checks)
     with InstrumentedGenerator(folder, backend, threads) as generator, progress("Verifying") as report:
+        generator.drop_generation_defaults()  # each check has its own options, and a reference for just those
         margin = tie_margin(generator.bundle.manifest.target)
         questions = tasks_in_turn(built_in_questions(), 1)
         cases = [encode_case(generator, question) for question in questions if question.task in _TASKS]

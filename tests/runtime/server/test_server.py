@@ -1,19 +1,25 @@
 """The server, through the official client."""
 
+import itertools
 import json
 import os
 import re
 import signal
 import socket
 import sys
+import threading
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import openai
 import pydantic
 import pytest
 
 from foredraft import ForedraftError, Generator, create_app
+from foredraft.runtime.text import grammar, schema_limits
 from servers import client_for, running, serving, wait_until
 from support import HELLO, invoke, pipeline, target_of
 
@@ -220,6 +226,76 @@ def test_the_command_finishes_its_answers_when_told_to_stop(bundles, served, tmp
         text = "".join(event.choices[0].delta.content for event in [first, *events])
         assert (first.model, text) == ("tiny", served.generate(HELLO, max_tokens=350).text)
         assert process.wait(60) == 0 and "Traceback" not in (tmp_path / "log").read_text()
+
+
+SLOW_SERVER = """
+import sys, time
+from foredraft.cli import main
+from foredraft.runtime.scheduling import dispatcher
+from foredraft.runtime.server import settings
+settings.GRACE = float(sys.argv.pop())
+dispatcher.step = lambda *arguments, step=dispatcher.step: (time.sleep(0.3), step(*arguments))
+main()
+"""
+
+
+@pytest.mark.matrix(quick="twice")
+@pytest.mark.parametrize(
+    ("grace", "signals"), [(0.3, [signal.SIGTERM]), (600, [signal.SIGINT] * 2)], ids=["grace", "twice"]
+)
+def test_answers_that_shutdown_cuts_short_end_in_errors(bundles, tmp_path, grace, signals):
+    asked = ASKED | {"max_tokens": 350, "extra_body": {"speculate": "off"}}
+    with (
+        serving(tmp_path / "log", bundles["int8"], grace, program=["-c", SLOW_SERVER]) as (process, url),
+        client_for(url) as client,
+        ThreadPoolExecutor() as threads,
+        socket.create_connection(("127.0.0.1", urlsplit(url).port)) as silent,
+    ):
+        silent.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+        whole = threads.submit(client.chat.completions.create, **asked)
+        events = client.chat.completions.create(**asked, stream=True)
+        wait_until(lambda: metric(url.removesuffix("/v1"), "requests_running") == 2)
+        for sent in signals:
+            process.send_signal(sent)
+            next(events)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(events)
+        assert (whole.exception().status_code, whole.exception().type) == (503, "server_error")
+        assert process.wait(60) == 0 and "Traceback" not in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_schema_that_fails_under_way_is_the_callers_mistake(client, monkeypatch, stream):
+    clock = itertools.chain([0, 0], itertools.count(step=5))  # the first mask is quick, and each later one is not
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=clock.__next__))
+    with pytest.raises(openai.APIError, match="limit of 100 ms") as refusal:
+        list(client.chat.completions.create(**ASKED, response_format={"type": "json_object"}, stream=stream))
+    assert refusal.value.type == "invalid_request_error"
+
+
+def test_a_request_is_in_the_queue_while_it_is_prepared_and_leaves_with_its_client(url, client, monkeypatch):
+    ended = threading.Event()
+
+    def endless(grammar, library, check):
+        try:
+            wait_until(check)
+        finally:
+            ended.set()
+
+    monkeypatch.setattr(schema_limits, "_passes_trial", endless)
+    schema = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "slow"}}}
+    with connect(url, ASKED | {"response_format": schema}):
+        wait_until(lambda: metric(url, "requests_waiting") == 1)
+        assert client.chat.completions.create(**ASKED).usage.completion_tokens == 24 and not ended.is_set()
+    assert ended.wait(30) and metric(url, "requests_waiting") == 0
+
+
+def test_a_tools_result_is_text_unless_the_request_allows_tokens(client):
+    def count(content, **fields):
+        messages = [*HELLO, {"role": "tool", "content": content}]
+        return client.chat.completions.create(**ASKED | {"messages": messages}, extra_body=fields).usage.prompt_tokens
+
+    assert count("<eot>") == count("") + 5 and count("<eot>", allow_special_tokens=True) == count("") + 1
 
 
 def test_the_command_names_what_stops_it(bundles, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Literal, TypeVar, get_args
@@ -32,7 +33,11 @@ class Preparers:
 
         def checked_job() -> _Result:
             check()
-            return job(check)
+            try:
+                return job(check)
+            except Exception as error:  # or a refused request's data would live on, and slow every garbage collection
+                traceback.clear_frames(error.__traceback__)
+                raise
 
         try:
             future = self._threads[work].submit(checked_job)

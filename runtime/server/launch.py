@@ -1,9 +1,11 @@
 """`foredraft serve`: listening, and stopping without cutting answers short."""
 
+import gc
 import ipaddress
 import os
 import signal
 import socket
+import sys
 
 from ...engines.progress import Announce
 from ...errors import ForedraftError, importing
@@ -35,8 +37,15 @@ def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -
             server = GracefulServer(settings.app_for(generator), generator.close)
             for stop in (signal.SIGINT, signal.SIGTERM):  # also before uvicorn takes them, and after
                 signal.signal(stop, server.handle_exit)
+            _favour_the_event_loop()
             announce(ready)
             server.run([listener])
+
+
+def _favour_the_event_loop() -> None:
+    """An answer takes the GIL a dozen times, and waits each time for any thread that is preparing a request."""
+    sys.setswitchinterval(0.001)
+    gc.freeze()  # a collection holds the GIL too, and need not visit what is loaded for good
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 _MOST_STOPS = 16
 _LONGEST_STOP = 256
 _MOST_ALTERNATIVES = 20
+_MOST_CONTAINERS = 40_000  # objects and arrays in a body. Decoding them holds the GIL
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 _Stop = Annotated[str, Meta(max_length=_LONGEST_STOP)]
@@ -145,6 +146,8 @@ _IDLE_VALUES = {"n": 1, "best_of": 1, "logit_bias": {}, "echo": False, "suffix":
 
 
 def read_body(data: bytes, kind: type[_Body]) -> _Body:
+    if _count_openings(data) > _MOST_CONTAINERS and _count_openings(_without_strings(data)) > _MOST_CONTAINERS:
+        raise ApiError(400, f"The request has more than {_MOST_CONTAINERS} objects and arrays. Send fewer.")
     try:
         body = msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
@@ -155,3 +158,12 @@ def read_body(data: bytes, kind: type[_Body]) -> _Body:
         if getattr(body, name, None) not in (None, idle):
             raise ApiError(400, f"{name} is not supported, other than as {idle!r}. Leave it out.", name)
     return body
+
+
+def _count_openings(json: bytes) -> int:
+    return json.count(b"{") + json.count(b"[")
+
+
+def _without_strings(json: bytes) -> bytes:
+    unescaped = json.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return b"".join(unescaped.split(b'"')[::2])

@@ -290,6 +290,13 @@ def test_a_request_is_in_the_queue_while_it_is_prepared_and_leaves_with_its_clie
     assert ended.wait(30) and metric(url, "requests_waiting") == 0
 
 
+def test_a_body_has_a_limit_on_its_objects_and_arrays_but_not_on_brackets_in_its_text(url):
+    route = f"{url}/v1/chat/completions"
+    status, text = fetch(route, ASKED | {"metadata": {"a": [[]] * 40_000}})
+    assert status == 400 and "more than 40000 objects and arrays" in text
+    assert fetch(route, ASKED | {"metadata": {"a": "\\", "b": '"' + "[{" * 40_000}})[0] == 200
+
+
 def test_a_tools_result_is_text_unless_the_request_allows_tokens(client):
     def count(content, **fields):
         messages = [*HELLO, {"role": "tool", "content": content}]

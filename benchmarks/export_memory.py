@@ -1,4 +1,4 @@
-"""Peak memory of exporting each checkpoint, beside its size and its largest tensor's. Linux only.
+"""Peak memory of exporting each checkpoint or adapter, beside its size and its largest tensor's. Linux only.
 
 With `--deepen`, each is also exported with its layers repeated: a model that much larger, of the same tensors.
 """
@@ -21,6 +21,7 @@ from safetensors.numpy import save_file
 from workload import DRAFT, TARGET
 
 from foredraft.exporter.checkpoint.reader import Checkpoint
+from foredraft.exporter.refusals import open_checkpoint
 
 _LAYER = re.compile(r"(?<=\.layers\.)\d+")
 
@@ -29,7 +30,7 @@ def tensor_megabytes(checkpoint: Checkpoint) -> Iterator[float]:
     for path in checkpoint.weight_files():
         with safe_open(path, "numpy") as file:
             for header in map(file.get_slice, file.keys()):
-                yield math.prod(header.get_shape()) * (4 if header.get_dtype() == "F32" else 2) / 1e6
+                yield math.prod(header.get_shape()) * int(re.search(r"\d+", header.get_dtype())[0]) / 8e6
 
 
 def deepened(checkpoint: Checkpoint, times: int, folder: Path) -> Checkpoint:
@@ -61,11 +62,12 @@ def main() -> None:
     precisions, rows = args.precisions.split(","), []
     for source in args.checkpoints:
         with tempfile.TemporaryDirectory() as scratch:
-            models = {source: Checkpoint(source)}
+            models = {source: open_checkpoint(source)}
             if args.deepen:
                 models[f"{args.deepen} times its layers"] = deepened(models[source], args.deepen, Path(scratch, "deep"))
             for name, model in models.items():
-                export = [sys.executable, "-m", "foredraft", "export", model.source, "-o", f"{scratch}/out", "--force"]
+                given = model.adapter.files.source if model.adapter else model.source
+                export = [sys.executable, "-m", "foredraft", "export", given, "-o", f"{scratch}/out", "--force"]
                 sizes = list(tensor_megabytes(model))
                 peaks = [peak_megabytes(*export, "--precision", precision) for precision in precisions]
                 rows.append([name, *(f"{size:,.0f}" for size in (sum(sizes), max(sizes), *peaks))])

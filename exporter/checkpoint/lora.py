@@ -13,6 +13,7 @@ import numpy as np
 from ...engines.bundle.manifest import Origin
 from ...errors import ForedraftError
 from ..layers.basic import Array
+from ..layers.lazy_matrix import Indices, LazyMatrix, Matrix
 from .repository import Repository
 from .stored import StoredTensors
 
@@ -35,7 +36,6 @@ _WRAPPERS = re.compile(r"\A((base_model|model|transformer|language_model|module|
 _INFIXES = re.compile(r"\.(default|base_layer|modules_to_save|token_adapter)(?=\.|\Z)")
 _NOT_LANGUAGE = ("vision", "visual", "audio", "multi_modal")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
-_ROWS_AT_ONCE = 1024
 
 _Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 _Ids = list[Annotated[int, msgspec.Meta(ge=0)]]
@@ -93,16 +93,14 @@ class Adapter:
             name = self._ties.get(name, name)
         return self._read(name, shape) if name in self._names else None
 
-    def merged(self, name: str, tensor: Array) -> Array:
+    def merged(self, name: str, tensor: Matrix) -> Matrix:
         """`tensor` itself if the adapter adds nothing to it. A linear layer's is [outputs, inputs]."""
         name = _canonical(name)
         module, _, part = name.rpartition(".")
         if part == "bias" and f"{module}.lora_B.bias" in self._names:
-            biased: Array = tensor + self._scaling(module, "lora_A.weight") * self._floats(
-                f"{module}.lora_B.bias", tensor.shape
-            )
-            return biased
-        if part != "weight" or tensor.ndim != 2:
+            added = self._floats(f"{module}.lora_B.bias", tensor.shape) * self._scaling(module, "lora_A.weight")
+            return tensor.astype(np.float32) + added
+        if part != "weight" or len(tensor.shape) != 2:
             return tensor
         tied = self._ties.get(name, name).removesuffix(".weight")
         if f"{module}.lora_A.weight" in self._names:
@@ -123,22 +121,24 @@ class Adapter:
                 f"{unmerged[0]}. {self._remedy}"
             )
 
-    def _with_update(self, module: str, weight: Array, down_name: str, up_name: str) -> Array:
+    def _with_update(self, module: str, weight: Matrix, down_name: str, up_name: str) -> LazyMatrix:
         outputs, inputs = weight.shape
         rank = self._rank(module, down_name)
         down = self._floats(f"{module}.{down_name}", (rank, inputs)) * self._scaling(module, down_name)
         up = self._floats(f"{module}.{up_name}", (outputs, rank))
-        merged = weight.astype(np.float32)
-        for first in range(0, outputs, _ROWS_AT_ONCE):
-            rows = slice(first, first + _ROWS_AT_ONCE)
-            merged[rows] += up[rows] @ down
-        for name in (f"{module}.lora_magnitude_vector", f"{module}.lora_magnitude_vector.weight"):
-            if name in self._names:  # DoRA learns each output's length apart from its direction
-                lengths = np.sqrt(np.einsum("oi,oi->o", merged, merged))
-                merged *= (self._floats(name, (outputs,)) / np.where(lengths, lengths, 1))[:, None]
-        return merged
+        names = (f"{module}.lora_magnitude_vector", f"{module}.lora_magnitude_vector.weight")
+        magnitudes = next((self._floats(name, (outputs,)) for name in names if name in self._names), None)
 
-    def _with_tokens(self, module: str, table: Array) -> Array:
+        def rows_at(rows: Indices) -> Array:
+            merged: Array = weight[rows].astype(np.float32) + up[rows] @ down
+            if magnitudes is not None:  # DoRA learns each output's length apart from its direction
+                lengths = np.linalg.norm(merged, axis=1)
+                merged *= (magnitudes[rows] / np.where(lengths, lengths, 1))[:, None]
+            return merged
+
+        return LazyMatrix(outputs, inputs, rows_at)
+
+    def _with_tokens(self, module: str, table: Matrix) -> Array:
         given = self._config.trainable_token_indices or []
         ids = (
             given

@@ -13,6 +13,7 @@ import numpy as np
 from ...errors import ForedraftError
 from ..layers.basic import Array, Linear
 from ..layers.grid import Grid
+from ..layers.lazy_matrix import Indices, LazyMatrix
 from .stored import BYTE_FLOATS, FLOATS, StoredTensors
 
 _BITS = (4, 8)
@@ -190,11 +191,13 @@ class _Scaled:
 
         if stored.types.get(f"{module}.weight") in BYTE_FLOATS:
             stored.pass_over(f"{module}.weight_zero_point")  # floats are symmetric
-            weight = stored.read(f"{module}.weight", (outputs, inputs), tuple(BYTE_FLOATS)).astype(np.float32)
-            for first in range(0, outputs, Grid.ROWS_AT_ONCE):
-                rows = slice(first, first + Grid.ROWS_AT_ONCE)
-                weight[rows] *= scales[row_of[rows]][:, group_of]
-            return Linear(weight)
+            floats = stored.read(f"{module}.weight", (outputs, inputs), tuple(BYTE_FLOATS))
+
+            def rows_at(rows: Indices) -> Array:
+                scaled: Array = floats[rows].astype(np.float32) * scales[row_of[rows]][:, group_of]
+                return scaled
+
+            return Linear(LazyMatrix(outputs, inputs, rows_at))
         bits, values = self._integers(stored, module, outputs, inputs)
         zeros = self._zero_points(stored, f"{module}.weight_zero_point", bits, scales.shape)
         return _on_grid(bits, values, zeros[row_of], scales[row_of], group_of)
@@ -233,19 +236,23 @@ class _Scaled:
 def _on_grid(bits: int, values: Array, zeros: Array, scales: Array, group_of: Array) -> Linear:
     """`group_of` is [inputs]. With activation order, a group's inputs are scattered, and the grid sorts them."""
     scales = scales.astype(np.float32)
-    weight = np.empty(values.shape, np.float32)
-    for first in range(0, len(values), Grid.ROWS_AT_ONCE):
-        rows = slice(first, first + Grid.ROWS_AT_ONCE)
-        weight[rows] = (values[rows].astype(np.float32) - zeros[rows][:, group_of]) * scales[rows][:, group_of]
-
     order = np.argsort(group_of, kind="stable")
     in_turn = np.arange(len(order))
+    is_reordered = not np.array_equal(order, in_turn)
+    values = np.ascontiguousarray(values[:, order] if is_reordered else values)
+    group_of = group_of[order]
+    original_order = np.argsort(order)
+
+    def rows_at(rows: Indices) -> Array:
+        steps = values[rows].astype(np.float32) - zeros[rows].take(group_of, axis=1)
+        weights: Array = steps * scales[rows].take(group_of, axis=1)
+        return weights.take(original_order, axis=1) if is_reordered else weights
+
+    weight = LazyMatrix(len(values), len(order), rows_at)
     size = int(np.count_nonzero(group_of == 0))
-    if not size or not np.array_equal(group_of[order], in_turn // size):  # the groups differ in size
+    if not size or not np.array_equal(group_of, in_turn // size):  # the groups differ in size
         return Linear(weight)
-    if np.array_equal(order, in_turn):
-        return Linear(weight, grid=Grid(bits, size, np.ascontiguousarray(values), zeros, scales))
-    return Linear(weight, grid=Grid(bits, size, np.ascontiguousarray(values[:, order]), zeros, scales, order))
+    return Linear(weight, grid=Grid(bits, size, values, zeros, scales, order if is_reordered else None))
 
 
 def _unpack(words: Array, bits: int) -> Array:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from ...errors import ForedraftError
 from ..layers.basic import Array, Linear
 from .lora import Adapter
@@ -61,7 +63,7 @@ class Tensors:
     def read(self, name: str, *shape: int, types: tuple[str, ...] = FLOATS) -> Array:
         """In its stored type, or in float32 if it had to be computed."""
         tensor = self._base(name, shape, types).weight
-        return self._adapter.merged(name, tensor) if self._adapter else tensor
+        return np.asarray(self._adapter.merged(name, tensor) if self._adapter else tensor)
 
     def linear(self, module: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
         """`transposed` is for a layer whose floats are stored as [inputs, outputs]."""

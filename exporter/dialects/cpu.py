@@ -191,7 +191,7 @@ class CpuDialect:
         is_widened = self.geometry.head_size > self._shape.head_size
         if is_widened:
             bias = None if joined.bias is None else self._widen_heads(joined.bias)
-            joined = Linear(self._widen_heads(joined.weight), bias)
+            joined = Linear(self._widen_heads(np.asarray(joined.weight)), bias)
         x = self._linear(x, joined, self._kernels.sensitive)
         if self._padding:
             x = graph.op("Gather", x, self._padding.attention, axis=1)

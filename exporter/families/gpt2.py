@@ -82,7 +82,7 @@ class Gpt2:
         last = config.n_layer - 1
         for index in range(last):
             stream = net.layer(stream, layer(index, norm(f"h.{index + 1}.ln_1")))
-        head, means, spreads = levelled(model.lm_head(config.vocab_size, width).weight)
+        head, means, spreads = levelled(np.asarray(model.lm_head(config.vocab_size, width).weight))
         stream = net.layer(stream, layer(last, norm("ln_f", spreads)))
         net.lm_head(stream.normed, Linear(head), means / spreads)
         tensors.refuse_unread(model.prefix)

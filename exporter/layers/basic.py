@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .grid import Grid, join_grids
+from .lazy_matrix import Matrix, stack
 
 Array = NDArray[Any]
 
@@ -33,7 +34,7 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Array  # [outputs, inputs], in the checkpoint's type
+    weight: Matrix  # [outputs, inputs], in the checkpoint's type
     bias: Array | None = None
     input_power: Array | None = None  # [inputs]: the mean square of each on real text, where that was computed
     grid: Grid | None = None  # the same weights, if the checkpoint has them as integers
@@ -72,7 +73,9 @@ class Norm:
 def join(*parts: Linear) -> Linear:
     """One layer whose outputs are those of `parts` side by side. All have a bias, or none has."""
     biases = [part.bias for part in parts if part.bias is not None]
-    weight = _concatenate([part.weight for part in parts])
+    weights = [part.weight for part in parts]
+    arrays = [weight for weight in weights if isinstance(weight, np.ndarray)]
+    weight = _concatenate(arrays) if len(arrays) == len(weights) else stack(weights)
     grid = join_grids([part.grid for part in parts])
     return Linear(weight, _concatenate(biases) if biases else None, parts[0].input_power, grid)
 

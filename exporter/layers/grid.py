@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 @dataclass(frozen=True)
 class Grid:
     """weight = (values - zeros) * scales, where each `group` inputs in a row share a zero point and a scale."""
-
-    ROWS_AT_ONCE: ClassVar = 512  # to dequantize, so that no full-size temporary is made
 
     bits: int
     group: int

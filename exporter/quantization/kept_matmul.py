@@ -9,8 +9,8 @@ from ..layers.basic import Array, Linear
 from ..layers.grid import Grid
 from . import quantize
 
-# Activations are quantized in the same blocks, and without a rotation, an outlier spoils its whole block.
-CPU_BLOCKS = (32, 16)
+# Larger blocks are faster. But activations are quantized in the same ones, where an outlier spoils its neighbours.
+CPU_BLOCKS = (64, 32, 16)
 
 _GPU_BLOCKS = (32, 16)  # CUDA's tensor cores take the first, if there are no zero points
 _TENSORRT_BLOCKS = (128, 64)  # all that classic TensorRT takes

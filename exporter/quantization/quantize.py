@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from ..layers.basic import Array, Linear
+from ..layers.lazy_matrix import Matrix
 
 # AVX2 without VNNI adds two uint8 * int8 products in 16 bits: 2 * 255 * 64 is the most that can't saturate.
 INT8_WEIGHT_LIMIT = 64
@@ -31,7 +32,7 @@ def rotation(inputs: int) -> Array:
     return (matrix / math.sqrt(size)).astype(np.float32)
 
 
-def rotated_int8(weight: Array) -> tuple[Array, Array]:
+def rotated_int8(weight: Matrix) -> tuple[Array, Array]:
     """Returns int8 [inputs, outputs] and float32 scales [outputs] for the rotated matrix."""
     outputs, inputs = weight.shape
     values = np.empty((inputs, outputs), np.int8)
@@ -59,7 +60,7 @@ def balance(linear: Linear) -> Array | None:
 
 
 def blocked(
-    weight: Array,
+    weight: Matrix,
     bits: int,
     block: int,
     factors: Array | None = None,
@@ -137,7 +138,7 @@ def _steps(values: Array, scale: Array) -> Array:
     return steps
 
 
-def _float_rows(weight: Array) -> Iterator[tuple[slice, Array]]:
+def _float_rows(weight: Matrix) -> Iterator[tuple[slice, Array]]:
     """A few rows at a time in float32, so that no full-size temporary is made."""
     step = max(1, _ELEMENTS_AT_ONCE // weight.shape[1])
     for first in range(0, len(weight), step):

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..graph.writer import GraphWriter, Value
 from ..layers.basic import Array, Linear
+from ..layers.lazy_matrix import Matrix
 from . import quantize
 from .gpu_matmul import FLOAT_PRODUCTS, Product, balance
 
@@ -41,7 +42,7 @@ def _int4_twice(graph: GraphWriter, x: Value, linear: Linear, dtype: str) -> Val
     return graph.op("MatMul", graph.op("Concat", x, x, axis=-1), _int4_matrix(graph, values, scales, dtype))
 
 
-def round_twice(weight: Array) -> tuple[Array, Array]:
+def round_twice(weight: Matrix) -> tuple[Array, Array]:
     """Values and scales as `quantize.blocked` gives them: of `weight`, and beside those, of its rounding error."""
     values, scales = quantize.blocked(weight, 4, _BLOCK)
     rounded = values * np.repeat(scales, _BLOCK, axis=1)

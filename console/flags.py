@@ -62,6 +62,11 @@ class _Minutes(click.FloatRange):
         return minutes
 
 
+def _none_if_empty(ctx: click.Context, param: click.Parameter, value: tuple[str, ...]) -> tuple[str, ...] | None:
+    """So that a flag which may be repeated, and is left out, takes the bundle's default."""
+    return value or None
+
+
 def _together(*flags: _Flag) -> Callable[[_Command], _Command]:
     def add(command: _Command) -> _Command:
         for flag in reversed(flags):
@@ -99,7 +104,7 @@ sampling = _together(
     click.option("--presence-penalty", type=float, help="Subtracted from the logit of each token in the output."),
     click.option("--frequency-penalty", type=float, help="Subtracted once for each time a token was output."),
     click.option("--seed", type=int, help="Makes sampling repeatable."),
-    click.option("--stop", multiple=True, help="End before this text. May be repeated."),
+    click.option("--stop", multiple=True, callback=_none_if_empty, help="End before this text. May be repeated."),
     click.option("--draft-tokens", type=int, help="Tokens to draft a step.  [default: chosen at each step]"),
     click.option("--tools", type=_Json(), help="Tools for the chat template: a JSON list, or @FILE."),
     click.option("--template-variables", type=_Json(), help="For the chat template: a JSON object, or @FILE."),

@@ -11,7 +11,7 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import decoders, models, normalizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
@@ -50,6 +50,13 @@ def sentencepiece():
     return inner
 
 
+def split_first():
+    """As Qwen's file, where the byte-level step is one of a sequence."""
+    inner = byte_tokenizer()
+    inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(), inner.pre_tokenizer])
+    return inner
+
+
 def listed(**tokens):
     return {"added_tokens_decoder": {index[1:]: token for index, token in tokens.items()}}
 
@@ -78,6 +85,7 @@ TOKENIZERS = {
     "split special tokens": (byte_tokenizer, {"split_special_tokens": True}, {}),
     "bos is the file's to add": (byte_tokenizer, {"add_bos_token": False, "add_eos_token": True}, {}),
     "byte-level prefix": (byte_tokenizer, GPT2 | {"add_prefix_space": True}, {}),
+    "a prefix in a sequence": (split_first, GPT2 | {"add_prefix_space": True}, {}),
     "a prefix that the class ignores": (byte_tokenizer, {"add_prefix_space": True}, {}),
     "llama": (sentencepiece, LLAMA, {}),
     "llama, legacy": (sentencepiece, LLAMA | {"legacy": True}, {}),
@@ -152,6 +160,7 @@ def test_stop_strings_and_the_default_top_k(checkpoint, generator, tmp_path):
     with Generator(make_bundle(tmp_path / "out", checkpoint)) as stopping:
         assert stopping.generate("the", temperature=0).text == text.partition(stop)[0]
         assert stopping.generate("the", temperature=0, stop=[], max_tokens=30).text == text
+    assert invoke("run", tmp_path / "out", "the", "--raw", "--temperature", 0).stdout == text.partition(stop)[0] + "\n"
     shown = invoke("inspect", tmp_path / "out").stdout
     assert "top_k 50" in shown and f"Other defaults: stop ({stop!r},)\n" in shown
 

@@ -23,7 +23,7 @@ _UNIMPLEMENTED = {
     "token_healing": False,
     **dict.fromkeys(("sequence_bias", "force_words_ids", "constraints"), ()),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
-    **dict.fromkeys(("dola_layers", "watermarking_config")),
+    **dict.fromkeys(("dola_layers", "watermarking_config", "max_time")),
 }
 _UNIMPLEMENTED_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 

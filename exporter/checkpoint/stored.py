@@ -51,6 +51,12 @@ class StoredTensors:
         return self._elements_read / max(self._elements, 1)
 
     def shape(self, name: str) -> tuple[int, ...]:
+        module = name.removesuffix(".weight")
+        if name not in self._files and (f"{module}.qweight" in self or f"{module}.weight_packed" in self):
+            raise ForedraftError(
+                f"{module} in {self.source} is pre-quantized, and its config.json doesn't say how. Add the "
+                "`quantization_config` that it was made with, which quantize_config.json or quant_config.json may hold."
+            )
         if name not in self._files:
             raise ForedraftError(
                 f"{self.source} has no tensor {name}, which its config.json calls for. Check that the config "

@@ -159,6 +159,13 @@ def test_a_tensor_that_does_not_fit_its_layer_is_named(quantized, tmp_path, part
         make_bundle(tmp_path / "out", folder)
 
 
+def test_packed_weights_without_their_config_are_named(quantized, tmp_path):
+    folder = shutil.copytree(quantized(QUICK)[0], tmp_path / "bare")
+    edit_json(folder / "config.json", remove=["quantization_config"])
+    with pytest.raises(ForedraftError, match=r"q_proj .* is pre-quantized, and its config\.json doesn't say how"):
+        make_bundle(tmp_path / "out", folder)
+
+
 def test_gguf_gets_advice_as_a_file_a_folder_and_a_model_to_run(tmp_path):
     (tmp_path / "model").mkdir()
     (file := tmp_path / "model" / "model.Q4_K_M.gguf").write_bytes(b"GGUF")

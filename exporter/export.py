@@ -68,11 +68,14 @@ def export(
         for model in reversed(models.values()):  # a head's weights may show that it is for another target
             model.fetch()
 
+        adapters = {role: m.checkpoint.adapter.origin() for role, m in models.items() if m.checkpoint.adapter}
+        origins = {}
         graphs = {}
         known = {}
         notes: list[str] = []
         if same_target:
             graphs["target"] = same_target.manifest.target
+            origins["target"] = same_target.manifest.origins["target"]
             known = {name: same_target.manifest.files[name] for name in graphs["target"].files}
             for name in known:
                 link_or_copy(same_target.folder / name, folder / name)
@@ -81,6 +84,7 @@ def export(
             with progress(f"{role.capitalize()}: {model.checkpoint.name}, {plans[role].precision}") as report:
                 files = GraphFiles(folder, role, settings.backend, notes.append)
                 graphs[role] = model.write(files, plans[role], texts[role], report)
+                origins[role] = model.checkpoint.origin()
                 report(1.0)
         for note in notes:  # now, since a progress bar would overwrite them
             announce(note)
@@ -96,6 +100,8 @@ def export(
             backend=settings.backend,
             target=graphs["target"],
             draft=graphs.get("draft"),
+            origins=origins,
+            adapters=adapters,
             text=text_settings,
             files=_record_files(folder, known, progress),
         )

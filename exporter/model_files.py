@@ -78,7 +78,6 @@ class GraphFiles:
         if sizes.state_sheets or sizes.target_states or sizes.capturable or sizes.tree_mask:
             writer.prune(tensor.name for tensor in outputs)
         writer.save(self.folder / graph_name, inputs, outputs, written.opsets)
-        origin, adapter = checkpoint.origins()
         return Graph(
             source=checkpoint.name,
             family=checkpoint.model_type,
@@ -94,8 +93,6 @@ class GraphFiles:
             reference=self._write_reference(written.reference) if written.reference else None,
             batch=self._write_batch(writer, written, written.per_sequence) if written.per_sequence else None,
             companions=companions,
-            origin=origin,
-            adapter=adapter,
         )
 
     def _write_batch(self, alone: GraphWriter, written: Written, per_sequence: PerSequence) -> str:

@@ -76,8 +76,6 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `graph_io.batch_inputs`
     head: Head | None = None  # a draft's, if it is no model of its own
     companions: dict[str, str] = {}  # by name: each GPU provider's variant of the graph, and `graph_io.gatherers`
-    origin: Origin | None = None
-    adapter: Origin | None = None  # a LoRA adapter that was merged in
 
     @property
     def quantizes_activations(self) -> bool:
@@ -147,6 +145,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     backend: str
     target: Graph
     draft: Graph | None
+    origins: dict[str, Origin] = {}  # by role
+    adapters: dict[str, Origin] = {}  # by role: a LoRA adapter that was merged in
     text: TextSettings
     files: dict[str, FileRecord]
     left_out: dict[str, FileRecord] = {}  # of a shipped bundle: the ONNX files that its engines were built from

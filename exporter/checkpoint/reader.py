@@ -103,10 +103,11 @@ class Checkpoint:
     def open_tensors(self, on_progress: Callable[[float], None]) -> Tensors:
         return Tensors(self.source, self.weight_files(), on_progress, self.quantization, self.adapter)
 
-    def origins(self) -> tuple[Origin, Origin | None]:
-        """Its own and its adapter's."""
-        graphs = [path for path in self.folder.glob("**/*.onnx*") if path.is_file()] if not self.has_weights else None
-        return self.files.origin(graphs or self.weight_files()), self.adapter.origin() if self.adapter else None
+    def origin(self) -> Origin:
+        """Of a folder, this reads every weight."""
+        if self.has_weights:
+            return self.files.origin(self.weight_files())
+        return self.files.origin(path for path in self.folder.glob("**/*.onnx*") if path.is_file())
 
     @property
     def _candidates(self) -> tuple[str, ...]:

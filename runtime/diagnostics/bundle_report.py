@@ -81,8 +81,8 @@ def inspect_bundle(folder: Path) -> Report:
                 memory=plans[role],
                 traced=graph.traced,
                 translated=graph.tokenizer is not None,
-                origin=graph.origin,
-                adapter=graph.adapter,
+                origin=manifest.origins.get(role),
+                adapter=manifest.adapters.get(role),
             )
             for role, graph in manifest.graphs.items()
         },

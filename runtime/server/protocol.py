@@ -147,7 +147,10 @@ _IDLE_VALUES = {"n": 1, "best_of": 1, "logit_bias": {}, "echo": False, "suffix":
 
 def read_body(data: bytes, kind: type[_Body]) -> _Body:
     if _count_openings(data) > _MOST_CONTAINERS and _count_openings(_without_strings(data)) > _MOST_CONTAINERS:
-        raise ApiError(400, f"The request has more than {_MOST_CONTAINERS} objects and arrays. Send fewer.")
+        raise ApiError(
+            400,
+            f"The request has more than {_MOST_CONTAINERS} objects and arrays. Send fewer, or nest them less deeply.",
+        )
     try:
         body = msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:

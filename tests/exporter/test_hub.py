@@ -155,15 +155,15 @@ def test_each_model_has_its_own_revision(export, tmp_path):
     found = [(graph.source, graph.geometry.context) for graph in manifest.graphs.values()]
     assert found == [("own/model", 384), ("own/model@v2", 99)]
     commits = [hashlib.sha1(name).hexdigest() for name in (b"modelmain", b"modelv2")]
-    assert [graph.origin.commit for graph in manifest.graphs.values()] == commits
+    assert [origin.commit for origin in manifest.origins.values()] == commits
 
 
 @pytest.mark.slow
 def test_an_adapter_brings_its_base_model_whose_weights_may_be_pickled(export, tmp_path):
     export("own/adapter", status=0)
-    target = open_bundle(tmp_path / "out").manifest.target
-    assert (target.origin.name, target.adapter.name) == ("own/pickled", "own/adapter")
-    assert target.adapter.commit == hashlib.sha1(b"adaptermain").hexdigest()
+    manifest = open_bundle(tmp_path / "out").manifest
+    assert (manifest.origins["target"].name, manifest.adapters["target"].name) == ("own/pickled", "own/adapter")
+    assert manifest.adapters["target"].commit == hashlib.sha1(b"adaptermain").hexdigest()
 
 
 def test_a_mirror_may_name_a_newer_commit_than_it_has(export, tmp_path):

@@ -297,7 +297,9 @@ def test_the_manifest_and_inspect_give_each_folders_digest_and_the_label(checkpo
     listing = "".join(f"{hashlib.sha256(p.read_bytes()).hexdigest()}  {p.name}\n" for p in sorted(checkpoint.iterdir()))
     digest = f"sha256:{hashlib.sha256(listing.encode()).hexdigest()}"
     manifest = open_bundle(tmp_path / "out").manifest
-    assert manifest.label == "výroba 7" and manifest.target.origin.digest == digest != manifest.draft.origin.digest
+    assert (
+        manifest.label == "výroba 7" and manifest.origins["target"].digest == digest != manifest.origins["draft"].digest
+    )
     shown = invoke("inspect", tmp_path / "out").stdout
     assert "Label: výroba 7" in shown and f"The target: checkpoint, digest {digest}" in shown
     assert "printable" in invoke("export", checkpoint, "--label", "a\x1b", "-o", tmp_path / "bad", status=1).stderr

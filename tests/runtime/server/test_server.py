@@ -228,6 +228,11 @@ def test_the_command_finishes_its_answers_when_told_to_stop(bundles, served, tmp
         assert process.wait(60) == 0 and "Traceback" not in (tmp_path / "log").read_text()
 
 
+def is_listening(url):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", urlsplit(url).port)) == 0
+
+
 SLOW_SERVER = """
 import sys, time
 from foredraft.cli import main
@@ -257,7 +262,7 @@ def test_answers_that_shutdown_cuts_short_end_in_errors(bundles, tmp_path, grace
         wait_until(lambda: metric(url.removesuffix("/v1"), "requests_running") == 2)
         for sent in signals:
             process.send_signal(sent)
-            next(events)
+            wait_until(lambda: not is_listening(url))  # two signals that arrive together count as one
         with pytest.raises(openai.APIError, match="shutting down"):
             list(events)
         assert (whole.exception().status_code, whole.exception().type) == (503, "server_error")

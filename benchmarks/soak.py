@@ -33,6 +33,14 @@ def soak(generator: Generator, count: int) -> tuple[Counter[str], list[str]]:
         expected = generator.generate(prompt, json_schema=schema, speculate="off", **options).text
         kinds.append((options | {"model": "any", "prompt": prompt, "extra_body": extra}, expected))
 
+    async def send_until_read(client: openai.AsyncOpenAI, fields: dict) -> openai.types.Completion:
+        """A full queue refuses a request before reading it, so a bad one learns its fault only once there is room."""
+        while True:
+            try:
+                return await client.completions.create(**fields)
+            except openai.RateLimitError:
+                await asyncio.sleep(0.05)
+
     async def ask(client: openai.AsyncOpenAI) -> str:
         (asked, expected), way = chance.choice(kinds), chance.choice(["answered", "streamed"] * 3 + ["left", "bad"])
         try:
@@ -42,9 +50,11 @@ def soak(generator: Generator, count: int) -> tuple[Counter[str], list[str]]:
                 return way
             if way == "streamed":
                 text = "".join([e.choices[0].text async for e in await client.completions.create(**asked, stream=True)])
+            elif way == "bad":
+                await send_until_read(client, asked | chance.choice(_BAD))
+                return "wrong"
             else:
-                answer = await client.completions.create(**asked | (chance.choice(_BAD) if way == "bad" else {}))
-                text = answer.choices[0].text
+                text = (await client.completions.create(**asked)).choices[0].text
             return way if text == expected else "wrong"
         except openai.APIStatusError as error:
             await asyncio.sleep(0.05 * (error.status_code == 429))

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .bundle import graph_io
-from .bundle.graph_io import WIDEST_PASS, Geometry
+from .bundle.graph_io import MOST_UNSETTLED, WIDEST_PASS, Geometry
+from .recurrent_states import RecurrentStates, Replay
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
@@ -34,8 +35,8 @@ class Limits:
         return cls(
             vocabulary=sizes.vocabulary,
             context=sizes.context,
-            widest_pass=sizes.widest_pass,
-            takes_trees=takes_trees,
+            widest_pass=MOST_UNSETTLED if sizes.recurrence else sizes.widest_pass,
+            takes_trees=takes_trees and not sizes.recurrence,
             widest_prefill=sizes.widest_prefill,
             is_head=sizes.target_states is not None,
             guess_offset=sizes.vocabulary if sizes.target_states and not sizes.flags_guesses else 0,
@@ -52,7 +53,9 @@ class ForwardInput(NamedTuple):
     tokens: Sequence[int]
     parents: Sequence[int]  # the earlier row that each row continues, or -1 if it continues the cached tokens
     num_logits: int  # the last so many rows get logits
-    num_guesses: int = 0  # the last so many rows are drafted. A head must know, since they have no hidden states yet
+    # The last so many tokens may be taken back. A head must know, since they have no hidden states yet, and so must a
+    # recurrent model, for which they may include tokens of earlier passes.
+    num_guesses: int = 0
 
     @classmethod
     def chain(cls, start: int, tokens: Sequence[int], num_logits: int = 1) -> "ForwardInput":
@@ -130,8 +133,11 @@ class Backend(Protocol):
     """One model, with a KV cache for each sequence. Token i of a sequence is in slot i of its KV cache.
 
     A pass may start after any committed slot. So a rollback is only a smaller `start`, and an interrupted call
-    leaves nothing here to repair.
+    leaves nothing here to repair. With recurrent layers, it may start only where `recurrent` says.
     """
+
+    @property
+    def recurrent(self) -> RecurrentStates | None: ...
 
     @property
     def limits(self) -> Limits: ...
@@ -161,6 +167,22 @@ class Backend(Protocol):
     def last_pass(self) -> Execution: ...
 
     def close(self) -> None: ...
+
+
+def run_with_states(
+    states: RecurrentStates | None,
+    passes: Mapping[int, ForwardInput],
+    run: Callable[[Mapping[int, ForwardInput], Mapping[int, Replay]], Mapping[int, PassScores]],
+) -> Mapping[int, PassScores]:
+    """Runs a pass, and keeps any recurrent states in step with it."""
+    if states is None:
+        return run(passes, {})
+    replays = {seq_id: states.begin(seq_id, part) for seq_id, part in passes.items()}
+    scores = run(passes, replays)
+    for seq_id, part in passes.items():
+        if scores[seq_id].finite:
+            states.finish(seq_id, part, replays[seq_id])
+    return scores
 
 
 def moves(start: int, rows: Sequence[int]) -> list[tuple[int, int]]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .backend import IDLE, Floats, ForwardInput
 from .bundle import graph_io
+from .recurrent_states import Replay
 
 _MARGIN = 64  # columns on either side of a pass's own, within which one assignment brings the mask up to date
 _LONE_ROW = memoryview(array("f", [0] * (_MARGIN + 1) + [graph_io.HIDDEN] * _MARGIN))
@@ -34,6 +35,8 @@ class PassInputs:
             arrays[name].data.cast("B").cast("q") for name in names
         )
         self._is_guess = arrays.get(graph_io.IS_GUESS)
+        self._replayed = arrays.get(graph_io.REPLAYED)
+        self._folds = arrays.get(graph_io.FOLDS)
         self._pack = struct.Struct(f"{self._rows}q").pack_into
         self._first_row = self._mask[0].data.cast("B").cast("f")
         self._logit_rows[0] = 0  # all that a lone row ever needs
@@ -68,6 +71,13 @@ class PassInputs:
             self._logit_rows[:] = logit_rows
             self._mask[:, low:high] = block[:, low + shift : high + shift]
         self._unsettled = (start, start + rows)
+
+    def write_replay(self, replay: Replay) -> None:
+        """Does nothing for a model without recurrent layers."""
+        if self._replayed is not None and self._folds is not None:
+            self._replayed[0] = replay.replayed
+            self._folds[0, : replay.folded] = 1
+            self._folds[0, replay.folded :] = 0
 
     def _columns_to_write(self, start: int) -> tuple[int, int]:
         """A range within the margin of the pass's own columns. Those outside it are brought up to date here."""
@@ -106,6 +116,11 @@ class BatchInputs:
             self._write_index[self._lanes.index(lane)] = slot
         padding = len(self._logit_rows) - len(logit_rows)
         self._logit_rows[:] = logit_rows + logit_rows[-1:] * padding
+
+    def write_replays(self, replays: Mapping[int, Replay]) -> None:
+        """By lane."""
+        for lane, replay in replays.items():
+            self._inputs[lane].write_replay(replay)
 
 
 @lru_cache(maxsize=64)

@@ -16,10 +16,9 @@ from ..engines.registry import find_backend
 from ..engines.trt.variants import READ_ONLY, read_only
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
-from .dialects.cpu import PerSequence
-from .dialects.cpu_batch import batch_graph
+from .dialects.cpu_batch import PerSequence, batch_graph
 from .graph.dialect import Plan
-from .graph.kv_cache_ops import build_gatherer, build_mover
+from .graph.kv_cache_ops import build_gatherer, build_mover, build_state_copier
 from .graph.writer import GraphWriter
 from .settings import ExportSettings
 
@@ -118,10 +117,11 @@ class GraphFiles:
         return name
 
     def _write_companions(self, writer: GraphWriter, written: Written) -> dict[str, str]:
-        """The graph's variants, and any gatherers. Returns their files by name."""
+        """The graph's variants, and any gatherers and state copiers. Returns their files by name."""
         sizes = written.geometry
         gatherers = graph_io.gatherers(sizes) if sizes.capturable else {}
-        files = {name: f"{self.role}.{name}.onnx" for name in (*writer.variants, *gatherers)}
+        copiers = graph_io.state_copiers(sizes) if sizes.capturable else {}
+        files = {name: f"{self.role}.{name}.onnx" for name in (*writer.variants, *gatherers, *copiers)}
         for provider in writer.variants:
             geometry = read_only(sizes) if provider == READ_ONLY else sizes
             inputs = graph_io.inputs(geometry)
@@ -136,4 +136,8 @@ class GraphFiles:
             small = GraphWriter(io.BytesIO(), "")
             build_gatherer(small, gatherer)
             small.save(self.folder / files[name], [gatherer.source, gatherer.indices], [gatherer.result], _SMALL_OPSETS)
+        for name, copier in copiers.items():
+            small = GraphWriter(io.BytesIO(), "")
+            build_state_copier(small, name, sizes)
+            small.save(self.folder / files[name], copier.inputs, copier.outputs, _SMALL_OPSETS)
         return files

@@ -193,7 +193,7 @@ class Pipeline:
         if kind.on_host:  # there they take memory as they fill, and on a device from the start
             budget = min(cache_tokens or context, budget)
         if not kind.compiled:  # engines take as many sequences as fit
-            check_caches_fit(self.bundle.manifest, self.free_memory_before, budget)
+            check_caches_fit(self.bundle.manifest, self.free_memory_before, budget, sequences)
         return budget
 
 

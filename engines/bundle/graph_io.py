@@ -1,5 +1,6 @@
 """Names, shapes and types of a verification graph's tensors, for exporter and runtime alike."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -27,10 +28,14 @@ LANE_ROWS = "rows"
 OWN_ROWS = "own_rows"
 LANES_USED = "lanes_used"
 TARGET_LANE = "target_lane"
+REPLAYED = "replayed"
+FOLDS = "folds"
 
-# A `cuda` or `webgpu` graph's companions are its variants, by provider, and these two `gatherers`.
+# A `cuda` or `webgpu` graph's companions are its variants, by provider, two `gatherers` and two `state_copiers`.
 PICKER = "picker"
 RESIZER = "resizer"
+SAVER = "saver"
+RESTORER = "restorer"
 RESIZING_PROVIDERS = ("webgpu",)  # their variant attends to the whole KV cache, which must be as long as the mask
 
 # Symbolic axes: requests, new tokens, mask columns, rows that need logits, and cache rows to move.
@@ -41,6 +46,7 @@ SCORED = "R"
 MOVED = "P"
 TARGET_BATCH = "L"  # the target's B, in a head's graph
 BLOCKS = "N"  # S, in blocks of SPAN_BUCKET slots
+RECURRING = "Q"  # the rows that recurrent layers run: those that are replayed, and then T
 
 # Added to the score of a slot that a row must not see. Finite, so that no kernel meets inf - inf.
 HIDDEN = -1e30
@@ -51,6 +57,7 @@ WIDEST_PASS = 64
 WIDEST_GPU_PREFILL = 256  # a GPU spends most of a narrower pass reading weights
 TOP_K = 64  # covers the top-k that checkpoints sample with: 20, 40, 50 or 64
 BATCH_LANES = 8
+MOST_UNSETTLED = 32  # tokens that can be taken back from a recurrent state
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 ITEM_BYTES = {"int64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
@@ -65,7 +72,8 @@ class Tensor(msgspec.Struct, frozen=True):
     shape: tuple[int | str, ...]
 
     def sized(self, axes: Mapping[str, int]) -> tuple[int, ...]:
-        known = {TARGET_BATCH: 1, BLOCKS: axes.get(SPAN, 0) // SPAN_BUCKET, **axes}
+        known = {TARGET_BATCH: 1, BLOCKS: axes.get(SPAN, 0) // SPAN_BUCKET}
+        known |= {RECURRING: axes.get(ROWS, 0) + MOST_UNSETTLED, **axes}
         return tuple(known[size] if isinstance(size, str) else size for size in self.shape)
 
 
@@ -80,6 +88,15 @@ class HiddenStateCache(msgspec.Struct, frozen=True):
     capacity: _Count
     head_size: _Count
     dtype: FloatType
+
+
+class Recurrence(msgspec.Struct, frozen=True):
+    """A model's recurrent layers. Each convolves its recent inputs, and may fold the result into a state."""
+
+    layers: _Count
+    history: _Count  # earlier inputs that the convolution reads
+    width: _Count  # of an input
+    state: tuple[_Count, _Count, _Count] | None  # heads, key size and value size
 
 
 class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -103,6 +120,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     tree_mask: bool = False  # it takes TREE_MASK in place of MASK, so no shape depends on the sequence's length
     capturable: bool = False  # onnxruntime can capture a pass as one graph. It also returns PACKED_SUMMARIES
     flags_guesses: bool = False  # a head that takes IS_GUESS
+    recurrence: Recurrence | None = None
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
@@ -144,6 +162,11 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
         """What one token takes in the KV cache."""
         return self.sheets * self.kv_heads * self.head_size * ITEM_BYTES[self.cache_type]
 
+    @property
+    def recurrent_bytes(self) -> int:
+        """What one sequence's recurrent state takes."""
+        return sum(4 * math.prod(tensor.sized({BATCH: 1})) for tensor in recurrent_pasts(self))
+
 
 def plan_geometry(
     *,
@@ -158,9 +181,12 @@ def plan_geometry(
     state_width: int = 0,
     target_states: HiddenStateCache | None = None,
     flags_guesses: bool = False,
+    recurrence: Recurrence | None = None,
 ) -> Geometry:
     """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's."""
     widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
+    if tree_mask and recurrence and recurrence.state:
+        widest_prefill //= 2  # TensorRT's delta rule takes time with the cube of the rows
     return Geometry(
         vocabulary=vocabulary,
         layers=layers,
@@ -179,6 +205,7 @@ def plan_geometry(
         returns_logsumexp=gpu_type is not None,
         tree_mask=tree_mask,
         flags_guesses=flags_guesses,
+        recurrence=recurrence,
     )
 
 
@@ -207,6 +234,28 @@ def present_names(layer: int) -> tuple[str, str]:
 
 def state_names(sheet: int) -> tuple[str, str]:
     return f"past.states.{sheet}", f"present.states.{sheet}"
+
+
+def recent_names(layer: int) -> tuple[str, str]:
+    """Past and present. `layer` counts the recurrent ones, here and in `recurrent_names`."""
+    return f"past.recent.{layer}", f"present.recent.{layer}"
+
+
+def recurrent_names(layer: int) -> tuple[str, str]:
+    return f"past.recurrent.{layer}", f"present.recurrent.{layer}"
+
+
+def recurrent_pasts(geometry: Geometry) -> tuple[Tensor, ...]:
+    """Each recurrent layer's recent inputs, and then each one's state. `engines/recurrent_states.py` keeps them.
+
+    The inputs are those of the last `history` settled tokens, and of the unsettled ones after them.
+    """
+    return _recurrent(0, geometry)
+
+
+def recurrent_presents(geometry: Geometry) -> tuple[Tensor, ...]:
+    """Each may share its buffer with its past."""
+    return _recurrent(1, geometry)
 
 
 def pasts(geometry: Geometry) -> tuple[Tensor, ...]:
@@ -240,6 +289,9 @@ def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     ]
     if geometry.flags_guesses:  # 1 for a row whose hidden state the target has yet to compute, else 0
         tensors.append(Tensor(IS_GUESS, "float32", (BATCH, ROWS)))
+    if geometry.recurrence:
+        tensors.append(Tensor(REPLAYED, "int64", (BATCH,)))
+        tensors.append(Tensor(FOLDS, "float32", (BATCH, RECURRING)))  # 1 for each row that is settled, and then 0
     return tuple(tensors)
 
 
@@ -284,12 +336,12 @@ def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 def inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     lane = (Tensor(TARGET_LANE, "int64", (1,)),) if geometry.target_states else ()  # an index along TARGET_BATCH
-    return step_inputs(geometry) + pasts(geometry) + target_states(geometry) + lane
+    return step_inputs(geometry) + pasts(geometry) + target_states(geometry) + lane + recurrent_pasts(geometry)
 
 
 def outputs(geometry: Geometry) -> tuple[Tensor, ...]:
     packed = (packed_summaries(geometry),) if geometry.capturable else ()
-    return step_outputs(geometry) + presents(geometry) + packed
+    return step_outputs(geometry) + presents(geometry) + packed + recurrent_presents(geometry)
 
 
 def resizable(tensors: Iterable[Tensor], geometry: Geometry) -> tuple[Tensor, ...]:
@@ -327,6 +379,26 @@ def gatherers(geometry: Geometry) -> dict[str, Gatherer]:
     }
 
 
+class StateCopier(NamedTuple):
+    """A graph that copies the recurrent tensors of the lane TARGET_LANE, where a device's memory has no addresses."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+def saved_states(geometry: Geometry) -> tuple[Tensor, ...]:
+    """One lane of each of `recurrent_pasts`."""
+    return tuple(Tensor(f"saved.{past.name}", past.dtype, (1, *past.shape[1:])) for past in recurrent_pasts(geometry))
+
+
+def state_copiers(geometry: Geometry) -> dict[str, StateCopier]:
+    if not geometry.recurrence:
+        return {}
+    live = (Tensor(TARGET_LANE, "int32", (1,)), *recurrent_pasts(geometry))
+    saved = saved_states(geometry)
+    return {SAVER: StateCopier(live, saved), RESTORER: StateCopier(live + saved, recurrent_presents(geometry))}
+
+
 def in_lane(index: int, name: str) -> str:
     return f"lane.{index}.{name}"
 
@@ -353,11 +425,11 @@ def lane_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def batch_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    return shared_inputs() + _in_every_lane(lane_inputs(geometry) + pasts(geometry))
+    return shared_inputs() + _in_every_lane(lane_inputs(geometry) + pasts(geometry) + recurrent_pasts(geometry))
 
 
 def batch_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    return step_outputs(geometry) + _in_every_lane(presents(geometry))
+    return step_outputs(geometry) + _in_every_lane(presents(geometry) + recurrent_presents(geometry))
 
 
 def _in_every_lane(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
@@ -369,6 +441,17 @@ def _in_every_lane(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
         for tensor in tensors
         for lane in range(BATCH_LANES)
     )
+
+
+def _recurrent(side: int, geometry: Geometry) -> tuple[Tensor, ...]:
+    if not (sizes := geometry.recurrence):
+        return ()
+    recent = (BATCH, sizes.history + MOST_UNSETTLED, sizes.width)
+    tensors = [Tensor(recent_names(layer)[side], "float32", recent) for layer in range(sizes.layers)]
+    if sizes.state:
+        state = (BATCH, *sizes.state)
+        tensors += [Tensor(recurrent_names(layer)[side], "float32", state) for layer in range(sizes.layers)]
+    return tuple(tensors)
 
 
 def _caches(of_layer: Callable[[int], tuple[str, str]], side: int, geometry: Geometry) -> tuple[Tensor, ...]:

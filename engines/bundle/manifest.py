@@ -17,7 +17,8 @@ def format_version_for(backend: str, graphs: Collection["Graph"] = (), text: "Te
     """The oldest version that describes such a bundle, so that older releases open what they can run."""
     if text and (text.generation != GenerationDefaults() or text.splits_special_tokens):
         return 5
-    if any(graph.geometry.returns_logsumexp or graph.geometry.flags_guesses for graph in graphs):
+    geometries = [graph.geometry for graph in graphs]
+    if any(sizes.returns_logsumexp or sizes.flags_guesses or sizes.recurrence for sizes in geometries):
         return 5
     if any(graph.head for graph in graphs):
         return 4
@@ -75,7 +76,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     reference: str | None = None  # a target's: see `reference.Reference`
     batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `graph_io.batch_inputs`
     head: Head | None = None  # a draft's, if it is no model of its own
-    companions: dict[str, str] = {}  # by name: each GPU provider's variant of the graph, and `graph_io.gatherers`
+    companions: dict[str, str] = {}  # by name: each GPU provider's variant of the graph, and its small graphs
 
     @property
     def quantizes_activations(self) -> bool:

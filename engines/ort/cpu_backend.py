@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Execution, ForwardInput, Limits, PassScores, moves
+from ..backend import Execution, ForwardInput, Limits, PassScores, moves, run_with_states
 from ..bundle import graph_io
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
+from ..recurrent_states import RecurrentStates, Replay
 from .cpu_batch import BatchGraph
 from .host_buffers import HostBuffers, finish_on_host
-from .host_kv_cache import HostKvCache
+from .host_kv_cache import HostKvCache, HostStateBuffers
 from .providers import calling, open_session
 
 
@@ -34,12 +35,16 @@ class _Binding:
         self._target_lane = np.zeros(1, np.int64)  # bound by its address
         self._binding.bind_cpu_input(graph_io.TARGET_LANE, self._target_lane)
 
-    def run(self, part: ForwardInput) -> PassScores:
+    def run(self, part: ForwardInput, replay: Replay | None) -> PassScores:
         rows = len(part.tokens)
         axes = graph_io.axes(rows, graph_io.span_for(part.start + rows), part.num_logits)
+        if replay:
+            axes[graph_io.RECURRING] = replay.replayed + rows
         if axes != self._axes:
             self._reshape(axes)
         self._inputs.write(*part)
+        if replay:
+            self._inputs.write_replay(replay)
         self._session.run_with_iobinding(self._binding)
         return finish_on_host(self._received.arrays, [(part, self._cache)], cold=False)[0]
 
@@ -69,6 +74,7 @@ class CpuBackend:
         takes_trees = not (graph.quantizes_activations or graph.traced)
         self.limits = Limits.of(graph.geometry, sequences, takes_trees, copies=True)
         self.caches: list[HostKvCache] = []
+        self.recurrent = RecurrentStates(HostStateBuffers(self.caches)) if graph.geometry.recurrence else None
         self._folder = folder
         self._graph = graph
         self._threads = threads
@@ -99,22 +105,20 @@ class CpuBackend:
             self._bindings[seq_id] = binding
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
-        if self._session and len(passes) == 1:
-            with calling("run", self._graph.source):
-                return {seq_id: self._bindings[seq_id].run(part) for seq_id, part in passes.items()}
-        if self._batch is None:
-            self._close_session()
-            self._batch = BatchGraph(self._folder, self._graph, self._threads, self.caches[0])
-        return self._batch.forward(passes, self.caches)
+        return run_with_states(self.recurrent, passes, self._forward)
 
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         self.caches[seq_id].move(moves(start, rows))
 
     def copy(self, source: int, place: int, slots: int) -> None:
         self.caches[place].copy_from(self.caches[source], slots)
+        if self.recurrent:
+            self.recurrent.share(source, place, slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
         self.caches[seq_id].trim(slots)
+        if self.recurrent:
+            self.recurrent.trim(seq_id, slots)
 
     def last_pass(self) -> Execution:
         return Execution()
@@ -123,6 +127,17 @@ class CpuBackend:
         self._close_session()
         self._batch = None
         self.caches = []
+        self.recurrent = None
+
+    def _forward(self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay]) -> Mapping[int, PassScores]:
+        if self._session and len(passes) == 1:
+            ((seq_id, part),) = passes.items()
+            with calling("run", self._graph.source):
+                return {seq_id: self._bindings[seq_id].run(part, replays.get(seq_id))}
+        if self._batch is None:
+            self._close_session()
+            self._batch = BatchGraph(self._folder, self._graph, self._threads, self.caches[0])
+        return self._batch.forward(passes, replays, self.caches)
 
     def _batch_files(self) -> list[tuple[int, int]] | None:
         """What identifies the files of the batch graph, or None if they aren't there."""

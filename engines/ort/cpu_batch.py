@@ -9,6 +9,7 @@ from ..backend import IDLE, ForwardInput, PassScores
 from ..bundle import graph_io
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
+from ..recurrent_states import Replay
 from .host_buffers import HostBuffers, finish_on_host
 from .host_kv_cache import HostKvCache
 from .providers import calling, open_session
@@ -25,10 +26,12 @@ class _Place:
         self._bind = binding.bind_input
         self._axes: dict[str, int] = {}
 
-    def write(self, part: ForwardInput, first_row: int) -> list[int]:
+    def write(self, part: ForwardInput, first_row: int, replay: Replay | None = None) -> list[int]:
         """Returns the position of each row, with the one that pads them to an even number as a lone pass does."""
         count = len(part.tokens)
         axes = graph_io.axes(count + count % 2, graph_io.span_for(part.start + count), 1)
+        if replay:
+            axes[graph_io.RECURRING] = replay.replayed + axes[graph_io.ROWS]
         if axes != self._axes:
             self._axes = {}  # an interrupt below must not leave a stale match
             self._buffers.reshape(axes)
@@ -36,6 +39,8 @@ class _Place:
             self._buffers.bind(self._bind, self._bound)
             self._axes = axes
         self._inputs.write(part.start, part.tokens, part.parents, 1)
+        if replay:
+            self._inputs.write_replay(replay)
         self._buffers.arrays[graph_io.LANE_ROWS][:] = [*range(first_row, first_row + count), *[first_row] * (count % 2)]
         positions: list[int] = self._buffers.arrays[graph_io.POSITIONS][0].tolist()
         return positions
@@ -58,7 +63,9 @@ class BatchGraph:
             self._seat(place, any_cache)
         self._cold = True
 
-    def forward(self, passes: Mapping[int, ForwardInput], caches: Sequence[HostKvCache]) -> Mapping[int, PassScores]:
+    def forward(
+        self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay], caches: Sequence[HostKvCache]
+    ) -> Mapping[int, PassScores]:
         tokens: list[int] = []
         positions: list[int] = []
         own_rows: list[int] = []
@@ -68,7 +75,7 @@ class BatchGraph:
         with calling("run", self._graph.source):
             for place, (index, part) in zip(self._places, ordered, strict=False):
                 self._seat(place, caches[index])
-                padded = place.write(part, len(tokens))
+                padded = place.write(part, len(tokens), replays.get(index))
                 positions += padded[: len(part.tokens)]
                 own_rows += range(attended, attended + len(part.tokens))
                 attended += len(padded)

@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 
 from ...errors import ForedraftError
-from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves
+from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves, run_with_states
 from ..bundle import graph_io
 from ..bundle.graph_io import power_of_two
 from ..bundle.manifest import Graph
+from ..recurrent_states import RecurrentStates, Replay
 from .gpu_buffers import Device, DeviceKvCache
-from .gpu_runs import CapturedRun, PassShape, PlainRun, Summaries, span_bucket
+from .gpu_runs import CapturedRun, Lanes, PassShape, PlainRun, Summaries, span_bucket
 from .lasting_thread import on_lasting_thread
 from .providers import calling, one_line, open_session, turn_on
 
 _logger = logging.getLogger("foredraft")
 _CAPTURED = Execution(captured=True)
+_REPLAY_BUCKETS = (0, 4, graph_io.MOST_UNSETTLED)  # few, since each has graphs of its own
 
 
 @dataclass
@@ -49,6 +51,7 @@ class OrtGpuBackend:
         """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
         self.limits = Limits.of(graph.geometry, sequences, takes_trees=not graph.traced)
         self.per_pass = sequences if batched and not graph.traced else 1
+        self.recurrent = RecurrentStates(self, turn_on(provider)) if graph.geometry.recurrence else None
         self._sizes = graph.geometry
         self._source = graph.source
         self._provider = provider
@@ -76,8 +79,8 @@ class OrtGpuBackend:
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
         if self._device.captures_per_thread and not self._fallback:  # and passes come from short-lived threads
-            return on_lasting_thread(partial(self._forward, passes))
-        return self._forward(passes)
+            return on_lasting_thread(partial(run_with_states, self.recurrent, passes, self._forward))
+        return run_with_states(self.recurrent, passes, self._forward)
 
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         batch, lane = self._place(seq_id)
@@ -91,6 +94,19 @@ class OrtGpuBackend:
     def trim(self, seq_id: int, slots: int) -> None:
         batch, lane = self._place(seq_id)
         batch.cache.lengths[lane] = min(batch.cache.lengths[lane], slots)
+        if self.recurrent:
+            self.recurrent.trim(seq_id, slots)
+
+    def save(self, seq_id: int) -> list[Any]:
+        """This and `restore` make it the `StateBuffers` of its recurrent states."""
+        batch, lane = self._place(seq_id)
+        with self._calling("save the state of"):
+            return batch.cache.save_state(lane)
+
+    def restore(self, seq_id: int, saved: list[Any] | None) -> None:
+        batch, lane = self._place(seq_id)
+        with self._calling("restore the state of"):
+            batch.cache.restore_state(lane, saved)
 
     def last_pass(self) -> Execution:
         return self._execution
@@ -99,7 +115,7 @@ class OrtGpuBackend:
         with turn_on(self._provider):
             self._batches = []
             self._logit_buffers = {}
-            self._logits = self._session = None
+            self._logits = self._session = self.recurrent = None
             self._plain.close()
             self._device.close()
 
@@ -134,14 +150,15 @@ class OrtGpuBackend:
     def _place(self, seq_id: int) -> tuple[_Batch, int]:
         return self._batches[seq_id // self.per_pass], seq_id % self.per_pass
 
-    def _forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
+    def _forward(self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay]) -> Mapping[int, PassScores]:
         batch, _ = self._place(next(iter(passes)))
         by_lane = {seq_id % self.per_pass: part for seq_id, part in passes.items()}
+        lanes = Lanes(by_lane, {}, {seq_id % self.per_pass: replay for seq_id, replay in replays.items()})
         scores = {}
         first = 0
         with self._calling("run"):
             self._downloaded = {}
-            summaries, span, cold = self._run(batch, by_lane)
+            summaries, span, cold = self._run(batch, lanes)
             for seq_id, part in passes.items():
                 own = slice(first, first + part.num_logits)
                 finite = bool(np.isfinite(summaries[graph_io.LOGIT_SUMS][own]).all())
@@ -151,59 +168,59 @@ class OrtGpuBackend:
                 first = own.stop
         return scores
 
-    def _run(self, batch: _Batch, passes: Mapping[int, ForwardInput]) -> tuple[Summaries, int, bool]:
-        """Returns the summaries, the span, and whether the pass was cold. `passes` are by lane."""
-        rows = max(len(part.tokens) for part in passes.values())
-        num_logits = sum(part.num_logits for part in passes.values())
+    def _run(self, batch: _Batch, lanes: Lanes) -> tuple[Summaries, int, bool]:
+        """Returns the summaries, the span, and whether the pass was cold. Idle lanes are yet to be added to `lanes`."""
+        rows = max(len(part.tokens) for part in lanes.passes.values())
+        num_logits = sum(part.num_logits for part in lanes.passes.values())
         if self._fallback or rows > self._sizes.widest_pass:
-            return self._run_plainly(batch, passes, rows, num_logits)
-        shape, idle = self._prepare(batch, passes, power_of_two(rows), power_of_two(num_logits))
+            return self._run_plainly(batch, lanes, rows, num_logits)
+        shape, every_lane = self._prepare(batch, lanes, power_of_two(rows), power_of_two(num_logits))
         run = batch.captured.get(shape)
         cold = run is None or run.is_cold
+        may_repeat = cold  # so far, nothing has run that can't run again
         try:
             run = run or self._new_captured_run(batch, shape)
-            summaries = run.run(passes, idle)
+            if cold and self.recurrent:
+                run.capture(every_lane)
+                may_repeat = False
+            summaries = run.run(every_lane)
         except Exception as error:  # onnxruntime's exceptions share no base class
-            if not cold:
+            if not may_repeat:
                 raise
             batch.captured.pop(shape, None)
-            summaries, span, _ = self._run_plainly(
-                batch, passes, rows, num_logits
-            )  # raises if capture wasn't the trouble
+            # This raises if capture wasn't the trouble.
+            summaries, span, _ = self._run_plainly(batch, lanes, rows, num_logits)
             self._fall_back(one_line(error))
             return summaries, span, True
         self._logits = run.logits
         self._execution = _CAPTURED
         return summaries, shape.span, cold
 
-    def _run_plainly(
-        self, batch: _Batch, passes: Mapping[int, ForwardInput], rows: int, num_logits: int
-    ) -> tuple[Summaries, int, bool]:
-        shape, idle = self._prepare(batch, passes, rows, num_logits)
+    def _run_plainly(self, batch: _Batch, lanes: Lanes, rows: int, num_logits: int) -> tuple[Summaries, int, bool]:
+        shape, lanes = self._prepare(batch, lanes, rows, num_logits)
         if shape.lanes not in batch.plain:
             batch.plain[shape.lanes] = self._bind(batch, shape.lanes)
-        summaries = self._plain.run(batch.plain[shape.lanes], shape, passes, idle)
+        summaries = self._plain.run(batch.plain[shape.lanes], shape, lanes)
         self._logits = self._plain.logits
         self._execution = Execution(fallback=self._fallback)
         cold = rows not in self._plain_widths  # kernels are compiled on first use
         self._plain_widths.add(rows)
         return summaries, shape.span, cold
 
-    def _prepare(
-        self, batch: _Batch, passes: Mapping[int, ForwardInput], rows: int, num_logits: int
-    ) -> tuple[PassShape, dict[int, int]]:
-        """Fits the KV cache to a pass. Returns its shape, and the slot from which each idle lane is to write."""
+    def _prepare(self, batch: _Batch, lanes: Lanes, rows: int, num_logits: int) -> tuple[PassShape, Lanes]:
+        """Fits the KV cache to a pass. Returns its shape, and `lanes` with the idle ones."""
         sizes = self._sizes
         cache = batch.cache
-        lanes = self._lanes_for(passes)
+        passes = lanes.passes
+        bound = self._lanes_for(passes)
         for lane, part in passes.items():
             cache.lengths[lane] = part.start + len(part.tokens)
         end = max(part.start for part in passes.values()) + rows
         if not sizes.capturable:  # such a graph may write beyond the mask, to the spare slots after the context
-            idle = {lane: sizes.context for lane in lanes if lane not in passes}
-            return PassShape(lanes, rows, graph_io.span_for(end), num_logits), idle
+            idle = {lane: sizes.context for lane in bound if lane not in passes}
+            return PassShape(bound, rows, graph_io.span_for(end), num_logits), lanes._replace(idle=idle)
 
-        idle = {lane: min(cache.lengths[lane], sizes.context) for lane in lanes if lane not in passes}
+        idle = {lane: min(cache.lengths[lane], sizes.context) for lane in bound if lane not in passes}
         end = max([end, *(slot + rows for slot in idle.values())])
         span = span_bucket(graph_io.span_for(end), sizes.capacity)
         if self._device.resizes_cache:
@@ -211,7 +228,14 @@ class OrtGpuBackend:
                 self._unbind(batch)
                 cache.resize(span)
             span = cache.slots
-        return PassShape(lanes, rows, span, num_logits), idle
+        if not self.recurrent:
+            return PassShape(bound, rows, span, num_logits), lanes._replace(idle=idle)
+
+        # Only the first batch has more than one lane, so an idle lane's number is its sequence's.
+        replays = {**lanes.replays, **{lane: self.recurrent.idle(lane) for lane in idle}}
+        replayed = max(replay.replayed for replay in replays.values())
+        room = next(bucket for bucket in _REPLAY_BUCKETS if bucket >= replayed)
+        return PassShape(bound, rows, span, num_logits, room), Lanes(passes, idle, replays)
 
     def _lanes_for(self, passes: Mapping[int, ForwardInput]) -> range:
         """The part of the KV cache to bind. There are few choices, since each has graphs of its own."""

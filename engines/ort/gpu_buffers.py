@@ -48,6 +48,10 @@ class Device:
             for name, gatherer in graph_io.gatherers(graph.geometry).items()
             if name in graph.companions and (name == graph_io.PICKER or self.resizes_cache)
         }
+        self._copiers = {
+            name: (copier, open_session(folder / graph.companions[name], provider, None))
+            for name, copier in graph_io.state_copiers(graph.geometry).items()
+        }
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return self._create(shape, _ONNX_TYPES[dtype], self.provider)
@@ -99,6 +103,17 @@ class Device:
         binding.bind_ortvalue_output(gatherer.result.name, result)
         session.run_with_iobinding(binding)
 
+    def copy_lane(self, name: str, lane: int, sources: Sequence[Any], results: Sequence[Any]) -> None:
+        """Run one of `graph_io.state_copiers`."""
+        copier, session = self._copiers[name]
+        binding = session.io_binding()
+        binding.bind_cpu_input(graph_io.TARGET_LANE, np.array([lane], np.int32))
+        for tensor, buffer in zip(copier.inputs[1:], sources, strict=True):
+            binding.bind_ortvalue_input(tensor.name, buffer)
+        for tensor, buffer in zip(copier.outputs, results, strict=True):
+            binding.bind_ortvalue_output(tensor.name, buffer)
+        session.run_with_iobinding(binding)
+
     def download_rows(self, logits: Any, row: int) -> dict[int, Floats]:
         """That row of the logits, by its number. A bundle that has no picker gives all of them."""
         rows, vocabulary = logits.shape()
@@ -113,6 +128,7 @@ class Device:
     def close(self) -> None:
         self._create = self.mover = None
         self._gatherers = {}
+        self._copiers = {}
 
 
 class DeviceKvCache:
@@ -129,12 +145,18 @@ class DeviceKvCache:
         axes = {graph_io.BATCH: lanes, graph_io.SPAN: self.slots}
         tensors = graph_io.resizable(graph_io.pasts(sizes), sizes)
         self.buffers = [device.zeros(tensor.sized(axes), tensor.dtype) for tensor in tensors]
+        self._recurrent = [device.zeros(past.sized(axes), past.dtype) for past in graph_io.recurrent_pasts(sizes)]
         self._mover_binding: Any = None
 
-    def bind(self, binding: Any, lanes: range) -> None:
+    def bind(self, binding: Any, lanes: range, with_recurrent: bool = True) -> None:
         """Past and present get one buffer, which makes a pass append in place."""
         sizes = self._sizes
-        for past, present, buffer in zip(graph_io.pasts(sizes), graph_io.presents(sizes), self.buffers, strict=True):
+        bound = list(zip(graph_io.pasts(sizes), graph_io.presents(sizes), self.buffers, strict=True))
+        if with_recurrent:
+            bound += zip(
+                graph_io.recurrent_pasts(sizes), graph_io.recurrent_presents(sizes), self._recurrent, strict=True
+            )
+        for past, present, buffer in bound:
             if len(lanes) == len(self.lengths):
                 binding.bind_ortvalue_input(past.name, buffer)
                 binding.bind_ortvalue_output(present.name, buffer)
@@ -144,6 +166,16 @@ class DeviceKvCache:
             place = (self._device.provider, 0, _ONNX_TYPES[past.dtype], [len(lanes), *lane_shape], address)
             binding.bind_input(past.name, *place)
             binding.bind_output(present.name, *place)
+
+    def save_state(self, lane: int) -> list[Any]:
+        saved = [self._device.empty(tensor.sized({}), tensor.dtype) for tensor in graph_io.saved_states(self._sizes)]
+        self._device.copy_lane(graph_io.SAVER, lane, self._recurrent, saved)
+        return saved
+
+    def restore_state(self, lane: int, saved: list[Any] | None) -> None:
+        if saved is None:
+            saved = [self._device.zeros(each.sized({}), each.dtype) for each in graph_io.saved_states(self._sizes)]
+        self._device.copy_lane(graph_io.RESTORER, lane, self._recurrent + saved, self._recurrent)
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
         """Bind the last buffers, which are never resized, as these inputs of a head's graph."""
@@ -171,7 +203,7 @@ class DeviceKvCache:
             return
         if self._mover_binding is None:
             binding = mover.io_binding()
-            self.bind(binding, range(lanes))
+            self.bind(binding, range(lanes), with_recurrent=False)
             self._mover_binding = binding
         sources, places = (np.array([slots] * lanes, np.int64) for slots in zip(*pairs, strict=True))
         others = np.arange(lanes) != lane

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ..backend import ForwardInput
 from ..bundle import graph_io
 from ..inputs import BatchInputs
+from ..recurrent_states import Replay
 from .gpu_buffers import Device
 from .host_buffers import HostBuffers
 from .providers import run_options
@@ -24,10 +25,24 @@ class PassShape(NamedTuple):
     rows: int
     span: int
     num_logits: int
+    replayed: int = 0  # rows that recurrent layers have room for, beside the pass's own
 
     @property
     def axes(self) -> dict[str, int]:
-        return graph_io.axes(self.rows, self.span, self.num_logits) | {graph_io.BATCH: len(self.lanes)}
+        own = {graph_io.BATCH: len(self.lanes), graph_io.RECURRING: self.replayed + self.rows}
+        return graph_io.axes(self.rows, self.span, self.num_logits) | own
+
+
+class Lanes(NamedTuple):
+    """What each lane does in a pass. All three are by lane."""
+
+    passes: Mapping[int, ForwardInput]
+    idle: Mapping[int, int]  # see `BatchInputs.write`
+    replays: Mapping[int, Replay]
+
+    def write(self, inputs: BatchInputs) -> None:
+        inputs.write(self.passes, self.idle)
+        inputs.write_replays(self.replays)
 
 
 def span_bucket(span: int, capacity: int) -> int:
@@ -51,12 +66,10 @@ class PlainRun:
         self._summaries = HostBuffers(graph_io.summaries(sizes), largest)
         self.logits: Any = None
 
-    def run(
-        self, binding: Any, shape: PassShape, passes: Mapping[int, ForwardInput], idle: Mapping[int, int]
-    ) -> Summaries:
-        """`binding` has the KV cache. See `BatchInputs.write` for the last two."""
+    def run(self, binding: Any, shape: PassShape, lanes: Lanes) -> Summaries:
+        """`binding` has the KV cache."""
         self._sent.reshape(shape.axes)
-        BatchInputs(self._sent.arrays, shape.lanes).write(passes, idle)
+        lanes.write(BatchInputs(self._sent.arrays, shape.lanes))
         self._sent.bind(binding.bind_input)  # which is what copies them
         self._summaries.reshape(shape.axes)
         self._summaries.bind(binding.bind_output)
@@ -73,7 +86,8 @@ class PlainRun:
 class CapturedRun:
     """Takes one shape. Its first run captures a graph, so every input and output is a device buffer that never moves.
 
-    onnxruntime may repeat that first run, which is harmless: a pass writes the same rows to the same slots again.
+    onnxruntime may repeat that first run. That is harmless unless the pass folds tokens into a recurrent state: it
+    writes the same rows to the same slots again.
     """
 
     def __init__(
@@ -111,8 +125,12 @@ class CapturedRun:
             return threading.get_ident() not in self._threads
         return not self._threads
 
-    def run(self, passes: Mapping[int, ForwardInput], idle: Mapping[int, int]) -> Summaries:
-        self._inputs.write(passes, idle)
+    def capture(self, lanes: Lanes) -> None:
+        """Runs the pass with nothing folded, so that the run which does fold is a replay."""
+        self.run(lanes._replace(replays={lane: Replay(each.replayed) for lane, each in lanes.replays.items()}))
+
+    def run(self, lanes: Lanes) -> Summaries:
+        lanes.write(self._inputs)
         self._device.copy(self._sent.sources, self._sent.places)
         self._session.run_with_iobinding(self._binding, self._options)
         self._threads.add(threading.get_ident())

@@ -1,4 +1,4 @@
-"""One request's keys and values in host memory."""
+"""One request's keys, values and recurrent state in host memory."""
 
 import mmap
 from collections.abc import Callable, Sequence
@@ -28,14 +28,19 @@ class HostKvCache:
             self._advise(mmap.MADV_NOHUGEPAGE, 0, len(self._memory))
         shape = (sizes.sheets, *graph_io.lane_cache_shape(sizes))  # [sheet, B, head, slot, head size]
         self.array = np.ndarray(shape, sizes.cache_type, self._memory)
+        self.recurrent = [
+            np.zeros(past.sized({graph_io.BATCH: 1}), past.dtype) for past in graph_io.recurrent_pasts(sizes)
+        ]
 
     def bind(self, binding: Any, named: Callable[[str], str] = str) -> None:
         """Past and present get one buffer, which makes a pass append in place."""
-        for tensors, bind in (
-            (graph_io.pasts(self._sizes), binding.bind_input),
-            (graph_io.presents(self._sizes), binding.bind_output),
+        for tensors, arrays, bind in (
+            (graph_io.pasts(self._sizes), self.array, binding.bind_input),
+            (graph_io.presents(self._sizes), self.array, binding.bind_output),
+            (graph_io.recurrent_pasts(self._sizes), self.recurrent, binding.bind_input),
+            (graph_io.recurrent_presents(self._sizes), self.recurrent, binding.bind_output),
         ):
-            for tensor, part in zip(tensors, self.array, strict=False):
+            for tensor, part in zip(tensors, arrays, strict=False):
                 shape = tensor.sized(self._sizes.largest_axes)
                 bind(named(tensor.name), "cpu", 0, part.dtype.type, shape, part.ctypes.data)
 
@@ -74,3 +79,17 @@ class HostKvCache:
                 self._memory.madvise(advice, first, end - first)
         except OSError:
             pass  # a kernel need not know it, and locked memory can't be given back
+
+
+class HostStateBuffers:
+    """The `StateBuffers` of these caches, which are by sequence."""
+
+    def __init__(self, caches: Sequence[HostKvCache]) -> None:
+        self._caches = caches
+
+    def save(self, seq_id: int) -> list[NDArray[Any]]:
+        return [array.copy() for array in self._caches[seq_id].recurrent]
+
+    def restore(self, seq_id: int, saved: list[NDArray[Any]] | None) -> None:
+        for index, array in enumerate(self._caches[seq_id].recurrent):
+            array[...] = 0 if saved is None else saved[index]

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves
+from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves, run_with_states
 from ..bundle import graph_io
 from ..cuda import Box, Device
 from ..inputs import BatchInputs, PassInputs
+from ..recurrent_states import RecurrentStates, Replay
 from . import buckets
 from .buckets import SPAN_STEP, WIDEST_SHARED, Bucket
 from .engine import Engine
@@ -56,6 +57,7 @@ class TensorRtBackend:
         self.limits = Limits.of(sizes, sequences, copies=True)
         self.per_pass = 1 if target else sequences
         self.cache = KvCache(device, sizes, sequences)
+        self.recurrent = RecurrentStates(self.cache) if sizes.recurrence else None
         self._device = device
         self._engine = engine
         self._sizes = sizes
@@ -100,15 +102,7 @@ class TensorRtBackend:
                 self._device.synchronize()
             if self.cache.pending:
                 self.cache.finish()
-            found: dict[int, PassScores] = {}
-            if len(passes) > 1:
-                narrow = {seq_id: part for seq_id, part in passes.items() if len(part.tokens) <= WIDEST_SHARED}
-                if len(narrow) > 1:
-                    found = self._run_together(narrow)
-            for seq_id, part in passes.items():
-                if seq_id not in found:
-                    found[seq_id] = self._run_alone(seq_id, part)
-        return found
+            return run_with_states(self.recurrent, passes, self._forward)
 
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         if pairs := moves(start, rows):
@@ -118,10 +112,14 @@ class TensorRtBackend:
     def copy(self, source: int, place: int, slots: int) -> None:
         with self._device:
             self.cache.copy(source, place, slots)
+        if self.recurrent:
+            self.recurrent.share(source, place, slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
         """The memory stays allocated, but those slots need no longer be moved."""
         self.cache.ends[seq_id] = min(self.cache.ends[seq_id], slots)
+        if self.recurrent:
+            self.recurrent.trim(seq_id, slots)
 
     def last_pass(self) -> Execution:
         return self._last
@@ -134,7 +132,18 @@ class TensorRtBackend:
         self._received = []
         self._prefill_sent = np.empty(0, np.uint8)
 
-    def _run_alone(self, seq_id: int, part: ForwardInput) -> PassScores:
+    def _forward(self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay]) -> Mapping[int, PassScores]:
+        found: dict[int, PassScores] = {}
+        if len(passes) > 1:
+            narrow = {seq_id: part for seq_id, part in passes.items() if len(part.tokens) <= WIDEST_SHARED}
+            if len(narrow) > 1:
+                found = self._run_together(narrow, replays)
+        for seq_id, part in passes.items():
+            if seq_id not in found:
+                found[seq_id] = self._run_alone(seq_id, part, replays.get(seq_id))
+        return found
+
+    def _run_alone(self, seq_id: int, part: ForwardInput, replay: Replay | None) -> PassScores:
         start, tokens, _, num_logits, _ = part
         cache = self.cache
         count = len(tokens)
@@ -144,6 +153,8 @@ class TensorRtBackend:
         prepared, scores = self._by_kind.get(kind) or self._find(kind)
         scores.cold = not prepared.warm
         prepared.inputs.write(*part)
+        if replay:
+            prepared.inputs.write_replay(replay)
         if self._target_cache:
             prepared.sent.arrays[graph_io.TARGET_LANE][0] = self._target_cache.lanes[seq_id]
         self._run(prepared, ((seq_id, part),))
@@ -152,7 +163,7 @@ class TensorRtBackend:
             cache.clear(seq_id)
         return scores
 
-    def _run_together(self, passes: Mapping[int, ForwardInput]) -> dict[int, PassScores]:
+    def _run_together(self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay]) -> dict[int, PassScores]:
         cache = self.cache
         rows, _ = buckets.padded_rows(self._sizes, max(len(part.tokens) for part in passes.values()), 1)
         if self._resizes:
@@ -161,6 +172,8 @@ class TensorRtBackend:
         prepared = self._prepare(Bucket(range(len(passes)), rows, rows, cache.span))
         cold = not prepared.warm
         prepared.inputs.write({cache.lanes[seq_id]: part for seq_id, part in passes.items()}, {})
+        if replays:
+            prepared.inputs.write_replays({cache.lanes[seq_id]: replays[seq_id] for seq_id in passes})
         self._run(prepared, tuple(passes.items()))
 
         found = {}
@@ -192,6 +205,8 @@ class TensorRtBackend:
             self.cache.ends[seq_id] = part.start + len(part.tokens)
             if self._returns_rows:
                 self.cache.store(seq_id, part.start, len(part.tokens), self._rows_of(prepared.bucket, seq_id))
+        if self.recurrent:
+            self.cache.advance(prepared.bucket.lanes)
         device.synchronize()
         self._in_flight = False
         # TensorRT settles a new shape on its first run, which therefore can't be the one that is captured.
@@ -269,6 +284,8 @@ class TensorRtBackend:
             addresses[graph_io.NEW_ROWS] = self._new_rows
         for tensors in (graph_io.pasts(sizes), graph_io.presents(sizes)):
             addresses.update(zip((tensor.name for tensor in tensors), self.cache.addresses(lane), strict=False))
+        recurrent = graph_io.recurrent_pasts(sizes) + graph_io.recurrent_presents(sizes)
+        addresses.update(zip((tensor.name for tensor in recurrent), self.cache.recurrent_addresses(lane), strict=True))
         if self._target_cache:
             names = [tensor.name for tensor in graph_io.target_states(sizes)]
             addresses.update(zip(names, self._target_cache.addresses(0)[-len(names) :], strict=True))

@@ -1,5 +1,7 @@
-"""The KV caches of one model in a GPU's memory, where each sequence has a lane along the batch axis."""
+"""The KV caches and recurrent states of one model in a GPU's memory. Each sequence has a lane along the batch axis."""
 
+import math
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -19,11 +21,21 @@ class _Region(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    """Of the first `width` bytes of each head of one lane of one sheet."""
+    """The arguments of `Device.copy_box`."""
 
     place: Box
     source: Box
     width: int
+    heads: int
+    sheets: int = 1
+
+
+class _SavedState:
+    """An allocation, which goes back to `free` with the last reference."""
+
+    def __init__(self, address: int, free: list[int]) -> None:
+        self.address = address
+        weakref.finalize(self, free.append, address)
 
 
 class KvCache:
@@ -55,9 +67,50 @@ class KvCache:
         self._regions = [region for region in regions if region.sheets]
         self._spare = device.allocate(lane_bytes) if resizable or sequences > 1 else 0
 
+        # Two kinds of recurrent tensor, each with a sheet for a layer. No output may be an input, so a pass writes
+        # to the second allocation.
+        self._recurrent_layers = sizes.recurrence.layers if sizes.recurrence else 0
+        firsts = graph_io.recurrent_pasts(sizes)[:: self._recurrent_layers or 1]
+        self._recurrent_widths = [4 * math.prod(tensor.sized({graph_io.BATCH: 1})) for tensor in firsts]
+        size = sequences * sizes.recurrent_bytes
+        self._pasts, self._presents = (device.allocate(size) if size else 0 for _ in range(2))
+        self._free_states: list[int] = []
+
     def addresses(self, lane: int) -> list[int]:
         """Of each of `graph_io.pasts`, for a batch that begins at `lane`."""
         return [box.address for box in self._sheets(lane)]
+
+    def recurrent_addresses(self, lane: int) -> list[int]:
+        """Likewise of `graph_io.recurrent_pasts`, and then of `recurrent_presents`."""
+        boxes = [box for side in (self._pasts, self._presents) for box in self._state_at(side, lane)]
+        return [box.sheet(layer).address for box in boxes for layer in range(self._recurrent_layers)]
+
+    def advance(self, lanes: range) -> None:
+        """After a pass of these lanes, its recurrent presents become the pasts."""
+        pasts, presents = (self._state_at(side, lanes.start) for side in (self._pasts, self._presents))
+        for copy in self._state_copies(pasts, presents):
+            self._device.copy_box(*copy._replace(heads=len(lanes)))
+
+    def save(self, seq_id: int) -> _SavedState:
+        """This and `restore` make it the `StateBuffers` of its recurrent states."""
+        with self._device as device:
+            self.finish()
+            free = self._free_states
+            saved = _SavedState(free.pop() if free else device.allocate(self._sizes.recurrent_bytes), free)
+            live = self._state_at(self._pasts, self.lanes[seq_id])
+            for copy in self._state_copies(self._state_at(saved.address, 0, lanes=1), live):
+                device.copy_box(*copy)
+        return saved
+
+    def restore(self, seq_id: int, saved: _SavedState | None) -> None:
+        live = self._state_at(self._pasts, self.lanes[seq_id])
+        if saved:
+            for copy in self._state_copies(live, self._state_at(saved.address, 0, lanes=1)):
+                self._device.copy_box(*copy)
+            return
+        for box in live:
+            for layer in range(self._recurrent_layers):
+                self._device.zero(box.sheet(layer).address, box.head_pitch)
 
     def gather(self, sequences: Collection[int]) -> None:
         """Gives these sequences the first lanes."""
@@ -81,7 +134,7 @@ class KvCache:
     def finish(self) -> None:
         """Queues what is left of a rearrangement. The last copy may be repeated without harm."""
         while self.pending:
-            self._device.copy_box(*self.pending[0], self._sizes.kv_heads, 1)
+            self._device.copy_box(*self.pending[0])
             self.pending.popleft()
 
     def store(self, seq_id: int, start: int, count: int, rows: Box) -> None:
@@ -109,11 +162,17 @@ class KvCache:
         self.ends[seq_id] = 0
 
     def _swap(self, one: int, other: int) -> None:
+        heads = self._sizes.kv_heads
         copies = []
         kept, moved = (self.ends[seq_id] * self._slot for seq_id in (other, one))
         for ours, theirs in zip(self._sheets(self.lanes[one]), self._sheets(self.lanes[other]), strict=True):
             spare = theirs._replace(address=self._spare)
-            copies += [_Copy(spare, theirs, kept), _Copy(theirs, ours, moved), _Copy(ours, spare, kept)]
+            copies += [_Copy(spare, theirs, kept, heads), _Copy(theirs, ours, moved, heads)]
+            copies.append(_Copy(ours, spare, kept, heads))
+        our_state, their_state = (self._state_at(self._pasts, self.lanes[seq_id]) for seq_id in (one, other))
+        spare_state = self._state_at(self._presents, 0)
+        for place, source in ((spare_state, their_state), (their_state, our_state), (our_state, spare_state)):
+            copies += self._state_copies(place, source)
         lanes = list(self.lanes)
         lanes[one], lanes[other] = lanes[other], lanes[one]
         self.lanes, self.pending = lanes, deque(copy for copy in copies if copy.width)  # in one step
@@ -129,9 +188,22 @@ class KvCache:
             old, new = (self._box(region, lane, span=each).sheet(sheet) for each in (self.span, span))
             spare = old._replace(address=self._spare)
             width = min(end, self.span) * self._slot
-            copies += [_Copy(spare, old, width), _Copy(new, spare, width)]
+            copies += [_Copy(spare, old, width, self._sizes.kv_heads), _Copy(new, spare, width, self._sizes.kv_heads)]
         self.span, self.pending = span, deque(copies)  # in one step
         self.finish()
+
+    def _state_at(self, address: int, lane: int, lanes: int = 0) -> list[Box]:
+        """A box for each kind of recurrent tensor, in an allocation of so many `lanes`. Its heads are the lanes."""
+        boxes = []
+        for width in self._recurrent_widths:
+            sheet = (lanes or len(self.lanes)) * width
+            boxes.append(Box(address + lane * width, sheet, width))
+            address += self._recurrent_layers * sheet
+        return boxes
+
+    def _state_copies(self, places: Sequence[Box], sources: Sequence[Box]) -> list[_Copy]:
+        pairs = zip(places, sources, strict=True)
+        return [_Copy(place, source, place.head_pitch, 1, self._recurrent_layers) for place, source in pairs]
 
     def _sheets(self, lane: int) -> Iterator[Box]:
         return (self._box(region, lane).sheet(sheet) for region in self._regions for sheet in range(region.sheets))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 import onnx
@@ -15,11 +16,16 @@ from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value
 from ..layers.attention import Attention
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
+from ..layers.convolution import GatedConvolution
+from ..layers.delta_net import DeltaNet
 from ..layers.layer import Layer
 from ..layers.mlp import Activation, Mlp
 from ..layers.rope import Rope
 from ..quantization import kept_matmul
 from ..quantization.cpu_matmul import DRAFT_KERNELS, TARGET_KERNELS, Product
+from ..quantization.exact_matmul import exact_product
+from .cpu_batch import PerSequence, cache_bounds
+from .ort_recurrent import CpuRecurrent, gated_norm
 
 _HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
 _ACTIVATIONS: dict[Activation, Callable[[GraphWriter, Value], Value]] = {
@@ -36,24 +42,6 @@ class _Padding:
     attention: Value
 
 
-@dataclass(frozen=True)
-class PerSequence:
-    """The parts of a graph that belong to one sequence, which a batch graph needs once for each lane."""
-
-    positions: Value
-    masks: dict[int | None, Value]  # by window
-    bounds: list[Value]  # see `cache_bounds`
-    nodes: dict[str, list[Value]]  # those that have a KV cache, by name: their inputs that have a row for each token
-
-
-def cache_bounds(graph: GraphWriter, write_index: Value, positions: Value, mask: Value) -> list[Value]:
-    """The last slot that `GroupQueryAttention` is to write, and S."""
-    end = graph.op("Add", write_index, graph.size(positions, 1))
-    last_slot = graph.op("Cast", graph.op("Sub", end, graph.constant(1)), to=onnx.TensorProto.INT32)
-    # S always exceeds T, which keeps the kernel off its first-prompt path, where positions are ignored.
-    return [last_slot, graph.op("Cast", graph.size(mask, 3), to=onnx.TensorProto.INT32)]
-
-
 class CpuDialect:
     """Builds attention on `GroupQueryAttention`, which costs the live length, not the KV cache's capacity.
 
@@ -65,7 +53,11 @@ class CpuDialect:
         self.opsets = {"": 23, "com.microsoft": 1}
         self.geometry = self.plan_geometry(shape, plan)
         self.context = plan.context
-        self._mixers: MixerWriters = {Attention: self._attention}
+        self._mixers: MixerWriters = {
+            Attention: self._attention,
+            DeltaNet: self._delta_net,
+            GatedConvolution: self._gated_convolution,
+        }
         self._feed_forwards: FeedForwardWriters = {Mlp: self._mlp}
         self._graph = graph
         self._shape = shape
@@ -75,6 +67,7 @@ class CpuDialect:
         self._rows_are_paired = self._kernels.pairs_rows
         self._rope_tables: dict[Rope, list[Value]] = {}
         self._widest_layer = 0
+        self._caches = count()  # numbers the layers that have a KV cache
 
         self._tokens = graph_io.TOKENS
         positions = graph_io.POSITIONS
@@ -85,19 +78,24 @@ class CpuDialect:
             positions = graph.op("Gather", positions, self._padding.attention, axis=1)
             mask = graph.op("Gather", mask, self._padding.attention, axis=2)
         bounds = cache_bounds(graph, graph_io.WRITE_INDEX, positions, graph_io.MASK)
-        self.per_sequence = PerSequence(positions, {None: mask}, bounds, {})
+        replay: Sequence[Value] = ()
+        if shape.recurrence:
+            self._recurrent = CpuRecurrent(graph, self.geometry)
+            replay = self._recurrent.bounds
+        self.per_sequence = PerSequence(positions, {None: mask}, bounds, replay)
 
     @classmethod
     def plan_geometry(cls, shape: Shape, plan: Plan) -> graph_io.Geometry:
         return graph_io.plan_geometry(
             vocabulary=shape.vocabulary,
-            layers=shape.layers,
+            layers=shape.cached_layers,
             kv_heads=shape.kv_heads,
             head_size=shape.head_size + -shape.head_size % _HEAD_MULTIPLE,
             context=plan.context,
             state_width=plan.state_width,
             target_states=plan.target_states,
             flags_guesses=plan.flags_guesses,
+            recurrence=shape.recurrence,
         )
 
     @property
@@ -111,7 +109,7 @@ class CpuDialect:
 
     def layer(self, stream: Stream, layer: Layer) -> Stream:
         self._graph.scope = f"layer.{layer.index}"
-        x, output = writer_for(self._mixers, layer.mixer)(stream.normed, layer.mixer, layer.index)
+        x, output = writer_for(self._mixers, layer.mixer)(stream.normed, layer.mixer)
         is_last = layer.index == self._shape.layers - 1
         if is_last:  # from here on, an error goes straight into the logits
             self._product = self._kernels.sensitive
@@ -184,36 +182,55 @@ class CpuDialect:
         normed, _, _, total = self._graph.node(f"com.microsoft.{kind}", inputs, outputs, epsilon=norm.epsilon)
         return Stream(total, normed)
 
-    def _attention(self, x: Value, block: Attention, index: int) -> tuple[Value, Linear]:
+    def _attention(self, x: Value, block: Attention) -> tuple[Value, Linear]:
         graph = self._graph
         sequence = self.per_sequence
-        joined = join(block.query, block.key, block.value)
-        is_widened = self.geometry.head_size > self._shape.head_size
-        if is_widened:
-            bias = None if joined.bias is None else self._widen_heads(joined.bias)
-            joined = Linear(self._widen_heads(np.asarray(joined.weight)), bias)
-        x = self._linear(x, joined, self._kernels.sensitive)
+        index = next(self._caches)
+        gate = block.gate and self._linear(x, self._widen_outputs(block.gate))
+        x = self._linear(x, self._widen_outputs(join(block.query, block.key, block.value)), self._kernels.sensitive)
         if self._padding:
             x = graph.op("Gather", x, self._padding.attention, axis=1)
         heads = self._normalize_heads(x, *block.head_norms) if block.head_norms else [x, "", ""]
         cache = [*graph_io.past_names(index), *sequence.bounds]
         rotation = [*self._tables(block.rope), sequence.positions] if block.rope else ["", "", ""]
+        mask = self._mask(block.window)
+        first = len(graph.nodes)
         x, _, _ = graph.node(
             "com.microsoft.GroupQueryAttention",
-            [*heads, *cache, *rotation, self._mask(block.window)],
+            [*heads, *cache, *rotation, mask],
             [None, *graph_io.present_names(index)],
             num_heads=self._shape.heads,
             kv_num_heads=self._shape.kv_heads,
             scale=block.scale,
             do_rotary=int(block.rope is not None),
         )
-        sequence.nodes[graph.nodes[-1].name] = [part for part in heads if part]
+        sequence.add(graph.nodes[first:], [part for part in heads if part], x)
+        if gate:
+            x = graph.op("Mul", self._layer_rows(x), graph.op("Sigmoid", gate))
 
         output = block.output
-        if not is_widened:
+        if self.geometry.head_size == self._shape.head_size:
             return x, output
         power = None if output.input_power is None else self._widen_heads(output.input_power)
         return x, Linear(self._widen_heads(output.weight.T).T, output.bias, power)
+
+    def _delta_net(self, x: Value, block: DeltaNet) -> tuple[Value, Linear]:
+        graph = self._graph
+        self._widest_layer = max(self._widest_layer, 2 * len(block.heads.weight))
+        projected = [self._linear(x, block.heads, self._kernels.sensitive), exact_product(graph, x, block.rates)]
+        first = len(graph.nodes)
+        results = self._recurrent.delta_rule(projected[0], projected[1], block)
+        self.per_sequence.add(graph.nodes[first:], projected, results)
+        return gated_norm(graph, self._layer_rows(results), self._linear(x, block.gate), block), block.output
+
+    def _gated_convolution(self, x: Value, block: GatedConvolution) -> tuple[Value, Linear]:
+        graph = self._graph
+        before, after, x = graph.node("Split", [self._linear(x, block.input)], [None] * 3, axis=2, num_outputs=3)
+        x = graph.op("Mul", before, x)
+        first = len(graph.nodes)
+        results = self._recurrent.convolution(x, block.convolution)
+        self.per_sequence.add(graph.nodes[first:], [x], results)
+        return graph.op("Mul", after, self._layer_rows(results)), block.output
 
     def _mlp(self, x: Value, block: Mlp) -> Value:
         graph = self._graph
@@ -311,6 +328,12 @@ class CpuDialect:
             tables = rope.tables(self.geometry.capacity)
             self._rope_tables[rope] = [self._floats(np.pad(table, ((0, 0), (0, extra)))) for table in tables]
         return self._rope_tables[rope]
+
+    def _widen_outputs(self, linear: Linear) -> Linear:
+        if self.geometry.head_size == self._shape.head_size:
+            return linear
+        bias = None if linear.bias is None else self._widen_heads(linear.bias)
+        return Linear(self._widen_heads(np.asarray(linear.weight)), bias, linear.input_power)
 
     def _widen_heads(self, array: Array) -> Array:
         """Pad each head along axis 0 with zeros, half by half so that rotary pairs stay together."""

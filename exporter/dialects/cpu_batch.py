@@ -1,11 +1,12 @@
 """A `cpu` target's second graph, whose passes serve several requests.
 
-Their rows lie end to end, and share every matrix product. A node that has a KV cache takes one request at a time, so
-each lane gets a copy of it. That lets a batch carry drafts and prompts, and gives a request the very kernels, and so
-the bits, that it has alone.
+Their rows lie end to end, and share every matrix product. The nodes that have a KV cache or a recurrent state take one
+request at a time, so each lane gets a copy of them. That lets a batch carry drafts and prompts, and gives a request the
+very kernels, and so the bits, that it has alone.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import onnx
@@ -14,7 +15,30 @@ from onnx import helper
 from ...engines.bundle import graph_io
 from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value
-from .cpu import PerSequence, cache_bounds
+from .ort_recurrent import replay_bounds
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """Consecutive nodes."""
+
+    nodes: Sequence[onnx.NodeProto]
+    row_inputs: list[Value]  # those that have a row for each token
+    result: Value
+
+
+@dataclass(frozen=True)
+class PerSequence:
+    """The parts of a graph that belong to one sequence, which a batch graph needs once for each lane."""
+
+    positions: Value
+    masks: dict[int | None, Value]  # by window
+    bounds: list[Value]  # see `cache_bounds`
+    replay: Sequence[Value]  # see `replay_bounds`
+    segments: list[_Segment] = field(default_factory=list)
+
+    def add(self, nodes: Sequence[onnx.NodeProto], row_inputs: list[Value], result: Value) -> None:
+        self.segments.append(_Segment(nodes, row_inputs, result))
 
 
 @dataclass(frozen=True)
@@ -26,21 +50,39 @@ class _Lane:
     own: dict[Value, Value]  # its tensor for each of a lone request's: positions, masks, bounds and KV cache
 
 
+def cache_bounds(graph: GraphWriter, write_index: Value, positions: Value, mask: Value) -> list[Value]:
+    """The last slot that `GroupQueryAttention` is to write, and S."""
+    end = graph.op("Add", write_index, graph.size(positions, 1))
+    last_slot = graph.op("Cast", graph.op("Sub", end, graph.constant(1)), to=onnx.TensorProto.INT32)
+    # S always exceeds T, which keeps the kernel off its first-prompt path, where positions are ignored.
+    return [last_slot, graph.op("Cast", graph.size(mask, 3), to=onnx.TensorProto.INT32)]
+
+
 def batch_graph(alone: GraphWriter, sizes: graph_io.Geometry, per_sequence: PerSequence) -> GraphWriter:
     """Derives it from the graph for one request, whose weights it shares."""
     graph = alone.fork()
     lanes = [_lane(graph, index, sizes, per_sequence) for index in range(graph_io.BATCH_LANES)]
     prefixes = [graph_io.in_lane(lane.index, "") for lane in lanes]
-    places = {name: place for place, name in enumerate(per_sequence.nodes)}
+    places = {node.name: place for place, segment in enumerate(per_sequence.segments) for node in segment.nodes}
+    pasts = {present.name: past for past, present in _in_place(sizes)}
     for node in alone.nodes:
         if node.name not in places:
             graph.include([node], [])
             continue
-        graph.scope = f"batch.{places[node.name]}"
-        joined = _for_each_lane(graph, node, per_sequence.nodes[node.name], lanes, sizes, prefixes)
-        graph.node("Gather", [joined, graph_io.OWN_ROWS], node.output[:1], axis=1)
+        segment = per_sequence.segments[places[node.name]]
+        if segment.result in node.output:
+            graph.scope = f"batch.{places[node.name]}"
+            updated = {name: pasts[name] for each in segment.nodes for name in each.output if name in pasts}
+            joined = _for_each_lane(graph, segment, updated, lanes, prefixes)
+            graph.node("Gather", [joined, graph_io.OWN_ROWS], [segment.result], axis=1)
     graph.prune(tensor.name for tensor in graph_io.batch_outputs(sizes))
     return graph
+
+
+def _in_place(sizes: graph_io.Geometry) -> list[tuple[graph_io.Tensor, graph_io.Tensor]]:
+    """Each past that a pass updates, and its present."""
+    caches = zip(graph_io.pasts(sizes), graph_io.presents(sizes), strict=False)
+    return [*caches, *zip(graph_io.recurrent_pasts(sizes), graph_io.recurrent_presents(sizes), strict=True)]
 
 
 def _lane(graph: GraphWriter, index: int, sizes: graph_io.Geometry, alone: PerSequence) -> _Lane:
@@ -49,52 +91,57 @@ def _lane(graph: GraphWriter, index: int, sizes: graph_io.Geometry, alone: PerSe
     start = in_lane(graph_io.WRITE_INDEX)
     positions = in_lane(graph_io.POSITIONS)
     mask = in_lane(graph_io.MASK)
-    own = {past.name: in_lane(past.name) for past in graph_io.pasts(sizes)}
+    own = {past.name: in_lane(past.name) for past, _ in _in_place(sizes)}
     own[alone.positions] = positions
     for window, name in alone.masks.items():
         own[name] = within_window(graph, mask, positions, window, start) if window else mask
     in_use = graph.op("Greater", graph_io.LANES_USED, graph.constant(index))
     own.update(zip(alone.bounds, cache_bounds(graph, start, positions, mask), strict=True))
+    if sizes.recurrence:
+        replay = replay_bounds(graph, sizes.recurrence.history, in_lane(graph_io.REPLAYED), in_lane(graph_io.FOLDS))
+        own.update(zip(alone.replay, replay, strict=True))
     return _Lane(index, in_use, own)
 
 
 def _for_each_lane(
     graph: GraphWriter,
-    node: onnx.NodeProto,
-    row_inputs: list[Value],
+    segment: _Segment,
+    updated: dict[Value, graph_io.Tensor],
     lanes: list[_Lane],
-    sizes: graph_io.Geometry,
     prefixes: list[str],
 ) -> Value:
-    """The node's first output for these lanes, end to end. Its others are presents, which get each lane's prefix.
+    """The segment's result for these lanes, end to end. `updated` has the past of each of its presents.
 
-    The lanes after the first are in nested branches, so that a lone request passes one `If` a layer.
+    Those get each lane's prefix. The lanes after the first are in nested branches, so that a lone request passes one
+    `If` a layer.
     """
     lane, *others = lanes
     lane_rows = graph_io.in_lane(lane.index, graph_io.LANE_ROWS)
-    own = lane.own | {name: graph.op("Gather", name, lane_rows, axis=1) for name in row_inputs}
-    result, *_ = graph.node(
-        f"{node.domain}.{node.op_type}",
-        [own.get(name, name) for name in node.input],
-        [None, *(prefixes[0] + name for name in node.output[1:])],
-        **{attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute},
-    )
+    own = lane.own | {name: graph.op("Gather", name, lane_rows, axis=1) for name in segment.row_inputs}
+    for node in segment.nodes:
+        outputs = graph.node(
+            f"{node.domain}.{node.op_type}",
+            [own.get(name, name) for name in node.input],
+            [prefixes[0] + name if name in updated else None for name in node.output],
+            **{attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute},
+        )
+        own.update(zip(node.output, outputs, strict=True))
+    result = own[segment.result]
     if not others:
         return result
 
     def used() -> list[Value]:
         inner = [f"after.{lane.index}/{other.index}." for other in others]
-        joined = graph.op("Concat", result, _for_each_lane(graph, node, row_inputs, others, sizes, inner), axis=1)
-        return [joined, *(prefix + name for prefix in inner for name in node.output[1:])]
+        joined = graph.op("Concat", result, _for_each_lane(graph, segment, updated, others, inner), axis=1)
+        return [joined, *(prefix + name for prefix in inner for name in updated)]
 
     def idle() -> list[Value]:
         # Past and present are one buffer, so this copies nothing.
-        pasts = [past.name for past in graph_io.pasts(sizes) if past.name in node.input]
-        unchanged = [other.own[name] for other in others for name in pasts]
+        unchanged = [other.own[past.name] for other in others for past in updated.values()]
         return [graph.op("Identity", name) for name in (result, *unchanged)]
 
-    presents = [prefix + name for prefix in prefixes[1:] for name in node.output[1:]]
-    shapes = [None, *[graph_io.lane_cache_shape(sizes)] * len(presents)]
+    presents = [prefix + name for prefix in prefixes[1:] for name in updated]
+    shapes = [None, *[past.sized({graph_io.BATCH: 1}) for past in updated.values()] * len(others)]
     then = graph.branch(used, shapes)
     otherwise = graph.branch(idle, shapes)
     return graph.node("If", [others[0].in_use], [None, *presents], then_branch=then, else_branch=otherwise)[0]

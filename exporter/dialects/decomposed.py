@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import count
 from typing import ClassVar
 
 import numpy as np
@@ -16,12 +17,17 @@ from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value, onnx_type
 from ..layers.attention import Attention
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
+from ..layers.convolution import GatedConvolution
+from ..layers.delta_net import DeltaNet
 from ..layers.grid import Grid
 from ..layers.layer import Layer
 from ..layers.mlp import Activation, Mlp
 from ..layers.rope import Rope
+from ..quantization.exact_matmul import exact_product
 from ..quantization.gpu_matmul import Product
 from ..quantization.kept_matmul import grid_to_keep
+from .chunked_delta_rule import ChunkedRecurrent
+from .recurrent import RecurrentWriter
 
 
 class DecomposedDialect(ABC):
@@ -36,11 +42,16 @@ class DecomposedDialect(ABC):
     _types: ClassVar[dict[str, graph_io.FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
     _read_only_cache: ClassVar[bool] = False
     _tree_mask: ClassVar[bool] = False  # then `_prepare` must compute `graph_io.MASK`
+    _recurrent_writer: ClassVar[type[RecurrentWriter]] = ChunkedRecurrent
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         self.geometry = self.plan_geometry(shape, plan)
         self.context = plan.context
-        self._mixers: MixerWriters = {Attention: self._attention}
+        self._mixers: MixerWriters = {
+            Attention: self._attention,
+            DeltaNet: self._delta_net,
+            GatedConvolution: self._gated_convolution,
+        }
         self._feed_forwards: FeedForwardWriters = {Mlp: self._mlp}
         self._graph = graph
         self._shape = shape
@@ -52,13 +63,16 @@ class DecomposedDialect(ABC):
         self._angles: dict[Rope, list[Value]] = {}
         self._masks: dict[tuple[int | None, bool], Value] = {}  # by window, and whether they are causal
         self._widest_layer = 0
+        self._caches = count()  # numbers the layers that have a KV cache
+        if shape.recurrence:
+            self._recurrent = self._recurrent_writer(graph, self.geometry)
         self._prepare()
 
     @classmethod
     def plan_geometry(cls, shape: Shape, plan: Plan) -> graph_io.Geometry:
         return graph_io.plan_geometry(
             vocabulary=shape.vocabulary,
-            layers=shape.layers,
+            layers=shape.cached_layers,
             kv_heads=shape.kv_heads,
             head_size=shape.head_size,
             context=plan.context,
@@ -68,6 +82,7 @@ class DecomposedDialect(ABC):
             state_width=plan.state_width,
             target_states=plan.target_states,
             flags_guesses=plan.flags_guesses,
+            recurrence=shape.recurrence,
         )
 
     @property
@@ -85,7 +100,7 @@ class DecomposedDialect(ABC):
 
     def layer(self, stream: Stream, layer: Layer) -> Stream:
         self._graph.scope = f"layer.{layer.index}"
-        x, output = writer_for(self._mixers, layer.mixer)(stream.normed, layer.mixer, layer.index)
+        x, output = writer_for(self._mixers, layer.mixer)(stream.normed, layer.mixer)
         if layer.index == self._shape.layers - 1 and self._plan.precision == "int4":
             self._product = self._products[self._int4_ending]  # from here on, an error goes straight into the logits
         x = self._linear(x, output)
@@ -148,7 +163,14 @@ class DecomposedDialect(ABC):
         total = self._graph.op("Add", residual, x)
         return Stream(total, self.narrow(self.norm(total, norm)))
 
-    def _attention(self, x: Value, block: Attention, index: int) -> tuple[Value, Linear]:
+    def _attention(self, x: Value, block: Attention) -> tuple[Value, Linear]:
+        attended = self._attend_to(x, block, next(self._caches))
+        if block.gate:
+            attended = self._graph.op("Mul", attended, self._graph.op("Sigmoid", self._linear(x, block.gate)))
+        return attended, block.output
+
+    def _attend_to(self, x: Value, block: Attention, index: int) -> Value:
+        """From the block's input to [B, T, heads * head size]."""
         graph = self._graph
         shape = self._shape
         x = self._linear(x, join(block.query, block.key, block.value))
@@ -166,13 +188,30 @@ class DecomposedDialect(ABC):
 
         x = self._attend(queries, keys, values, index, block)
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
-        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
-        return x, block.output
+        return graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
+
+    def _delta_net(self, x: Value, block: DeltaNet) -> tuple[Value, Linear]:
+        heads = self.widen(self._linear(x, block.heads))
+        results = self._recurrent.delta_rule(heads, exact_product(self._graph, self.widen(x), block.rates), block)
+        return self.narrow(self._gated_norm(results, self.widen(self._linear(x, block.gate)), block)), block.output
+
+    def _gated_norm(self, x: Value, gate: Value, block: DeltaNet) -> Value:
+        """In float32."""
+        graph = self._graph
+        x = self.norm(graph.op("Reshape", x, graph.constant([0, 0, block.value_heads, -1])), block.norm)
+        x = graph.op("Reshape", x, graph.constant([0, 0, block.widths[1]]))
+        return graph.op("Mul", x, self._activate(gate, "silu"))
+
+    def _gated_convolution(self, x: Value, block: GatedConvolution) -> tuple[Value, Linear]:
+        op = self._graph.op
+        before, after, x = self._parts(self.widen(self._linear(x, block.input)), 3, len(block.output.weight))
+        x = self._recurrent.convolution(op("Mul", before, x), block.convolution)
+        return self.narrow(op("Mul", after, x)), block.output
 
     def _mlp(self, x: Value, block: Mlp) -> Value:
         if block.gate:
             both = self._linear(x, join(block.gate, block.up))
-            gated, x = self._halves(both, len(block.up.weight))
+            gated, x = self._parts(both, 2, len(block.up.weight))
             x = self._graph.op("Mul", self._activate(gated, block.activation), x)
         else:
             x = self._activate(self._linear(x, block.up), block.activation)
@@ -278,9 +317,9 @@ class DecomposedDialect(ABC):
     def _biased(self, x: Value, linear: Linear) -> Value:
         return x if linear.bias is None else self._graph.op("Add", x, self._graph.floats(linear.bias, self._type))
 
-    def _halves(self, x: Value, width: int) -> list[Value]:
-        """Of [B, T, 2 * width]."""
-        return self._split(x, width, width, axis=2)
+    def _parts(self, x: Value, number: int, width: int) -> list[Value]:
+        """Of [B, T, number * width]."""
+        return self._split(x, *[width] * number, axis=2)
 
     def _split(self, x: Value, *sizes: int, axis: int = 1) -> list[Value]:
         return self._graph.node("Split", [x, self._graph.constant(sizes)], [None] * len(sizes), axis=axis)

@@ -11,12 +11,14 @@ from ..graph.sliding_window import within_window_on_device
 from ..graph.writer import GraphWriter, Value
 from ..layers.attention import Attention
 from ..layers.basic import Linear, Norm, Shape, join
+from ..layers.delta_net import DeltaNet
 from ..layers.grid import Grid
 from ..layers.mlp import Activation, Mlp
 from ..quantization import kept_matmul, quantize
 from ..quantization.gpu_matmul import ORT_PRODUCTS, n_bits
 from .decomposed import DecomposedDialect
 from .ort_attention import OrtAttention
+from .ort_recurrent import GpuRecurrent, gated_norm
 
 
 class _LastNorm(NamedTuple):
@@ -34,6 +36,7 @@ class OrtGpuDialect(DecomposedDialect):
 
     opsets: ClassVar = {"": 23, "com.microsoft": 1}
     _products = ORT_PRODUCTS
+    _recurrent_writer = GpuRecurrent
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         super().__init__(graph, shape, plan)
@@ -69,17 +72,20 @@ class OrtGpuDialect(DecomposedDialect):
         self._last_norm = _LastNorm(x, node, norm, dtype)
         return Stream(total, x)
 
-    def _attention(self, x: Value, block: Attention, index: int) -> tuple[Value, Linear]:
-        x = self._first_linear(x, join(block.query, block.key, block.value))
-        x = self._attention_forms.attend(x, index, block, self._mask(block.window, block.causal))
-        return x, block.output
+    def _attend_to(self, x: Value, block: Attention, index: int) -> Value:
+        project = self._linear if block.gate else self._first_linear
+        x = project(x, join(block.query, block.key, block.value))
+        return self._attention_forms.attend(x, index, block, self._mask(block.window, block.causal))
+
+    def _gated_norm(self, x: Value, gate: Value, block: DeltaNet) -> Value:
+        return gated_norm(self._graph, x, gate, block)
 
     def _mlp(self, x: Value, block: Mlp) -> Value:
         if block.gate is None or block.activation != "silu":
             return super()._mlp(x, block)
         graph = self._graph
         both = self._first_linear(x, join(block.gate, block.up))
-        gate, up = self._halves(both, len(block.up.weight))
+        gate, up = self._parts(both, 2, len(block.up.weight))
         x = graph.op("Mul", self._activate(gate, block.activation), up)
         graph.add_variant("cuda", [x], [graph.op("com.microsoft.SwiGLU", both)])
         return self._linear(x, block.down)

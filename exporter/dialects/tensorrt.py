@@ -98,12 +98,12 @@ class LegacyTensorRtDialect(DecomposedDialect):
         of_pass = op("Slice", weights, self._span, op("Shape", weights, start=3), constant([3]))
         return self._unfold(op("Add", op("MatMul", of_cache, cached_values), op("MatMul", of_pass, values)))
 
-    def _halves(self, x: Value, width: int) -> list[Value]:
+    def _parts(self, x: Value, number: int, width: int) -> list[Value]:
         """Not by `Split`: in one profile the builder would split the product too, and keep its weights twice."""
         op = self._graph.op
         constant = self._graph.constant
-        x = op("Reshape", x, constant([0, 0, 2, width]))
-        return [op("Gather", x, constant(half), axis=2) for half in range(2)]
+        x = op("Reshape", x, constant([0, 0, number, width]))
+        return [op("Gather", x, constant(part), axis=2) for part in range(number)]
 
     def _score(self, x: Value, linear: Linear) -> Value:
         """With the three axes that the products expect."""

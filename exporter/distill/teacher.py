@@ -39,6 +39,7 @@ class Teacher:
         self.embedding: Tensor = model.get_input_embeddings().weight
         self.head: Tensor = model.get_output_embeddings().weight
         self._decoder = decoder = model.get_decoder()
+        self._types = getattr(decoder.config, "layer_types", None) or ["full_attention"] * self.shape.layers
         self._cache_argument = (
             "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
         )
@@ -55,7 +56,7 @@ class Teacher:
     def token_bytes(self) -> int:
         """The memory that one token takes while it is answered."""
         shape = self.shape
-        values = 2 * shape.layers * shape.kv_heads * shape.head_size + 2 * (len(self._tapped) + 1) * shape.width
+        values = 2 * shape.cached_layers * shape.kv_heads * shape.head_size + 2 * (len(self._tapped) + 1) * shape.width
         return values * int(self.device.floats.itemsize)
 
     def read(self, tokens: Tensor) -> Tensor:
@@ -68,7 +69,7 @@ class Teacher:
         """In order. Answers are cut short, and may be empty, once `go_on` is false."""
         place = self.device.place
         count = len(prompts)
-        shared = _shared_start(prompts)
+        shared = 0 if self.shape.recurrence else _shared_start(prompts)  # a convolution would see the padding after it
         width = max(map(len, prompts))
         slots = width + min(longest, self.shape.max_positions - width)
         # Padding goes after what all prompts start with, which is then read only once.
@@ -83,13 +84,14 @@ class Teacher:
         cold = torch.tensor(greedy, device=place)
         positions = (real.cumsum(1) - 1).clamp(min=0)
         states = torch.empty(count, slots, len(self._tapped) + 1, self.shape.width, dtype=torch.bfloat16)
-        cache = RoomyCache(self.shape.layers, count, slots)
+        cache = RoomyCache(self._types, count, slots)
         live = torch.arange(count, device=place)
         lengths = torch.full((count,), slots, device=place)
 
+        chunk = max(_PREFILL_TOKENS // count, 2)  # transformers takes a lone token for no padding
         start = 0
         while start < slots - 1 and len(live) and go_on():
-            end = shared if start < shared else max(min(start + _PREFILL_TOKENS // count, width), start + 1)
+            end = shared if start < shared else max(min(start + chunk, width), start + 1)
             rows = live[:1] if start < shared else live
             settings = {"attention_mask": real[rows, :end], "position_ids": positions[rows, start:end]}
             found = self._run(tokens[rows, start:end], **settings, **{self._cache_argument: cache})

@@ -1,14 +1,17 @@
 """What makes transformers decode hundreds of sequences at a time without copying their cache at every step."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 from transformers.masking_utils import sdpa_mask
 
 ATTENTION = "foredraft"
+
+_RECURRENT = ("linear_attention", "conv")
 
 
 class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
@@ -33,13 +36,19 @@ class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
 class RoomyCache(Cache):  # type: ignore[misc]
     """Allocated once, and attended to only as far as it is filled."""
 
-    def __init__(self, layers: int, rows: int, slots: int) -> None:
-        super().__init__(layers=[_RoomyLayer(rows, slots) for _ in range(layers)])
+    def __init__(self, types: Sequence[str], rows: int, slots: int) -> None:
+        """`types` are its layers', by transformers' names."""
+        super().__init__(
+            layers=[LinearAttentionLayer() if kind in _RECURRENT else _RoomyLayer(rows, slots) for kind in types]
+        )
 
     def keep_rows(self, kept: Tensor) -> None:
         count = int(kept.sum())
         filled = self.get_seq_length()
         for layer in self.layers:
+            if not isinstance(layer, _RoomyLayer):
+                layer.reorder_cache(kept.nonzero()[:, 0])
+                continue
             for room in layer.room:
                 room[:count, :, :filled] = room[kept, :, :filled]
             layer.room = [room[:count] for room in layer.room]

@@ -11,11 +11,13 @@ from ..graph.dialect import Net
 from ..layers.basic import Shape
 from .gemma3_text import Gemma3
 from .gpt2 import Gpt2
+from .lfm2 import Lfm2
 from .llama import Llama
 from .mistral import Mistral
 from .phi3 import Phi3
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+from .qwen3_5_text import Qwen35
 from .smollm3 import SmolLm3
 
 
@@ -37,11 +39,13 @@ class Family(Protocol):
 FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
     "gemma3_text": Gemma3,
     "gpt2": Gpt2,
+    "lfm2": Lfm2,
     "llama": Llama,
     "mistral": Mistral,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_text": Qwen35,
     "smollm3": SmolLm3,
 }
 

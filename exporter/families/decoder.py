@@ -1,9 +1,11 @@
 """The decoder that Llama made common. A family subclasses it, and overrides what it does differently."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
+from ...engines.bundle.graph_io import Recurrence
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..graph.dialect import Net
@@ -39,6 +41,10 @@ class DecoderConfig(msgspec.Struct, frozen=True):
     rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: bool = False
 
+    @property
+    def epsilon(self) -> float:
+        return self.rms_norm_eps
+
     def has_bias(self, projection: str) -> bool:
         return False
 
@@ -53,6 +59,7 @@ class Decoder(Generic[_Config]):
     unimplemented: ClassVar[tuple[str, ...]] = ()  # settings that are refused if they are on
     rotates_partly: ClassVar[bool] = False
     normalizes_heads: ClassVar[bool] = False
+    names: ClassVar[dict[str, str]] = {}  # its own for those of Llama's and Qwen3's modules that it calls otherwise
 
     def __init__(self, config: dict[str, Any]) -> None:
         refuse_settings(config, self.unimplemented)
@@ -70,6 +77,9 @@ class Decoder(Generic[_Config]):
             raise msgspec.ValidationError(
                 f"no model has {self.shape.layers} layers with heads of {self.shape.head_size}"
             )
+        self.shape = replace(self.shape, recurrence=self.recurrence())
+        if not self.shape.cached_layers:
+            raise UnsupportedError("a model with no attention layer is not implemented")
         self._activation = self.activation()
         self._windows = self.windows()
         self._ropes = [self._read_rope(self.rope(config, index)) for index in range(self.shape.layers)]
@@ -80,11 +90,10 @@ class Decoder(Generic[_Config]):
         model = Weights.of_model(tensors, _TABLE, "model.", config.tie_word_embeddings)
         stream = net.begin(
             Embedding(model.read(_TABLE, config.vocab_size, width), self.embedding_scale()),
-            self.norm(model, "layers.0.input_layernorm", width),
+            self.input_norm(model, 0),
         )
         for index in range(self.shape.layers):
-            following = f"layers.{index + 1}.input_layernorm" if index + 1 < self.shape.layers else "norm"
-            next_norm = self.norm(model, following, width)
+            next_norm = self.input_norm(model, index + 1)
             stream = net.layer(stream, self.layer(model.under(f"layers.{index}"), index, net.context, next_norm))
         net.lm_head(stream.normed, model.lm_head(config.vocab_size, width))
         tensors.refuse_unread(model.prefix)
@@ -104,6 +113,9 @@ class Decoder(Generic[_Config]):
     def activation(self) -> Activation:
         return read_activation("hidden_act", self.config.hidden_act)
 
+    def recurrence(self) -> Recurrence | None:
+        return None
+
     def windows(self) -> list[int | None]:
         """For each layer."""
         return [None] * self.shape.layers
@@ -119,7 +131,13 @@ class Decoder(Generic[_Config]):
         return float(self.shape.head_size**-0.5)
 
     def norm(self, weights: Weights, name: str, size: int) -> Norm:
-        return Norm(weights.read(f"{name}.weight", size), self.config.rms_norm_eps)
+        return Norm(weights.read(f"{self.names.get(name, name)}.weight", size), self.config.epsilon)
+
+    def input_norm(self, model: Weights, index: int) -> Norm:
+        """Of that layer, or after the last, of the output layer."""
+        if index == self.shape.layers:
+            return self.norm(model, "norm", self.shape.width)
+        return self.norm(model.under(f"layers.{index}"), "input_layernorm", self.shape.width)
 
     def inner_norms(self, layer: Weights) -> tuple[Norm | None, Norm, Norm | None]:
         """Of the mixer's output, the feed-forward's input and the feed-forward's output."""
@@ -138,33 +156,46 @@ class Decoder(Generic[_Config]):
         return gate, up, self.linear(weights, "down_proj", width, inner)
 
     def linear(self, weights: Weights, name: str, outputs: int, inputs: int) -> Linear:
-        return weights.linear(name, outputs, inputs, self.config.has_bias(name))
+        return weights.linear(self.names.get(name, name), outputs, inputs, self.config.has_bias(name))
 
-    def windows_by_type(self, layer_types: list[str], window: int | None) -> list[int | None]:
-        if unknown := set(layer_types) - {FULL, SLIDING}:
+    def checked_types(self, layer_types: list[str], other: str) -> list[str]:
+        """Each must be full attention, or the `other` type."""
+        if unknown := set(layer_types) - {FULL, other}:
             raise UnsupportedError(f"layers of type {min(unknown)!r} are not implemented")
         if len(layer_types) != self.shape.layers:
             raise msgspec.ValidationError(f"`layer_types` names {len(layer_types)} layers, not {self.shape.layers}")
-        if SLIDING in layer_types and window is None:
+        return layer_types
+
+    def windows_by_type(self, layer_types: list[str], window: int | None) -> list[int | None]:
+        if SLIDING in self.checked_types(layer_types, SLIDING) and window is None:
             raise msgspec.ValidationError("`layer_types` has sliding layers, and no `sliding_window` is in effect")
         return [window if kind == SLIDING else None for kind in layer_types]
 
     def attention(self, weights: Weights, index: int, context: int, inputs: int = 0) -> Attention:
         """`inputs` is the width that it reads, if not the model's."""
         shape = self.shape
-        settings = self._ropes[index]
-        window = self._windows[index]
         queries = shape.heads * shape.head_size
         keys = shape.kv_heads * shape.head_size
         query, key, value = self.attention_projections(weights, queries, keys, inputs or shape.width)
+        return self.attention_of(weights, index, context, query, key, value)
+
+    def attention_of(
+        self, weights: Weights, index: int, context: int, query: Linear, key: Linear, value: Linear
+    ) -> Attention:
+        """Reads the rest of the block."""
+        shape = self.shape
+        settings = self._ropes[index]
         rope = settings.for_context(context) if settings else None
-        if rope and rope.still_pairs:
-            query = query.rows(rope.pairing(shape.heads))
-            key = key.rows(rope.pairing(shape.kv_heads))
-        output = self.linear(weights, "o_proj", self.config.hidden_size, queries)
         norms = None
         if self.normalizes_heads:
             norms = self.norm(weights, "q_norm", shape.head_size), self.norm(weights, "k_norm", shape.head_size)
+        if rope and rope.still_pairs:
+            query = query.rows(rope.pairing(shape.heads))
+            key = key.rows(rope.pairing(shape.kv_heads))
+            if norms:
+                norms = norms[0].channels(rope.pairing(1)), norms[1].channels(rope.pairing(1))
+        output = self.linear(weights, "o_proj", self.config.hidden_size, shape.heads * shape.head_size)
+        window = self._windows[index]
         window = window if window and window < context else None
         return Attention(query, key, value, output, self.score_scale(), rope, window, norms)
 

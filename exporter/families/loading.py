@@ -1,19 +1,23 @@
 """What every family uses to read its config and its weights."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
 
+from ...engines.bundle.graph_io import Recurrence
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..layers.basic import Array, Linear
+from ..layers.convolution import Convolution
 from ..layers.mlp import Activation
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 40)]
 Epsilon = Annotated[float, msgspec.Meta(ge=0)]
 
+_ALIGNED = 64  # floats: TensorRT takes a lane of a tensor only at a multiple of 256 bytes
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -36,6 +40,17 @@ def refuse_settings(config: dict[str, Any], names: Iterable[str]) -> None:
         found.append("is_causal")
     if found:
         raise UnsupportedError(f"{found[0]}={config[found[0]]!r} is not implemented")
+
+
+def plan_recurrence(layers: int, taps: int, width: int, state: tuple[int, int, int] | None) -> Recurrence | None:
+    """For so many layers, whose convolution reads `taps` rows of `width` inputs."""
+    if not layers:
+        return None
+    if taps < 2:
+        raise UnsupportedError("a convolution of one row is not implemented")
+    if state and math.prod(state) % _ALIGNED:
+        raise UnsupportedError(f"a recurrent state of {list(state)} is not implemented, only multiples of {_ALIGNED}")
+    return Recurrence(layers, taps - 1, width + -width % _ALIGNED, state)
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,10 @@ class Weights:
 
     def linear(self, name: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
         return self.tensors.linear(self.prefix + name, outputs, inputs, biased, transposed)
+
+    def convolution(self, name: str, channels: int, taps: int, biased: bool = False) -> Convolution:
+        bias = self.read(f"{name}.bias", channels) if biased else None
+        return Convolution(self.read(f"{name}.weight", channels, 1, taps)[:, 0].T, bias)
 
     def lm_head(self, vocabulary: int, width: int) -> Linear:
         return self.tensors.linear(self._head, vocabulary, width)

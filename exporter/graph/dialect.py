@@ -11,8 +11,8 @@ from ..layers.basic import Array, Embedding, Linear, Norm, Shape
 from ..layers.layer import Layer
 from .writer import GraphWriter, Value
 
-# By the type of a block. A mixer's writer takes its input, the block and the layer's index. It stops before the output
-# projection and returns that too, since the last layer's is written differently.
+# By the type of a block. A writer takes its input and the block. A mixer's stops before the output projection and
+# returns that too, since the last layer's is written differently.
 MixerWriters = Mapping[type, Callable[..., tuple[Value, Linear]]]
 FeedForwardWriters = Mapping[type, Callable[..., Value]]
 

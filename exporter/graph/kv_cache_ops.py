@@ -43,6 +43,20 @@ def build_gatherer(graph: GraphWriter, gatherer: graph_io.Gatherer) -> None:
     graph.node("Gather", [gatherer.source.name, gatherer.indices.name], [gatherer.result.name], axis=gatherer.axis)
 
 
+def build_state_copier(graph: GraphWriter, name: str, geometry: graph_io.Geometry) -> None:
+    lane = graph_io.TARGET_LANE
+    tensors = graph_io.recurrent_pasts(geometry), graph_io.recurrent_presents(geometry), graph_io.saved_states(geometry)
+    places: dict[tuple[int, ...], Value] = {}  # by shape
+    for past, present, saved in zip(*tensors, strict=True):
+        shape = saved.sized({})
+        if name == graph_io.SAVER:
+            graph.node("Gather", [past.name, lane], [saved.name])
+            continue
+        if shape not in places:
+            places[shape] = graph.op("Expand", lane, graph.constant(shape))
+        graph.node("ScatterElements", [past.name, places[shape], saved.name], [present.name])
+
+
 def _for_every_element(graph: GraphWriter, slots: Value, geometry: graph_io.Geometry) -> Value:
     """[B, rows] to [B, kv heads, rows, head size], in the int32 that WebGPU computes in."""
     slots = graph.op("Cast", graph.op("Unsqueeze", slots, graph.constant([1, 3])), to=TensorProto.INT32)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .basic import Array, Linear, Norm, Shape
 from .layer import Sample
+from .mlp import sigmoid
 from .rope import Rope
 
 
@@ -20,6 +21,7 @@ class Attention:
     window: int | None = None  # how many positions a token sees, its own included
     head_norms: tuple[Norm, Norm] | None = None  # of each query head and each key head, before they are rotated
     causal: bool = True  # else every row sees all that any row does. Only heads use that, and they aren't computed
+    gate: Linear | None = None  # the result is multiplied by its sigmoid
 
     def compute(self, x: Array, sample: Sample) -> tuple[Array, "Attention"]:
         attended = self.query.compute(x)  # each sequence's result takes the place of its queries
@@ -27,6 +29,8 @@ class Attention:
         values = self.value.compute(x)
         for rows in sample.sequences:
             attended[rows] = self._attend(attended[rows], keys[rows], values[rows], sample.shape)
+        if self.gate:
+            attended *= sigmoid(self.gate.compute(x))
 
         reading_x = sample.calibrator(x)
         calibrated = replace(
@@ -34,6 +38,7 @@ class Attention:
             query=reading_x(self.query),
             key=reading_x(self.key),
             value=reading_x(self.value),
+            gate=self.gate and reading_x(self.gate),
             output=sample.calibrator(attended)(self.output),
         )
         return self.output.compute(attended), calibrated

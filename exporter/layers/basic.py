@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...engines.bundle.graph_io import Recurrence
 from .grid import Grid, join_grids
 from .lazy_matrix import Matrix, stack
 
@@ -23,6 +24,12 @@ class Shape:
     head_size: int
     max_positions: int
     width: int  # of the residual stream
+    recurrence: Recurrence | None = None
+
+    @property
+    def cached_layers(self) -> int:
+        """Those that have a KV cache."""
+        return self.layers - (self.recurrence.layers if self.recurrence else 0)
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,10 @@ class Norm:
     epsilon: float
     bias: Array | None = None
     folded: Array | None = None  # factors in the weight and the bias that belong to the next layer
+
+    def channels(self, order: Array) -> "Norm":
+        """The norm for inputs in that order."""
+        return Norm(self.weight[order], self.epsilon, None if self.bias is None else self.bias[order])
 
     def compute(self, x: Array) -> Array:
         if self.bias is not None:

@@ -38,14 +38,19 @@ class Mlp:
         gate = self.gate and Linear(self.gate.weight.astype(np.float32), self.gate.bias)
         for rows in sample.sequences:
             if gate:
-                hidden[rows] *= _activate(gate.compute(x[rows]), self.activation)
+                hidden[rows] *= activate(gate.compute(x[rows]), self.activation)
             else:
-                hidden[rows] = _activate(hidden[rows], self.activation)
+                hidden[rows] = activate(hidden[rows], self.activation)
         return hidden
 
 
-def _activate(x: Array, activation: Activation) -> Array:
+def activate(x: Array, activation: Activation) -> Array:
     """Both are x times a sigmoid, since (1 + tanh(y)) / 2 is the sigmoid of 2y."""
     logit = x if activation == "silu" else math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)
     activated: Array = x / (1 + np.exp(-logit))
     return activated
+
+
+def sigmoid(x: Array) -> Array:
+    squashed: Array = 1 / (1 + np.exp(-x))
+    return squashed

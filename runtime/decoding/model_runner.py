@@ -7,6 +7,7 @@ import numpy as np
 from ...engines.backend import Backend, Floats, ForwardInput, Scores
 from ...errors import ForedraftError
 from .draft import Draft
+from .save_points import SavePoints
 from .token_sequence import Bookmark
 
 _NO_DRAFT = Draft()
@@ -28,13 +29,25 @@ class ModelRunner:
         self._role = role
         self._cached: list[int] = []
         self._agreed = Bookmark()  # the tokens before it are in the KV cache
+        self._states = backend.recurrent
+        self._save_points = self._states and SavePoints(self._states, seq_id)
+        self._settles_to: int | None = None
 
     @property
     def num_cached(self) -> int:
         return len(self._cached)
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self._states is not None
+
     def reusable(self, tokens: list[int]) -> int:
         """How many leading tokens need not be run again. The last always is, for its logits."""
+        shared = self.shared_prefix(tokens)
+        return self._states.resumable(self._seq_id, shared) if self._states else shared
+
+    def shared_prefix(self, tokens: list[int]) -> int:
+        """As `reusable`, if a pass could start anywhere, as it can without recurrent layers."""
         cached = self._cached
         shared = max(min(len(cached), len(tokens) - 1), 0)
         first = self._agreed.place_in(tokens)
@@ -52,20 +65,36 @@ class ModelRunner:
         last = len(tokens) - 1
         return len(self._cached) > last and self._cached[last] == tokens[last] and self.reusable(tokens) == last
 
+    def admit(self, tokens: list[int], shared: int = 0) -> int:
+        """As `roll_back`, for a new prompt. An earlier text, in any sequence, began with `shared` of its tokens."""
+        shared = max(shared, self.shared_prefix(tokens))
+        start = self.roll_back(tokens)
+        if self._save_points:
+            self._save_points.plan(start, shared, len(tokens))
+        return start
+
+    def expect_changes_from(self, slot: int) -> None:
+        """Until further notice, tokens from `slot` on may be taken back although they are no guesses."""
+        self._settles_to = slot
+
+    def fits_one_pass(self, tokens: list[int]) -> bool:
+        """True if all that is not cached, the last token too, is one chunk of prefill."""
+        return self._chunk_end(self.reusable(tokens), len(tokens)) == len(tokens)
+
     def prefill_chunk(self, tokens: list[int]) -> ForwardInput:
         """The input for as many uncached tokens as one pass takes. Whoever runs it must `record` it."""
         start = self.roll_back(tokens)
-        end = min(start + self.limits.widest_prefill, len(tokens) - 1)
-        return ForwardInput.chain(start, tokens[start:end])
+        return self._with_unsettled(ForwardInput.chain(start, tokens[start : self._chunk_end(start, len(tokens) - 1)]))
 
     def verify_input(self, tokens: list[int], draft: Draft) -> ForwardInput:
         """The input for the pass of `score`, where the uncached tokens fit beside the draft. `record` it likewise."""
         start = self.roll_back(tokens)
         new = tokens[start:]
         if not draft.tokens:
-            return ForwardInput.chain(start, new)
+            return self._with_unsettled(ForwardInput.chain(start, new))
         parents = [*range(-1, len(new) - 1), *[len(new) + parent for parent in draft.parents]]
-        return ForwardInput(start, [*new, *draft.tokens], parents, 1 + len(draft.tokens), len(draft.tokens))
+        guesses = len(draft.tokens)
+        return self._with_unsettled(ForwardInput(start, [*new, *draft.tokens], parents, 1 + guesses, guesses))
 
     def record(self, done: ForwardInput, scores: Scores) -> None:
         """A pass with no draft is committed whole. One with a draft waits for `keep`."""
@@ -93,6 +122,8 @@ class ModelRunner:
 
     def score_path(self, tokens: list[int], path: Sequence[int]) -> Scores:
         """Scores the token that ends `tokens` and then `path`. The path stays cached, for a longer one to build on."""
+        if self._states:
+            return self._score_path_from_state(tokens, path)
         start = self.reusable(tokens)
         if len(tokens) - start + len(path) > self.limits.widest_prefill:
             self.prefill(tokens)
@@ -137,16 +168,39 @@ class ModelRunner:
         """Keep only what is `reusable`, and return how much that is."""
         start = self.reusable(tokens)
         del self._cached[start:]
+        if start < self._agreed.length:
+            self._agreed = Bookmark(tokens, start)
         return start
 
     def forget(self) -> None:
         self._agreed = Bookmark()
         self._cached = []
+        if self._save_points:
+            self._save_points.clear()
 
     def assume(self, tokens: list[int]) -> None:
         """Record that these were copied into the KV cache from another."""
         self.forget()
         self._cached = tokens
+
+    def _score_path_from_state(self, tokens: list[int], path: Sequence[int]) -> Scores:
+        """The last of `tokens` stays unsettled with the path, since it is run again when the path is empty."""
+        whole = [*tokens, *path]
+        while self.num_uncached(whole) >= self.limits.widest_prefill:
+            self._run(self._with_unsettled(self.prefill_chunk(whole), settled=len(tokens) - 1))
+        return self._run(self._with_unsettled(self.verify_input(whole, _NO_DRAFT), settled=len(tokens) - 1))
+
+    def _chunk_end(self, start: int, end: int) -> int:
+        end = min(end, start + self.limits.widest_prefill)
+        return self._save_points.chunk_end(start, end) if self._save_points else end
+
+    def _with_unsettled(self, planned: ForwardInput, settled: int | None = None) -> ForwardInput:
+        """Tells a recurrent model what it must not fold into its state: at least all after the first `settled`."""
+        if not self._save_points:
+            return planned
+        end = planned.start + len(planned.tokens)
+        limits = (end - planned.num_guesses, settled, self._settles_to, self._save_points.first_ahead)
+        return planned._replace(num_guesses=end - min(limit for limit in limits if limit is not None))
 
     def _run(self, planned: ForwardInput) -> Scores:
         scores = self._forward(planned)
@@ -180,6 +234,8 @@ class ModelRunner:
         last = self._last
         self._backend.commit(self._seq_id, last.start, rows)
         self._cached += [last.tokens[row] for row in rows]
+        if self._save_points:
+            self._save_points.reached(len(self._cached))
 
 
 def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:

@@ -15,6 +15,7 @@ from .retokenizer import Retokenizer
 
 _CANDIDATES = 16  # of the draft's likeliest tokens, from each row
 _LEFT_OUT = -1e4  # the logit of a target token that none of them starts with
+_OPEN_IDS = 3  # that more text may split otherwise, beside two for each guess
 _LAST_CHARACTER = "\U0010ffff"
 
 
@@ -69,6 +70,7 @@ class CrossTokenizerDrafter:
     def scores(self, tokens: list[int], path: Branch) -> Scores | None:
         if not (ids := self._ids(tokens, path)):
             return None
+        self._model.expect_changes_from(len(ids) - 2 * len(path) - _OPEN_IDS)
         chances: dict[int, float] = defaultdict(float)
         for text, chance in self._continuations(ids):
             while text and text not in self._target_ids:

@@ -30,8 +30,12 @@ class SequenceSlot:
         """Slots of the KV cache, for its request or for what that left."""
         return len(self.request.tokens) if self.request else self.target.num_cached
 
-    def admit(self, request: Request) -> None:
-        reused = {role: self._runners[role].roll_back(ids) for role, ids in self._as_read(request.tokens).items()}
+    def admit(self, request: Request, shared: int = 0) -> None:
+        """See `ModelRunner.admit` for `shared`."""
+        reused = {
+            role: self._runners[role].admit(ids, shared if ids is request.tokens else 0)
+            for role, ids in self._as_read(request.tokens).items()
+        }
         request.begin(reused["target"])
         self.proposer.admit(request)
         self.last_prompt = request.prompt_tokens

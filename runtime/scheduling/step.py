@@ -52,8 +52,7 @@ def _propose(
     request: Request, seq: SequenceSlot, uncached: int, cost: PassCost
 ) -> tuple[Proposal | None, ForwardInput]:
     """A chunk of prefill has no proposal, unless it ends a prompt: then it yields the first token."""
-    ends_prompt = request.new_tokens == 0 and uncached < seq.target.limits.widest_prefill
-    if uncached and not ends_prompt:
+    if uncached and not (request.new_tokens == 0 and seq.target.fits_one_pass(request.tokens)):
         return None, seq.target.prefill_chunk(request.tokens)
     proposal = seq.proposer.propose(request, cost)
     return proposal, seq.target.verify_input(request.tokens, proposal.draft)

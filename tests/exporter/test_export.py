@@ -37,7 +37,7 @@ def assert_refused(tmp_path, message, *sources, **settings):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "'mamba' is a recurrent or hybrid"),
-        ({"model_type": "lfm2", "conv_L_cache": 3}, "'lfm2' is a recurrent or hybrid"),
+        ({"model_type": "lfm2_moe", "conv_L_cache": 3}, "'lfm2_moe' is a recurrent or hybrid"),
         ({"model_type": "qwen3_next", "layer_types": ["linear_attention"]}, "'qwen3_next' is a recurrent or hybrid"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "'t5' is an encoder-decoder"),
         ({"model_type": "gpt_neox"}, "'gpt_neox' is not supported.*llama.*--via optimum"),

@@ -111,7 +111,7 @@ def test_onnxruntimes_graphs_only_append_to_the_cache_and_attend_to_it(family_bu
             (name.partition(".")[0], node.op_type)
             for node in graph.node
             for name in node.input
-            if name.startswith(("past.", "present."))
+            if name.endswith((".key", ".value"))
         }
         assert readers in (
             {("past", "GroupQueryAttention")},

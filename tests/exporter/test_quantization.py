@@ -64,7 +64,7 @@ def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, 
     family = read_family(checkpoint.config)
     shape = family.shape
     sequences = calibration_tokens(gather_text_files(checkpoint), shape.vocabulary, 384)
-    downs = [layer for path, layer in model.named_modules() if path.endswith(("mlp.down_proj", "mlp.c_proj"))]
+    downs = [layer for path, layer in model.named_modules() if path.endswith(("mlp.down_proj", "mlp.c_proj", ".w2"))]
     inputs = {layer: [] for layer in (downs[-1], model.lm_head)}
     for layer in inputs:
         layer.register_forward_hook(lambda layer, given, _: inputs[layer].append(given[0][0]))

@@ -29,10 +29,28 @@ _GEMMA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     },
 }
+_QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "attention_bias": True,
+    "rms_norm_eps": 1e-3,  # or the norm of a head that recalls next to nothing would blow its rounding up
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 1]},
+}
 _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
 SETTINGS = {
     "gemma3_text": _GEMMA,
     "gpt2": {"n_inner": 160, "scale_attn_by_inverse_layer_idx": True},
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "conv_bias": True,
+        "block_multiple_of": 32,
+    },
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": WINDOW},
     # The original context is the whole one, so that these take the short factors.
@@ -43,6 +61,7 @@ SETTINGS = {
     },
     "qwen2": _SLIDING | {"max_window_layers": 1},
     "qwen3": {"head_dim": 24},  # which the CPU's graph pads
+    "qwen3_5_text": _QWEN3_5,
     "smollm3": _SLIDING | {"no_rope_layer_interval": 2},
 }
 
@@ -54,7 +73,11 @@ def tiny_config(family, **changes):
 
 def from_config(config, auto=transformers.AutoModelForCausalLM):
     torch.manual_seed(0)
-    return randomize(auto.from_config(config, dtype=torch.float32, attn_implementation="eager").eval())
+    model = randomize(auto.from_config(config, dtype=torch.float32, attn_implementation="eager").eval())
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # so that some heads remember for hundreds of tokens, and others forget at once
+            parameter.data = torch.linspace(-6, 2, len(parameter))
+    return model
 
 
 @functools.cache

@@ -207,7 +207,7 @@ def run_chain(backend, start, tokens, num_logits=1):
 def check_tree_passes(backend, model, random, nodes, rounds, tie=0.0, prompt=None):
     """Prefill, then trees and commits in turn. Returns the largest difference from transformers at any node.
 
-    The argmax must be transformers', or within `tie` of it.
+    The argmax must be transformers', or within `tie` of it. A recurrent model gets chains, and keeps a part of each.
     """
     vocabulary = backend.limits.vocabulary
     committed = random.integers(vocabulary, size=prompt or random.integers(0, 9)).tolist()
@@ -217,12 +217,15 @@ def check_tree_passes(backend, model, random, nodes, rounds, tie=0.0, prompt=Non
     for _ in range(rounds):
         tokens = random.integers(vocabulary, size=nodes).tolist()
         parents = [int(random.integers(-1, node)) for node in range(nodes)]
-        scores = run_pass(backend, len(committed), tokens, parents, nodes)
+        last_kept = nodes - 1
+        if backend.recurrent:
+            parents, last_kept = range(-1, nodes - 1), int(random.integers(nodes))
+        scores = run_pass(backend, len(committed), tokens, parents, nodes, (nodes - 1) * bool(backend.recurrent))
         for node in range(nodes):
             expected = reference_logits(model, committed + [tokens[n] for n in path_to(node, parents)])[-1]
             worst = max(worst, np.abs(scores.logits(node) - expected).max())
             assert expected[scores.top_ids[node, 0]] >= expected.max() - tie
-        path = path_to(nodes - 1, parents)
+        path = path_to(last_kept, parents)
         backend.commit(0, len(committed), path)
         committed += [tokens[node] for node in path]
     return worst
@@ -250,6 +253,7 @@ class ScriptedBackend:
     """
 
     per_pass = 1
+    recurrent = None
 
     def __init__(self, predict, context, sequences=1):
         self.limits = Limits(VOCABULARY, context, 64, takes_trees=True, sequences=sequences)

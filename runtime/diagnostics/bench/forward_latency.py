@@ -18,21 +18,29 @@ def time_passes(backends: Mapping[str, Backend], cached: Sequence[int], repeats:
     context = min(backend.limits.context for backend in backends.values())
     widths = [width for width in WIDTHS if width <= context]
     starts = [min(count, context - widths[-1]) for count in cached]
-    for backend in backends.values():
-        for start in range(0, max(starts), backend.limits.widest_pass):
-            _time_chain(backend, start, min(backend.limits.widest_pass, max(starts) - start))
+    # A recurrent state can't go back to a shorter cache, so there each length has its turn.
+    is_recurrent = any(backend.recurrent for backend in backends.values())
     seconds = defaultdict(list)
-    for _, start, width, role in itertools.product(range(repeats), starts, widths, backends):
-        seconds[start, role, width].append(_time_chain(backends[role], start, width))
+    filled = 0
+    for together in [[start] for start in sorted(starts)] if is_recurrent else [starts]:
+        for backend in backends.values():
+            for start in range(filled, max(together), backend.limits.widest_pass):
+                _time_chain(backend, start, min(backend.limits.widest_pass, max(together) - start), settles=True)
+        filled = max(together)
+        for _, start, width, role in itertools.product(range(repeats), together, widths, backends):
+            seconds[start, role, width].append(_time_chain(backends[role], start, width))
     return [
         {role: {width: median(seconds[start, role, width]) for width in widths} for role in backends}
         for start in starts
     ]
 
 
-def _time_chain(backend: Backend, start: int, width: int) -> float:
+def _time_chain(backend: Backend, start: int, width: int, settles: bool = False) -> float:
     tokens = [position % backend.limits.vocabulary for position in range(start, start + width)]
+    part = ForwardInput.chain(start, tokens, width)
+    if backend.recurrent and not settles:
+        part = part._replace(num_guesses=width)
     started = time.perf_counter()
-    backend.forward({0: ForwardInput.chain(start, tokens, width)})
+    backend.forward({0: part})
     backend.commit(0, start, range(width))
     return time.perf_counter() - started

@@ -32,9 +32,8 @@ def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: in
     generator.close()
     if not kind.on_host:
         try:
-            check_caches_fit(
-                manifest, check_runs(generator.backend, generator.bundle), count * manifest.target.geometry.context
-            )
+            free = check_runs(generator.backend, generator.bundle)
+            check_caches_fit(manifest, free, count * manifest.target.geometry.context, count)
         except ForedraftError:
             return [Check("batch", "skipped", f"there is no room for the KV caches of {count} requests")]
 

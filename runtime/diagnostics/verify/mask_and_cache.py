@@ -27,6 +27,10 @@ _NOT_ROLLED_BACK = (
     "The cache is not rolled back: rejected guesses stay in it, or accepted ones are lost. Reinstall Foredraft and the "
     "backend's library, and until this check passes, use `speculate='off'`."
 )
+_STATE_NOT_ROLLED_BACK = (
+    "The recurrent state is not rolled back: rejected guesses stay in it, or a saved one is not restored. Export and "
+    "build the bundle again, and until this check passes, use `speculate='off'`."
+)
 
 Shift = tuple[float, int]  # in logits, and the position of the token
 
@@ -44,11 +48,17 @@ class PassChecks:
             return [cache, Check("mask", "skipped", "it needs a cache that rolls back")]
         self._target.forget()
         self._alone = [likeliest(self._row(self._tokens[: end + 1])) for end in range(len(self._tokens))]
+        state = []
+        if self._target.is_recurrent:
+            where = "after a rejection, or from a saved state"
+            state = [judge("state", self._from_states(), where, _STATE_NOT_ROLLED_BACK, self._margin)]
+            if state[0].status == "failed":
+                return [cache, *state, Check("mask", "skipped", "it needs a state that rolls back")]
         shapes = "chains and trees" if self._target.limits.takes_trees else "chains"
         mask = judge("mask", self._among_guesses(), f"in {shapes}", _WRONG_MASK, self._margin)
         if mask.status == "passed":
             cache = judge("cache", self._after_rejections(), "after rejected guesses", _NOT_ROLLED_BACK, self._margin)
-        return [cache, mask]
+        return [cache, *state, mask]
 
     def _repeated(self) -> Iterator[Shift]:
         """Passes of one row, which need no mask between guesses."""
@@ -57,6 +67,21 @@ class PassChecks:
             self._row([*self._tokens[:end], self._wrong(end)])
             yield shift(first, self._row(self._tokens[: end + 1])), end
 
+    def _from_states(self) -> Iterator[Shift]:
+        """Each token is scored alone, so that no mask has a part in it."""
+        target = self._target
+        tokens = self._tokens
+        middle = len(tokens) // 2
+        target.forget()
+        target.admit(tokens[: middle + 1])
+        self._row(tokens[: middle + 1])
+        for end in range(middle + 2, len(tokens), 4):
+            rejected = Draft.chain([tokens[end - 1], self._wrong(end)])
+            target.score(tokens[: end - 1], rejected)
+            target.keep(rejected, [0])
+            yield shift(self._alone[end], self._row(tokens[: end + 1])), end
+        yield shift(self._alone[middle], self._row(tokens[: middle + 1])), middle
+
     def _among_guesses(self) -> Iterator[Shift]:
         """Nothing is taken back but the whole cache."""
         target = self._target
@@ -64,7 +89,7 @@ class PassChecks:
         target.forget()
         yield shift(self._alone[-1], self._row(tokens)), len(tokens) - 1
         target.forget()
-        yield from self._walk((right, 0, False) for right in _CHAINS)
+        yield from self._walk((min(right, target.limits.widest_pass - 1), 0, False) for right in _CHAINS)
         for start in {1, len(tokens) // 2, max(len(tokens) - 4, 1)} if target.limits.takes_trees else ():
             target.forget()
             target.prefill(tokens[:start])

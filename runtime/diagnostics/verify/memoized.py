@@ -14,6 +14,7 @@ class MemoizedBackend:
     """For one sequence."""
 
     per_pass = 1
+    recurrent = None
 
     def __init__(self, backend: Backend, role: str) -> None:
         self.limits = backend.limits

@@ -79,7 +79,11 @@ def _together(*flags: _Flag) -> Callable[[_Command], _Command]:
 SOURCES = click.Choice(get_args(Speculate))
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-draft = click.option("--draft", metavar="DRAFT", help="A smaller model, or a Medusa, EAGLE-3 or DFlash drafter.")
+draft = click.option(
+    "--draft",
+    metavar="DRAFT",
+    help="A smaller model, a drafter for the target, `mtp` or `none`.  [default: its own MTP head, if any]",
+)
 raw = click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
 prompts = click.option(
     "--prompts", metavar="FILE", type=Path, help="Text, a prompt a line, or JSON Lines.  [default: built in]"

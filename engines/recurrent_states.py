@@ -118,6 +118,11 @@ class RecurrentStates:
         if live and live.settled <= slots:
             self._live[seq_id] = live._replace(end=min(live.end, slots))
 
+    def close(self) -> None:
+        with self._turn:
+            self._live = {}
+            self._saved = {}
+
     def _best(self, seq_id: int, slots: int) -> _Reach:
         live = self._live.get(seq_id)
         if live and live.settled <= slots <= live.end:

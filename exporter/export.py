@@ -17,11 +17,11 @@ from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import gather_text_files, read_tokenizer
 from .cross_tokenizer import measure_translation
 from .errors import UnsupportedError
-from .heads.export import HeadModel, pair_with_head
+from .heads.export import HeadModel, pair_with_head, pair_with_own_head
 from .model_files import GraphFiles, Model
 from .native import NativeModel
 from .refusals import open_checkpoint
-from .settings import DEFAULT_CONTEXT, ExportSettings
+from .settings import DEFAULT_CONTEXT, NO_DRAFT, OWN_DRAFT, ExportSettings
 from .via_optimum.export import TracedModel
 from .via_optimum.reader import find_graph
 
@@ -67,6 +67,13 @@ def export(
         plans = {role: model.plan(settings, role, contexts[role], texts[role]) for role, model in models.items()}
         for model in reversed(models.values()):  # a head's weights may show that it is for another target
             model.fetch()
+        if settings.draft is None and (paired := pair_with_own_head(models["target"])):
+            announce(f"Note: {target.source} holds an MTP head, which will draft. `--draft {NO_DRAFT}` leaves it out.")
+            models = paired
+            texts["draft"] = text
+            plans = {role: model.plan(settings, role, context, text) for role, model in models.items()}
+            models["draft"].fetch()
+            same_target = None
 
         adapters = {role: m.checkpoint.adapter.origin() for role, m in models.items() if m.checkpoint.adapter}
         origins = {}
@@ -84,7 +91,8 @@ def export(
             with progress(f"{role.capitalize()}: {model.checkpoint.name}, {plans[role].precision}") as report:
                 files = GraphFiles(folder, role, settings.backend, notes.append)
                 graphs[role] = model.write(files, plans[role], texts[role], report)
-                origins[role] = model.checkpoint.origin()
+                is_own_head = role == "draft" and model.checkpoint is target
+                origins[role] = origins["target"] if is_own_head else model.checkpoint.origin()
                 report(1.0)
         for note in notes:  # now, since a progress bar would overwrite them
             announce(note)
@@ -117,7 +125,11 @@ def open_models(settings: ExportSettings) -> dict[str, Model]:
             f"{settings.target} is a drafter ({kind}), which can't write text by itself. Name the model that it was "
             "trained for, and give this as `--draft`."
         )
-    if settings.draft is not None:
+    if settings.draft_keyword == OWN_DRAFT:
+        if paired := pair_with_own_head(_open_model(checkpoints["target"], settings)):
+            return paired
+        raise ForedraftError(f"{settings.target} holds no MTP head that can draft. Name another `--draft`, or none.")
+    if settings.draft is not None and not settings.draft_keyword:
         checkpoints["draft"] = open_checkpoint(settings.draft, settings.draft_revision, is_draft=True)
         if checkpoints["draft"].head_kind:
             return pair_with_head(checkpoints["target"], checkpoints["draft"], settings)

@@ -1,6 +1,7 @@
 """What to export. Importable without the `export` extra."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..engines.registry import BACKENDS, find_backend
 from ..errors import ForedraftError
@@ -8,13 +9,15 @@ from ..errors import ForedraftError
 EXPORT_BACKENDS = {name: kind.precisions for name, kind in BACKENDS.items()}
 DEFAULT_PRECISION = "int8"
 DEFAULT_CONTEXT = 4096
+NO_DRAFT = "none"
+OWN_DRAFT = "mtp"  # the head that the target's checkpoint holds
 DEFAULT_DRAFT_VOCABULARY = 32768
 
 
 @dataclass(frozen=True)
 class ExportSettings:
     target: str  # a checkpoint folder or a Hugging Face id
-    draft: str | None = None
+    draft: str | None = None  # likewise, NO_DRAFT or OWN_DRAFT. Default: the latter, if there is one
     backend: str = "cpu"
     precision: str | None = None  # default: see `native_precision`
     draft_precision: str | None = None
@@ -26,6 +29,12 @@ class ExportSettings:
     adapter: str | None = None  # a LoRA adapter for the target: a folder or a Hugging Face id
     label: str | None = None
     ignore_generation_config: bool = False
+
+    @property
+    def draft_keyword(self) -> str | None:
+        """NO_DRAFT or OWN_DRAFT, if that is the draft. A checkpoint's folder of such a name outranks it."""
+        is_keyword = self.draft in (NO_DRAFT, OWN_DRAFT) and not Path(str(self.draft), "config.json").is_file()
+        return self.draft if is_keyword else None
 
     def native_precision(self, role: str, own: str | None = None) -> str:
         """`own` is a pre-quantized checkpoint's.

@@ -42,7 +42,7 @@ class Activations(msgspec.Struct, frozen=True):
 class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     """How to run a draft that reads the target's hidden states."""
 
-    kind: Literal["medusa", "eagle3", "dflash"]
+    kind: Literal["medusa", "eagle3", "dflash", "mtp"]
     guesses: Annotated[int, msgspec.Meta(ge=1)] = 1  # that one pass makes
     mask_token: Annotated[int, msgspec.Meta(ge=0)] = 0  # what DFlash is given for each
     guesses_from_anchor: bool = False  # DFlash's rows score the next token, not their own

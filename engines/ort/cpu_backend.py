@@ -126,8 +126,9 @@ class CpuBackend:
     def close(self) -> None:
         self._close_session()
         self._batch = None
-        self.caches = []
-        self.recurrent = None
+        self.caches.clear()
+        if self.recurrent:
+            self.recurrent.close()
 
     def _forward(self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay]) -> Mapping[int, PassScores]:
         if self._session and len(passes) == 1:

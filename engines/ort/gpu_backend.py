@@ -115,7 +115,9 @@ class OrtGpuBackend:
         with turn_on(self._provider):
             self._batches = []
             self._logit_buffers = {}
-            self._logits = self._session = self.recurrent = None
+            self._logits = self._session = None
+            if self.recurrent:
+                self.recurrent.close()
             self._plain.close()
             self._device.close()
 

@@ -22,13 +22,13 @@ class NumpyDialect:
         ends = accumulate(map(len, sequences), initial=0)
         self._sample = Sample(shape, [slice(first, last) for first, last in pairwise(ends)], calibrates)
 
-    def begin(self, embedding: Embedding, norm: Norm) -> Stream:
+    def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         stream = self._inner.begin(embedding, norm)
         self._residual: Array = embedding.table[self._tokens].astype(np.float32) * embedding.scale
         if embedding.positions is not None:
             for rows in self._sample.sequences:
                 self._residual[rows] += embedding.positions[: rows.stop - rows.start].astype(np.float32)
-        self._normed = norm.compute(self._residual)
+        self._normed = self._through(norm)
         return stream
 
     def layer(self, stream: Stream, layer: Layer) -> Stream:
@@ -41,6 +41,9 @@ class NumpyDialect:
     def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
         self._inner.lm_head(x, self._sample.calibrator(self._normed)(linear), common)
 
-    def _add(self, x: Array, output_norm: Norm | None, next_norm: Norm) -> None:
+    def _add(self, x: Array, output_norm: Norm | None, next_norm: Norm | None) -> None:
         self._residual += output_norm.compute(x) if output_norm else x
-        self._normed = next_norm.compute(self._residual)
+        self._normed = self._through(next_norm)
+
+    def _through(self, norm: Norm | None) -> Array:
+        return norm.compute(self._residual) if norm else self._residual.copy()

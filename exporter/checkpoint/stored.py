@@ -64,8 +64,13 @@ class StoredTensors:
             )
         return self.shapes[name]
 
-    def read(self, name: str, shape: tuple[int, ...] | None = None, types: tuple[str, ...] = FLOATS) -> Array:
-        """In its stored type, but float32 for float64. The file is mapped anew each time, so pages don't pile up."""
+    def read(
+        self, name: str, shape: tuple[int, ...] | None = None, types: tuple[str, ...] = FLOATS, part: int | None = None
+    ) -> Array:
+        """In its stored type, but float32 for float64. The file is mapped anew each time, so pages don't pile up.
+
+        With `part`, only that index of its first axis is read.
+        """
         found = self.shape(name)
         stored = self.types[name]
         if stored not in types:
@@ -78,7 +83,7 @@ class StoredTensors:
                 f"{name} in {self.source} has shape {list(found)}, and config.json implies {list(shape)}. Check that "
                 "the config belongs to these weights."
             )
-        tensor = self._load(name)
+        tensor = self._load(name) if part is None else self._load_part(name, part)
         if not np.isfinite(tensor).all():
             raise ForedraftError(
                 f"{name} in {self.source} holds NaN or infinite values. Download or save the checkpoint again."
@@ -101,6 +106,12 @@ class StoredTensors:
             tensor: Array = file.get_tensor(name)
         with np.errstate(over="ignore"):
             return tensor.astype(np.float32) if stored == "F64" else tensor
+
+    def _load_part(self, name: str, part: int) -> Array:
+        with _open(self._files[name]) as file:
+            tensor: Array = file.get_part(name, part) if isinstance(file, Pickled) else file.get_slice(name)[part]
+        with np.errstate(over="ignore"):
+            return tensor.astype(np.float32) if self.types[name] == "F64" else tensor
 
 
 def _read_bytes(path: Path, name: str) -> Array:

@@ -186,8 +186,18 @@ class Pickled:
         return self._tensors[name]
 
     def get_tensor(self, name: str) -> Array:
-        """Only its own part is read, since one storage may hold a whole model."""
-        tensor = self._tensors[name]
+        return self._read(self._tensors[name])
+
+    def get_part(self, name: str, index: int) -> Array:
+        """Along its first axis."""
+        whole = self._tensors[name]
+        offset = whole.offset + index * whole.strides[0]
+        return self._read(
+            msgspec.structs.replace(whole, offset=offset, shape=whole.shape[1:], strides=whole.strides[1:])
+        )
+
+    def _read(self, tensor: _Stored) -> Array:
+        """Only its own bytes, since one storage may hold a whole model."""
         size = tensor.dtype.itemsize
         data = self._storages.read(tensor.storage[1], tensor.offset * size, tensor.span * size)
         # numpy checks once more that the view lies inside the bytes.

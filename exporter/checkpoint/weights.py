@@ -1,5 +1,6 @@
 """Reading a model's weights one at a time, as it computes with them: dequantized, tied, and with any adapter merged."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -65,6 +66,12 @@ class Tensors:
         tensor = self._base(name, shape, types).weight
         return np.asarray(self._adapter.merged(name, tensor) if self._adapter else tensor)
 
+    def read_part(self, name: str, index: int, *shape: int) -> Array:
+        """That index along the first axis of a tensor of `shape`, which no adapter changes."""
+        part = self._stored.read(name, shape, part=index)
+        self._count(name, math.prod(shape), is_quantized=False)
+        return part
+
     def linear(self, module: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
         """`transposed` is for a layer whose floats are stored as [inputs, outputs]."""
         name = f"{module}.weight"
@@ -101,12 +108,15 @@ class Tensors:
             base = self._quantization.read(self._stored, stored_name.removesuffix(".weight"), *shape)
         else:
             base = Linear(self._stored.read(stored_name, shape, types))
-        if stored_name not in self._counted:
-            self._counted.add(stored_name)
-            self.parameters += base.weight.size
-            self.prequantized += base.weight.size if is_quantized else 0
-            self._on_progress(self._stored.share_read)
+        self._count(stored_name, base.weight.size, is_quantized)
         return base
+
+    def _count(self, name: str, size: int, is_quantized: bool) -> None:
+        if name not in self._counted:
+            self._counted.add(name)
+            self.parameters += size
+            self.prequantized += size if is_quantized else 0
+            self._on_progress(self._stored.share_read)
 
     def _is_quantized(self, name: str) -> bool:
         module = name.removesuffix(".weight")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -12,12 +13,14 @@ from ...engines.bundle.manifest import Activations
 from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
 from ..graph.hidden_states import into_lines
 from ..graph.logits import add_common, trim, write_scores
+from ..graph.projections import adjust_projections
 from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value
 from ..layers.attention import Attention
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
 from ..layers.convolution import GatedConvolution
 from ..layers.delta_net import DeltaNet
+from ..layers.experts import Experts, WithSharedExpert
 from ..layers.layer import Layer
 from ..layers.mlp import Activation, Mlp
 from ..layers.rope import Rope
@@ -25,6 +28,7 @@ from ..quantization import kept_matmul
 from ..quantization.cpu_matmul import DRAFT_KERNELS, TARGET_KERNELS, Product
 from ..quantization.exact_matmul import exact_product
 from .cpu_batch import PerSequence, cache_bounds
+from .cpu_experts import CpuExperts
 from .ort_recurrent import CpuRecurrent, gated_norm
 
 _HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
@@ -58,7 +62,11 @@ class CpuDialect:
             DeltaNet: self._delta_net,
             GatedConvolution: self._gated_convolution,
         }
-        self._feed_forwards: FeedForwardWriters = {Mlp: self._mlp}
+        self._feed_forwards: FeedForwardWriters = {
+            Mlp: self._mlp,
+            Experts: self._experts,
+            WithSharedExpert: self._with_shared_expert,
+        }
         self._graph = graph
         self._shape = shape
         self._plan = plan
@@ -103,9 +111,9 @@ class CpuDialect:
         rows = self.geometry.widest_pass
         return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=4 * rows * (self._shape.heads + 1))
 
-    def begin(self, embedding: Embedding, norm: Norm) -> Stream:
+    def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         x = self.embed(embedding)
-        return Stream(x, self.norm(x, norm))
+        return Stream(x, self.norm(x, norm) if norm else x)
 
     def layer(self, stream: Stream, layer: Layer) -> Stream:
         self._graph.scope = f"layer.{layer.index}"
@@ -173,9 +181,12 @@ class CpuDialect:
     def use_mask(self, mask: Value) -> None:
         self.per_sequence.masks[None] = mask
 
-    def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm) -> Stream:
+    def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm | None) -> Stream:
         if output_norm:
             x = self.norm(x, output_norm)
+        if norm is None:
+            total = self._graph.op("Add", residual, x)
+            return Stream(total, total)
         kind = "SkipSimplifiedLayerNormalization" if norm.bias is None else "SkipLayerNormalization"
         inputs = [residual, x, *self._weights_of(norm)]
         outputs = [None, "", "", None]
@@ -190,6 +201,8 @@ class CpuDialect:
         x = self._linear(x, self._widen_outputs(join(block.query, block.key, block.value)), self._kernels.sensitive)
         if self._padding:
             x = graph.op("Gather", x, self._padding.attention, axis=1)
+        if block.adjusts_projections:
+            x = adjust_projections(graph, x, block, self._projected_widths, sequence.positions, self._norm_of_widened)
         heads = self._normalize_heads(x, *block.head_norms) if block.head_norms else [x, "", ""]
         cache = [*graph_io.past_names(index), *sequence.bounds]
         rotation = [*self._tables(block.rope), sequence.positions] if block.rope else ["", "", ""]
@@ -245,6 +258,18 @@ class CpuDialect:
             x = activate(graph, x)
         return self._linear(x, block.down)
 
+    def _experts(self, x: Value, block: Experts) -> Value:
+        self._widest_layer = max(self._widest_layer, block.chosen * max(2 * block.inner, block.width))
+        is_kept = kept_matmul.grid_for_cpu(block.down(0), self._plan.precision) is not None
+        pairs_rows = not self._plan.is_draft and (is_kept or self._product is not self._kernels.sensitive)
+        writer = CpuExperts(self._graph, block, self._product, self._plan.precision, pairs_rows)
+        return writer.write(x, partial(_ACTIVATIONS[block.activation], self._graph))
+
+    def _with_shared_expert(self, x: Value, block: WithSharedExpert) -> Value:
+        op = self._graph.op
+        shared = op("Mul", self._mlp(x, block.shared), op("Sigmoid", exact_product(self._graph, x, block.gate)))
+        return op("Add", self._experts(x, block.routed), shared)
+
     def _scored_rows(self, x: Value) -> Value:
         """[1, R, width]"""
         op = self._graph.op
@@ -261,19 +286,25 @@ class CpuDialect:
             masks[window] = within_window(self._graph, masks[None], self.per_sequence.positions, window)
         return masks[window]
 
-    def _normalize_heads(self, x: Value, *norms: Norm) -> list[Value]:
-        """Queries, keys and values from their joined form. The zeros that widen a head must not count in its mean."""
-        graph = self._graph
+    @property
+    def _projected_widths(self) -> list[int]:
+        """Of queries, keys and values."""
         shape = self._shape
-        wide = self.geometry.head_size
-        sizes = graph.constant([wide * count for count in (shape.heads, shape.kv_heads, shape.kv_heads)])
-        parts = graph.node("Split", [x, sizes], [None] * 3, axis=2)
-        share = shape.head_size / wide
+        return [self.geometry.head_size * heads for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+
+    def _normalize_heads(self, x: Value, *norms: Norm) -> list[Value]:
+        """Queries, keys and values from their joined form."""
+        graph = self._graph
+        parts = graph.node("Split", [x, graph.constant(self._projected_widths)], [None] * 3, axis=2)
         for index, norm in enumerate(norms):
-            widened = Norm(self._widen_heads(norm.weight.astype(np.float32)) * share**0.5, norm.epsilon * share)
-            heads = graph.op("Reshape", parts[index], graph.constant([0, 0, -1, wide]))
-            parts[index] = graph.op("Reshape", self.norm(heads, widened), graph.constant([0, 0, -1]))
+            heads = graph.op("Reshape", parts[index], graph.constant([0, 0, -1, self.geometry.head_size]))
+            parts[index] = graph.op("Reshape", self._norm_of_widened(heads, norm), graph.constant([0, 0, -1]))
         return parts
+
+    def _norm_of_widened(self, x: Value, norm: Norm) -> Value:
+        """The zeros that widen a head must not count in the mean."""
+        share = self._shape.head_size / self.geometry.head_size
+        return self.norm(x, Norm(self._widen_heads(norm.weight.astype(np.float32)) * share**0.5, norm.epsilon * share))
 
     def _plan_padding(self) -> _Padding:
         """When B is 1, keep every kernel away from a lone row, for which it rounds differently.
@@ -305,8 +336,8 @@ class CpuDialect:
     def _kept_product(self, x: Value, linear: Linear) -> Value | None:
         """Its kernel is int4's, so a target's needs an even number of rows."""
         graph = self._graph
-        grid = kept_matmul.grid_to_keep(linear, self._plan.precision)
-        if grid is None or not grid.fits_blocks(kept_matmul.CPU_BLOCKS):
+        grid = kept_matmul.grid_for_cpu(linear, self._plan.precision)
+        if grid is None:
             return None
         if self._plan.is_draft or self._rows_are_paired:
             return kept_matmul.on_cpu(graph, x, grid, "float32")

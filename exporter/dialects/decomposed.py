@@ -13,12 +13,14 @@ from ...engines.bundle.manifest import Activations
 from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
 from ..graph.hidden_states import into_lines
 from ..graph.logits import add_common, trim, write_scores
+from ..graph.projections import adjust_projections
 from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value, onnx_type
 from ..layers.attention import Attention
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
 from ..layers.convolution import GatedConvolution
 from ..layers.delta_net import DeltaNet
+from ..layers.experts import Experts, WithSharedExpert
 from ..layers.grid import Grid
 from ..layers.layer import Layer
 from ..layers.mlp import Activation, Mlp
@@ -27,6 +29,7 @@ from ..quantization.exact_matmul import exact_product
 from ..quantization.gpu_matmul import Product
 from ..quantization.kept_matmul import grid_to_keep
 from .chunked_delta_rule import ChunkedRecurrent
+from .gpu_experts import OrtExperts, TensorRtExperts
 from .recurrent import RecurrentWriter
 
 
@@ -43,6 +46,7 @@ class DecomposedDialect(ABC):
     _read_only_cache: ClassVar[bool] = False
     _tree_mask: ClassVar[bool] = False  # then `_prepare` must compute `graph_io.MASK`
     _recurrent_writer: ClassVar[type[RecurrentWriter]] = ChunkedRecurrent
+    _experts_writer: ClassVar[type[OrtExperts | TensorRtExperts]] = TensorRtExperts
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         self.geometry = self.plan_geometry(shape, plan)
@@ -52,7 +56,11 @@ class DecomposedDialect(ABC):
             DeltaNet: self._delta_net,
             GatedConvolution: self._gated_convolution,
         }
-        self._feed_forwards: FeedForwardWriters = {Mlp: self._mlp}
+        self._feed_forwards: FeedForwardWriters = {
+            Mlp: self._mlp,
+            Experts: self._experts,
+            WithSharedExpert: self._with_shared_expert,
+        }
         self._graph = graph
         self._shape = shape
         self._plan = plan
@@ -94,9 +102,9 @@ class DecomposedDialect(ABC):
         per_slot = item * shape.heads * (3 * rows + 4 * shape.head_size)
         return Activations(fixed=4 * 3 * rows * self._widest_layer, per_slot=per_slot)
 
-    def begin(self, embedding: Embedding, norm: Norm) -> Stream:
+    def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         x = self.embed(embedding)
-        return Stream(x, self.narrow(self.norm(x, norm)))
+        return Stream(x, self.narrow(self.norm(x, norm) if norm else x))
 
     def layer(self, stream: Stream, layer: Layer) -> Stream:
         self._graph.scope = f"layer.{layer.index}"
@@ -156,12 +164,12 @@ class DecomposedDialect(ABC):
     def use_mask(self, mask: Value) -> None:
         self._given_mask = mask
 
-    def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm) -> Stream:
+    def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm | None) -> Stream:
         x = self.widen(x)
         if output_norm:  # its result is never narrowed: Gemma's is beyond float16
             x = self.norm(x, output_norm)
         total = self._graph.op("Add", residual, x)
-        return Stream(total, self.narrow(self.norm(total, norm)))
+        return Stream(total, self.narrow(self.norm(total, norm) if norm else total))
 
     def _attention(self, x: Value, block: Attention) -> tuple[Value, Linear]:
         attended = self._attend_to(x, block, next(self._caches))
@@ -173,7 +181,7 @@ class DecomposedDialect(ABC):
         """From the block's input to [B, T, heads * head size]."""
         graph = self._graph
         shape = self._shape
-        x = self._linear(x, join(block.query, block.key, block.value))
+        x = self._adjusted(self._linear(x, join(block.query, block.key, block.value)), block)
         x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads + 2 * shape.kv_heads, shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
         x, values = self._split(x, shape.heads + shape.kv_heads, shape.kv_heads)
@@ -189,6 +197,13 @@ class DecomposedDialect(ABC):
         x = self._attend(queries, keys, values, index, block)
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
         return graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
+
+    def _adjusted(self, x: Value, block: Attention) -> Value:
+        """Queries, keys and values side by side, as the block has them before it divides them into heads."""
+        if not block.adjusts_projections:
+            return x
+        widths = [len(linear.weight) for linear in (block.query, block.key, block.value)]
+        return self.narrow(adjust_projections(self._graph, self.widen(x), block, widths, graph_io.POSITIONS, self.norm))
 
     def _delta_net(self, x: Value, block: DeltaNet) -> tuple[Value, Linear]:
         heads = self.widen(self._linear(x, block.heads))
@@ -216,6 +231,19 @@ class DecomposedDialect(ABC):
         else:
             x = self._activate(self._linear(x, block.up), block.activation)
         return self._linear(x, block.down)
+
+    def _experts(self, x: Value, block: Experts) -> Value:
+        graph = self._graph
+        self._widest_layer = max(self._widest_layer, block.chosen * max(2 * block.inner, block.width))
+        writer = self._experts_writer(graph, block, self._plan.precision, self._type)
+        rows = graph.op("Reshape", x, graph.constant([-1, block.width]))
+        rows = writer.write(rows, lambda gate: self._activate(gate, block.activation))
+        return graph.op("Reshape", rows, graph.op("Shape", x))
+
+    def _with_shared_expert(self, x: Value, block: WithSharedExpert) -> Value:
+        op = self._graph.op
+        gate = self.narrow(op("Sigmoid", exact_product(self._graph, self.widen(x), block.gate)))
+        return op("Add", self._experts(x, block.routed), op("Mul", self._mlp(x, block.shared), gate))
 
     @abstractmethod
     def _extend_cache(self, past: str, present: str, new: Value) -> Value:

@@ -12,11 +12,13 @@ from ..graph.writer import GraphWriter, Value
 from ..layers.attention import Attention
 from ..layers.basic import Linear, Norm, Shape, join
 from ..layers.delta_net import DeltaNet
+from ..layers.experts import WithSharedExpert
 from ..layers.grid import Grid
 from ..layers.mlp import Activation, Mlp
 from ..quantization import kept_matmul, quantize
 from ..quantization.gpu_matmul import ORT_PRODUCTS, n_bits
 from .decomposed import DecomposedDialect
+from .gpu_experts import OrtExperts
 from .ort_attention import OrtAttention
 from .ort_recurrent import GpuRecurrent, gated_norm
 
@@ -37,6 +39,7 @@ class OrtGpuDialect(DecomposedDialect):
     opsets: ClassVar = {"": 23, "com.microsoft": 1}
     _products = ORT_PRODUCTS
     _recurrent_writer = GpuRecurrent
+    _experts_writer = OrtExperts
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         super().__init__(graph, shape, plan)
@@ -50,9 +53,9 @@ class OrtGpuDialect(DecomposedDialect):
     def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
         return msgspec.structs.replace(super().plan_geometry(shape, plan), capturable=True)
 
-    def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm) -> Stream:
+    def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm | None) -> Stream:
         """One node, which has one type for all its tensors and accumulates in float32."""
-        if norm.bias is not None:
+        if norm is None or norm.bias is not None:
             return super()._add_norm(residual, x, output_norm, norm)
         dtype = self._type if self._narrows_residual and not output_norm else "float32"
         if dtype == "float32":
@@ -74,7 +77,7 @@ class OrtGpuDialect(DecomposedDialect):
 
     def _attend_to(self, x: Value, block: Attention, index: int) -> Value:
         project = self._linear if block.gate else self._first_linear
-        x = project(x, join(block.query, block.key, block.value))
+        x = self._adjusted(project(x, join(block.query, block.key, block.value)), block)
         return self._attention_forms.attend(x, index, block, self._mask(block.window, block.causal))
 
     def _gated_norm(self, x: Value, gate: Value, block: DeltaNet) -> Value:
@@ -89,6 +92,10 @@ class OrtGpuDialect(DecomposedDialect):
         x = graph.op("Mul", self._activate(gate, block.activation), up)
         graph.add_variant("cuda", [x], [graph.op("com.microsoft.SwiGLU", both)])
         return self._linear(x, block.down)
+
+    def _with_shared_expert(self, x: Value, block: WithSharedExpert) -> Value:
+        self._last_norm = None  # which has several readers
+        return super()._with_shared_expert(x, block)
 
     def widen(self, x: Value) -> Value:
         wide = super().widen(x)

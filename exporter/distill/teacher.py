@@ -38,6 +38,8 @@ class Teacher:
         self.shape = target.family.shape
         self.embedding: Tensor = model.get_input_embeddings().weight
         self.head: Tensor = model.get_output_embeddings().weight
+        if self.shape.logit_scale != 1:
+            self.head = self.head * self.shape.logit_scale
         self._decoder = decoder = model.get_decoder()
         self._types = getattr(decoder.config, "layer_types", None) or ["full_attention"] * self.shape.layers
         self._cache_argument = (

@@ -11,13 +11,19 @@ from ..graph.dialect import Net
 from ..layers.basic import Shape
 from .gemma3_text import Gemma3
 from .gpt2 import Gpt2
+from .granite import Granite
+from .granitemoe import GraniteMoe
 from .lfm2 import Lfm2
 from .llama import Llama
+from .ministral3 import Ministral3
 from .mistral import Mistral
+from .olmo3 import Olmo3
 from .phi3 import Phi3
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+from .qwen3_5_moe_text import Qwen35Moe
 from .qwen3_5_text import Qwen35
+from .qwen3_moe import Qwen3Moe
 from .smollm3 import SmolLm3
 
 
@@ -39,13 +45,19 @@ class Family(Protocol):
 FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
     "gemma3_text": Gemma3,
     "gpt2": Gpt2,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
     "lfm2": Lfm2,
     "llama": Llama,
+    "ministral3": Ministral3,
     "mistral": Mistral,
+    "olmo3": Olmo3,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_5_text": Qwen35,
+    "qwen3_moe": Qwen3Moe,
     "smollm3": SmolLm3,
 }
 

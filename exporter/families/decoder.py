@@ -45,6 +45,11 @@ class DecoderConfig(msgspec.Struct, frozen=True):
     def epsilon(self) -> float:
         return self.rms_norm_eps
 
+    @property
+    def inner_width(self) -> int:
+        """Of a dense MLP."""
+        return self.intermediate_size
+
     def has_bias(self, projection: str) -> bool:
         return False
 
@@ -95,10 +100,10 @@ class Decoder(Generic[_Config]):
         for index in range(self.shape.layers):
             next_norm = self.input_norm(model, index + 1)
             stream = net.layer(stream, self.layer(model.under(f"layers.{index}"), index, net.context, next_norm))
-        net.lm_head(stream.normed, model.lm_head(config.vocab_size, width))
+        net.lm_head(stream.normed, model.lm_head(config.vocab_size, width).scaled(self.shape.logit_scale))
         tensors.refuse_unread(model.prefix)
 
-    def layer(self, weights: Weights, index: int, context: int, next_norm: Norm) -> Layer:
+    def layer(self, weights: Weights, index: int, context: int, next_norm: Norm | None) -> Layer:
         after_mixer, middle_norm, after_feed_forward = self.inner_norms(weights)
         mixer = self.mixer(weights, index, context)
         feed_forward = self.feed_forward(weights, index)
@@ -108,7 +113,7 @@ class Decoder(Generic[_Config]):
         return self.attention(layer.under("self_attn"), index, context)
 
     def feed_forward(self, layer: Weights, index: int) -> FeedForward:
-        return Mlp(*self.mlp_projections(layer.under("mlp")), self._activation)
+        return Mlp(*self.mlp_projections(layer.under(self.names.get("mlp", "mlp"))), self._activation)
 
     def activation(self) -> Activation:
         return read_activation("hidden_act", self.config.hidden_act)
@@ -133,13 +138,13 @@ class Decoder(Generic[_Config]):
     def norm(self, weights: Weights, name: str, size: int) -> Norm:
         return Norm(weights.read(f"{self.names.get(name, name)}.weight", size), self.config.epsilon)
 
-    def input_norm(self, model: Weights, index: int) -> Norm:
+    def input_norm(self, model: Weights, index: int) -> Norm | None:
         """Of that layer, or after the last, of the output layer."""
         if index == self.shape.layers:
             return self.norm(model, "norm", self.shape.width)
         return self.norm(model.under(f"layers.{index}"), "input_layernorm", self.shape.width)
 
-    def inner_norms(self, layer: Weights) -> tuple[Norm | None, Norm, Norm | None]:
+    def inner_norms(self, layer: Weights) -> tuple[Norm | None, Norm | None, Norm | None]:
         """Of the mixer's output, the feed-forward's input and the feed-forward's output."""
         return None, self.norm(layer, "post_attention_layernorm", self.config.hidden_size), None
 
@@ -151,7 +156,7 @@ class Decoder(Generic[_Config]):
     def mlp_projections(self, weights: Weights) -> tuple[Linear, Linear, Linear]:
         """Gate, up and down."""
         width = self.config.hidden_size
-        inner = self.config.intermediate_size
+        inner = self.config.inner_width
         gate, up = (self.linear(weights, name, inner, width) for name in ("gate_proj", "up_proj"))
         return gate, up, self.linear(weights, "down_proj", width, inner)
 

@@ -4,8 +4,7 @@ from typing import Any, ClassVar
 
 from ...engines.bundle.graph_io import Recurrence
 from ..layers.convolution import GatedConvolution
-from ..layers.layer import FeedForward, Mixer
-from ..layers.mlp import Mlp
+from ..layers.layer import Mixer
 from .decoder import FULL, Decoder, DecoderConfig
 from .loading import Epsilon, Size, Weights, plan_recurrence
 
@@ -59,6 +58,10 @@ class Lfm2(Decoder[Lfm2Config]):
         "input_layernorm": "operator_norm",
         "post_attention_layernorm": "ffn_norm",
         "norm": "embedding_norm",
+        "mlp": "feed_forward",
+        "gate_proj": "w1",
+        "up_proj": "w3",
+        "down_proj": "w2",
         "o_proj": "out_proj",
         "q_norm": "q_layernorm",
         "k_norm": "k_layernorm",
@@ -82,10 +85,3 @@ class Lfm2(Decoder[Lfm2Config]):
             weights.convolution("conv", width, config.conv_L_cache, config.conv_bias),
             weights.linear("out_proj", width, width, config.conv_bias),
         )
-
-    def feed_forward(self, layer: Weights, index: int) -> FeedForward:
-        weights = layer.under("feed_forward")
-        width = self.config.hidden_size
-        inner = self.config.inner_width
-        gate, up = (weights.linear(name, inner, width) for name in ("w1", "w3"))
-        return Mlp(gate, up, weights.linear("w2", width, inner), "silu")

@@ -74,6 +74,12 @@ class Weights:
     def read(self, name: str, *shape: int) -> Array:
         return self.tensors.read(self.prefix + name, *shape)
 
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def read_part(self, name: str, index: int, *shape: int) -> Array:
+        return self.tensors.read_part(self.prefix + name, index, *shape)
+
     def linear(self, name: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
         return self.tensors.linear(self.prefix + name, outputs, inputs, biased, transposed)
 

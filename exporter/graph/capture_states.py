@@ -19,7 +19,7 @@ class CaptureHiddenStates:
         self._states: list[Value] = []
         self._folded: Array | None = None  # into the latest norm
 
-    def begin(self, embedding: Embedding, norm: Norm) -> Stream:
+    def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         stream = self._inner.begin(embedding, norm)
         self._states.append(stream.residual)
         return stream
@@ -27,7 +27,7 @@ class CaptureHiddenStates:
     def layer(self, stream: Stream, layer: Layer) -> Stream:
         stream = self._inner.layer(stream, layer)
         self._states.append(stream.residual)
-        self._folded = layer.next_norm.folded
+        self._folded = layer.next_norm.folded if layer.next_norm else None
         return stream
 
     def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:

@@ -46,7 +46,7 @@ class Net(Protocol):
     @property
     def context(self) -> int: ...
 
-    def begin(self, embedding: Embedding, norm: Norm) -> Stream:
+    def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         """The first layer's input."""
 
     def layer(self, stream: Stream, layer: Layer) -> Stream: ...

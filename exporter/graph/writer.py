@@ -125,13 +125,16 @@ class GraphWriter:
 
     def weight(self, array: Array) -> Value:
         """A tensor written to the weights file at once, so that the caller can let go of it."""
-        return self._store(array, onnx_type(array.dtype.name), array.shape)
+        return self.streamed([array], onnx_type(array.dtype.name), array.shape)
 
     def int4_weight(self, packed: Array, shape: tuple[int, ...]) -> Value:
-        return self._store(packed, onnx.TensorProto.INT4, shape)
+        return self.streamed([packed], onnx.TensorProto.INT4, shape)
 
     def floats(self, array: Array, dtype: str) -> Value:
         """A weight, converted to the float type `dtype`."""
+        return self.weight(self.converted(array, dtype))
+
+    def converted(self, array: Array, dtype: str) -> Array:
         with np.errstate(over="ignore"):
             converted = array.astype(dtype, order="C", copy=False)
         if dtype == "float16" and np.isinf(converted).any():
@@ -139,7 +142,25 @@ class GraphWriter:
                 f"A weight in {self.scope} is too large for float16, which ends at 65504. Export with `--precision "
                 "bf16`, or `fp32`."
             )
-        return self.weight(converted)
+        return converted
+
+    def streamed(self, parts: Iterable[Array], data_type: int, shape: tuple[int, ...]) -> Value:
+        """A weight whose bytes are those of `parts`, one after another. Making them must add no other weight."""
+        self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
+        offset = self._weights.tell()
+        for part in parts:
+            self._weights.write(np.ascontiguousarray(part).view(np.uint8).data)
+        tensor = onnx.TensorProto(
+            name=f"{self.scope}/weight_{len(self._initializers)}",
+            data_type=data_type,
+            dims=shape,
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        place = {"location": self._weights_name, "offset": offset, "length": self._weights.tell() - offset}
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self._initializers.append(tensor)
+        return str(tensor.name)
 
     def save(self, path: Path, inputs: Iterable[Tensor], outputs: Iterable[Tensor], opsets: dict[str, int]) -> None:
         graph = helper.make_graph(self._nodes, path.stem, _declare(inputs), _declare(outputs), self._initializers)
@@ -149,21 +170,6 @@ class GraphWriter:
         oldest = helper.find_min_ir_version_for(imports, ignore_unknown=True)  # for the sake of old parsers
         model = helper.make_model(graph, opset_imports=imports, ir_version=oldest, producer_name="foredraft")
         path.write_bytes(model.SerializeToString())
-
-    def _store(self, array: Array, data_type: int, shape: tuple[int, ...]) -> Value:
-        self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
-        tensor = onnx.TensorProto(
-            name=f"{self.scope}/weight_{len(self._initializers)}",
-            data_type=data_type,
-            dims=shape,
-            data_location=onnx.TensorProto.EXTERNAL,
-        )
-        place = {"location": self._weights_name, "offset": self._weights.tell(), "length": array.nbytes}
-        for key, value in place.items():
-            tensor.external_data.add(key=key, value=str(value))
-        self._weights.write(np.ascontiguousarray(array).view(np.uint8).data)
-        self._initializers.append(tensor)
-        return str(tensor.name)
 
 
 def onnx_type(dtype: str) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
+from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Head
@@ -93,6 +94,22 @@ class HeadBuilder:
     def target_states(self, slots: Value, width: int) -> Value:
         return from_sheets(self.graph, graph_io.target_states(self.net.geometry), slots, width, graph_io.TARGET_LANE)
 
+    def state_before(self, from_target: Value, width: int) -> Value:
+        """For a head that feeds its own state back: each row has `from_target`, or if it is a guess, its parent's."""
+        sizes = self.net.geometry
+        parents = self.slots(back=1) if sizes.in_cpu_dialect else self._parent_slots()
+        own = from_sheets(self.graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, width)
+        return self.graph.op("Where", self.is_guess(), own, from_target)
+
+    def hide_first_slot(self) -> None:
+        """The first token has no state before it, so such a head was never shown it. Call it first."""
+        graph = self.graph
+        hidden = np.zeros(self.net.geometry.capacity, np.float32)
+        hidden[0] = graph_io.HIDDEN
+        span = graph.op("Shape", graph_io.MASK, start=3)
+        visible = graph.op("Slice", graph.weight(hidden), graph.constant([0]), span)
+        self.net.use_mask(graph.op("Min", graph_io.MASK, visible))
+
     def project(self, states: Value, linear: Linear) -> Value:
         """A layer with no bias on raw states, which may be beyond float16."""
         if self.net.geometry.cache_type != "float16":
@@ -107,6 +124,19 @@ class HeadBuilder:
         rows = op("Squeeze", op("Concat", *logits, axis=1), constant([0]))
         scored = op("Gather", rows, op("Min", graph_io.LOGIT_ROWS, constant(len(logits) - 1)))
         write_scores(self.graph, scored, self.tokens, self.net.geometry)
+
+    def _parent_slots(self) -> Value:
+        """[T]: the last slot that each row sees before its own, or 0. In float32, which every device can reduce."""
+        graph = self.graph
+        op = graph.op
+        along_rows = graph.constant([3])
+        every_slot = graph.weight(np.arange(self.net.geometry.capacity, dtype=np.float32))
+        slots = op("Slice", every_slot, graph.constant([0]), op("Shape", graph_io.MASK, start=3))
+        seen = op("Add", graph_io.MASK, slots)  # [1, 1, T, S]: a slot's number, or far below 0 where it is hidden
+        zero = graph.constant(0, "float32")
+        earlier = op("Where", op("Less", seen, op("ReduceMax", seen, along_rows)), seen, zero)
+        parents = op("Reshape", op("ReduceMax", earlier, along_rows), graph.constant([-1]))
+        return op("Cast", parents, to=TensorProto.INT32)
 
 
 class HeadArchitecture(Protocol):

@@ -9,15 +9,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from onnx import TensorProto
 
-from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Head
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..families.loading import Weights
 from ..graph.dialect import Stream
-from ..graph.hidden_states import from_sheets
 from ..graph.writer import Value
 from ..layers.basic import Array, Embedding, Shape
 from .base import HeadBuilder, HeadSpec, checked_tokens, head_rows
@@ -70,15 +67,11 @@ class Eagle3:
         decoder = self._decoder
         shape = self._decoder.shape
         model = Weights(tensors, "")
-        sizes = builder.net.geometry
         first = _first_layer(tensors)
         layers = [model.under(f"layers.{index}" if index else first) for index in range(shape.layers)]
-        net.use_mask(_without_first_slot(builder))
+        builder.hide_first_slot()
 
-        slots = builder.slots(back=1)
-        parents = slots if sizes.in_cpu_dialect else _parent_slots(builder)
-        own = from_sheets(graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, shape.width)
-        state = graph.op("Where", builder.is_guess(), own, self._fuse(builder, model, slots))
+        state = builder.state_before(self._fuse(builder, model, builder.slots(back=1)), shape.width)
         table = self._own_embedding(tensors) if _TABLE in tensors else builder.target.embedding()
         embedded = net.norm(net.embed(Embedding(table)), decoder.norm(layers[0], "input_layernorm"))
         normed = net.norm(state, decoder.norm(layers[0], "hidden_norm"))
@@ -120,26 +113,3 @@ class Eagle3:
 
 def _first_layer(tensors: Tensors) -> str:
     return "midlayer" if "midlayer.hidden_norm.weight" in tensors else "layers.0"
-
-
-def _parent_slots(builder: HeadBuilder) -> Value:
-    """[T]: the last slot that each row sees before its own, or 0. In float32, which every device can reduce."""
-    graph = builder.graph
-    op = graph.op
-    along_rows = graph.constant([3])
-    every_slot = graph.weight(np.arange(builder.net.geometry.capacity, dtype=np.float32))
-    slots = op("Slice", every_slot, graph.constant([0]), op("Shape", graph_io.MASK, start=3))
-    seen = op("Add", graph_io.MASK, slots)  # [1, 1, T, S]: a slot's number, or far below 0 where it is hidden
-    zero = graph.constant(0, "float32")
-    earlier = op("Where", op("Less", seen, op("ReduceMax", seen, along_rows)), seen, zero)
-    parents = op("Reshape", op("ReduceMax", earlier, along_rows), graph.constant([-1]))
-    return op("Cast", parents, to=TensorProto.INT32)
-
-
-def _without_first_slot(builder: HeadBuilder) -> Value:
-    """The mask. The first token has no state before it, so the drafter was never shown it."""
-    graph = builder.graph
-    hidden = np.zeros(builder.net.geometry.capacity, np.float32)
-    hidden[0] = graph_io.HIDDEN
-    span = graph.op("Shape", graph_io.MASK, start=3)
-    return graph.op("Min", graph_io.MASK, graph.op("Slice", graph.weight(hidden), graph.constant([0]), span))

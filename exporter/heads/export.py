@@ -25,6 +25,7 @@ from .base import HeadArchitecture, HeadBuilder
 from .dflash import DFlash
 from .eagle3 import Eagle3
 from .medusa import Medusa
+from .mtp import Mtp, has_mtp, may_have_mtp
 
 KINDS: dict[str, Callable[[str, dict[str, Any], Shape], HeadArchitecture]] = {
     "dflash": DFlash,
@@ -49,6 +50,18 @@ def pair_with_head(target: Checkpoint, head: Checkpoint, settings: ExportSetting
     architecture = _read_architecture(head, native)
     native = NativeModel(target, architecture.taps)
     return {"target": native, "draft": HeadModel(head, architecture, native)}
+
+
+def pair_with_own_head(target: Model) -> dict[str, Model] | None:
+    """If its checkpoint holds a head. That may download the weights."""
+    checkpoint = target.checkpoint
+    if not (isinstance(target, NativeModel) and may_have_mtp(checkpoint.config)):
+        return None
+    if not has_mtp(checkpoint.open_tensors(lambda share: None)):
+        return None
+    architecture = Mtp(checkpoint.config, target.family.shape)
+    native = NativeModel(checkpoint, architecture.taps)
+    return {"target": native, "draft": HeadModel(checkpoint, architecture, native)}
 
 
 def _read_architecture(head: Checkpoint, target: NativeModel) -> HeadArchitecture:

@@ -22,12 +22,23 @@ class Attention:
     head_norms: tuple[Norm, Norm] | None = None  # of each query head and each key head, before they are rotated
     causal: bool = True  # else every row sees all that any row does. Only heads use that, and they aren't computed
     gate: Linear | None = None  # the result is multiplied by its sigmoid
+    whole_norms: tuple[Norm, Norm] | None = None  # of the queries and of the keys, over all their heads
+    query_scales: Array | None = None  # by position
+
+    @property
+    def adjusts_projections(self) -> bool:
+        return self.whole_norms is not None or self.query_scales is not None
 
     def compute(self, x: Array, sample: Sample) -> tuple[Array, "Attention"]:
         attended = self.query.compute(x)  # each sequence's result takes the place of its queries
         keys = self.key.compute(x)
         values = self.value.compute(x)
+        if self.whole_norms:
+            attended = self.whole_norms[0].compute(attended)
+            keys = self.whole_norms[1].compute(keys)
         for rows in sample.sequences:
+            if self.query_scales is not None:
+                attended[rows] *= self.query_scales[: rows.stop - rows.start, None]
             attended[rows] = self._attend(attended[rows], keys[rows], values[rows], sample.shape)
         if self.gate:
             attended *= sigmoid(self.gate.compute(x))

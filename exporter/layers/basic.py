@@ -1,6 +1,6 @@
 """The parts that all kinds of layer are made of. Those that compute do so in numpy and float32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...engines.bundle.graph_io import Recurrence
 from .grid import Grid, join_grids
-from .lazy_matrix import Matrix, stack
+from .lazy_matrix import LazyMatrix, Matrix, stack
 
 Array = NDArray[Any]
 
@@ -25,6 +25,7 @@ class Shape:
     max_positions: int
     width: int  # of the residual stream
     recurrence: Recurrence | None = None
+    logit_scale: float = 1.0
 
     @property
     def cached_layers(self) -> int:
@@ -50,6 +51,16 @@ class Linear:
         """The layer that has these outputs alone."""
         bias = None if self.bias is None else self.bias[index]
         return Linear(self.weight[index], bias, self.input_power, self.grid.rows(index) if self.grid else None)
+
+    def scaled(self, factor: float) -> "Linear":
+        """The layer whose outputs are so many times this one's."""
+        if factor == 1:
+            return self
+        outputs, inputs = self.weight.shape
+        weight = LazyMatrix(outputs, inputs, lambda rows: self.weight[rows].astype(np.float32) * np.float32(factor))
+        bias = None if self.bias is None else self.bias.astype(np.float32) * factor
+        grid = self.grid and replace(self.grid, scales=self.grid.scales * np.float32(factor))
+        return Linear(weight, bias, self.input_power, grid)
 
     def compute(self, x: Array) -> Array:
         product: Array = x @ self.weight.astype(np.float32, copy=False).T

@@ -47,9 +47,9 @@ class Layer:
 
     index: int
     mixer: Mixer
-    middle_norm: Norm  # of the feed-forward's input
+    middle_norm: Norm | None  # of the feed-forward's input
     feed_forward: FeedForward
-    next_norm: Norm  # of the next layer's input, or the output layer's
+    next_norm: Norm | None  # of the next layer's input, or the output layer's
     # Of each block's output, before it is added:
     mixer_output_norm: Norm | None = None
     feed_forward_output_norm: Norm | None = None

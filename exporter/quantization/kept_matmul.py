@@ -10,8 +10,7 @@ from ..layers.grid import Grid
 from . import quantize
 
 # Larger blocks are faster. But activations are quantized in the same ones, where an outlier spoils its neighbours.
-CPU_BLOCKS = (64, 32, 16)
-
+_CPU_BLOCKS = (64, 32, 16)
 _GPU_BLOCKS = (32, 16)  # CUDA's tensor cores take the first, if there are no zero points
 _TENSORRT_BLOCKS = (128, 64)  # all that classic TensorRT takes
 
@@ -22,8 +21,13 @@ def grid_to_keep(linear: Linear, precision: str) -> Grid | None:
     return grid if grid and precision in ("int4", f"int{grid.bits}") else None
 
 
+def grid_for_cpu(linear: Linear, precision: str) -> Grid | None:
+    grid = grid_to_keep(linear, precision)
+    return grid if grid and grid.fits_blocks(_CPU_BLOCKS) else None
+
+
 def on_cpu(graph: GraphWriter, x: Value, grid: Grid, dtype: str) -> Value | None:
-    return _n_bits(graph, x, grid, dtype, CPU_BLOCKS, accuracy_level=4)  # int8 activations, scaled per block
+    return _n_bits(graph, x, grid, dtype, _CPU_BLOCKS, accuracy_level=4)  # int8 activations, scaled per block
 
 
 def on_gpu(graph: GraphWriter, x: Value, grid: Grid, dtype: str) -> Value | None:

@@ -13,18 +13,24 @@ from ...engines.registry import find_backend
 from ...engines.trt.build import build_engines
 from ..errors import UnsupportedError
 from ..export import export, open_models
-from ..heads.export import HeadModel
+from ..heads.export import HeadModel, pair_with_own_head
 from ..native import NativeModel
-from ..settings import ExportSettings
+from ..settings import NO_DRAFT, OWN_DRAFT, ExportSettings
 
 
 def plan_candidates(target: ExportSettings, drafts: Sequence[str], precisions: Sequence[str]) -> list[ExportSettings]:
     """No draft comes first. A checkpoint that can't be exported is refused here, before anything is written."""
-    planned = [_needing_via(target)[0]]
-    for draft in dict.fromkeys(drafts):
+
+    def in_each_precision(draft: str) -> list[ExportSettings]:
         settings, native = _needing_via(replace(target, draft=draft))
         tried = dict.fromkeys(precisions or _precisions(target)) if native else [None]  # Optimum's graph has its own
-        planned += [replace(settings, draft_precision=precision) for precision in tried]
+        return [replace(settings, draft_precision=precision) for precision in tried]
+
+    planned = [_needing_via(replace(target, draft=NO_DRAFT))[0]]
+    for draft in dict.fromkeys(drafts):
+        planned += in_each_precision(draft) if draft != NO_DRAFT else []
+    if OWN_DRAFT not in drafts and pair_with_own_head(open_models(planned[0])["target"]):
+        planned += in_each_precision(OWN_DRAFT)
     return planned
 
 

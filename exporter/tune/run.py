@@ -87,7 +87,7 @@ class _Entry:
         self.round_seconds = 0.0  # expected of the final
         manifest = bundle.manifest
         precision = manifest.draft.precision if manifest.draft else None
-        self.candidate = Candidate(settings.draft, precision, needed_memory(bundle))
+        self.candidate = Candidate(settings.draft if manifest.draft else None, precision, needed_memory(bundle))
         if not manifest.draft:  # if the target alone doesn't fit, nothing does
             kind = find_backend(manifest.backend)
             check_fits(manifest, trial.memory, kind.counted_memory(bundle), shared=kind.compiled, budgeted=True)

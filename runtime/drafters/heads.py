@@ -93,4 +93,5 @@ HEAD_DRAFTERS: dict[str, Callable[[HeadRunner, Head], NeuralDrafter]] = {
     "dflash": DFlashDrafter,
     "eagle3": Eagle3Drafter,
     "medusa": MedusaDrafter,
+    "mtp": Eagle3Drafter,
 }

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
+from families import NEWER_KINDS, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.registry import BACKENDS
 from foredraft.engines.trt.build import build_engines, choose_target
@@ -153,6 +155,32 @@ def test_concurrent_requests_share_passes_and_get_their_own_tokens(platform, ope
     for (prompt, options), result in zip(calls, together(on_gpu, calls), strict=True):
         assert result.token_ids == reference_tokens(model, prompt, options["max_tokens"])
     assert max(sizes) == (1 if platform.runs_on == "cpu" else 3)
+
+
+@pytest.mark.matrix(quick="provider-qwen3_5_moe|real")
+@pytest.mark.parametrize("family", NEWER_KINDS)
+def test_each_kind_of_layer_through_rejections_a_reused_prefix_and_a_batch(platform, opened, tmp_path, family):
+    model = tiny_family(family)
+    checkpoint = save_checkpoint(tmp_path / "checkpoint", model)
+    on_gpu = opened(bundle=make_bundle(tmp_path / "out", checkpoint, backend=platform.exported_for), max_batch=3)
+
+    def answer(prompts, draft_tokens):
+        options = {"max_tokens": 7, "logprobs": 0, "speculate": "lookup", "draft_tokens": draft_tokens}
+        calls = [(prompt, options | {"max_tokens": 7 - 2 * index}) for index, prompt in enumerate(prompts)]
+        results = together(on_gpu, calls)
+        for prompt, result in zip(prompts, results, strict=True):
+            expected = log_softmax(reference_logits(model, prompt + result.token_ids)[len(prompt) - 1 : -1], axis=1)
+            assert result.token_ids == expected.argmax(axis=1).tolist()
+            assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected.max(axis=1), abs=1e-3)
+        return results
+
+    prompt = [*range(3, VOCABULARY), 3]  # so that `lookup` always has a guess, and a wrong one
+    (first,) = answer([prompt], 3)
+    assert first.stats.accepted < first.stats.drafted
+    (second,) = answer([prompt[:-3] + IDS[:9]], 2)
+    assert second.stats.reused_tokens == len(prompt) - 3
+    answer([prompt[:-3] + IDS[:12], IDS[:9] * 2, IDS[9:12] * 3], 3)
+    answer([prompt[:-1]], 1)
 
 
 @pytest.mark.matrix(quick="RTX|provider|CPU|real")

@@ -86,6 +86,9 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False):
     }
     assert aliases == in_place and bool(aliases) != sizes.read_only_cache
 
+    nodes = onnx.load(bundle / graph.graph, load_external_data=False).graph.node
+    products = sum(node.op_type == "DequantizeLinear" for node in nodes)
+    assert products == 0 or products >= 4 * sizes.layers + 1
     for kernels in by_profile:
         read = {tensor.name for kernel in kernels for tensor in kernel.inputs}
         for tensor in graph_io.inputs(sizes):
@@ -99,13 +102,16 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False):
         assert all("Int32" in [tensor.dtype for tensor in kernel.inputs] for kernel in fused), "no list of blocks"
 
         dequantizing = [kernel for kernel in kernels if "DequantizeLinear" in kernel.line]
-        assert all("MatMul" in k.line.partition("Metadata")[2] and "Datatype: Int" in k.line for k in dequantizing), (
-            "dequantized apart"
-        )
+        multiplying = [
+            k
+            for k in dequantizing
+            if re.search("MatMul|Gather.*ReduceSum|ReduceSum.*Gather", k.line.partition("Metadata")[2])
+        ]
+        assert all(k in multiplying and "Datatype: Int" in k.line for k in dequantizing), "dequantized apart"
         fused_products = set(
             re.findall(r"ONNX Layer: (\S*DequantizeLinear_\d+)", " ".join(k.line for k in dequantizing))
         )
-        assert len(fused_products) == (4 * sizes.layers + 1 if graph.precision.startswith("int") else 0)
+        assert len(fused_products) == products and bool(products) == graph.precision.startswith("int")
 
 
 @pytest.mark.matrix(quick="tensorrt-fp16")

@@ -41,10 +41,21 @@ _QWEN3_5 = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 1]},
 }
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_GROWING_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 24,
+    "llama_4_scaling_beta": 0.3,
+}
 _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
 SETTINGS = {
     "gemma3_text": _GEMMA,
     "gpt2": {"n_inner": 160, "scale_attn_by_inverse_layer_idx": True},
+    "granite": _GRANITE | {"attention_bias": True, "mlp_bias": True},
+    "granitemoe": _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 40},
     "lfm2": {
         "num_hidden_layers": 3,
         "layer_types": ["conv", "full_attention", "conv"],
@@ -52,7 +63,10 @@ SETTINGS = {
         "block_multiple_of": 32,
     },
     "llama": {"attention_bias": True, "mlp_bias": True},
+    "ministral3": {"head_dim": 16, "rope_parameters": _GROWING_QUERIES},
     "mistral": {"sliding_window": WINDOW},
+    "olmo3": {"head_dim": 24, "sliding_window": WINDOW, "layer_types": _GEMMA["layer_types"][:2]}
+    | {"rope_parameters": _GEMMA["rope_parameters"]},
     # The original context is the whole one, so that these take the short factors.
     "phi3": {
         "rope_parameters": _LONG_ROPE | {"factor": 4.0},
@@ -61,9 +75,13 @@ SETTINGS = {
     },
     "qwen2": _SLIDING | {"max_window_layers": 1},
     "qwen3": {"head_dim": 24},  # which the CPU's graph pads
+    "qwen3_5_moe_text": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 48},
     "qwen3_5_text": _QWEN3_5,
+    "qwen3_moe": _EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
     "smollm3": _SLIDING | {"no_rope_layer_interval": 2},
 }
+
+NEWER_KINDS = ["lfm2", "qwen3_5_moe_text"]  # between them, every block but attention and the MLP
 
 
 def tiny_config(family, **changes):
@@ -77,6 +95,8 @@ def from_config(config, auto=transformers.AutoModelForCausalLM):
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # so that some heads remember for hundreds of tokens, and others forget at once
             parameter.data = torch.linspace(-6, 2, len(parameter))
+        if ".experts." in name:  # alike, so that a tie which rounding decides otherwise doesn't look like a fault
+            parameter.data = parameter.data[0] + 0.1 * parameter.data
     return model
 
 

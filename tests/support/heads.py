@@ -4,6 +4,7 @@ Each maker saves one for a target, and returns `reference(tokens, path)`: the lo
 target's vocabulary, with NaN for a token that the drafter lacks.
 """
 
+import copy
 import functools
 import json
 import sys
@@ -16,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from foredraft.runtime.decoding.draft import Draft
 from foredraft.runtime.decoding.token_sequence import TokenSequence
-from support import path_to, sequence_of, tiny_model
+from support import path_to, save_checkpoint, sequence_of, tiny_model
 
 BLOCK = 5
 
@@ -197,6 +198,35 @@ def medusa_reference(weights, target, layers=1):
     return reference
 
 
+def with_mtp(folder, target, prefix="model."):
+    """Saves the target with a random head beside it, by the names of published checkpoints."""
+    from transformers.modeling_layers import MtpModel
+
+    configured = copy.deepcopy(target)
+    configured.config.num_mtp_layers, configured.config.mtp_layer_types = 1, ["full_attention"]
+    head = MtpModel(configured, 1).eval()
+    fill(head.layers)
+    own_names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "post_norm": "norm"}
+    save_checkpoint(folder, target)
+    stored = {name.replace("model.", prefix, 1): data for name, data in load_file(folder / "model.safetensors").items()}
+    for name, data in head.layers[0].state_dict().items():
+        module, _, rest = name.partition(".")
+        stored[f"mtp.{own_names.get(module, 'layers.0')}.{rest}"] = data
+    save_file(stored, folder / "model.safetensors")
+
+    @torch.no_grad()
+    def reference(tokens, path):
+        states = hidden_states(target, tokens[:-1])[-1]
+        for depth in range(len(path) + 1):
+            following = torch.tensor([[*tokens[1:], *path[:depth]]])
+            positions = 1 + torch.arange(following.shape[1])[None]
+            found = head.forward_layer(0, states, positions, None, input_ids=following)
+            states = torch.cat([states, found[:, -1:]], dim=1)
+        return target.lm_head(found[0, -1]).numpy()
+
+    return reference
+
+
 KINDS = {"eagle3": eagle3, "dflash": dflash, "medusa": medusa}
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 9}
 _IDS = "eagle_aux_hidden_state_layer_ids"
@@ -257,8 +287,10 @@ def check_head(generator, reference, steps=5, pause=70, parents=(-1, 0, -1, 2, 1
             worst = max(worst, difference(drafter.scores(tokens, path), reference(tokens, path)))
         if drafter.tree:
             worst = max(worst, check_depths(drafter.tree, tokens, reference, random, skips=step % 2 == 0))
-        target.score(tokens, draft)
         accepted = path_to([len(parents) - 2, -1, len(parents) - 1][step % 3], parents)
+        if target.is_recurrent:  # which verifies chains
+            draft, accepted = Draft.chain([*(draft.tokens[node] for node in accepted), 9]), range(len(accepted))
+        target.score(tokens, draft)
         target.keep(draft, accepted)
         tokens += [*(draft.tokens[node] for node in accepted), *draw(1)]
     return worst

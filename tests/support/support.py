@@ -102,16 +102,28 @@ def rounded(model, backend, precision):
         return model
     blocked, restored = quantize.blocked, {}
 
+    def key(row):
+        return row.astype(np.float32).tobytes()
+
+    def as_held(rows):
+        """Granite's multipliers are rounded with the weights, and routers and decays not at all."""
+        config = model.config
+        for factor in (1, getattr(config, "residual_multiplier", 1), 1 / getattr(config, "logits_scaling", 1)):
+            if key(rows[0] * np.float32(factor)) in restored:
+                return np.array([restored[key(row * np.float32(factor))] for row in rows]) / np.float32(factor)
+        assert len(rows) <= 8
+        return rows
+
     def recording(weight, bits, block, factors=None):
         values, scales = blocked(weight, bits, block, factors)
         rows = (values * np.repeat(scales, block, axis=1))[:, : weight.shape[1]] / (1 if factors is None else factors)
-        restored.update(zip((row.tobytes() for row in weight), rows, strict=True))
+        restored.update(zip(map(key, np.asarray(weight)), rows, strict=True))
         return values, scales
 
     def recording_twice(weight, round_twice=tensorrt_matmul.round_twice):
         values, scales = round_twice(weight)
         both = (values * np.repeat(scales, values.shape[1] // scales.shape[1], axis=1)).reshape(len(weight), 2, -1)
-        restored.update(zip((row.tobytes() for row in weight), both.sum(axis=1)[:, : weight.shape[1]], strict=True))
+        restored.update(zip(map(key, np.asarray(weight)), both.sum(axis=1)[:, : weight.shape[1]], strict=True))
         return values, scales
 
     with (
@@ -127,8 +139,11 @@ def rounded(model, backend, precision):
             rows, means, spreads = turn(layer.weight.data.numpy()), 0, 1
             if layer is model.lm_head and model.config.model_type == "gpt2":
                 rows, means, spreads = levelled(rows)
-            rows = np.array([restored[row.tobytes()] for row in rows]) * spreads + means
+            rows = as_held(rows) * spreads + means
             layer.weight = torch.nn.Parameter(torch.tensor(turn(rows)))  # a tied embedding stays as it is
+    for name, stack in model.named_parameters():
+        if ".experts." in name:
+            stack.data = torch.tensor(np.array([as_held(rows) for rows in stack.data.numpy()]))
     return model
 
 

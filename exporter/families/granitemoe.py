@@ -1,0 +1,35 @@
+"""Granite with a mixture of experts in every layer."""
+
+from dataclasses import replace
+
+from ..layers.layer import FeedForward
+from .granite import Granite, GraniteConfig
+from .loading import Size, Weights
+from .mixture import check_routing, read_experts
+
+
+class GraniteMoeConfig(GraniteConfig, frozen=True):
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
+
+    def __post_init__(self) -> None:
+        check_routing(self.num_local_experts, self.num_experts_per_tok)
+
+
+class GraniteMoe(Granite):
+    config_type = GraniteMoeConfig
+    config: GraniteMoeConfig
+
+    def feed_forward(self, layer: Weights, index: int) -> FeedForward:
+        """Published checkpoints have the first of each pair of names, and transformers' modules the second."""
+        config = self.config
+        weights = layer.under("block_sparse_moe")
+        is_published = weights.has("input_linear.weight")
+        router = weights.linear(
+            "router.layer" if is_published else "router", config.num_local_experts, self.shape.width
+        )
+        stacks = ("input_linear.weight", "output_linear.weight") if is_published else None
+        experts = read_experts(
+            weights, router, config.num_experts_per_tok, config.intermediate_size, self.activation(), stacks
+        )
+        return replace(experts, down=lambda expert: experts.down(expert).scaled(config.residual_multiplier))

@@ -1,0 +1,41 @@
+"""Reading a mixture of experts, whether a checkpoint has tensors for each expert or one stack for them all."""
+
+import msgspec
+
+from ..layers.basic import Linear, join
+from ..layers.experts import Experts
+from ..layers.mlp import Activation
+from .loading import Weights
+
+_STACKS = ("experts.gate_up_proj", "experts.down_proj")
+
+
+def check_routing(experts: int, chosen: int) -> None:
+    if chosen > experts:
+        raise msgspec.ValidationError(f"a token can't be routed to {chosen} of {experts} experts")
+
+
+def read_experts(
+    weights: Weights,
+    router: Linear,
+    chosen: int,
+    inner: int,
+    activation: Activation,
+    stacks: tuple[str, str] | None = None,
+) -> Experts:
+    """Nothing is read until an expert is asked for. `stacks` are their names, if not the usual ones."""
+    count, width = router.weight.shape
+    first, second = stacks or _STACKS
+    is_stacked = weights.has(first)
+
+    def gate_and_up(expert: int) -> Linear:
+        if is_stacked:
+            return Linear(weights.read_part(first, expert, count, 2 * inner, width))
+        return join(*(weights.linear(f"experts.{expert}.{name}", inner, width) for name in ("gate_proj", "up_proj")))
+
+    def down(expert: int) -> Linear:
+        if is_stacked:
+            return Linear(weights.read_part(second, expert, count, width, inner))
+        return weights.linear(f"experts.{expert}.down_proj", width, inner)
+
+    return Experts(router, chosen, inner, gate_and_up, down, activation)

@@ -1,0 +1,21 @@
+"""Choosing each row's experts."""
+
+from onnx import TensorProto
+
+from ..layers.experts import Experts
+from .writer import GraphWriter, Value
+
+
+def route(graph: GraphWriter, logits: Value, block: Experts) -> tuple[Value, Value]:
+    """From float32 `logits` [rows, experts] to the chosen experts' shares and int64 numbers, each [rows, chosen]."""
+    chosen = graph.constant([block.chosen])
+    if not block.renormalizes:
+        shares, experts = graph.node("TopK", [graph.op("Softmax", logits, axis=-1), chosen], [None, None])
+        return shares, experts
+    best, experts = graph.node("TopK", [logits, chosen], [None, None])
+    return graph.op("Softmax", best, axis=-1), experts
+
+
+def as_int32(graph: GraphWriter, indices: Value) -> Value:
+    """Which is what GPUs index in."""
+    return graph.op("Cast", indices, to=TensorProto.INT32)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .bundle import graph_io
 from .bundle.graph_io import MOST_UNSETTLED, WIDEST_PASS, Geometry
-from .recurrent_states import RecurrentStates, Replay
+from .states.saved import RecurrentStates, Replay
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .backend import IDLE, Floats, ForwardInput
 from .bundle import graph_io
-from .recurrent_states import Replay
+from .states.saved import Replay
 
 _MARGIN = 64  # columns on either side of a pass's own, within which one assignment brings the mask up to date
 _LONE_ROW = memoryview(array("f", [0] * (_MARGIN + 1) + [graph_io.HIDDEN] * _MARGIN))

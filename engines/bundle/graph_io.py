@@ -246,7 +246,7 @@ def recurrent_names(layer: int) -> tuple[str, str]:
 
 
 def recurrent_pasts(geometry: Geometry) -> tuple[Tensor, ...]:
-    """Each recurrent layer's recent inputs, and then each one's state. `engines/recurrent_states.py` keeps them.
+    """Each recurrent layer's recent inputs, and then each one's state. `engines/states/saved.py` keeps them.
 
     The inputs are those of the last `history` settled tokens, and of the unsettled ones after them.
     """

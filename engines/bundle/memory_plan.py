@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ...errors import ForedraftError
-from ..recurrent_states import states_held
+from ..states.saved import states_held
 from . import graph_io
 from .manifest import Graph, Manifest
 

@@ -10,7 +10,7 @@ from ..backend import Execution, ForwardInput, Limits, PassScores, moves, run_wi
 from ..bundle import graph_io
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
-from ..recurrent_states import RecurrentStates, Replay
+from ..states.saved import RecurrentStates, Replay
 from .cpu_batch import BatchGraph
 from .host_buffers import HostBuffers, finish_on_host
 from .host_kv_cache import HostKvCache, HostStateBuffers

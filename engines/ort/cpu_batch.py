@@ -9,7 +9,7 @@ from ..backend import IDLE, ForwardInput, PassScores
 from ..bundle import graph_io
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
-from ..recurrent_states import Replay
+from ..states.saved import Replay
 from .host_buffers import HostBuffers, finish_on_host
 from .host_kv_cache import HostKvCache
 from .providers import calling, open_session

@@ -15,7 +15,7 @@ from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves
 from ..bundle import graph_io
 from ..bundle.graph_io import power_of_two
 from ..bundle.manifest import Graph
-from ..recurrent_states import RecurrentStates, Replay
+from ..states.saved import RecurrentStates, Replay
 from .gpu_buffers import Device, DeviceKvCache
 from .gpu_runs import CapturedRun, Lanes, PassShape, PlainRun, Summaries, span_bucket
 from .lasting_thread import on_lasting_thread

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..backend import ForwardInput
 from ..bundle import graph_io
 from ..inputs import BatchInputs
-from ..recurrent_states import Replay
+from ..states.saved import Replay
 from .gpu_buffers import Device
 from .host_buffers import HostBuffers
 from .providers import run_options

@@ -14,11 +14,11 @@ from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves
 from ..bundle import graph_io
 from ..cuda import Box, Device
 from ..inputs import BatchInputs, PassInputs
-from ..recurrent_states import RecurrentStates, Replay
+from ..states.saved import RecurrentStates, Replay
 from . import buckets
 from .buckets import SPAN_STEP, WIDEST_SHARED, Bucket
+from .cache.kv_cache import KvCache
 from .engine import Engine
-from .kv_cache import KvCache
 from .pinned import PinnedBlock, size_of
 
 NAMES = ("tensorrt", "tensorrt-legacy")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...engines.bundle.graph_io import MOST_UNSETTLED
-from ...engines.recurrent_states import RecurrentStates
+from ...engines.states.saved import RecurrentStates
 
 _REWRITTEN = 8  # tokens at a prompt's end that a template may write otherwise in the next turn, such as `<think>`
 _WORTH_SAVING = 32  # tokens of prefill that a saved state must spare

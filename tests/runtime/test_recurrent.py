@@ -16,7 +16,7 @@ from foredraft.engines.bundle import graph_io, memory_plan
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.inputs import PassInputs
 from foredraft.engines.ort.host_kv_cache import HostStateBuffers
-from foredraft.engines.recurrent_states import RecurrentStates, Replay, states_held
+from foredraft.engines.states.saved import RecurrentStates, Replay, states_held
 from foredraft.runtime.diagnostics.bench.forward_latency import time_passes
 from foredraft.runtime.diagnostics.verify.run import verify_bundle
 from support import (
@@ -140,7 +140,7 @@ def test_a_request_has_the_same_bits_in_a_batch(tmp_path, family, precision):
 
 
 def test_after_an_interrupt_anywhere_the_next_answer_is_right(hybrids):
-    files = ("engines/recurrent_states.py", "engines/backend.py", "runtime/decoding/save_points.py")
+    files = ("engines/states/saved.py", "engines/backend.py", "runtime/decoding/save_points.py")
     files += ("engines/ort/host_kv_cache.py", "runtime/decoding/model_runner.py")
     prompts = [IDS[:40] + IDS[first : first + 12] for first in (50, 70)]
     options = {"max_tokens": 4, "speculate": "model", "draft_tokens": 2, "logprobs": 1}

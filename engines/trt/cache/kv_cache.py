@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from ..bundle import graph_io
-from ..cuda import Box, Device
-from .buckets import SPAN_STEP
+from ...bundle import graph_io
+from ...cuda import Box, Device
+from ..buckets import SPAN_STEP
 from .row_mover import RowMover
 
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
-from .bundle.graph_io import MOST_UNSETTLED
+from ..bundle.graph_io import MOST_UNSETTLED
 
 _SPARE_SAVES = 2  # beside one for each sequence
 

@@ -1,0 +1,1 @@
+"""What TensorRT's engines keep in the GPU's memory between passes."""

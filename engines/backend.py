@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .bundle import graph_io
 from .bundle.graph_io import MOST_UNSETTLED, WIDEST_PASS, Geometry
-from .states.saved import RecurrentStates, Replay
+from .states.saved import Resumed, SavedStates
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
@@ -81,6 +81,10 @@ class Scores(Protocol):
         """[rows], or None where the graph doesn't compute it."""
 
     @property
+    def features(self) -> Floats | None:
+        """[rows, ...]: `graph_io.FEATURES`, where the graph has those."""
+
+    @property
     def finite(self) -> bool:
         """False if the pass overflowed. The backend has then emptied the KV cache, where a NaN would spread."""
 
@@ -100,6 +104,7 @@ class PassScores:
     cold: bool
     fetch: Callable[[int], Floats]
     logsumexp: Floats | None = None
+    features: Floats | None = None
 
     @classmethod
     def of(
@@ -114,6 +119,8 @@ class PassScores:
         scores = cls(summaries[graph_io.TOP_IDS][rows], summaries[graph_io.TOP_LOGITS][rows], finite, cold, fetch)
         if graph_io.LOGSUMEXP in summaries:
             scores.logsumexp = summaries[graph_io.LOGSUMEXP][rows]
+        if graph_io.FEATURES in summaries:
+            scores.features = summaries[graph_io.FEATURES][rows]
         return scores
 
     def logits(self, row: int) -> Floats:
@@ -133,11 +140,11 @@ class Backend(Protocol):
     """One model, with a KV cache for each sequence. Token i of a sequence is in slot i of its KV cache.
 
     A pass may start after any committed slot. So a rollback is only a smaller `start`, and an interrupted call
-    leaves nothing here to repair. With recurrent layers, it may start only where `recurrent` says.
+    leaves nothing here to repair. With recurrent or sliding layers, it may start only where `states` says.
     """
 
     @property
-    def recurrent(self) -> RecurrentStates | None: ...
+    def states(self) -> SavedStates | None: ...
 
     @property
     def limits(self) -> Limits: ...
@@ -170,18 +177,18 @@ class Backend(Protocol):
 
 
 def run_with_states(
-    states: RecurrentStates | None,
+    states: SavedStates | None,
     passes: Mapping[int, ForwardInput],
-    run: Callable[[Mapping[int, ForwardInput], Mapping[int, Replay]], Mapping[int, PassScores]],
+    run: Callable[[Mapping[int, ForwardInput], Mapping[int, Resumed]], Mapping[int, PassScores]],
 ) -> Mapping[int, PassScores]:
-    """Runs a pass, and keeps any recurrent states in step with it."""
+    """Runs a pass, and keeps any states in step with it."""
     if states is None:
         return run(passes, {})
-    replays = {seq_id: states.begin(seq_id, part) for seq_id, part in passes.items()}
-    scores = run(passes, replays)
+    resumed = {seq_id: states.begin(seq_id, part) for seq_id, part in passes.items()}
+    scores = run(passes, resumed)
     for seq_id, part in passes.items():
         if scores[seq_id].finite:
-            states.finish(seq_id, part, replays[seq_id])
+            states.finish(seq_id, part, resumed[seq_id])
     return scores
 
 

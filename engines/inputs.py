@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .backend import IDLE, Floats, ForwardInput
 from .bundle import graph_io
-from .states.saved import Replay
+from .states.saved import Resumed
 
 _MARGIN = 64  # columns on either side of a pass's own, within which one assignment brings the mask up to date
 _LONE_ROW = memoryview(array("f", [0] * (_MARGIN + 1) + [graph_io.HIDDEN] * _MARGIN))
@@ -25,7 +25,11 @@ class PassInputs:
     Small writes go through memory views, which take a fraction of the time of a call to numpy.
     """
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, arrays: Mapping[str, NDArray[Any]], table: NDArray[Any] | None = None) -> None:
+        """`table` is the graph's."""
+        self._table = table if graph_io.LOOKED_UP in arrays else None
+        self._looked_up = arrays.get(graph_io.LOOKED_UP)
+        self._sliding_index = arrays.get(graph_io.SLIDING_INDEX)
         self._is_tree_mask = graph_io.TREE_MASK in arrays
         self._mask = arrays[graph_io.TREE_MASK if self._is_tree_mask else graph_io.MASK][0, 0]  # [T, T or S]
         self._rows, self._span = self._mask.shape
@@ -52,6 +56,8 @@ class PassInputs:
             first_guess = len(tokens) - num_guesses
             self._is_guess[:] = first_guess == 0
             self._is_guess[0, first_guess : len(tokens)] = 1
+        if self._table is not None and self._looked_up is not None:
+            self._looked_up[0] = self._table[[*tokens, *[tokens[0]] * (rows - len(tokens))]]
         self._write_index[0] = start
         if self._is_tree_mask:
             low = 0
@@ -72,12 +78,13 @@ class PassInputs:
             self._mask[:, low:high] = block[:, low + shift : high + shift]
         self._unsettled = (start, start + rows)
 
-    def write_replay(self, replay: Replay) -> None:
-        """Does nothing for a model without recurrent layers."""
+    def write_resumed(self, resumed: Resumed) -> None:
+        if self._sliding_index is not None:
+            self._sliding_index[0] = resumed.sliding_index
         if self._replayed is not None and self._folds is not None:
-            self._replayed[0] = replay.replayed
-            self._folds[0, : replay.folded] = 1
-            self._folds[0, replay.folded :] = 0
+            self._replayed[0] = resumed.replayed
+            self._folds[0, : resumed.folded] = 1
+            self._folds[0, resumed.folded :] = 0
 
     def _columns_to_write(self, start: int) -> tuple[int, int]:
         """A range within the margin of the pass's own columns. Those outside it are brought up to date here."""
@@ -94,7 +101,7 @@ class PassInputs:
 class BatchInputs:
     """Fills the arrays of `graph_io.step_inputs` for these `lanes` of a KV cache, which lie along the batch axis."""
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]], lanes: range) -> None:
+    def __init__(self, arrays: Mapping[str, NDArray[Any]], lanes: range, table: NDArray[Any] | None = None) -> None:
         self._lanes = lanes
         self._rows = arrays[graph_io.TOKENS].shape[1]
         self._write_index = arrays[graph_io.WRITE_INDEX]
@@ -102,7 +109,7 @@ class BatchInputs:
         self._inputs = {}
         for place, lane in enumerate(lanes):
             own = {name: array[place : place + 1] for name, array in arrays.items()}
-            self._inputs[lane] = PassInputs(own | {graph_io.LOGIT_ROWS: np.zeros(1, np.int64)})
+            self._inputs[lane] = PassInputs(own | {graph_io.LOGIT_ROWS: np.zeros(1, np.int64)}, table)
 
     def write(self, passes: Mapping[int, ForwardInput], idle: Mapping[int, int]) -> None:
         """Both are by lane. A lane that has no part in the pass writes its rows from the slot that `idle` gives."""
@@ -117,10 +124,10 @@ class BatchInputs:
         padding = len(self._logit_rows) - len(logit_rows)
         self._logit_rows[:] = logit_rows + logit_rows[-1:] * padding
 
-    def write_replays(self, replays: Mapping[int, Replay]) -> None:
+    def write_resumed(self, resumed: Mapping[int, Resumed]) -> None:
         """By lane."""
-        for lane, replay in replays.items():
-            self._inputs[lane].write_replay(replay)
+        for lane, own in resumed.items():
+            self._inputs[lane].write_resumed(own)
 
 
 @lru_cache(maxsize=64)

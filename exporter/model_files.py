@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Protocol
 
 import msgspec
+import numpy as np
 
 from ..engines.bundle import graph_io
-from ..engines.bundle.manifest import Activations, Graph
+from ..engines.bundle.manifest import Activations, Graph, Table
 from ..engines.bundle.reference import Reference
 from ..engines.progress import Announce
 from ..engines.registry import find_backend
@@ -20,11 +21,13 @@ from .dialects.cpu_batch import PerSequence, batch_graph
 from .graph.dialect import Plan
 from .graph.kv_cache_ops import build_gatherer, build_mover, build_state_copier
 from .graph.writer import GraphWriter
+from .layers.lazy_matrix import Matrix
 from .settings import ExportSettings
 
 Report = Callable[[float], None]
 
 _SMALL_OPSETS = {"": 21}  # of the graphs that have no weights
+_TABLE_ELEMENTS_AT_ONCE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,10 @@ class GraphFiles:
         inputs = graph_io.inputs(sizes)
         outputs = graph_io.outputs(sizes)
         companions = self._write_companions(writer, written)
-        if sizes.state_sheets or sizes.target_states or sizes.capturable or sizes.tree_mask:
+        needs_mover = find_backend(self.backend).needs_mover
+        if needs_mover and sizes.sliding:
+            companions[graph_io.SLIDING_MOVER] = self._write_mover(sizes.sliding_geometry)
+        if sizes.state_sheets or sizes.target_states or sizes.sliding or sizes.capturable or sizes.tree_mask:
             writer.prune(tensor.name for tensor in outputs)
         writer.save(self.folder / graph_name, inputs, outputs, written.opsets)
         return Graph(
@@ -88,10 +94,11 @@ class GraphFiles:
             inputs=inputs,
             outputs=outputs,
             activations=written.activations,
-            mover=self._write_mover(written) if find_backend(self.backend).needs_mover and sizes.sheets else None,
+            mover=self._write_mover(sizes) if needs_mover and sizes.sheets else None,
             reference=self._write_reference(written.reference) if written.reference else None,
             batch=self._write_batch(writer, written, written.per_sequence) if written.per_sequence else None,
             companions=companions,
+            table=None if writer.table is None else self._write_table(writer, writer.table, precision),
         )
 
     def _write_batch(self, alone: GraphWriter, written: Written, per_sequence: PerSequence) -> str:
@@ -106,9 +113,17 @@ class GraphFiles:
         (self.folder / name).write_bytes(msgspec.json.encode(reference))
         return name
 
-    def _write_mover(self, written: Written) -> str:
-        name = f"{self.role}.mover.onnx"
-        geometry = written.geometry
+    def _write_table(self, writer: GraphWriter, matrix: Matrix, precision: str) -> Table:
+        rows, width = matrix.shape
+        table = Table(f"{self.role}.table", "float32" if precision == "fp32" else "float16", width)
+        step = max(_TABLE_ELEMENTS_AT_ONCE // width, 1)
+        with (self.folder / table.file).open("wb") as file:
+            for first in range(0, rows, step):
+                file.write(writer.converted(np.asarray(matrix[first : first + step]), table.dtype).data)
+        return table
+
+    def _write_mover(self, geometry: graph_io.Geometry) -> str:
+        name = f"{self.role}.{geometry.prefix}mover.onnx"
         writer = GraphWriter(io.BytesIO(), "")  # it has no weights
         build_mover(writer, geometry)
         inputs = graph_io.resizable(graph_io.mover_inputs(geometry), geometry)

@@ -16,7 +16,7 @@ from .checkpoint.tokenizer_files import TextFiles
 from .dialects import DIALECTS
 from .dialects.cpu import CpuDialect
 from .families import read_family
-from .graph.capture_states import CaptureHiddenStates
+from .graph.capture_states import CaptureHiddenStates, Tap, tap_width
 from .graph.dialect import Net, Plan
 from .graph.logits import likely_tokens
 from .graph.writer import GraphWriter
@@ -25,8 +25,8 @@ from .settings import ExportSettings
 
 
 class NativeModel:
-    def __init__(self, checkpoint: Checkpoint, taps: Sequence[int] = ()) -> None:
-        """`taps` are the hidden states that it keeps for a head: see `CaptureHiddenStates`."""
+    def __init__(self, checkpoint: Checkpoint, taps: Sequence[Tap] = ()) -> None:
+        """`taps` are the hidden states that it keeps for a head."""
         self.checkpoint = checkpoint
         with checkpoint.explaining():
             self.family = read_family(checkpoint.config)
@@ -38,8 +38,9 @@ class NativeModel:
         precision = settings.checked_precision(role, quantization.precision if quantization else None)
         shape = self.family.shape
         if role == "target":
-            last = any(tap >= shape.layers for tap in self._taps)
-            return Plan(precision, context, state_width=len(self._taps) * shape.width, keeps_last_state=last)
+            last = any(isinstance(tap, int) and tap >= shape.layers for tap in self._taps)
+            width = sum(tap_width(tap, shape) for tap in self._taps)
+            return Plan(precision, context, state_width=width, keeps_last_state=last)
         likely = likely_tokens(text.tokenizer, text.settings.end_tokens, shape.vocabulary, settings.draft_vocabulary)
         return Plan(precision, context, is_draft=True, draft_vocabulary=likely)
 
@@ -58,7 +59,7 @@ class NativeModel:
             dialect = DIALECTS[files.backend](writer, shape, plan)
             net: Net = dialect
             if self._taps:
-                net = CaptureHiddenStates(dialect, writer, self._taps)
+                net = CaptureHiddenStates(dialect, writer, shape, self._taps)
             if plan.precision == "int4":
                 sequences = calibration_tokens(text, shape.vocabulary, plan.context)
                 net = NumpyDialect(net, shape, sequences, calibrates=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from ..engines.backend import Backend
-from ..engines.bundle.reader import Bundle
+from ..engines.bundle.reader import Bundle, open_table
 from .decoding.draft import Drafter, NeuralDrafter
 from .decoding.head_runner import HeadRunner
 from .decoding.model_runner import ModelRunner
@@ -27,6 +27,7 @@ def assemble(
     draft = bundle.manifest.draft
     stats = ProposerStats()
     recycle = RecycleDrafter()
+    table = open_table(bundle.folder, draft) if draft else None
     translated = None
     if draft and draft.tokenizer:
         theirs = Tokenizer(bundle.read_text(draft.tokenizer), f"the draft in {bundle.folder}")
@@ -36,7 +37,7 @@ def assemble(
         head = bundle.manifest.head
         if head:
             head_runner = HeadRunner(models["draft"], "draft", seq_id)
-            drafter = HEAD_DRAFTERS[head.kind](head_runner, head)
+            drafter = HEAD_DRAFTERS[head.kind](head_runner, head, table)
             return head_runner, wrap_head(drafter) if wrap_head else drafter
         runner = ModelRunner(models["draft"], "draft", seq_id)
         return runner, translated.on(runner) if translated else ModelDrafter(runner)

@@ -30,12 +30,18 @@ LANES_USED = "lanes_used"
 TARGET_LANE = "target_lane"
 REPLAYED = "replayed"
 FOLDS = "folds"
+SLIDING_INDEX = "sliding_index"
+LOOKED_UP = "looked_up"
+FEATURES = "features"
+SLIDING = "sliding."  # in the names of the sliding layers' tensors
 
-# A `cuda` or `webgpu` graph's companions are its variants, by provider, two `gatherers` and two `state_copiers`.
+# A `cuda` or `webgpu` graph's companions are its variants, by provider, two `gatherers`, two `state_copiers`, and a
+# second mover.
 PICKER = "picker"
 RESIZER = "resizer"
 SAVER = "saver"
 RESTORER = "restorer"
+SLIDING_MOVER = "sliding.mover"
 RESIZING_PROVIDERS = ("webgpu",)  # their variant attends to the whole KV cache, which must be as long as the mask
 
 # Symbolic axes: requests, new tokens, mask columns, rows that need logits, and cache rows to move.
@@ -58,6 +64,8 @@ WIDEST_GPU_PREFILL = 256  # a GPU spends most of a narrower pass reading weights
 TOP_K = 64  # covers the top-k that checkpoints sample with: 20, 40, 50 or 64
 BATCH_LANES = 8
 MOST_UNSETTLED = 32  # tokens that can be taken back from a recurrent state
+_SLIDING_SLACK = 128  # tokens that are decoded, at least, before a sliding layer drops more
+_SLIDING_COPIES = 3  # of a lone sequence's windows: the live ones, and those that are saved
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 ITEM_BYTES = {"int64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
@@ -99,6 +107,17 @@ class Recurrence(msgspec.Struct, frozen=True):
     state: tuple[_Count, _Count, _Count] | None  # heads, key size and value size
 
 
+class SlidingCache(msgspec.Struct, frozen=True):
+    """The KV cache of the sliding layers, where they have one apart. See `engines/states/sliding.py`."""
+
+    layers: _Count
+    kv_heads: _Count
+    head_size: _Count
+    window: _Count
+    kept: _Count  # slots that take memory
+    capacity: _Count  # those, or the other layers' capacity
+
+
 class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     """The sizes from which a graph's inputs and outputs follow. The defaults describe the CPU's graph."""
 
@@ -121,6 +140,10 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     capturable: bool = False  # onnxruntime can capture a pass as one graph. It also returns PACKED_SUMMARIES
     flags_guesses: bool = False  # a head that takes IS_GUESS
     recurrence: Recurrence | None = None
+    sliding: SlidingCache | None = None  # its layers are not among `layers`
+    prefix: str = ""  # SLIDING, in the `sliding_geometry` alone
+    lookup_width: _Size = 0  # of LOOKED_UP
+    features: _Size = 0  # of FEATURES
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
@@ -160,12 +183,43 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def slot_bytes(self) -> int:
         """What one token takes in the KV cache."""
-        return self.sheets * self.kv_heads * self.head_size * ITEM_BYTES[self.cache_type]
+        return self.sheets * self.kv_heads * self.row_bytes
 
     @property
-    def recurrent_bytes(self) -> int:
-        """What one sequence's recurrent state takes."""
+    def row_bytes(self) -> int:
+        """Of one head's key or value."""
+        return self.head_size * ITEM_BYTES[self.cache_type]
+
+    @property
+    def all_layers(self) -> int:
+        """Those that keep anything of earlier tokens."""
+        return self.layers + sum(kind.layers for kind in (self.recurrence, self.sliding) if kind)
+
+    @property
+    def sliding_geometry(self) -> "Geometry":
+        """As if the sliding layers' KV cache were the only one. Without those, it has no layers."""
+        bare = {"state_sheets": 0, "target_states": None, "tree_mask": False, "recurrence": None, "sliding": None}
+        sizes = msgspec.structs.replace(self, layers=0, prefix=SLIDING, **bare)
+        if not (own := self.sliding):
+            return sizes
+        heads = {"kv_heads": own.kv_heads, "head_size": own.head_size}
+        return msgspec.structs.replace(sizes, layers=own.layers, capacity=own.capacity, **heads)
+
+    @property
+    def state_bytes(self) -> int:
+        """What one sequence's `state_pasts` take."""
+        if self.sliding:
+            return self.sliding.kept * self.sliding_geometry.slot_bytes
         return sum(4 * math.prod(tensor.sized({BATCH: 1})) for tensor in recurrent_pasts(self))
+
+
+class SlidingLayers(NamedTuple):
+    """Those of a model's layers with a KV cache that have a window."""
+
+    layers: int
+    kv_heads: int
+    head_size: int
+    window: int
 
 
 def plan_geometry(
@@ -182,18 +236,28 @@ def plan_geometry(
     target_states: HiddenStateCache | None = None,
     flags_guesses: bool = False,
     recurrence: Recurrence | None = None,
+    sliding: SlidingLayers | None = None,
+    lookup_width: int = 0,
+    features: int = 0,
 ) -> Geometry:
-    """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's."""
+    """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's. `layers` include `sliding`."""
     widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
     if tree_mask and recurrence and recurrence.state:
         widest_prefill //= 2  # TensorRT's delta rule takes time with the cube of the rows
+    capacity = span_for(context + widest_prefill)
+    apart = None
+    if sliding:
+        kept = span_for(sliding.window + WIDEST_PASS + widest_prefill + _SLIDING_SLACK)
+        kept = kept if _SLIDING_COPIES * kept < capacity else capacity
+        if kept < capacity or (sliding.kv_heads, sliding.head_size) != (kv_heads, head_size):
+            apart = SlidingCache(*sliding, kept=kept, capacity=kept if gpu_type else capacity)
     return Geometry(
         vocabulary=vocabulary,
-        layers=layers,
+        layers=layers - (apart.layers if apart else 0),
         kv_heads=kv_heads,
         head_size=head_size,
         context=context,
-        capacity=span_for(context + widest_prefill),
+        capacity=capacity,
         widest_pass=WIDEST_PASS,
         top_k=min(TOP_K, vocabulary),
         widest_prefill=widest_prefill,
@@ -206,6 +270,9 @@ def plan_geometry(
         tree_mask=tree_mask,
         flags_guesses=flags_guesses,
         recurrence=recurrence,
+        sliding=apart,
+        lookup_width=lookup_width,
+        features=features,
     )
 
 
@@ -224,12 +291,12 @@ def axes(rows: int, span: int, num_logits: int) -> dict[str, int]:
     return {BATCH: 1, ROWS: rows, SPAN: span, SCORED: num_logits}
 
 
-def past_names(layer: int) -> tuple[str, str]:
-    return f"past.{layer}.key", f"past.{layer}.value"
+def past_names(layer: int, prefix: str = "") -> tuple[str, str]:
+    return f"past.{prefix}{layer}.key", f"past.{prefix}{layer}.value"
 
 
-def present_names(layer: int) -> tuple[str, str]:
-    return f"present.{layer}.key", f"present.{layer}.value"
+def present_names(layer: int, prefix: str = "") -> tuple[str, str]:
+    return f"present.{prefix}{layer}.key", f"present.{prefix}{layer}.value"
 
 
 def state_names(sheet: int) -> tuple[str, str]:
@@ -246,7 +313,7 @@ def recurrent_names(layer: int) -> tuple[str, str]:
 
 
 def recurrent_pasts(geometry: Geometry) -> tuple[Tensor, ...]:
-    """Each recurrent layer's recent inputs, and then each one's state. `engines/states/saved.py` keeps them.
+    """Each recurrent layer's recent inputs, and then each one's state. See `engines/states/recurrent.py`.
 
     The inputs are those of the last `history` settled tokens, and of the unsettled ones after them.
     """
@@ -256,6 +323,15 @@ def recurrent_pasts(geometry: Geometry) -> tuple[Tensor, ...]:
 def recurrent_presents(geometry: Geometry) -> tuple[Tensor, ...]:
     """Each may share its buffer with its past."""
     return _recurrent(1, geometry)
+
+
+def state_pasts(geometry: Geometry) -> tuple[Tensor, ...]:
+    """What can't simply be rolled back, and so is saved: the recurrent tensors, or the sliding layers' KV cache."""
+    return recurrent_pasts(geometry) + pasts(geometry.sliding_geometry)
+
+
+def state_presents(geometry: Geometry) -> tuple[Tensor, ...]:
+    return recurrent_presents(geometry) + presents(geometry.sliding_geometry)
 
 
 def pasts(geometry: Geometry) -> tuple[Tensor, ...]:
@@ -292,6 +368,10 @@ def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     if geometry.recurrence:
         tensors.append(Tensor(REPLAYED, "int64", (BATCH,)))
         tensors.append(Tensor(FOLDS, "float32", (BATCH, RECURRING)))  # 1 for each row that is settled, and then 0
+    if geometry.sliding and not geometry.in_cpu_dialect:
+        tensors.append(Tensor(SLIDING_INDEX, "int64", (BATCH,)))
+    if geometry.lookup_width:  # each token's row of the graph's table, which stays on the host
+        tensors.append(Tensor(LOOKED_UP, "float32", (BATCH, ROWS, geometry.lookup_width)))
     return tuple(tensors)
 
 
@@ -305,28 +385,35 @@ def summaries(geometry: Geometry) -> tuple[Tensor, ...]:
         tensors.append(Tensor(LOGIT_SUMS, "float32", (SCORED,)))
     if geometry.returns_logsumexp:
         tensors.append(Tensor(LOGSUMEXP, "float32", (SCORED,)))
+    if geometry.features:  # what a head's drafter needs beside the logits
+        tensors.append(Tensor(FEATURES, "float32", (SCORED, geometry.features)))
     return tuple(tensors)
 
 
 def packed_summaries(geometry: Geometry) -> Tensor:
     """The `summaries` side by side, so that one copy brings them from the device. float32 holds any id exactly."""
-    return Tensor(PACKED_SUMMARIES, "float32", (SCORED, 2 * geometry.top_k + 2))
+    return Tensor(PACKED_SUMMARIES, "float32", (SCORED, 2 * geometry.top_k + 2 + geometry.features))
 
 
-def unpack_summaries(packed: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
-    top_k = packed.shape[1] // 2 - 1
+def unpack_summaries(packed: NDArray[np.float32], top_k: int) -> dict[str, NDArray[Any]]:
     return {
         TOP_IDS: packed[:, :top_k].astype(np.int64),
-        TOP_LOGITS: packed[:, top_k:-2],
-        LOGIT_SUMS: packed[:, -2],
-        LOGSUMEXP: packed[:, -1],
+        TOP_LOGITS: packed[:, top_k : 2 * top_k],
+        LOGIT_SUMS: packed[:, 2 * top_k],
+        LOGSUMEXP: packed[:, 2 * top_k + 1],
+        FEATURES: packed[:, 2 * top_k + 2 :],
     }
 
 
 def step_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
     scores = (Tensor(LOGITS, "float32", (SCORED, geometry.vocabulary)), *summaries(geometry))
+    return scores + new_rows(geometry) + new_rows(geometry.sliding_geometry)
+
+
+def new_rows(geometry: Geometry) -> tuple[Tensor, ...]:
+    """One tensor, or none if a pass writes the whole KV cache itself."""
     rows = (geometry.returned_sheets, BATCH, geometry.kv_heads, ROWS, geometry.head_size)
-    return (*scores, Tensor(NEW_ROWS, geometry.cache_type, rows)) if geometry.returned_sheets else scores
+    return (Tensor(geometry.prefix + NEW_ROWS, geometry.cache_type, rows),) if geometry.returned_sheets else ()
 
 
 def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
@@ -336,12 +423,12 @@ def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 def inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     lane = (Tensor(TARGET_LANE, "int64", (1,)),) if geometry.target_states else ()  # an index along TARGET_BATCH
-    return step_inputs(geometry) + pasts(geometry) + target_states(geometry) + lane + recurrent_pasts(geometry)
+    return step_inputs(geometry) + pasts(geometry) + target_states(geometry) + lane + state_pasts(geometry)
 
 
 def outputs(geometry: Geometry) -> tuple[Tensor, ...]:
     packed = (packed_summaries(geometry),) if geometry.capturable else ()
-    return step_outputs(geometry) + presents(geometry) + packed + recurrent_presents(geometry)
+    return step_outputs(geometry) + presents(geometry) + packed + state_presents(geometry)
 
 
 def resizable(tensors: Iterable[Tensor], geometry: Geometry) -> tuple[Tensor, ...]:
@@ -380,23 +467,23 @@ def gatherers(geometry: Geometry) -> dict[str, Gatherer]:
 
 
 class StateCopier(NamedTuple):
-    """A graph that copies the recurrent tensors of the lane TARGET_LANE, where a device's memory has no addresses."""
+    """A graph that copies the `state_pasts` of the lane TARGET_LANE, where a device's memory has no addresses."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
 
 
 def saved_states(geometry: Geometry) -> tuple[Tensor, ...]:
-    """One lane of each of `recurrent_pasts`."""
-    return tuple(Tensor(f"saved.{past.name}", past.dtype, (1, *past.shape[1:])) for past in recurrent_pasts(geometry))
+    """One lane of each of `state_pasts`."""
+    return tuple(Tensor(f"saved.{past.name}", past.dtype, (1, *past.shape[1:])) for past in state_pasts(geometry))
 
 
 def state_copiers(geometry: Geometry) -> dict[str, StateCopier]:
-    if not geometry.recurrence:
+    if not state_pasts(geometry):
         return {}
-    live = (Tensor(TARGET_LANE, "int32", (1,)), *recurrent_pasts(geometry))
+    live = (Tensor(TARGET_LANE, "int32", (1,)), *state_pasts(geometry))
     saved = saved_states(geometry)
-    return {SAVER: StateCopier(live, saved), RESTORER: StateCopier(live + saved, recurrent_presents(geometry))}
+    return {SAVER: StateCopier(live, saved), RESTORER: StateCopier(live + saved, state_presents(geometry))}
 
 
 def in_lane(index: int, name: str) -> str:
@@ -407,29 +494,31 @@ def lane_cache_shape(geometry: Geometry) -> tuple[int, ...]:
     return 1, geometry.kv_heads, geometry.capacity, geometry.head_size
 
 
-def shared_inputs() -> tuple[Tensor, ...]:
+def shared_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     """Of a batch graph. T counts the rows of all its lanes, end to end."""
+    looked_up = [Tensor(LOOKED_UP, "float32", (1, ROWS, geometry.lookup_width))] if geometry.lookup_width else []
     return (
         Tensor(TOKENS, "int64", (1, ROWS)),
         Tensor(POSITIONS, "int64", (1, ROWS)),
         Tensor(LOGIT_ROWS, "int64", (SCORED,)),
         Tensor(OWN_ROWS, "int64", (ROWS,)),  # where each is among the lanes' padded rows
         Tensor(LANES_USED, "int64", (1,)),  # the first so many
+        *looked_up,
     )
 
 
 def lane_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     """Of each lane of a batch graph. Here T is even, and the first says which of the shared rows they are."""
-    own = [tensor for tensor in step_inputs(geometry) if tensor.name not in (TOKENS, LOGIT_ROWS)]
+    own = [tensor for tensor in step_inputs(geometry) if tensor.name not in (TOKENS, LOGIT_ROWS, LOOKED_UP)]
     return Tensor(LANE_ROWS, "int64", (ROWS,)), *own
 
 
 def batch_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    return shared_inputs() + _in_every_lane(lane_inputs(geometry) + pasts(geometry) + recurrent_pasts(geometry))
+    return shared_inputs(geometry) + _in_every_lane(lane_inputs(geometry) + pasts(geometry) + state_pasts(geometry))
 
 
 def batch_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    return step_outputs(geometry) + _in_every_lane(presents(geometry) + recurrent_presents(geometry))
+    return step_outputs(geometry) + _in_every_lane(presents(geometry) + state_presents(geometry))
 
 
 def _in_every_lane(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
@@ -454,10 +543,11 @@ def _recurrent(side: int, geometry: Geometry) -> tuple[Tensor, ...]:
     return tuple(tensors)
 
 
-def _caches(of_layer: Callable[[int], tuple[str, str]], side: int, geometry: Geometry) -> tuple[Tensor, ...]:
+def _caches(of_layer: Callable[[int, str], tuple[str, str]], side: int, geometry: Geometry) -> tuple[Tensor, ...]:
     whole = (BATCH, geometry.kv_heads, geometry.capacity, geometry.head_size)
     in_blocks = (BATCH, geometry.kv_heads, BLOCKS, SPAN_BUCKET, geometry.head_size)
     shape = in_blocks if geometry.cache_in_blocks else whole
-    layers = [Tensor(name, geometry.cache_type, shape) for layer in range(geometry.layers) for name in of_layer(layer)]
+    names = [name for layer in range(geometry.layers) for name in of_layer(layer, geometry.prefix)]
+    layers = [Tensor(name, geometry.cache_type, shape) for name in names]
     states = [Tensor(state_names(sheet)[side], geometry.cache_type, whole) for sheet in range(geometry.state_sheets)]
     return (*layers, *states)

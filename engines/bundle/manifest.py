@@ -18,7 +18,9 @@ def format_version_for(backend: str, graphs: Collection["Graph"] = (), text: "Te
     if text and (text.generation != GenerationDefaults() or text.splits_special_tokens):
         return 5
     geometries = [graph.geometry for graph in graphs]
-    if any(sizes.returns_logsumexp or sizes.flags_guesses or sizes.recurrence for sizes in geometries):
+    if any(sizes.returns_logsumexp or sizes.flags_guesses or sizes.recurrence or sizes.sliding for sizes in geometries):
+        return 5
+    if any(graph.table for graph in graphs):
         return 5
     if any(graph.head for graph in graphs):
         return 4
@@ -42,11 +44,12 @@ class Activations(msgspec.Struct, frozen=True):
 class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     """How to run a draft that reads the target's hidden states."""
 
-    kind: Literal["medusa", "eagle3", "dflash", "mtp"]
+    kind: Literal["medusa", "eagle3", "dflash", "mtp", "assistant"]
     guesses: Annotated[int, msgspec.Meta(ge=1)] = 1  # that one pass makes
     mask_token: Annotated[int, msgspec.Meta(ge=0)] = 0  # what DFlash is given for each
     guesses_from_anchor: bool = False  # DFlash's rows score the next token, not their own
     takes_trees: bool = False  # an EAGLE-3 row finds its parent's state by the mask, and not in the slot before
+    candidates: Annotated[int, msgspec.Meta(ge=0)] = 0  # of each row, among which DFlash 2's selector chooses
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -55,6 +58,14 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     commit: str | None = None  # on the Hub
     digest: str | None = None  # of a folder: see docs/bundle-format.md
+
+
+class Table(msgspec.Struct, frozen=True):
+    """A file of raw floats with a row for each token, which is mapped on the host and looked up there."""
+
+    file: str
+    dtype: Literal["float16", "float32"]
+    width: Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -77,6 +88,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `graph_io.batch_inputs`
     head: Head | None = None  # a draft's, if it is no model of its own
     companions: dict[str, str] = {}  # by name: each GPU provider's variant of the graph, and its small graphs
+    table: Table | None = None  # per-layer embeddings, or DFlash 2's codebooks
 
     @property
     def quantizes_activations(self) -> bool:
@@ -89,8 +101,13 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
         return [self.graph, self.weights, *filter(None, [self.mover, self.batch]), *self.companions.values()]
 
     @property
+    def large_files(self) -> list[str]:
+        """Those that are checked while it loads, and not before."""
+        return [self.weights, self.table.file] if self.table else [self.weights]
+
+    @property
     def files(self) -> list[str]:
-        return [*self.onnx_files, *filter(None, [self.tokenizer, self.reference])]
+        return [*self.onnx_files, *self.large_files[1:], *filter(None, [self.tokenizer, self.reference])]
 
 
 class SamplingDefaults(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ...errors import ForedraftError
-from ..states.saved import states_held
+from ..states.kinds import state_bytes
 from . import graph_io
 from .manifest import Graph, Manifest
 
@@ -55,12 +55,14 @@ def plan_memory(
         new_rows = sizes.widest_prefill * sizes.slot_bytes * sizes.returned_sheets // max(sizes.sheets, 1)
         mask = sizes.widest_prefill * (sizes.widest_prefill if sizes.tree_mask else slots)
         spare_sheet = slots * sizes.slot_bytes // max(sizes.sheets, 1) if sizes.cache_in_blocks else 0  # for resizing
-        new_state = sizes.recurrent_bytes if sizes.tree_mask else 0  # TensorRT writes it beside the old one
+        new_state = sizes.state_bytes if sizes.tree_mask and sizes.recurrence else 0  # beside the old one
+        new_rows += sizes.widest_prefill * sizes.sliding_geometry.slot_bytes if sizes.read_only_cache else 0
+        looked_up = sizes.widest_prefill * sizes.lookup_width
         logits = sizes.widest_pass * sizes.vocabulary * (2 if sizes.capturable else 1)  # for 1, 2, 4, ... rows
         return MemoryPlan(
             weights=counted.weights or manifest.record(graph.weights).size,
-            cache=slots * sizes.slot_bytes + states_held(1) * sizes.recurrent_bytes,
-            buffers=_FLOAT_BYTES * (logits + mask) + new_rows + spare_sheet + new_state,
+            cache=slots * sizes.slot_bytes + state_bytes(sizes, 1),
+            buffers=_FLOAT_BYTES * (logits + mask + looked_up) + new_rows + spare_sheet + new_state,
             activations=counted.activations or estimate.fixed + estimate.per_slot * slots,
         )
 
@@ -108,16 +110,15 @@ def check_caches_fit(manifest: Manifest, free: int | None, tokens: int, sequence
     context = manifest.target.geometry.context
     slot = sum(g.geometry.slot_bytes for g in manifest.graphs.values())
     spare = None if free is None else free - total_memory(plan_memory(manifest), shared=False)
-    states = (states_held(sequences) - states_held(1)) * sum(
-        g.geometry.recurrent_bytes for g in manifest.graphs.values()
-    )
+    geometries = [graph.geometry for graph in manifest.graphs.values()]
+    states = sum(state_bytes(sizes, sequences) - state_bytes(sizes, 1) for sizes in geometries)
     if spare is not None and states > max(spare, 0):
         raise ForedraftError(
-            f"The recurrent states of {sequences} requests take {format_bytes(states)} more than one's, and beside "
-            f"the models {format_bytes(max(spare, 0))} is free. Lower `max_batch`."
+            f"The recurrent states or sliding windows of {sequences} requests take {format_bytes(states)} more than "
+            f"one's, and beside the models {format_bytes(max(spare, 0))} is free. Lower `max_batch`."
         )
     spare = spare and spare - states
-    if spare is not None and tokens > context and (tokens - context) * slot > spare:
+    if spare is not None and tokens > context and slot and (tokens - context) * slot > spare:
         raise ForedraftError(
             f"Caches for {tokens} tokens take {format_bytes(tokens * slot)}, and beside the models there is room for "
             f"{context + max(spare, 0) // slot} tokens. Lower `cache_tokens`, or on a GPU `max_batch`."

@@ -8,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from ...errors import ForedraftError, gguf_refusal
 from . import graph_io
-from .manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
+from .manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Graph, Manifest
 
 ENGINES_FOLDER = "engines"
 
@@ -41,8 +44,8 @@ class Bundle:
 
     def check_weights(self) -> None:
         for graph in self.manifest.graphs.values():
-            if graph.weights in self.manifest.files:
-                check_digest(self.folder / graph.weights, self.manifest.files[graph.weights])
+            for name in self.manifest.files.keys() & graph.large_files:
+                check_digest(self.folder / name, self.manifest.files[name])
 
     @contextmanager
     def checking_weights(self) -> Iterator[None]:
@@ -61,7 +64,7 @@ def open_bundle(folder: Path) -> Bundle:
     try:
         manifest = _read_manifest(folder)
         _check_consistent(folder, manifest)
-        weights = {graph.weights for graph in manifest.graphs.values()}
+        weights = {name for graph in manifest.graphs.values() for name in graph.large_files}
         for name, record in manifest.files.items():
             path = path_inside(folder, name)
             check_size(path, record)
@@ -70,6 +73,17 @@ def open_bundle(folder: Path) -> Bundle:
     except OSError as error:
         raise _unreadable(Path(error.filename or folder), error) from None
     return Bundle(folder.absolute(), manifest)
+
+
+def open_table(folder: Path, graph: Graph) -> NDArray[Any] | None:
+    """[vocabulary, width], mapped, so that only the rows in use take memory."""
+    if graph.table is None:
+        return None
+    path = folder / graph.table.file
+    try:
+        return np.asarray(np.memmap(path, graph.table.dtype, "r", shape=(graph.geometry.vocabulary, graph.table.width)))
+    except (OSError, ValueError) as error:
+        raise ForedraftError(f"Cannot map {path} ({error}). {_RESTORE}") from None
 
 
 def listed_files(folder: Path) -> set[str] | None:
@@ -127,6 +141,7 @@ def _check_consistent(folder: Path, manifest: Manifest) -> None:
             or graph.outputs != graph_io.outputs(sizes)
             or sizes.capacity_for(sizes.context) != sizes.capacity
             or sizes.target_states != (graph.head and manifest.target.geometry.states)
+            or sizes.lookup_width not in (0, graph.table and graph.table.width)
         ):
             raise ForedraftError(
                 f"{folder / MANIFEST_FILE} gives the {role} a geometry that contradicts its tensors. {_RESTORE}"

@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..backend import Execution, ForwardInput, Limits, PassScores, moves, run_with_states
 from ..bundle import graph_io
 from ..bundle.manifest import Graph
+from ..bundle.reader import open_table
 from ..inputs import PassInputs
-from ..states.saved import RecurrentStates, Replay
+from ..states.kinds import sliding_offset, states_of
+from ..states.saved import Resumed
 from .cpu_batch import BatchGraph
 from .host_buffers import HostBuffers, finish_on_host
 from .host_kv_cache import HostKvCache, HostStateBuffers
@@ -20,7 +23,8 @@ from .providers import calling, open_session
 class _Binding:
     """One sequence's buffers on the graph for a lone sequence. They are allocated once."""
 
-    def __init__(self, session: Any, sizes: graph_io.Geometry, cache: HostKvCache) -> None:
+    def __init__(self, session: Any, sizes: graph_io.Geometry, cache: HostKvCache, table: NDArray[Any] | None) -> None:
+        self._table = table
         self._session = session
         self._sizes = sizes
         self._cache = cache
@@ -35,18 +39,18 @@ class _Binding:
         self._target_lane = np.zeros(1, np.int64)  # bound by its address
         self._binding.bind_cpu_input(graph_io.TARGET_LANE, self._target_lane)
 
-    def run(self, part: ForwardInput, replay: Replay | None) -> PassScores:
+    def run(self, part: ForwardInput, resumed: Resumed | None) -> PassScores:
         rows = len(part.tokens)
         axes = graph_io.axes(rows, graph_io.span_for(part.start + rows), part.num_logits)
-        if replay:
-            axes[graph_io.RECURRING] = replay.replayed + rows
+        if resumed:
+            axes[graph_io.RECURRING] = resumed.replayed + rows
         if axes != self._axes:
             self._reshape(axes)
         self._inputs.write(*part)
-        if replay:
-            self._inputs.write_replay(replay)
+        if resumed:
+            self._inputs.write_resumed(resumed)
         self._session.run_with_iobinding(self._binding)
-        return finish_on_host(self._received.arrays, [(part, self._cache)], cold=False)[0]
+        return finish_on_host(self._received.arrays, [(part, resumed, self._cache)], cold=False)[0]
 
     def _reshape(self, axes: dict[str, int]) -> None:
         self._axes = {}  # an interrupt below must not leave a stale match
@@ -54,7 +58,7 @@ class _Binding:
         self._sent.bind(self._binding.bind_input)
         self._received.reshape(axes)
         self._received.bind(self._binding.bind_output)
-        self._inputs = PassInputs(self._sent.arrays)
+        self._inputs = PassInputs(self._sent.arrays, self._table)
         self._axes = axes
 
 
@@ -74,7 +78,8 @@ class CpuBackend:
         takes_trees = not (graph.quantizes_activations or graph.traced)
         self.limits = Limits.of(graph.geometry, sequences, takes_trees, copies=True)
         self.caches: list[HostKvCache] = []
-        self.recurrent = RecurrentStates(HostStateBuffers(self.caches)) if graph.geometry.recurrence else None
+        self.states = states_of(graph.geometry, HostStateBuffers(self.caches))
+        self._table = open_table(folder, graph)
         self._folder = folder
         self._graph = graph
         self._threads = threads
@@ -98,27 +103,28 @@ class CpuBackend:
             self.caches.append(HostKvCache(self._graph))
         if self._session and seq_id not in self._bindings:
             with calling("load", self._graph.source):
-                binding = _Binding(self._session, self._graph.geometry, self.caches[seq_id])
+                binding = _Binding(self._session, self._graph.geometry, self.caches[seq_id], self._table)
                 if self._target:
                     self._target.open(seq_id)
                     binding.read_states(self._target.caches[seq_id])
             self._bindings[seq_id] = binding
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
-        return run_with_states(self.recurrent, passes, self._forward)
+        return run_with_states(self.states, passes, self._forward)
 
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
-        self.caches[seq_id].move(moves(start, rows))
+        if pairs := moves(start, rows):
+            self.caches[seq_id].move(pairs, sliding_offset(self.states, seq_id))
 
     def copy(self, source: int, place: int, slots: int) -> None:
         self.caches[place].copy_from(self.caches[source], slots)
-        if self.recurrent:
-            self.recurrent.share(source, place, slots)
+        if self.states:
+            self.states.share(source, place, slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
         self.caches[seq_id].trim(slots)
-        if self.recurrent:
-            self.recurrent.trim(seq_id, slots)
+        if self.states:
+            self.states.trim(seq_id, slots)
 
     def last_pass(self) -> Execution:
         return Execution()
@@ -126,19 +132,20 @@ class CpuBackend:
     def close(self) -> None:
         self._close_session()
         self._batch = None
+        self._table = None
         self.caches.clear()
-        if self.recurrent:
-            self.recurrent.close()
+        if self.states:
+            self.states.close()
 
-    def _forward(self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay]) -> Mapping[int, PassScores]:
+    def _forward(self, passes: Mapping[int, ForwardInput], resumed: Mapping[int, Resumed]) -> Mapping[int, PassScores]:
         if self._session and len(passes) == 1:
             ((seq_id, part),) = passes.items()
             with calling("run", self._graph.source):
-                return {seq_id: self._bindings[seq_id].run(part, replays.get(seq_id))}
+                return {seq_id: self._bindings[seq_id].run(part, resumed.get(seq_id))}
         if self._batch is None:
             self._close_session()
-            self._batch = BatchGraph(self._folder, self._graph, self._threads, self.caches[0])
-        return self._batch.forward(passes, replays, self.caches)
+            self._batch = BatchGraph(self._folder, self._graph, self._threads, self.caches[0], self._table)
+        return self._batch.forward(passes, resumed, self.caches)
 
     def _batch_files(self) -> list[tuple[int, int]] | None:
         """What identifies the files of the batch graph, or None if they aren't there."""

@@ -5,11 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from ..backend import IDLE, ForwardInput, PassScores
 from ..bundle import graph_io
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
-from ..states.saved import Replay
+from ..states.saved import Resumed
 from .host_buffers import HostBuffers, finish_on_host
 from .host_kv_cache import HostKvCache
 from .providers import calling, open_session
@@ -26,12 +28,12 @@ class _Place:
         self._bind = binding.bind_input
         self._axes: dict[str, int] = {}
 
-    def write(self, part: ForwardInput, first_row: int, replay: Replay | None = None) -> list[int]:
+    def write(self, part: ForwardInput, first_row: int, resumed: Resumed | None = None) -> list[int]:
         """Returns the position of each row, with the one that pads them to an even number as a lone pass does."""
         count = len(part.tokens)
         axes = graph_io.axes(count + count % 2, graph_io.span_for(part.start + count), 1)
-        if replay:
-            axes[graph_io.RECURRING] = replay.replayed + axes[graph_io.ROWS]
+        if resumed:
+            axes[graph_io.RECURRING] = resumed.replayed + axes[graph_io.ROWS]
         if axes != self._axes:
             self._axes = {}  # an interrupt below must not leave a stale match
             self._buffers.reshape(axes)
@@ -39,22 +41,25 @@ class _Place:
             self._buffers.bind(self._bind, self._bound)
             self._axes = axes
         self._inputs.write(part.start, part.tokens, part.parents, 1)
-        if replay:
-            self._inputs.write_replay(replay)
+        if resumed:
+            self._inputs.write_resumed(resumed)
         self._buffers.arrays[graph_io.LANE_ROWS][:] = [*range(first_row, first_row + count), *[first_row] * (count % 2)]
         positions: list[int] = self._buffers.arrays[graph_io.POSITIONS][0].tolist()
         return positions
 
 
 class BatchGraph:
-    def __init__(self, folder: Path, graph: Graph, threads: int | None, any_cache: HostKvCache) -> None:
+    def __init__(
+        self, folder: Path, graph: Graph, threads: int | None, any_cache: HostKvCache, table: NDArray[Any] | None
+    ) -> None:
+        self._table = table
         self._graph = graph
         sizes = graph.geometry
         with calling("load", graph.source):
             self._session = open_session(folder / str(graph.batch), "cpu", threads)
             self._binding = self._session.io_binding()
         most = graph_io.BATCH_LANES * sizes.widest_pass
-        self._sent = HostBuffers(graph_io.shared_inputs(), graph_io.axes(most, 0, most))
+        self._sent = HostBuffers(graph_io.shared_inputs(sizes), graph_io.axes(most, 0, most))
         self._received = HostBuffers(graph_io.step_outputs(sizes), graph_io.axes(most, 0, most))
         self._axes: dict[str, int] = {}
         self._places = [_Place(index, sizes, self._binding) for index in range(graph_io.BATCH_LANES)]
@@ -64,7 +69,7 @@ class BatchGraph:
         self._cold = True
 
     def forward(
-        self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay], caches: Sequence[HostKvCache]
+        self, passes: Mapping[int, ForwardInput], resumed: Mapping[int, Resumed], caches: Sequence[HostKvCache]
     ) -> Mapping[int, PassScores]:
         tokens: list[int] = []
         positions: list[int] = []
@@ -75,19 +80,21 @@ class BatchGraph:
         with calling("run", self._graph.source):
             for place, (index, part) in zip(self._places, ordered, strict=False):
                 self._seat(place, caches[index])
-                padded = place.write(part, len(tokens), replays.get(index))
+                padded = place.write(part, len(tokens), resumed.get(index))
                 positions += padded[: len(part.tokens)]
                 own_rows += range(attended, attended + len(part.tokens))
                 attended += len(padded)
                 tokens += part.tokens
                 logit_rows += range(len(tokens) - part.num_logits, len(tokens))
             self._reshape(graph_io.axes(len(tokens), 0, len(logit_rows)))
-            values = (tokens, positions, logit_rows, own_rows, len(passes))
+            values: list[Any] = [tokens, positions, logit_rows, own_rows, len(passes)]
+            if self._table is not None:
+                values.append(self._table[tokens])
             for array, value in zip(self._sent.arrays.values(), values, strict=True):
                 array[...] = value
             self._session.run_with_iobinding(self._binding)
 
-        parts = [(part, caches[index]) for index, part in ordered]
+        parts = [(part, resumed.get(index), caches[index]) for index, part in ordered]
         scores = finish_on_host(self._received.arrays, parts, self._cold)
         self._cold = False
         return dict(zip(sorted(passes), scores, strict=True))

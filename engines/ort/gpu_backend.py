@@ -15,7 +15,8 @@ from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves
 from ..bundle import graph_io
 from ..bundle.graph_io import power_of_two
 from ..bundle.manifest import Graph
-from ..states.saved import RecurrentStates, Replay
+from ..states.kinds import sliding_offset, states_of
+from ..states.saved import Resumed
 from .gpu_buffers import Device, DeviceKvCache
 from .gpu_runs import CapturedRun, Lanes, PassShape, PlainRun, Summaries, span_bucket
 from .lasting_thread import on_lasting_thread
@@ -51,7 +52,7 @@ class OrtGpuBackend:
         """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
         self.limits = Limits.of(graph.geometry, sequences, takes_trees=not graph.traced)
         self.per_pass = sequences if batched and not graph.traced else 1
-        self.recurrent = RecurrentStates(self, turn_on(provider)) if graph.geometry.recurrence else None
+        self.states = states_of(graph.geometry, self, turn_on(provider))
         self._sizes = graph.geometry
         self._source = graph.source
         self._provider = provider
@@ -79,14 +80,16 @@ class OrtGpuBackend:
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
         if self._device.captures_per_thread and not self._fallback:  # and passes come from short-lived threads
-            return on_lasting_thread(partial(run_with_states, self.recurrent, passes, self._forward))
-        return run_with_states(self.recurrent, passes, self._forward)
+            return on_lasting_thread(partial(run_with_states, self.states, passes, self._forward))
+        return run_with_states(self.states, passes, self._forward)
 
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         batch, lane = self._place(seq_id)
         if pairs := moves(start, rows):
             with self._calling("move rows in the cache of"):
                 batch.cache.move(lane, pairs)
+                offset = sliding_offset(self.states, seq_id)
+                batch.cache.move(lane, [(source - offset, place - offset) for source, place in pairs], sliding=True)
 
     def copy(self, source: int, place: int, slots: int) -> None:
         raise ValueError("the mover copies within a sequence only")
@@ -94,11 +97,11 @@ class OrtGpuBackend:
     def trim(self, seq_id: int, slots: int) -> None:
         batch, lane = self._place(seq_id)
         batch.cache.lengths[lane] = min(batch.cache.lengths[lane], slots)
-        if self.recurrent:
-            self.recurrent.trim(seq_id, slots)
+        if self.states:
+            self.states.trim(seq_id, slots)
 
-    def save(self, seq_id: int) -> list[Any]:
-        """This and `restore` make it the `StateBuffers` of its recurrent states."""
+    def save(self, seq_id: int, rows: range) -> list[Any]:
+        """This, `restore` and `slide` make it the `StateBuffers` of its states."""
         batch, lane = self._place(seq_id)
         with self._calling("save the state of"):
             return batch.cache.save_state(lane)
@@ -108,6 +111,11 @@ class OrtGpuBackend:
         with self._calling("restore the state of"):
             batch.cache.restore_state(lane, saved)
 
+    def slide(self, seq_id: int, rows: range) -> None:
+        batch, lane = self._place(seq_id)
+        with self._calling("slide the window of"):
+            batch.cache.move(lane, list(zip(rows, range(len(rows)), strict=True)), sliding=True)
+
     def last_pass(self) -> Execution:
         return self._execution
 
@@ -116,8 +124,8 @@ class OrtGpuBackend:
             self._batches = []
             self._logit_buffers = {}
             self._logits = self._session = None
-            if self.recurrent:
-                self.recurrent.close()
+            if self.states:
+                self.states.close()
             self._plain.close()
             self._device.close()
 
@@ -152,10 +160,10 @@ class OrtGpuBackend:
     def _place(self, seq_id: int) -> tuple[_Batch, int]:
         return self._batches[seq_id // self.per_pass], seq_id % self.per_pass
 
-    def _forward(self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay]) -> Mapping[int, PassScores]:
+    def _forward(self, passes: Mapping[int, ForwardInput], resumed: Mapping[int, Resumed]) -> Mapping[int, PassScores]:
         batch, _ = self._place(next(iter(passes)))
         by_lane = {seq_id % self.per_pass: part for seq_id, part in passes.items()}
-        lanes = Lanes(by_lane, {}, {seq_id % self.per_pass: replay for seq_id, replay in replays.items()})
+        lanes = Lanes(by_lane, {}, {seq_id % self.per_pass: own for seq_id, own in resumed.items()})
         scores = {}
         first = 0
         with self._calling("run"):
@@ -182,7 +190,7 @@ class OrtGpuBackend:
         may_repeat = cold  # so far, nothing has run that can't run again
         try:
             run = run or self._new_captured_run(batch, shape)
-            if cold and self.recurrent:
+            if cold and self._sizes.recurrence:
                 run.capture(every_lane)
                 may_repeat = False
             summaries = run.run(every_lane)
@@ -230,14 +238,14 @@ class OrtGpuBackend:
                 self._unbind(batch)
                 cache.resize(span)
             span = cache.slots
-        if not self.recurrent:
+        if not self.states:
             return PassShape(bound, rows, span, num_logits), lanes._replace(idle=idle)
 
         # Only the first batch has more than one lane, so an idle lane's number is its sequence's.
-        replays = {**lanes.replays, **{lane: self.recurrent.idle(lane) for lane in idle}}
-        replayed = max(replay.replayed for replay in replays.values())
+        resumed = {**lanes.resumed, **{lane: self.states.idle(lane) for lane in idle}}
+        replayed = max(own.replayed for own in resumed.values())
         room = next(bucket for bucket in _REPLAY_BUCKETS if bucket >= replayed)
-        return PassShape(bound, rows, span, num_logits, room), Lanes(passes, idle, replays)
+        return PassShape(bound, rows, span, num_logits, room), Lanes(passes, idle, resumed)
 
     def _lanes_for(self, passes: Mapping[int, ForwardInput]) -> range:
         """The part of the KV cache to bind. There are few choices, since each has graphs of its own."""

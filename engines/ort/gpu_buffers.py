@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..backend import Floats
 from ..bundle import graph_io
 from ..bundle.manifest import Graph
+from ..bundle.reader import open_table
 from .providers import import_onnxruntime, open_session
 
 _ONNX_TYPES = {"float32": 1, "uint8": 2, "int64": 7, "float16": 10, "bfloat16": 16}
@@ -43,6 +44,10 @@ class Device:
         )
         # Never captured: onnxruntime repeats a captured graph's first run, and moving rows twice corrupts a KV cache.
         self.mover = open_session(folder / graph.mover, provider, None) if graph.mover else None
+        self.sliding_mover = None
+        if graph.geometry.sliding:
+            self.sliding_mover = open_session(folder / graph.companions[graph_io.SLIDING_MOVER], provider, None)
+        self.table = open_table(folder, graph)
         self._gatherers = {
             name: (gatherer, open_session(folder / graph.companions[name], provider, None))
             for name, gatherer in graph_io.gatherers(graph.geometry).items()
@@ -126,7 +131,7 @@ class Device:
         return dict(enumerate(host))
 
     def close(self) -> None:
-        self._create = self.mover = None
+        self._create = self.mover = self.sliding_mover = self.table = None
         self._gatherers = {}
         self._copiers = {}
 
@@ -145,17 +150,19 @@ class DeviceKvCache:
         axes = {graph_io.BATCH: lanes, graph_io.SPAN: self.slots}
         tensors = graph_io.resizable(graph_io.pasts(sizes), sizes)
         self.buffers = [device.zeros(tensor.sized(axes), tensor.dtype) for tensor in tensors]
-        self._recurrent = [device.zeros(past.sized(axes), past.dtype) for past in graph_io.recurrent_pasts(sizes)]
-        self._mover_binding: Any = None
+        self._states = [device.zeros(past.sized(axes), past.dtype) for past in graph_io.state_pasts(sizes)]
+        self._mover_bindings: dict[bool, Any] = {}  # by whether it is the sliding layers'
 
-    def bind(self, binding: Any, lanes: range, with_recurrent: bool = True) -> None:
+    def bind(self, binding: Any, lanes: range) -> None:
         """Past and present get one buffer, which makes a pass append in place."""
+        self._bind(binding, lanes, states=False)
+        self._bind(binding, lanes, states=True)
+
+    def _bind(self, binding: Any, lanes: range, states: bool) -> None:
         sizes = self._sizes
-        bound = list(zip(graph_io.pasts(sizes), graph_io.presents(sizes), self.buffers, strict=True))
-        if with_recurrent:
-            bound += zip(
-                graph_io.recurrent_pasts(sizes), graph_io.recurrent_presents(sizes), self._recurrent, strict=True
-            )
+        bound = zip(graph_io.pasts(sizes), graph_io.presents(sizes), self.buffers, strict=True)
+        if states:
+            bound = zip(graph_io.state_pasts(sizes), graph_io.state_presents(sizes), self._states, strict=True)
         for past, present, buffer in bound:
             if len(lanes) == len(self.lengths):
                 binding.bind_ortvalue_input(past.name, buffer)
@@ -169,13 +176,13 @@ class DeviceKvCache:
 
     def save_state(self, lane: int) -> list[Any]:
         saved = [self._device.empty(tensor.sized({}), tensor.dtype) for tensor in graph_io.saved_states(self._sizes)]
-        self._device.copy_lane(graph_io.SAVER, lane, self._recurrent, saved)
+        self._device.copy_lane(graph_io.SAVER, lane, self._states, saved)
         return saved
 
     def restore_state(self, lane: int, saved: list[Any] | None) -> None:
         if saved is None:
             saved = [self._device.zeros(each.sized({}), each.dtype) for each in graph_io.saved_states(self._sizes)]
-        self._device.copy_lane(graph_io.RESTORER, lane, self._recurrent + saved, self._recurrent)
+        self._device.copy_lane(graph_io.RESTORER, lane, self._states + saved, self._states)
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
         """Bind the last buffers, which are never resized, as these inputs of a head's graph."""
@@ -184,7 +191,7 @@ class DeviceKvCache:
 
     def resize(self, slots: int) -> None:
         """Copy keys and values to buffers of this length, one at a time. Earlier bindings must be gone."""
-        self._mover_binding = None
+        self._mover_bindings = {}
         self.slots = 0  # if this is interrupted, the next pass resizes again
         for index in range(2 * self._sizes.layers):
             lanes, heads, old_slots, head_size = self.buffers[index].shape()
@@ -195,22 +202,23 @@ class DeviceKvCache:
             self.buffers[index] = resized
         self.slots = slots
 
-    def move(self, lane: int, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copy the first slot of each pair to the second, in one run of the mover."""
-        mover = self._device.mover
+    def move(self, lane: int, pairs: Sequence[tuple[int, int]], sliding: bool = False) -> None:
+        """Copy the first slot of each pair to the second, in one run of the mover, or of the sliding layers' one."""
+        mover = self._device.sliding_mover if sliding else self._device.mover
         lanes = len(self.lengths)
-        if mover is None:  # Medusa has no cache
+        if mover is None:  # it has no such cache
             return
-        if self._mover_binding is None:
+        if sliding not in self._mover_bindings:
             binding = mover.io_binding()
-            self.bind(binding, range(lanes), with_recurrent=False)
-            self._mover_binding = binding
+            self._bind(binding, range(lanes), states=sliding)
+            self._mover_bindings[sliding] = binding
+        binding = self._mover_bindings[sliding]
         sources, places = (np.array([slots] * lanes, np.int64) for slots in zip(*pairs, strict=True))
         others = np.arange(lanes) != lane
         sources[others] = places[others]
-        self._mover_binding.bind_cpu_input(graph_io.FROM_SLOTS, sources)
-        self._mover_binding.bind_cpu_input(graph_io.TO_SLOTS, places)
-        mover.run_with_iobinding(self._mover_binding)
+        binding.bind_cpu_input(graph_io.FROM_SLOTS, sources)
+        binding.bind_cpu_input(graph_io.TO_SLOTS, places)
+        mover.run_with_iobinding(binding)
 
     def clear(self, lane: int, slots: int) -> None:
         """Zero the first `slots` of a lane."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..backend import ForwardInput
 from ..bundle import graph_io
 from ..inputs import BatchInputs
-from ..states.saved import Replay
+from ..states.saved import Resumed
 from .gpu_buffers import Device
 from .host_buffers import HostBuffers
 from .providers import run_options
@@ -38,11 +38,11 @@ class Lanes(NamedTuple):
 
     passes: Mapping[int, ForwardInput]
     idle: Mapping[int, int]  # see `BatchInputs.write`
-    replays: Mapping[int, Replay]
+    resumed: Mapping[int, Resumed]
 
     def write(self, inputs: BatchInputs) -> None:
         inputs.write(self.passes, self.idle)
-        inputs.write_replays(self.replays)
+        inputs.write_resumed(self.resumed)
 
 
 def span_bucket(span: int, capacity: int) -> int:
@@ -69,7 +69,7 @@ class PlainRun:
     def run(self, binding: Any, shape: PassShape, lanes: Lanes) -> Summaries:
         """`binding` has the KV cache."""
         self._sent.reshape(shape.axes)
-        lanes.write(BatchInputs(self._sent.arrays, shape.lanes))
+        lanes.write(BatchInputs(self._sent.arrays, shape.lanes, self._device.table))
         self._sent.bind(binding.bind_input)  # which is what copies them
         self._summaries.reshape(shape.axes)
         self._summaries.bind(binding.bind_output)
@@ -109,7 +109,8 @@ class CapturedRun:
         self._options = run_options(graph_id)
         self._threads: set[int] = set()  # that have run it
         self._sent = device.mirror(graph_io.step_inputs(sizes), shape.axes, binding)
-        self._inputs = BatchInputs(self._sent.arrays, shape.lanes)
+        self._inputs = BatchInputs(self._sent.arrays, shape.lanes, device.table)
+        self._top_k = sizes.top_k
 
         packed = graph_io.packed_summaries(sizes)
         self._packed = np.zeros(packed.sized(shape.axes), packed.dtype)
@@ -127,7 +128,7 @@ class CapturedRun:
 
     def capture(self, lanes: Lanes) -> None:
         """Runs the pass with nothing folded, so that the run which does fold is a replay."""
-        self.run(lanes._replace(replays={lane: Replay(each.replayed) for lane, each in lanes.replays.items()}))
+        self.run(lanes._replace(resumed={lane: each._replace(folded=0) for lane, each in lanes.resumed.items()}))
 
     def run(self, lanes: Lanes) -> Summaries:
         lanes.write(self._inputs)
@@ -135,4 +136,4 @@ class CapturedRun:
         self._session.run_with_iobinding(self._binding, self._options)
         self._threads.add(threading.get_ident())
         self._device.copy([self._device_output], [self._host_output])
-        return graph_io.unpack_summaries(self._packed)
+        return graph_io.unpack_summaries(self._packed, self._top_k)

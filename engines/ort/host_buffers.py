@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..backend import Floats, ForwardInput, PassScores
 from ..bundle import graph_io
+from ..states.saved import Resumed
 from .host_kv_cache import HostKvCache
 
 
@@ -36,17 +37,16 @@ class HostBuffers:
 
 
 def finish_on_host(
-    outputs: Mapping[str, NDArray[Any]], parts: Sequence[tuple[ForwardInput, HostKvCache]], cold: bool
+    outputs: Mapping[str, NDArray[Any]], parts: Sequence[tuple[ForwardInput, Resumed | None, HostKvCache]], cold: bool
 ) -> list[PassScores]:
     """The scores of each part of a pass, whose rows lie end to end. Stores what the graph returned for the caches."""
     found = []
     first = 0
-    new_rows = outputs.get(graph_io.NEW_ROWS)
-    for part, cache in parts:
+    stored = 0
+    for part, resumed, cache in parts:
         count = len(part.tokens)
-        if new_rows is not None:
-            cache.store(part.start, new_rows[..., :count, :])
-            new_rows = new_rows[..., count:, :]
+        cache.store(outputs, slice(stored, stored + count), part.start, resumed.sliding_index if resumed else 0)
+        stored += count
         rows = slice(first, first + part.num_logits)
         logits: Floats = outputs[graph_io.LOGITS][rows]
         finite = bool(np.isfinite(logits).all())

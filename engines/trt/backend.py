@@ -14,7 +14,8 @@ from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves
 from ..bundle import graph_io
 from ..cuda import Box, Device
 from ..inputs import BatchInputs, PassInputs
-from ..states.saved import RecurrentStates, Replay
+from ..states.kinds import sliding_offset, states_of
+from ..states.saved import Resumed
 from . import buckets
 from .buckets import SPAN_STEP, WIDEST_SHARED, Bucket
 from .cache.kv_cache import KvCache
@@ -51,18 +52,21 @@ class TensorRtBackend:
         engine: Engine,
         sequences: int,
         target: "TensorRtBackend | None" = None,
+        table: NDArray[Any] | None = None,
     ) -> None:
         """`device` owns all that this allocates. A head is given the `target` whose states it reads."""
         sizes = engine.sizes
         self.limits = Limits.of(sizes, sequences, copies=True)
         self.per_pass = 1 if target else sequences
         self.cache = KvCache(device, sizes, sequences)
-        self.recurrent = RecurrentStates(self.cache) if sizes.recurrence else None
+        self.states = states_of(sizes, self.cache)
+        self._table = table
         self._device = device
         self._engine = engine
         self._sizes = sizes
         self._resizes = sizes.cache_in_blocks and sizes.layers > 0
         self._returns_rows = sizes.returned_sheets > 0
+        self._returns_sliding_rows = sizes.sliding_geometry.returned_sheets > 0
         self._target_cache: KvCache | None = target.cache if target else None
 
         self._sent_tensors = graph_io.step_inputs(sizes) + tuple(
@@ -74,8 +78,8 @@ class TensorRtBackend:
         self._row = device.allocate_pinned(4 * sizes.vocabulary).view(np.float32)
         self._lane_logits = sizes.widest_pass * self._row.nbytes
         self._logits_address = device.allocate(sequences * self._lane_logits)
-        new_rows = [tensor for tensor in graph_io.bulk_outputs(sizes) if tensor.name == graph_io.NEW_ROWS]
-        self._new_rows = device.allocate(size_of(new_rows, largest)) if new_rows else 0
+        new_rows = graph_io.new_rows(sizes) + graph_io.new_rows(sizes.sliding_geometry)
+        self._new_rows = {tensor.name: device.allocate(size_of([tensor], largest)) for tensor in new_rows}
         sent = size_of(self._sent_tensors, largest)
         received = size_of(self._summaries, {graph_io.SCORED: max(sequences * WIDEST_SHARED, sizes.widest_pass)})
         self._sent_address = device.allocate(sent)
@@ -102,24 +106,24 @@ class TensorRtBackend:
                 self._device.synchronize()
             if self.cache.pending:
                 self.cache.finish()
-            return run_with_states(self.recurrent, passes, self._forward)
+            return run_with_states(self.states, passes, self._forward)
 
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         if pairs := moves(start, rows):
             with self._device:
-                self.cache.move(seq_id, pairs)
+                self.cache.move(seq_id, pairs, sliding_offset(self.states, seq_id))
 
     def copy(self, source: int, place: int, slots: int) -> None:
         with self._device:
             self.cache.copy(source, place, slots)
-        if self.recurrent:
-            self.recurrent.share(source, place, slots)
+        if self.states:
+            self.states.share(source, place, slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
         """The memory stays allocated, but those slots need no longer be moved."""
         self.cache.ends[seq_id] = min(self.cache.ends[seq_id], slots)
-        if self.recurrent:
-            self.recurrent.trim(seq_id, slots)
+        if self.states:
+            self.states.trim(seq_id, slots)
 
     def last_pass(self) -> Execution:
         return self._last
@@ -132,18 +136,18 @@ class TensorRtBackend:
         self._received = []
         self._prefill_sent = np.empty(0, np.uint8)
 
-    def _forward(self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay]) -> Mapping[int, PassScores]:
+    def _forward(self, passes: Mapping[int, ForwardInput], resumed: Mapping[int, Resumed]) -> Mapping[int, PassScores]:
         found: dict[int, PassScores] = {}
         if len(passes) > 1:
             narrow = {seq_id: part for seq_id, part in passes.items() if len(part.tokens) <= WIDEST_SHARED}
             if len(narrow) > 1:
-                found = self._run_together(narrow, replays)
+                found = self._run_together(narrow, resumed)
         for seq_id, part in passes.items():
             if seq_id not in found:
-                found[seq_id] = self._run_alone(seq_id, part, replays.get(seq_id))
+                found[seq_id] = self._run_alone(seq_id, part, resumed.get(seq_id))
         return found
 
-    def _run_alone(self, seq_id: int, part: ForwardInput, replay: Replay | None) -> PassScores:
+    def _run_alone(self, seq_id: int, part: ForwardInput, resumed: Resumed | None) -> PassScores:
         start, tokens, _, num_logits, _ = part
         cache = self.cache
         count = len(tokens)
@@ -153,17 +157,19 @@ class TensorRtBackend:
         prepared, scores = self._by_kind.get(kind) or self._find(kind)
         scores.cold = not prepared.warm
         prepared.inputs.write(*part)
-        if replay:
-            prepared.inputs.write_replay(replay)
+        if resumed:
+            prepared.inputs.write_resumed(resumed)
         if self._target_cache:
             prepared.sent.arrays[graph_io.TARGET_LANE][0] = self._target_cache.lanes[seq_id]
-        self._run(prepared, ((seq_id, part),))
+        self._run(prepared, ((seq_id, part, resumed),))
         scores.finite = math.isfinite(sum(prepared.logit_sums))
         if not scores.finite:
             cache.clear(seq_id)
         return scores
 
-    def _run_together(self, passes: Mapping[int, ForwardInput], replays: Mapping[int, Replay]) -> dict[int, PassScores]:
+    def _run_together(
+        self, passes: Mapping[int, ForwardInput], resumed: Mapping[int, Resumed]
+    ) -> dict[int, PassScores]:
         cache = self.cache
         rows, _ = buckets.padded_rows(self._sizes, max(len(part.tokens) for part in passes.values()), 1)
         if self._resizes:
@@ -172,9 +178,9 @@ class TensorRtBackend:
         prepared = self._prepare(Bucket(range(len(passes)), rows, rows, cache.span))
         cold = not prepared.warm
         prepared.inputs.write({cache.lanes[seq_id]: part for seq_id, part in passes.items()}, {})
-        if replays:
-            prepared.inputs.write_replays({cache.lanes[seq_id]: replays[seq_id] for seq_id in passes})
-        self._run(prepared, tuple(passes.items()))
+        if resumed:
+            prepared.inputs.write_resumed({cache.lanes[seq_id]: resumed[seq_id] for seq_id in passes})
+        self._run(prepared, [(seq_id, part, resumed.get(seq_id)) for seq_id, part in passes.items()])
 
         found = {}
         first = 0
@@ -193,7 +199,7 @@ class TensorRtBackend:
             self.cache.ends[seq_id] = part.start
         self.cache.fit(buckets.span_for(self._sizes, max(part.start for part in passes.values()), rows))
 
-    def _run(self, prepared: _Prepared, parts: Sequence[tuple[int, ForwardInput]]) -> None:
+    def _run(self, prepared: _Prepared, parts: Sequence[tuple[int, ForwardInput, Resumed | None]]) -> None:
         """Runs what has been written to its inputs, and waits for the summaries."""
         device = self._device
         self._in_flight = True
@@ -201,12 +207,17 @@ class TensorRtBackend:
             device.launch(prepared.graph)
         else:
             self._enqueue(prepared)
-        for seq_id, part in parts:
+        for seq_id, part, resumed in parts:
             self.cache.ends[seq_id] = part.start + len(part.tokens)
             if self._returns_rows:
-                self.cache.store(seq_id, part.start, len(part.tokens), self._rows_of(prepared.bucket, seq_id))
-        if self.recurrent:
-            self.cache.advance(prepared.bucket.lanes)
+                self.cache.store(
+                    seq_id, part.start, len(part.tokens), self._rows_of(self._sizes, prepared.bucket, seq_id)
+                )
+            if resumed and self._returns_sliding_rows:
+                rows = self._rows_of(self._sizes.sliding_geometry, prepared.bucket, seq_id)
+                self.cache.states.store(self.cache.lanes[seq_id], resumed.sliding_index, len(part.tokens), rows)
+        if self._sizes.recurrence:
+            self.cache.states.advance(prepared.bucket.lanes)
         device.synchronize()
         self._in_flight = False
         # TensorRT settles a new shape on its first run, which therefore can't be the one that is captured.
@@ -215,13 +226,16 @@ class TensorRtBackend:
         prepared.warm = True
         self._last = prepared.execution
 
-    def _rows_of(self, bucket: Bucket, seq_id: int) -> Box:
-        """Where a sequence's part of `graph_io.NEW_ROWS` is."""
-        sizes = self._sizes
-        head_pitch = bucket.rows * sizes.head_size * graph_io.ITEM_BYTES[sizes.cache_type]
+    def _rows_of(self, sizes: graph_io.Geometry, bucket: Bucket, seq_id: int) -> Box:
+        """Where a sequence's part of `graph_io.new_rows` is."""
+        head_pitch = bucket.rows * sizes.row_bytes
         lane_bytes = sizes.kv_heads * head_pitch
         place = bucket.lanes.index(self.cache.lanes[seq_id])
-        return Box(self._new_rows + place * lane_bytes, len(bucket.lanes) * lane_bytes, head_pitch)
+        return Box(
+            self._new_rows[sizes.prefix + graph_io.NEW_ROWS] + place * lane_bytes,
+            len(bucket.lanes) * lane_bytes,
+            head_pitch,
+        )
 
     def _capture(self, prepared: _Prepared) -> None:
         capturable = self._engine.can_capture(prepared.context)
@@ -278,17 +292,18 @@ class TensorRtBackend:
         axes = bucket.axes | {graph_io.TARGET_BATCH: self.limits.sequences}
         sent = PinnedBlock(self._sent_tensors, axes, pinned, self._sent_address)
         received = PinnedBlock(self._summaries, axes, self._received[lane], self._received_address)
-        addresses = sent.addresses | received.addresses
+        addresses = sent.addresses | received.addresses | self._new_rows
         addresses[graph_io.LOGITS] = self._logits_address + lane * self._lane_logits
-        if self._returns_rows:
-            addresses[graph_io.NEW_ROWS] = self._new_rows
         for tensors in (graph_io.pasts(sizes), graph_io.presents(sizes)):
             addresses.update(zip((tensor.name for tensor in tensors), self.cache.addresses(lane), strict=False))
-        recurrent = graph_io.recurrent_pasts(sizes) + graph_io.recurrent_presents(sizes)
-        addresses.update(zip((tensor.name for tensor in recurrent), self.cache.recurrent_addresses(lane), strict=True))
+        if self.states:
+            addresses |= self.cache.states.addresses(lane)
         if self._target_cache:
             names = [tensor.name for tensor in graph_io.target_states(sizes)]
             addresses.update(zip(names, self._target_cache.addresses(0)[-len(names) :], strict=True))
         self._engine.bind(context, {tensor.name: tensor.sized(axes) for tensor in graph_io.inputs(sizes)}, addresses)
-        inputs = PassInputs(sent.arrays) if len(bucket.lanes) == 1 else BatchInputs(sent.arrays, bucket.lanes)
+        table = self._table
+        inputs = (
+            PassInputs(sent.arrays, table) if len(bucket.lanes) == 1 else BatchInputs(sent.arrays, bucket.lanes, table)
+        )
         return _Prepared(bucket, context, sent, received, inputs, received.arrays[graph_io.LOGIT_SUMS].data)

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 from ..backend import Backend
 from ..bundle.memory_plan import Counted, plan_memory, total_memory
-from ..bundle.reader import Bundle
+from ..bundle.reader import Bundle, open_table
 from ..cuda import Device, Gpu, free_gpu_memory
 from . import library as libraries
 from .backend import TensorRtBackend
@@ -34,7 +34,9 @@ def open_models(bundle: Bundle, threads: int | None, sequences: int) -> Iterator
                 for role, graph in graphs.items():
                     engines[role].activations = activations
                     target = models["target"] if graph.head else None
-                    models[role] = TensorRtBackend(device, engines[role], sequences, target)
+                    models[role] = TensorRtBackend(
+                        device, engines[role], sequences, target, open_table(bundle.folder, graph)
+                    )
             yield models
         finally:
             for model in models.values():

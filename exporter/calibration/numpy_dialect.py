@@ -10,6 +10,7 @@ from ..graph.dialect import Net, Stream
 from ..graph.writer import Value
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape
 from ..layers.layer import Layer, Sample
+from ..layers.mlp import activate
 
 
 class NumpyDialect:
@@ -28,6 +29,8 @@ class NumpyDialect:
         if embedding.positions is not None:
             for rows in self._sample.sequences:
                 self._residual[rows] += embedding.positions[: rows.stop - rows.start].astype(np.float32)
+        if embedding.per_layer:
+            self._own_inputs = embedding.per_layer.compute(self._residual, self._tokens)
         self._normed = self._through(norm)
         return stream
 
@@ -36,6 +39,8 @@ class NumpyDialect:
         self._add(x, layer.mixer_output_norm, layer.middle_norm)
         x, feed_forward = layer.feed_forward.compute(self._normed, self._sample)
         self._add(x, layer.feed_forward_output_norm, layer.next_norm)
+        if layer.has_ending:
+            self._end(layer)
         return self._inner.layer(stream, replace(layer, mixer=mixer, feed_forward=feed_forward))
 
     def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
@@ -44,6 +49,13 @@ class NumpyDialect:
     def _add(self, x: Array, output_norm: Norm | None, next_norm: Norm | None) -> None:
         self._residual += output_norm.compute(x) if output_norm else x
         self._normed = self._through(next_norm)
+
+    def _end(self, layer: Layer) -> None:
+        if block := layer.per_layer:
+            x = activate(block.gate.compute(self._residual), block.activation) * self._own_inputs[layer.index]
+            self._residual += block.norm.compute(block.output.compute(x))
+        self._residual *= layer.scale
+        self._normed = self._through(layer.next_norm)
 
     def _through(self, norm: Norm | None) -> Array:
         return norm.compute(self._residual) if norm else self._residual.copy()

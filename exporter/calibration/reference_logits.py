@@ -26,6 +26,8 @@ class ReferenceLogits(NumpyDialect):
         """`common` shifts whole rows, which changes no probability."""
         starts = range(0, len(linear.weight), _HEAD_ROWS)
         blocks = (linear.rows(slice(start, start + _HEAD_ROWS)).compute(self._normed) for start in starts)
+        if cap := self._sample.shape.logit_cap:
+            blocks = (cap * np.tanh(block / cap) for block in blocks)
         self.reference = summarize(self._tokens.tolist(), blocks)
         super().lm_head(x, linear, common)
 

@@ -5,16 +5,14 @@ from typing import Any
 
 # Drafters that are not implemented, by a part of their class's or their type's name, and by a setting that is on.
 _KINDS_BY_NAME = {
-    "dflash2": "DFlash 2",
     "dspark": "DSpark",
     "domino": "Domino",
     "peagle": "P-EAGLE",
     "mlp_speculator": "MLP speculator",
-    "_assistant": "Gemma assistant",
+    "_assistant": "an assistant other than Gemma 4's",
     "_mtp": "MTP",
 }
 _KINDS_BY_SETTING = {
-    "causal_head": "JetSpec",
     "markov_rank": "DSpark",
     "parallel_drafting": "P-EAGLE",
     "hydra_num_heads": "Hydra",
@@ -37,6 +35,8 @@ def head_kind(config: dict[str, Any], is_draft: bool, has_tokenizer: bool = True
     """
     if kind := config.get("speculators_model_type"):
         return str(kind)
+    if config.get("model_type") == "gemma4_assistant":
+        return "assistant"
     names = str(config.get("architectures")).lower()
     nested = config.get("dflash_config")
     settings = config | nested if isinstance(nested, dict) else config
@@ -69,6 +69,6 @@ def _other_kind(names: str, settings: dict[str, Any]) -> str | None:
     if settings.get("model_type") == "medusa":
         return "Medusa in vLLM's layout"
     unknown = re.search(r"\w+(draftmodel|speculator)\b", names)
-    if unknown and not unknown[0].startswith(("dflashdraft", "dflashspec", "eagle3")):
+    if unknown and not unknown[0].startswith(("dflashdraft", "dflash2draft", "dflashspec", "eagle3")):
         return unknown[0]
     return None

@@ -65,11 +65,15 @@ class StoredTensors:
         return self.shapes[name]
 
     def read(
-        self, name: str, shape: tuple[int, ...] | None = None, types: tuple[str, ...] = FLOATS, part: int | None = None
+        self,
+        name: str,
+        shape: tuple[int, ...] | None = None,
+        types: tuple[str, ...] = FLOATS,
+        part: slice | None = None,
     ) -> Array:
         """In its stored type, but float32 for float64. The file is mapped anew each time, so pages don't pile up.
 
-        With `part`, only that index of its first axis is read.
+        With `part`, only that slice of its first axis is read.
         """
         found = self.shape(name)
         stored = self.types[name]
@@ -107,7 +111,7 @@ class StoredTensors:
         with np.errstate(over="ignore"):
             return tensor.astype(np.float32) if stored == "F64" else tensor
 
-    def _load_part(self, name: str, part: int) -> Array:
+    def _load_part(self, name: str, part: slice) -> Array:
         with _open(self._files[name]) as file:
             tensor: Array = file.get_part(name, part) if isinstance(file, Pickled) else file.get_slice(name)[part]
         with np.errstate(over="ignore"):

@@ -188,13 +188,12 @@ class Pickled:
     def get_tensor(self, name: str) -> Array:
         return self._read(self._tensors[name])
 
-    def get_part(self, name: str, index: int) -> Array:
+    def get_part(self, name: str, part: slice) -> Array:
         """Along its first axis."""
         whole = self._tensors[name]
-        offset = whole.offset + index * whole.strides[0]
-        return self._read(
-            msgspec.structs.replace(whole, offset=offset, shape=whole.shape[1:], strides=whole.strides[1:])
-        )
+        offset = whole.offset + part.start * whole.strides[0]
+        shape = (part.stop - part.start, *whole.shape[1:])
+        return self._read(msgspec.structs.replace(whole, offset=offset, shape=shape))
 
     def _read(self, tensor: _Stored) -> Array:
         """Only its own bytes, since one storage may hold a whole model."""

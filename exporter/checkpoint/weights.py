@@ -8,6 +8,7 @@ import numpy as np
 
 from ...errors import ForedraftError
 from ..layers.basic import Array, Linear
+from ..layers.lazy_matrix import Indices, LazyMatrix
 from .lora import Adapter
 from .prequantized import Quantization
 from .stored import FLOATS, StoredTensors
@@ -68,9 +69,25 @@ class Tensors:
 
     def read_part(self, name: str, index: int, *shape: int) -> Array:
         """That index along the first axis of a tensor of `shape`, which no adapter changes."""
-        part = self._stored.read(name, shape, part=index)
+        part: Array = self._stored.read(name, shape, part=slice(index, index + 1))[0]
         self._count(name, math.prod(shape), is_quantized=False)
         return part
+
+    def lazy(self, name: str, rows: int, columns: int) -> LazyMatrix:
+        """A table that is too large to read whole. Nor does an adapter change that."""
+        self.read_part(name, 0, rows, columns)
+
+        def rows_at(indices: Indices) -> Array:
+            runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+            parts = [self._stored.read(name, part=slice(int(run[0]), int(run[-1]) + 1)) for run in runs]
+            return np.concatenate(parts, dtype=np.float32)
+
+        return LazyMatrix(rows, columns, rows_at)
+
+    def pass_over(self, module: str) -> None:
+        """Nothing is to read its tensors, if it has any."""
+        for stored in [each for each in self._stored.unread if each.startswith(f"{module}.")]:
+            self._stored.pass_over(stored)
 
     def linear(self, module: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
         """`transposed` is for a layer whose floats are stored as [inputs, outputs]."""

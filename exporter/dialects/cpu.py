@@ -3,35 +3,32 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 
-import numpy as np
 import onnx
 
 from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Activations
+from ..graph.cache_groups import CacheGroups
 from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
 from ..graph.hidden_states import into_lines
-from ..graph.logits import add_common, trim, write_scores
-from ..graph.projections import adjust_projections
-from ..graph.sliding_window import within_window
+from ..graph.logits import add_common, capped, trim, write_scores
+from ..graph.per_layer import end_layer, per_layer_inputs
 from ..graph.writer import GraphWriter, Value
 from ..layers.attention import Attention
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
 from ..layers.convolution import GatedConvolution
 from ..layers.delta_net import DeltaNet
-from ..layers.experts import Experts, WithSharedExpert
-from ..layers.layer import Layer
-from ..layers.mlp import Activation, Mlp
-from ..layers.rope import Rope
+from ..layers.experts import BesideExperts, Experts, WithSharedExpert
+from ..layers.layer import Activation, FeedForward, Layer, Mixer
+from ..layers.mlp import Mlp
 from ..quantization import kept_matmul
 from ..quantization.cpu_matmul import DRAFT_KERNELS, TARGET_KERNELS, Product
 from ..quantization.exact_matmul import exact_product
+from .cpu_attention import HEAD_MULTIPLE, CpuAttention
 from .cpu_batch import PerSequence, cache_bounds
 from .cpu_experts import CpuExperts
 from .ort_recurrent import CpuRecurrent, gated_norm
 
-_HEAD_MULTIPLE = 16  # what GroupQueryAttention's rotary embedding takes
 _ACTIVATIONS: dict[Activation, Callable[[GraphWriter, Value], Value]] = {
     "silu": lambda graph, x: graph.op("com.microsoft.QuickGelu", x, alpha=1.0),
     "gelu": lambda graph, x: graph.op("Gelu", x, approximate="tanh"),
@@ -47,10 +44,9 @@ class _Padding:
 
 
 class CpuDialect:
-    """Builds attention on `GroupQueryAttention`, which costs the live length, not the KV cache's capacity.
+    """A target gives a token's logits the same bits in a pass of any width.
 
-    A target gives a token's logits the same bits in a pass of any width, which is what makes its speculative
-    output equal its plain output. A draft only guesses, and is faster without.
+    That is what makes its speculative output equal its plain output. A draft only guesses, and is faster without.
     """
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
@@ -65,6 +61,7 @@ class CpuDialect:
         self._feed_forwards: FeedForwardWriters = {
             Mlp: self._mlp,
             Experts: self._experts,
+            BesideExperts: self._beside_experts,
             WithSharedExpert: self._with_shared_expert,
         }
         self._graph = graph
@@ -73,9 +70,8 @@ class CpuDialect:
         self._kernels = (DRAFT_KERNELS if plan.is_draft else TARGET_KERNELS)[plan.precision]
         self._product = self._kernels.layers
         self._rows_are_paired = self._kernels.pairs_rows
-        self._rope_tables: dict[Rope, list[Value]] = {}
         self._widest_layer = 0
-        self._caches = count()  # numbers the layers that have a KV cache
+        self._groups = CacheGroups(shape, self.geometry)
 
         self._tokens = graph_io.TOKENS
         positions = graph_io.POSITIONS
@@ -91,19 +87,28 @@ class CpuDialect:
             self._recurrent = CpuRecurrent(graph, self.geometry)
             replay = self._recurrent.bounds
         self.per_sequence = PerSequence(positions, {None: mask}, bounds, replay)
+        self._attention_writers = {
+            group: CpuAttention(graph, group, self.per_sequence, self.norm) for group in self._groups.distinct
+        }
 
     @classmethod
     def plan_geometry(cls, shape: Shape, plan: Plan) -> graph_io.Geometry:
+        def widened(size: int) -> int:
+            return size + -size % HEAD_MULTIPLE
+
         return graph_io.plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.cached_layers,
             kv_heads=shape.kv_heads,
-            head_size=shape.head_size + -shape.head_size % _HEAD_MULTIPLE,
+            head_size=widened(shape.head_size),
             context=plan.context,
             state_width=plan.state_width,
             target_states=plan.target_states,
             flags_guesses=plan.flags_guesses,
             recurrence=shape.recurrence,
+            sliding=shape.sliding and shape.sliding._replace(head_size=widened(shape.sliding.head_size)),
+            lookup_width=shape.lookup_width,
+            features=plan.features,
         )
 
     @property
@@ -113,6 +118,9 @@ class CpuDialect:
 
     def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         x = self.embed(embedding)
+        if embedding.per_layer:
+            looked_up = self._layer_rows(graph_io.LOOKED_UP)
+            self._own_inputs = per_layer_inputs(self._graph, self, x, looked_up, embedding.per_layer)
         return Stream(x, self.norm(x, norm) if norm else x)
 
     def layer(self, stream: Stream, layer: Layer) -> Stream:
@@ -122,27 +130,43 @@ class CpuDialect:
         if is_last:  # from here on, an error goes straight into the logits
             self._product = self._kernels.sensitive
         residual = stream.residual
-        if is_last and not self._plan.keeps_last_state:  # the other rows have left their keys and values, and are done
+        scores_only = is_last and not self._plan.keeps_last_state
+        if scores_only:  # the other rows have left their keys and values, and are done
             self._rows_are_paired = False
             x = self._linear(self._scored_rows(x), output)
             residual = self._scored_rows(residual)
         else:
             x = self._linear(self._layer_rows(x), output)
         stream = self._add_norm(residual, x, layer.mixer_output_norm, layer.middle_norm)
-        x = writer_for(self._feed_forwards, layer.feed_forward)(stream.normed, layer.feed_forward)
-        return self._add_norm(stream.residual, x, layer.feed_forward_output_norm, layer.next_norm)
+        x = self.feed_forward(stream.normed, layer.feed_forward)
+        if not layer.has_ending:
+            return self._add_norm(stream.residual, x, layer.feed_forward_output_norm, layer.next_norm)
+
+        def own_input() -> Value:
+            own = self._own_inputs[layer.index]
+            return self._scored_rows(own) if scores_only else own
+
+        x = self._add_norm(stream.residual, x, layer.feed_forward_output_norm, None).residual
+        x = end_layer(self._graph, self, x, layer, own_input)
+        return Stream(x, self.norm(x, layer.next_norm) if layer.next_norm else x)
 
     def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        self.end(self.score(x, linear, common)[1])
+
+    def score(self, x: Value, linear: Linear, common: Array | None = None) -> tuple[Value, Value]:
         graph = self._graph
         graph.scope = "head"
         self._rows_are_paired = False
         if self._plan.keeps_last_state:
             x = self._scored_rows(x)
-        vocabulary = self._plan.draft_vocabulary
-        logits = self._linear(x, trim(linear, vocabulary))
+        logits = self._linear(x, trim(linear, self._plan.draft_vocabulary))
         if common is not None:
             logits = add_common(graph, logits, x, common)
-        write_scores(graph, graph.op("Squeeze", logits, graph.constant([0])), vocabulary, self.geometry)
+        first = graph.constant([0])
+        return graph.op("Squeeze", x, first), capped(graph, graph.op("Squeeze", logits, first), self._shape.logit_cap)
+
+    def end(self, logits: Value, features: Value = "") -> None:
+        write_scores(self._graph, logits, self._plan.draft_vocabulary, self.geometry, features)
 
     def embed(self, embedding: Embedding) -> Value:
         graph = self._graph
@@ -161,6 +185,20 @@ class CpuDialect:
     def norm(self, x: Value, norm: Norm) -> Value:
         kind = "RMSNormalization" if norm.bias is None else "LayerNormalization"
         return self._graph.op(kind, x, *self._weights_of(norm), epsilon=norm.epsilon)
+
+    def activate(self, x: Value, activation: Activation) -> Value:
+        return _ACTIVATIONS[activation](self._graph, x)
+
+    def mix(self, x: Value, block: Mixer) -> Value:
+        x, output = writer_for(self._mixers, block)(x, block)
+        return self._linear(self._layer_rows(x), output)
+
+    def feed_forward(self, x: Value, block: FeedForward) -> Value:
+        return writer_for(self._feed_forwards, block)(x, block)
+
+    @property
+    def positions(self) -> Value:
+        return self._layer_rows(self.per_sequence.positions)
 
     def narrow(self, x: Value) -> Value:
         return x
@@ -195,37 +233,15 @@ class CpuDialect:
 
     def _attention(self, x: Value, block: Attention) -> tuple[Value, Linear]:
         graph = self._graph
-        sequence = self.per_sequence
-        index = next(self._caches)
-        gate = block.gate and self._linear(x, self._widen_outputs(block.gate))
-        x = self._linear(x, self._widen_outputs(join(block.query, block.key, block.value)), self._kernels.sensitive)
+        writer = self._attention_writers[self._groups.enter(block)]
+        projected = self._linear(x, writer.with_wide_outputs(join(*block.projections)), self._kernels.sensitive)
         if self._padding:
-            x = graph.op("Gather", x, self._padding.attention, axis=1)
-        if block.adjusts_projections:
-            x = adjust_projections(graph, x, block, self._projected_widths, sequence.positions, self._norm_of_widened)
-        heads = self._normalize_heads(x, *block.head_norms) if block.head_norms else [x, "", ""]
-        cache = [*graph_io.past_names(index), *sequence.bounds]
-        rotation = [*self._tables(block.rope), sequence.positions] if block.rope else ["", "", ""]
-        mask = self._mask(block.window)
-        first = len(graph.nodes)
-        x, _, _ = graph.node(
-            "com.microsoft.GroupQueryAttention",
-            [*heads, *cache, *rotation, mask],
-            [None, *graph_io.present_names(index)],
-            num_heads=self._shape.heads,
-            kv_num_heads=self._shape.kv_heads,
-            scale=block.scale,
-            do_rotary=int(block.rope is not None),
-        )
-        sequence.add(graph.nodes[first:], [part for part in heads if part], x)
-        if gate:
-            x = graph.op("Mul", self._layer_rows(x), graph.op("Sigmoid", gate))
-
-        output = block.output
-        if self.geometry.head_size == self._shape.head_size:
-            return x, output
-        power = None if output.input_power is None else self._widen_heads(output.input_power)
-        return x, Linear(self._widen_heads(output.weight.T).T, output.bias, power)
+            projected = graph.op("Gather", projected, self._padding.attention, axis=1)
+        attended = writer.attend(projected, block)
+        if block.gate:
+            gate = graph.op("Sigmoid", self._linear(x, writer.with_wide_outputs(block.gate)))
+            attended = graph.op("Mul", self._layer_rows(attended), gate)
+        return attended, writer.with_wide_inputs(block.output)
 
     def _delta_net(self, x: Value, block: DeltaNet) -> tuple[Value, Linear]:
         graph = self._graph
@@ -265,6 +281,11 @@ class CpuDialect:
         writer = CpuExperts(self._graph, block, self._product, self._plan.precision, pairs_rows)
         return writer.write(x, partial(_ACTIVATIONS[block.activation], self._graph))
 
+    def _beside_experts(self, x: Value, block: BesideExperts) -> Value:
+        dense = self._mlp(self._graph.op("Mul", x, self._floats(block.dense_scales)), block.dense)
+        routed = self.norm(self._experts(x, block.routed), block.routed_norm)
+        return self._graph.op("Add", self.norm(dense, block.dense_norm), routed)
+
     def _with_shared_expert(self, x: Value, block: WithSharedExpert) -> Value:
         op = self._graph.op
         shared = op("Mul", self._mlp(x, block.shared), op("Sigmoid", exact_product(self._graph, x, block.gate)))
@@ -279,32 +300,6 @@ class CpuDialect:
     def _layer_rows(self, x: Value) -> Value:
         """From the rows that attention has to those that the other layers have."""
         return self._graph.op("Gather", x, self._padding.layers, axis=1) if self._padding else x
-
-    def _mask(self, window: int | None) -> Value:
-        masks = self.per_sequence.masks
-        if window is not None and window not in masks:
-            masks[window] = within_window(self._graph, masks[None], self.per_sequence.positions, window)
-        return masks[window]
-
-    @property
-    def _projected_widths(self) -> list[int]:
-        """Of queries, keys and values."""
-        shape = self._shape
-        return [self.geometry.head_size * heads for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
-
-    def _normalize_heads(self, x: Value, *norms: Norm) -> list[Value]:
-        """Queries, keys and values from their joined form."""
-        graph = self._graph
-        parts = graph.node("Split", [x, graph.constant(self._projected_widths)], [None] * 3, axis=2)
-        for index, norm in enumerate(norms):
-            heads = graph.op("Reshape", parts[index], graph.constant([0, 0, -1, self.geometry.head_size]))
-            parts[index] = graph.op("Reshape", self._norm_of_widened(heads, norm), graph.constant([0, 0, -1]))
-        return parts
-
-    def _norm_of_widened(self, x: Value, norm: Norm) -> Value:
-        """The zeros that widen a head must not count in the mean."""
-        share = self._shape.head_size / self.geometry.head_size
-        return self.norm(x, Norm(self._widen_heads(norm.weight.astype(np.float32)) * share**0.5, norm.epsilon * share))
 
     def _plan_padding(self) -> _Padding:
         """When B is 1, keep every kernel away from a lone row, for which it rounds differently.
@@ -352,27 +347,3 @@ class CpuDialect:
         op = self._graph.op
         constant = self._graph.constant
         return op("Min", op("Range", constant(0), count, constant(1)), op("Sub", rows, constant(1)))
-
-    def _tables(self, rope: Rope) -> list[Value]:
-        if rope not in self._rope_tables:
-            extra = (self.geometry.head_size - self._shape.head_size) // 2
-            tables = rope.tables(self.geometry.capacity)
-            self._rope_tables[rope] = [self._floats(np.pad(table, ((0, 0), (0, extra)))) for table in tables]
-        return self._rope_tables[rope]
-
-    def _widen_outputs(self, linear: Linear) -> Linear:
-        if self.geometry.head_size == self._shape.head_size:
-            return linear
-        bias = None if linear.bias is None else self._widen_heads(linear.bias)
-        return Linear(self._widen_heads(np.asarray(linear.weight)), bias, linear.input_power)
-
-    def _widen_heads(self, array: Array) -> Array:
-        """Pad each head along axis 0 with zeros, half by half so that rotary pairs stay together."""
-        half = self._shape.head_size // 2
-        wide_half = self.geometry.head_size // 2
-        if half == wide_half:
-            return array
-        rest = array.shape[1:]
-        wide = np.zeros((len(array) // half, wide_half, *rest), array.dtype)
-        wide[:, :half] = array.reshape(-1, half, *rest)
-        return wide.reshape(-1, *rest)

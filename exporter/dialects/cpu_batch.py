@@ -82,7 +82,7 @@ def batch_graph(alone: GraphWriter, sizes: graph_io.Geometry, per_sequence: PerS
 def _in_place(sizes: graph_io.Geometry) -> list[tuple[graph_io.Tensor, graph_io.Tensor]]:
     """Each past that a pass updates, and its present."""
     caches = zip(graph_io.pasts(sizes), graph_io.presents(sizes), strict=False)
-    return [*caches, *zip(graph_io.recurrent_pasts(sizes), graph_io.recurrent_presents(sizes), strict=True)]
+    return [*caches, *zip(graph_io.state_pasts(sizes), graph_io.state_presents(sizes), strict=True)]
 
 
 def _lane(graph: GraphWriter, index: int, sizes: graph_io.Geometry, alone: PerSequence) -> _Lane:
@@ -91,7 +91,7 @@ def _lane(graph: GraphWriter, index: int, sizes: graph_io.Geometry, alone: PerSe
     start = in_lane(graph_io.WRITE_INDEX)
     positions = in_lane(graph_io.POSITIONS)
     mask = in_lane(graph_io.MASK)
-    own = {past.name: in_lane(past.name) for past, _ in _in_place(sizes)}
+    own = {tensor.name: in_lane(tensor.name) for pair in _in_place(sizes) for tensor in pair}
     own[alone.positions] = positions
     for window, name in alone.masks.items():
         own[name] = within_window(graph, mask, positions, window, start) if window else mask

@@ -38,6 +38,8 @@ class CpuExperts:
         shares, experts = route(graph, op("Flatten", exact_product(graph, rows, block.router), axis=2), block)
         pairs, self._counts, places = self._sort(op("Reshape", experts, graph.constant([-1])))
 
+        if block.input_scales is not None:
+            rows = op("Mul", rows, graph.weight(block.input_scales))
         tokens = op("Div", pairs, graph.constant(block.chosen))
         both = self._by_expert(op("Gather", rows, tokens, axis=1), block.gate_and_up, block.router.input_power)
         gate, up = graph.node("Split", [both], [None, None], axis=-1, num_outputs=2)

@@ -5,6 +5,7 @@ from typing import ClassVar
 import msgspec
 
 from ...engines.bundle import graph_io
+from ..graph.cache_groups import CacheGroup
 from ..graph.dialect import Plan
 from ..graph.kv_cache_ops import slots_of_pass
 from ..graph.writer import GraphWriter, Value
@@ -41,7 +42,7 @@ class CpuNoncausalDialect(DecomposedDialect):
         self._span = self._graph.op("Shape", graph_io.MASK, start=3)  # [1]
         self._slots = slots_of_pass(self._graph, self.geometry)
 
-    def _extend_cache(self, past: str, present: str, new: Value) -> Value:
+    def _extend_cache(self, past: str, present: str, new: Value, group: CacheGroup) -> Value:
         graph = self._graph
         graph.node("ScatterElements", [past, self._slots, new], [present], axis=2)
         # Only the first S slots: attention over the rest would cost the whole capacity.

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import count
 from typing import ClassVar
 
 import numpy as np
@@ -10,9 +9,12 @@ from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Activations
+from ..graph.cache_groups import CacheGroup, CacheGroups, sliding_columns
 from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
 from ..graph.hidden_states import into_lines
-from ..graph.logits import add_common, trim, write_scores
+from ..graph.kv_cache_ops import count_along_mask
+from ..graph.logits import add_common, capped, trim, write_scores
+from ..graph.per_layer import end_layer, per_layer_inputs
 from ..graph.projections import adjust_projections
 from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value, onnx_type
@@ -20,10 +22,10 @@ from ..layers.attention import Attention
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
 from ..layers.convolution import GatedConvolution
 from ..layers.delta_net import DeltaNet
-from ..layers.experts import Experts, WithSharedExpert
+from ..layers.experts import BesideExperts, Experts, WithSharedExpert
 from ..layers.grid import Grid
-from ..layers.layer import Layer
-from ..layers.mlp import Activation, Mlp
+from ..layers.layer import Activation, FeedForward, Layer, Mixer
+from ..layers.mlp import Mlp
 from ..layers.rope import Rope
 from ..quantization.exact_matmul import exact_product
 from ..quantization.gpu_matmul import Product
@@ -31,6 +33,8 @@ from ..quantization.kept_matmul import grid_to_keep
 from .chunked_delta_rule import ChunkedRecurrent
 from .gpu_experts import OrtExperts, TensorRtExperts
 from .recurrent import RecurrentWriter
+
+MaskKind = tuple[CacheGroup, int | None, bool]  # with the window, and whether it is causal
 
 
 class DecomposedDialect(ABC):
@@ -59,19 +63,20 @@ class DecomposedDialect(ABC):
         self._feed_forwards: FeedForwardWriters = {
             Mlp: self._mlp,
             Experts: self._experts,
+            BesideExperts: self._beside_experts,
             WithSharedExpert: self._with_shared_expert,
         }
         self._graph = graph
         self._shape = shape
         self._plan = plan
         self._type = self.geometry.cache_type  # the working type
-        self._group = shape.heads // shape.kv_heads
         self._given_mask = graph_io.MASK
         self._product = self._products[plan.precision]
         self._angles: dict[Rope, list[Value]] = {}
-        self._masks: dict[tuple[int | None, bool], Value] = {}  # by window, and whether they are causal
+        self._masks: dict[MaskKind, Value] = {}
         self._widest_layer = 0
-        self._caches = count()  # numbers the layers that have a KV cache
+        self._groups = CacheGroups(shape, self.geometry)
+        self._shared: dict[bool, tuple[Value, Value]] = {}  # the latest keys and values, by whether their layer slides
         if shape.recurrence:
             self._recurrent = self._recurrent_writer(graph, self.geometry)
         self._prepare()
@@ -91,6 +96,9 @@ class DecomposedDialect(ABC):
             target_states=plan.target_states,
             flags_guesses=plan.flags_guesses,
             recurrence=shape.recurrence,
+            sliding=shape.sliding,
+            lookup_width=shape.lookup_width,
+            features=plan.features,
         )
 
     @property
@@ -104,6 +112,8 @@ class DecomposedDialect(ABC):
 
     def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         x = self.embed(embedding)
+        if embedding.per_layer:
+            self._own_inputs = per_layer_inputs(self._graph, self, x, graph_io.LOOKED_UP, embedding.per_layer)
         return Stream(x, self.narrow(self.norm(x, norm) if norm else x))
 
     def layer(self, stream: Stream, layer: Layer) -> Stream:
@@ -114,18 +124,28 @@ class DecomposedDialect(ABC):
         x = self._linear(x, output)
         stream = self._add_norm(stream.residual, x, layer.mixer_output_norm, layer.middle_norm)
         x = writer_for(self._feed_forwards, layer.feed_forward)(stream.normed, layer.feed_forward)
-        return self._add_norm(stream.residual, x, layer.feed_forward_output_norm, layer.next_norm)
+        if not layer.has_ending:
+            return self._add_norm(stream.residual, x, layer.feed_forward_output_norm, layer.next_norm)
+        x = self._add_norm(stream.residual, x, layer.feed_forward_output_norm, None).residual
+        x = end_layer(self._graph, self, x, layer, lambda: self._own_inputs[layer.index])
+        return Stream(x, self.narrow(self.norm(x, layer.next_norm) if layer.next_norm else x))
 
     def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
+        self.end(self.score(x, linear, common)[1])
+
+    def score(self, x: Value, linear: Linear, common: Array | None = None) -> tuple[Value, Value]:
         graph = self._graph
         graph.scope = "head"
         x = graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]]))
         x = graph.op("Gather", x, graph_io.LOGIT_ROWS)
-        vocabulary = self._plan.draft_vocabulary
-        logits = self.widen(self._score(x, trim(linear, vocabulary)))
+        logits = self.widen(self._score(x, trim(linear, self._plan.draft_vocabulary)))
+        x = self.widen(x)
         if common is not None:
-            logits = add_common(graph, logits, self.widen(x), common)
-        write_scores(graph, logits, vocabulary, self.geometry)
+            logits = add_common(graph, logits, x, common)
+        return x, capped(graph, logits, self._shape.logit_cap)
+
+    def end(self, logits: Value, features: Value = "") -> None:
+        write_scores(self._graph, logits, self._plan.draft_vocabulary, self.geometry, features)
 
     def embed(self, embedding: Embedding) -> Value:
         graph = self._graph
@@ -147,6 +167,20 @@ class DecomposedDialect(ABC):
             return self._normalize(x, weight, norm.epsilon)
         return graph.op("LayerNormalization", x, weight, graph.floats(norm.bias, "float32"), epsilon=norm.epsilon)
 
+    def activate(self, x: Value, activation: Activation) -> Value:
+        op = self._graph.op
+        return op("Mul", x, op("Sigmoid", x)) if activation == "silu" else op("Gelu", x, approximate="tanh")
+
+    def mix(self, x: Value, block: Mixer) -> Value:
+        return self.widen(self._linear(*writer_for(self._mixers, block)(self.narrow(x), block)))
+
+    def feed_forward(self, x: Value, block: FeedForward) -> Value:
+        return self.widen(writer_for(self._feed_forwards, block)(self.narrow(x), block))
+
+    @property
+    def positions(self) -> Value:
+        return graph_io.POSITIONS
+
     def widen(self, x: Value) -> Value:
         return x if self._type == "float32" else self._graph.op("Cast", x, to=TensorProto.FLOAT)
 
@@ -159,7 +193,7 @@ class DecomposedDialect(ABC):
         lines = self.narrow(into_lines(graph, states, sizes, self._plan.state_width))
         lines = graph.op("Transpose", lines, perm=[0, 2, 1, 3])
         for index, sheet in enumerate(self._split(lines, *[sizes.kv_heads] * sizes.state_sheets)):
-            self._extend_cache(*graph_io.state_names(index), sheet)
+            self._extend_cache(*graph_io.state_names(index), sheet, self._groups.whole)
 
     def use_mask(self, mask: Value) -> None:
         self._given_mask = mask
@@ -172,37 +206,49 @@ class DecomposedDialect(ABC):
         return Stream(total, self.narrow(self.norm(total, norm) if norm else total))
 
     def _attention(self, x: Value, block: Attention) -> tuple[Value, Linear]:
-        attended = self._attend_to(x, block, next(self._caches))
+        attended = self._attend_to(x, block, self._groups.enter(block))
         if block.gate:
             attended = self._graph.op("Mul", attended, self._graph.op("Sigmoid", self._linear(x, block.gate)))
         return attended, block.output
 
-    def _attend_to(self, x: Value, block: Attention, index: int) -> Value:
+    def _attend_to(self, x: Value, block: Attention, group: CacheGroup) -> Value:
         """From the block's input to [B, T, heads * head size]."""
         graph = self._graph
-        shape = self._shape
-        x = self._adjusted(self._linear(x, join(block.query, block.key, block.value)), block)
-        x = graph.op("Reshape", x, graph.constant([0, 0, shape.heads + 2 * shape.kv_heads, shape.head_size]))
+        shape = group.shape
+        counts = [shape.heads, shape.kv_heads, shape.kv_heads][: len(block.projections)]
+        x = self._adjusted(self._linear(x, join(*block.projections)), block)
+        x = graph.op("Reshape", x, graph.constant([0, 0, sum(counts), shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
-        x, values = self._split(x, shape.heads + shape.kv_heads, shape.kv_heads)
-        if block.head_norms:
-            parts = zip(self._split(self.widen(x), shape.heads, shape.kv_heads), block.head_norms, strict=True)
-            x = graph.op("Concat", *(self.narrow(self.norm(part, norm)) for part, norm in parts), axis=1)
+        if block.shares_cache:
+            queries = self._turned(x, block, counts, shape)
+        else:
+            x, values = self._split(x, shape.heads + shape.kv_heads, shape.kv_heads)
+            queries, keys = self._split(self._turned(x, block, counts[:2], shape), *counts[:2])
+            for norm in block.norms[2:]:
+                values = self.narrow(self.norm(self.widen(values), norm))
+            self._shared[block.sliding] = keys, values
+
+        x = self._attend(queries, *self._shared[block.sliding], block, group)
+        x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
+        return graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
+
+    def _turned(self, x: Value, block: Attention, counts: list[int], shape: Shape) -> Value:
+        """So many heads of queries, and of any keys, normalized and rotated."""
+        if block.norms:
+            parts = zip(self._split(self.widen(x), *counts), block.norms, strict=False)
+            x = self._graph.op("Concat", *(self.narrow(self.norm(part, norm)) for part, norm in parts), axis=1)
         if rope := block.rope:
             if rope not in self._angles:
                 self._angles[rope] = self._look_up_angles(*rope.tables(self.context))
-            x = self._rotate(x, *self._angles[rope])
-        queries, keys = self._split(x, shape.heads, shape.kv_heads)
-
-        x = self._attend(queries, keys, values, index, block)
-        x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
-        return graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
+            cosines, sines = self._angles[rope]
+            x = self._rotate(x, cosines, sines, shape.head_size)
+        return x
 
     def _adjusted(self, x: Value, block: Attention) -> Value:
         """Queries, keys and values side by side, as the block has them before it divides them into heads."""
         if not block.adjusts_projections:
             return x
-        widths = [len(linear.weight) for linear in (block.query, block.key, block.value)]
+        widths = [len(linear.weight) for linear in block.projections]
         return self.narrow(adjust_projections(self._graph, self.widen(x), block, widths, graph_io.POSITIONS, self.norm))
 
     def _delta_net(self, x: Value, block: DeltaNet) -> tuple[Value, Linear]:
@@ -215,7 +261,7 @@ class DecomposedDialect(ABC):
         graph = self._graph
         x = self.norm(graph.op("Reshape", x, graph.constant([0, 0, block.value_heads, -1])), block.norm)
         x = graph.op("Reshape", x, graph.constant([0, 0, block.widths[1]]))
-        return graph.op("Mul", x, self._activate(gate, "silu"))
+        return graph.op("Mul", x, self.activate(gate, "silu"))
 
     def _gated_convolution(self, x: Value, block: GatedConvolution) -> tuple[Value, Linear]:
         op = self._graph.op
@@ -227,9 +273,9 @@ class DecomposedDialect(ABC):
         if block.gate:
             both = self._linear(x, join(block.gate, block.up))
             gated, x = self._parts(both, 2, len(block.up.weight))
-            x = self._graph.op("Mul", self._activate(gated, block.activation), x)
+            x = self._graph.op("Mul", self.activate(gated, block.activation), x)
         else:
-            x = self._activate(self._linear(x, block.up), block.activation)
+            x = self.activate(self._linear(x, block.up), block.activation)
         return self._linear(x, block.down)
 
     def _experts(self, x: Value, block: Experts) -> Value:
@@ -237,8 +283,14 @@ class DecomposedDialect(ABC):
         self._widest_layer = max(self._widest_layer, block.chosen * max(2 * block.inner, block.width))
         writer = self._experts_writer(graph, block, self._plan.precision, self._type)
         rows = graph.op("Reshape", x, graph.constant([-1, block.width]))
-        rows = writer.write(rows, lambda gate: self._activate(gate, block.activation))
+        rows = writer.write(rows, lambda gate: self.activate(gate, block.activation))
         return graph.op("Reshape", rows, graph.op("Shape", x))
+
+    def _beside_experts(self, x: Value, block: BesideExperts) -> Value:
+        op = self._graph.op
+        dense = self._mlp(op("Mul", x, self._graph.floats(block.dense_scales, self._type)), block.dense)
+        parts = (dense, block.dense_norm), (self._experts(x, block.routed), block.routed_norm)
+        return self.narrow(op("Add", *(self.norm(self.widen(part), norm) for part, norm in parts)))
 
     def _with_shared_expert(self, x: Value, block: WithSharedExpert) -> Value:
         op = self._graph.op
@@ -246,7 +298,7 @@ class DecomposedDialect(ABC):
         return op("Add", self._experts(x, block.routed), op("Mul", self._mlp(x, block.shared), gate))
 
     @abstractmethod
-    def _extend_cache(self, past: str, present: str, new: Value) -> Value:
+    def _extend_cache(self, past: str, present: str, new: Value, group: CacheGroup) -> Value:
         """Record this pass's keys or values, and return those that the columns of the mask stand for."""
 
     def _score(self, x: Value, linear: Linear) -> Value:
@@ -256,35 +308,37 @@ class DecomposedDialect(ABC):
     def _prepare(self) -> None:  # noqa: B027  (optional)
         """Compute what all layers share."""
 
-    def _mask(self, window: int | None, causal: bool) -> Value:
-        if (window, causal) not in self._masks:
-            self._masks[window, causal] = self._fold_mask(self._visible(window, causal))
-        return self._masks[window, causal]
+    def _mask(self, block: Attention, group: CacheGroup) -> Value:
+        kind = group, block.window, block.causal
+        if kind not in self._masks:
+            self._masks[kind] = self._fold_mask(self._visible(*kind), group)
+        return self._masks[kind]
 
-    def _visible(self, window: int | None, causal: bool) -> Value:
-        """The float32 mask [B, 1, T, S] of one kind of layer."""
+    def _visible(self, group: CacheGroup, window: int | None, causal: bool) -> Value:
+        """The float32 mask [B, 1, T, the group's slots] of one kind of layer."""
         graph = self._graph
         mask = self._given_mask
         if not causal:
             mask = graph.op("Max", mask, graph.op("ReduceMax", mask, graph.constant([2])))
-        return self._within_window(mask, window) if window else mask
+        if window:
+            mask = self._within_window(mask, window)
+        if group.is_sliding:
+            mask = sliding_columns(graph, mask, group, count_along_mask(graph, 3, self.geometry.capacity))
+        return mask
 
     def _within_window(self, mask: Value, window: int) -> Value:
         return within_window(self._graph, mask, graph_io.POSITIONS, window)
 
-    def _fold_mask(self, mask: Value) -> Value:
+    def _fold_mask(self, mask: Value, group: CacheGroup) -> Value:
         """The mask in the working type, with a row for each row of the folded queries."""
         mask = self._narrow_mask(mask)
-        return self._graph.op("Concat", *[mask] * self._group, axis=2) if self._group > 1 else mask
+        sharing = group.shape.heads // group.shape.kv_heads
+        return self._graph.op("Concat", *[mask] * sharing, axis=2) if sharing > 1 else mask
 
     def _narrow_mask(self, mask: Value) -> Value:
         if self._type == "float16":
             mask = self._graph.op("Clip", mask, self._graph.constant(graph_io.HIDDEN_IN_FLOAT16, "float32"))
         return self.narrow(mask)
-
-    def _activate(self, x: Value, activation: Activation) -> Value:
-        op = self._graph.op
-        return op("Mul", x, op("Sigmoid", x)) if activation == "silu" else op("Gelu", x, approximate="tanh")
 
     def _normalize(self, x: Value, weight: Value, epsilon: float) -> Value:
         op = self._graph.op
@@ -299,35 +353,32 @@ class DecomposedDialect(ABC):
         rows = (graph.op("Gather", graph.floats(table, self._type), graph_io.POSITIONS) for table in tables)
         return [graph.op("Unsqueeze", row, graph.constant([1])) for row in rows]
 
-    def _rotate(self, x: Value, cosines: Value, sines: Value) -> Value:
+    def _rotate(self, x: Value, cosines: Value, sines: Value, head_size: int) -> Value:
         op = self._graph.op
-        half = self._shape.head_size // 2
+        half = head_size // 2
         swapped = op("Concat", *reversed(self._split(x, half, half, axis=3)), axis=3)
         return op("Add", op("Mul", x, cosines), op("Mul", swapped, sines))
 
-    def _attend(self, queries: Value, keys: Value, values: Value, index: int, block: Attention) -> Value:
+    def _attend(self, queries: Value, keys: Value, values: Value, block: Attention, group: CacheGroup) -> Value:
         """Attention over the KV cache and this pass's `keys` and `values`, which it adds to the KV cache."""
         op = self._graph.op
-        keys, values = self._extend_layer(index, keys, values)
-        scores = op("MatMul", self._fold(self._scaled(queries, block)), op("Transpose", keys, perm=[0, 1, 3, 2]))
-        weights = op("Softmax", op("Add", scores, self._mask(block.window, block.causal)), axis=-1)
-        return self._unfold(op("MatMul", weights, values))
+        keys, values = self._extend_layer(keys, values, group)
+        queries = self._in_heads(self._scaled(queries, block), group.shape.kv_heads, group)
+        scores = op("MatMul", queries, op("Transpose", keys, perm=[0, 1, 3, 2]))
+        weights = op("Softmax", op("Add", scores, self._mask(block, group)), axis=-1)
+        return self._in_heads(op("MatMul", weights, values), group.shape.heads, group)
 
-    def _extend_layer(self, index: int, keys: Value, values: Value) -> list[Value]:
-        names = zip(graph_io.past_names(index), graph_io.present_names(index), (keys, values), strict=True)
-        return [self._extend_cache(past, present, new) for past, present, new in names]
+    def _extend_layer(self, keys: Value, values: Value, group: CacheGroup) -> list[Value]:
+        names = zip(group.pasts, group.presents, (keys, values), strict=True)
+        return [self._extend_cache(past, present, new, group) for past, present, new in names]
 
     def _scaled(self, queries: Value, block: Attention) -> Value:
         """Before the product, which could overflow float16 otherwise."""
         return self._graph.op("Mul", queries, self._graph.constant(block.scale, self._type))
 
-    def _fold(self, queries: Value) -> Value:
-        """The heads that share keys become rows of one head, so that the KV cache need not be repeated for each."""
-        shape = self._shape
-        return self._graph.op("Reshape", queries, self._graph.constant([0, shape.kv_heads, -1, shape.head_size]))
-
-    def _unfold(self, x: Value) -> Value:
-        return self._graph.op("Reshape", x, self._graph.constant([0, self._shape.heads, -1, self._shape.head_size]))
+    def _in_heads(self, x: Value, heads: int, group: CacheGroup) -> Value:
+        """The heads that share keys become rows of one, so that the KV cache isn't repeated for each. And back."""
+        return self._graph.op("Reshape", x, self._graph.constant([0, heads, -1, group.shape.head_size]))
 
     def _linear(self, x: Value, linear: Linear) -> Value:
         self._widest_layer = max(self._widest_layer, len(linear.weight))

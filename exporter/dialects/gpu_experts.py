@@ -23,7 +23,7 @@ class _Weights(NamedTuple):
 
     first: stacked.Stack
     second: stacked.Stack
-    factors: Array | None  # that the input is to be divided by
+    input_scales: Array | None  # the block's own, over the factors of `quantize.balance`
 
 
 class _ExpertsWriter:
@@ -43,7 +43,10 @@ class _ExpertsWriter:
         first = stacked.Matrices(block.count, lambda expert: block.gate_and_up(expert).weight[interleaved], factors)
         second = stacked.Matrices(block.count, lambda expert: block.down(expert).weight)
         stacks = [store(self._graph, matrices, self._precision, self._type) for matrices in (first, second)]
-        return _Weights(stacks[0], stacks[1], factors)
+        scales = block.input_scales
+        if factors is not None:
+            scales = (1 if scales is None else scales) / factors
+        return _Weights(stacks[0], stacks[1], scales)
 
     def _cast(self, x: Value, dtype: str) -> Value:
         """Between the working type and float32."""
@@ -70,8 +73,8 @@ class TensorRtExperts(_ExpertsWriter):
         weights = self._store(stacked.for_tensorrt)
         x = self._cast(x, "float32")
         shares, experts = route(graph, exact_product(graph, x, block.router), block)
-        if weights.factors is not None:
-            x = op("Mul", x, graph.weight(1 / weights.factors))
+        if weights.input_scales is not None:
+            x = op("Mul", x, graph.floats(weights.input_scales, "float32"))
 
         def product(x: Value, stack: stacked.Stack, inputs: int) -> Value:
             """From [rows, 1 or chosen, inputs] to [rows, chosen, outputs]."""
@@ -98,8 +101,8 @@ class OrtExperts(_ExpertsWriter):
         block = self._block
         weights = self._store(stacked.for_onnxruntime)
         logits = exact_product(graph, self._cast(x, "float32"), block.router)
-        if weights.factors is not None:
-            x = graph.op("Mul", x, graph.floats(1 / weights.factors, self._type))
+        if weights.input_scales is not None:
+            x = graph.op("Mul", x, graph.floats(weights.input_scales, self._type))
         result = self._gathered(x, logits, weights, activate)
         if block.width % _CUDA_TILE == block.inner % _CUDA_TILE == 0:
             graph.add_variant("cuda", [result], [self._fused(x, self._cast(logits, self._type), weights)])

@@ -12,10 +12,11 @@ from functools import cached_property
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ..graph.cache_groups import CacheGroup
 from ..graph.kv_cache_ops import slots_of_pass
 from ..graph.writer import GraphWriter, Value, onnx_type
 from ..layers.attention import Attention
-from ..layers.basic import Norm, Shape
+from ..layers.basic import Norm
 from ..layers.rope import Rope
 
 _ROTARY_MULTIPLE = 16
@@ -24,31 +25,38 @@ _ROTARY_MULTIPLE = 16
 class OrtAttention:
     """Writes every form of a layer, and tells the graph which is whose. What layers share is written once."""
 
-    def __init__(self, graph: GraphWriter, shape: Shape, geometry: graph_io.Geometry) -> None:
+    def __init__(self, graph: GraphWriter, group: CacheGroup, geometry: graph_io.Geometry) -> None:
+        """For the layers of one cache group. `geometry` is the whole graph's."""
         self._graph = graph
-        self._shape = shape
+        self._group = group
+        self._shape = group.shape
         self._geometry = geometry
         self._type = geometry.cache_type
         self._tables: dict[Rope, list[Value]] = {}
         self._biases: dict[tuple[Value, bool, bool], Value] = {}
 
-    def attend(self, packed: Value, index: int, block: Attention, mask: Value) -> Value:
-        """From queries, keys and values side by side to [B, T, heads * head size]. `mask` is float32 [B, 1, T, S]."""
+    def attend(self, packed: Value, block: Attention, mask: Value) -> Value:
+        """From the block's projections side by side to [B, T, heads * head size]. `mask` is float32 [B, 1, T, S]."""
         graph = self._graph
-        pasts = graph_io.past_names(index)
-        presents = graph_io.present_names(index)
-        weights = [graph.floats(norm.weight, self._type) for norm in block.head_norms or ()]
+        pasts = self._group.pasts
+        presents = self._group.presents
+        weights = [graph.floats(norm.weight, self._type) for norm in block.norms]
         heads = self._split_heads(packed, block, weights)
-        if block.causal and self._type != "float32" and self._shape.head_size % _ROTARY_MULTIPLE == 0:
+        if self._is_grouped(block):
             usual = self._grouped_query(packed, block, weights, mask, pasts, presents)
         else:
             usual = self._standard(heads, block, mask, pasts, presents)
-        graph.add_variant("webgpu", usual, self._elementary(heads, block, mask, pasts))
+        graph.add_variant("webgpu", usual, self._elementary(heads, block, mask, pasts, presents))
         return usual[0]
 
     @cached_property
     def slots(self) -> Value:
-        return slots_of_pass(self._graph, self._geometry)
+        return slots_of_pass(self._graph, self._group.sizes, self._group.write_index)
+
+    def _is_grouped(self, block: Attention) -> bool:
+        """Its rotation would index a table by slots of a short cache, and it has no norm for values."""
+        is_usual = block.causal and not (block.shares_cache or self._group.is_sliding or len(block.norms) > 2)
+        return is_usual and self._type != "float32" and self._shape.head_size % _ROTARY_MULTIPLE == 0
 
     def _grouped_query(
         self,
@@ -70,18 +78,18 @@ class OrtAttention:
             settings["do_rotary"] = 1
         # The three that are left out are for attention sinks and a quantized cache.
         shared = [*pasts, self._last_slots, self._span, *rotary, self._bias(mask), "", "", ""]
-        if not block.head_norms:
+        if not block.norms:
             return graph.node(kind, [packed, "", "", *shared, "", "", self._row_counts], [None, *presents], **settings)
 
         widths = [count * shape.head_size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
         parts = graph.node("Split", [packed, graph.constant(widths)], [None] * 3, axis=2)
-        for place, norm in enumerate(block.head_norms):
+        for place, norm in enumerate(block.norms):
             x = graph.op("Reshape", parts[place], graph.constant([0, -1, shape.head_size]))
             x = self._normalize(x, weights[place], norm)
             parts[place] = graph.op("Reshape", x, graph.constant([0, -1, widths[place]]))
         usual = graph.node(kind, [*parts, *shared, "", "", self._row_counts], [None, *presents], **settings)
         # CUDA's kernel normalizes the heads itself, which the CPU's refuses to.
-        settings["qk_norm_epsilon"] = block.head_norms[0].epsilon
+        settings["qk_norm_epsilon"] = block.norms[0].epsilon
         fused = graph.node(kind, [packed, "", "", *shared, *weights, self._row_counts], [None] * 3, **settings)
         graph.add_variant("cuda", usual, fused)
         return usual
@@ -91,35 +99,38 @@ class OrtAttention:
     ) -> list[Value]:
         graph = self._graph
         queries, *new = heads
-        for past, rows, present in zip(pasts, new, presents, strict=True):
-            graph.node("TensorScatter", [past, rows, graph_io.WRITE_INDEX], [present])
-        bias = self._bias(mask, folded=True, whole=True)
+        for past, rows, present in zip(pasts, new, presents, strict=False):  # none, if it shares them
+            graph.node("TensorScatter", [past, rows, self._group.write_index], [present])
+        bias = self._bias(mask, folded=True, whole=not self._group.is_sliding)
         # The lengths spare it the slots beyond them, which the mask hides in any case.
         x = graph.op("Attention", self._fold(queries), *presents, bias, "", "", self._lengths, scale=block.scale)
-        return [self._unfold(x), *presents]
+        return [self._unfold(x), *presents[: len(new)]]
 
-    def _elementary(self, heads: list[Value], block: Attention, mask: Value, pasts: tuple[str, str]) -> list[Value]:
+    def _elementary(
+        self, heads: list[Value], block: Attention, mask: Value, pasts: tuple[str, str], presents: tuple[str, str]
+    ) -> list[Value]:
         op = self._graph.op
         queries, *new = heads
-        keys, values = (
-            op("ScatterElements", past, self.slots, rows, axis=2) for past, rows in zip(pasts, new, strict=True)
-        )
+        written = [
+            op("ScatterElements", past, self.slots, rows, axis=2) for past, rows in zip(pasts, new, strict=False)
+        ]
+        keys, values = written or presents
         # Scaled before the product, which could overflow float16 otherwise.
         queries = op("Mul", self._fold(queries), self._graph.constant(block.scale, self._type))
         # Keys times queries, since transposing the keys would copy them.
         scores = op("MatMul", keys, op("Transpose", queries, perm=[0, 1, 3, 2]))
         scores = op("Add", op("Transpose", scores, perm=[0, 1, 3, 2]), self._bias(mask, folded=True))
-        return [self._unfold(op("MatMul", op("Softmax", scores, axis=-1), values)), keys, values]
+        return [self._unfold(op("MatMul", op("Softmax", scores, axis=-1), values)), *written]
 
     def _split_heads(self, packed: Value, block: Attention, weights: list[Value]) -> list[Value]:
         """Queries, keys and values, each [B, its heads, T, head size], normalized and rotated."""
         graph = self._graph
         shape = self._shape
-        counts = [shape.heads, shape.kv_heads, shape.kv_heads]
+        counts = [shape.heads, shape.kv_heads, shape.kv_heads][: len(block.projections)]
         x = graph.op("Reshape", packed, graph.constant([0, 0, sum(counts), shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
-        parts = graph.node("Split", [x, graph.constant(counts)], [None] * 3, axis=1)
-        for place, norm in enumerate(block.head_norms or ()):
+        parts = [x] if block.shares_cache else graph.node("Split", [x, graph.constant(counts)], [None] * 3, axis=1)
+        for place, norm in enumerate(block.norms):
             parts[place] = self._normalize(parts[place], weights[place], norm)
         if block.rope:
             tables = self._rope_tables(block.rope)
@@ -179,7 +190,7 @@ class OrtAttention:
     @cached_property
     def _lengths(self) -> Value:
         """[B]: the slots that are filled after the pass."""
-        return self._graph.op("Add", graph_io.WRITE_INDEX, self._rows)
+        return self._graph.op("Add", self._group.write_index, self._rows)
 
     @cached_property
     def _last_slots(self) -> Value:

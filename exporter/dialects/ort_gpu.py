@@ -6,15 +6,17 @@ import msgspec
 from onnx import NodeProto
 
 from ...engines.bundle.graph_io import Geometry
+from ..graph.cache_groups import CacheGroup
 from ..graph.dialect import Plan, Stream
 from ..graph.sliding_window import within_window_on_device
 from ..graph.writer import GraphWriter, Value
 from ..layers.attention import Attention
 from ..layers.basic import Linear, Norm, Shape, join
 from ..layers.delta_net import DeltaNet
-from ..layers.experts import WithSharedExpert
+from ..layers.experts import BesideExperts, WithSharedExpert
 from ..layers.grid import Grid
-from ..layers.mlp import Activation, Mlp
+from ..layers.layer import Activation
+from ..layers.mlp import Mlp
 from ..quantization import kept_matmul, quantize
 from ..quantization.gpu_matmul import ORT_PRODUCTS, n_bits
 from .decomposed import DecomposedDialect
@@ -43,7 +45,7 @@ class OrtGpuDialect(DecomposedDialect):
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         super().__init__(graph, shape, plan)
-        self._attention_forms = OrtAttention(graph, shape, self.geometry)
+        self._attention_forms = {group: OrtAttention(graph, group, self.geometry) for group in self._groups.distinct}
         self._before_widening: dict[Value, Value] = {}
         self._last_norm: _LastNorm | None = None
         # bfloat16 has too few digits for a long sum, and the states that a target hands its head may exceed float16.
@@ -75,10 +77,10 @@ class OrtGpuDialect(DecomposedDialect):
         self._last_norm = _LastNorm(x, node, norm, dtype)
         return Stream(total, x)
 
-    def _attend_to(self, x: Value, block: Attention, index: int) -> Value:
+    def _attend_to(self, x: Value, block: Attention, group: CacheGroup) -> Value:
         project = self._linear if block.gate else self._first_linear
-        x = self._adjusted(project(x, join(block.query, block.key, block.value)), block)
-        return self._attention_forms.attend(x, index, block, self._mask(block.window, block.causal))
+        x = self._adjusted(project(x, join(*block.projections)), block)
+        return self._attention_forms[group].attend(x, block, self._mask(block, group))
 
     def _gated_norm(self, x: Value, gate: Value, block: DeltaNet) -> Value:
         return gated_norm(self._graph, x, gate, block)
@@ -89,9 +91,13 @@ class OrtGpuDialect(DecomposedDialect):
         graph = self._graph
         both = self._first_linear(x, join(block.gate, block.up))
         gate, up = self._parts(both, 2, len(block.up.weight))
-        x = graph.op("Mul", self._activate(gate, block.activation), up)
+        x = graph.op("Mul", self.activate(gate, block.activation), up)
         graph.add_variant("cuda", [x], [graph.op("com.microsoft.SwiGLU", both)])
         return self._linear(x, block.down)
+
+    def _beside_experts(self, x: Value, block: BesideExperts) -> Value:
+        self._last_norm = None  # which has several readers
+        return super()._beside_experts(x, block)
 
     def _with_shared_expert(self, x: Value, block: WithSharedExpert) -> Value:
         self._last_norm = None  # which has several readers
@@ -124,18 +130,20 @@ class OrtGpuDialect(DecomposedDialect):
         """The window is in the mask, since the kernels' own counts slots, where a tree's branches share positions."""
         return within_window_on_device(self._graph, mask, window, self.geometry.capacity)
 
-    def _fold_mask(self, mask: Value) -> Value:
+    def _fold_mask(self, mask: Value, group: CacheGroup) -> Value:
         """Left as it is: `OrtAttention` shapes it for each form of attention."""
         return mask
 
-    def _extend_cache(self, past: str, present: str, new: Value) -> Value:
+    def _extend_cache(self, past: str, present: str, new: Value, group: CacheGroup) -> Value:
         """For hidden states: `OrtAttention` stores the keys and values."""
-        return self._graph.node("ScatterElements", [past, self._attention_forms.slots, new], [present], axis=2)[0]
+        return self._graph.node("ScatterElements", [past, self._attention_forms[group].slots, new], [present], axis=2)[
+            0
+        ]
 
-    def _activate(self, x: Value, activation: Activation) -> Value:
+    def activate(self, x: Value, activation: Activation) -> Value:
         if activation == "silu":
             return self._graph.op("com.microsoft.QuickGelu", x, alpha=1.0)
-        return super()._activate(x, activation)
+        return super().activate(x, activation)
 
     def _normalize(self, x: Value, weight: Value, epsilon: float) -> Value:
         return self._graph.op("RMSNormalization", x, weight, epsilon=epsilon)

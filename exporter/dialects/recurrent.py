@@ -1,7 +1,7 @@
 """What the recurrent mixers of all dialects share. They compute in float32.
 
 A layer runs the `graph_io.RECURRING` rows: the unsettled inputs that it kept from earlier passes, and then the pass's
-own. It folds the settled ones into its state, and keeps the inputs of the rest. See `engines/states/saved.py`.
+own. It folds the settled ones into its state, and keeps the inputs of the rest. See `engines/states/recurrent.py`.
 """
 
 from abc import ABC, abstractmethod

@@ -10,13 +10,14 @@ from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ...engines.trt.variants import READ_ONLY
+from ..graph.cache_groups import CacheGroup
 from ..graph.writer import Value
 from ..layers.attention import Attention
 from ..layers.basic import Array, Linear
 from ..layers.grid import Grid
 from ..quantization import kept_matmul
 from ..quantization.tensorrt_matmul import INT4_TWICE, PRODUCTS
-from .decomposed import DecomposedDialect
+from .decomposed import DecomposedDialect, MaskKind
 
 
 class LegacyTensorRtDialect(DecomposedDialect):
@@ -32,12 +33,12 @@ class LegacyTensorRtDialect(DecomposedDialect):
     _read_only_cache = True
     _tree_mask = True
 
-    def lm_head(self, x: Value, linear: Linear, common: Array | None = None) -> None:
-        super().lm_head(x, linear, common)
+    def end(self, logits: Value, features: Value = "") -> None:
+        super().end(logits, features)
         graph = self._graph
-        stacked = [graph.op("Unsqueeze", rows, graph.constant([0])) for rows in self._new_rows]
-        if stacked:
-            graph.node("Concat", stacked, [graph_io.NEW_ROWS], axis=0)
+        for group, new_rows in self._new_rows.items():
+            stacked = [graph.op("Unsqueeze", rows, graph.constant([0])) for rows in new_rows]
+            graph.node("Concat", stacked, [group.sizes.prefix + graph_io.NEW_ROWS], axis=0)
 
     def _kept_product(self, x: Value, grid: Grid) -> Value | None:
         return kept_matmul.on_tensorrt(self._graph, x, grid, self._type)
@@ -54,7 +55,7 @@ class LegacyTensorRtDialect(DecomposedDialect):
         graph = self._graph
         op = self._graph.op
         constant = self._graph.constant
-        self._new_rows: list[Value] = []
+        self._new_rows: dict[CacheGroup, list[Value]] = {}
         tree = op("Pad", graph_io.TREE_MASK, constant([0, 0, 0, 1, 0, 0, 0, 0]))  # a first column for what is cached
         tree = op("Pad", tree, constant([0, 0, 0, 0, 0, 0, 0, 1]), constant(graph_io.HIDDEN, "float32"))
         slots = op("Range", constant(1), op("Add", self._slots(), constant(1)), constant(1))
@@ -65,38 +66,45 @@ class LegacyTensorRtDialect(DecomposedDialect):
         graph.node("GatherElements", [tree, op("Expand", columns, every_row)], [graph_io.MASK], axis=3)
         self._span = op("Shape", graph_io.MASK, start=3)
 
-    def _fold_mask(self, mask: Value) -> Value:
+    def _fold_mask(self, mask: Value, group: CacheGroup) -> Value:
         """`mask` has the pass's own T columns at the write index. Here they follow all S slots."""
         op = self._graph.op
         constant = self._graph.constant
 
         def count(axis: int) -> Value:
-            return op("Range", constant(0), self._graph.size(graph_io.MASK, axis), constant(1))
+            return op("Range", constant(0), self._graph.size(mask, axis), constant(1))
 
-        start = op("Reshape", graph_io.WRITE_INDEX, constant([-1, 1, 1, 1]))
+        start = op("Reshape", group.write_index, constant([-1, 1, 1, 1]))
         cached = op("Where", op("Less", count(3), start), mask, constant(graph_io.HIDDEN, "float32"))
         columns = op("Add", op("Mul", op("Unsqueeze", count(2), constant([1])), constant(0)), count(2))  # [T, T]
         own = op("GatherElements", mask, op("Add", start, columns), axis=3)
-        return super()._fold_mask(op("Concat", cached, own, axis=3))
+        return super()._fold_mask(op("Concat", cached, own, axis=3), group)
 
-    def _extend_cache(self, past: str, present: str, new: Value) -> Value:
-        self._new_rows.append(new)
+    def _extend_cache(self, past: str, present: str, new: Value, group: CacheGroup) -> Value:
+        self._new_rows.setdefault(group, []).append(new)
         return past
 
-    def _attend(self, queries: Value, keys: Value, values: Value, index: int, block: Attention) -> Value:
+    def _attend(self, queries: Value, keys: Value, values: Value, block: Attention, group: CacheGroup) -> Value:
         op = self._graph.op
         constant = self._graph.constant
-        self._extend_layer(index, keys, values)
-        joined = constant([0, 0, -1, self.geometry.head_size])
-        cached_keys, cached_values = (op("Reshape", past, joined) for past in graph_io.past_names(index))
+        shape = group.shape
+        if not block.shares_cache:
+            self._extend_layer(keys, values, group)
+        span = constant([group.sizes.capacity]) if group.is_sliding else self._span
+        joined = constant([0, 0, -1, shape.head_size])
+        cached_keys, cached_values = (op("Reshape", past, joined) for past in group.pasts)
         # Keys are the left factor, since the builder would transpose a KV cache by copying it.
-        queries = op("Transpose", self._fold(self._scaled(queries, block)), perm=[0, 1, 3, 2])
+        queries = op(
+            "Transpose", self._in_heads(self._scaled(queries, block), shape.kv_heads, group), perm=[0, 1, 3, 2]
+        )
         scores = [op("Transpose", op("MatMul", part, queries), perm=[0, 1, 3, 2]) for part in (cached_keys, keys)]
-        mask = self._mask(block.window, block.causal)
+        mask = self._mask(block, group)
         weights = op("Softmax", op("Add", op("Concat", *scores, axis=3), mask), axis=-1)
-        of_cache = op("Slice", weights, constant([0]), self._span, constant([3]))
-        of_pass = op("Slice", weights, self._span, op("Shape", weights, start=3), constant([3]))
-        return self._unfold(op("Add", op("MatMul", of_cache, cached_values), op("MatMul", of_pass, values)))
+        of_cache = op("Slice", weights, constant([0]), span, constant([3]))
+        of_pass = op("Slice", weights, span, op("Shape", weights, start=3), constant([3]))
+        return self._in_heads(
+            op("Add", op("MatMul", of_cache, cached_values), op("MatMul", of_pass, values)), shape.heads, group
+        )
 
     def _parts(self, x: Value, number: int, width: int) -> list[Value]:
         """Not by `Split`: in one profile the builder would split the product too, and keep its weights twice."""
@@ -130,12 +138,12 @@ class TensorRtDialect(LegacyTensorRtDialect):
 
     def _prepare(self) -> None:
         super()._prepare()
-        self._fused_masks: dict[tuple[int | None, bool], Value] = {}
+        self._fused_masks: dict[MaskKind, Value] = {}
 
-    def _extend_cache(self, past: str, present: str, new: Value) -> Value:
-        super()._extend_cache(past, present, new)
+    def _extend_cache(self, past: str, present: str, new: Value, group: CacheGroup) -> Value:
+        super()._extend_cache(past, present, new, group)
         # TensorRT takes this only if its result is an output of the graph.
-        return self._graph.node("TensorScatter", [past, new, graph_io.WRITE_INDEX], [present])[0]
+        return self._graph.node("TensorScatter", [past, new, group.write_index], [present])[0]
 
     def _normalize(self, x: Value, weight: Value, epsilon: float) -> Value:
         return self._graph.op("RMSNormalization", x, weight, epsilon=epsilon)
@@ -143,28 +151,28 @@ class TensorRtDialect(LegacyTensorRtDialect):
     def _look_up_angles(self, cosines: Array, sines: Array) -> list[Value]:
         return [self._graph.floats(table, self._type) for table in (cosines, sines)]
 
-    def _rotate(self, x: Value, cosines: Value, sines: Value) -> Value:
+    def _rotate(self, x: Value, cosines: Value, sines: Value, head_size: int) -> Value:
         return self._graph.op("RotaryEmbedding", x, cosines, sines, graph_io.POSITIONS)
 
-    def _attend(self, queries: Value, keys: Value, values: Value, index: int, block: Attention) -> Value:
-        read_only = super()._attend(queries, keys, values, index, block)
-        fused = self._attend_fused(queries, *graph_io.present_names(index), block)
+    def _attend(self, queries: Value, keys: Value, values: Value, block: Attention, group: CacheGroup) -> Value:
+        read_only = super()._attend(queries, keys, values, block, group)
+        fused = self._attend_fused(queries, *group.presents, block, group)
         self._graph.add_variant(READ_ONLY, [fused], [read_only])
         return fused
 
-    def _attend_fused(self, queries: Value, keys: Value, values: Value, block: Attention) -> Value:
+    def _attend_fused(self, queries: Value, keys: Value, values: Value, block: Attention, group: CacheGroup) -> Value:
         op = self._graph.op
         constant = self._graph.constant
-        sizes = self.geometry
+        sizes = group.sizes
         # Keys that come straight from the update are first copied onto themselves. This pair cancels out.
         keys = op("Reshape", keys, constant([0, sizes.kv_heads, -1]))
         keys = op("Reshape", keys, constant([-1, sizes.kv_heads, sizes.capacity, sizes.head_size]))
         # The operator's own scale would copy the keys, and one in bfloat16 right before it crashes the builder.
         queries = self.narrow(op("Mul", self.widen(queries), constant(block.scale, "float32")))
-        kind = block.window, block.causal
+        kind = group, block.window, block.causal
         if kind not in self._fused_masks:
             self._fused_masks[kind] = self._narrow_mask(self._visible(*kind))
-        if self._group > 1:
+        if group.shape.heads > group.shape.kv_heads:
             return op("Attention", queries, keys, values, self._fused_masks[kind], scale=1.0)
         # Only the kernel for grouped queries reads a KV cache in place, so a head that has no group is asked twice.
         heads = np.arange(self._shape.heads)

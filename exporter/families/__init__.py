@@ -10,6 +10,7 @@ from ..errors import UnsupportedError
 from ..graph.dialect import Net
 from ..layers.basic import Shape
 from .gemma3_text import Gemma3
+from .gemma4_text import Gemma4
 from .gpt2 import Gpt2
 from .granite import Granite
 from .granitemoe import GraniteMoe
@@ -44,6 +45,7 @@ class Family(Protocol):
 # `UnsupportedError` for a setting that it doesn't implement.
 FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
     "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
     "gpt2": Gpt2,
     "granite": Granite,
     "granitemoe": GraniteMoe,
@@ -68,10 +70,14 @@ def read_family(config: dict[str, Any]) -> Family:
         reason = f"its architecture {model_type!r} is not supported natively, only {', '.join(FAMILIES)}"
         raise UnsupportedError(f"{reason}, and its remote code is never run" if config.get("auto_map") else reason)
     family = FAMILIES[model_type](config)
-    shape = family.shape
+    for is_sliding in (False, True):
+        _check_heads(family.shape.of_layer(is_sliding))
+    return family
+
+
+def _check_heads(shape: Shape) -> None:
     if shape.heads % shape.kv_heads or shape.head_size % 2 or not shape.head_size:
         raise msgspec.ValidationError(
             f"{shape.heads} heads of size {shape.head_size} can't share {shape.kv_heads} key-value heads: "
             "the one count must divide the other, and the size must be even"
         )
-    return family

@@ -5,14 +5,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from ...engines.bundle.graph_io import Recurrence
+from ...engines.bundle.graph_io import Recurrence, SlidingLayers
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..graph.dialect import Net
 from ..layers.attention import Attention
 from ..layers.basic import Embedding, Linear, Norm, Shape
-from ..layers.layer import FeedForward, Layer, Mixer
-from ..layers.mlp import Activation, Mlp
+from ..layers.layer import Activation, FeedForward, Layer, Mixer
+from ..layers.mlp import Mlp
 from ..layers.rope import RopeSettings, read_rope, rope_section
 from .loading import Epsilon, Size, Weights, read_activation, refuse_settings
 
@@ -62,12 +62,13 @@ class Decoder(Generic[_Config]):
     config_type: type[_Config]
     default_theta: ClassVar[float] = 10_000.0
     unimplemented: ClassVar[tuple[str, ...]] = ()  # settings that are refused if they are on
+    implemented: ClassVar[tuple[str, ...]] = ()  # of those that any family refuses
     rotates_partly: ClassVar[bool] = False
     normalizes_heads: ClassVar[bool] = False
     names: ClassVar[dict[str, str]] = {}  # its own for those of Llama's and Qwen3's modules that it calls otherwise
 
     def __init__(self, config: dict[str, Any]) -> None:
-        refuse_settings(config, self.unimplemented)
+        refuse_settings(config | dict.fromkeys(self.implemented), self.unimplemented)
         self.config = read = msgspec.convert(config, self.config_type)
         self.shape = Shape(
             vocabulary=read.vocab_size,
@@ -82,21 +83,25 @@ class Decoder(Generic[_Config]):
             raise msgspec.ValidationError(
                 f"no model has {self.shape.layers} layers with heads of {self.shape.head_size}"
             )
-        self.shape = replace(self.shape, recurrence=self.recurrence())
-        if not self.shape.cached_layers:
-            raise UnsupportedError("a model with no attention layer is not implemented")
         self._activation = self.activation()
         self._windows = self.windows()
-        self._ropes = [self._read_rope(self.rope(config, index)) for index in range(self.shape.layers)]
+        self.complete_shape()
+        self._ropes = [self._read_rope(self.rope(config, index), index) for index in range(self.shape.layers)]
+
+    def complete_shape(self) -> None:
+        """Adds to `shape` what the layers keep, beside or in place of a KV cache."""
+        shape = self.shape
+        windows = [window for window in self._windows if window]
+        sliding = SlidingLayers(len(windows), shape.kv_heads, shape.head_size, max(windows)) if windows else None
+        self.shape = replace(shape, recurrence=self.recurrence(), sliding=sliding)
+        if not self.shape.cached_layers:
+            raise UnsupportedError("a model with no attention layer is not implemented")
 
     def build(self, net: Net, tensors: Tensors) -> None:
         config = self.config
         width = config.hidden_size
         model = Weights.of_model(tensors, _TABLE, "model.", config.tie_word_embeddings)
-        stream = net.begin(
-            Embedding(model.read(_TABLE, config.vocab_size, width), self.embedding_scale()),
-            self.input_norm(model, 0),
-        )
+        stream = net.begin(self.embedding(model), self.input_norm(model, 0))
         for index in range(self.shape.layers):
             next_norm = self.input_norm(model, index + 1)
             stream = net.layer(stream, self.layer(model.under(f"layers.{index}"), index, net.context, next_norm))
@@ -129,6 +134,9 @@ class Decoder(Generic[_Config]):
         """The settings of one layer, or None if it doesn't rotate."""
         return {"rope_theta": self.default_theta} | rope_section(config)
 
+    def embedding(self, model: Weights) -> Embedding:
+        return Embedding(model.read(_TABLE, self.shape.vocabulary, self.shape.width), self.embedding_scale())
+
     def embedding_scale(self) -> float:
         return 1.0
 
@@ -153,10 +161,10 @@ class Decoder(Generic[_Config]):
         sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         return [self.linear(weights, name, outputs, inputs) for name, outputs in sizes.items()]
 
-    def mlp_projections(self, weights: Weights) -> tuple[Linear, Linear, Linear]:
-        """Gate, up and down."""
+    def mlp_projections(self, weights: Weights, inner: int = 0) -> tuple[Linear, Linear, Linear]:
+        """Gate, up and down. `inner` is the hidden layer's width, if not the config's."""
         width = self.config.hidden_size
-        inner = self.config.inner_width
+        inner = inner or self.config.inner_width
         gate, up = (self.linear(weights, name, inner, width) for name in ("gate_proj", "up_proj"))
         return gate, up, self.linear(weights, "down_proj", width, inner)
 
@@ -185,28 +193,29 @@ class Decoder(Generic[_Config]):
         return self.attention_of(weights, index, context, query, key, value)
 
     def attention_of(
-        self, weights: Weights, index: int, context: int, query: Linear, key: Linear, value: Linear
+        self, weights: Weights, index: int, context: int, query: Linear, key: Linear | None, value: Linear | None
     ) -> Attention:
         """Reads the rest of the block."""
-        shape = self.shape
+        window = self._windows[index]
+        shape = self.shape.of_layer(sliding=window is not None)
         settings = self._ropes[index]
         rope = settings.for_context(context) if settings else None
-        norms = None
+        norms: tuple[Norm, ...] = ()
         if self.normalizes_heads:
             norms = self.norm(weights, "q_norm", shape.head_size), self.norm(weights, "k_norm", shape.head_size)
         if rope and rope.still_pairs:
             query = query.rows(rope.pairing(shape.heads))
-            key = key.rows(rope.pairing(shape.kv_heads))
-            if norms:
-                norms = norms[0].channels(rope.pairing(1)), norms[1].channels(rope.pairing(1))
+            key = key and key.rows(rope.pairing(shape.kv_heads))
+            norms = tuple(norm.channels(rope.pairing(1)) for norm in norms)
         output = self.linear(weights, "o_proj", self.config.hidden_size, shape.heads * shape.head_size)
-        window = self._windows[index]
-        window = window if window and window < context else None
-        return Attention(query, key, value, output, self.score_scale(), rope, window, norms)
+        seen = window if window and window < context else None
+        return Attention(query, key, value, output, self.score_scale(), rope, seen, norms, sliding=window is not None)
 
-    def _read_rope(self, section: dict[str, Any] | None) -> RopeSettings | None:
+    def _read_rope(self, section: dict[str, Any] | None, index: int) -> RopeSettings | None:
         if section is None:
             return None
         if (share := section.get("partial_rotary_factor", 1)) != 1 and not self.rotates_partly:
             raise UnsupportedError(f"partial_rotary_factor={share} is not implemented for this family")
-        return read_rope(section, self.shape.head_size, self.shape.max_positions)
+        return read_rope(
+            section, self.shape.of_layer(self._windows[index] is not None).head_size, self.shape.max_positions
+        )

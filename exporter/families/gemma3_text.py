@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from ..layers.basic import Norm
-from ..layers.mlp import Activation
+from ..layers.layer import Activation
 from ..layers.rope import rope_section
 from .decoder import ATTENTION_PROJECTIONS, FULL, SLIDING, Decoder, DecoderConfig
 from .loading import Size, Weights, read_activation

@@ -12,7 +12,8 @@ from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..layers.basic import Array, Linear
 from ..layers.convolution import Convolution
-from ..layers.mlp import Activation
+from ..layers.layer import Activation
+from ..layers.lazy_matrix import LazyMatrix
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 40)]
 Epsilon = Annotated[float, msgspec.Meta(ge=0)]
@@ -79,6 +80,13 @@ class Weights:
 
     def read_part(self, name: str, index: int, *shape: int) -> Array:
         return self.tensors.read_part(self.prefix + name, index, *shape)
+
+    def lazy(self, name: str, rows: int, columns: int) -> LazyMatrix:
+        return self.tensors.lazy(self.prefix + name, rows, columns)
+
+    def pass_over(self, *names: str) -> None:
+        for name in names:
+            self.tensors.pass_over(self.prefix + name)
 
     def linear(self, name: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
         return self.tensors.linear(self.prefix + name, outputs, inputs, biased, transposed)

@@ -4,7 +4,7 @@ import msgspec
 
 from ..layers.basic import Linear, join
 from ..layers.experts import Experts
-from ..layers.mlp import Activation
+from ..layers.layer import Activation
 from .loading import Weights
 
 _STACKS = ("experts.gate_up_proj", "experts.down_proj")

@@ -58,6 +58,6 @@ class Olmo3(Decoder[Olmo3Config]):
         block = super().attention(weights, index, context, inputs)
         norms = (
             self.norm(weights, "q_norm", len(block.query.weight)),
-            self.norm(weights, "k_norm", len(block.key.weight)),
+            self.norm(weights, "k_norm", self.shape.kv_heads * self.shape.head_size),
         )
         return replace(block, whole_norms=norms)

@@ -34,8 +34,8 @@ class Phi3(Decoder[Phi3Config]):
     def attention_projections(self, weights: Weights, queries: int, keys: int, inputs: int) -> list[Linear]:
         return split(weights.linear("qkv_proj", queries + 2 * keys, inputs), queries, keys, keys)
 
-    def mlp_projections(self, weights: Weights) -> tuple[Linear, Linear, Linear]:
+    def mlp_projections(self, weights: Weights, inner: int = 0) -> tuple[Linear, Linear, Linear]:
         width = self.config.hidden_size
-        inner = self.config.intermediate_size
+        inner = inner or self.config.inner_width
         gate, up = split(weights.linear("gate_up_proj", 2 * inner, width), inner, inner)
         return gate, up, weights.linear("down_proj", width, inner)

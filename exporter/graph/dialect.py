@@ -8,7 +8,7 @@ from ...engines.bundle.graph_io import Geometry, HiddenStateCache
 from ...engines.bundle.manifest import Activations
 from ...errors import ForedraftError
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape
-from ..layers.layer import Layer
+from ..layers.layer import Activation, FeedForward, Layer, Mixer
 from .writer import GraphWriter, Value
 
 # By the type of a block. A writer takes its input and the block. A mixer's stops before the output projection and
@@ -31,6 +31,7 @@ class Plan:
     keeps_last_state: bool = False  # one of them is from the last layer, which must then run for every row
     target_states: HiddenStateCache | None = None  # what a head reads
     flags_guesses: bool = False  # a head that takes `graph_io.IS_GUESS`
+    features: int = 0  # of a head's `graph_io.FEATURES`
 
 
 class Stream(NamedTuple):
@@ -80,6 +81,18 @@ class Dialect(Net, Protocol):
 
     def norm(self, x: Value, norm: Norm) -> Value: ...
 
+    def activate(self, x: Value, activation: Activation) -> Value: ...
+
+    def mix(self, x: Value, block: Mixer) -> Value:
+        """The block alone, for a head whose layers are no `Layer`."""
+
+    def feed_forward(self, x: Value, block: FeedForward) -> Value:
+        """Likewise."""
+
+    @property
+    def positions(self) -> Value:
+        """Of the rows of a `Stream`."""
+
     def narrow(self, x: Value) -> Value:
         """To the type of `Stream.normed`, which `lm_head` takes too."""
 
@@ -88,6 +101,12 @@ class Dialect(Net, Protocol):
 
     def keep_states(self, states: Sequence[Value]) -> None:
         """Put these in the KV cache, side by side. Call it once, before `lm_head`, if the plan has a `state_width`."""
+
+    def score(self, x: Value, linear: Linear, common: Array | None = None) -> tuple[Value, Value]:
+        """The first half of `lm_head`: the requested rows of `x` and their logits, each [R, ...]."""
+
+    def end(self, logits: Value, features: Value = "") -> None:
+        """The second half."""
 
     def use_mask(self, mask: Value) -> None:
         """Attend under this mask in place of the graph's input. Call it first."""

@@ -22,13 +22,24 @@ def into_lines(graph: GraphWriter, states: Sequence[Value], sizes: graph_io.Geom
 
 
 def from_sheets(
-    graph: GraphWriter, sheets: Sequence[graph_io.Tensor], slots: Value, width: int, lane: Value | None = None
+    graph: GraphWriter,
+    sheets: Sequence[graph_io.Tensor],
+    slots: Value,
+    width: int,
+    lane: Value | None = None,
+    first: int = 0,
 ) -> Value:
-    """The states in `slots` [T], as float32 [1, T, `width`]. Without a `lane` [1], the sheets have but one."""
+    """The states in `slots` [T], as float32 [1, T, `width`]. Without a `lane` [1], the sheets have but one.
+
+    They are the channels from `first` on.
+    """
+    _, heads, _, head_size = sheets[0].sized({graph_io.BATCH: 1})
+    skipped, first = divmod(first, heads * head_size)
+    sheets = sheets[skipped:][: -(-(first + width) // (heads * head_size))]
     op = graph.op
     constant = graph.constant
     x = op("Concat", *(op("Gather", sheet.name, slots, axis=2) for sheet in sheets), axis=1)
     x = op("Transpose", op("Gather", x, lane) if lane else x, perm=[0, 2, 1, 3])
-    x = op("Slice", op("Reshape", x, constant([0, 0, -1])), constant([0]), constant([width]), constant([2]))
+    x = op("Slice", op("Reshape", x, constant([0, 0, -1])), constant([first]), constant([first + width]), constant([2]))
     x = x if sheets[0].dtype == "float32" else op("Cast", x, to=TensorProto.FLOAT)
     return op("Mul", x, constant(SHRINK, "float32")) if sheets[0].dtype == "float16" else x

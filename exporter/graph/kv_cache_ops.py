@@ -10,7 +10,7 @@ from ...engines.bundle import graph_io
 from .writer import GraphWriter, Value
 
 
-def slots_of_pass(graph: GraphWriter, geometry: graph_io.Geometry) -> Value:
+def slots_of_pass(graph: GraphWriter, geometry: graph_io.Geometry, start: Value = graph_io.WRITE_INDEX) -> Value:
     """Where `ScatterElements` puts each element of a pass's keys or values."""
     op = graph.op
     constant = graph.constant
@@ -18,7 +18,7 @@ def slots_of_pass(graph: GraphWriter, geometry: graph_io.Geometry) -> Value:
         rows = op("Cast", count_along_mask(graph, 2, geometry.widest_prefill), to=TensorProto.INT64)
     else:
         rows = op("Range", constant(0), graph.size(graph_io.TOKENS, 1), constant(1))
-    slots = op("Add", op("Unsqueeze", graph_io.WRITE_INDEX, constant([1])), rows)
+    slots = op("Add", op("Unsqueeze", start, constant([1])), rows)
     return _for_every_element(graph, slots, geometry)
 
 
@@ -45,7 +45,7 @@ def build_gatherer(graph: GraphWriter, gatherer: graph_io.Gatherer) -> None:
 
 def build_state_copier(graph: GraphWriter, name: str, geometry: graph_io.Geometry) -> None:
     lane = graph_io.TARGET_LANE
-    tensors = graph_io.recurrent_pasts(geometry), graph_io.recurrent_presents(geometry), graph_io.saved_states(geometry)
+    tensors = graph_io.state_pasts(geometry), graph_io.state_presents(geometry), graph_io.saved_states(geometry)
     places: dict[tuple[int, ...], Value] = {}  # by shape
     for past, present, saved in zip(*tensors, strict=True):
         shape = saved.sized({})

@@ -10,7 +10,7 @@ from ...runtime.text.tokenizer import Tokenizer
 from ..layers.basic import Array, Linear
 from .writer import GraphWriter, Value
 
-_LEFT_OUT = -1e4  # the logit of a token that the head doesn't cover
+LEFT_OUT = -1e4  # the logit of a token that the head doesn't cover
 _MOST_RUNS = 64  # of consecutive ids, to be copied by a node each
 _WEBGPU_SORTS = 2048  # the widest `TopK` that is one kernel there. One of 32,768 is 122
 
@@ -38,8 +38,19 @@ def add_common(graph: GraphWriter, logits: Value, x: Value, common: Array) -> Va
     return graph.op("Add", logits, graph.op("ReduceSum", products, graph.constant([-1])))
 
 
-def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: graph_io.Geometry) -> None:
-    """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`."""
+def capped(graph: GraphWriter, logits: Value, cap: float | None) -> Value:
+    if cap is None:
+        return logits
+    limit = graph.constant(cap, "float32")
+    # The difference is 0, or NaN where a logit is not finite. An overflow must not pass for the cap.
+    overflow = graph.op("Sub", logits, logits)
+    return graph.op("Add", graph.op("Mul", graph.op("Tanh", graph.op("Div", logits, limit)), limit), overflow)
+
+
+def write_scores(
+    graph: GraphWriter, logits: Value, ids: Array | None, sizes: graph_io.Geometry, features: Value = ""
+) -> None:
+    """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`. `features` is `graph_io.FEATURES`."""
     if ids is None:
         if sizes.capturable:  # WebGPU makes an output of `Identity` by a copy, which a replay leaves out
             logits = graph.rename_last(logits, graph_io.LOGITS)
@@ -56,8 +67,10 @@ def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: gr
             _gather(graph, logits, ids, sizes.vocabulary)
         else:
             _scatter(graph, logits, ids, sizes.vocabulary)
+    if features:
+        graph.node("Identity", [features], [graph_io.FEATURES])
     if sizes.capturable:
-        _write_packed_summaries(graph, logits)
+        _write_packed_summaries(graph, logits, features)
         return
     if sizes.sums_logits:
         graph.node("ReduceSum", [logits, graph.constant([1])], [graph_io.LOGIT_SUMS], keepdims=0)
@@ -91,7 +104,7 @@ def _top_by_chunks(graph: GraphWriter, x: Value, width: int, count: int) -> tupl
     return top, op("GatherElements", columns, op("Cast", places, to=TensorProto.INT32), axis=1)
 
 
-def _write_packed_summaries(graph: GraphWriter, logits: Value) -> None:
+def _write_packed_summaries(graph: GraphWriter, logits: Value, features: Value) -> None:
     """Packed from the sums before they are squeezed: that too is a copy, which WebGPU's replay leaves out."""
     along_rows = graph.constant([1])
     totals = {
@@ -99,7 +112,8 @@ def _write_packed_summaries(graph: GraphWriter, logits: Value) -> None:
         graph_io.LOGSUMEXP: _logsumexp(graph, logits),
     }
     ids = graph.op("Cast", graph_io.TOP_IDS, to=TensorProto.FLOAT)
-    graph.node("Concat", [ids, graph_io.TOP_LOGITS, *totals.values()], [graph_io.PACKED_SUMMARIES], axis=1)
+    parts = [ids, graph_io.TOP_LOGITS, *totals.values(), *filter(None, [features])]
+    graph.node("Concat", parts, [graph_io.PACKED_SUMMARIES], axis=1)
     for name, total in totals.items():
         graph.node("Squeeze", [total, along_rows], [name])
 
@@ -116,7 +130,7 @@ def _logsumexp(graph: GraphWriter, logits: Value) -> Value:
 def _spread(graph: GraphWriter, logits: Value, runs: list[Array], vocabulary: int) -> list[Value]:
     """Each run of consecutive ids, padded to the next. Copying runs is much faster than gathering by token."""
     parts = graph.node("Split", [logits, graph.constant([len(run) for run in runs])], [None] * len(runs), axis=1)
-    filler = graph.constant(_LEFT_OUT, "float32")
+    filler = graph.constant(LEFT_OUT, "float32")
     padded = []
     end = 0
     for run, part in zip(runs, parts, strict=True):
@@ -128,7 +142,7 @@ def _spread(graph: GraphWriter, logits: Value, runs: list[Array], vocabulary: in
 
 def _scatter(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> None:
     rows = graph.op("Concat", graph.op("Shape", logits, end=1), graph.constant([1]), axis=0)  # R, 1
-    filled = graph.op("Expand", graph.weight(np.full((1, vocabulary), _LEFT_OUT, np.float32)), rows)
+    filled = graph.op("Expand", graph.weight(np.full((1, vocabulary), LEFT_OUT, np.float32)), rows)
     places = graph.op("Expand", graph.weight(ids.astype(np.int32)[None]), rows)
     graph.node("ScatterElements", [filled, places, logits], [graph_io.LOGITS], axis=1)
 
@@ -137,5 +151,5 @@ def _gather(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> N
     """As `_scatter`, with no arithmetic on shapes. A token that is left out reads a column of padding."""
     columns = np.full(vocabulary, len(ids), np.int32)
     columns[ids] = np.arange(len(ids))
-    padded = graph.op("Pad", logits, graph.constant([0, 0, 0, 1]), graph.constant(_LEFT_OUT, "float32"))
+    padded = graph.op("Pad", logits, graph.constant([0, 0, 0, 1]), graph.constant(LEFT_OUT, "float32"))
     graph.node("Gather", [padded, graph.weight(columns)], [graph_io.LOGITS], axis=1)

@@ -1,9 +1,12 @@
-"""What a few families do to queries and keys between their projection and their division into heads."""
+"""What is done to queries and keys outside attention's own operators, in float32."""
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ..layers.attention import Attention
 from ..layers.basic import Norm
+from ..layers.rope import Rope
 from .writer import GraphWriter, Value
 
 
@@ -23,3 +26,13 @@ def adjust_projections(
         scales = graph.op("Gather", graph.floats(block.query_scales[:, None], "float32"), positions)
         parts[0] = graph.op("Mul", parts[0], scales)
     return graph.op("Concat", *parts, axis=2)
+
+
+def rotate(graph: GraphWriter, x: Value, rope: Rope, positions: Value, most: int) -> Value:
+    """`x` is [B, T, heads, head size], at `positions` [B, T] below `most`."""
+    op = graph.op
+    cosines, sines = rope.tables(most)
+    tables = np.hstack([cosines, cosines]), np.hstack([-sines, sines])
+    same, other = (op("Gather", graph.floats(table[:, None], "float32"), positions) for table in tables)
+    halves = graph.node("Split", [x, graph.constant([cosines.shape[1]] * 2)], [None] * 2, axis=3)
+    return op("Add", op("Mul", x, same), op("Mul", op("Concat", *reversed(halves), axis=3), other))

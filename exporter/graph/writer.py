@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from ...engines.bundle.graph_io import Tensor
 from ...errors import ForedraftError
 from ..layers.basic import Array
+from ..layers.lazy_matrix import Matrix
 
 Value = str  # the name of a tensor in the graph; "" is an omitted optional input
 
@@ -29,6 +30,7 @@ class GraphWriter:
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
         self.variants: dict[str, dict[Value, Value]] = {}  # by provider: each tensor of its own, and the usual one
         self.kept_weights = 0  # pre-quantized ones that are stored as the checkpoint has them
+        self.table: Matrix | None = None  # see `manifest.Table`
         self.scope = "input"  # prefixes the names of what is added next, for readable profiles
 
     @property
@@ -100,8 +102,8 @@ class GraphWriter:
         return named
 
     def rename_last(self, x: Value, name: Value) -> Value:
-        """Give `name` to `x`, which the last node made."""
-        outputs = self._nodes[-1].output
+        """Give `name` to `x`, which no node has read yet."""
+        outputs = next(node.output for node in reversed(self._nodes) if x in node.output)
         outputs[list(outputs).index(x)] = name
         return name
 

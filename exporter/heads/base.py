@@ -11,6 +11,7 @@ from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Head
 from ...errors import ForedraftError
 from ..checkpoint.weights import Tensors
+from ..graph.capture_states import Tap
 from ..graph.dialect import Dialect
 from ..graph.hidden_states import SHRINK, from_sheets
 from ..graph.logits import write_scores
@@ -59,6 +60,7 @@ class HeadSpec:
     causal: bool = True
     flags_guesses: bool = False  # it asks `HeadBuilder.is_guess`
     known: Array | None = None  # without `tokens`: the ids that it was trained on, if not all
+    features: int = 0  # of `graph_io.FEATURES`
 
 
 class Borrowed(Protocol):
@@ -91,13 +93,19 @@ class HeadBuilder:
         positions = op("Reshape", graph_io.POSITIONS, constant([-1]))
         return op("Max", op("Sub", positions, constant(back)), constant(0)) if back else positions
 
-    def target_states(self, slots: Value, width: int) -> Value:
-        return from_sheets(self.graph, graph_io.target_states(self.net.geometry), slots, width, graph_io.TARGET_LANE)
+    def target_states(self, slots: Value, width: int, first: int = 0) -> Value:
+        sheets = graph_io.target_states(self.net.geometry)
+        return from_sheets(self.graph, sheets, slots, width, graph_io.TARGET_LANE, first)
+
+    def embedded(self) -> Value:
+        """The target's embedding of each token, looked up on the host. The head's shape needs a `lookup_width`."""
+        self.graph.table = self.target.embedding()
+        return graph_io.LOOKED_UP
 
     def state_before(self, from_target: Value, width: int) -> Value:
         """For a head that feeds its own state back: each row has `from_target`, or if it is a guess, its parent's."""
         sizes = self.net.geometry
-        parents = self.slots(back=1) if sizes.in_cpu_dialect else self._parent_slots()
+        parents = self.slots(back=1) if sizes.in_cpu_dialect or not sizes.layers else self._parent_slots()
         own = from_sheets(self.graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, width)
         return self.graph.op("Where", self.is_guess(), own, from_target)
 
@@ -147,8 +155,7 @@ class HeadArchitecture(Protocol):
         """As far as the config says."""
 
     @property
-    def taps(self) -> Sequence[int]:
-        """See `CaptureHiddenStates`."""
+    def taps(self) -> Sequence[Tap]: ...
 
     def spec(self, tensors: Tensors) -> HeadSpec: ...
 

@@ -108,7 +108,7 @@ class DecoderLayers:
         """`inputs` is the width that its attention reads, if not the model's."""
         family = self._family
         attention = family.attention(weights.under("self_attn"), index, context, inputs)
-        attention = replace(attention, window=self.windows[index], causal=causal)
+        attention = replace(attention, window=self.windows[index], causal=causal, sliding=False)
         middle_norm = self.norm(weights, "post_attention_layernorm")
         return Layer(index, attention, middle_norm, family.feed_forward(weights, index), next_norm)
 

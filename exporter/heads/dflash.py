@@ -2,23 +2,31 @@
 
 A row is a token that the target has read, which leaves keys and values from its states, or one of the block.
 The first kind goes through whole layers, though only its keys and values are used, so that one graph serves both.
+
+JetSpec is the same with a causal block. DFlash 2 adds convolutions along the block, and a selector, which the runtime
+applies to each row's likeliest tokens once it knows the token before.
 """
 
 from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
-from ...engines.bundle.graph_io import WIDEST_PASS
+from ...engines.bundle.graph_io import TOP_K, WIDEST_PASS
 from ...engines.bundle.manifest import Head
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
-from ..families.loading import Weights, refuse_settings
-from ..layers.basic import Array, Embedding, Linear, Shape
+from ..families.loading import Size, Weights, refuse_settings
+from ..graph.dialect import Stream
+from ..graph.writer import Value
+from ..layers.basic import Array, Embedding, Shape
+from ..layers.layer import Layer
+from ..quantization.exact_matmul import exact_product
 from .base import HeadBuilder, HeadSpec, checked_tokens, head_rows
 from .decoder_layers import DecoderLayers, Index, Taps
+from .dynamic_convolution import DynamicConvolution
 
-_UNIMPLEMENTED = ("final_logit_softcapping", "conv_kernel_size", "selector_rank")  # the last two are DFlash 2's
 _UNUSED = ("t2d", "d2t", "embed_tokens.weight", "verifier_norm.weight", "verifier_lm_head.weight")
 
 
@@ -32,6 +40,17 @@ class _Config(msgspec.Struct):
     sliding_window_non_causal: bool = False
     input_embedding_scale: float = 1.0
     output_multiplier: float = 1.0
+    final_logit_softcapping: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    causal_head: bool = False
+
+
+class _Second(msgspec.Struct):
+    """What DFlash 2 adds."""
+
+    conv_kernel_size: Size
+    conv_group_size: Size
+    selector_rank: Size
+    selector_top_k: Annotated[int, msgspec.Meta(ge=1, le=TOP_K)]
 
 
 class DFlash:
@@ -39,9 +58,15 @@ class DFlash:
         self._source = source
         self._target = target
         settings = config | msgspec.convert(config.get("dflash_config") or {}, dict[str, Any])
-        refuse_settings(settings | {"is_causal": None}, _UNIMPLEMENTED)
+        refuse_settings(settings | {"is_causal": None}, ())
         self._config = read = msgspec.convert(settings, _Config)
         self._decoder = decoder = DecoderLayers(config, "qwen3", target)
+        is_second = "dflash2" in str(config.get("architectures")).lower() or any(
+            map(settings.get, _Second.__struct_fields__)
+        )
+        self._second = msgspec.convert(settings, _Second) if is_second else None
+        if self._second and decoder.shape.width % self._second.conv_group_size:
+            raise msgspec.ValidationError(f"conv_group_size={self._second.conv_group_size} doesn't divide its width")
         self._block = read.block_size or (8 if decoder.is_nested else 16)
         if self._block > WIDEST_PASS:
             raise UnsupportedError(f"its blocks have {self._block} tokens, and a pass takes {WIDEST_PASS}")
@@ -62,8 +87,17 @@ class DFlash:
         )
         self._decoder.fit(tensors, "layers.0")
         tokens, target_spec = checked_tokens(tensors, self._source, self._target.vocabulary, self.target_spec)
-        shape = replace(self._decoder.shape, vocabulary=self._target.vocabulary)
-        return HeadSpec(head, shape, target_spec, tokens, causal=False, flags_guesses=True)
+        shape = replace(
+            self._decoder.shape, vocabulary=self._target.vocabulary, logit_cap=config.final_logit_softcapping or None
+        )
+        spec = HeadSpec(head, shape, target_spec, tokens, causal=False, flags_guesses=True)
+        if second := self._second:
+            return replace(
+                spec,
+                head=msgspec.structs.replace(head, candidates=second.selector_top_k),
+                features=second.selector_rank,
+            )
+        return spec
 
     def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
         graph = builder.graph
@@ -82,20 +116,53 @@ class DFlash:
         stream = net.begin(Embedding(builder.target.embedding(), config.input_embedding_scale), norms[0])
         for index, weights in enumerate(layers):
             layer = decoder.layer(weights, index, net.context, norms[index + 1], causal=self._is_causal(index))
+            if self._second:
+                stream = self._convolved_layer(builder, self._second, weights, stream, context, layer)
+                continue
             mixed = graph.op("Where", in_block, stream.normed, context)
             stream = net.layer(stream._replace(normed=mixed), layer)
 
         count = head_rows(tensors, 0)
         head = (model.linear("lm_head", count, width) if count else builder.target.lm_head()).rows(rows)
-        if config.output_multiplier != 1:
-            head = Linear(head.weight.astype("float32") * config.output_multiplier)
-        net.lm_head(stream.normed, head)
+        x, logits = net.score(stream.normed, head.scaled(config.output_multiplier))
+        net.end(
+            logits, self._selector(builder, self._second, model.under("candidate_selector"), x) if self._second else ""
+        )
         tensors.refuse_unread("", _UNUSED)
+
+    def _convolved_layer(
+        self, builder: HeadBuilder, second: _Second, weights: Weights, stream: Stream, context: Value, layer: Layer
+    ) -> Stream:
+        op = builder.graph.op
+        net = builder.net
+        sizes = self._decoder.shape.width, second.conv_kernel_size, second.conv_group_size
+        assert layer.middle_norm and layer.next_norm
+        builder.graph.scope = f"layer.{layer.index}"
+
+        x = net.widen(stream.normed)
+        around = DynamicConvolution(builder, weights.under("attention_conv"), x, *sizes)
+        x = op("Where", builder.is_guess(), around.before(x), net.widen(context))
+        residual = op("Add", stream.residual, around.after(net.mix(x, layer.mixer)))
+
+        x = net.norm(residual, layer.middle_norm)
+        around = DynamicConvolution(builder, weights.under("mlp_conv"), x, *sizes)
+        residual = op("Add", residual, around.after(net.feed_forward(around.before(x), layer.feed_forward)))
+        return Stream(residual, net.narrow(net.norm(residual, layer.next_norm)))
+
+    def _selector(self, builder: HeadBuilder, second: _Second, weights: Weights, x: Value) -> Value:
+        """Each row's features. The graph's table has each token's code as a predecessor, and then as a successor."""
+        own = self._decoder.shape
+        books = []
+        for name in ("predecessor_codebook", "successor_codebook"):
+            book = weights.read(name if weights.has(name) else f"{name}.weight", own.vocabulary, second.selector_rank)
+            books.append(np.pad(book, ((0, max(self._target.vocabulary - len(book), 0)), (0, 0))))
+        builder.graph.table = np.hstack(books)[: self._target.vocabulary]
+        return exact_product(builder.graph, x, weights.linear("hidden_projection", second.selector_rank, own.width))
 
     def _is_causal(self, layer: int) -> bool:
         config = self._config
         usual = self._decoder.windows[layer] is not None and not config.sliding_window_non_causal
-        return usual if config.is_causal is None else config.is_causal
+        return config.causal_head or (usual if config.is_causal is None else config.is_causal)
 
 
 def _spread(count: int, layers: int) -> list[int]:

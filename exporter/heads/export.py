@@ -21,6 +21,7 @@ from ..layers.basic import Array, Linear, Shape
 from ..model_files import GraphFiles, Model, Report, Written
 from ..native import NativeModel
 from ..settings import ExportSettings
+from .assistant import Assistant
 from .base import HeadArchitecture, HeadBuilder
 from .dflash import DFlash
 from .eagle3 import Eagle3
@@ -28,6 +29,7 @@ from .medusa import Medusa
 from .mtp import Mtp, has_mtp, may_have_mtp
 
 KINDS: dict[str, Callable[[str, dict[str, Any], Shape], HeadArchitecture]] = {
+    "assistant": Assistant,
     "dflash": DFlash,
     "eagle3": Eagle3,
     "medusa": Medusa,
@@ -111,7 +113,13 @@ class HeadModel:
             ids = spec.tokens[rows]
         elif (ids := plan.draft_vocabulary if spec.known is None else spec.known) is not None:
             rows = ids
-        plan = replace(plan, draft_vocabulary=ids, state_width=spec.own_state, flags_guesses=spec.flags_guesses)
+        plan = replace(
+            plan,
+            draft_vocabulary=ids,
+            state_width=spec.own_state,
+            flags_guesses=spec.flags_guesses,
+            features=spec.features,
+        )
 
         def build(writer: GraphWriter) -> Written:
             tensors = self.checkpoint.open_tensors(report)

@@ -12,7 +12,7 @@ from ..families import read_family
 from ..families.decoder import FULL, Decoder
 from ..families.loading import Weights
 from ..graph.dialect import Stream
-from ..layers.basic import Array, Embedding, Shape
+from ..layers.basic import Array, Shape
 from .base import HeadBuilder, HeadSpec, TargetSpec
 
 _MARK = "mtp.pre_fc_norm_hidden.weight"
@@ -34,7 +34,7 @@ class Mtp:
         family = read_family(config | {"num_hidden_layers": 1, "layer_types": [FULL]})
         assert isinstance(family, Decoder)
         self._family: Decoder[Any] = family
-        self._shape = replace(family.shape, vocabulary=target.vocabulary)
+        self._shape = replace(family.shape, vocabulary=target.vocabulary, lookup_width=target.width)
         self.taps = [target.layers + 1]
         self.target_spec = TargetSpec()
 
@@ -50,8 +50,7 @@ class Mtp:
         builder.hide_first_slot()
 
         state = builder.state_before(builder.target_states(builder.slots(back=1), width), width)
-        embedded = net.embed(Embedding(builder.target.embedding()))
-        parts = {"pre_fc_norm_embedding": embedded, "pre_fc_norm_hidden": state}
+        parts = {"pre_fc_norm_embedding": builder.embedded(), "pre_fc_norm_hidden": state}
         normed = [net.norm(x, family.norm(model, name, width)) for name, x in parts.items()]
         x = net.linear(builder.graph.op("Concat", *normed, axis=2), model.linear("fc", width, 2 * width))
         weights = model.under("layers.0")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...engines.bundle.graph_io import Recurrence
+from ...engines.bundle.graph_io import Recurrence, SlidingLayers
 from .grid import Grid, join_grids
 from .lazy_matrix import LazyMatrix, Matrix, stack
 
@@ -25,12 +25,22 @@ class Shape:
     max_positions: int
     width: int  # of the residual stream
     recurrence: Recurrence | None = None
+    sliding: SlidingLayers | None = None  # their heads may differ from the others'
+    sharing_layers: int = 0  # that attend to an earlier layer's keys and values
+    lookup_width: int = 0  # of a `PerLayerEmbedding`
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
 
     @property
     def cached_layers(self) -> int:
         """Those that have a KV cache."""
-        return self.layers - (self.recurrence.layers if self.recurrence else 0)
+        return self.layers - self.sharing_layers - (self.recurrence.layers if self.recurrence else 0)
+
+    def of_layer(self, sliding: bool) -> "Shape":
+        """With the heads of that kind of layer."""
+        if sliding and self.sliding:
+            return replace(self, kv_heads=self.sliding.kv_heads, head_size=self.sliding.head_size)
+        return self
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Embedding:
     table: Array  # [vocabulary, width]
     scale: float = 1.0
     positions: Array | None = None  # [context, width], added to the scaled rows
+    per_layer: "PerLayerEmbedding | None" = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,24 @@ class Norm:
         if self.bias is not None:
             normalized += self.bias.astype(np.float32)
         return normalized
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    """Each layer's own input: (norm(its part of projection(embedding)) + its part of the table's row) * scale."""
+
+    table: Matrix  # [vocabulary, layers * size]
+    table_scale: float
+    projection: Linear
+    norm: Norm
+    scale: float
+
+    def compute(self, embedded: Array, tokens: Array) -> Array:
+        """[layers, tokens, size]"""
+        by_layer = len(tokens), -1, len(self.norm.weight)
+        looked_up = self.table[tokens].astype(np.float32).reshape(by_layer) * self.table_scale
+        x: Array = (self.norm.compute(self.projection.compute(embedded).reshape(by_layer)) + looked_up) * self.scale
+        return x.swapaxes(0, 1)
 
 
 def join(*parts: Linear) -> Linear:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .basic import Array, Linear
-from .layer import Sample
-from .mlp import Activation, Mlp, activate, sigmoid
+from .basic import Array, Linear, Norm
+from .layer import Activation, Sample
+from .mlp import Mlp, activate, sigmoid
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Experts:
     down: Callable[[int], Linear]
     activation: Activation
     renormalizes: bool = True  # the chosen experts' shares add up to 1
+    input_scales: Array | None = None  # [width], of the experts' input and not the router's
 
     @property
     def count(self) -> int:
@@ -33,6 +34,7 @@ class Experts:
 
     def compute(self, x: Array, sample: Sample) -> tuple[Array, "Experts"]:
         shares = self._shares(x)
+        x = x if self.input_scales is None else x * self.input_scales
         result = np.zeros_like(x)
         for expert in np.flatnonzero(shares.any(axis=0)).tolist():
             rows = np.flatnonzero(shares[:, expert])
@@ -62,3 +64,20 @@ class WithSharedExpert:
         mixed, routed = self.routed.compute(x, sample)
         common, shared = self.shared.compute(x, sample)
         return mixed + common * sigmoid(self.gate.compute(x)), replace(self, routed=routed, shared=shared)
+
+
+@dataclass(frozen=True)
+class BesideExperts:
+    """dense_norm(dense(x * dense_scales)) + routed_norm(routed(x))"""
+
+    dense_scales: Array
+    dense: Mlp
+    dense_norm: Norm
+    routed: Experts
+    routed_norm: Norm
+
+    def compute(self, x: Array, sample: Sample) -> tuple[Array, "BesideExperts"]:
+        common, dense = self.dense.compute(x * self.dense_scales, sample)
+        mixed, routed = self.routed.compute(x, sample)
+        total = self.dense_norm.compute(common) + self.routed_norm.compute(mixed)
+        return total, replace(self, dense=dense, routed=routed)

@@ -5,12 +5,14 @@ Both are blocks, whose output is added to the residual stream. A kind of block i
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
 
 import numpy as np
 
 from .basic import Array, Linear, Norm, Shape
+
+Activation = Literal["silu", "gelu"]  # GELU in its tanh form
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Sample:
     shape: Shape
     sequences: Sequence[slice]  # the rows of each
     calibrates: bool
+    # For layers that share them: each sequence's keys and values in the latest layer, by whether that slides.
+    latest: dict[bool, tuple[list[Array], list[Array]]] = field(default_factory=dict)
 
     def calibrator(self, inputs: Array) -> Callable[[Linear], Linear]:
         """Returns a function that gives a linear layer which reads `inputs` their `input_power`, if that is wanted."""
@@ -42,6 +46,16 @@ class FeedForward(Protocol):
 
 
 @dataclass(frozen=True)
+class PerLayerBlock:
+    """norm(output(activation(gate(the residual stream)) * the layer's own input)), which is added to that stream."""
+
+    gate: Linear
+    activation: Activation
+    output: Linear
+    norm: Norm
+
+
+@dataclass(frozen=True)
 class Layer:
     """It is given its input already normalized, since backends fuse each sum with the norm that follows it."""
 
@@ -53,3 +67,10 @@ class Layer:
     # Of each block's output, before it is added:
     mixer_output_norm: Norm | None = None
     feed_forward_output_norm: Norm | None = None
+    # After both:
+    per_layer: PerLayerBlock | None = None
+    scale: float = 1.0  # of the residual stream
+
+    @property
+    def has_ending(self) -> bool:
+        return self.per_layer is not None or self.scale != 1

@@ -2,14 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
 from .basic import Array, Linear
-from .layer import Sample
-
-Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+from .layer import Activation, Sample
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,9 @@ class RopeSettings(msgspec.Struct, frozen=True):
 
     def for_context(self, context: int) -> Rope:
         turning = int(self.head_size * self.partial_rotary_factor)
+        if self.kind == "proportional":  # the whole head's pairs and frequencies, of which the slower ones stand still
+            fastest = self.rope_theta ** -(np.arange(turning // 2) * 2 / self.head_size) / (self.factor or 1)
+            return Rope((*fastest.tolist(), *[0.0] * (self.head_size // 2 - len(fastest))))
         if turning % 2 or not turning:
             raise msgspec.ValidationError(f"its RoPE turns {turning} channels of a head, which are not whole pairs")
         plain = self.rope_theta ** -(np.arange(0, turning, 2) / turning)
@@ -94,7 +97,7 @@ def rope_section(config: dict[str, Any]) -> dict[str, Any]:
 
 def read_rope(section: dict[str, Any], head_size: int, max_positions: int) -> RopeSettings:
     """Raises `msgspec.ValidationError` on a bad value."""
-    if (kind := section["rope_type"]) not in _KINDS:
+    if (kind := section["rope_type"]) not in (*_KINDS, "proportional"):
         raise UnsupportedError(f"RoPE scaling of kind {kind!r} is not implemented, only {', '.join(_KINDS)}")
     for name, value in section.items():
         if name in _UNIMPLEMENTED or isinstance(value, dict):  # a dict would be the settings of one type of layer

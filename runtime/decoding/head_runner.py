@@ -45,6 +45,15 @@ class HeadRunner(ModelRunner):
         """For a head that has no KV cache, and reads one of the target's states."""
         return self._forward(ForwardInput.chain(slot, [0] * rows, rows))
 
+    def score_rows(self, slot: int, tokens: Sequence[int], first: int) -> Scores:
+        """For a head that keeps only its own states. `tokens` are an anchor in `slot`, and guesses after it.
+
+        Those before index `first` have been run.
+        """
+        for depth in range(first, len(tokens)):
+            scores = self._forward(ForwardInput(slot + depth, [tokens[depth]], [-1], 1, num_guesses=int(depth > 0)))
+        return scores
+
     def forget(self) -> None:
         self._guessed = (0, ())
         super().forget()

@@ -29,7 +29,7 @@ class ModelRunner:
         self._role = role
         self._cached: list[int] = []
         self._agreed = Bookmark()  # the tokens before it are in the KV cache
-        self._states = backend.recurrent
+        self._states = backend.states
         self._save_points = self._states and SavePoints(self._states, seq_id)
         self._settles_to: int | None = None
 
@@ -38,7 +38,8 @@ class ModelRunner:
         return len(self._cached)
 
     @property
-    def is_recurrent(self) -> bool:
+    def keeps_states(self) -> bool:
+        """True if it has recurrent or sliding layers, which can't go back to just any token."""
         return self._states is not None
 
     def reusable(self, tokens: list[int]) -> int:
@@ -47,7 +48,7 @@ class ModelRunner:
         return self._states.resumable(self._seq_id, shared) if self._states else shared
 
     def shared_prefix(self, tokens: list[int]) -> int:
-        """As `reusable`, if a pass could start anywhere, as it can without recurrent layers."""
+        """As `reusable`, if a pass could start anywhere, as it can without recurrent or sliding layers."""
         cached = self._cached
         shared = max(min(len(cached), len(tokens) - 1), 0)
         first = self._agreed.place_in(tokens)

@@ -1,9 +1,9 @@
-"""The places in a prompt at which a recurrent state is saved, because a later prompt may branch off there."""
+"""The places in a prompt at which a state is saved, because a later prompt may branch off there."""
 
 from typing import NamedTuple
 
 from ...engines.bundle.graph_io import MOST_UNSETTLED
-from ...engines.states.saved import RecurrentStates
+from ...engines.states.saved import SavedStates
 
 _REWRITTEN = 8  # tokens at a prompt's end that a template may write otherwise in the next turn, such as `<think>`
 _WORTH_SAVING = 32  # tokens of prefill that a saved state must spare
@@ -19,7 +19,7 @@ class _Point(NamedTuple):
 class SavePoints:
     """Of one sequence."""
 
-    def __init__(self, states: RecurrentStates, seq_id: int) -> None:
+    def __init__(self, states: SavedStates, seq_id: int) -> None:
         self._states = states
         self._seq_id = seq_id
         self._ahead: list[_Point] = []

@@ -75,7 +75,7 @@ def inspect_bundle(folder: Path) -> Report:
                 family=graph.family,
                 parameters=graph.parameters,
                 precision=graph.precision,
-                layers=graph.geometry.layers + (graph.geometry.recurrence.layers if graph.geometry.recurrence else 0),
+                layers=graph.geometry.all_layers,
                 vocabulary=graph.geometry.vocabulary,
                 context=graph.geometry.context,
                 memory=plans[role],

@@ -4,24 +4,31 @@ The states of every token but the last are there whenever a head is asked, so it
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from typing import Any
 
-from ...engines.backend import PassScores, Scores
+import numpy as np
+from numpy.typing import NDArray
+
+from ...engines.backend import Floats, PassScores, Scores
 from ...engines.bundle.manifest import Head
-from ..decoding.draft import NeuralDrafter
 from ..decoding.head_runner import HeadRunner
+from ..decoding.model_runner import common_prefix
 from ..decoding.token_sequence import Bookmark
 from ..sampling.sampler import Branch
 from .draft_model import ModelDrafter
+
+_LEFT_OUT = -1e4  # the logit of a token that is no candidate
 
 
 class _HeadDrafter(ModelDrafter):
     name = "head"
     runner: HeadRunner
 
-    def __init__(self, runner: HeadRunner, head: Head) -> None:
+    def __init__(self, runner: HeadRunner, head: Head, table: NDArray[Any] | None) -> None:
+        """`table` is its graph's."""
         super().__init__(runner)
         self._head = head
+        self._table = table
         if not head.takes_trees:
             self.tree = None
 
@@ -52,7 +59,10 @@ class _ParallelDrafter(_HeadDrafter, ABC):
             self._guessed = (Bookmark(tokens, len(tokens)), self._guess(tokens))
         every = self._guessed[1]
         row = slice(depth, depth + 1)
-        return PassScores(every.top_ids[row], every.top_logits[row], True, False, lambda _: every.logits(depth))
+        features = None if every.features is None else every.features[row]
+        return PassScores(
+            every.top_ids[row], every.top_logits[row], True, False, lambda _: every.logits(depth), features=features
+        )
 
     def forget(self) -> None:
         self._guessed = None
@@ -67,14 +77,32 @@ class _ParallelDrafter(_HeadDrafter, ABC):
 
 
 class DFlashDrafter(_ParallelDrafter):
+    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+        """DFlash 2 keeps a few candidates, and adds to each how well it follows the token before."""
+        scores = super().scores(tokens, path)
+        if scores is None or scores.features is None or self._table is None or not self._head.candidates:
+            return scores
+        rank = scores.features.shape[1]
+        ids = scores.top_ids[0, : self._head.candidates]
+        before = self._table[path[-1] if path else tokens[-1], :rank] * scores.features[0]
+        logits = scores.top_logits[0, : len(ids)] + self._table[ids, rank:].astype(np.float32) @ before
+        order = np.argsort(-logits, kind="stable")
+
+        def whole(row: int) -> Floats:
+            every = np.full(self.runner.limits.vocabulary, _LEFT_OUT, np.float32)
+            every[ids] = logits
+            return every
+
+        return PassScores(ids[None, order], logits[None, order], True, False, whole)
+
     def _guess(self, tokens: list[int]) -> Scores:
         guesses = self._num_guesses(tokens)
         masks = [self._head.mask_token] * (guesses - self._head.guesses_from_anchor)
         return self.runner.score_block(tokens, [tokens[-1], *masks], guesses)
 
 
-class MedusaDrafter(_ParallelDrafter):
-    """It has no KV cache, and so no prefill."""
+class _WithoutPrefill(_HeadDrafter):
+    """It has no KV cache."""
 
     def as_read(self, tokens: list[int]) -> list[int]:
         return []
@@ -85,11 +113,33 @@ class MedusaDrafter(_ParallelDrafter):
     def prefill(self, tokens: list[int]) -> None:
         pass
 
+
+class MedusaDrafter(_WithoutPrefill, _ParallelDrafter):
     def _guess(self, tokens: list[int]) -> Scores:
         return self.runner.score_state(len(tokens) - 2, self._head.guesses)
 
 
-HEAD_DRAFTERS: dict[str, Callable[[HeadRunner, Head], NeuralDrafter]] = {
+class AssistantDrafter(_WithoutPrefill):
+    _run: tuple[Bookmark, Branch] = (Bookmark(), ())  # where the text ended, and the rows that have run from there
+
+    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+        if len(tokens) < 2 or len(tokens) + len(path) > self._context:
+            return None
+        rows = (tokens[-1], *path)
+        end, earlier = self._run
+        first = common_prefix(earlier, rows[:-1]) if end.place_in(tokens) == len(tokens) else 0
+        self._run = (Bookmark(), ())  # an interrupt below must not leave a stale match
+        scores = self.runner.score_rows(len(tokens) - 1, rows, first)
+        self._run = (Bookmark(tokens, len(tokens)), rows)
+        return scores
+
+    def forget(self) -> None:
+        self._run = (Bookmark(), ())
+        super().forget()
+
+
+HEAD_DRAFTERS: dict[str, type[_HeadDrafter]] = {
+    "assistant": AssistantDrafter,
     "dflash": DFlashDrafter,
     "eagle3": Eagle3Drafter,
     "medusa": MedusaDrafter,

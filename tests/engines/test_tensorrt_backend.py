@@ -290,7 +290,7 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(stand_in, built_bundles
         for nth in itertools.count(1, 7):
             if not interrupted(
                 lambda: generator.generate(PROMPT, max_tokens=4, draft_tokens=2),
-                ("engines/trt/backend.py", "engines/inputs.py", "engines/trt/kv_cache.py"),
+                ("engines/trt/backend.py", "engines/inputs.py", "engines/trt/cache/kv_cache.py"),
                 nth,
             ):
                 break

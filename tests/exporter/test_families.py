@@ -97,6 +97,9 @@ def test_every_family_drafts_for_itself(tmp_path, family):
 @every_family
 def test_omitted_settings_have_transformers_defaults(family):
     ours, theirs = read_family({"model_type": family}), transformers.AutoConfig.for_model(family)
+    if family == "gemma4_text":  # whose heads are by layer
+        assert (ours.shape.head_size, ours.shape.kv_heads) == (theirs.per_layer_config[5].head_dim, 4)
+        theirs = theirs.per_layer_config[0]
     config = getattr(ours, "config", None) or ours._config
     shared = [name for name in config.__struct_fields__ if getattr(config, name) is not None and hasattr(theirs, name)]
     # Qwen's window is stored as None where it is off.

@@ -16,7 +16,7 @@ from foredraft.engines.bundle import graph_io, memory_plan
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.inputs import PassInputs
 from foredraft.engines.ort.host_kv_cache import HostStateBuffers
-from foredraft.engines.states.saved import RecurrentStates, Replay, states_held
+from foredraft.engines.states.recurrent import RecurrentStates
 from foredraft.runtime.diagnostics.bench.forward_latency import time_passes
 from foredraft.runtime.diagnostics.verify.run import verify_bundle
 from support import (
@@ -140,7 +140,7 @@ def test_a_request_has_the_same_bits_in_a_batch(tmp_path, family, precision):
 
 
 def test_after_an_interrupt_anywhere_the_next_answer_is_right(hybrids):
-    files = ("engines/states/saved.py", "engines/backend.py", "runtime/decoding/save_points.py")
+    files = ("engines/states/*.py", "engines/backend.py", "runtime/decoding/save_points.py")
     files += ("engines/ort/host_kv_cache.py", "runtime/decoding/model_runner.py")
     prompts = [IDS[:40] + IDS[first : first + 12] for first in (50, 70)]
     options = {"max_tokens": 4, "speculate": "model", "draft_tokens": 2, "logprobs": 1}
@@ -162,7 +162,7 @@ class _Tokens:
     def __init__(self):
         self.live, self.saved = {}, weakref.WeakSet()
 
-    def save(self, seq_id):
+    def save(self, seq_id, rows):
         self.saved.add(saved := self.Saved(map(list, self.live[seq_id])))
         return saved
 
@@ -173,7 +173,7 @@ class _Tokens:
 @pytest.mark.parametrize("seed", range(5))
 def test_any_pass_that_may_start_finds_exactly_the_tokens_before_it(seed):
     random, buffers = np.random.default_rng(seed), _Tokens()
-    states, texts = RecurrentStates(buffers), [[], [], []]
+    states, texts = RecurrentStates(None, buffers, None), [[], [], []]
     for number in range(600):
         seq_id, other = random.permutation(3)[:2].tolist()
         wanted = max(len(texts[seq_id]) - int(random.choice([0, 0, 0, 1, 3, 20, 70])), 0)
@@ -194,7 +194,7 @@ def test_any_pass_that_may_start_finds_exactly_the_tokens_before_it(seed):
         texts[seq_id][start:] = tokens
         if random.random() < 0.3:
             states.save(seq_id, len(texts[seq_id]))
-        assert len(buffers.saved) + 3 <= states_held(3)
+        assert len(buffers.saved) <= 3 + states.spare_saves
 
 
 def test_the_memory_plan_counts_the_states_and_closing_frees_them(hybrids):
@@ -203,14 +203,14 @@ def test_the_memory_plan_counts_the_states_and_closing_frees_them(hybrids):
     with Generator(hybrids, threads=1) as generator:
         generator.generate(IDS[:50], max_tokens=2)
         arrays = target_of(generator).caches[0].recurrent
-        assert sum(array.nbytes for array in arrays) == sizes.recurrent_bytes > 0
+        assert sum(array.nbytes for array in arrays) == sizes.state_bytes > 0
         watched = weakref.ref(arrays[0])
         del arrays
     gc.collect()
     assert watched() is None
     plans = memory_plan.plan_memory(manifest)
-    assert plans["target"].cache == sizes.capacity * sizes.slot_bytes + 4 * sizes.recurrent_bytes
-    with pytest.raises(ForedraftError, match=r"recurrent states of 8 requests.*Lower `max_batch`"):
+    assert plans["target"].cache == sizes.capacity * sizes.slot_bytes + 4 * sizes.state_bytes
+    with pytest.raises(ForedraftError, match=r"recurrent states.* of 8 requests.*Lower `max_batch`"):
         memory_plan.check_caches_fit(manifest, memory_plan.total_memory(plans, False) + 1000, sizes.context, 8)
 
 
@@ -242,8 +242,8 @@ def test_passes_are_timed_after_each_length(hybrids):
 
 
 def fold_everything(monkeypatch):
-    write = PassInputs.write_replay
-    monkeypatch.setattr(PassInputs, "write_replay", lambda self, replay: write(self, Replay(replay.replayed, 999)))
+    write = PassInputs.write_resumed
+    monkeypatch.setattr(PassInputs, "write_resumed", lambda self, replay: write(self, replay._replace(folded=999)))
 
 
 def lose_accepted_guesses(monkeypatch):
@@ -270,4 +270,4 @@ def test_verify_catches_a_state_that_is_not_rolled_back(family_bundles, monkeypa
     bundle = family_bundles("qwen3_5_text", "cpu", "int8")
     assert "state" in [check.name for check in verify_bundle(bundle).checks if check.status == "passed"]
     fault(monkeypatch)
-    assert verify_bundle(bundle).cause.startswith("The recurrent state is not rolled back")
+    assert verify_bundle(bundle).cause.startswith("The recurrent state or sliding window is not rolled back")

@@ -41,6 +41,25 @@ _QWEN3_5 = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 1]},
 }
+_GEMMA4 = {  # all that E2B and the 26B have, at once
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "head_dim": 24,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "intermediate_size": 96,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": TINY["vocab_size"],
+    "final_logit_softcapping": 6.0,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 40,
+}
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 1.5}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _GROWING_QUERIES = {
@@ -53,6 +72,7 @@ _GROWING_QUERIES = {
 _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
 SETTINGS = {
     "gemma3_text": _GEMMA,
+    "gemma4_text": _GEMMA4,
     "gpt2": {"n_inner": 160, "scale_attn_by_inverse_layer_idx": True},
     "granite": _GRANITE | {"attention_bias": True, "mlp_bias": True},
     "granitemoe": _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 40},
@@ -81,7 +101,7 @@ SETTINGS = {
     "smollm3": _SLIDING | {"no_rope_layer_interval": 2},
 }
 
-NEWER_KINDS = ["lfm2", "qwen3_5_moe_text"]  # between them, every block but attention and the MLP
+NEWER_KINDS = ["gemma4_text", "lfm2", "qwen3_5_moe_text"]  # between them, every block but attention and the MLP
 
 
 def tiny_config(family, **changes):
@@ -97,6 +117,11 @@ def from_config(config, auto=transformers.AutoModelForCausalLM):
             parameter.data = torch.linspace(-6, 2, len(parameter))
         if ".experts." in name:  # alike, so that a tie which rounding decides otherwise doesn't look like a fault
             parameter.data = parameter.data[0] + 0.1 * parameter.data
+        if config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):  # its scores have no other scale
+            parameter.data *= 0.2
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.1)
     return model
 
 

@@ -79,6 +79,10 @@ def speculators_model(kind, target, layers, reduced, **settings):
     return model, ids
 
 
+class UpToAConstant(np.ndarray):
+    """Log probabilities, where a reference gives no logits."""
+
+
 def spread(logits, ids, target):
     whole = np.full(target.config.vocab_size, np.nan, np.float32)
     whole[ids] = logits
@@ -121,14 +125,25 @@ def eagle3_midlayer(folder, target, pickled=True, taps=None, **settings):
     return eagle3_reference(model, target, taps or [2, count // 2, count - 3], ids)
 
 
-def dflash(folder, target, extras=None, **changes):
-    """In the layout of its authors."""
-    from dflash.model import DFlashDraftModel, extract_context_feature
+def dflash(folder, target, extras=None, second=None, **changes):
+    """In the layout of its authors. `second` are the settings that make it DFlash 2."""
+    from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
 
     count = target.config.num_hidden_layers
     own = {"mask_token_id": 3, "target_layer_ids": sorted({0, count // 2, count - 1})} if extras is None else extras
-    settings = {"num_hidden_layers": 2, "num_target_layers": count, "block_size": BLOCK, "dflash_config": own}
-    model = fill(DFlashDraftModel(layer_config(target, "qwen3", **settings | changes)))
+    settings = {
+        "num_hidden_layers": 2,
+        "num_target_layers": count,
+        "block_size": BLOCK,
+        "dflash_config": own | (second or {}),
+    }
+    model = fill(
+        (DFlash2DraftModel if second else DFlashDraftModel)(layer_config(target, "qwen3", **settings | changes))
+    )
+    for name, parameter in model.named_parameters():
+        parameter.data *= 6 if name.endswith(("base_kernel", "codebook.weight")) else 1
+    for layer in model.layers if own.get("causal_head") else ():  # which is all that JetSpec changes
+        layer.self_attn.is_causal = True
     model.config.auto_map = {"AutoModel": "dflash.DFlashDraftModel"}
     model.save_pretrained(folder)
 
@@ -140,7 +155,11 @@ def dflash(folder, target, extras=None, **changes):
             noise_embedding=target.get_input_embeddings().weight[block] * own.get("input_embedding_scale", 1),
             position_ids=torch.arange(len(tokens) - 1 + BLOCK)[None],
         )
-        return model.compute_logits(hidden, target.lm_head)[0, len(path) + 1].numpy()
+        if not second:
+            return model.compute_logits(hidden, target.lm_head)[0, len(path) + 1].numpy()
+        before = torch.tensor([[*tokens, *path][-1]])
+        _, ids, chances = model.propose(hidden[:, len(path) + 1, None], before, target.lm_head, temperature=1.0)
+        return spread(chances[0, 0].log(), ids[0, 0], target).view(UpToAConstant)
 
     return reference
 
@@ -198,6 +217,37 @@ def medusa_reference(weights, target, layers=1):
     return reference
 
 
+def assistant(folder, target, **settings):
+    """Gemma 4's, run as transformers' candidate generator runs it."""
+    text = target.config.to_dict() | {"hidden_size": 32, "intermediate_size": 48, "enable_moe_block": False}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "use_double_wide_mlp": False}
+    text |= {"num_kv_shared_layers": text["num_hidden_layers"]}
+    settings = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 5} | settings
+    config = transformers.Gemma4AssistantConfig(
+        text_config=text, backbone_hidden_size=target.config.hidden_size, **settings
+    )
+    model = fill(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    for layer in model.model.layers:
+        layer.layer_scalar.fill_(0.9)
+        layer.self_attn.q_norm.weight.data *= 0.3
+    if model.masked_embedding:
+        model.masked_embedding.token_ordering[:] = torch.randperm(target.config.vocab_size)
+    model.save_pretrained(folder)
+
+    @torch.no_grad()
+    def reference(tokens, path):
+        read = target.get_decoder()(torch.tensor([tokens[:-1]]), return_shared_kv_states=True, use_cache=False)
+        state = read.last_hidden_state[:, -1:]
+        for token in (tokens[-1], *path):
+            given = torch.cat([target.get_input_embeddings()(torch.tensor([[token]])), state], dim=-1)
+            anchor = torch.tensor([[len(tokens) - 1]])
+            found = model(inputs_embeds=given, position_ids=anchor, shared_kv_states=read.shared_kv_states)
+            state, logits = found.last_hidden_state, found.logits[0, 0].numpy()
+        return np.where(logits > logits.min(), logits, np.nan) if model.masked_embedding else logits
+
+    return reference
+
+
 def with_mtp(folder, target, prefix="model."):
     """Saves the target with a random head beside it, by the names of published checkpoints."""
     from transformers.modeling_layers import MtpModel
@@ -229,6 +279,7 @@ def with_mtp(folder, target, prefix="model."):
 
 KINDS = {"eagle3": eagle3, "dflash": dflash, "medusa": medusa}
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 9}
+_SECOND = {"conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 16}
 _IDS = "eagle_aux_hidden_state_layer_ids"
 VARIANTS = KINDS | {
     "eagle3, normed": functools.partial(eagle3, norm_before_residual=True, fc_norm=True, norm_output=True),
@@ -242,6 +293,9 @@ VARIANTS = KINDS | {
     "dflash, scaled": functools.partial(
         dflash, extras={"mask_token_id": 3, "input_embedding_scale": 2.0, "output_multiplier": 0.5}
     ),
+    "dflash, capped": functools.partial(dflash, extras={"mask_token_id": 3, "final_logit_softcapping": 2.0}),
+    "dflash, causal": functools.partial(dflash, extras={"mask_token_id": 3, "causal_head": True}),
+    "dflash, second": functools.partial(dflash, second=_SECOND, is_causal=False, **_SLIDING),
     "dflash, speculators": dflash_speculators,
     "dflash, from the anchor": functools.partial(dflash_speculators, reduced=False, sample_from_anchor=True),
     "medusa, with its target": functools.partial(medusa, layers=2, prefix="medusa_head."),
@@ -251,7 +305,8 @@ VARIANTS = KINDS | {
 def difference(scores, expected, row=0):
     found, known = scores.logits(row), ~np.isnan(expected)
     assert (found[~known] == -1e4).all() and found[scores.top_ids[row, 0]] == found.max()
-    return float(np.abs(found - expected)[known].max())
+    differences = np.asarray(found - expected)[known]
+    return float(np.ptp(differences) if isinstance(expected, UpToAConstant) else np.abs(differences).max())
 
 
 def check_depths(tree, tokens, reference, random, skips):
@@ -288,7 +343,7 @@ def check_head(generator, reference, steps=5, pause=70, parents=(-1, 0, -1, 2, 1
         if drafter.tree:
             worst = max(worst, check_depths(drafter.tree, tokens, reference, random, skips=step % 2 == 0))
         accepted = path_to([len(parents) - 2, -1, len(parents) - 1][step % 3], parents)
-        if target.is_recurrent:  # which verifies chains
+        if target.keeps_states and not target.limits.takes_trees:  # which verifies chains
             draft, accepted = Draft.chain([*(draft.tokens[node] for node in accepted), 9]), range(len(accepted))
         target.score(tokens, draft)
         target.keep(draft, accepted)

@@ -23,6 +23,7 @@ from foredraft import cli
 from foredraft.engines.backend import ForwardInput, Limits
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import CpuBackend
+from foredraft.engines.states.recurrent import RecurrentStates
 from foredraft.exporter.export import export
 from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.quantization import quantize, tensorrt_matmul
@@ -226,16 +227,16 @@ def check_tree_passes(backend, model, random, nodes, rounds, tie=0.0, prompt=Non
     """
     vocabulary = backend.limits.vocabulary
     committed = random.integers(vocabulary, size=prompt or random.integers(0, 9)).tolist()
-    if committed:
-        run_chain(backend, 0, committed)
-    worst = 0.0
+    for first in range(0, len(committed), backend.limits.widest_prefill):
+        run_chain(backend, first, committed[first : first + backend.limits.widest_prefill])
+    worst, is_recurrent = 0.0, isinstance(backend.states, RecurrentStates)
     for _ in range(rounds):
         tokens = random.integers(vocabulary, size=nodes).tolist()
         parents = [int(random.integers(-1, node)) for node in range(nodes)]
         last_kept = nodes - 1
-        if backend.recurrent:
+        if is_recurrent:
             parents, last_kept = range(-1, nodes - 1), int(random.integers(nodes))
-        scores = run_pass(backend, len(committed), tokens, parents, nodes, (nodes - 1) * bool(backend.recurrent))
+        scores = run_pass(backend, len(committed), tokens, parents, nodes, (nodes - 1) * is_recurrent)
         for node in range(nodes):
             expected = reference_logits(model, committed + [tokens[n] for n in path_to(node, parents)])[-1]
             worst = max(worst, np.abs(scores.logits(node) - expected).max())
@@ -251,7 +252,7 @@ class ArrayScores:
     all_logits: np.ndarray
     finite = True
     cold = False
-    logsumexp = None
+    logsumexp = features = None
 
     def __post_init__(self):
         self.top_ids = np.argsort(-self.all_logits, axis=1, kind="stable")[:, :8]
@@ -268,7 +269,7 @@ class ScriptedBackend:
     """
 
     per_pass = 1
-    recurrent = None
+    states = None
 
     def __init__(self, predict, context, sequences=1):
         self.limits = Limits(VOCABULARY, context, 64, takes_trees=True, sequences=sequences)

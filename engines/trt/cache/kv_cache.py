@@ -1,7 +1,5 @@
-"""The KV caches and recurrent states of one model in a GPU's memory. Each sequence has a lane along the batch axis."""
+"""The KV caches and states of one model in a GPU's memory. Each sequence has a lane along the batch axis."""
 
-import math
-import weakref
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -9,6 +7,7 @@ from typing import NamedTuple
 from ...bundle import graph_io
 from ...cuda import Box, Device
 from ..buckets import SPAN_STEP
+from .lane_states import LaneStates, SavedState
 from .row_mover import RowMover
 
 
@@ -30,14 +29,6 @@ class _Copy(NamedTuple):
     sheets: int = 1
 
 
-class _SavedState:
-    """An allocation, which goes back to `free` with the last reference."""
-
-    def __init__(self, address: int, free: list[int]) -> None:
-        self.address = address
-        weakref.finalize(self, free.append, address)
-
-
 class KvCache:
     """A pass takes neighbouring lanes, so sequences change lanes to leave no idle one between them.
 
@@ -48,7 +39,7 @@ class KvCache:
     def __init__(self, device: Device, sizes: graph_io.Geometry, sequences: int) -> None:
         self._device = device
         self._sizes = sizes
-        self._slot = sizes.head_size * graph_io.ITEM_BYTES[sizes.cache_type]
+        self._slot = sizes.row_bytes
         self._mover = RowMover(device)
         self.lanes = list(range(sequences))  # by sequence
         self.ends = [0] * sequences  # by sequence: no later slot is of use
@@ -65,52 +56,30 @@ class KvCache:
             _Region(self.address + resizable * sequences * lane_bytes, sizes.sheets - resizable, False),
         )
         self._regions = [region for region in regions if region.sheets]
-        self._spare = device.allocate(lane_bytes) if resizable or sequences > 1 else 0
+        self._states = LaneStates(device, sizes, sequences, self._mover) if sizes.state_bytes else None
+        spare = max(lane_bytes, self._states.widest if self._states else 0)
+        self._spare = device.allocate(spare) if resizable or sequences > 1 else 0
 
-        # Two kinds of recurrent tensor, each with a sheet for a layer. No output may be an input, so a pass writes
-        # to the second allocation.
-        self._recurrent_layers = sizes.recurrence.layers if sizes.recurrence else 0
-        firsts = graph_io.recurrent_pasts(sizes)[:: self._recurrent_layers or 1]
-        self._recurrent_widths = [4 * math.prod(tensor.sized({graph_io.BATCH: 1})) for tensor in firsts]
-        size = sequences * sizes.recurrent_bytes
-        self._pasts, self._presents = (device.allocate(size) if size else 0 for _ in range(2))
-        self._free_states: list[int] = []
+    @property
+    def states(self) -> LaneStates:
+        assert self._states, "it has neither recurrent nor sliding layers"
+        return self._states
 
     def addresses(self, lane: int) -> list[int]:
         """Of each of `graph_io.pasts`, for a batch that begins at `lane`."""
         return [box.address for box in self._sheets(lane)]
 
-    def recurrent_addresses(self, lane: int) -> list[int]:
-        """Likewise of `graph_io.recurrent_pasts`, and then of `recurrent_presents`."""
-        boxes = [box for side in (self._pasts, self._presents) for box in self._state_at(side, lane)]
-        return [box.sheet(layer).address for box in boxes for layer in range(self._recurrent_layers)]
-
-    def advance(self, lanes: range) -> None:
-        """After a pass of these lanes, its recurrent presents become the pasts."""
-        pasts, presents = (self._state_at(side, lanes.start) for side in (self._pasts, self._presents))
-        for copy in self._state_copies(pasts, presents):
-            self._device.copy_box(*copy._replace(heads=len(lanes)))
-
-    def save(self, seq_id: int) -> _SavedState:
-        """This and `restore` make it the `StateBuffers` of its recurrent states."""
-        with self._device as device:
+    def save(self, seq_id: int, rows: range) -> SavedState:
+        """This, `restore` and `slide` make it the `StateBuffers` of its states."""
+        with self._device:
             self.finish()
-            free = self._free_states
-            saved = _SavedState(free.pop() if free else device.allocate(self._sizes.recurrent_bytes), free)
-            live = self._state_at(self._pasts, self.lanes[seq_id])
-            for copy in self._state_copies(self._state_at(saved.address, 0, lanes=1), live):
-                device.copy_box(*copy)
-        return saved
+            return self.states.save(self.lanes[seq_id])
 
-    def restore(self, seq_id: int, saved: _SavedState | None) -> None:
-        live = self._state_at(self._pasts, self.lanes[seq_id])
-        if saved:
-            for copy in self._state_copies(live, self._state_at(saved.address, 0, lanes=1)):
-                self._device.copy_box(*copy)
-            return
-        for box in live:
-            for layer in range(self._recurrent_layers):
-                self._device.zero(box.sheet(layer).address, box.head_pitch)
+    def restore(self, seq_id: int, saved: SavedState | None) -> None:
+        self.states.restore(self.lanes[seq_id], saved)
+
+    def slide(self, seq_id: int, rows: range) -> None:
+        self.states.slide(self.lanes[seq_id], rows)
 
     def gather(self, sequences: Collection[int]) -> None:
         """Gives these sequences the first lanes."""
@@ -144,7 +113,10 @@ class KvCache:
             self._device.copy_box(place, rows, count * self._slot, self._sizes.kv_heads, region.sheets)
             rows = rows.sheet(region.sheets)
 
-    def move(self, seq_id: int, pairs: Sequence[tuple[int, int]]) -> None:
+    def move(self, seq_id: int, pairs: Sequence[tuple[int, int]], sliding_offset: int = 0) -> None:
+        if self._sizes.sliding:
+            lowered = [(source - sliding_offset, place - sliding_offset) for source, place in pairs]
+            self.states.move(self.lanes[seq_id], lowered)
         for region in self._regions:
             box = self._box(region, self.lanes[seq_id])
             self._mover.move(box, region.sheets, self._sizes.kv_heads, self._slot, pairs)
@@ -169,10 +141,11 @@ class KvCache:
             spare = theirs._replace(address=self._spare)
             copies += [_Copy(spare, theirs, kept, heads), _Copy(theirs, ours, moved, heads)]
             copies.append(_Copy(ours, spare, kept, heads))
-        our_state, their_state = (self._state_at(self._pasts, self.lanes[seq_id]) for seq_id in (one, other))
-        spare_state = self._state_at(self._presents, 0)
-        for place, source in ((spare_state, their_state), (their_state, our_state), (our_state, spare_state)):
-            copies += self._state_copies(place, source)
+        if self._states:
+            for ours, theirs in zip(*(self._states.tensors(self.lanes[each]) for each in (one, other)), strict=True):
+                spare = theirs._replace(address=self._spare)
+                swap = (spare, theirs), (theirs, ours), (ours, spare)
+                copies += [_Copy(place, source, ours.head_pitch, 1) for place, source in swap]
         lanes = list(self.lanes)
         lanes[one], lanes[other] = lanes[other], lanes[one]
         self.lanes, self.pending = lanes, deque(copy for copy in copies if copy.width)  # in one step
@@ -191,19 +164,6 @@ class KvCache:
             copies += [_Copy(spare, old, width, self._sizes.kv_heads), _Copy(new, spare, width, self._sizes.kv_heads)]
         self.span, self.pending = span, deque(copies)  # in one step
         self.finish()
-
-    def _state_at(self, address: int, lane: int, lanes: int = 0) -> list[Box]:
-        """A box for each kind of recurrent tensor, in an allocation of so many `lanes`. Its heads are the lanes."""
-        boxes = []
-        for width in self._recurrent_widths:
-            sheet = (lanes or len(self.lanes)) * width
-            boxes.append(Box(address + lane * width, sheet, width))
-            address += self._recurrent_layers * sheet
-        return boxes
-
-    def _state_copies(self, places: Sequence[Box], sources: Sequence[Box]) -> list[_Copy]:
-        pairs = zip(places, sources, strict=True)
-        return [_Copy(place, source, place.head_pitch, 1, self._recurrent_layers) for place, source in pairs]
 
     def _sheets(self, lane: int) -> Iterator[Box]:
         return (self._box(region, lane).sheet(sheet) for region in self._regions for sheet in range(region.sheets))

@@ -18,11 +18,11 @@ def time_passes(backends: Mapping[str, Backend], cached: Sequence[int], repeats:
     context = min(backend.limits.context for backend in backends.values())
     widths = [width for width in WIDTHS if width <= context]
     starts = [min(count, context - widths[-1]) for count in cached]
-    # A recurrent state can't go back to a shorter cache, so there each length has its turn.
-    is_recurrent = any(backend.recurrent for backend in backends.values())
+    # A recurrent state or a sliding window can't go back to a shorter cache, so there each length has its turn.
+    keeps_states = any(backend.states for backend in backends.values())
     seconds = defaultdict(list)
     filled = 0
-    for together in [[start] for start in sorted(starts)] if is_recurrent else [starts]:
+    for together in [[start] for start in sorted(starts)] if keeps_states else [starts]:
         for backend in backends.values():
             for start in range(filled, max(together), backend.limits.widest_pass):
                 _time_chain(backend, start, min(backend.limits.widest_pass, max(together) - start), settles=True)
@@ -38,7 +38,7 @@ def time_passes(backends: Mapping[str, Backend], cached: Sequence[int], repeats:
 def _time_chain(backend: Backend, start: int, width: int, settles: bool = False) -> float:
     tokens = [position % backend.limits.vocabulary for position in range(start, start + width)]
     part = ForwardInput.chain(start, tokens, width)
-    if backend.recurrent and not settles:
+    if backend.states and not settles:
         part = part._replace(num_guesses=width)
     started = time.perf_counter()
     backend.forward({0: part})

@@ -28,8 +28,8 @@ _NOT_ROLLED_BACK = (
     "backend's library, and until this check passes, use `speculate='off'`."
 )
 _STATE_NOT_ROLLED_BACK = (
-    "The recurrent state is not rolled back: rejected guesses stay in it, or a saved one is not restored. Export and "
-    "build the bundle again, and until this check passes, use `speculate='off'`."
+    "The recurrent state or sliding window is not rolled back: rejected guesses stay in it, or a saved one is not "
+    "restored. Export and build the bundle again, and until this check passes, use `speculate='off'`."
 )
 
 Shift = tuple[float, int]  # in logits, and the position of the token
@@ -49,7 +49,7 @@ class PassChecks:
         self._target.forget()
         self._alone = [likeliest(self._row(self._tokens[: end + 1])) for end in range(len(self._tokens))]
         state = []
-        if self._target.is_recurrent:
+        if self._target.keeps_states:
             where = "after a rejection, or from a saved state"
             state = [judge("state", self._from_states(), where, _STATE_NOT_ROLLED_BACK, self._margin)]
             if state[0].status == "failed":

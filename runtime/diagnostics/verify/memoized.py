@@ -14,7 +14,7 @@ class MemoizedBackend:
     """For one sequence."""
 
     per_pass = 1
-    recurrent = None
+    states = None
 
     def __init__(self, backend: Backend, role: str) -> None:
         self.limits = backend.limits

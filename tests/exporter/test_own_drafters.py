@@ -1,17 +1,17 @@
-"""The head that a Qwen3.5 checkpoint holds, against transformers' `MtpModel`."""
+"""The drafters that models ship with, against their references: Qwen's MTP head, Gemma's assistant, DFlash 2."""
 
 import shutil
 
 import pytest
 
-from families import from_config, tiny_config
+from families import from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
 from foredraft.exporter.settings import ExportSettings
 from foredraft.exporter.tune.candidates import plan_candidates
-from heads import check_head, with_mtp
-from support import edit_json, invoke, make_bundle, reference_tokens, save_checkpoint
+from heads import VARIANTS, assistant, check_head, deep_model, with_mtp
+from support import backends_of, edit_json, invoke, make_bundle, reference_tokens, save_checkpoint, together
 
 PROMPT = list(range(3, 12))
 
@@ -42,16 +42,55 @@ def test_it_drafts_with_no_flag_as_transformers_does(tmp_path, family):
     assert answer.token_ids == reference_tokens(model, PROMPT, 12) and answer.stats.drafted
 
 
+@pytest.mark.parametrize("settings", [{}, {"use_ordered_embeddings": False, "tie_word_embeddings": False}], ids=str)
+def test_an_assistant_drafts_as_transformers_does(tmp_path, settings):
+    model = tiny_family("gemma4_text")
+    reference = assistant(tmp_path / "head", model, **settings)
+    bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", model), tmp_path / "head")
+    with Generator(bundle, threads=1) as generator:
+        assert check_head(generator, reference, steps=3) < 1e-3
+        answer = generator.generate(PROMPT, max_tokens=12, speculate="head", draft_tokens=3)
+    assert answer.token_ids == reference_tokens(model, PROMPT, 12) and answer.stats.drafted
+
+
+def test_an_assistant_for_another_target_is_refused(checkpoints, tmp_path):
+    assistant(tmp_path / "head", tiny_family("gemma4_text"))
+    with pytest.raises(ForedraftError, match=r"keys and values of a Gemma 4.*Name the target"):
+        make_bundle(tmp_path / "out", checkpoints[0], tmp_path / "head")
+
+
+def checkpoints_with(kind, folder):
+    """The target's folder, the draft's and the reference."""
+    if kind == "mtp":
+        return folder / "in", None, with_mtp(folder / "in", target("qwen3_5_text"))
+    model, make = (tiny_family("gemma4_text"), assistant) if kind == "assistant" else (deep_model(), VARIANTS[kind])
+    return save_checkpoint(folder / "in", model), folder / "head", make(folder / "head", model)
+
+
 @pytest.mark.matrix(quick="cuda")
 @pytest.mark.parametrize("backend", ["cuda", "webgpu", "tensorrt"])
-def test_it_drafts_on_a_gpu(request, with_head, tmp_path, backend):
+@pytest.mark.parametrize("kind", ["mtp", "assistant", "dflash, second"])
+def test_each_drafts_on_a_gpu(request, tmp_path, backend, kind):
     world = request.getfixturevalue({"cuda": "stand_in_cuda", "webgpu": "software_webgpu"}.get(backend, "stand_in"))
-    bundle = make_bundle(tmp_path / "out", with_head[0], backend=backend)
+    checkpoint, draft, reference = checkpoints_with(kind, tmp_path)
+    bundle = make_bundle(tmp_path / "out", checkpoint, draft, backend=backend)
     if backend == "tensorrt":
         world()
         build_engines(bundle)
     with Generator(bundle) as generator:
-        assert check_head(generator, with_head[1], steps=3) < 1e-3
+        assert check_head(generator, reference, steps=3) < 1e-3
+        assert not any(backend.last_pass().fallback for backend in backends_of(generator))
+
+
+@pytest.mark.parametrize("kind", ["mtp", "assistant", "dflash, second"])
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_each_leaves_a_quantized_targets_bits_alone(tmp_path, kind, precision):
+    checkpoint, draft, _ = checkpoints_with(kind, tmp_path)
+    options = {"max_tokens": 16, "logprobs": 1, "temperature": 0.8, "seed": 1}
+    with Generator(make_bundle(tmp_path / "out", checkpoint, draft, precision), threads=1) as generator:
+        plain = generator.generate(PROMPT, speculate="off", **options).logprobs
+        results = together(generator, [(PROMPT, options | {"speculate": "head", "draft_tokens": n}) for n in (1, 3)])
+    assert [result.logprobs for result in results] == [plain] * 2 and all(result.stats.drafted for result in results)
 
 
 def test_another_draft_or_none_takes_its_place(with_head, tmp_path):

@@ -1,0 +1,69 @@
+"""Keeping no more of a sliding layer's keys and values than its window, and what a rollback needs.
+
+When a pass might not fit, the tokens before those are dropped. A GPU then moves the rest to the start of a short cache.
+The CPU's cache is as long as the context and gives the dropped pages back, since moving them would change its rounding.
+"""
+
+from contextlib import AbstractContextManager
+
+from ..bundle.graph_io import WIDEST_PASS, Geometry
+from .saved import Part, Reach, Resumed, SavedStates, StateBuffers
+
+
+class SlidingWindows(SavedStates):
+    """A state is settled up to the first slot whose window is whole, or up to 0 if nothing has been dropped."""
+
+    spare_saves = 1
+
+    def __init__(self, sizes: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None) -> None:
+        super().__init__(sizes, buffers, turn)
+        assert sizes.sliding
+        self._window = sizes.sliding.window
+        self._room = sizes.sliding.kept
+        self._drops = sizes.sliding.kept < sizes.capacity
+        self._moves = sizes.sliding.capacity < sizes.capacity
+        self._unfinished: set[int] = set()  # sequences whose last pass may have left a NaN
+
+    def begin(self, seq_id: int, part: Part) -> Resumed:
+        settled = self._take_up(seq_id, part.start)
+        if not part.start and (seq_id in self._unfinished or not self._moves):
+            self._buffers.restore(seq_id, None)
+        self._unfinished.add(seq_id)
+        if not self._drops:
+            self._saved.pop(seq_id, None)  # a shared prefix, which is now in the cache for good
+        return self._with_room(seq_id, Reach(settled, part.start))
+
+    def idle(self, seq_id: int) -> Resumed:
+        live = self._live.pop(seq_id, None)
+        if live is None:
+            return Resumed()
+        resumed = self._with_room(seq_id, live._replace(end=min(live.end, self._sizes.context)))
+        self._live[seq_id] = live._replace(settled=resumed.settled)
+        return resumed
+
+    def finish(self, seq_id: int, part: Part, resumed: Resumed) -> None:
+        super().finish(seq_id, part, resumed)
+        self._unfinished.discard(seq_id)
+
+    def save(self, seq_id: int, slots: int) -> None:
+        if self._drops:
+            super().save(seq_id, slots)
+
+    def offset(self, seq_id: int) -> int:
+        live = self._live.get(seq_id)
+        return self._first_kept(live.settled) if live and self._moves else 0
+
+    def _with_room(self, seq_id: int, reach: Reach) -> Resumed:
+        """For the widest pass, from the end of `reach`."""
+        if self._drops and len(self._rows(reach)) + self._sizes.widest_prefill >= self._room:
+            rows = self._rows(reach)
+            self._buffers.slide(seq_id, rows[-self._window - WIDEST_PASS :])
+            reach = reach._replace(settled=reach.end - WIDEST_PASS)
+        return Resumed(reach.settled, sliding_index=self._rows(reach).stop)
+
+    def _rows(self, reach: Reach) -> range:
+        first = self._first_kept(reach.settled)
+        return range(reach.end - first) if self._moves else range(first, reach.end)
+
+    def _first_kept(self, settled: int) -> int:
+        return max(settled - self._window, 0)

@@ -1,0 +1,73 @@
+"""A graph's KV caches, as its attention layers see them: that of the sliding layers, if apart, and that of the rest."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from ...engines.bundle import graph_io
+from ..layers.attention import Attention
+from ..layers.basic import Shape
+from .writer import GraphWriter, Value
+
+
+@dataclass(eq=False)
+class CacheGroup:
+    shape: Shape  # with its own layers' heads
+    sizes: graph_io.Geometry
+    write_index: Value
+    latest: int = -1  # the last of its layers to have been written
+
+    @property
+    def is_sliding(self) -> bool:
+        return bool(self.sizes.prefix)
+
+    @property
+    def pasts(self) -> tuple[str, str]:
+        """Of the latest layer."""
+        return graph_io.past_names(self.latest, self.sizes.prefix)
+
+    @property
+    def presents(self) -> tuple[str, str]:
+        return graph_io.present_names(self.latest, self.sizes.prefix)
+
+
+class CacheGroups:
+    def __init__(self, shape: Shape, sizes: graph_io.Geometry) -> None:
+        self.whole = CacheGroup(shape, sizes, graph_io.WRITE_INDEX)
+        self.sliding = self.whole
+        if sizes.sliding:
+            index = graph_io.WRITE_INDEX if sizes.in_cpu_dialect else graph_io.SLIDING_INDEX
+            self.sliding = CacheGroup(shape.of_layer(sliding=True), sizes.sliding_geometry, index)
+        self._written = dict.fromkeys((self.whole, self.sliding), 0)
+        self._latest: dict[bool, int] = {}  # by whether a layer slides
+
+    @property
+    def distinct(self) -> list[CacheGroup]:
+        return list(self._written)
+
+    def enter(self, block: Attention) -> CacheGroup:
+        """The block's group, whose latest layer is then its own, or the one whose keys and values it shares."""
+        group = self.sliding if block.sliding else self.whole
+        if not block.shares_cache:
+            self._latest[block.sliding] = self._written[group]
+            self._written[group] += 1
+        group.latest = self._latest[block.sliding]
+        return group
+
+
+def sliding_columns(graph: GraphWriter, mask: Value, group: CacheGroup, count_columns: Value) -> Value:
+    """From the float32 `mask` [B, 1, T, S] to one with a column for each slot of the sliding layers' short cache.
+
+    `count_columns` is 0, 1, ..., S - 1. It computes in float32, for which WebGPU has every kernel.
+    """
+    op = graph.op
+    constant = graph.constant
+    starts, own_starts = (op("Cast", name, to=TensorProto.FLOAT) for name in (graph_io.WRITE_INDEX, group.write_index))
+    offsets = op("Unsqueeze", op("Sub", starts, own_starts), constant([1, 2, 3]))
+    columns = op("Add", offsets, graph.weight(np.arange(group.sizes.capacity, dtype=np.float32)))
+    last = op("ReduceMax", count_columns, constant([0]))
+    zeros = op("Mul", op("Slice", mask, constant([0]), constant([1]), constant([3])), constant(0, "float32"))
+    of_every_row = op("Add", op("Min", columns, last), zeros)
+    gathered = op("GatherElements", mask, op("Cast", of_every_row, to=TensorProto.INT32), axis=3)
+    return op("Where", op("Greater", columns, last), constant(graph_io.HIDDEN, "float32"), gathered)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .bundle import graph_io
-from .bundle.graph_io import MOST_UNSETTLED, WIDEST_PASS, Geometry
+from .bundle.geometry import MOST_UNSETTLED, WIDEST_PASS, Geometry
 from .states.saved import Resumed, SavedStates
 
 Floats = NDArray[np.float32]

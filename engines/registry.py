@@ -10,7 +10,7 @@ from ..errors import ForedraftError
 from . import cuda
 from .backend import Backend
 from .bundle import memory_plan
-from .bundle.graph_io import BATCH_LANES
+from .bundle.batch_io import BATCH_LANES
 from .bundle.manifest import Manifest
 from .bundle.reader import Bundle
 from .ort import providers

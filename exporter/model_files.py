@@ -9,7 +9,8 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
-from ..engines.bundle import graph_io
+from ..engines.bundle import batch_io, companion_io, graph_io
+from ..engines.bundle.geometry import Geometry
 from ..engines.bundle.manifest import Activations, Graph, Table
 from ..engines.bundle.reference import Reference
 from ..engines.progress import Announce
@@ -34,7 +35,7 @@ _TABLE_ELEMENTS_AT_ONCE = 1 << 23
 class Written:
     """What a manifest must know of a graph that was given to a `GraphWriter`."""
 
-    geometry: graph_io.Geometry
+    geometry: Geometry
     opsets: dict[str, int]
     activations: Activations
     parameters: int
@@ -79,7 +80,7 @@ class GraphFiles:
         companions = self._write_companions(writer, written)
         needs_mover = find_backend(self.backend).needs_mover
         if needs_mover and sizes.sliding:
-            companions[graph_io.SLIDING_MOVER] = self._write_mover(sizes.sliding_geometry)
+            companions[companion_io.SLIDING_MOVER] = self._write_mover(sizes.sliding_geometry)
         if sizes.state_sheets or sizes.target_states or sizes.sliding or sizes.capturable or sizes.tree_mask:
             writer.prune(tensor.name for tensor in outputs)
         writer.save(self.folder / graph_name, inputs, outputs, written.opsets)
@@ -105,7 +106,7 @@ class GraphFiles:
         name = f"{self.role}.batch.onnx"
         sizes = written.geometry
         graph = batch_graph(alone, sizes, per_sequence)
-        graph.save(self.folder / name, graph_io.batch_inputs(sizes), graph_io.batch_outputs(sizes), written.opsets)
+        graph.save(self.folder / name, batch_io.batch_inputs(sizes), batch_io.batch_outputs(sizes), written.opsets)
         return name
 
     def _write_reference(self, reference: Reference) -> str:
@@ -122,11 +123,11 @@ class GraphFiles:
                 file.write(writer.converted(np.asarray(matrix[first : first + step]), table.dtype).data)
         return table
 
-    def _write_mover(self, geometry: graph_io.Geometry) -> str:
+    def _write_mover(self, geometry: Geometry) -> str:
         name = f"{self.role}.{geometry.prefix}mover.onnx"
         writer = GraphWriter(io.BytesIO(), "")  # it has no weights
         build_mover(writer, geometry)
-        inputs = graph_io.resizable(graph_io.mover_inputs(geometry), geometry)
+        inputs = graph_io.resizable(companion_io.mover_inputs(geometry), geometry)
         outputs = graph_io.resizable(graph_io.presents(geometry), geometry)
         writer.save(self.folder / name, inputs, outputs, _SMALL_OPSETS)
         return name
@@ -134,8 +135,8 @@ class GraphFiles:
     def _write_companions(self, writer: GraphWriter, written: Written) -> dict[str, str]:
         """The graph's variants, and any gatherers and state copiers. Returns their files by name."""
         sizes = written.geometry
-        gatherers = graph_io.gatherers(sizes) if sizes.capturable else {}
-        copiers = graph_io.state_copiers(sizes) if sizes.capturable else {}
+        gatherers = companion_io.gatherers(sizes) if sizes.capturable else {}
+        copiers = companion_io.state_copiers(sizes) if sizes.capturable else {}
         files = {name: f"{self.role}.{name}.onnx" for name in (*writer.variants, *gatherers, *copiers)}
         for provider in writer.variants:
             geometry = read_only(sizes) if provider == READ_ONLY else sizes

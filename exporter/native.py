@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..engines.bundle.graph_io import Geometry
+from ..engines.bundle.geometry import Geometry
 from ..engines.bundle.manifest import Graph
 from ..engines.registry import find_backend
 from .calibration.activations import calibration_tokens, sample_tokens

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from .graph_io import Geometry, Tensor
+from .geometry import Geometry
+from .graph_io import Tensor
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "foredraft-bundle"
@@ -81,11 +82,11 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     activations: Activations = Activations()
-    mover: str | None = None  # see `graph_io.mover_inputs`
+    mover: str | None = None  # see `companion_io.mover_inputs`
     traced: bool = False  # by Optimum: it ignores the mask, and so takes chains alone
     tokenizer: str | None = None  # a draft's own, where it is not the target's
     reference: str | None = None  # a target's: see `reference.Reference`
-    batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `graph_io.batch_inputs`
+    batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `batch_io.batch_inputs`
     head: Head | None = None  # a draft's, if it is no model of its own
     companions: dict[str, str] = {}  # by name: each GPU provider's variant of the graph, and its small graphs
     table: Table | None = None  # per-layer embeddings, or DFlash 2's codebooks

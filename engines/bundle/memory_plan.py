@@ -8,8 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ...errors import ForedraftError
-from ..states.kinds import state_bytes
-from . import graph_io
+from .geometry import SPAN_BUCKET, Geometry
 from .manifest import Graph, Manifest
 
 _FLOAT_BYTES = 4
@@ -69,6 +68,13 @@ def plan_memory(
     return {role: plan(role, graph) for role, graph in manifest.graphs.items()}
 
 
+def state_bytes(sizes: Geometry, sequences: int) -> int:
+    """The most that the recurrent states or sliding windows of so many sequences take, live and saved."""
+    if sizes.sliding and sizes.sliding.kept == sizes.capacity:  # a copy is made only to share a prefix
+        return (sequences + (sequences > 1)) * sizes.state_bytes
+    return (2 * sequences + sizes.spare_saves) * sizes.state_bytes
+
+
 def total_memory(plans: Mapping[str, MemoryPlan], shared: bool) -> int:
     """With `shared`, the models take turns in one buffer of activations."""
     activations = [plan.activations for plan in plans.values()]
@@ -94,7 +100,7 @@ def check_fits(
         f"{format_bytes(plan.activations + plan.buffers)} of activations"
         for role, plan in plan_memory(manifest, None, compiled).items()
     )
-    shorter = range(graph_io.SPAN_BUCKET, manifest.target.geometry.context, graph_io.SPAN_BUCKET)
+    shorter = range(SPAN_BUCKET, manifest.target.geometry.context, SPAN_BUCKET)
     fitting = next((context for context in reversed(shorter) if needed(context) <= free), None)
     remedy = f"`--context {fitting}`" if fitting else "a smaller `--precision` or model, since no context fits"
     limit = f"{format_bytes(free)} is free. Free some, or export"

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend import Execution, ForwardInput, Limits, PassScores, moves, run_with_states
-from ..bundle import graph_io
+from ..bundle import batch_io, graph_io
+from ..bundle.geometry import Geometry, span_for
 from ..bundle.manifest import Graph
 from ..bundle.reader import open_table
 from ..inputs import PassInputs
@@ -23,15 +24,15 @@ from .providers import calling, open_session
 class _Binding:
     """One sequence's buffers on the graph for a lone sequence. They are allocated once."""
 
-    def __init__(self, session: Any, sizes: graph_io.Geometry, cache: HostKvCache, table: NDArray[Any] | None) -> None:
+    def __init__(self, session: Any, sizes: Geometry, cache: HostKvCache, table: NDArray[Any] | None) -> None:
         self._table = table
         self._session = session
         self._sizes = sizes
         self._cache = cache
         self._binding = session.io_binding()
         cache.bind(self._binding)
-        self._sent = HostBuffers(graph_io.step_inputs(sizes), sizes.largest_axes)
-        self._received = HostBuffers(graph_io.step_outputs(sizes), sizes.largest_axes)
+        self._sent = HostBuffers(graph_io.step_inputs(sizes), graph_io.largest_axes(sizes))
+        self._received = HostBuffers(graph_io.step_outputs(sizes), graph_io.largest_axes(sizes))
         self._axes: dict[str, int] = {}
 
     def read_states(self, target: HostKvCache) -> None:
@@ -41,7 +42,7 @@ class _Binding:
 
     def run(self, part: ForwardInput, resumed: Resumed | None) -> PassScores:
         rows = len(part.tokens)
-        axes = graph_io.axes(rows, graph_io.span_for(part.start + rows), part.num_logits)
+        axes = graph_io.axes(rows, span_for(part.start + rows), part.num_logits)
         if resumed:
             axes[graph_io.RECURRING] = resumed.replayed + rows
         if axes != self._axes:
@@ -96,7 +97,7 @@ class CpuBackend:
         """Sequences take turns if the bundle has been moved or replaced before the batch graph was loaded."""
         if self._session and (self._checked_files is None or self._batch_files() != self._checked_files):
             return 1
-        return min(self.limits.sequences, graph_io.BATCH_LANES)
+        return min(self.limits.sequences, batch_io.BATCH_LANES)
 
     def open(self, seq_id: int) -> None:
         if seq_id == len(self.caches):

@@ -8,7 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..backend import IDLE, ForwardInput, PassScores
-from ..bundle import graph_io
+from ..bundle import batch_io, graph_io
+from ..bundle.geometry import Geometry, span_for
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
 from ..states.saved import Resumed
@@ -20,18 +21,20 @@ from .providers import calling, open_session
 class _Place:
     """The inputs of one of the graph's lanes, which any cache may be bound to."""
 
-    def __init__(self, index: int, sizes: graph_io.Geometry, binding: Any) -> None:
-        self.named = partial(graph_io.in_lane, index)
+    def __init__(self, index: int, sizes: Geometry, binding: Any) -> None:
+        self.named = partial(batch_io.in_lane, index)
         self.cache: HostKvCache | None = None
-        self._buffers = HostBuffers([*graph_io.step_inputs(sizes), graph_io.lane_inputs(sizes)[0]], sizes.largest_axes)
-        self._bound = {tensor.name: self.named(tensor.name) for tensor in graph_io.lane_inputs(sizes)}
+        self._buffers = HostBuffers(
+            [*graph_io.step_inputs(sizes), batch_io.lane_inputs(sizes)[0]], graph_io.largest_axes(sizes)
+        )
+        self._bound = {tensor.name: self.named(tensor.name) for tensor in batch_io.lane_inputs(sizes)}
         self._bind = binding.bind_input
         self._axes: dict[str, int] = {}
 
     def write(self, part: ForwardInput, first_row: int, resumed: Resumed | None = None) -> list[int]:
         """Returns the position of each row, with the one that pads them to an even number as a lone pass does."""
         count = len(part.tokens)
-        axes = graph_io.axes(count + count % 2, graph_io.span_for(part.start + count), 1)
+        axes = graph_io.axes(count + count % 2, span_for(part.start + count), 1)
         if resumed:
             axes[graph_io.RECURRING] = resumed.replayed + axes[graph_io.ROWS]
         if axes != self._axes:
@@ -43,7 +46,7 @@ class _Place:
         self._inputs.write(part.start, part.tokens, part.parents, 1)
         if resumed:
             self._inputs.write_resumed(resumed)
-        self._buffers.arrays[graph_io.LANE_ROWS][:] = [*range(first_row, first_row + count), *[first_row] * (count % 2)]
+        self._buffers.arrays[batch_io.LANE_ROWS][:] = [*range(first_row, first_row + count), *[first_row] * (count % 2)]
         positions: list[int] = self._buffers.arrays[graph_io.POSITIONS][0].tolist()
         return positions
 
@@ -58,11 +61,11 @@ class BatchGraph:
         with calling("load", graph.source):
             self._session = open_session(folder / str(graph.batch), "cpu", threads)
             self._binding = self._session.io_binding()
-        most = graph_io.BATCH_LANES * sizes.widest_pass
-        self._sent = HostBuffers(graph_io.shared_inputs(sizes), graph_io.axes(most, 0, most))
+        most = batch_io.BATCH_LANES * sizes.widest_pass
+        self._sent = HostBuffers(batch_io.shared_inputs(sizes), graph_io.axes(most, 0, most))
         self._received = HostBuffers(graph_io.step_outputs(sizes), graph_io.axes(most, 0, most))
         self._axes: dict[str, int] = {}
-        self._places = [_Place(index, sizes, self._binding) for index in range(graph_io.BATCH_LANES)]
+        self._places = [_Place(index, sizes, self._binding) for index in range(batch_io.BATCH_LANES)]
         for place in self._places:  # one that is not in use touches neither its KV cache nor its inputs' values
             place.write(IDLE, 0)
             self._seat(place, any_cache)

@@ -13,7 +13,7 @@ import numpy as np
 from ...errors import ForedraftError
 from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves, run_with_states
 from ..bundle import graph_io
-from ..bundle.graph_io import power_of_two
+from ..bundle.geometry import MOST_UNSETTLED, power_of_two, span_for
 from ..bundle.manifest import Graph
 from ..states.kinds import sliding_offset, states_of
 from ..states.saved import Resumed
@@ -24,7 +24,7 @@ from .providers import calling, one_line, open_session, turn_on
 
 _logger = logging.getLogger("foredraft")
 _CAPTURED = Execution(captured=True)
-_REPLAY_BUCKETS = (0, 4, graph_io.MOST_UNSETTLED)  # few, since each has graphs of its own
+_REPLAY_BUCKETS = (0, 4, MOST_UNSETTLED)  # few, since each has graphs of its own
 
 
 @dataclass
@@ -228,11 +228,11 @@ class OrtGpuBackend:
         end = max(part.start for part in passes.values()) + rows
         if not sizes.capturable:  # such a graph may write beyond the mask, to the spare slots after the context
             idle = {lane: sizes.context for lane in bound if lane not in passes}
-            return PassShape(bound, rows, graph_io.span_for(end), num_logits), lanes._replace(idle=idle)
+            return PassShape(bound, rows, span_for(end), num_logits), lanes._replace(idle=idle)
 
         idle = {lane: min(cache.lengths[lane], sizes.context) for lane in bound if lane not in passes}
         end = max([end, *(slot + rows for slot in idle.values())])
-        span = span_bucket(graph_io.span_for(end), sizes.capacity)
+        span = span_bucket(span_for(end), sizes.capacity)
         if self._device.resizes_cache:
             if not span <= cache.slots < 2 * span:  # so it doesn't change back and forth at a bucket's edge
                 self._unbind(batch)

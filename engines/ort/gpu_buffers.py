@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend import Floats
-from ..bundle import graph_io
+from ..bundle import companion_io, graph_io
+from ..bundle.geometry import ITEM_BYTES, SPAN_BUCKET, Geometry
 from ..bundle.manifest import Graph
 from ..bundle.reader import open_table
 from .providers import import_onnxruntime, open_session
@@ -46,23 +47,23 @@ class Device:
         self.mover = open_session(folder / graph.mover, provider, None) if graph.mover else None
         self.sliding_mover = None
         if graph.geometry.sliding:
-            self.sliding_mover = open_session(folder / graph.companions[graph_io.SLIDING_MOVER], provider, None)
+            self.sliding_mover = open_session(folder / graph.companions[companion_io.SLIDING_MOVER], provider, None)
         self.table = open_table(folder, graph)
         self._gatherers = {
             name: (gatherer, open_session(folder / graph.companions[name], provider, None))
-            for name, gatherer in graph_io.gatherers(graph.geometry).items()
-            if name in graph.companions and (name == graph_io.PICKER or self.resizes_cache)
+            for name, gatherer in companion_io.gatherers(graph.geometry).items()
+            if name in graph.companions and (name == companion_io.PICKER or self.resizes_cache)
         }
         self._copiers = {
             name: (copier, open_session(folder / graph.companions[name], provider, None))
-            for name, copier in graph_io.state_copiers(graph.geometry).items()
+            for name, copier in companion_io.state_copiers(graph.geometry).items()
         }
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
         return self._create(shape, _ONNX_TYPES[dtype], self.provider)
 
     def zeros(self, shape: Sequence[int], dtype: str) -> Any:
-        zeros = np.zeros(shape, f"u{graph_io.ITEM_BYTES[dtype]}")  # numpy has no bfloat16
+        zeros = np.zeros(shape, f"u{ITEM_BYTES[dtype]}")  # numpy has no bfloat16
         buffer = self.empty(shape, dtype)
         self.copy([self._onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(zeros, _ONNX_TYPES[dtype])], [buffer])
         return buffer
@@ -88,7 +89,7 @@ class Device:
                 binding.bind_ortvalue_input(name, buffer)
             return Mirror(arrays, [self.on_host(array) for array in arrays.values()], buffers)
 
-        lengths = [math.prod(shape) * graph_io.ITEM_BYTES[t.dtype] for t, shape in zip(tensors, shapes, strict=True)]
+        lengths = [math.prod(shape) * ITEM_BYTES[t.dtype] for t, shape in zip(tensors, shapes, strict=True)]
         *offsets, total = itertools.accumulate((length + -length % _ALIGNMENT for length in lengths), initial=0)
         host_block = np.zeros(total, np.uint8)
         block = self.empty((total,), "uint8")
@@ -100,7 +101,7 @@ class Device:
         return Mirror(arrays, [self.on_host(host_block)], [block])
 
     def gather(self, name: str, source: Any, indices: NDArray[np.int32], result: Any) -> None:
-        """Run one of `graph_io.gatherers`."""
+        """Run one of `companion_io.gatherers`."""
         gatherer, session = self._gatherers[name]
         binding = session.io_binding()
         binding.bind_ortvalue_input(gatherer.source.name, source)
@@ -109,7 +110,7 @@ class Device:
         session.run_with_iobinding(binding)
 
     def copy_lane(self, name: str, lane: int, sources: Sequence[Any], results: Sequence[Any]) -> None:
-        """Run one of `graph_io.state_copiers`."""
+        """Run one of `companion_io.state_copiers`."""
         copier, session = self._copiers[name]
         binding = session.io_binding()
         binding.bind_cpu_input(graph_io.TARGET_LANE, np.array([lane], np.int32))
@@ -122,9 +123,9 @@ class Device:
     def download_rows(self, logits: Any, row: int) -> dict[int, Floats]:
         """That row of the logits, by its number. A bundle that has no picker gives all of them."""
         rows, vocabulary = logits.shape()
-        if rows > 1 and graph_io.PICKER in self._gatherers:
+        if rows > 1 and companion_io.PICKER in self._gatherers:
             host = np.empty((1, vocabulary), np.float32)
-            self.gather(graph_io.PICKER, logits, np.array([row], np.int32), self.on_host(host))
+            self.gather(companion_io.PICKER, logits, np.array([row], np.int32), self.on_host(host))
             return {row: host[0]}
         host = np.empty((rows, vocabulary), np.float32)
         self.copy([logits], [self.on_host(host)])
@@ -142,11 +143,11 @@ class DeviceKvCache:
     No pass writes to the last slot, which therefore stays zero.
     """
 
-    def __init__(self, device: Device, sizes: graph_io.Geometry, lanes: int) -> None:
+    def __init__(self, device: Device, sizes: Geometry, lanes: int) -> None:
         self._device = device
         self._sizes = sizes
         self.lengths = [0] * lanes  # the slots of each lane that must be kept
-        self.slots = graph_io.SPAN_BUCKET if device.resizes_cache else sizes.capacity  # of keys and values
+        self.slots = SPAN_BUCKET if device.resizes_cache else sizes.capacity  # of keys and values
         axes = {graph_io.BATCH: lanes, graph_io.SPAN: self.slots}
         tensors = graph_io.resizable(graph_io.pasts(sizes), sizes)
         self.buffers = [device.zeros(tensor.sized(axes), tensor.dtype) for tensor in tensors]
@@ -169,20 +170,22 @@ class DeviceKvCache:
                 binding.bind_ortvalue_output(present.name, buffer)
                 continue
             lane_shape = buffer.shape()[1:]
-            address = buffer.data_ptr() + lanes.start * math.prod(lane_shape) * graph_io.ITEM_BYTES[past.dtype]
+            address = buffer.data_ptr() + lanes.start * math.prod(lane_shape) * ITEM_BYTES[past.dtype]
             place = (self._device.provider, 0, _ONNX_TYPES[past.dtype], [len(lanes), *lane_shape], address)
             binding.bind_input(past.name, *place)
             binding.bind_output(present.name, *place)
 
     def save_state(self, lane: int) -> list[Any]:
-        saved = [self._device.empty(tensor.sized({}), tensor.dtype) for tensor in graph_io.saved_states(self._sizes)]
-        self._device.copy_lane(graph_io.SAVER, lane, self._states, saved)
+        saved = [
+            self._device.empty(tensor.sized({}), tensor.dtype) for tensor in companion_io.saved_states(self._sizes)
+        ]
+        self._device.copy_lane(companion_io.SAVER, lane, self._states, saved)
         return saved
 
     def restore_state(self, lane: int, saved: list[Any] | None) -> None:
         if saved is None:
-            saved = [self._device.zeros(each.sized({}), each.dtype) for each in graph_io.saved_states(self._sizes)]
-        self._device.copy_lane(graph_io.RESTORER, lane, self._states + saved, self._states)
+            saved = [self._device.zeros(each.sized({}), each.dtype) for each in companion_io.saved_states(self._sizes)]
+        self._device.copy_lane(companion_io.RESTORER, lane, self._states + saved, self._states)
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
         """Bind the last buffers, which are never resized, as these inputs of a head's graph."""
@@ -198,7 +201,7 @@ class DeviceKvCache:
             sources = np.minimum(np.arange(slots, dtype=np.int32), old_slots - 1)
             sources[-1] = old_slots - 1
             resized = self._device.empty((lanes, heads, slots, head_size), self._sizes.cache_type)
-            self._device.gather(graph_io.RESIZER, self.buffers[index], sources, resized)
+            self._device.gather(companion_io.RESIZER, self.buffers[index], sources, resized)
             self.buffers[index] = resized
         self.slots = slots
 
@@ -216,8 +219,8 @@ class DeviceKvCache:
         sources, places = (np.array([slots] * lanes, np.int64) for slots in zip(*pairs, strict=True))
         others = np.arange(lanes) != lane
         sources[others] = places[others]
-        binding.bind_cpu_input(graph_io.FROM_SLOTS, sources)
-        binding.bind_cpu_input(graph_io.TO_SLOTS, places)
+        binding.bind_cpu_input(companion_io.FROM_SLOTS, sources)
+        binding.bind_cpu_input(companion_io.TO_SLOTS, places)
         mover.run_with_iobinding(binding)
 
     def clear(self, lane: int, slots: int) -> None:

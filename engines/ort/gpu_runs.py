@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..backend import ForwardInput
 from ..bundle import graph_io
+from ..bundle.geometry import Geometry, power_of_two
 from ..inputs import BatchInputs
 from ..states.saved import Resumed
 from .gpu_buffers import Device
@@ -47,7 +48,7 @@ class Lanes(NamedTuple):
 
 def span_bucket(span: int, capacity: int) -> int:
     """256, 384, 512, 768, 1024, ...: attention reads every column, so there are two buckets to a doubling."""
-    bucket = max(graph_io.power_of_two(span), _NARROWEST_SPAN)
+    bucket = max(power_of_two(span), _NARROWEST_SPAN)
     if _NARROWEST_SPAN < span <= bucket * 3 // 4:
         bucket = bucket * 3 // 4
     return min(bucket, capacity)
@@ -56,12 +57,12 @@ def span_bucket(span: int, capacity: int) -> int:
 class PlainRun:
     """Takes any shape. Its inputs and summaries are in host memory, and onnxruntime copies them."""
 
-    def __init__(self, device: Device, sizes: graph_io.Geometry, session: Any, lanes: int) -> None:
+    def __init__(self, device: Device, sizes: Geometry, session: Any, lanes: int) -> None:
         self._device = device
         self._sizes = sizes
         self._session = session
         self._options = run_options(None)
-        largest = sizes.largest_axes | {graph_io.BATCH: lanes, graph_io.SCORED: lanes * sizes.widest_pass}
+        largest = graph_io.largest_axes(sizes) | {graph_io.BATCH: lanes, graph_io.SCORED: lanes * sizes.widest_pass}
         self._sent = HostBuffers(graph_io.step_inputs(sizes), largest)
         self._summaries = HostBuffers(graph_io.summaries(sizes), largest)
         self.logits: Any = None
@@ -93,7 +94,7 @@ class CapturedRun:
     def __init__(
         self,
         device: Device,
-        sizes: graph_io.Geometry,
+        sizes: Geometry,
         session: Any,
         binding: Any,
         shape: PassShape,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..backend import Floats, ForwardInput, PassScores
 from ..bundle import graph_io
+from ..bundle.geometry import span_for
 from ..states.saved import Resumed
 from .host_kv_cache import HostKvCache
 
@@ -51,7 +52,7 @@ def finish_on_host(
         logits: Floats = outputs[graph_io.LOGITS][rows]
         finite = bool(np.isfinite(logits).all())
         if not finite:
-            cache.clear(graph_io.span_for(part.start + count))
+            cache.clear(span_for(part.start + count))
         found.append(PassScores.of(outputs, rows, finite, cold, logits.__getitem__))
         first = rows.stop
     return found

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ForedraftError
-from ..bundle import graph_io
+from ..bundle import batch_io, graph_io
+from ..bundle.geometry import SLIDING, Geometry
 from ..bundle.manifest import Graph
 
 
@@ -33,7 +34,7 @@ class HostKvCache:
             (graph_io.state_presents(self._sizes), states, binding.bind_output),
         ):
             for tensor, part in zip(tensors, arrays, strict=False):
-                shape = tensor.sized(self._sizes.largest_axes)
+                shape = tensor.sized(graph_io.largest_axes(self._sizes))
                 bind(named(tensor.name), "cpu", 0, part.dtype.type, shape, part.ctypes.data)
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
@@ -43,7 +44,7 @@ class HostKvCache:
 
     def store(self, outputs: Mapping[str, NDArray[Any]], rows: slice, start: int, sliding_index: int) -> None:
         """Takes these `rows` of a pass's `graph_io.new_rows`."""
-        for sheets, prefix, first in ((self._whole, "", start), (self._sliding, graph_io.SLIDING, sliding_index)):
+        for sheets, prefix, first in ((self._whole, "", start), (self._sliding, SLIDING, sliding_index)):
             if (new := outputs.get(prefix + graph_io.NEW_ROWS)) is not None:
                 sheets.array[-len(new) :, ..., first : first + rows.stop - rows.start, :] = new[..., rows, :]
 
@@ -104,7 +105,7 @@ class HostStateBuffers:
 class _Sheets:
     """An anonymous mapping, which is zeroed and aligned, and takes memory only as slots are filled."""
 
-    def __init__(self, sizes: graph_io.Geometry, source: str) -> None:
+    def __init__(self, sizes: Geometry, source: str) -> None:
         try:
             self._memory = mmap.mmap(-1, max(sizes.slot_bytes * sizes.capacity, 1), access=mmap.ACCESS_COPY)
         except OSError as error:
@@ -114,7 +115,7 @@ class _Sheets:
             ) from None
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # a huge page would commit a head's whole context for its first token
             self._advise(mmap.MADV_NOHUGEPAGE, 0, len(self._memory))
-        shape = (sizes.sheets, *graph_io.lane_cache_shape(sizes))  # [sheet, B, head, slot, head size]
+        shape = (sizes.sheets, *batch_io.lane_cache_shape(sizes))  # [sheet, B, head, slot, head size]
         self.array = np.ndarray(shape, sizes.cache_type, self._memory)
 
     def keep(self, rows: range) -> None:

@@ -4,13 +4,11 @@ A pass folds into it only the tokens that are settled, and keeps the recurrent l
 pass replays as many of those as were accepted, with the very arithmetic of a plain step.
 """
 
-from ..bundle.graph_io import MOST_UNSETTLED
+from ..bundle.geometry import MOST_UNSETTLED
 from .saved import Part, Resumed, SavedStates
 
 
 class RecurrentStates(SavedStates):
-    spare_saves = 2
-
     def begin(self, seq_id: int, part: Part) -> Resumed:
         before = self._take_up(seq_id, part.start)
         if not part.start:

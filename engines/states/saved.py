@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from ..bundle.graph_io import Geometry
+from ..bundle.geometry import Geometry
 
 
 class StateBuffers(Protocol):
@@ -54,8 +54,6 @@ class Reach(NamedTuple):
 
 class SavedStates(ABC):
     """A live state is forgotten before it changes, and recorded after. So this is true wherever an interrupt lands."""
-
-    spare_saves: ClassVar[int]  # beside one for each sequence
 
     def __init__(self, sizes: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None) -> None:
         """`turn` is held while saved states are freed."""
@@ -140,7 +138,7 @@ class SavedStates(ABC):
 
     def _make_room(self) -> None:
         """The sequence with the most saved states loses the one that spares it the least prefill."""
-        while sum(map(len, self._saved.values())) >= len(self._saved) + self.spare_saves:
+        while sum(map(len, self._saved.values())) >= len(self._saved) + self._sizes.spare_saves:
             saved = max(self._saved.values(), key=len)
             gains = [later - earlier for earlier, later in pairwise([0, *(each.end for each in saved[:-1])])]
             del saved[gains.index(min(gains))]

@@ -6,14 +6,12 @@ The CPU's cache is as long as the context and gives the dropped pages back, sinc
 
 from contextlib import AbstractContextManager
 
-from ..bundle.graph_io import WIDEST_PASS, Geometry
+from ..bundle.geometry import WIDEST_PASS, Geometry
 from .saved import Part, Reach, Resumed, SavedStates, StateBuffers
 
 
 class SlidingWindows(SavedStates):
     """A state is settled up to the first slot whose window is whole, or up to 0 if nothing has been dropped."""
-
-    spare_saves = 1
 
     def __init__(self, sizes: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None) -> None:
         super().__init__(sizes, buffers, turn)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves, run_with_states
 from ..bundle import graph_io
+from ..bundle.geometry import Geometry
 from ..cuda import Box, Device
 from ..inputs import BatchInputs, PassInputs
 from ..states.kinds import sliding_offset, states_of
@@ -73,7 +74,7 @@ class TensorRtBackend:
             tensor for tensor in graph_io.inputs(sizes) if tensor.name == graph_io.TARGET_LANE
         )
         self._summaries = graph_io.summaries(sizes)
-        largest = sizes.largest_axes
+        largest = graph_io.largest_axes(sizes)
         # Each lane has its own rows of logits, so that a pass that is split overwrites none. A batch takes the first.
         self._row = device.allocate_pinned(4 * sizes.vocabulary).view(np.float32)
         self._lane_logits = sizes.widest_pass * self._row.nbytes
@@ -226,7 +227,7 @@ class TensorRtBackend:
         prepared.warm = True
         self._last = prepared.execution
 
-    def _rows_of(self, sizes: graph_io.Geometry, bucket: Bucket, seq_id: int) -> Box:
+    def _rows_of(self, sizes: Geometry, bucket: Bucket, seq_id: int) -> Box:
         """Where a sequence's part of `graph_io.new_rows` is."""
         head_pitch = bucket.rows * sizes.row_bytes
         lane_bytes = sizes.kv_heads * head_pitch

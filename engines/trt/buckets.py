@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from ..bundle import graph_io
-from ..bundle.graph_io import BATCH_LANES, Geometry, power_of_two
+from ..bundle.batch_io import BATCH_LANES
+from ..bundle.geometry import Geometry, power_of_two
 
 SPAN_STEP = 64  # passes of one width that start within one such stretch of slots share a bucket
 WIDEST_SHARED = 16  # rows of a sequence in a pass for several. A wider part runs by itself

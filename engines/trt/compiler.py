@@ -10,7 +10,7 @@ from typing import Any
 
 from ...errors import ForedraftError
 from ..bundle import graph_io
-from ..bundle.graph_io import Geometry
+from ..bundle.geometry import Geometry
 from ..bundle.manifest import Graph
 from ..bundle.memory_plan import Counted
 from ..files import write_atomically

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import ForedraftError
-from ..bundle.graph_io import NEW_ROWS, Geometry
+from ..bundle.geometry import Geometry
+from ..bundle.graph_io import NEW_ROWS
 from ..cuda import Device, Gpu
 from ..files import write_atomically
 from ..user_cache import cache_folder

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..bundle.graph_io import Geometry, Tensor
+from ..bundle.geometry import Geometry
+from ..bundle.graph_io import Tensor
 from .pinned import size_of
 
 QUERIES = "queries."  # begins the name of each output that `expose_queries` adds

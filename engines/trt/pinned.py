@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bundle.graph_io import ITEM_BYTES, Tensor
+from ..bundle.geometry import ITEM_BYTES
+from ..bundle.graph_io import Tensor
 
 _ALIGNMENT = 256  # of every address that TensorRT is given
 

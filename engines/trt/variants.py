@@ -7,7 +7,7 @@ matrix products, as a `tensorrt-legacy` graph does. No builder that we can ask c
 
 import msgspec
 
-from ..bundle.graph_io import Geometry
+from ..bundle.geometry import Geometry
 from ..bundle.manifest import Graph
 
 READ_ONLY = "read-only"  # the variant's name among `Graph.companions`

@@ -9,7 +9,7 @@ _KINDS_BY_NAME = {
     "domino": "Domino",
     "peagle": "P-EAGLE",
     "mlp_speculator": "MLP speculator",
-    "_assistant": "an assistant other than Gemma 4's",
+    "_assistant": "assistant, but for Gemma 4",
     "_mtp": "MTP",
 }
 _KINDS_BY_SETTING = {

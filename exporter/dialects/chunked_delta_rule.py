@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import MOST_UNSETTLED
 from ..graph.writer import Value
 from ..layers.basic import Array
 from ..layers.delta_net import UNIT_EPSILON, DeltaNet
@@ -102,7 +103,7 @@ class ChunkedRecurrent(OnDevice):
     @cached_property
     def _masks(self) -> _Masks:
         graph = self._graph
-        most = self._geometry.widest_prefill + graph_io.MOST_UNSETTLED
+        most = self._geometry.widest_prefill + MOST_UNSETTLED
         rows = graph.op("Shape", graph_io.FOLDS, start=1)
         corner = [graph.constant([0, 0]), graph.op("Concat", rows, rows, axis=0), graph.constant([2, 3])]
 

@@ -7,6 +7,7 @@ from functools import partial
 import onnx
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import Geometry, plan_geometry
 from ...engines.bundle.manifest import Activations
 from ..graph.cache_groups import CacheGroups
 from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
@@ -92,11 +93,11 @@ class CpuDialect:
         }
 
     @classmethod
-    def plan_geometry(cls, shape: Shape, plan: Plan) -> graph_io.Geometry:
+    def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
         def widened(size: int) -> int:
             return size + -size % HEAD_MULTIPLE
 
-        return graph_io.plan_geometry(
+        return plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.cached_layers,
             kv_heads=shape.kv_heads,

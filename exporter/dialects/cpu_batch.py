@@ -12,7 +12,8 @@ from functools import partial
 import onnx
 from onnx import helper
 
-from ...engines.bundle import graph_io
+from ...engines.bundle import batch_io, graph_io
+from ...engines.bundle.geometry import Geometry
 from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value
 from .ort_recurrent import replay_bounds
@@ -58,11 +59,11 @@ def cache_bounds(graph: GraphWriter, write_index: Value, positions: Value, mask:
     return [last_slot, graph.op("Cast", graph.size(mask, 3), to=onnx.TensorProto.INT32)]
 
 
-def batch_graph(alone: GraphWriter, sizes: graph_io.Geometry, per_sequence: PerSequence) -> GraphWriter:
+def batch_graph(alone: GraphWriter, sizes: Geometry, per_sequence: PerSequence) -> GraphWriter:
     """Derives it from the graph for one request, whose weights it shares."""
     graph = alone.fork()
-    lanes = [_lane(graph, index, sizes, per_sequence) for index in range(graph_io.BATCH_LANES)]
-    prefixes = [graph_io.in_lane(lane.index, "") for lane in lanes]
+    lanes = [_lane(graph, index, sizes, per_sequence) for index in range(batch_io.BATCH_LANES)]
+    prefixes = [batch_io.in_lane(lane.index, "") for lane in lanes]
     places = {node.name: place for place, segment in enumerate(per_sequence.segments) for node in segment.nodes}
     pasts = {present.name: past for past, present in _in_place(sizes)}
     for node in alone.nodes:
@@ -74,20 +75,20 @@ def batch_graph(alone: GraphWriter, sizes: graph_io.Geometry, per_sequence: PerS
             graph.scope = f"batch.{places[node.name]}"
             updated = {name: pasts[name] for each in segment.nodes for name in each.output if name in pasts}
             joined = _for_each_lane(graph, segment, updated, lanes, prefixes)
-            graph.node("Gather", [joined, graph_io.OWN_ROWS], [segment.result], axis=1)
-    graph.prune(tensor.name for tensor in graph_io.batch_outputs(sizes))
+            graph.node("Gather", [joined, batch_io.OWN_ROWS], [segment.result], axis=1)
+    graph.prune(tensor.name for tensor in batch_io.batch_outputs(sizes))
     return graph
 
 
-def _in_place(sizes: graph_io.Geometry) -> list[tuple[graph_io.Tensor, graph_io.Tensor]]:
+def _in_place(sizes: Geometry) -> list[tuple[graph_io.Tensor, graph_io.Tensor]]:
     """Each past that a pass updates, and its present."""
     caches = zip(graph_io.pasts(sizes), graph_io.presents(sizes), strict=False)
     return [*caches, *zip(graph_io.state_pasts(sizes), graph_io.state_presents(sizes), strict=True)]
 
 
-def _lane(graph: GraphWriter, index: int, sizes: graph_io.Geometry, alone: PerSequence) -> _Lane:
+def _lane(graph: GraphWriter, index: int, sizes: Geometry, alone: PerSequence) -> _Lane:
     graph.scope = f"lane.{index}"
-    in_lane = partial(graph_io.in_lane, index)
+    in_lane = partial(batch_io.in_lane, index)
     start = in_lane(graph_io.WRITE_INDEX)
     positions = in_lane(graph_io.POSITIONS)
     mask = in_lane(graph_io.MASK)
@@ -95,7 +96,7 @@ def _lane(graph: GraphWriter, index: int, sizes: graph_io.Geometry, alone: PerSe
     own[alone.positions] = positions
     for window, name in alone.masks.items():
         own[name] = within_window(graph, mask, positions, window, start) if window else mask
-    in_use = graph.op("Greater", graph_io.LANES_USED, graph.constant(index))
+    in_use = graph.op("Greater", batch_io.LANES_USED, graph.constant(index))
     own.update(zip(alone.bounds, cache_bounds(graph, start, positions, mask), strict=True))
     if sizes.recurrence:
         replay = replay_bounds(graph, sizes.recurrence.history, in_lane(graph_io.REPLAYED), in_lane(graph_io.FOLDS))
@@ -116,7 +117,7 @@ def _for_each_lane(
     `If` a layer.
     """
     lane, *others = lanes
-    lane_rows = graph_io.in_lane(lane.index, graph_io.LANE_ROWS)
+    lane_rows = batch_io.in_lane(lane.index, batch_io.LANE_ROWS)
     own = lane.own | {name: graph.op("Gather", name, lane_rows, axis=1) for name in segment.row_inputs}
     for node in segment.nodes:
         outputs = graph.node(

@@ -5,6 +5,7 @@ from typing import ClassVar
 import msgspec
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import Geometry
 from ..graph.cache_groups import CacheGroup
 from ..graph.dialect import Plan
 from ..graph.kv_cache_ops import slots_of_pass
@@ -34,7 +35,7 @@ class CpuNoncausalDialect(DecomposedDialect):
     _types: ClassVar = dict.fromkeys(DRAFT_KERNELS, "float32")
 
     @classmethod
-    def plan_geometry(cls, shape: Shape, plan: Plan) -> graph_io.Geometry:
+    def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
         """Without the log-sum-exp, since whole rows of logits are at hand on the CPU."""
         return msgspec.structs.replace(super().plan_geometry(shape, plan), returns_logsumexp=False)
 

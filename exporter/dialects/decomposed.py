@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import ITEM_BYTES, FloatType, Geometry, plan_geometry
 from ...engines.bundle.manifest import Activations
 from ..graph.cache_groups import CacheGroup, CacheGroups, sliding_columns
 from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
@@ -46,7 +47,7 @@ class DecomposedDialect(ABC):
     opsets: ClassVar[dict[str, int]] = {"": 21}
     _products: ClassVar[dict[str, Product]]  # by precision
     _int4_ending: ClassVar[str] = "int8"  # which of those an int4 model ends in
-    _types: ClassVar[dict[str, graph_io.FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+    _types: ClassVar[dict[str, FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
     _read_only_cache: ClassVar[bool] = False
     _tree_mask: ClassVar[bool] = False  # then `_prepare` must compute `graph_io.MASK`
     _recurrent_writer: ClassVar[type[RecurrentWriter]] = ChunkedRecurrent
@@ -82,8 +83,8 @@ class DecomposedDialect(ABC):
         self._prepare()
 
     @classmethod
-    def plan_geometry(cls, shape: Shape, plan: Plan) -> graph_io.Geometry:
-        return graph_io.plan_geometry(
+    def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
+        return plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.cached_layers,
             kv_heads=shape.kv_heads,
@@ -104,7 +105,7 @@ class DecomposedDialect(ABC):
     @property
     def activations(self) -> Activations:
         shape = self._shape
-        item = graph_io.ITEM_BYTES[self._type]
+        item = ITEM_BYTES[self._type]
         rows = self.geometry.widest_prefill
         # For each slot: two tensors of scores, the mask for every head, and copies of one layer's keys and values.
         per_slot = item * shape.heads * (3 * rows + 4 * shape.head_size)

@@ -12,6 +12,7 @@ from functools import cached_property
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import Geometry
 from ..graph.cache_groups import CacheGroup
 from ..graph.kv_cache_ops import slots_of_pass
 from ..graph.writer import GraphWriter, Value, onnx_type
@@ -25,7 +26,7 @@ _ROTARY_MULTIPLE = 16
 class OrtAttention:
     """Writes every form of a layer, and tells the graph which is whose. What layers share is written once."""
 
-    def __init__(self, graph: GraphWriter, group: CacheGroup, geometry: graph_io.Geometry) -> None:
+    def __init__(self, graph: GraphWriter, group: CacheGroup, geometry: Geometry) -> None:
         """For the layers of one cache group. `geometry` is the whole graph's."""
         self._graph = graph
         self._group = group

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 import msgspec
 from onnx import NodeProto
 
-from ...engines.bundle.graph_io import Geometry
+from ...engines.bundle.geometry import Geometry
 from ..graph.cache_groups import CacheGroup
 from ..graph.dialect import Plan, Stream
 from ..graph.sliding_window import within_window_on_device

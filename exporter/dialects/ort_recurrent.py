@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import MOST_UNSETTLED, Geometry
 from ..graph.writer import GraphWriter, Value
 from ..layers.delta_net import DeltaNet
 from .recurrent import TO_THE_END, OnDevice, RecurrentWriter, unit_scale
@@ -38,7 +39,7 @@ def replay_bounds(graph: GraphWriter, history: int, replayed: Value, folds: Valu
     """For one sequence."""
     op = graph.op
     folded = op("Cast", op("ReduceSum", folds, graph.constant([1]), keepdims=0), to=TensorProto.INT64)
-    kept_to = op("Add", folded, graph.constant(history + graph_io.MOST_UNSETTLED))
+    kept_to = op("Add", folded, graph.constant(history + MOST_UNSETTLED))
     return ReplayBounds(replayed, folded, op("Add", replayed, graph.constant(history)), kept_to)
 
 
@@ -51,7 +52,7 @@ def gated_norm(graph: GraphWriter, x: Value, gate: Value, block: DeltaNet) -> Va
 class CpuRecurrent(RecurrentWriter):
     """For one sequence, so rows are sliced, and none is computed twice in a pass."""
 
-    def __init__(self, graph: GraphWriter, geometry: graph_io.Geometry) -> None:
+    def __init__(self, graph: GraphWriter, geometry: Geometry) -> None:
         super().__init__(graph, geometry)
         self.bounds = replay_bounds(graph, self._sizes.history, graph_io.REPLAYED, graph_io.FOLDS)
 

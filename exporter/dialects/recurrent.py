@@ -12,6 +12,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import MOST_UNSETTLED, Geometry
 from ..graph.writer import GraphWriter, Value
 from ..layers.convolution import Convolution
 from ..layers.delta_net import UNIT_EPSILON, DeltaNet
@@ -22,7 +23,7 @@ TO_THE_END = np.iinfo(np.int32).max
 class RecurrentWriter(ABC):
     """Writes a graph's recurrent layers, in order."""
 
-    def __init__(self, graph: GraphWriter, geometry: graph_io.Geometry) -> None:
+    def __init__(self, graph: GraphWriter, geometry: Geometry) -> None:
         assert geometry.recurrence
         self._graph = graph
         self._geometry = geometry
@@ -105,7 +106,7 @@ class OnDevice(RecurrentWriter):
     @cached_property
     def _kept_rows(self) -> Value:
         graph = self._graph
-        places = graph.constant(np.arange(self._sizes.history + graph_io.MOST_UNSETTLED), "float32")
+        places = graph.constant(np.arange(self._sizes.history + MOST_UNSETTLED), "float32")
         return self._sources(graph.op("Add", graph.op("ReduceSum", graph_io.FOLDS, graph.constant([1])), places))
 
     @cached_property
@@ -128,8 +129,8 @@ class OnDevice(RecurrentWriter):
 
         history = self._sizes.history
         is_past = op("Less", places, op("Add", self._replayed, number(history)))
-        own = op("Add", places, op("Sub", number(graph_io.MOST_UNSETTLED), self._replayed))
-        last = op("Add", self._last(graph_io.MASK, 2), number(history + graph_io.MOST_UNSETTLED))
+        own = op("Add", places, op("Sub", number(MOST_UNSETTLED), self._replayed))
+        last = op("Add", self._last(graph_io.MASK, 2), number(history + MOST_UNSETTLED))
         return self._in_lanes(op("Min", op("Where", is_past, places, own), last), last)
 
     def _in_lanes(self, rows: Value, last: Value) -> Value:
@@ -149,7 +150,7 @@ class OnDevice(RecurrentWriter):
 
     @cached_property
     def _numbers(self) -> Value:
-        return self._graph.weight(np.arange(self._geometry.widest_prefill + graph_io.MOST_UNSETTLED, dtype=np.float32))
+        return self._graph.weight(np.arange(self._geometry.widest_prefill + MOST_UNSETTLED, dtype=np.float32))
 
 
 def unit_scale(block: DeltaNet) -> tuple[float, float]:

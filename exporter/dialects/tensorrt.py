@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import SPAN_BUCKET
 from ...engines.trt.variants import READ_ONLY
 from ..graph.cache_groups import CacheGroup
 from ..graph.writer import Value
@@ -48,7 +49,7 @@ class LegacyTensorRtDialect(DecomposedDialect):
         graph = self._graph
         if not self.geometry.layers:
             return graph.constant(self.geometry.capacity)
-        return graph.op("Mul", graph.size(graph_io.past_names(0)[0], 2), graph.constant(graph_io.SPAN_BUCKET))
+        return graph.op("Mul", graph.size(graph_io.past_names(0)[0], 2), graph.constant(SPAN_BUCKET))
 
     def _prepare(self) -> None:
         """Computes the mask [B, 1, T, S] from the tree's own columns, which begin at the write index."""

@@ -63,7 +63,7 @@ class Teacher:
 
     def read(self, tokens: Tensor) -> Tensor:
         """The states of one text, as in `Answered`."""
-        return self._run(tokens[None, :-1].to(self.device.place), use_cache=False)[0]
+        return self._run(tokens[None, :-1].to(self.device.place), use_cache=False)[0].bfloat16()
 
     def answer(
         self, prompts: Sequence[list[int]], greedy: Sequence[bool], longest: int, go_on: Callable[[], bool]
@@ -97,7 +97,7 @@ class Teacher:
             rows = live[:1] if start < shared else live
             settings = {"attention_mask": real[rows, :end], "position_ids": positions[rows, start:end]}
             found = self._run(tokens[rows, start:end], **settings, **{self._cache_argument: cache})
-            states[live.cpu(), start:end] = found.cpu()
+            states[live.cpu(), start:end] = found.bfloat16().cpu()
             start = end
             if end < width:
                 continue
@@ -111,14 +111,18 @@ class Teacher:
             kept = real[row, : min(int(lengths[row]), start + 1)].cpu().nonzero()[:, 0]
             yield Answered(tokens[row].cpu()[kept], len(prompt), states[row, kept[:-1]])
 
+    def capped(self, logits: Tensor) -> Tensor:
+        cap = self.shape.logit_cap
+        return cap * (logits / cap).tanh() if cap else logits
+
     def _choose(self, final: Tensor, greedy: Tensor) -> Tensor:
         logits, ids = (final.to(self.head.dtype) @ self.head.T).float().topk(min(_CHOICES, len(self.head)))
-        drawn = torch.multinomial((logits / _TEMPERATURE).softmax(-1), 1)
+        drawn = torch.multinomial((self.capped(logits) / _TEMPERATURE).softmax(-1), 1)
         return ids.gather(1, drawn.masked_fill(greedy[:, None], 0))[:, 0]
 
     def _run(self, tokens: Tensor, **settings: Any) -> Tensor:
         final = self._decoder(input_ids=tokens, **{"use_cache": True} | settings).last_hidden_state
-        return torch.stack([*self._tapped.values(), final], dim=2).bfloat16()
+        return torch.stack([*self._tapped.values(), final], dim=2)
 
     def _note(self, tap: int, layer: torch.nn.Module, inputs: tuple[Tensor, ...], output: Any = None) -> None:
         found = inputs if output is None else output

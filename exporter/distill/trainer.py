@@ -93,7 +93,7 @@ class Training:
                     break
                 ours = estimate[real].float()
                 theirs = batch.at(finals, depth + 1)[real].float()
-                target_probs = self._logits(theirs).softmax(-1)
+                target_probs = self._teacher.capped(self._logits(theirs)).softmax(-1)
                 loss = functional.cross_entropy(self._logits(ours), target_probs)
                 losses.append(
                     _DEEPER**depth * (loss + _STATE_WEIGHT * (ours - theirs).square().mean() / target_info.spread)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from ...engines.bundle.graph_io import Recurrence, SlidingLayers
+from ...engines.bundle.geometry import Recurrence, SlidingLayers
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..graph.dialect import Net

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 import numpy as np
 
-from ...engines.bundle.graph_io import SlidingLayers
+from ...engines.bundle.geometry import SlidingLayers
 from ..errors import UnsupportedError
 from ..layers.attention import Attention
 from ..layers.basic import Array, Embedding, Linear, Norm, PerLayerEmbedding

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from ...engines.bundle.graph_io import Recurrence
+from ...engines.bundle.geometry import Recurrence
 from ..layers.convolution import GatedConvolution
 from ..layers.layer import Mixer
 from .decoder import FULL, Decoder, DecoderConfig

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ...engines.bundle.graph_io import Recurrence
+from ...engines.bundle.geometry import Recurrence
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..layers.basic import Array, Linear

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...engines.bundle.graph_io import Recurrence
+from ...engines.bundle.geometry import Recurrence
 from ..errors import UnsupportedError
 from ..layers.attention import Attention
 from ..layers.basic import Norm, join

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import Geometry
 from ..layers.attention import Attention
 from ..layers.basic import Shape
 from .writer import GraphWriter, Value
@@ -14,7 +15,7 @@ from .writer import GraphWriter, Value
 @dataclass(eq=False)
 class CacheGroup:
     shape: Shape  # with its own layers' heads
-    sizes: graph_io.Geometry
+    sizes: Geometry
     write_index: Value
     latest: int = -1  # the last of its layers to have been written
 
@@ -33,7 +34,7 @@ class CacheGroup:
 
 
 class CacheGroups:
-    def __init__(self, shape: Shape, sizes: graph_io.Geometry) -> None:
+    def __init__(self, shape: Shape, sizes: Geometry) -> None:
         self.whole = CacheGroup(shape, sizes, graph_io.WRITE_INDEX)
         self.sliding = self.whole
         if sizes.sliding:

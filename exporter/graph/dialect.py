@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
-from ...engines.bundle.graph_io import Geometry, HiddenStateCache
+from ...engines.bundle.geometry import Geometry, HiddenStateCache
 from ...engines.bundle.manifest import Activations
 from ...errors import ForedraftError
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape

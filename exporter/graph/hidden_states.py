@@ -1,16 +1,17 @@
-"""Hidden states on their way into the sheets of a KV cache, and out again. See `graph_io.HiddenStateCache`."""
+"""Hidden states on their way into the sheets of a KV cache, and out again. See `geometry.HiddenStateCache`."""
 
 from collections.abc import Sequence
 
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import Geometry
 from .writer import GraphWriter, Value
 
 SHRINK = 32.0  # in float16, which a residual stream may exceed: Gemma 3's does tenfold
 
 
-def into_lines(graph: GraphWriter, states: Sequence[Value], sizes: graph_io.Geometry, width: int) -> Value:
+def into_lines(graph: GraphWriter, states: Sequence[Value], sizes: Geometry, width: int) -> Value:
     """From float32 [B, T, `width` in all] to float32 [B, T, sheets * kv heads, head size]."""
     lines = sizes.state_sheets * sizes.kv_heads
     x = graph.op("Concat", *states, axis=2) if len(states) > 1 else states[0]

@@ -6,11 +6,12 @@
 import numpy as np
 from onnx import TensorProto
 
-from ...engines.bundle import graph_io
+from ...engines.bundle import companion_io, graph_io
+from ...engines.bundle.geometry import Geometry
 from .writer import GraphWriter, Value
 
 
-def slots_of_pass(graph: GraphWriter, geometry: graph_io.Geometry, start: Value = graph_io.WRITE_INDEX) -> Value:
+def slots_of_pass(graph: GraphWriter, geometry: Geometry, start: Value = graph_io.WRITE_INDEX) -> Value:
     """Where `ScatterElements` puts each element of a pass's keys or values."""
     op = graph.op
     constant = graph.constant
@@ -31,25 +32,27 @@ def count_along_mask(graph: GraphWriter, axis: int, most: int) -> Value:
     return graph.op("Slice", graph.weight(np.arange(most, dtype=np.float32)), graph.constant([0]), length)
 
 
-def build_mover(graph: GraphWriter, geometry: graph_io.Geometry) -> None:
+def build_mover(graph: GraphWriter, geometry: Geometry) -> None:
     """A graph that copies cache slots to others. Chains never need it, so it is not part of every pass."""
-    sources, places = (_for_every_element(graph, name, geometry) for name in (graph_io.FROM_SLOTS, graph_io.TO_SLOTS))
+    sources, places = (
+        _for_every_element(graph, name, geometry) for name in (companion_io.FROM_SLOTS, companion_io.TO_SLOTS)
+    )
     for past, present in zip(graph_io.pasts(geometry), graph_io.presents(geometry), strict=True):
         rows = graph.op("GatherElements", past.name, sources, axis=2)
         graph.node("ScatterElements", [past.name, places, rows], [present.name], axis=2)
 
 
-def build_gatherer(graph: GraphWriter, gatherer: graph_io.Gatherer) -> None:
+def build_gatherer(graph: GraphWriter, gatherer: companion_io.Gatherer) -> None:
     graph.node("Gather", [gatherer.source.name, gatherer.indices.name], [gatherer.result.name], axis=gatherer.axis)
 
 
-def build_state_copier(graph: GraphWriter, name: str, geometry: graph_io.Geometry) -> None:
+def build_state_copier(graph: GraphWriter, name: str, geometry: Geometry) -> None:
     lane = graph_io.TARGET_LANE
-    tensors = graph_io.state_pasts(geometry), graph_io.state_presents(geometry), graph_io.saved_states(geometry)
+    tensors = graph_io.state_pasts(geometry), graph_io.state_presents(geometry), companion_io.saved_states(geometry)
     places: dict[tuple[int, ...], Value] = {}  # by shape
     for past, present, saved in zip(*tensors, strict=True):
         shape = saved.sized({})
-        if name == graph_io.SAVER:
+        if name == companion_io.SAVER:
             graph.node("Gather", [past.name, lane], [saved.name])
             continue
         if shape not in places:
@@ -57,7 +60,7 @@ def build_state_copier(graph: GraphWriter, name: str, geometry: graph_io.Geometr
         graph.node("ScatterElements", [past.name, places[shape], saved.name], [present.name])
 
 
-def _for_every_element(graph: GraphWriter, slots: Value, geometry: graph_io.Geometry) -> Value:
+def _for_every_element(graph: GraphWriter, slots: Value, geometry: Geometry) -> Value:
     """[B, rows] to [B, kv heads, rows, head size], in the int32 that WebGPU computes in."""
     slots = graph.op("Cast", graph.op("Unsqueeze", slots, graph.constant([1, 3])), to=TensorProto.INT32)
     return graph.op("Expand", slots, graph.constant([1, geometry.kv_heads, 1, geometry.head_size]))

@@ -6,6 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import Geometry
 from ...runtime.text.tokenizer import Tokenizer
 from ..layers.basic import Array, Linear
 from .writer import GraphWriter, Value
@@ -47,9 +48,7 @@ def capped(graph: GraphWriter, logits: Value, cap: float | None) -> Value:
     return graph.op("Add", graph.op("Mul", graph.op("Tanh", graph.op("Div", logits, limit)), limit), overflow)
 
 
-def write_scores(
-    graph: GraphWriter, logits: Value, ids: Array | None, sizes: graph_io.Geometry, features: Value = ""
-) -> None:
+def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: Geometry, features: Value = "") -> None:
     """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`. `features` is `graph_io.FEATURES`."""
     if ids is None:
         if sizes.capturable:  # WebGPU makes an output of `Identity` by a copy, which a replay leaves out
@@ -78,7 +77,7 @@ def write_scores(
         graph.node("Squeeze", [_logsumexp(graph, logits), graph.constant([1])], [graph_io.LOGSUMEXP])
 
 
-def _write_top(graph: GraphWriter, logits: Value, width: int, name: Value | None, sizes: graph_io.Geometry) -> Value:
+def _write_top(graph: GraphWriter, logits: Value, width: int, name: Value | None, sizes: Geometry) -> Value:
     """Writes TOP_LOGITS, and returns their columns under `name`."""
     usual = graph.node("TopK", [logits, graph.constant([sizes.top_k])], [graph_io.TOP_LOGITS, name])
     if sizes.capturable and width > _WEBGPU_SORTS:

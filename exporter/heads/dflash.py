@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from ...engines.bundle.graph_io import TOP_K, WIDEST_PASS
+from ...engines.bundle.geometry import TOP_K, WIDEST_PASS
 from ...engines.bundle.manifest import Head
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...engines.bundle.graph_io import WIDEST_PASS
+from ...engines.bundle.geometry import WIDEST_PASS
 from ...engines.bundle.manifest import Head
 from ..checkpoint.weights import Tensors
 from ..families.loading import Size, Weights

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...engines.bundle.graph_io import Recurrence, SlidingLayers
+from ...engines.bundle.geometry import Recurrence, SlidingLayers
 from .grid import Grid, join_grids
 from .lazy_matrix import LazyMatrix, Matrix, stack
 

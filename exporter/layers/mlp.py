@@ -44,10 +44,11 @@ class Mlp:
 def activate(x: Array, activation: Activation) -> Array:
     """Both are x times a sigmoid, since (1 + tanh(y)) / 2 is the sigmoid of 2y."""
     logit = x if activation == "silu" else math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)
-    activated: Array = x / (1 + np.exp(-logit))
+    activated: Array = x * sigmoid(logit)
     return activated
 
 
 def sigmoid(x: Array) -> Array:
-    squashed: Array = 1 / (1 + np.exp(-x))
+    with np.errstate(over="ignore"):  # which gives 0
+        squashed: Array = 1 / (1 + np.exp(-x))
     return squashed

@@ -4,6 +4,7 @@ import msgspec
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
+from ...engines.bundle.geometry import plan_geometry
 from ...engines.bundle.manifest import Activations
 from ..graph.kv_cache_ops import slots_of_pass
 from ..graph.logits import write_scores
@@ -17,7 +18,7 @@ def wrap(graph: GraphWriter, inner: reader.ForeignGraph, vocabulary: int, contex
 
     It makes its own causal mask, so ours goes unused. B must be 1.
     """
-    sizes = graph_io.plan_geometry(
+    sizes = plan_geometry(
         vocabulary=vocabulary,
         layers=len(inner.pasts) // 2,
         kv_heads=inner.kv_heads,

@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
-from ...engines.bundle.graph_io import FloatType
+from ...engines.bundle.geometry import FloatType
 from ...errors import ForedraftError
 from ..graph.writer import GraphWriter, Value
 

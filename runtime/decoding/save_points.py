@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...engines.bundle.graph_io import MOST_UNSETTLED
+from ...engines.bundle.geometry import MOST_UNSETTLED
 from ...engines.states.saved import SavedStates
 
 _REWRITTEN = 8  # tokens at a prompt's end that a template may write otherwise in the next turn, such as `<think>`

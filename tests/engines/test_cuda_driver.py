@@ -7,7 +7,7 @@ import pytest
 
 from foredraft import ForedraftError
 from foredraft.engines import cuda
-from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle.geometry import plan_geometry, power_of_two
 from foredraft.engines.trt.cache.kv_cache import KvCache
 from foredraft.engines.trt.cache.row_mover import RowMover
 
@@ -48,7 +48,7 @@ def fetched(device, address, shape):
 @pytest.mark.parametrize("read_only", [False, True], ids=["in place", "in blocks"])
 def test_a_kv_cache_keeps_each_sequences_rows_through_any_rearrangement(device, read_only, caplog):
     layout = {"gpu_type": "float16", "read_only_cache": read_only, "tree_mask": True, "state_width": 20}
-    sizes = graph_io.plan_geometry(vocabulary=9, layers=2, kv_heads=HEADS, head_size=HEAD_SIZE, context=700, **layout)
+    sizes = plan_geometry(vocabulary=9, layers=2, kv_heads=HEADS, head_size=HEAD_SIZE, context=700, **layout)
     cache, random = KvCache(device, sizes, SEQUENCES), np.random.default_rng(0)
     expected = [np.zeros((sizes.sheets, HEADS, 0, SLOT), np.uint8)] * SEQUENCES
     for _ in range(25):
@@ -57,7 +57,7 @@ def test_a_kv_cache_keeps_each_sequences_rows_through_any_rearrangement(device, 
         path = sorted(random.permutation(count)[:9].tolist())
         rows = random.integers(256, size=(sizes.sheets, HEADS, count, SLOT), dtype=np.uint8)
         cache.gather([seq_id])
-        cache.fit(min(max(graph_io.power_of_two(start + count), 256), sizes.capacity) if read_only else sizes.capacity)
+        cache.fit(min(max(power_of_two(start + count), 256), sizes.capacity) if read_only else sizes.capacity)
         cache.store(seq_id, start, count, cuda.Box(placed(device, rows), rows[0].nbytes, rows[0, 0].nbytes))
         if pairs := [(start + row, start + place) for place, row in enumerate(path) if row != place]:
             cache.move(seq_id, pairs)

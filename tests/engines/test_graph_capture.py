@@ -15,7 +15,8 @@ from scipy.special import logsumexp
 from families import from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import Execution, ForwardInput
-from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle import companion_io, graph_io
+from foredraft.engines.bundle.geometry import TOP_K
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.gpu_backend import OrtGpuBackend
 from foredraft.engines.ort.gpu_runs import span_bucket
@@ -104,7 +105,7 @@ def test_batches_of_trees_and_their_commits_match_transformers(provider, opened,
                 expected = reference_logits(model, committed[sequence] + [tokens[n] for n in path])[-1]
                 logits = scores.logits(row)
                 assert np.abs(logits - expected).max() < BOUNDS[precision]
-                assert scores.top_logits[row].tolist() == sorted(logits, reverse=True)[: graph_io.TOP_K]
+                assert scores.top_logits[row].tolist() == sorted(logits, reverse=True)[:TOP_K]
                 assert logits[scores.top_ids[row]].tolist() == scores.top_logits[row].tolist()
                 assert scores.logsumexp[row] == pytest.approx(logsumexp(logits), abs=1e-4)
             backend.commit(sequence, start, path)
@@ -165,7 +166,7 @@ def test_on_webgpu_the_top_of_a_large_vocabulary_is_found_by_chunks(software_web
         for backend, start in itertools.product(backends_of(generator), (0, 2)):
             scores = backend.forward({0: ForwardInput.chain(start, IDS[start : start + 2], 2)})[0]
             for row in (0, 1):
-                best = np.argsort(-scores.logits(row), kind="stable")[: graph_io.TOP_K]
+                best = np.argsort(-scores.logits(row), kind="stable")[:TOP_K]
                 assert scores.top_ids[row].tolist() == best.tolist()
                 assert scores.top_logits[row].tolist() == scores.logits(row)[best].tolist()
             assert backend.last_pass() == CAPTURED
@@ -189,7 +190,7 @@ def test_accepted_rows_move_in_one_run_that_is_not_captured(cuda, opened, gpu_bu
     backend.commit(0, 0, [0, 1])
     backend.commit(0, 0, [0, 2, 4, 5])
     [(graph_id, shapes)] = cuda.session("target.mover.onnx").runs
-    assert (graph_id, shapes[graph_io.FROM_SLOTS]) == (-1, (1, 3))
+    assert (graph_id, shapes[companion_io.FROM_SLOTS]) == (-1, (1, 3))
 
 
 def test_on_cuda_a_lone_sequence_runs_alone_and_over_its_own_length(cuda, opened, gpu_bundles):
@@ -232,7 +233,7 @@ def test_a_pass_downloads_its_summaries_once_and_only_the_rows_that_are_read(
     scores = backend.forward({0: ForwardInput(0, IDS[:4], [-1, 0, 0, 2], 4)})[0]
     backend.commit(0, 0, [0, 2, 3])
     assert scores.logits(2).argmax() == scores.logits(2).argmax() == scores.top_ids[2, 0]
-    assert downloads == [[4, 2 * graph_io.TOP_K + 2], [1, VOCABULARY]]
+    assert downloads == [[4, 2 * TOP_K + 2], [1, VOCABULARY]]
 
 
 def test_on_webgpu_the_cache_follows_the_sequences_length(software_webgpu, opened, long_bundle):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle.geometry import SPAN_BUCKET, plan_geometry
 from foredraft.engines.inputs import PassInputs
 from foredraft.engines.trt.buckets import (
     SPAN_STEP,
@@ -23,7 +24,7 @@ from support import ScriptedBackend, path_to
 def test_inputs_are_right_whatever_was_written_before(seed):
     random = np.random.default_rng(seed)
     padded, span, start = int(random.choice([1, 4, 16])), 512, 0
-    sizes = graph_io.plan_geometry(vocabulary=99, layers=1, kv_heads=1, head_size=2, context=span)
+    sizes = plan_geometry(vocabulary=99, layers=1, kv_heads=1, head_size=2, context=span)
     axes = graph_io.axes(padded, span, padded)
     arrays = {t.name: np.full(t.sized(axes), 77, t.dtype) for t in graph_io.step_inputs(sizes)}
     inputs = PassInputs(arrays)
@@ -47,9 +48,7 @@ def test_inputs_are_right_whatever_was_written_before(seed):
 @pytest.mark.parametrize("kind", [{}, {"tree_mask": True}, {"tree_mask": True, "read_only_cache": True}], ids=str)
 @pytest.mark.parametrize("context", [2, 63, 64, 255, 384, 1000, 4096, 32768])
 def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context, kind):
-    sizes = graph_io.plan_geometry(
-        vocabulary=9, layers=1, kv_heads=1, head_size=2, context=context, gpu_type="float16", **kind
-    )
+    sizes = plan_geometry(vocabulary=9, layers=1, kv_heads=1, head_size=2, context=context, gpu_type="float16", **kind)
     random, captured, allowed = np.random.default_rng(context), set(), profiles(sizes)
     for start in [0, context - 1, *random.integers(context, size=600).tolist()]:
         num_logits = int(random.choice([1, 1, 2, 5, 17, 64]))
@@ -60,7 +59,7 @@ def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context, kind)
         least, _, most = allowed[profile_for(sizes, bucket)]
         assert all(least[axis] <= size <= most[axis] for axis, size in bucket.axes.items())
         assert rows <= bucket.rows and num_logits <= bucket.num_logits
-        assert start + bucket.rows <= bucket.span <= sizes.capacity and bucket.span % graph_io.SPAN_BUCKET == 0
+        assert start + bucket.rows <= bucket.span <= sizes.capacity and bucket.span % SPAN_BUCKET == 0
         assert bucket.span == span_for(sizes, start - start % SPAN_STEP, padded)
         if not bucket.is_prefill:
             captured.add((bucket.rows, bucket.span))

@@ -16,7 +16,8 @@ import pytest
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import Execution
-from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle import companion_io
+from foredraft.engines.bundle.geometry import TOP_K
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort import providers as ort_providers
 from foredraft.exporter.families import FAMILIES
@@ -76,7 +77,7 @@ def test_on_webgpu_everything_is_computed_on_the_device_and_only_summaries_come_
     monkeypatch.setattr(onnxruntime, "copy_tensors", recording_copy)
     with Generator(gpu_bundles("webgpu", precision)) as generator:
         assert generator.generate([5, 6, 7], max_tokens=8, draft_tokens=2).stats.target_steps
-        assert set(downloads) == {2 * graph_io.TOP_K + 2}
+        assert set(downloads) == {2 * TOP_K + 2}
         assert_all_on_webgpu(generator, placed)
     assert {"target.webgpu.onnx", "draft.webgpu.onnx", "target.mover.onnx"} <= placed.keys()
 
@@ -158,7 +159,7 @@ def run_by_cuda(bundle):
     return [
         bundle / name
         for graph in open_bundle(bundle).manifest.graphs.values()
-        for name in (graph.companions.get("cuda", graph.graph), graph.mover, graph.companions[graph_io.PICKER])
+        for name in (graph.companions.get("cuda", graph.graph), graph.mover, graph.companions[companion_io.PICKER])
         if name
     ]
 

@@ -16,7 +16,7 @@ import foredraft
 from foredraft import ForedraftError, Generator, cli
 from foredraft.engines.backend import Execution, ForwardInput
 from foredraft.engines.bundle import memory_plan
-from foredraft.engines.bundle.graph_io import TOP_K
+from foredraft.engines.bundle.geometry import TOP_K
 from foredraft.engines.trt.build import build_engines
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from heads import check_head

@@ -19,6 +19,7 @@ from support import (
     FP16,
     VOCABULARY,
     assert_matches,
+    assert_right,
     check_tree_passes,
     edit_json,
     make_bundle,
@@ -28,6 +29,7 @@ from support import (
     rounded,
     run_pass,
     save_checkpoint,
+    together,
 )
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
@@ -55,6 +57,23 @@ def test_every_family_has_a_tiny_model():
 def test_prefill_steps_and_trees_match_transformers(family_bundles, family, backend):
     with closing(open_target(family_bundles(family, backend))) as target:
         assert worst_difference(target, tiny_family(family), tie=1e-3) < 1e-3
+
+
+def check_a_reused_prefix_and_a_batch(bundle, model):
+    options = {"max_tokens": 5, "logprobs": 0, "temperature": 0, "speculate": "recycle", "draft_tokens": 2}
+    with Generator(bundle, "cpu", threads=1, max_batch=2) as generator:
+        first = generator.generate(IDS[:70], **options)
+        prompts = [IDS[:70] + first.token_ids + IDS[70:80], IDS[100:]]
+        results = together(generator, [(prompt, options) for prompt in prompts])
+    assert results[0].stats.reused_tokens >= 74
+    for prompt, result in zip([IDS[:70], *prompts], [first, *results], strict=True):
+        assert_right(model, prompt, result)
+
+
+@pytest.mark.matrix(quick="qwen3_5_moe")
+@every_family
+def test_a_reused_prefix_and_a_batch_match_transformers(family_bundles, family):
+    check_a_reused_prefix_and_a_batch(family_bundles(family), tiny_family(family))
 
 
 @pytest.mark.matrix(quick="int4-gemma3")
@@ -220,6 +239,24 @@ def test_gemma_from_a_multimodal_checkpoint_that_omits_its_defaults(tmp_path, pr
     [saved] = [name.removesuffix("embed_tokens.weight") for name in tensors if name.endswith("embed_tokens.weight")]
     save_file({name.replace(saved, prefix): data for name, data in tensors.items()}, checkpoint / "model.safetensors")
     assert_matches(checkpoint, model, context=256)
+
+
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+WRAPPERS = {
+    "gemma4": ("gemma4_text", _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}),
+    "mistral3": ("ministral3", _VISION | {"head_dim": 8, "image_size": 8, "patch_size": 4}),
+    "qwen3_5": ("qwen3_5_text", {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_language_model_of_a_multimodal_checkpoint(tmp_path, wrapper):
+    family, vision = WRAPPERS[wrapper]
+    text = tiny_config(family, pad_token_id=0).to_dict()
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=dict(vision))
+    model = from_config(config, transformers.AutoModelForImageTextToText)
+    assert_matches(save_checkpoint(tmp_path / "checkpoint", model), model)
 
 
 @pytest.mark.parametrize("backend", GPU_DIALECTS)

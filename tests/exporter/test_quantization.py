@@ -65,13 +65,16 @@ def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, 
     shape = family.shape
     sequences = calibration_tokens(gather_text_files(checkpoint), shape.vocabulary, 384)
     downs = [layer for path, layer in model.named_modules() if path.endswith(("mlp.down_proj", "mlp.c_proj", ".w2"))]
-    inputs = {layer: [] for layer in (downs[-1], model.lm_head)}
+    mixtures = [layer for path, layer in model.named_modules() if path.endswith(".experts")]
+    inputs = {layer: [] for layer in ((mixtures or downs)[-1], model.lm_head)}
     for layer in inputs:
-        layer.register_forward_hook(lambda layer, given, _: inputs[layer].append(given[0][0]))
+        layer.register_forward_hook(lambda layer, given, _: inputs[layer].append(given[0].flatten(0, -2)))
     for ids in sequences:
         reference_logits(model, ids)
 
     monkeypatch.setattr(CpuDialect, "_linear", lambda self, x, linear, *_: seen.append(linear.input_power) or x + "'")
+    routed = []
+    monkeypatch.setattr(CpuDialect, "_experts", lambda self, x, block: routed.append(block.router.input_power) or x)
     with (tmp_path / "weights").open("wb") as weights:
         dialect = CpuDialect(GraphWriter(weights, ""), shape, Plan("int4", 384))
         family.build(
@@ -79,7 +82,9 @@ def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, 
         )
     assert len(sequences) > 5
     spreads = levelled(model.lm_head.weight.data.numpy())[2] if name == "gpt2" else 1
-    for power, given in zip([seen[-2], seen[-1] / spreads**2], inputs.values(), strict=True):
+    for power, given in zip(
+        [routed[-1] if mixtures else seen[-2], seen[-1] / spreads**2], inputs.values(), strict=True
+    ):
         np.testing.assert_allclose(power, torch.cat(given).square().mean(0), rtol=1e-3)
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import torch
 from families import from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import ForwardInput
-from foredraft.engines.bundle import graph_io, memory_plan
+from foredraft.engines.bundle import memory_plan
+from foredraft.engines.bundle.geometry import MOST_UNSETTLED
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.inputs import PassInputs
 from foredraft.engines.ort.host_kv_cache import HostStateBuffers
@@ -173,7 +175,7 @@ class _Tokens:
 @pytest.mark.parametrize("seed", range(5))
 def test_any_pass_that_may_start_finds_exactly_the_tokens_before_it(seed):
     random, buffers = np.random.default_rng(seed), _Tokens()
-    states, texts = RecurrentStates(None, buffers, None), [[], [], []]
+    states, texts = RecurrentStates(SimpleNamespace(spare_saves=2), buffers, None), [[], [], []]
     for number in range(600):
         seq_id, other = random.permutation(3)[:2].tolist()
         wanted = max(len(texts[seq_id]) - int(random.choice([0, 0, 0, 1, 3, 20, 70])), 0)
@@ -189,12 +191,12 @@ def test_any_pass_that_may_start_finds_exactly_the_tokens_before_it(seed):
         folded, kept = buffers.live[seq_id]
         rows = kept[: replay.replayed] + tokens
         assert folded + rows == texts[seq_id][:start] + tokens
-        buffers.live[seq_id] = [folded + rows[: replay.folded], rows[replay.folded :][: graph_io.MOST_UNSETTLED]]
+        buffers.live[seq_id] = [folded + rows[: replay.folded], rows[replay.folded :][:MOST_UNSETTLED]]
         states.finish(seq_id, part, replay)
         texts[seq_id][start:] = tokens
         if random.random() < 0.3:
             states.save(seq_id, len(texts[seq_id]))
-        assert len(buffers.saved) <= 3 + states.spare_saves
+        assert len(buffers.saved) <= 3 + 2
 
 
 def test_the_memory_plan_counts_the_states_and_closing_frees_them(hybrids):

@@ -6,20 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.special import log_softmax
 
 from families import from_config, tiny_config
 from foredraft import Generator
-from foredraft.engines.bundle import graph_io
+from foredraft.engines.bundle import geometry
 from foredraft.engines.bundle.memory_plan import plan_memory
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
 from support import (
     VOCABULARY,
+    assert_right,
     check_tree_passes,
     interrupted,
     make_bundle,
-    reference_logits,
     save_checkpoint,
     target_of,
     together,
@@ -37,12 +36,6 @@ def long_model(family):
 def export(folder, family, precision="fp32", drafted=False, **settings):
     checkpoint = save_checkpoint(folder / "in", long_model(family))
     return make_bundle(folder / "out", checkpoint, checkpoint if drafted else None, precision, **settings)
-
-
-def assert_right(model, prompt, result):
-    expected = log_softmax(reference_logits(model, prompt + result.token_ids)[len(prompt) - 1 : -1], axis=1)
-    assert result.token_ids == expected.argmax(axis=1).tolist()
-    assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected.max(axis=1), abs=1e-3)
 
 
 @pytest.mark.matrix(quick="^(cpu-cpu|cuda-cuda)-gemma4")
@@ -90,7 +83,7 @@ def test_dropping_tokens_changes_no_bit(tmp_path, monkeypatch, family):
     with Generator(export(tmp_path / "windows", family, "int8", drafted=True), threads=1) as generator:
         drafted = generator.generate(IDS[:200], speculate="model", draft_tokens=4, **options)
         assert target_of(generator).states.resumable(0, 400) < 400
-    monkeypatch.setattr(graph_io, "_SLIDING_COPIES", 99)
+    monkeypatch.setattr(geometry, "_SLIDING_COPIES", 99)
     with Generator(export(tmp_path / "whole", family, "int8"), threads=1) as generator:
         assert generator.generate(IDS[:200], speculate="off", **options).logprobs == drafted.logprobs
     assert 0 < drafted.stats.accepted < drafted.stats.drafted

@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from click.testing import CliRunner
@@ -202,6 +203,15 @@ def assert_matches(checkpoint, model=None, **settings):
         assert logits.dtype == np.float32
         np.testing.assert_allclose(logits, reference_logits(model, ids), atol=1e-3, rtol=0)
         assert generator.generate(ids[:70], max_tokens=20).token_ids == reference_tokens(model, ids[:70], 20)
+
+
+def assert_right(model, prompt, result):
+    """A greedy result with `logprobs` has transformers' tokens and log probabilities."""
+    expected = (
+        torch.tensor(reference_logits(model, prompt + result.token_ids)).log_softmax(1).numpy()[len(prompt) - 1 : -1]
+    )
+    assert result.token_ids == expected.argmax(axis=1).tolist()
+    assert [entry.logprob for entry in result.logprobs] == pytest.approx(expected.max(axis=1), abs=1e-3)
 
 
 def path_to(node, parents):

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from ...bundle import graph_io
+from ...bundle.geometry import Geometry
 from ...cuda import Box, Device
 from ..buckets import SPAN_STEP
 from .lane_states import LaneStates, SavedState
@@ -36,7 +36,7 @@ class KvCache:
     sequence. Both rearrangements go through a spare sheet, and are finished by the next call if one is interrupted.
     """
 
-    def __init__(self, device: Device, sizes: graph_io.Geometry, sequences: int) -> None:
+    def __init__(self, device: Device, sizes: Geometry, sequences: int) -> None:
         self._device = device
         self._sizes = sizes
         self._slot = sizes.row_bytes

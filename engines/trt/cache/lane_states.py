@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from ...bundle import graph_io
+from ...bundle.geometry import ITEM_BYTES, Geometry
 from ...cuda import Box, Device
 from .row_mover import RowMover
 
@@ -20,14 +21,14 @@ class SavedState:
 class LaneStates:
     """Each tensor has a lane for every sequence. Tensors of one shape lie one after another, as sheets of one box."""
 
-    def __init__(self, device: Device, sizes: graph_io.Geometry, lanes: int, mover: RowMover) -> None:
+    def __init__(self, device: Device, sizes: Geometry, lanes: int, mover: RowMover) -> None:
         self._device = device
         self._sizes = sizes
         self._lanes = lanes
         self._mover = mover
         self._sheets: dict[tuple[int | str, ...], tuple[int, int]] = {}  # by shape: how many, and the bytes of a lane
         for tensor in graph_io.state_pasts(sizes):
-            width = math.prod(tensor.sized({graph_io.BATCH: 1})) * graph_io.ITEM_BYTES[tensor.dtype]
+            width = math.prod(tensor.sized({graph_io.BATCH: 1})) * ITEM_BYTES[tensor.dtype]
             self._sheets[tensor.shape] = self._sheets.get(tensor.shape, (0,))[0] + 1, width
         size = lanes * sizes.state_bytes
         self._pasts = device.allocate(size)

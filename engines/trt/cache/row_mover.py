@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....errors import ForedraftError
-from ...bundle.graph_io import WIDEST_GPU_PREFILL
+from ...bundle.geometry import WIDEST_GPU_PREFILL
 from ...cuda import Box, Device
 
 _WORD = 4  # bytes

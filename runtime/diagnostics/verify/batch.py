@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ....engines.backend import Backend, ForwardInput
-from ....engines.bundle.graph_io import BATCH_LANES
+from ....engines.bundle.batch_io import BATCH_LANES
 from ....engines.bundle.memory_plan import check_caches_fit
 from ....engines.registry import check_runs, find_backend
 from ....errors import ForedraftError

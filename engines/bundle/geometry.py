@@ -1,0 +1,225 @@
+"""The sizes of a graph: of its passes, its KV cache and its other state."""
+
+import math
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+
+SLIDING = "sliding."  # in the names of the sliding layers' tensors
+SPAN_BUCKET = 64
+WIDEST_PASS = 64
+WIDEST_GPU_PREFILL = 256  # a GPU spends most of a narrower pass reading weights
+TOP_K = 64  # covers the top-k that checkpoints sample with: 20, 40, 50 or 64
+MOST_UNSETTLED = 32  # tokens that can be taken back from a recurrent state
+_SLIDING_SLACK = 128  # tokens that are decoded, at least, before a sliding layer drops more
+_SLIDING_COPIES = 3  # of a lone sequence's windows: the live ones, and those that are saved
+
+FloatType = Literal["float32", "float16", "bfloat16"]
+ITEM_BYTES = {"int64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+
+_Count = Annotated[int, msgspec.Meta(ge=1)]
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class HiddenStateCache(msgspec.Struct, frozen=True):
+    """Hidden states, stored as `count` extra tensors of the KV cache with the shape and type of a layer's keys.
+
+    So rollback and prefix copying apply to them too, and a head that was paused finds them all there.
+    """
+
+    count: _Count
+    kv_heads: _Count
+    capacity: _Count
+    head_size: _Count
+    dtype: FloatType
+
+
+class Recurrence(msgspec.Struct, frozen=True):
+    """A model's recurrent layers. Each convolves its recent inputs, and may fold the result into a state."""
+
+    layers: _Count
+    history: _Count  # earlier inputs that the convolution reads
+    width: _Count  # of an input
+    state: tuple[_Count, _Count, _Count] | None  # heads, key size and value size
+
+
+class SlidingCache(msgspec.Struct, frozen=True):
+    """The KV cache of the sliding layers, where they have one apart. See `engines/states/sliding.py`."""
+
+    layers: _Count
+    kv_heads: _Count
+    head_size: _Count
+    window: _Count
+    kept: _Count  # slots that take memory
+    capacity: _Count  # those, or the other layers' capacity
+
+
+class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The sizes from which a graph's inputs and outputs follow. The defaults describe the CPU's graph."""
+
+    vocabulary: _Count
+    layers: _Size  # with attention
+    kv_heads: _Count
+    head_size: _Count
+    context: _Count  # positions: prompt and output together
+    capacity: _Count  # cache slots: the context, and room for one more pass
+    widest_pass: _Count
+    top_k: _Count
+    widest_prefill: _Count = WIDEST_PASS  # a pass that scores one row may be this wide
+    cache_type: FloatType = "float32"
+    sums_logits: bool = False
+    read_only_cache: bool = False  # a pass returns its keys and values, and the caller stores them
+    state_sheets: _Size = 0  # in its own KV cache, after the keys and values
+    target_states: HiddenStateCache | None = None  # what a head reads
+    returns_logsumexp: bool = False
+    tree_mask: bool = False  # it takes TREE_MASK in place of MASK, so no shape depends on the sequence's length
+    capturable: bool = False  # onnxruntime can capture a pass as one graph. It also returns PACKED_SUMMARIES
+    flags_guesses: bool = False  # a head that takes IS_GUESS
+    recurrence: Recurrence | None = None
+    sliding: SlidingCache | None = None  # its layers are not among `layers`
+    prefix: str = ""  # SLIDING, in the `sliding_geometry` alone
+    lookup_width: _Size = 0  # of LOOKED_UP
+    features: _Size = 0  # of FEATURES
+
+    def capacity_for(self, context: int) -> int:
+        return span_for(context + max(self.widest_pass, self.widest_prefill))
+
+    @property
+    def in_cpu_dialect(self) -> bool:
+        """True for the CPU's own graphs. Those for a GPU, Optimum's and a DFlash head's all sum their logits."""
+        return not self.sums_logits
+
+    @property
+    def cache_in_blocks(self) -> bool:
+        """The graph reads all the keys and values that it is given, which may be fewer than the capacity."""
+        return self.read_only_cache and self.tree_mask
+
+    @property
+    def states(self) -> HiddenStateCache | None:
+        sizes = self.kv_heads, self.capacity, self.head_size
+        return HiddenStateCache(self.state_sheets, *sizes, self.cache_type) if self.state_sheets else None
+
+    @property
+    def sheets(self) -> int:
+        """How many tensors its KV cache has: keys, values and hidden states."""
+        return 2 * self.layers + self.state_sheets
+
+    @property
+    def returned_sheets(self) -> int:
+        """The last so many, which a pass doesn't write. It returns their new rows, for the caller to store."""
+        if self.read_only_cache:
+            return self.sheets
+        return self.state_sheets if self.in_cpu_dialect else 0
+
+    @property
+    def slot_bytes(self) -> int:
+        """What one token takes in the KV cache."""
+        return self.sheets * self.kv_heads * self.row_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one head's key or value."""
+        return self.head_size * ITEM_BYTES[self.cache_type]
+
+    @property
+    def all_layers(self) -> int:
+        """Those that keep anything of earlier tokens."""
+        return self.layers + sum(kind.layers for kind in (self.recurrence, self.sliding) if kind)
+
+    @property
+    def sliding_geometry(self) -> "Geometry":
+        """As if the sliding layers' KV cache were the only one. Without those, it has no layers."""
+        bare = {"state_sheets": 0, "target_states": None, "tree_mask": False, "recurrence": None, "sliding": None}
+        sizes = msgspec.structs.replace(self, layers=0, prefix=SLIDING, **bare)
+        if not (own := self.sliding):
+            return sizes
+        heads = {"kv_heads": own.kv_heads, "head_size": own.head_size}
+        return msgspec.structs.replace(sizes, layers=own.layers, capacity=own.capacity, **heads)
+
+    @property
+    def state_bytes(self) -> int:
+        """What one sequence's `graph_io.state_pasts` take."""
+        if self.sliding:
+            return self.sliding.kept * self.sliding_geometry.slot_bytes
+        if not (own := self.recurrence):
+            return 0
+        values = (own.history + MOST_UNSETTLED) * own.width + (math.prod(own.state) if own.state else 0)
+        return own.layers * values * ITEM_BYTES["float32"]
+
+    @property
+    def spare_saves(self) -> int:
+        """How many states are saved, beside one for each sequence."""
+        return 2 if self.recurrence else 1
+
+
+class SlidingLayers(NamedTuple):
+    """Those of a model's layers with a KV cache that have a window."""
+
+    layers: int
+    kv_heads: int
+    head_size: int
+    window: int
+
+
+def plan_geometry(
+    *,
+    vocabulary: int,
+    layers: int,
+    kv_heads: int,
+    head_size: int,
+    context: int,
+    gpu_type: FloatType | None = None,
+    read_only_cache: bool = False,
+    tree_mask: bool = False,
+    state_width: int = 0,
+    target_states: HiddenStateCache | None = None,
+    flags_guesses: bool = False,
+    recurrence: Recurrence | None = None,
+    sliding: SlidingLayers | None = None,
+    lookup_width: int = 0,
+    features: int = 0,
+) -> Geometry:
+    """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's. `layers` include `sliding`."""
+    widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
+    if tree_mask and recurrence and recurrence.state:
+        widest_prefill //= 2  # TensorRT's delta rule takes time with the cube of the rows
+    capacity = span_for(context + widest_prefill)
+    apart = None
+    if sliding:
+        kept = span_for(sliding.window + WIDEST_PASS + widest_prefill + _SLIDING_SLACK)
+        kept = kept if _SLIDING_COPIES * kept < capacity else capacity
+        if kept < capacity or (sliding.kv_heads, sliding.head_size) != (kv_heads, head_size):
+            apart = SlidingCache(*sliding, kept=kept, capacity=kept if gpu_type else capacity)
+    return Geometry(
+        vocabulary=vocabulary,
+        layers=layers - (apart.layers if apart else 0),
+        kv_heads=kv_heads,
+        head_size=head_size,
+        context=context,
+        capacity=capacity,
+        widest_pass=WIDEST_PASS,
+        top_k=min(TOP_K, vocabulary),
+        widest_prefill=widest_prefill,
+        cache_type=gpu_type or "float32",
+        sums_logits=gpu_type is not None,
+        read_only_cache=read_only_cache,
+        state_sheets=-(-state_width // (kv_heads * head_size)),
+        target_states=target_states,
+        returns_logsumexp=gpu_type is not None,
+        tree_mask=tree_mask,
+        flags_guesses=flags_guesses,
+        recurrence=recurrence,
+        sliding=apart,
+        lookup_width=lookup_width,
+        features=features,
+    )
+
+
+def span_for(end: int) -> int:
+    """Mask columns for a pass that fills the KV cache up to slot `end`: one spare for padding, then a bucket."""
+    return (end // SPAN_BUCKET + 1) * SPAN_BUCKET
+
+
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`, for padding a shape to its bucket."""
+    return 1 << (count - 1).bit_length()

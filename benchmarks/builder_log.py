@@ -39,7 +39,10 @@ def cache_copies(kernels: Iterable[Kernel]) -> list[Tensor]:
         computes = "_mha_" in kernel.name or "LayerType: gemm" in kernel.line
         in_place = {tensor.name for tensor in kernel.outputs}
         for tensor in [] if computes else kernel.inputs:
-            if re.fullmatch(r"(past|present)\.\d+\.(key|value)", tensor.name) and tensor.name not in in_place:
+            if (
+                re.fullmatch(r"(past|present)\.(sliding\.)?\d+\.(key|value)", tensor.name)
+                and tensor.name not in in_place
+            ):
                 copied.append(tensor)
     return copied
 

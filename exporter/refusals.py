@@ -74,7 +74,7 @@ def _refuse_impossible(config: dict[str, Any]) -> None:
     if config.get("is_encoder_decoder"):
         raise ForedraftError(f"{model_type!r} is an encoder-decoder model. Choose a causal language model.")
     names = " ".join([model_type, str(config.get("layer_types")), *config]).lower()
-    if language_config(config).get("model_type") not in FAMILIES and any(mark in names for mark in _RECURRENT):
+    if str(language_config(config).get("model_type")) not in FAMILIES and any(mark in names for mark in _RECURRENT):
         raise ForedraftError(
             f"{model_type!r} is a recurrent or hybrid model whose kind of state can't be rolled back after a wrong "
             "guess. Choose Qwen3.5, LFM2, or a model that has attention layers alone."

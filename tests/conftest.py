@@ -85,9 +85,9 @@ def family_bundles(tmp_path_factory):
     """Exports on first use."""
 
     @functools.cache
-    def bundle(family, backend="cpu", precision="fp32"):
+    def bundle(family, backend="cpu", precision="fp32", ties=True):
         folder = tmp_path_factory.mktemp(family)
-        checkpoint = save_checkpoint(folder / "checkpoint", tiny_family(family))
+        checkpoint = save_checkpoint(folder / "checkpoint", tiny_family(family, ties))
         return make_bundle(folder / "bundle", checkpoint, None, precision, backend=backend)
 
     return bundle

@@ -115,9 +115,10 @@ def test_batches_of_trees_and_their_commits_match_transformers(provider, opened,
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cudas_own_graph_matches_transformers(cuda, opened, family_bundles, family):
-    bundle = family_bundles(family, "cuda", "fp16")
+    bundle = family_bundles(family, "cuda", "fp16", ties=False)
     backend, bound = opened(bundle, "cuda"), BOUNDS["fp16"]
-    assert check_tree_passes(backend, tiny_family(family), np.random.default_rng(3), 11, 2, bound, prompt=58) < bound
+    model = tiny_family(family, ties=False)
+    assert check_tree_passes(backend, model, np.random.default_rng(3), 11, 2, bound, prompt=58) < bound
     assert backend.last_pass() == CAPTURED
     assert cuda.sessions[0].path.name == open_bundle(bundle).manifest.target.companions.get("cuda", "target.onnx")
 

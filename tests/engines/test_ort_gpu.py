@@ -14,6 +14,7 @@ import onnx
 import onnxruntime
 import pytest
 
+from families import NEWER_KINDS
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import Execution
 from foredraft.engines.bundle import companion_io
@@ -192,7 +193,10 @@ def test_cuda_has_a_kernel_for_every_operator_and_type(
     bundles = [gpu_bundles("cuda", precision) for precision in EXPORT_BACKENDS["cuda"]]
     bundles += [make_bundle(tmp_path / p, odd, odd, p, backend="cuda", draft_vocabulary=200) for p in ("int4", "bf16")]
     bundles += [family_bundles(f, "cuda", p) for f in FAMILIES for p in ("fp32", "fp16", "bf16")]
-    bundles += [head_bundles(kind, "cuda", p)[0] for kind in KINDS for p in ("fp32", "bf16", "int4")]
+    bundles += [family_bundles(family, "cuda", "int4") for family in NEWER_KINDS]
+    bundles += [
+        head_bundles(kind, "cuda", p)[0] for kind in [*KINDS, "dflash, second"] for p in ("fp32", "bf16", "int4")
+    ]
     graphs = [path for bundle in bundles for path in run_by_cuda(bundle)]
     assert {path.name for path in graphs} >= {"target.cuda.onnx", "target.onnx", "draft.cuda.onnx", "draft.mover.onnx"}
     assert set().union(*(without_cuda_kernel(path, kernels, schemas) for path in graphs)) == set()

@@ -17,7 +17,7 @@ import pytest
 from builder_log import cache_copies, kernels_by_profile
 from click.testing import CliRunner
 
-from families import LONG_CONTEXT, with_a_large_cache
+from families import LONG_CONTEXT, SETTINGS, family_cases, with_a_large_cache
 from foredraft import ForedraftError, cli
 from foredraft.engines import cuda
 from foredraft.engines.bundle import graph_io
@@ -27,7 +27,6 @@ from foredraft.engines.trt import compiler, hints, variants
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.variants import read_only
 from foredraft.exporter.dialects.tensorrt import TensorRtDialect
-from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.quantization import quantize
 from foredraft.exporter.quantization.tensorrt_matmul import round_twice
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
@@ -73,22 +72,27 @@ def compile_and_read(bundle, caplog, monkeypatch, sm=89):
         build_engines(bundle, [sm])
     by_profile = kernels_by_profile(caplog.messages)
     assert len(by_profile) == 3
-    warnings = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    ours = [record for record in caplog.records if not record.name.startswith("transformers")]
+    warnings = [record.message for record in ours if record.levelno >= logging.WARNING]
     return by_profile, aliases, [message for message in warnings if "has Int64 binding" not in message]
 
 
-def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False):
+def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False, sharing=0):
+    """`sharing` layers attend to another's KV cache."""
     graph = open_bundle(bundle).manifest.target
     sizes = read_only(graph.geometry) if ampere or graph.precision == "fp32" else graph.geometry
     assert warnings == []
+    groups = sizes, sizes.sliding_geometry
     in_place = {
-        present.name: past.name for past, present in zip(graph_io.pasts(sizes), graph_io.presents(sizes), strict=False)
+        present.name: past.name
+        for group in groups
+        for past, present in zip(graph_io.pasts(group), graph_io.presents(group), strict=False)
     }
     assert aliases == in_place and bool(aliases) != sizes.read_only_cache
 
     nodes = onnx.load(bundle / graph.graph, load_external_data=False).graph.node
     products = sum(node.op_type == "DequantizeLinear" for node in nodes)
-    assert products == 0 or products >= 4 * sizes.layers + 1
+    assert products == 0 or products >= 4 * sizes.all_layers + 1
     for kernels in by_profile:
         read = {tensor.name for kernel in kernels for tensor in kernel.inputs}
         for tensor in graph_io.inputs(sizes):
@@ -98,7 +102,7 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False):
         assert cache_copies(kernels) == [], "a kernel copies a cache"
 
         fused = [kernel for kernel in kernels if "_mha_" in kernel.name]
-        assert len(fused) == (0 if sizes.read_only_cache else sizes.layers)
+        assert len(fused) == (0 if sizes.read_only_cache else sum(group.layers for group in groups) + sharing)
         assert all("Int32" in [tensor.dtype for tensor in kernel.inputs] for kernel in fused), "no list of blocks"
 
         dequantizing = [kernel for kernel in kernels if "DequantizeLinear" in kernel.line]
@@ -125,19 +129,22 @@ def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, back
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "precision"), [("tensorrt", "int4"), ("tensorrt", "bf16"), ("tensorrt-legacy", "fp16")]
+    ("family", "backend", "precision"),
+    family_cases(("tensorrt", "int4"), ("tensorrt-legacy", "fp16"), ("tensorrt", "bf16")),
 )
-@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_compiles_fused_and_in_place(tmp_path, caplog, monkeypatch, family, backend, precision):
     """With 8 key heads of 128 and a context of 16,384."""
     checkpoint = save_checkpoint(tmp_path / "in", with_a_large_cache(family))
     bundle = make_bundle(tmp_path / "out", checkpoint, None, precision, backend=backend, context=LONG_CONTEXT)
-    assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch))
+    sharing = SETTINGS[family].get("num_kv_shared_layers", 0)
+    assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch), sharing=sharing)
     sizes = open_bundle(bundle).manifest.target.geometry
     assert (sizes.kv_heads, sizes.head_size) == (8, 128)
     if backend == "tensorrt":
         (engine,) = inspect_bundle(bundle).engines
-        assert 0 < engine.memory.activations < 0.6 * sizes.capacity * sizes.slot_bytes / sizes.layers
+        # A copy of one layer's keys would add 0.5. The delta rule and Gemma 4's further blocks take up to 0.3.
+        share = 0.8 if family.startswith(("qwen3_5", "gemma4")) else 0.6
+        assert 0 < engine.memory.activations < share * sizes.capacity * 2 * sizes.kv_heads * sizes.row_bytes
 
 
 @pytest.mark.slow
@@ -200,7 +207,7 @@ def test_an_unused_input_and_unfused_dequantization_would_be_noticed(checkpoints
     with pytest.raises(AssertionError, match="dequantized apart"):
         assert_well_compiled(turing, by_profile, aliases, [], ampere=True)
     caplog.clear()
-    monkeypatch.setattr(TensorRtDialect, "_rotate", lambda self, x, cosines, sines: x)
+    monkeypatch.setattr(TensorRtDialect, "_rotate", lambda self, x, *angles: x)
     unrotated = make_bundle(tmp_path / "unrotated", checkpoints[0], None, "fp16", backend="tensorrt")
     by_profile, aliases, _ = compile_and_read(unrotated, caplog, monkeypatch)
     with pytest.raises(AssertionError, match="positions is unused"):

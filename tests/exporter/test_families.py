@@ -81,17 +81,18 @@ def test_a_reused_prefix_and_a_batch_match_transformers(family_bundles, family):
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
 @pytest.mark.parametrize("backend", GPU_DIALECTS)
 def test_a_gpus_narrow_precisions_match_transformers_with_the_same_weights(family_bundles, family, backend, precision):
-    with closing(open_target(family_bundles(family, backend, precision))) as target:
-        assert worst_difference(target, rounded(tiny_family(family), backend, precision), tie=FP16) < FP16
+    with closing(open_target(family_bundles(family, backend, precision, ties=False))) as target:
+        assert worst_difference(target, rounded(tiny_family(family, ties=False), backend, precision), tie=FP16) < FP16
 
 
 @pytest.mark.slow
 @every_family
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
 def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, precision):
-    bundle, bound = family_bundles(family, "webgpu", precision), BOUNDS[precision]
+    ties, bound = precision == "fp32", BOUNDS[precision]
+    bundle, model = family_bundles(family, "webgpu", precision, ties), tiny_family(family, ties)
     with closing(OrtGpuBackend(bundle, open_bundle(bundle).manifest.target, "webgpu")) as target:
-        assert worst_difference(target, rounded(tiny_family(family), "webgpu", precision), tie=bound) < bound
+        assert worst_difference(target, rounded(model, "webgpu", precision), tie=bound) < bound
 
 
 @every_family

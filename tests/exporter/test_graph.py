@@ -10,10 +10,10 @@ import torch
 import transformers
 from scipy.special import log_softmax
 
+from families import family_cases
 from foredraft import Generator
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.exporter.families import FAMILIES
 from support import (
     TINY,
     VOCABULARY,
@@ -112,8 +112,7 @@ def test_a_tree_in_an_empty_cache_takes_its_positions_from_the_caller(bundles, m
 
 
 @pytest.mark.matrix(quick="llama-int8")
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "precision"), family_cases(["int8"], ["int4"], ["fp32"]))
 def test_a_token_has_the_same_logits_bit_for_bit_in_a_pass_of_any_width(family_bundles, family, precision):
     random = np.random.default_rng(1)
     ids = random.integers(VOCABULARY, size=384).tolist()

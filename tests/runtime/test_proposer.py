@@ -132,6 +132,21 @@ def test_choosing_the_length_beats_every_fixed_length(scripted, speculate, noise
     assert chosen < min(timed(generator, clock, draft_tokens=length) for length in range(9))
 
 
+def test_drafts_are_shorter_where_a_wide_pass_reads_more_experts(scripted):
+    def with_experts(rows):  # 8 of 64 for each row, which are 70% of a plain step
+        return 30 + 70 * 8 * (1 - (7 / 8) ** rows)
+
+    widths = []
+    for target_cost in (lambda rows: 100 + rows, with_experts):
+        generator = scripted(counting, unsure_when_wrong)
+        clock = SimulatedClock(generator, target_cost, lambda rows: 2)
+        timed(generator, clock)
+        auto = timed(generator, clock)
+        widths.append(np.mean(clock.widths))
+    assert widths[1] < 0.8 * widths[0]
+    assert auto < min(timed(generator, clock, draft_tokens=length) for length in (0, 1, 3, 15))
+
+
 @pytest.mark.matrix(quick="^[01]$")
 @pytest.mark.parametrize("seed", range(30))
 def test_on_any_device_auto_is_near_the_best_of_plain_and_fixed_lengths(scripted, seed):

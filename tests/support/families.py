@@ -95,13 +95,22 @@ SETTINGS = {
     },
     "qwen2": _SLIDING | {"max_window_layers": 1},
     "qwen3": {"head_dim": 24},  # which the CPU's graph pads
-    "qwen3_5_moe_text": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 48},
+    "qwen3_5_moe_text": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 48, "rms_norm_eps": 4e-3},
     "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": _EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
     "smollm3": _SLIDING | {"no_rope_layer_interval": 2},
 }
 
 NEWER_KINDS = ["gemma4_text", "lfm2", "qwen3_5_moe_text"]  # between them, every block but attention and the MLP
+
+
+# Each is made of blocks that another family has too.
+_REPEATING = ["granite", "granitemoe", "ministral3", "olmo3", "qwen3_5_text", "qwen3_moe"]
+
+
+def family_cases(*cases):
+    """For a test that is slow: every family with each of the cases, or if it has no block of its own, the first."""
+    return [(family, *case) for family in SETTINGS for case in (cases[:1] if family in _REPEATING else cases)]
 
 
 def tiny_config(family, **changes):
@@ -126,8 +135,12 @@ def from_config(config, auto=transformers.AutoModelForCausalLM):
 
 
 @functools.cache
-def tiny_family(family):
-    return from_config(tiny_config(family))
+def tiny_family(family, ties=True):
+    """Without `ties`, a token goes to all experts, so that a narrow type's rounding can't choose others for it."""
+    settings = SETTINGS.get(family, {})
+    chosen = {} if ties else settings.keys() & {"num_experts_per_tok", "top_k_experts"}
+    experts = settings.get("num_experts") or settings.get("num_local_experts")
+    return from_config(tiny_config(family, **dict.fromkeys(chosen, experts)))
 
 
 def with_a_large_cache(family):
@@ -139,4 +152,9 @@ def with_a_large_cache(family):
         factors = {name: np.linspace(1, 2, 48).tolist() for name in ("short_factor", "long_factor")}
         sizes |= {"hidden_size": 1024, "num_attention_heads": 8}
         sizes["rope_parameters"] = SETTINGS[family]["rope_parameters"] | factors
+    # int4 fuses from two blocks a row.
+    widths = ("moe_intermediate_size", "shared_expert_intermediate_size", "hidden_size_per_layer_input")
+    sizes |= dict.fromkeys(SETTINGS[family].keys() & widths, 128)
+    if family == "gemma4_text":
+        sizes |= {"global_head_dim": 128, "num_global_key_value_heads": 8, "intermediate_size": 128}
     return from_config(tiny_config(family, max_position_embeddings=LONG_CONTEXT, **sizes))

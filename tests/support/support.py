@@ -108,9 +108,11 @@ def rounded(model, backend, precision):
         return row.astype(np.float32).tobytes()
 
     def as_held(rows):
-        """Granite's multipliers are rounded with the weights, and routers and decays not at all."""
+        """Granite's multipliers and Gemma's scales are rounded with the weights. Routers and decays are not."""
         config = model.config
-        for factor in (1, getattr(config, "residual_multiplier", 1), 1 / getattr(config, "logits_scaling", 1)):
+        granites = getattr(config, "residual_multiplier", 1), 1 / getattr(config, "logits_scaling", 1)
+        gemmas = [s for name, scales in model.named_parameters() if "per_expert" in name for s in scales.tolist()]
+        for factor in (1, *granites, *gemmas):
             if key(rows[0] * np.float32(factor)) in restored:
                 return np.array([restored[key(row * np.float32(factor))] for row in rows]) / np.float32(factor)
         assert len(rows) <= 8

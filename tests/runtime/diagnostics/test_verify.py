@@ -212,7 +212,7 @@ def test_a_trees_rejected_rows_left_in_place_are_named(bundles, monkeypatch):
 @pytest.mark.slow
 def test_requests_that_share_a_cache_are_named(bundles, monkeypatch):
     forward = BatchGraph.forward
-    monkeypatch.setattr(BatchGraph, "forward", lambda self, passes, caches: forward(self, passes, caches[:4] * 2))
+    monkeypatch.setattr(BatchGraph, "forward", lambda self, *given: forward(self, *given[:2], given[2][:4] * 2))
     verdict = verify(bundles["int8"], status=1)
     assert named(verdict, "failed") == ["batch"] and "batch graph is wrong" in verdict["cause"]
 

@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 from scipy.special import logsumexp
 
-from families import from_config, tiny_config, tiny_family
+from families import EACH_KIND, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import Execution, ForwardInput
 from foredraft.engines.bundle import companion_io, graph_io
@@ -113,6 +113,7 @@ def test_batches_of_trees_and_their_commits_match_transformers(provider, opened,
         assert backend.last_pass() == CAPTURED
 
 
+@pytest.mark.matrix(quick=EACH_KIND)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cudas_own_graph_matches_transformers(cuda, opened, family_bundles, family):
     bundle = family_bundles(family, "cuda", "fp16", ties=False)

@@ -14,7 +14,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from families import NEWER_KINDS
+from families import EACH_KIND, NEWER_KINDS
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import Execution
 from foredraft.engines.bundle import companion_io
@@ -83,6 +83,7 @@ def test_on_webgpu_everything_is_computed_on_the_device_and_only_summaries_come_
     assert {"target.webgpu.onnx", "draft.webgpu.onnx", "target.mover.onnx"} <= placed.keys()
 
 
+@pytest.mark.matrix(quick=EACH_KIND)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_webgpu_every_family_stays_on_the_device(software_webgpu, family_bundles, placed, family):
     with Generator(family_bundles(family, "webgpu", "int4")) as generator:
@@ -97,6 +98,7 @@ def test_on_webgpu_a_head_reads_the_targets_states_on_the_device(software_webgpu
         assert_all_on_webgpu(generator, placed)
 
 
+@pytest.mark.slow
 def test_webgpu_generators_may_run_on_several_threads_at_once(software_webgpu, gpu_bundles, model):
     def answer(token):
         with Generator(bundle) as generator:

@@ -11,7 +11,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from families import tiny_family
+from families import EACH_KIND, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.exporter.checkpoint.reader import Checkpoint
 from foredraft.exporter.distill import prompts, trainer
@@ -166,6 +166,7 @@ def test_distilled_medusa_heads_are_the_papers_and_score_only_the_tokens_they_kn
         assert check_head(generator, expected, parents=[-1, 0, -1]) < 1e-3
 
 
+@pytest.mark.matrix(quick=EACH_KIND)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_batch_is_answered_as_each_prompt_would_be_alone(tmp_path, family):
     """With a shared start, padding, and rows that end early. A window or a bias would see padding, and gets none."""

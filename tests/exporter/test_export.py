@@ -254,6 +254,7 @@ def test_a_killed_export_leaves_no_false_bundle_and_the_next_one_tidies_up(check
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint", "out"]
 
 
+@pytest.mark.slow
 def test_without_an_atomic_swap_a_kill_between_the_renames_is_undone(checkpoint, tmp_path, monkeypatch):
     out = make_bundle(tmp_path / "out", checkpoint)
     before = contents(out)

@@ -9,7 +9,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
-from families import SETTINGS, WINDOW, from_config, tiny_config, tiny_family
+from families import EACH_KIND, SETTINGS, WINDOW, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.gpu_backend import OrtGpuBackend
@@ -51,7 +51,7 @@ def test_every_family_has_a_tiny_model():
     assert SETTINGS.keys() == FAMILIES.keys()
 
 
-@pytest.mark.matrix(quick="^(cpu|cuda)-")
+@pytest.mark.matrix(quick=f"^cpu-|^cuda-({EACH_KIND})")
 @every_family
 @pytest.mark.parametrize("backend", ["cpu", *GPU_DIALECTS])
 def test_prefill_steps_and_trees_match_transformers(family_bundles, family, backend):
@@ -95,6 +95,7 @@ def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, pr
         assert worst_difference(target, rounded(model, "webgpu", precision), tie=bound) < bound
 
 
+@pytest.mark.matrix(quick=EACH_KIND)
 @every_family
 @pytest.mark.parametrize(("precision", "bound"), [("int8", 0.01), ("int4", 0.2)])
 def test_the_cpus_quantized_logits_stay_close(family_bundles, family, precision, bound):
@@ -104,6 +105,7 @@ def test_the_cpus_quantized_logits_stay_close(family_bundles, family, precision,
     assert 0 < (np.exp(exact) * (exact - ours)).sum(axis=1).mean() < bound
 
 
+@pytest.mark.matrix(quick=EACH_KIND)
 @every_family
 def test_every_family_drafts_for_itself(tmp_path, family):
     model = tiny_family(family)
@@ -210,6 +212,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, family, 
         make_bundle(tmp_path / "out", checkpoint)
 
 
+@pytest.mark.matrix(quick=EACH_KIND)
 @every_family
 @pytest.mark.parametrize("tied", [True, False, None], ids=["tied", "untied", "unsaid"])
 def test_without_a_head_the_config_or_the_familys_default_decides(tmp_path, family, tied):

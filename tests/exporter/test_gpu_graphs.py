@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from families import from_config, tiny_config
+from families import EACH_KIND, from_config, tiny_config
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import open_bundle
@@ -103,6 +103,7 @@ def test_a_layer_of_qwen3_has_few_nodes(tmp_path, precision, head_size, on_cuda)
     assert fused == on_cuda and portable <= 26
 
 
+@pytest.mark.matrix(quick=EACH_KIND)
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_onnxruntimes_graphs_only_append_to_the_cache_and_attend_to_it(family_bundles, family, precision):

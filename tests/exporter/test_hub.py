@@ -166,6 +166,7 @@ def test_an_adapter_brings_its_base_model_whose_weights_may_be_pickled(export, t
     assert manifest.adapters["target"].commit == hashlib.sha1(b"adaptermain").hexdigest()
 
 
+@pytest.mark.slow
 def test_a_mirror_may_name_a_newer_commit_than_it_has(export, tmp_path):
     export("own/lagging", status=0)
     assert open_bundle(tmp_path / "out").manifest.target.source == "own/lagging"

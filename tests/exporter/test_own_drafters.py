@@ -82,6 +82,7 @@ def test_each_drafts_on_a_gpu(request, tmp_path, backend, kind):
         assert not any(backend.last_pass().fallback for backend in backends_of(generator))
 
 
+@pytest.mark.matrix(quick="int8")
 @pytest.mark.parametrize("kind", ["mtp", "assistant", "dflash, second"])
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_each_leaves_a_quantized_targets_bits_alone(tmp_path, kind, precision):

@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 from tokenizers import Tokenizer as Pieces
 from tokenizers import models
 
-from families import tiny_family
+from families import EACH_KIND, tiny_family
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import CpuBackend
@@ -56,6 +56,7 @@ def test_rounding_errs_by_half_a_step_at_most_and_clipping_only_lowers_the_error
     assert np.square(clipped).sum() <= np.square(plain).sum() * 1.01
 
 
+@pytest.mark.matrix(quick=EACH_KIND)
 @pytest.mark.parametrize("name", [*FAMILIES, "odd heads"])
 def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, monkeypatch):
     model, seen = tiny_family(name) if name in FAMILIES else tiny_model(head_dim=20), []

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from families import SETTINGS, tiny_family
+from families import EACH_KIND, SETTINGS, tiny_family
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.bundle.reference import read_reference
 from foredraft.exporter.calibration import reference_logits as computing
@@ -24,6 +24,7 @@ def assert_is_transformers(bundle, model):
     return reference
 
 
+@pytest.mark.matrix(quick=EACH_KIND)
 @pytest.mark.parametrize("family", SETTINGS)
 def test_they_are_transformers_own_for_every_family(family_bundles, family):
     assert len(assert_is_transformers(family_bundles(family), tiny_family(family)).tokens) == 288

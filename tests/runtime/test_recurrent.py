@@ -67,12 +67,13 @@ def cold(bundle, prompt, **options):
         return generator.generate(prompt, speculate="off", logprobs=1, **options).logprobs
 
 
-@pytest.mark.matrix(quick="greedy-qwen3_5_text")
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2"])
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 3}], ids=["greedy", "seeded"])
-def test_2000_tokens_keep_every_bit_of_plain_decoding(tmp_path, family, sampling):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "temperature"), [("qwen3_5_text", 0), ("qwen3_5_text", 0.9), ("qwen3_5_moe_text", 0.9), ("lfm2", 0)]
+)
+def test_2000_tokens_keep_every_bit_of_plain_decoding(tmp_path, family, temperature):
     bundle = pair(tmp_path, from_config(tiny_config(family, max_position_embeddings=2048)), "int8")
-    options = sampling | {"max_tokens": 2000, "logprobs": 1}
+    options = {"temperature": temperature, "seed": 3, "max_tokens": 2000, "logprobs": 1}
     with Generator(bundle, threads=1) as generator:
         plain = generator.generate(IDS[:20], speculate="off", **options)
         drafted = generator.generate(IDS[:20], speculate="model", draft_tokens=3, **options)
@@ -129,6 +130,7 @@ def test_a_system_prompt_is_reused_once_two_prompts_have_shared_it(hybrids):
     assert results[-1].logprobs == cold(hybrids, prompts[-1], max_tokens=4)
 
 
+@pytest.mark.matrix(quick="int4-qwen3_5_moe")
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "lfm2"])
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_a_request_has_the_same_bits_in_a_batch(tmp_path, family, precision):

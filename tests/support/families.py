@@ -104,6 +104,7 @@ SETTINGS = {
 NEWER_KINDS = ["gemma4_text", "lfm2", "qwen3_5_moe_text"]  # between them, every block but attention and the MLP
 
 
+EACH_KIND = "|".join(["llama", *NEWER_KINDS])  # the families of a `matrix` that are `quick`
 # Each is made of blocks that another family has too.
 _REPEATING = ["granite", "granitemoe", "ministral3", "olmo3", "qwen3_5_text", "qwen3_moe"]
 

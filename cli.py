@@ -267,7 +267,9 @@ def bench(
 
 @main.command()
 @click.argument("target")
-@click.option("--draft", "drafts", metavar="DRAFT", multiple=True, required=True, help="A candidate. May be repeated.")
+@click.option(
+    "--draft", "drafts", metavar="DRAFT", multiple=True, help="A candidate beside any MTP head. May be repeated."
+)
 @click.option(
     "--draft-precision",
     "precisions",

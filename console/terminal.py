@@ -112,7 +112,9 @@ def print_report(report: Report) -> None:
         table.add_column(heading, overflow="fold", no_wrap=not heading)
     models = report.models.values()
     table.add_row("source", *(model.source for model in models))
-    table.add_row("family", *(f"{model.family}, {model.layers} layers" for model in models))
+    table.add_row(
+        "family", *(model.family + (f", {model.layers} layers" if model.layers > 1 else "") for model in models)
+    )
     table.add_row("graph", *("Optimum's: chains only" if model.traced else "native" for model in models))
     table.add_row("tokenizer", *("its own: translated" if model.translated else "the target's" for model in models))
     table.add_row("parameters", *(f"{model.parameters:,}" for model in models))

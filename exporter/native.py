@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 
 from ..engines.bundle.geometry import Geometry
@@ -79,7 +80,8 @@ class NativeModel:
                 dialect.geometry, dialect.opsets, dialect.activations, tensors.parameters, reference, batched
             )
 
-        return files.write(self.checkpoint, plan.precision, build)
+        graph = files.write(self.checkpoint, plan.precision, build)
+        return msgspec.structs.replace(graph, sharing_layers=shape.layers - graph.geometry.all_layers)
 
     def _report_rounding(
         self, files: GraphFiles, plan: Plan, quantization: Quantization, total: int, kept: int

@@ -76,8 +76,8 @@ def _refuse_impossible(config: dict[str, Any]) -> None:
     names = " ".join([model_type, str(config.get("layer_types")), *config]).lower()
     if str(language_config(config).get("model_type")) not in FAMILIES and any(mark in names for mark in _RECURRENT):
         raise ForedraftError(
-            f"{model_type!r} is a recurrent or hybrid model whose kind of state can't be rolled back after a wrong "
-            "guess. Choose Qwen3.5, LFM2, or a model that has attention layers alone."
+            f"{model_type!r} is a recurrent or hybrid model that has no family here, and a graph from Optimum can't "
+            "take a wrong guess back. Choose Qwen3.5, LFM2 without experts, or a model that has attention layers alone."
         )
     # Phi-3 and others ship a copy of the class that transformers has for them, which nothing needs.
     remote = msgspec.convert(config.get("auto_map") or {}, dict[str, Any])

@@ -90,6 +90,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     head: Head | None = None  # a draft's, if it is no model of its own
     companions: dict[str, str] = {}  # by name: each GPU provider's variant of the graph, and its small graphs
     table: Table | None = None  # per-layer embeddings, or DFlash 2's codebooks
+    sharing_layers: int = 0  # they attend to another's KV cache, and so are not in the geometry
 
     @property
     def quantizes_activations(self) -> bool:

@@ -11,6 +11,7 @@ from ...engines.files import link_or_copy
 from ...engines.progress import Announce, Progress
 from ...engines.registry import find_backend
 from ...engines.trt.build import build_engines
+from ...errors import ForedraftError
 from ..errors import UnsupportedError
 from ..export import export, open_models
 from ..heads.export import HeadModel, pair_with_own_head
@@ -31,6 +32,8 @@ def plan_candidates(target: ExportSettings, drafts: Sequence[str], precisions: S
         planned += in_each_precision(draft) if draft != NO_DRAFT else []
     if OWN_DRAFT not in drafts and pair_with_own_head(open_models(planned[0])["target"]):
         planned += in_each_precision(OWN_DRAFT)
+    if len(planned) == 1:
+        raise ForedraftError(f"{target.target} holds no MTP head, so there is nothing to compare. Name a `--draft`.")
     return planned
 
 

@@ -75,7 +75,7 @@ def inspect_bundle(folder: Path) -> Report:
                 family=graph.family,
                 parameters=graph.parameters,
                 precision=graph.precision,
-                layers=graph.geometry.all_layers,
+                layers=graph.geometry.all_layers + graph.sharing_layers,
                 vocabulary=graph.geometry.vocabulary,
                 context=graph.geometry.context,
                 memory=plans[role],

@@ -9,7 +9,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
-from families import EACH_KIND, SETTINGS, WINDOW, from_config, tiny_config, tiny_family
+from families import EACH_KIND, NEWER_KINDS, SETTINGS, WINDOW, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.gpu_backend import OrtGpuBackend
@@ -22,6 +22,7 @@ from support import (
     assert_right,
     check_tree_passes,
     edit_json,
+    invoke,
     make_bundle,
     open_target,
     reference_logits,
@@ -114,6 +115,14 @@ def test_every_family_drafts_for_itself(tmp_path, family):
         result = generator.generate(IDS[:5], max_tokens=31, speculate="model", draft_tokens=4)
     assert result.token_ids == reference_tokens(model, IDS[:5], 31)
     assert result.stats.accepted == result.stats.drafted == 24
+
+
+@pytest.mark.parametrize("family", NEWER_KINDS)
+def test_inspect_counts_layers_of_every_kind(family_bundles, family):
+    assert (
+        f"{family}, {tiny_family(family).config.num_hidden_layers} layers"
+        in invoke("inspect", family_bundles(family)).stdout
+    )
 
 
 @every_family

@@ -119,3 +119,9 @@ def test_a_checkpoint_in_a_folder_called_none_is_still_a_draft(checkpoints, tmp_
 def test_tune_tries_it_beside_the_drafts_that_are_named(with_head, checkpoints):
     planned = plan_candidates(ExportSettings(str(with_head[0])), [str(checkpoints[1])], ["int8"])
     assert [settings.draft for settings in planned] == ["none", str(checkpoints[1]), "mtp"]
+
+
+def test_tune_needs_no_draft_but_that(with_head, checkpoints):
+    assert [each.draft for each in plan_candidates(ExportSettings(str(with_head[0])), [], ["int8"])] == ["none", "mtp"]
+    with pytest.raises(ForedraftError, match=r"nothing to compare\. Name a `--draft`"):
+        plan_candidates(ExportSettings(str(checkpoints[0])), [], [])

@@ -110,17 +110,21 @@ def test_webgpu_generators_may_run_on_several_threads_at_once(software_webgpu, g
 
 
 def tensor_types(model):
-    """onnx can't see through onnxruntime's own operators. Those in use give results of their first input's type."""
+    """onnx can't see through onnxruntime's own operators. Those in use give results of one input's type."""
+
+    def like_result(node):
+        return node.input[2 if node.op_type == "GatherBlockQuantized" else 0]  # its scales
+
     while True:
         graph = onnx.shape_inference.infer_shapes(model).graph
         values = (*graph.input, *graph.output, *graph.value_info)
         numbers = {value.name: value.type.tensor_type.elem_type for value in values}
         numbers |= {tensor.name: tensor.data_type for tensor in graph.initializer}
         unknown = [
-            (name, numbers[node.input[0]])
+            (name, numbers[like_result(node)])
             for node in graph.node
             for name in filter(None, node.output)
-            if node.domain and numbers.get(node.input[0]) and not numbers.get(name)
+            if node.domain and numbers.get(like_result(node)) and not numbers.get(name)
         ]
         if not unknown:
             return {name: f"tensor({onnx.TensorProto.DataType.Name(n).lower()})" for name, n in numbers.items()}

@@ -68,9 +68,8 @@ def cold(bundle, prompt, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "temperature"), [("qwen3_5_text", 0), ("qwen3_5_text", 0.9), ("qwen3_5_moe_text", 0.9), ("lfm2", 0)]
-)
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2"])
+@pytest.mark.parametrize("temperature", [0, 0.9], ids=["greedy", "seeded"])
 def test_2000_tokens_keep_every_bit_of_plain_decoding(tmp_path, family, temperature):
     bundle = pair(tmp_path, from_config(tiny_config(family, max_position_embeddings=2048)), "int8")
     options = {"temperature": temperature, "seed": 3, "max_tokens": 2000, "logprobs": 1}

@@ -27,14 +27,14 @@ def assemble(
     draft = bundle.manifest.draft
     stats = ProposerStats()
     recycle = RecycleDrafter()
-    table = open_table(bundle.folder, draft) if draft else None
+    head = bundle.manifest.head
+    table = open_table(bundle.folder, draft) if draft and head and head.candidates else None
     translated = None
     if draft and draft.tokenizer:
         theirs = Tokenizer(bundle.read_text(draft.tokenizer), f"the draft in {bundle.folder}")
         translated = CrossTokenizerDrafter(ModelRunner(models["draft"], "draft"), theirs, tokenizer, limits.vocabulary)
 
     def open_draft(seq_id: int) -> tuple[ModelRunner, NeuralDrafter]:
-        head = bundle.manifest.head
         if head:
             head_runner = HeadRunner(models["draft"], "draft", seq_id)
             drafter = HEAD_DRAFTERS[head.kind](head_runner, head, table)

@@ -45,6 +45,7 @@ RECURRING = "Q"  # the rows that recurrent layers run: those that are replayed, 
 # Added to the score of a slot that a row must not see. Finite, so that no kernel meets inf - inf.
 HIDDEN = -1e30
 HIDDEN_IN_FLOAT16 = -5e4  # there HIDDEN is -inf. This leaves room to add a score and stay finite
+LEFT_OUT = -1e4  # the logit of a token that a draft gives no score
 
 
 class Tensor(msgspec.Struct, frozen=True):

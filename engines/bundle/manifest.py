@@ -109,7 +109,8 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def files(self) -> list[str]:
-        return [*self.onnx_files, *self.large_files[1:], *filter(None, [self.tokenizer, self.reference])]
+        table = self.table.file if self.table else None
+        return [*self.onnx_files, *filter(None, [table, self.tokenizer, self.reference])]
 
 
 class SamplingDefaults(msgspec.Struct, frozen=True):

@@ -88,8 +88,8 @@ class OrtGpuBackend:
         if pairs := moves(start, rows):
             with self._calling("move rows in the cache of"):
                 batch.cache.move(lane, pairs)
-                offset = sliding_offset(self.states, seq_id)
-                batch.cache.move(lane, [(source - offset, place - offset) for source, place in pairs], sliding=True)
+                if self._sizes.sliding:
+                    batch.cache.move(lane, moves(start - sliding_offset(self.states, seq_id), rows), sliding=True)
 
     def copy(self, source: int, place: int, slots: int) -> None:
         raise ValueError("the mover copies within a sequence only")

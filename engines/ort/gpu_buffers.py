@@ -161,9 +161,10 @@ class DeviceKvCache:
 
     def _bind(self, binding: Any, lanes: range, states: bool) -> None:
         sizes = self._sizes
-        bound = zip(graph_io.pasts(sizes), graph_io.presents(sizes), self.buffers, strict=True)
         if states:
             bound = zip(graph_io.state_pasts(sizes), graph_io.state_presents(sizes), self._states, strict=True)
+        else:
+            bound = zip(graph_io.pasts(sizes), graph_io.presents(sizes), self.buffers, strict=True)
         for past, present, buffer in bound:
             if len(lanes) == len(self.lengths):
                 binding.bind_ortvalue_input(past.name, buffer)

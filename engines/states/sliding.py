@@ -53,11 +53,12 @@ class SlidingWindows(SavedStates):
 
     def _with_room(self, seq_id: int, reach: Reach) -> Resumed:
         """For the widest pass, from the end of `reach`."""
-        if self._drops and len(self._rows(reach)) + self._sizes.widest_prefill >= self._room:
-            rows = self._rows(reach)
+        rows = self._rows(reach)
+        if self._drops and len(rows) + self._sizes.widest_prefill >= self._room:
             self._buffers.slide(seq_id, rows[-self._window - WIDEST_PASS :])
             reach = reach._replace(settled=reach.end - WIDEST_PASS)
-        return Resumed(reach.settled, sliding_index=self._rows(reach).stop)
+            rows = self._rows(reach)
+        return Resumed(reach.settled, sliding_index=rows.stop)
 
     def _rows(self, reach: Reach) -> range:
         first = self._first_kept(reach.settled)

@@ -65,9 +65,10 @@ class TensorRtBackend:
         self._device = device
         self._engine = engine
         self._sizes = sizes
+        self._sliding = sizes.sliding_geometry
         self._resizes = sizes.cache_in_blocks and sizes.layers > 0
         self._returns_rows = sizes.returned_sheets > 0
-        self._returns_sliding_rows = sizes.sliding_geometry.returned_sheets > 0
+        self._returns_sliding_rows = self._sliding.returned_sheets > 0
         self._target_cache: KvCache | None = target.cache if target else None
 
         self._sent_tensors = graph_io.step_inputs(sizes) + tuple(
@@ -79,7 +80,7 @@ class TensorRtBackend:
         self._row = device.allocate_pinned(4 * sizes.vocabulary).view(np.float32)
         self._lane_logits = sizes.widest_pass * self._row.nbytes
         self._logits_address = device.allocate(sequences * self._lane_logits)
-        new_rows = graph_io.new_rows(sizes) + graph_io.new_rows(sizes.sliding_geometry)
+        new_rows = graph_io.new_rows(sizes) + graph_io.new_rows(self._sliding)
         self._new_rows = {tensor.name: device.allocate(size_of([tensor], largest)) for tensor in new_rows}
         sent = size_of(self._sent_tensors, largest)
         received = size_of(self._summaries, {graph_io.SCORED: max(sequences * WIDEST_SHARED, sizes.widest_pass)})
@@ -215,7 +216,7 @@ class TensorRtBackend:
                     seq_id, part.start, len(part.tokens), self._rows_of(self._sizes, prepared.bucket, seq_id)
                 )
             if resumed and self._returns_sliding_rows:
-                rows = self._rows_of(self._sizes.sliding_geometry, prepared.bucket, seq_id)
+                rows = self._rows_of(self._sliding, prepared.bucket, seq_id)
                 self.cache.states.store(self.cache.lanes[seq_id], resumed.sliding_index, len(part.tokens), rows)
         if self._sizes.recurrence:
             self.cache.states.advance(prepared.bucket.lanes)

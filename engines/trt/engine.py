@@ -55,9 +55,8 @@ class Engine:
         self._queries: dict[str, int] = {}  # outputs that only the engine reads, and their offsets in the activations
         count = self._engine.num_io_tensors
         names = [self._checked(self._engine.get_tensor_name(index), "list the tensors of") for index in range(count)]
-        self.sizes = (
-            read_only(sizes) if any(name.endswith(NEW_ROWS) for name in names) else sizes
-        )  # of the graph that it was compiled from
+        returns_rows = any(name.endswith(NEW_ROWS) for name in names)
+        self.sizes = read_only(sizes) if returns_rows else sizes  # of the graph that it was compiled from
         for name in names:
             if name.startswith(hints.QUERIES):
                 self._queries[name] = self.activation_bytes

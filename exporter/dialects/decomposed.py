@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-import numpy as np
 from onnx import TensorProto
 
 from ...engines.bundle import graph_io
@@ -16,7 +15,7 @@ from ..graph.hidden_states import into_lines
 from ..graph.kv_cache_ops import count_along_mask
 from ..graph.logits import add_common, capped, trim, write_scores
 from ..graph.per_layer import end_layer, per_layer_inputs
-from ..graph.projections import adjust_projections
+from ..graph.projections import adjust_projections, rotation_factors
 from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value, onnx_type
 from ..layers.attention import Attention
@@ -350,7 +349,7 @@ class DecomposedDialect(ABC):
     def _look_up_angles(self, cosines: Array, sines: Array) -> list[Value]:
         """What `_rotate` needs for the positions of this pass: here, two factors [B, 1, T, head size]."""
         graph = self._graph
-        tables = (np.hstack([cosines, cosines]), np.hstack([-sines, sines]))
+        tables = rotation_factors(cosines, sines)
         rows = (graph.op("Gather", graph.floats(table, self._type), graph_io.POSITIONS) for table in tables)
         return [graph.op("Unsqueeze", row, graph.constant([1])) for row in rows]
 

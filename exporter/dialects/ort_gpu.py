@@ -136,9 +136,8 @@ class OrtGpuDialect(DecomposedDialect):
 
     def _extend_cache(self, past: str, present: str, new: Value, group: CacheGroup) -> Value:
         """For hidden states: `OrtAttention` stores the keys and values."""
-        return self._graph.node("ScatterElements", [past, self._attention_forms[group].slots, new], [present], axis=2)[
-            0
-        ]
+        slots = self._attention_forms[group].slots
+        return self._graph.node("ScatterElements", [past, slots, new], [present], axis=2)[0]
 
     def activate(self, x: Value, activation: Activation) -> Value:
         if activation == "silu":

@@ -147,10 +147,13 @@ class Gemma4(Decoder[Gemma4Config]):
     def score_scale(self) -> float:
         return 1.0
 
+    def embedding_scale(self) -> float:
+        return float(self.config.hidden_size**0.5)
+
     def embedding(self, model: Weights) -> Embedding:
         config = self.config
         width = config.hidden_size
-        embedding = replace(super().embedding(model), scale=width**0.5)
+        embedding = super().embedding(model)
         if not (size := config.hidden_size_per_layer_input):
             return embedding
         columns = self.shape.lookup_width

@@ -11,7 +11,6 @@ from ...runtime.text.tokenizer import Tokenizer
 from ..layers.basic import Array, Linear
 from .writer import GraphWriter, Value
 
-LEFT_OUT = -1e4  # the logit of a token that the head doesn't cover
 _MOST_RUNS = 64  # of consecutive ids, to be copied by a node each
 _WEBGPU_SORTS = 2048  # the widest `TopK` that is one kernel there. One of 32,768 is 122
 
@@ -129,7 +128,7 @@ def _logsumexp(graph: GraphWriter, logits: Value) -> Value:
 def _spread(graph: GraphWriter, logits: Value, runs: list[Array], vocabulary: int) -> list[Value]:
     """Each run of consecutive ids, padded to the next. Copying runs is much faster than gathering by token."""
     parts = graph.node("Split", [logits, graph.constant([len(run) for run in runs])], [None] * len(runs), axis=1)
-    filler = graph.constant(LEFT_OUT, "float32")
+    filler = graph.constant(graph_io.LEFT_OUT, "float32")
     padded = []
     end = 0
     for run, part in zip(runs, parts, strict=True):
@@ -141,7 +140,7 @@ def _spread(graph: GraphWriter, logits: Value, runs: list[Array], vocabulary: in
 
 def _scatter(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> None:
     rows = graph.op("Concat", graph.op("Shape", logits, end=1), graph.constant([1]), axis=0)  # R, 1
-    filled = graph.op("Expand", graph.weight(np.full((1, vocabulary), LEFT_OUT, np.float32)), rows)
+    filled = graph.op("Expand", graph.weight(np.full((1, vocabulary), graph_io.LEFT_OUT, np.float32)), rows)
     places = graph.op("Expand", graph.weight(ids.astype(np.int32)[None]), rows)
     graph.node("ScatterElements", [filled, places, logits], [graph_io.LOGITS], axis=1)
 
@@ -150,5 +149,5 @@ def _gather(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> N
     """As `_scatter`, with no arithmetic on shapes. A token that is left out reads a column of padding."""
     columns = np.full(vocabulary, len(ids), np.int32)
     columns[ids] = np.arange(len(ids))
-    padded = graph.op("Pad", logits, graph.constant([0, 0, 0, 1]), graph.constant(LEFT_OUT, "float32"))
+    padded = graph.op("Pad", logits, graph.constant([0, 0, 0, 1]), graph.constant(graph_io.LEFT_OUT, "float32"))
     graph.node("Gather", [padded, graph.weight(columns)], [graph_io.LOGITS], axis=1)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..layers.attention import Attention
-from ..layers.basic import Norm
+from ..layers.basic import Array, Norm
 from ..layers.rope import Rope
 from .writer import GraphWriter, Value
 
@@ -28,11 +28,16 @@ def adjust_projections(
     return graph.op("Concat", *parts, axis=2)
 
 
+def rotation_factors(cosines: Array, sines: Array) -> tuple[Array, Array]:
+    """What a head is multiplied by, as it is and with its halves swapped. The sum of both is the rotated head."""
+    return np.hstack([cosines, cosines]), np.hstack([-sines, sines])
+
+
 def rotate(graph: GraphWriter, x: Value, rope: Rope, positions: Value, most: int) -> Value:
     """`x` is [B, T, heads, head size], at `positions` [B, T] below `most`."""
     op = graph.op
     cosines, sines = rope.tables(most)
-    tables = np.hstack([cosines, cosines]), np.hstack([-sines, sines])
+    tables = rotation_factors(cosines, sines)
     same, other = (op("Gather", graph.floats(table[:, None], "float32"), positions) for table in tables)
     halves = graph.node("Split", [x, graph.constant([cosines.shape[1]] * 2)], [None] * 2, axis=3)
     return op("Add", op("Mul", x, same), op("Mul", op("Concat", *reversed(halves), axis=3), other))

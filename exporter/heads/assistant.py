@@ -19,7 +19,6 @@ from ..families.gemma4_text import Gemma4
 from ..families.loading import Size, Weights
 from ..graph.capture_states import KeysAndValues, Tap, tap_width
 from ..graph.kv_cache_ops import count_along_mask
-from ..graph.logits import LEFT_OUT
 from ..graph.projections import rotate
 from ..graph.writer import Value
 from ..layers.attention import Attention
@@ -171,7 +170,7 @@ class Assistant:
         best, _ = graph.node("TopK", [scores, graph.constant([config.centroid_intermediate_top_k])], [None] * 2)
         least = op("ReduceMin", best, graph.constant([1]))
         is_left_out = op("Less", op("Gather", scores, graph.weight(clusters), axis=1), least)
-        return op("Where", is_left_out, graph.constant(LEFT_OUT, "float32"), logits)
+        return op("Where", is_left_out, graph.constant(graph_io.LEFT_OUT, "float32"), logits)
 
 
 class _Seen:

@@ -19,9 +19,7 @@ class Attention:
     scale: float  # of the scores
     rope: Rope | None = None
     window: int | None = None  # how many positions a token sees, its own included
-    norms: tuple[
-        Norm, ...
-    ] = ()  # of each query head, key head and value head, as far as given. Before they are rotated
+    norms: tuple[Norm, ...] = ()  # of each query, key and value head, as far as given, before they are rotated
     sliding: bool = False  # also where the window is longer than the context
     causal: bool = True  # else every row sees all that any row does. Only heads use that, and they aren't computed
     gate: Linear | None = None  # the result is multiplied by its sigmoid

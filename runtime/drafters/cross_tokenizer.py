@@ -7,6 +7,7 @@ from collections import defaultdict
 import numpy as np
 
 from ...engines.backend import Floats, Ids, PassScores, Scores
+from ...engines.bundle.graph_io import LEFT_OUT
 from ..decoding.draft import Draft
 from ..decoding.model_runner import ModelRunner
 from ..sampling.sampler import Branch, largest, softmax
@@ -14,7 +15,6 @@ from ..text.tokenizer import Tokenizer
 from .retokenizer import Retokenizer
 
 _CANDIDATES = 16  # of the draft's likeliest tokens, from each row
-_LEFT_OUT = -1e4  # the logit of a target token that none of them starts with
 _OPEN_IDS = 3  # that more text may split otherwise, beside two for each guess
 _LAST_CHARACTER = "\U0010ffff"
 
@@ -128,7 +128,7 @@ def _as_scores(chances: dict[int, float], vocabulary: int) -> Scores:
     top = np.log([sorted(chances.values(), reverse=True)]).astype(np.float32)
 
     def logits(row: int) -> Floats:
-        whole = np.full(vocabulary, _LEFT_OUT, np.float32)
+        whole = np.full(vocabulary, LEFT_OUT, np.float32)
         whole[ids[row]] = top[row]
         return whole
 

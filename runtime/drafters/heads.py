@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...engines.backend import Floats, PassScores, Scores
+from ...engines.bundle.graph_io import LEFT_OUT
 from ...engines.bundle.manifest import Head
 from ..decoding.head_runner import HeadRunner
 from ..decoding.model_runner import common_prefix
@@ -17,15 +18,13 @@ from ..decoding.token_sequence import Bookmark
 from ..sampling.sampler import Branch
 from .draft_model import ModelDrafter
 
-_LEFT_OUT = -1e4  # the logit of a token that is no candidate
-
 
 class _HeadDrafter(ModelDrafter):
     name = "head"
     runner: HeadRunner
 
     def __init__(self, runner: HeadRunner, head: Head, table: NDArray[Any] | None) -> None:
-        """`table` is its graph's."""
+        """`table` has DFlash 2's codebooks."""
         super().__init__(runner)
         self._head = head
         self._table = table
@@ -80,7 +79,7 @@ class DFlashDrafter(_ParallelDrafter):
     def scores(self, tokens: list[int], path: Branch) -> Scores | None:
         """DFlash 2 keeps a few candidates, and adds to each how well it follows the token before."""
         scores = super().scores(tokens, path)
-        if scores is None or scores.features is None or self._table is None or not self._head.candidates:
+        if scores is None or scores.features is None or self._table is None:
             return scores
         rank = scores.features.shape[1]
         ids = scores.top_ids[0, : self._head.candidates]
@@ -89,7 +88,7 @@ class DFlashDrafter(_ParallelDrafter):
         order = np.argsort(-logits, kind="stable")
 
         def whole(row: int) -> Floats:
-            every = np.full(self.runner.limits.vocabulary, _LEFT_OUT, np.float32)
+            every = np.full(self.runner.limits.vocabulary, LEFT_OUT, np.float32)
             every[ids] = logits
             return every
 

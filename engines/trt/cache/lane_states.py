@@ -24,6 +24,7 @@ class LaneStates:
     def __init__(self, device: Device, sizes: Geometry, lanes: int, mover: RowMover) -> None:
         self._device = device
         self._sizes = sizes
+        self._sliding = sizes.sliding_geometry
         self._lanes = lanes
         self._mover = mover
         self._sheets: dict[tuple[int | str, ...], tuple[int, int]] = {}  # by shape: how many, and the bytes of a lane
@@ -86,17 +87,17 @@ class LaneStates:
         self._copy_rows(self._slots(lane, index), rows, count)
 
     def move(self, lane: int, pairs: Sequence[tuple[int, int]]) -> None:
-        sliding = self._sizes.sliding_geometry
+        sliding = self._sliding
         self._mover.move(self._slots(lane, 0), sliding.sheets, sliding.kv_heads, sliding.row_bytes, pairs)
 
     def _slots(self, lane: int, first: int) -> Box:
         """Of the sliding layers' heads, from that one on."""
-        sliding = self._sizes.sliding_geometry
+        sliding = self._sliding
         ((box, _),) = self._boxes(self._pasts, lane, self._lanes)
         return box._replace(head_pitch=sliding.capacity * sliding.row_bytes).after(first * sliding.row_bytes)
 
     def _copy_rows(self, place: Box, source: Box, count: int) -> None:
-        sliding = self._sizes.sliding_geometry
+        sliding = self._sliding
         self._device.copy_box(place, source, count * sliding.row_bytes, sliding.kv_heads, sliding.sheets)
 
     def _boxes(self, address: int, lane: int, lanes: int) -> list[tuple[Box, int]]:

@@ -3,6 +3,8 @@
 import io
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +33,10 @@ from .runtime.diagnostics.verify.run import verify_bundle
 from .runtime.diagnostics.workload import encode_case, questions_from, tasks_in_turn
 from .runtime.generator import Generator
 from .runtime.options import parse_options
+from .runtime.server import check_origins
 from .runtime.server.launch import launch
 from .runtime.server.settings import ServerSettings
+from .runtime.server.stderr_log import LOG_LEVELS
 from .runtime.text.prompt_files import read_lines, read_prompt
 
 
@@ -126,6 +130,7 @@ def run(
     system: str | None,
     backend: str | None,
     threads: int | None,
+    context: int | None,
     **options: Any,
 ) -> None:
     """Answer PROMPT, or the text on standard input."""
@@ -137,7 +142,7 @@ def run(
     if not prompt:
         raise ForedraftError("The prompt is empty. Give some text as PROMPT or on standard input.")
     given = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
-    with InstrumentedGenerator(_find(model, draft, backend), backend, threads) as generator:
+    with InstrumentedGenerator(_find(model, draft, backend), backend, threads, context) as generator:
         if trace and as_json:
             answer = generator.record(given, **options)
             terminal.print_json(vars(answer.result) | {"trace": generator.spell(answer)})
@@ -158,14 +163,17 @@ def chat(
     system: str | None,
     backend: str | None,
     threads: int | None,
+    context: int | None,
     **options: Any,
 ) -> None:
     """Hold a conversation in the terminal."""
     _check_usage(options)
-    with Generator(_find(model, draft, backend), backend, threads, max_batch=1) as generator:
+    with Generator(_find(model, draft, backend), backend, threads, max_batch=1, context=context) as generator:
         messages = _opening(system)
         # A model or an option that can never answer is refused now, not after each message.
-        generator.generate([*messages, {"role": "user", "content": "Hi"}], **options | {"max_tokens": 0})
+        generator.generate(
+            [*messages, {"role": "user", "content": "Hi"}], **options | {"max_tokens": 0, "min_tokens": 0}
+        )
         terminal.note("/clear starts over, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
         failed = False
         lines = terminal.typed_lines() if sys.stdin.isatty() else read_lines(terminal.piped_input(), "standard input")
@@ -231,6 +239,7 @@ def verify(bundle: Path, as_json: bool, backend: str | None, threads: int | None
 @flags.as_json
 @flags.raw
 @flags.sampling
+@flags.context
 @flags.device
 def bench(
     bundle: Path,
@@ -245,6 +254,7 @@ def bench(
     system: str | None,
     backend: str | None,
     threads: int | None,
+    context: int | None,
     **options: Any,
 ) -> None:
     """Measure speed with and without speculation."""
@@ -256,7 +266,7 @@ def bench(
     if report:
         check_writable(report, prompts)
     framing = {name: options.pop(name) for name in ("tools", "template_variables", "allow_special_tokens")}
-    with InstrumentedGenerator(bundle, backend, threads) as generator:
+    with InstrumentedGenerator(bundle, backend, threads, context) as generator:
         cases = [encode_case(generator, question, raw, system, **framing) for question in questions]
         found = measure(generator, cases, settings, repeats, options, terminal.progress_bar)
     (terminal.print_json if as_json else print_measurement)(found)
@@ -326,20 +336,29 @@ def distill(output: Path, force: bool, **settings: Any) -> None:
 
 
 @main.command()
-@click.argument("bundle", type=Path)
+@click.argument("model")
+@flags.draft
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--api-key", envvar="FOREDRAFT_API_KEY", show_envvar=True, help="What clients must send as a bearer.")
 @click.option("--name", help="The model's name in answers.  [default: the target's]")
 @click.option("--max-batch", type=click.IntRange(min=1), help="Requests run together.  [default: 8 on cpu, else 1]")
 @click.option("--max-queue", type=click.IntRange(min=0), default=64, show_default=True, help="Requests that may wait.")
-@click.option("--cache-tokens", type=click.IntRange(min=1), help="For all requests together.  [default: the context]")
+@click.option(
+    "--cache-tokens", type=click.IntRange(min=1), help="For all requests together.  [default: by free memory]"
+)
 @click.option("--max-body", type=flags.Size(), default="1MB", show_default=True, help="The largest request.")
 @click.option("--replicas", type=click.IntRange(min=1), help="Run this many copies on Ray Serve.")
+@click.option("--separate-reasoning", is_flag=True, help="Give every chat's reasoning as reasoning_content.")
+@click.option("--cors-origin", "cors_origins", multiple=True, help="Whose web pages may call it. May be repeated.")
+@click.option("--log-level", type=click.Choice(LOG_LEVELS, case_sensitive=False), default="info", show_default=True)
+@flags.context
 @flags.device
-def serve(replicas: int | None, **settings: Any) -> None:
+def serve(model: str, draft: str | None, replicas: int | None, **settings: Any) -> None:
     """Answer the OpenAI API over HTTP."""
-    launch(ServerSettings(**settings), replicas, terminal.note)
+    with _as_wrong_usage():
+        check_origins(settings["cors_origins"])
+    launch(ServerSettings(_find(model, draft, settings["backend"]), **settings), replicas, terminal.note)
 
 
 def _find(model: str, draft: str | None, backend: str | None) -> Path:
@@ -350,14 +369,20 @@ def _check_usage(
     options: dict[str, Any], raw: bool = False, system: str | None = None, logprobs_shown: bool = False
 ) -> None:
     """Refuse wrong values before a model takes seconds to load."""
-    try:
+    with _as_wrong_usage():
         parse_options(options, SamplingDefaults())
-    except ForedraftError as error:
-        raise click.UsageError(str(error)) from None
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw leaves out.")
-    if options.get("logprobs") is not None and not logprobs_shown:
+    if not logprobs_shown and any(options.get(name) is not None for name in ("logprobs", "prompt_logprobs")):
         terminal.note("Note: log probabilities are shown only by `run --json`.")
+
+
+@contextmanager
+def _as_wrong_usage() -> Iterator[None]:
+    try:
+        yield
+    except ForedraftError as error:
+        raise click.UsageError(str(error)) from None
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

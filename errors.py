@@ -29,7 +29,26 @@ class QueueFullError(ForedraftError):
 
 
 class SchemaError(ForedraftError):
-    """A `json_schema` can't be used. That may show only as the output is generated."""
+    """A schema, a `regex` or `choices` can't be used. That may show only as the output is generated."""
+
+
+class OptionError(ForedraftError):
+    """An option has a value that can't be used."""
+
+    def __init__(self, option: str, message: str) -> None:
+        super().__init__(message)
+        self.option = option
+
+    def __reduce__(self) -> tuple[type["OptionError"], tuple[str, ...]]:
+        return OptionError, (self.option, *self.args)
+
+
+class ContextError(ForedraftError):
+    """The prompt is too long. The message quotes none of it."""
+
+
+class TemplateError(ForedraftError):
+    """The chat template can't render these messages."""
 
 
 class ClosedError(ForedraftError):

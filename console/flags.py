@@ -14,6 +14,7 @@ from ..exporter.distill.settings import KINDS, DistillSettings
 from ..exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, ExportSettings
 from ..runtime.diagnostics.bench.run import DEFAULT_TOKENS
 from ..runtime.options import Speculate
+from ..runtime.text.prompt_files import read_prompt
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _Flag = Callable[[Any], Any]
@@ -29,6 +30,21 @@ class _Json(click.ParamType):  # type: ignore[type-arg]
             return json.loads(Path(value[1:]).read_bytes() if value.startswith("@") else value)
         except (OSError, ValueError, RecursionError) as error:
             self.fail(f"{error}. Give JSON, or @FILE to read it from a file.", param, ctx)
+
+
+class _Text(click.ParamType):  # type: ignore[type-arg]
+    """Text given in place, or as @FILE."""
+
+    name = "text"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not value.startswith("@"):
+            return value
+        try:
+            with Path(value[1:]).open("rb") as file:
+                return read_prompt(file, value[1:])
+        except (OSError, ValueError) as error:
+            self.fail(f"{error}. Give text, or @FILE to read it from a file.", param, ctx)
 
 
 class Capabilities(click.ParamType):  # type: ignore[type-arg]
@@ -97,6 +113,9 @@ threads = click.option("--threads", type=click.IntRange(min=1), help="[default: 
 device = _together(
     click.option("--backend", type=click.Choice(list(BACKENDS)), help="[default: the bundle's]"), threads
 )
+context = click.option(
+    "--context", type=click.IntRange(min=2), help="Tokens of prompt and output together.  [default: the bundle's]"
+)
 # The generation options that choose no drafter, acceptance rule or length.
 sampling = _together(
     _system,
@@ -107,12 +126,19 @@ sampling = _together(
     click.option("--repetition-penalty", type=float, help="Above 1, discourages tokens of the prompt and output."),
     click.option("--presence-penalty", type=float, help="Subtracted from the logit of each token in the output."),
     click.option("--frequency-penalty", type=float, help="Subtracted once for each time a token was output."),
+    click.option("--logit-bias", type=_Json(), help="Added to logits: a JSON object by token id, or @FILE."),
+    click.option("--min-tokens", type=int, help="New tokens before the output may end."),
+    click.option("--ignore-eos", is_flag=True, help="Go on past the model's end tokens."),
+    click.option("--stop-token-ids", type=_Json(), help="Further end tokens: a JSON list of ids."),
     click.option("--seed", type=int, help="Makes sampling repeatable."),
     click.option("--stop", multiple=True, callback=_none_if_empty, help="End before this text. May be repeated."),
     click.option("--draft-tokens", type=int, help="Tokens to draft a step.  [default: chosen at each step]"),
     click.option("--tools", type=_Json(), help="Tools for the chat template: a JSON list, or @FILE."),
     click.option("--template-variables", type=_Json(), help="For the chat template: a JSON object, or @FILE."),
     click.option("--json-schema", type=_Json(), help="A schema that the output conforms to: JSON, or @FILE."),
+    click.option("--regex", help="A regular expression that the whole output matches."),
+    click.option("--choices", type=_Json(), help="The texts that the output may be: a JSON list, or @FILE."),
+    click.option("--prediction", type=_Text(), help="Text that the answer should resemble, or @FILE."),
     click.option("--allow-special-tokens", is_flag=True, help="Let a message spell control tokens."),
 )
 generation = _together(
@@ -122,6 +148,9 @@ generation = _together(
     click.option("--accept", metavar="RULE", help="exact or rejection; lossy: top-k:N or typical.  [default: exact]"),
     sampling,
     click.option("--logprobs", type=int, help="Alternatives to report for each token, in `run --json`."),
+    click.option("--prompt-logprobs", type=int, help="The same for the prompt's tokens."),
+    click.option("--separate-reasoning", is_flag=True, help="Show the model's reasoning apart, on standard error."),
+    context,
     device,
 )
 exporting = _together(

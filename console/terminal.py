@@ -60,12 +60,16 @@ def print_json(value: object) -> None:
 
 
 def print_stream(chunks: Iterable[Chunk]) -> str:
-    """Show text as it comes, then the statistics. Returns the text."""
+    """Show text as it comes, with any reasoning on standard error, and then the statistics. Returns the text."""
     text = ""
     summary = ""
+    is_reasoning = False
     try:
         for chunk in chunks:
             text += chunk.text
+            if chunk.reasoning or (is_reasoning and (chunk.text or chunk.finish_reason)):
+                is_reasoning = not (chunk.text or chunk.finish_reason)
+                note(chunk.reasoning, end="" if is_reasoning else "\n\n")
             # A model's escape sequences must not drive the terminal. A pipe gets the exact text.
             print(_CONTROL.sub("", chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
             if chunk.stats and chunk.finish_reason:

@@ -9,6 +9,7 @@ from ..errors import visible
 from ..runtime.diagnostics.trace import BONUS, CORRECTION, PLAIN, Piece
 from ..runtime.results import Chunk
 from ..runtime.speculation.expander import GRAMMAR
+from ..runtime.speculation.proposer import PREDICTION
 from .escaping import plain_console, quoted
 from .terminal import note, summarize
 
@@ -17,6 +18,7 @@ _STYLES = {
     "head": Style(color="green"),
     "lookup": Style(color="cyan"),
     "recycle": Style(color="magenta"),
+    PREDICTION: Style(color="cyan", bold=True),
     GRAMMAR: Style(color="white", italic=True),
     CORRECTION: Style(color="yellow", underline=True),
     BONUS: Style(color="blue", bold=True),

@@ -128,8 +128,11 @@ def mismatch(name: str, manifest: Manifest) -> str | None:
     return None
 
 
-def check_runs(name: str, bundle: Bundle) -> int | None:
-    """All that can be checked before loading. Returns the backend's free memory."""
+def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | None:
+    """All that can be checked before loading. Returns the backend's free memory.
+
+    A shorter `context` saves memory only on the host. A device's KV caches have the size that was exported.
+    """
     kind = find_backend(name)
     wrong_graph = mismatch(name, bundle.manifest)
     if wrong_graph and bundle.manifest.is_shipped:  # installing that backend here would not help
@@ -141,5 +144,6 @@ def check_runs(name: str, bundle: Bundle) -> int | None:
     if wrong_graph:
         raise ForedraftError(wrong_graph)
     free = kind.free_memory()
-    memory_plan.check_fits(bundle.manifest, free, kind.counted_memory(bundle), shared=kind.compiled)
+    context = context if kind.on_host else None
+    memory_plan.check_fits(bundle.manifest, free, kind.counted_memory(bundle), kind.compiled, context=context)
     return free

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from ..engines.backend import Floats
 from .pipeline import DEFAULT_QUEUE, Pipeline
+from .request_builder import Call
 from .results import Chunk, Result
 from .text.prompts import Prompt, is_long
 
@@ -19,6 +20,7 @@ class Generator:
 
     `backend` defaults to the one that the bundle was exported for, and `threads` to the physical cores. Up to
     `max_batch` requests run together, within KV caches of `cache_tokens` in all, and `max_queue` more may wait.
+    `context` may be less than the bundle's, to save memory.
     Every error that a caller can cause is a `ForedraftError`, after which the generator still works.
     """
 
@@ -31,8 +33,23 @@ class Generator:
         max_batch: int | None = None,
         cache_tokens: int | None = None,
         max_queue: int = DEFAULT_QUEUE,
+        context: int | None = None,
     ) -> None:
-        self._pipeline = Pipeline(bundle, backend, threads, max_batch, cache_tokens, max_queue)
+        self._pipeline = Pipeline(bundle, backend, threads, max_batch, cache_tokens, max_queue, context)
+
+    @property
+    def name(self) -> str:
+        """The target model's name."""
+        return self._pipeline.name
+
+    @property
+    def context(self) -> int:
+        """The tokens that prompt and output may have together."""
+        return self._pipeline.limits.context
+
+    def tokenize(self, prompt: Prompt, **options: object) -> list[int]:
+        """The ids that `generate` would start from, even if the context is too small for them."""
+        return self._pipeline.builder.tokenize(prompt, options)
 
     def generate(self, prompt: Prompt, **options: object) -> Result:
         """Continue `prompt`: raw text, a list of chat messages, or a list of token ids."""
@@ -47,7 +64,7 @@ class Generator:
         """As `generate`, without blocking the event loop. Cancelling it ends the request."""
         dispatcher = self._pipeline.dispatcher
         with dispatcher.reserve() as place:
-            request = await self._pipeline.arequest(lambda: (prompt, options), is_long(prompt, options))
+            request, _ = await self._pipeline.arequest(lambda: Call([prompt], options), is_long(prompt, options))
             async with aclosing(dispatcher.achunks(request, streamed=False, place=place)) as chunks:
                 return request.result(await anext(chunks))
 

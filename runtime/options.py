@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta
 
 from ..engines.bundle.manifest import GenerationDefaults, SamplingDefaults
-from ..errors import ForedraftError
+from ..errors import ForedraftError, OptionError
 
 Speculate = Literal["auto", "off", "model", "lookup", "recycle", "head"]
 NEURAL_SOURCES = ("model", "head")  # a bundle's draft is one or the other
@@ -19,7 +19,10 @@ LOSSLESS_RULES = ("exact", "rejection")
 # The outer bounds only keep the arithmetic finite.
 _Count = Annotated[int, Meta(ge=0, description="a whole number, 0 or more")]
 _Penalty = Annotated[float, Meta(ge=-1e6, le=1e6, description="a number such as 0.5, or 0 for no penalty")]
-_StopString = Annotated[str, Meta(min_length=1)]
+_Flag = Annotated[bool, Meta(description="True or False")]
+_TokenId = Annotated[int, Meta(ge=0)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+_Text = Annotated[str, Meta(min_length=1)]
 _Accept = Annotated[
     str,
     Meta(
@@ -37,6 +40,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """docs/api.md gives the meanings. Each description completes the sentence "expected ..."."""
 
     max_tokens: _Count | None = None
+    min_tokens: _Count = 0
+    ignore_eos: _Flag = False
     temperature: Annotated[float, Meta(ge=0, le=1e9, description="a number, 0 (greedy) or more")]
     top_k: _Count
     top_p: Annotated[float, Meta(gt=0, le=1, description="a number above 0 and at most 1")]
@@ -46,16 +51,26 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = 1.0
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
+    logit_bias: (
+        Annotated[dict[_TokenId, _Bias], Meta(description="a dict from token ids to numbers from -100 to 100")] | None
+    ) = None
     seed: Annotated[int, Meta(description="a whole number")] | None = None
-    stop: Annotated[tuple[_StopString, ...], Meta(description="a non-empty string, or a list of them")] = ()
+    stop: Annotated[tuple[_Text, ...], Meta(description="a non-empty string, or a list of them")] = ()
+    stop_token_ids: Annotated[tuple[_TokenId, ...], Meta(description="a list of token ids")] = ()
     speculate: Annotated[Speculate, _one_of(Speculate)] = "auto"
     draft_tokens: _Count | None = None
     accept: _Accept = "exact"
+    prediction: Annotated[str, Meta(description="a string")] | None = None
     logprobs: _Count | None = None
+    prompt_logprobs: _Count | None = None
     tools: Annotated[list[dict[str, Any]], Meta(description="a list of dicts, one for each tool")] | None = None
     template_variables: Annotated[dict[str, Any], Meta(description="a dict with string keys")] | None = None
     json_schema: Annotated[dict[str, Any], Meta(description='a dict such as {"type": "object"}')] | None = None
-    allow_special_tokens: Annotated[bool, Meta(description="True or False")] = False
+    regex: Annotated[str, Meta(min_length=1, description="a regular expression, as a string")] | None = None
+    choices: Annotated[tuple[_Text, ...], Meta(min_length=1, description="a list of non-empty strings")] | None = None
+    allow_special_tokens: _Flag = False
+    continue_final_message: _Flag = False
+    separate_reasoning: _Flag = False
 
     @property
     def lossless(self) -> bool:
@@ -83,7 +98,12 @@ def parse_options(
             raise ForedraftError(f"There is no option {name!r}. {remedy}")
         if value is not None:
             values[name] = _convert(name, value)
-    return Options(**values)
+    options = Options(**values)
+    if given.get("max_tokens") is not None and options.min_tokens > (options.max_tokens or 0):
+        raise OptionError(
+            "min_tokens", f"min_tokens={options.min_tokens} is more than max_tokens={options.max_tokens}. Lower it."
+        )
+    return options
 
 
 def _convert(name: str, value: object) -> object:
@@ -91,7 +111,11 @@ def _convert(name: str, value: object) -> object:
     if name == "stop" and isinstance(plain, str):
         plain = [plain]
     try:
-        return msgspec.convert(plain, _TYPES[name])
-    except (msgspec.ValidationError, OverflowError, UnicodeError):
+        if name == "logit_bias" and isinstance(plain, Mapping):  # in JSON, its keys are strings
+            plain = {str(token): bias for token, bias in plain.items()}
+        if name in ("prediction", "regex", "choices"):
+            msgspec.json.encode(plain)  # which refuses what is no character
+        return msgspec.convert(plain, _TYPES[name], str_keys=True)
+    except (msgspec.ValidationError, OverflowError, RecursionError, TypeError, ValueError):
         expected = get_args(_TYPES[name])[1].description
-        raise ForedraftError(f"{name}={reprlib.repr(value)} is not valid: expected {expected}.") from None
+        raise OptionError(name, f"{name}={reprlib.repr(value)} is not valid: expected {expected}.") from None

@@ -5,50 +5,37 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 from weakref import WeakSet
 
 from ..engines.backend import Backend, Floats
-from ..engines.bundle.memory_plan import check_caches_fit
+from ..engines.bundle.memory_plan import check_caches_fit, spare_tokens
 from ..engines.bundle.reader import open_bundle
 from ..engines.registry import check_runs, find_backend
 from ..errors import ForedraftError
 from .assembly import WrapHead, assemble
 from .decoding.request import Request
-from .options import Options, parse_options
+from .request_builder import Call, Checked, Compiled, RequestBuilder
 from .results import Result
 from .scheduling.dispatcher import Dispatcher
 from .scheduling.preparation import Preparers
 from .scheduling.sequence_slot import SequenceSlot
-from .speculation.sources import checked_speculation
 from .speculation.verify_cost import Clock, VerifyCost
-from .text.chat_template import ChatTemplate
-from .text.grammar import Grammars
-from .text.prompt_limits import Check, PromptLimits, always_wanted
-from .text.prompts import EncodedPrompt, Prompt, PromptEncoder, checked_ids, count_ids
-from .text.schema_limits import as_json, is_plain
+from .text.prompt_limits import Check
+from .text.prompts import Prompt, checked_ids, count_ids
 from .text.tokenizer import Tokenizer
 
 DEFAULT_QUEUE = 1024
 
 _MOST_THREADS = 1024
 _MOST_SEQUENCES = 256
+_SHARE_FOR_CACHES = 0.5  # of the memory that is left after loading. The application needs some too
 _FORKED = (
     "This generator came through `fork` from a process that was in the middle of a pass, or that ran it on a GPU. "
     "Create the generator after the fork, or start processes with `spawn`."
 )
-
-Call = tuple[Prompt, Mapping[str, object]]  # a prompt and its options, as they were given
-
-
-class _Checked(NamedTuple):
-    """A call with all done but compiling its schema."""
-
-    prompt: EncodedPrompt
-    options: Options
-    schema: str | None
 
 
 class Pipeline:
@@ -62,6 +49,7 @@ class Pipeline:
         max_batch: int | None = None,
         cache_tokens: int | None = None,
         max_queue: int = DEFAULT_QUEUE,
+        context: int | None = None,
     ) -> None:
         if not isinstance(bundle, str | os.PathLike):
             raise ForedraftError(f"The bundle is {bundle!r}: expected the path of a bundle folder.")
@@ -75,24 +63,26 @@ class Pipeline:
         self.bundle = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's may raise)
         manifest = self.bundle.manifest
         self.backend = manifest.backend if backend is None else backend
-        self.free_memory_before = check_runs(self.backend, self.bundle)
+        self.name = manifest.target.source
+        used = _checked_context(context, manifest.target.geometry.context)
+        self.free_memory_before = check_runs(self.backend, self.bundle, used)
         kind = find_backend(self.backend)
         sequences = max_batch or kind.default_batch
-        self._cache_tokens = self._cache_budget(sequences, cache_tokens)
+        self._cache_tokens = self._cache_budget(used, sequences, cache_tokens)
 
-        self.text = text = manifest.text
+        text = manifest.text
         self.tokenizer = Tokenizer(
             self.bundle.read_text(text.tokenizer), str(self.bundle.folder), text.splits_special_tokens
         )
-        self.grammars = Grammars(self.tokenizer, manifest.target.geometry.vocabulary, text.end_tokens)
-        templates = {name: self.bundle.read_text(file) for name, file in text.chat_templates.items()}
-        self.template = ChatTemplate(templates, text.special_tokens)
-        self.encoder = PromptEncoder(self.tokenizer, self.template, text, manifest.target.geometry.vocabulary)
-
-        self._opened = ExitStack()
-        self.models = self._opened.enter_context(kind.open(self.bundle, threads, sequences))  # by role
-        self.limits = self.models["target"].limits
-        self.decode_with(self.models)
+        with ExitStack() as opened:
+            self.models = opened.enter_context(kind.open(self.bundle, threads, sequences))  # by role
+            self.limits = self.models["target"].limits
+            if context is not None:
+                self.limits = replace(self.limits, context=context)
+            self.decode_with(self.models)
+            neural = self.first_sequence.proposer.neural
+            self.builder = RequestBuilder(self.bundle, self.tokenizer, self.limits, neural.name if neural else None)
+            self._opened = opened.pop_all()
         self.preparers = Preparers(self.dispatcher.require_open)
         _LOADED.add(self)
 
@@ -109,32 +99,32 @@ class Pipeline:
         verify_cost = VerifyCost(self.limits.widest_pass, clock or time.perf_counter)
         self.dispatcher = Dispatcher(scheduler, verify_cost, self._max_queue)
 
-    def options(self, given: Mapping[str, object]) -> Options:
-        """The options as they will be carried out. Raises ForedraftError for bad ones."""
-        options = parse_options(given, self.text.sampling, self.text.generation)
-        neural = self.first_sequence.proposer.neural
-        return checked_speculation(options, neural.name if neural else None, self.limits.widest_pass)
-
     def request(self, prompt: Prompt, given: Mapping[str, object]) -> Request:
         """A request for the `dispatcher`. All bad input is refused here."""
         called_at = time.perf_counter()
         self.dispatcher.require_open()
-        return self._compile(self._check((prompt, given), always_wanted), called_at, always_wanted)
+        builder = self.builder
+        return builder.request(builder.compile(builder.check(Call([prompt], given), called_at)))
 
-    async def arequest(self, read_call: Callable[[], Call], is_long: bool) -> Request:
-        """As `request`, on other threads. Cancelling it ends their work."""
+    async def arequest(self, read_call: Callable[[], Call], is_long: bool) -> tuple[Request, Compiled]:
+        """As `request`, on other threads. Cancelling it ends their work.
+
+        Returns the call's first request, and what the `builder` makes any others from.
+        """
         called_at = time.perf_counter()
 
-        def prepare(check: Check) -> Request | _Checked:
-            call = self._check(read_call(), check)
-            if call.schema is None or is_plain(call.schema):
-                return self._compile(call, called_at, check)
-            return call
+        def finish(checked: Checked, check: Check) -> tuple[Request, Compiled]:
+            compiled = self.builder.compile(checked, check)
+            return self.builder.request(compiled), compiled
+
+        def prepare(check: Check) -> tuple[Request, Compiled] | Checked:
+            checked = self.builder.check(read_call(), called_at, check)
+            return finish(checked, check) if checked.is_quick_to_compile else checked
 
         prepared = await self.preparers.run("long" if is_long else "quick", prepare)
-        if isinstance(prepared, Request):
-            return prepared
-        return await self.preparers.run("schema", partial(self._compile, prepared, called_at))
+        if isinstance(prepared, Checked):
+            return await self.preparers.run("schema", partial(finish, prepared))
+        return prepared
 
     def finish(self, request: Request) -> Result:
         """Run the request to its end."""
@@ -169,31 +159,23 @@ class Pipeline:
         self.dispatcher.after_fork(find_backend(self.backend).on_host, _FORKED)
         self.preparers = Preparers(self.dispatcher.require_open)
 
-    def _check(self, call: Call, check: Check) -> _Checked:
-        prompt, given = call
-        options = self.options(given)
-        schema = None if options.json_schema is None else as_json(options.json_schema)
-        limits = PromptLimits(self.limits.context)
-        encoded = self.encoder.encode(prompt, options, limits, check)
-        if len(encoded.ids) >= limits.context:
-            raise limits.too_long(len(encoded.ids))
-        return _Checked(encoded, options, schema)
+    def _cache_budget(self, used: int, sequences: int, cache_tokens: int | None) -> int:
+        """The tokens that all KV caches may hold together, where a request may have `used`.
 
-    def _compile(self, call: _Checked, called_at: float, check: Check) -> Request:
-        grammar = None if call.schema is None else self.grammars.compile(call.schema, check)
-        return Request(call.prompt, call.options, self.limits, self.text, self.tokenizer, called_at, grammar)
-
-    def _cache_budget(self, sequences: int, cache_tokens: int | None) -> int:
-        """The tokens that all KV caches may hold together. Raises ForedraftError if the memory isn't there."""
+        Raises ForedraftError if the memory isn't there.
+        """
         kind = find_backend(self.backend)
-        context = self.bundle.manifest.target.geometry.context
+        manifest = self.bundle.manifest
+        context = used if kind.on_host else manifest.target.geometry.context
         if cache_tokens is not None:
-            _check_count("cache_tokens", cache_tokens, context)
+            _check_count("cache_tokens", cache_tokens, used)
         budget = sequences * context
+        free = self.free_memory_before
         if kind.on_host:  # there they take memory as they fill, and on a device from the start
-            budget = min(cache_tokens or context, budget)
+            spare = spare_tokens(manifest, free, context, sequences) or 0
+            budget = min(cache_tokens or context + int(_SHARE_FOR_CACHES * spare), budget)
         if not kind.compiled:  # engines take as many sequences as fit
-            check_caches_fit(self.bundle.manifest, self.free_memory_before, budget, sequences)
+            check_caches_fit(manifest, free, budget, sequences, context)
         return budget
 
 
@@ -207,6 +189,18 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _checked_context(asked: int | None, exported: int) -> int:
+    if asked is None:
+        return exported
+    _check_count("context", asked, 2)
+    if asked > exported:
+        raise ForedraftError(
+            f"context={asked} is more than the bundle's {exported}. Ask for less, or export again with "
+            f"`--context {asked}`."
+        )
+    return asked
 
 
 def _check_count(name: str, value: object, least: int, most: int | None = None) -> None:

@@ -26,6 +26,9 @@ class Stats:
     prefill_seconds: float  # from the call to the first new token
     decode_seconds: float  # from the first new token to the last, drafting included
     lossless: bool  # False under a relaxed acceptance rule
+    reasoning_tokens: int = 0  # new tokens up to the reasoning's end, where that is kept out of the text
+    accepted_prediction_tokens: int = 0  # those of `prediction` that appeared in the output
+    rejected_prediction_tokens: int = 0  # and those that didn't
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Result:
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
     stats: Stats
+    reasoning: str = ""  # with `separate_reasoning`
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # by token. The first has none
 
 
 @dataclass(frozen=True)
@@ -46,3 +51,5 @@ class Chunk:
     logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason | None = None  # on the last chunk only
     stats: Stats | None = None  # on the last chunk only
+    reasoning: str = ""
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # on the first chunk only

@@ -1,6 +1,7 @@
 """How much memory a bundle needs, and whether it is there."""
 
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,48 +88,62 @@ def check_fits(
     compiled: Mapping[str, Counted] | None = None,
     shared: bool = False,
     budgeted: bool = False,
+    context: int | None = None,
 ) -> None:
-    """With `budgeted`, `free` is what the user allows."""
+    """With `budgeted`, `free` is what the user allows. `context` is given where loading can shorten it."""
 
-    def needed(context: int | None) -> int:
-        return total_memory(plan_memory(manifest, context, compiled), shared)
+    def needed(tokens: int | None) -> int:
+        return total_memory(plan_memory(manifest, tokens, compiled), shared)
 
-    if free is None or needed(None) <= free:
+    if free is None or needed(context) <= free:
         return
     parts = "; ".join(
         f"{role}: {format_bytes(plan.weights)} of weights, {format_bytes(plan.cache)} of cache, "
         f"{format_bytes(plan.activations + plan.buffers)} of activations"
-        for role, plan in plan_memory(manifest, None, compiled).items()
+        for role, plan in plan_memory(manifest, context, compiled).items()
     )
     shorter = range(SPAN_BUCKET, manifest.target.geometry.context, SPAN_BUCKET)
-    fitting = next((context for context in reversed(shorter) if needed(context) <= free), None)
+    fitting = next((tokens for tokens in reversed(shorter) if needed(tokens) <= free), None)
     remedy = f"`--context {fitting}`" if fitting else "a smaller `--precision` or model, since no context fits"
-    limit = f"{format_bytes(free)} is free. Free some, or export"
+    limit = f"{format_bytes(free)} is free. Free some, or {'load' if context and fitting else 'export'}"
     if budgeted:
         limit = f"`--memory` allows {format_bytes(free)}. Allow more, or tune"
     raise ForedraftError(
-        f"The bundle needs {format_bytes(needed(None))} of memory ({parts}), and {limit} again with {remedy}."
+        f"The bundle needs {format_bytes(needed(context))} of memory ({parts}), and {limit} again with {remedy}."
     )
 
 
-def check_caches_fit(manifest: Manifest, free: int | None, tokens: int, sequences: int = 1) -> None:
-    """`tokens` is the budget of all `sequences` together. The plan has one sequence, and the first context of it."""
-    context = manifest.target.geometry.context
-    slot = sum(g.geometry.slot_bytes for g in manifest.graphs.values())
-    spare = None if free is None else free - total_memory(plan_memory(manifest), shared=False)
+def spare_tokens(manifest: Manifest, free: int | None, context: int, sequences: int) -> int | None:
+    """For how many tokens beyond one `context` the KV caches of so many sequences have memory. None if not known."""
+    if free is None:
+        return None
+    spare = max(free - total_memory(plan_memory(manifest, context), shared=False), 0)
     geometries = [graph.geometry for graph in manifest.graphs.values()]
     states = sum(state_bytes(sizes, sequences) - state_bytes(sizes, 1) for sizes in geometries)
-    if spare is not None and states > max(spare, 0):
+    if states > spare:
         raise ForedraftError(
             f"The recurrent states or sliding windows of {sequences} requests take {format_bytes(states)} more than "
-            f"one's, and beside the models {format_bytes(max(spare, 0))} is free. Lower `max_batch`."
+            f"one's, and beside the models {format_bytes(spare)} is free. Lower `max_batch`."
         )
-    spare = spare and spare - states
-    if spare is not None and tokens > context and slot and (tokens - context) * slot > spare:
+    slot = _slot_bytes(manifest)
+    return (spare - states) // slot if slot else sys.maxsize
+
+
+def check_caches_fit(
+    manifest: Manifest, free: int | None, tokens: int, sequences: int = 1, context: int | None = None
+) -> None:
+    """`tokens` is the budget of all `sequences` together."""
+    context = context or manifest.target.geometry.context
+    spare = spare_tokens(manifest, free, context, sequences)
+    if spare is not None and tokens > context + spare:
         raise ForedraftError(
-            f"Caches for {tokens} tokens take {format_bytes(tokens * slot)}, and beside the models there is room for "
-            f"{context + max(spare, 0) // slot} tokens. Lower `cache_tokens`, or on a GPU `max_batch`."
+            f"Caches for {tokens} tokens take {format_bytes(tokens * _slot_bytes(manifest))}, and beside the models "
+            f"there is room for {context + spare} tokens. Lower `cache_tokens`, or on a GPU `max_batch`."
         )
+
+
+def _slot_bytes(manifest: Manifest) -> int:
+    return sum(graph.geometry.slot_bytes for graph in manifest.graphs.values())
 
 
 def free_host_memory() -> int | None:

@@ -87,6 +87,12 @@ class ModelRunner:
         start = self.roll_back(tokens)
         return self._with_unsettled(ForwardInput.chain(start, tokens[start : self._chunk_end(start, len(tokens) - 1)]))
 
+    def scoring_chunk(self, tokens: list[int], first: int) -> ForwardInput:
+        """As `prefill_chunk`, with logits for every row. It starts at `first`, and the KV cache holds all before."""
+        self.roll_back(tokens[: first + 1])
+        end = self._chunk_end(first, min(len(tokens) - 1, first + self.limits.widest_pass))
+        return self._with_unsettled(ForwardInput.chain(first, tokens[first:end], end - first))
+
     def verify_input(self, tokens: list[int], draft: Draft) -> ForwardInput:
         """The input for the pass of `score`, where the uncached tokens fit beside the draft. `record` it likewise."""
         start = self.roll_back(tokens)
@@ -97,10 +103,10 @@ class ModelRunner:
         guesses = len(draft.tokens)
         return self._with_unsettled(ForwardInput(start, [*new, *draft.tokens], parents, 1 + guesses, guesses))
 
-    def record(self, done: ForwardInput, scores: Scores) -> None:
+    def record(self, done: ForwardInput, scores: Scores, has_draft: bool) -> None:
         """A pass with no draft is committed whole. One with a draft waits for `keep`."""
         self._check(done, scores)
-        if done.num_logits == 1:
+        if not has_draft:
             self._commit(range(len(done.tokens)))
 
     def keep(self, draft: Draft, nodes: Sequence[int]) -> None:

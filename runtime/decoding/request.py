@@ -2,71 +2,95 @@
 
 import time
 
+import msgspec
+
 from ...engines.backend import Limits, Scores
-from ...engines.bundle.manifest import TextSettings
+from ...engines.bundle.manifest import BanRules, TextSettings
+from ..constraints.grammar import Grammar
 from ..options import Options
+from ..parsing.reasoning import ReasoningSplitter
 from ..results import Chunk, FinishReason, Result, Stats, TokenLogprob
 from ..sampling.bans import Bans
 from ..sampling.logprobs import token_logprob
 from ..sampling.sampler import Sampler
-from ..text.detokenizer import Detokenizer
-from ..text.grammar import Grammar
-from ..text.prompts import EncodedPrompt
-from ..text.stop_strings import StopFilter
 from ..text.tokenizer import Tokenizer
+from .call import CheckedCall
 from .draft import Step
+from .output_text import OutputText
+from .prediction import Prediction
 from .token_sequence import TokenSequence
 
 
 class Request:
     def __init__(
         self,
-        prompt: EncodedPrompt,
-        options: Options,
+        call: CheckedCall,
         limits: Limits,
         text: TextSettings,
         tokenizer: Tokenizer,
-        called_at: float,
         grammar: Grammar | None = None,
     ) -> None:
         """The prompt must leave room in the context."""
-        self.prompt_tokens = count = len(prompt.ids)
-        self.options = options
-        self.end_tokens = text.end_tokens
-        self.tokens = TokenSequence(prompt.ids)  # prompt and output
+        prompt = call.prompt.ids
+        self.prompt_tokens = count = len(prompt)
+        self.options = options = call.options
+        all_ends = (*text.end_tokens, *options.stop_token_ids)
+        self.end_tokens = options.stop_token_ids if options.ignore_eos else all_ends
+        self.tokens = TokenSequence(prompt)  # prompt and output
         defaults = text.generation
-        bans = Bans(defaults.bans, prompt.ids, limits.vocabulary, text.end_tokens) if defaults.bans else None
-        self.sampler = Sampler(options, prompt.ids, limits.vocabulary, grammar, bans)
+        rules = _ban_rules(None if grammar else defaults.bans, options)
+        bans = Bans(rules, prompt, limits.vocabulary, all_ends) if rules else None
+        self.sampler = Sampler(options, prompt, limits.vocabulary, grammar, bans)
+        self.prediction = None if call.prediction is None else Prediction(call.prediction)
         self.new_tokens = 0
         self.room = limits.context - count  # how many more tokens may be added
         if options.max_tokens is not None:
             self.room = min(self.room, options.max_tokens)
         elif defaults.max_length and defaults.max_length > count:
             self.room = min(self.room, defaults.max_length - count)
-        self.finish_reason: FinishReason | None = None if self.room else "length"
+        # The prompt's last so many tokens have yet to get their log probabilities. Its first can have none.
+        self.unscored = 0 if options.prompt_logprobs is None else count - 1
+        self.finish_reason: FinishReason | None = None if self.room or self.unscored else "length"
         self.reused_tokens = self.target_steps = self.drafted = self.accepted = 0
         self.error: Exception | None = None  # what ended it, if it failed
         self.queued = self._begun = False
         self.steps: list[Step] | None = None  # a list here has them recorded
 
-        self._detokenizer = Detokenizer(tokenizer.decode, [] if prompt.is_chat else prompt.ids)
-        self._special = tokenizer.special_tokens()
-        self._stops = StopFilter(options.stop)
-        self.called_at = self._first_at = self._last_at = called_at
+        # Under a constraint the text must conform, so it never has the reasoning.
+        splitter = ReasoningSplitter(call.opened) if options.separate_reasoning or (grammar and call.opened) else None
+        preceding = [] if call.prompt.starts_message else prompt
+        self._text = OutputText(tokenizer, preceding, options.stop, splitter, call.seeks_calls)
+        self.called_at = self._first_at = self._last_at = call.called_at
         # Not yet handed out in a chunk:
         self._unsent_from = count
-        self._unsent_text = ""
         self._unsent_logprobs: list[TokenLogprob] = []
+        self._prompt_logprobs: list[TokenLogprob | None] | None = None if options.prompt_logprobs is None else [None]
 
     @property
     def has_unsent(self) -> bool:
         return self._unsent_from < len(self.tokens)
+
+    @property
+    def up_to_next_logits(self) -> list[int]:
+        """Its tokens, up to the first whose logits it still needs. A KV cache can spare it all but that one."""
+        return self.tokens[: -self.unscored] if self.unscored else self.tokens
 
     def begin(self, reused: int) -> None:
         """Call it on each admission. Only the first counts as reuse of a prefix."""
         if not self._begun:
             self.reused_tokens = reused
             self._begun = True
+
+    def score_prompt(self, scores: Scores, rows: int) -> None:
+        """Take the log probabilities of the prompt's next tokens from a pass."""
+        assert self._prompt_logprobs and self.options.prompt_logprobs is not None
+        for row in range(rows):
+            token = self.tokens[-self.unscored]
+            self._prompt_logprobs.append(token_logprob(scores, row, token, self.options.prompt_logprobs))
+            self.unscored -= 1
+        if not self.unscored and not self.room:
+            self.finish_reason = "length"
+            self._first_at = self._last_at = time.perf_counter()
 
     def append(self, token: int, scores: Scores, row: int) -> None:
         """Commit the token that the target scored in `row`."""
@@ -76,37 +100,49 @@ class Request:
         self.sampler.commit(token)
         if self.options.logprobs is not None:
             self._unsent_logprobs.append(token_logprob(scores, row, token, self.options.logprobs))
+        if self.prediction:
+            self.prediction.commit(token)
         ended = token in self.end_tokens
-        # A character that the length limit cuts in two is dropped; stray bytes before an end token are not.
         if ended:
-            self._unsent_text += self._stops.push(self._detokenizer.rest())
+            self._text.push_end_token()
         else:
-            self._unsent_text += self._stops.push(self._detokenizer.push(token), self._special.get(token, ""))
-        stopped = ended or self._stops.stopped or (self.sampler.grammar and self.sampler.grammar.is_over)
+            self._text.push(token, may_stop=self.new_tokens > self.options.min_tokens)
+        stopped = ended or self._text.stopped or (self.sampler.grammar and self.sampler.grammar.is_over)
         if stopped or not self.room:
             self.finish_reason = "stop" if stopped else "length"
-            self._unsent_text += self._stops.held
+            self._text.finish()
         self._last_at = time.perf_counter()
         if self.new_tokens == 1:
             self._first_at = self._last_at
 
     def take_chunk(self) -> Chunk:
         """Everything added since the last chunk."""
+        reasoning, text = self._text.take()
         chunk = Chunk(
-            text=self._unsent_text,
+            text=text,
             token_ids=self.tokens[self._unsent_from :],
             logprobs=None if self.options.logprobs is None else self._unsent_logprobs,
             finish_reason=self.finish_reason,
             stats=self.stats() if self.finish_reason else None,
+            reasoning=reasoning if self.options.separate_reasoning else "",
+            prompt_logprobs=self._prompt_logprobs,
         )
         self._unsent_from = len(self.tokens)
-        self._unsent_text = ""
         self._unsent_logprobs = []
+        self._prompt_logprobs = None
         return chunk
 
     def result(self, whole: Chunk) -> Result:
         """The result, from the one chunk of a call that was not streamed."""
-        return Result(whole.text, whole.token_ids, whole.finish_reason or "length", whole.logprobs, self.stats())
+        return Result(
+            text=whole.text,
+            token_ids=whole.token_ids,
+            finish_reason=whole.finish_reason or "length",
+            logprobs=whole.logprobs,
+            stats=self.stats(),
+            reasoning=whole.reasoning,
+            prompt_logprobs=whole.prompt_logprobs,
+        )
 
     def stats(self) -> Stats:
         return Stats(
@@ -119,4 +155,13 @@ class Request:
             prefill_seconds=self._first_at - self.called_at,
             decode_seconds=self._last_at - self._first_at,
             lossless=self.options.lossless,
+            reasoning_tokens=self._text.reasoning_tokens,
+            accepted_prediction_tokens=self.prediction.accepted if self.prediction else 0,
+            rejected_prediction_tokens=self.prediction.rejected if self.prediction else 0,
         )
+
+
+def _ban_rules(bundles: BanRules | None, options: Options) -> BanRules | None:
+    if not options.min_tokens:
+        return bundles
+    return msgspec.structs.replace(bundles or BanRules(), min_new_tokens=options.min_tokens)

@@ -16,7 +16,6 @@ from ..decoding.model_runner import ModelRunner
 from ..options import Options
 from ..pipeline import Pipeline
 from ..results import Chunk, Result
-from ..text.prompt_limits import ANY_CONTEXT
 from ..text.prompts import Prompt
 from .trace import Piece, Speller
 
@@ -33,8 +32,14 @@ class Answer:
 class InstrumentedGenerator:
     """The methods that `Generator` has too mean the same here."""
 
-    def __init__(self, bundle: str | os.PathLike[str], backend: str | None = None, threads: int | None = None) -> None:
-        self.pipeline = Pipeline(bundle, backend, threads, max_batch=1)
+    def __init__(
+        self,
+        bundle: str | os.PathLike[str],
+        backend: str | None = None,
+        threads: int | None = None,
+        context: int | None = None,
+    ) -> None:
+        self.pipeline = Pipeline(bundle, backend, threads, max_batch=1, context=context)
         self.bundle = self.pipeline.bundle
         self.backend = self.pipeline.backend
 
@@ -60,11 +65,11 @@ class InstrumentedGenerator:
 
     def options(self, given: Mapping[str, object]) -> Options:
         """The options as they would be carried out. Raises ForedraftError as `generate` would."""
-        return self.pipeline.options(given)
+        return self.pipeline.builder.options(given)
 
     def encode(self, prompt: Prompt, **options: object) -> list[int]:
         """The ids that `generate` would start from, even if the context is too small for them."""
-        return self.pipeline.encoder.encode(prompt, self.options(options), ANY_CONTEXT).ids
+        return self.pipeline.builder.tokenize(prompt, options)
 
     def text_of(self, *tokens: int) -> str:
         return self.pipeline.tokenizer.spell(tokens)
@@ -98,7 +103,8 @@ class InstrumentedGenerator:
 
     def drop_generation_defaults(self) -> None:
         """From now on, calls get no penalty, stop string, limit or ban from the bundle."""
-        self.pipeline.text = msgspec.structs.replace(self.pipeline.text, generation=GenerationDefaults())
+        builder = self.pipeline.builder
+        builder.text = msgspec.structs.replace(builder.text, generation=GenerationDefaults())
 
     def forget(self) -> None:
         """Make the next call prefill its whole prompt, and know no earlier answer."""

@@ -50,7 +50,7 @@ def encode_case(
     **options: object,
 ) -> Case:
     """A built-in question is cut to half of a small context."""
-    context = generator.target.limits.context
+    context = generator.pipeline.limits.context
     prompt = framed(question, "default" in generator.bundle.manifest.text.chat_templates, raw, system)
     try:
         ids = generator.encode(prompt, **options)

@@ -1,4 +1,4 @@
-"""The repetition, presence and frequency penalties, for a few tokens or for a whole row."""
+"""The logit bias, and then the repetition, presence and frequency penalties, for a few tokens or for a whole row."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +16,11 @@ class Penalties:
         self._factor = options.repetition_penalty
         self._presence = options.presence_penalty
         self._frequency = options.frequency_penalty
-        self.may_raise = self._factor < 1 or self._presence < 0 or self._frequency < 0  # a logit
+        self._bias = options.logit_bias or {}
+        self._biased_ids = np.fromiter(self._bias, np.int64)
+        self._biases = np.fromiter(self._bias.values(), np.float64)
+        self._most_bias = float(self._biases.max(initial=0))
+        self.may_raise = self._factor < 1 or self._presence < 0 or self._frequency < 0 or self._most_bias > 0  # a logit
         self._prompt = frozenset(prompt)
         self._prompt_ids = np.fromiter(self._prompt, np.int64)
         self._counts: Counter[int] = Counter()
@@ -28,6 +32,8 @@ class Penalties:
 
     def apply(self, ids: Sequence[int], logits: Sequence[float], path: Sequence[int]) -> list[float]:
         """The penalized logits of `ids`, bit for bit as in `apply_to_row`."""
+        if self._bias:
+            logits = [logit + self._bias.get(token, 0.0) for token, logit in zip(ids, logits, strict=True)]
         penalized = list(logits)
         for place, token in enumerate(ids):
             if token in self._counts or token in path:
@@ -38,6 +44,7 @@ class Penalties:
         return penalized
 
     def apply_to_row(self, logits: NDArray[np.float64], path: Sequence[int]) -> None:
+        logits[self._biased_ids] += self._biases
         output = self._counts.copy()
         output.update(path)
         used = np.fromiter(output, np.int64)
@@ -47,6 +54,7 @@ class Penalties:
 
     def ceiling(self, logit: float, path: Sequence[int]) -> float:
         """The most that any token can have after the penalties, if it had at most `logit` before."""
+        logit += self._most_bias
         counts = (1, self._highest_count + len(path))
         least_penalty = min(self._presence + self._frequency * count for count in counts)
         repeated = self._repeated(logit)

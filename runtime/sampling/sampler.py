@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...engines.backend import Floats, PassScores, Scores
+from ..constraints.grammar import Grammar
 from ..options import Options
-from ..text.grammar import Grammar
 from . import whole_row
 from .bans import Bans
 from .candidates import NUM_CANDIDATES, Candidates, DraftProbs, best_candidates, likely_masses, noisy_candidates
@@ -49,7 +49,7 @@ class Sampler:
         bans: Bans | None = None,
     ) -> None:
         self.grammar = grammar
-        self._constraint = grammar or bans  # together they could leave no token
+        self._constraints = [each for each in (grammar, bans) if each]
         self._options = options
         self._vocabulary = vocabulary
         self._committed = 0
@@ -57,8 +57,9 @@ class Sampler:
         self._noise = NoiseByIndex(seed)
         self._greedy = options.temperature == 0
         penalized = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
+        penalized = penalized or bool(options.logit_bias)
         self._penalties = Penalties(options, prompt) if penalized else None
-        self._alters = bool(penalized or self._constraint)  # the graph's own ranking doesn't stand
+        self._alters = bool(penalized or self._constraints)  # the graph's own ranking doesn't stand
         self._by_top = self._greedy and not self._alters
         self._guessed_among = None  # so many of a draft's top logits, or all
         if not self._alters:
@@ -78,8 +79,8 @@ class Sampler:
         self._committed += 1
         if self._penalties:
             self._penalties.commit(token)
-        if self._constraint:
-            self._constraint.commit(token)
+        for constraint in self._constraints:
+            constraint.commit(token)
 
     def choose(self, scores: Scores, row: int, path: Sequence[int]) -> int:
         """The target's token."""
@@ -233,8 +234,8 @@ class Sampler:
         if self._penalties:
             logits = self._penalties.apply(ids, logits, path)
         pairs = [(-logit, token) for token, logit in zip(ids, logits, strict=True) if token < self._vocabulary]
-        if self._constraint:
-            allowed = self._constraint.allowed(path)
+        if self._constraints:
+            allowed = self._allowed(path)
             pairs = [pair for pair in pairs if allowed[pair[1]]]
         pairs.sort()
         return [token for _, token in pairs], [-negated for negated, _ in pairs]
@@ -246,7 +247,13 @@ class Sampler:
         logits = raw.astype(np.float64)
         if self._penalties:
             self._penalties.apply_to_row(logits, path)
-        return np.where(self._constraint.allowed(path), logits, -np.inf) if self._constraint else logits
+        return np.where(self._allowed(path), logits, -np.inf) if self._constraints else logits
+
+    def _allowed(self, path: Sequence[int]) -> NDArray[np.bool_]:
+        """[vocabulary]. Where the bans would leave a grammar no token, they give way."""
+        first, *others = (constraint.allowed(path) for constraint in self._constraints)
+        both = first & others[0] if others else first
+        return both if not others or both.any() else first
 
     def _survivors(self, raw: Floats, path: Sequence[int]) -> Survivors:
         logits = self._altered(raw, path)

@@ -45,8 +45,9 @@ class Scheduler:
         """Gives the request a sequence slot. False if it must wait."""
         if not self.fits(request, self.running):
             return False
-        shared = max(seq.target.shared_prefix(request.tokens) for seq in self.sequences)
-        seq = self._sequence_for(request.tokens)
+        tokens = request.up_to_next_logits
+        shared = max(seq.target.shared_prefix(tokens) for seq in self.sequences)
+        seq = self._sequence_for(tokens)
         seq.admit(request, shared)
         self._turns += 1
         seq.used_at = self._turns

@@ -32,9 +32,10 @@ class SequenceSlot:
 
     def admit(self, request: Request, shared: int = 0) -> None:
         """See `ModelRunner.admit` for `shared`."""
+        tokens = request.up_to_next_logits
         reused = {
-            role: self._runners[role].admit(ids, shared if ids is request.tokens else 0)
-            for role, ids in self._as_read(request.tokens).items()
+            role: self._runners[role].admit(ids, shared if ids is tokens else 0)
+            for role, ids in self._as_read(tokens).items()
         }
         request.begin(reused["target"])
         self.proposer.admit(request)

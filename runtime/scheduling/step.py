@@ -41,9 +41,12 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
     for request, proposal in proposals.items():
         seq = batch[request]
         try:
-            seq.target.record(inputs[seq.seq_id], scores[seq.seq_id])
+            done = inputs[seq.seq_id]
+            seq.target.record(done, scores[seq.seq_id], has_draft=bool(proposal and proposal.draft.tokens))
             if proposal is not None:
                 _finish(request, seq, proposal, scores[seq.seq_id], cost)
+            elif request.unscored and done.start == len(request.up_to_next_logits) - 1:
+                request.score_prompt(scores[seq.seq_id], done.num_logits)
         except Exception as error:
             request.error = error
 
@@ -52,6 +55,11 @@ def _propose(
     request: Request, seq: SequenceSlot, uncached: int, cost: PassCost
 ) -> tuple[Proposal | None, ForwardInput]:
     """A chunk of prefill has no proposal, unless it ends a prompt: then it yields the first token."""
+    if request.unscored:
+        scored = request.up_to_next_logits
+        if seq.target.num_uncached(scored):  # it has been preempted
+            return None, seq.target.prefill_chunk(scored)
+        return None, seq.target.scoring_chunk(request.tokens, len(scored) - 1)
     if uncached and not (request.new_tokens == 0 and seq.target.fits_one_pass(request.tokens)):
         return None, seq.target.prefill_chunk(request.tokens)
     proposal = seq.proposer.propose(request, cost)

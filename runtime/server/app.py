@@ -2,58 +2,98 @@
 
 import hmac
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 
 import llguidance  # noqa: F401  (so that a missing extra shows at the start, and not in the first schema)
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...errors import ClosedError, ForedraftError
-from ..pipeline import Call, Pipeline
-from ..text.prompts import LONG_PROMPT, Prompt
+from ...errors import ClosedError, ForedraftError, QueueFullError
+from ..pipeline import Pipeline
+from ..request_builder import Call
+from ..text.prompt_limits import Check
+from ..text.prompts import LONG_PROMPT
+from .api.chat import read_chat
+from .api.completions import read_completion
+from .api.framing import Framer
+from .api.reply import Json
+from .api.responses import STATELESS, read_response
+from .api.service import Job, Service
+from .api.tokenizing import detokenize, tokenize
+from .choices import Choices
+from .errors import GONE, ApiError, as_api_error, refusal
 from .metrics import Metrics
-from .protocol import ApiError, Body, ChatBody, TextBody, read_body
-from .responses import ChatReply, Reply, TextReply
-from .streaming import GONE, Answer, Exchange, as_api_error, json_response
-from .tool_calls import CallFinder, frame, offered
+from .request_log import RequestLog
+from .streaming import Answer, Exchange, error_response, json_response
 
-_Read = Callable[[bytes], tuple[Call, Body, Reply]]
+_Read = Callable[[bytes, Service], Job]
+_Convert = Callable[[bytes, Service, Pipeline, Check], Json]
+
+_GENERATING: dict[str, _Read] = {
+    "/v1/chat/completions": read_chat,
+    "/v1/responses": read_response,
+    "/v1/completions": read_completion,
+}
+_CONVERTING: dict[str, _Convert] = {"/tokenize": tokenize, "/detokenize": detokenize}
 
 
 class Server:
-    """It has no lifespan events, since a mounted app gets none."""
+    """It has no lifespan events, since a mounted app gets none. `create_app` checks its arguments."""
 
-    def __init__(self, pipeline: Pipeline, api_key: str | None, name: str | None, max_body: int) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        api_key: str | None,
+        name: str | None,
+        max_body: int,
+        separate_reasoning: bool,
+        cors_origins: Sequence[str],
+    ) -> None:
         self._pipeline = pipeline
         self._dispatcher = pipeline.dispatcher
-        self._bytes_of = pipeline.grammars.bytes_of
+        self._service = Service(
+            name=name or pipeline.name,
+            framer=Framer(pipeline.builder.template, pipeline.tokenizer),
+            bytes_of=pipeline.builder.grammars.bytes_of,
+            spell=pipeline.tokenizer.spell,
+            separates_reasoning=separate_reasoning,
+        )
         with suppress(ForedraftError):
-            self._bytes_of(0)  # builds llguidance's table now, since that holds the GIL for tenths of a second
+            self._service.bytes_of(0)  # builds llguidance's table now, since that holds the GIL for tenths of a second
         self._api_key = api_key
         self._max_body = max_body
-        self._name = name or pipeline.bundle.manifest.target.source
-        self._model = {"id": self._name, "object": "model", "created": int(time.time()), "owned_by": "foredraft"}
+        self._model = {
+            "id": self._service.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "foredraft",
+            "max_model_len": pipeline.limits.context,
+        }
         self._metrics = Metrics(self._dispatcher.counts)
         routes = [
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
-            Route("/v1/completions", self._completion, methods=["POST"]),
+            *(Route(path, partial(self._generate, read), methods=["POST"]) for path, read in _GENERATING.items()),
+            *(Route(path, partial(self._convert, how), methods=["POST"]) for path, how in _CONVERTING.items()),
+            Route("/v1/responses/{rest:path}", self._stored, methods=["GET", "POST", "DELETE"]),
+            Route("/v1/conversations{rest:path}", self._stored, methods=["GET", "POST", "DELETE"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._one_model),
             Route("/health", self._health),
             Route("/metrics", self._report),
         ]
-        self.app = Starlette(routes=routes, exception_handlers={ApiError: _refusal, HTTPException: _refusal})
-
-    async def _chat(self, request: Request) -> Response:
-        return await self._generate(request, self._read_chat)
-
-    async def _completion(self, request: Request) -> Response:
-        return await self._generate(request, self._read_completion)
+        middleware = [Middleware(RequestLog)]
+        if cors_origins:
+            cors = Middleware(CORSMiddleware, cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+            middleware.append(cors)
+        handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, ClosedError, QueueFullError), _refused)
+        self.app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
     async def _models(self, request: Request) -> Response:
         self._authorize(request)
@@ -61,70 +101,61 @@ class Server:
 
     async def _one_model(self, request: Request) -> Response:
         self._authorize(request)
-        if request.path_params["name"] != self._name:
-            raise ApiError(404, f"This server's one model is {self._name}.", "model", "model_not_found")
+        if request.path_params["name"] != self._service.name:
+            raise ApiError(404, f"This server's one model is {self._service.name}.", "model", "model_not_found")
         return json_response(self._model)
 
+    async def _stored(self, request: Request) -> Response:
+        self._authorize(request)
+        raise ApiError(404, f"Stored responses and conversations are not supported. {STATELESS}")
+
     async def _health(self, request: Request) -> Response:
-        self._require_open()
+        self._dispatcher.require_open()
         return json_response({"status": "ok"})
 
     async def _report(self, request: Request) -> Response:
         self._authorize(request)
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(self, request: Request, read: _Read) -> Response:
+    async def _convert(self, convert: _Convert, request: Request) -> Response:
+        """It holds a place in the queue, which bounds the work that can pile up."""
+        data = await self._read(request)
+        with self._dispatcher.reserve(), _refusing():
+            return await self._pipeline.preparers.run(
+                "long" if len(data) > LONG_PROMPT else "quick",
+                lambda check: json_response(convert(data, self._service, self._pipeline, check)),
+            )
+
+    async def _generate(self, read: _Read, request: Request) -> Response:
         try:
-            self._authorize(request)
-            self._require_open()
-            answer = self._answer(await self._read(request), read)
-            return Exchange(answer, self._pipeline.preparers, self._metrics.count)
-        except ClientDisconnect:
-            failure = ApiError(GONE, "The client left before its request was whole.")
-        except ApiError as error:
-            failure = error
-        self._metrics.count(failure.status)
-        return json_response(failure.body, failure.status)
+            data = await self._read(request)
+        except (ApiError, ClientDisconnect, ClosedError) as error:
+            self._metrics.count(_failure(error).status)
+            raise
+        return Exchange(self._answer(data, read), self._pipeline.preparers, self._metrics.count)
 
     @asynccontextmanager
     async def _answer(self, data: bytes, read: _Read) -> AsyncIterator[Answer]:
         """The request has its place in the queue before its body is even parsed."""
-        manner: list[tuple[Reply, bool, bool]] = []
+        jobs: list[Job] = []
 
         def read_call() -> Call:
-            call, body, reply = read(data)
-            manner.append((reply, bool(body.stream), body.wants_usage))
-            return call
+            jobs.append(read(data, self._service))
+            if jobs[0].call.options.get("logprobs") is not None:
+                self._service.bytes_of(0)  # refuses now, if llguidance can't read the tokenizer
+            return jobs[0].call
 
         with self._dispatcher.reserve() as place:
-            try:
-                request = await self._pipeline.arequest(read_call, len(data) > LONG_PROMPT)
-            except ClosedError:
-                raise
-            except ForedraftError as error:
-                raise ApiError(400, str(error)) from None
-            except RecursionError:
-                raise ApiError(400, "The request is nested too deeply. Flatten it.") from None
-            reply, streamed, wants_usage = manner[0]
-            yield Answer(self._dispatcher.achunks(request, streamed, place), reply, streamed, wants_usage)
-
-    def _read_chat(self, data: bytes) -> tuple[Call, Body, Reply]:
-        body = read_body(data, ChatBody)
-        messages, options = frame(body, self._pipeline.template.reads_tools)
-        most_calls = 1 if body.parallel_tool_calls is False else None
-        reply = ChatReply(self._name, self._bytes_of, CallFinder(offered(body)), most_calls)
-        return self._call(messages, body.options() | options), body, reply
-
-    def _read_completion(self, data: bytes) -> tuple[Call, Body, Reply]:
-        body = read_body(data, TextBody)
-        return self._call(body.one_prompt(), body.options()), body, TextReply(self._name, self._bytes_of)
-
-    def _call(self, prompt: Prompt, options: dict[str, object]) -> Call:
-        if options["logprobs"] is not None:
-            self._bytes_of(0)  # refuses now, if llguidance can't read the tokenizer
-        return prompt, options
+            with _refusing():
+                first, compiled = await self._pipeline.arequest(read_call, len(data) > LONG_PROMPT)
+            (job,) = jobs
+            choices = Choices(self._pipeline, first, compiled, job.n, place)
+            yield Answer(choices, job.reply(compiled.calls), job.streamed)
 
     async def _read(self, request: Request) -> bytes:
+        """The body of a request that may be served."""
+        self._authorize(request)
+        self._dispatcher.require_open()
         data = bytearray()
         async for part in request.stream():
             data += part
@@ -140,17 +171,26 @@ class Server:
             message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
 
-    def _require_open(self) -> None:
-        try:
-            self._dispatcher.require_open()
-        except ClosedError as error:
-            raise as_api_error(error) from None
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Around the preparing of a request, where an error is the client's."""
+    try:
+        yield
+    except ForedraftError as error:
+        raise refusal(error) from None
+    except RecursionError:
+        raise ApiError(400, "The request is nested too deeply. Flatten it.") from None
 
 
-async def _refusal(request: Request, error: Exception) -> Response:
+def _failure(error: Exception) -> ApiError:
+    if isinstance(error, ClientDisconnect):
+        return ApiError(GONE, "The client left before its request was whole.")
     if isinstance(error, HTTPException):
-        remedy = "POST to /v1/chat/completions or /v1/completions, or GET /v1/models, /health or /metrics."
-        error = ApiError(error.status_code, f"{error.detail}. {remedy}")
-    if not isinstance(error, ApiError):
-        raise error
-    return json_response(error.body, error.status)
+        remedy = f"POST to {', '.join([*_GENERATING, *_CONVERTING])}, or GET /v1/models, /health or /metrics."
+        return ApiError(error.status_code, f"{error.detail}. {remedy}", cause=f"{error.detail}.")
+    return as_api_error(error)
+
+
+async def _refused(request: Request, error: Exception) -> Response:
+    return error_response(request.scope, _failure(error))

@@ -1,6 +1,6 @@
 """What /metrics reports. Each app has a registry of its own, so that it can't clash with its host's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -38,9 +38,9 @@ class Metrics:
         for name, (text, read) in gauges.items():
             Gauge(f"foredraft_{name}", text, registry=registry).set_function(read)
 
-    def count(self, status: int, stats: Stats | None = None) -> None:
+    def count(self, status: int, choices: Sequence[Stats] = ()) -> None:
         self._requests.labels(status).inc()
-        if stats:
+        for stats in choices:
             for name, counter in self._counters.items():
                 counter.inc(getattr(stats, name))
             self._first_token.observe(stats.prefill_seconds)

@@ -29,7 +29,10 @@ class Replica:
 
 def serve_replicas(settings: ServerSettings, host: str, port: int, count: int, ready: Callable[[], None]) -> None:
     """On the cluster that RAY_ADDRESS names, or else on one of this machine alone. Returns after a signal."""
-    kind = find_backend(settings.backend or open_bundle(settings.bundle).manifest.backend)
+    manifest = open_bundle(settings.bundle).manifest
+    kind = find_backend(settings.backend or manifest.backend)
+    if count > 1 and settings.cache_tokens is None:  # each would count on the same free memory
+        settings = replace(settings, cache_tokens=settings.context or manifest.target.geometry.context)
     cluster = os.environ.get("RAY_ADDRESS")
     gpus = int(kind.needs_nvidia)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..generator import Generator
 from . import App, create_app
+from .stderr_log import log_to_stderr
 
 GRACE = 30  # seconds that requests get to finish, after SIGTERM or Ctrl-C
 
@@ -22,6 +23,10 @@ class ServerSettings:
     max_body: int
     backend: str | None
     threads: int | None
+    context: int | None
+    separate_reasoning: bool
+    cors_origins: tuple[str, ...]
+    log_level: str
 
     def load(self) -> Generator:
         return Generator(
@@ -31,7 +36,17 @@ class ServerSettings:
             max_batch=self.max_batch,
             cache_tokens=self.cache_tokens,
             max_queue=self.max_queue,
+            context=self.context,
         )
 
     def app_for(self, generator: Generator) -> App:
-        return create_app(generator, api_key=self.api_key, name=self.name, max_body=self.max_body)
+        """Also starts the log."""
+        log_to_stderr(self.log_level)
+        return create_app(
+            generator,
+            api_key=self.api_key,
+            name=self.name,
+            max_body=self.max_body,
+            separate_reasoning=self.separate_reasoning,
+            cors_origins=self.cors_origins,
+        )

@@ -1,26 +1,26 @@
 """One request's answer over ASGI, which ends as soon as its client has gone."""
 
 import asyncio
-import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ...errors import ClosedError, ForedraftError, QueueFullError, SchemaError
 from ..results import Chunk, Stats
 from ..scheduling.preparation import Preparers
-from .protocol import ApiError
-from .responses import Json, Reply
-
-GONE = 499  # the status by which metrics know a client that left
+from .api.reply import Json, Reply
+from .choices import Choices
+from .errors import GONE, ApiError, as_api_error
+from .request_log import outcome_of
 
 _FEW_LOGPROBS = 32  # tokens whose alternatives take a millisecond to describe
-_log = logging.getLogger("foredraft.server")
+_FEW_CHARACTERS = 2000  # which take as long to search for tool calls
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+_Described = TypeVar("_Described")
 
 
 def json_response(value: object, status: int = 200) -> Response:
@@ -28,13 +28,17 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
+def error_response(scope: Scope, failure: ApiError) -> Response:
+    outcome_of(scope).fail(failure)
+    return json_response(failure.body, failure.status)
+
+
 class Answer(NamedTuple):
     """A request that is ready to run, and how to send what it makes."""
 
-    chunks: AsyncGenerator[Chunk, None]
+    choices: Choices
     reply: Reply
     streamed: bool
-    wants_usage: bool
 
 
 class Exchange(Response):
@@ -44,7 +48,7 @@ class Exchange(Response):
         self,
         answer: AbstractAsyncContextManager[Answer],
         preparers: Preparers,
-        count: Callable[[int, Stats | None], None],
+        count: Callable[[int, Sequence[Stats]], None],
     ) -> None:
         """Entering `answer` prepares the request."""
         super().__init__()
@@ -53,7 +57,7 @@ class Exchange(Response):
         self._count = count
         self._status = GONE
         self._streaming = False
-        self._stats: Stats | None = None
+        self._stats: dict[int, Stats] = {}  # by choice
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def wait_for_leaving() -> None:
@@ -67,66 +71,57 @@ class Exchange(Response):
         finally:
             answering.cancel()
             leaving.cancel()
-            self._count(self._status, self._stats)
+            stats = outcome_of(scope).stats = list(self._stats.values())
+            self._count(self._status, stats)
         with suppress(OSError):  # how some servers tell that the client has gone
             if answering.done():
                 answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ending: object = None
         try:
-            async with self._preparing as answer, aclosing(answer.chunks) as chunks:
-                async for chunk in chunks:
-                    if answer.streamed:
-                        await self._send_event(send, answer.reply.event(chunk))
-                        await asyncio.sleep(0)  # or a backlog would be written on to a client that has left
-                ending = await self._ending(answer, chunk)
+            async with self._preparing as answer:
+                ending = await (self._stream(answer, send) if answer.streamed else self._whole(answer))
         except OSError:
             raise
         except Exception as error:
             failure = as_api_error(error)
             self._status = failure.status
-            ending = failure.body
+            outcome_of(scope).fail(failure)
+            ending = answer.reply.failure_events(failure) if self._streaming else [failure.body]
         else:
             self._status = 200
-            self._stats = chunk.stats
-        if not self._streaming:
-            await json_response(ending, self._status)(scope, receive, send)
-            return
-        if ending:
-            await self._send_event(send, ending)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        if self._streaming:
+            await self._send_events(send, answer.reply, ending)
+            await send({"type": "http.response.body", "body": answer.reply.end_of_stream})
+        else:
+            await json_response(ending[0], self._status)(scope, receive, send)
 
-    async def _ending(self, answer: Answer, last: Chunk) -> Json | None:
-        """The whole answer, or a stream's usage if that was asked for."""
-        stats = last.stats
-        assert stats
-        if answer.streamed:
-            return answer.reply.usage_event(stats) if answer.wants_usage else None
-        if len(last.logprobs or ()) > _FEW_LOGPROBS:
-            return await self._preparers.run("long", lambda check: answer.reply.whole(last, stats))
-        return answer.reply.whole(last, stats)
+    async def _whole(self, answer: Answer) -> list[Json]:
+        chunks = await answer.choices.whole()
+        self._stats = {index: chunk.stats for index, chunk in enumerate(chunks) if chunk.stats}
+        return [await self._describe(chunks, answer.reply.whole, chunks)]
 
-    async def _send_event(self, send: Send, event: object) -> None:
+    async def _stream(self, answer: Answer, send: Send) -> list[Json]:
+        """Returns the events that end it."""
+        reply = answer.reply
+        async with aclosing(answer.choices.stream()) as chunks:
+            async for index, chunk in chunks:
+                if chunk.stats:
+                    self._stats[index] = chunk.stats
+                await self._send_events(send, reply, await self._describe([chunk], reply.events, index, chunk))
+                await asyncio.sleep(0)  # or a backlog would be written on to a client that has left
+        return reply.last_events([self._stats[index] for index in sorted(self._stats)])
+
+    async def _describe(self, chunks: Sequence[Chunk], how: Callable[..., _Described], *what: object) -> _Described:
+        """Calls `how`, on another thread if it has much to describe."""
+        logprobs = sum(len(chunk.logprobs or ()) + len(chunk.prompt_logprobs or ()) for chunk in chunks)
+        if logprobs > _FEW_LOGPROBS or sum(len(chunk.text) for chunk in chunks) > _FEW_CHARACTERS:
+            return await self._preparers.run("long", lambda check: how(*what))
+        return how(*what)
+
+    async def _send_events(self, send: Send, reply: Reply, events: Iterable[Json]) -> None:
         if not self._streaming:
             self._streaming = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await send(
-            {"type": "http.response.body", "body": b"data: %b\n\n" % msgspec.json.encode(event), "more_body": True}
-        )
-
-
-def as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, SchemaError):
-        return ApiError(400, str(error))
-    if isinstance(error, ClosedError):
-        return ApiError(503, "The server is shutting down. Try again once it is back.")
-    if isinstance(error, QueueFullError):
-        return ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
-    if isinstance(error, ForedraftError):
-        _log.error("A request failed: %s", error)
-        return ApiError(500, str(error))
-    _log.error("A request failed.", exc_info=error)
-    return ApiError(500, "The request failed inside the server, whose log has the cause. Try it again.")
+        if body := b"".join(map(reply.encode_event, events)):
+            await send({"type": "http.response.body", "body": body, "more_body": True})

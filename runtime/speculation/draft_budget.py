@@ -97,6 +97,22 @@ def token_cost(costs: list[float], rate: float, guess_cost: float, later_cost: f
     return best
 
 
+def best_run(chances: list[float], costs: list[float], to_beat: float) -> int:
+    """The length of chain with the least time for a token, or 0 if none beats `to_beat` by the margin.
+
+    `chances` are those of accepting each node, and `costs` are by number of nodes.
+    """
+    best = to_beat * (1 - _MARGIN)
+    best_length = 0
+    tokens = 1.0
+    for length, chance in enumerate(chances, 1):
+        tokens += chance
+        if costs[length] / tokens < best:
+            best = costs[length] / tokens
+            best_length = length
+    return best_length
+
+
 class ExplorationBudget:
     """Time that may be lost on purpose. It grows by `income` a step, and what is spent is not forgiven."""
 

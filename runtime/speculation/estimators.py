@@ -53,6 +53,7 @@ class CostCurve:
         self.passes = 0
         self.widest_timed = 1
         self.plain_seconds = 1.0
+        self._further_row: Mean | None = None  # what each row beyond `widest` adds, in plain passes
 
     def unsettle(self) -> None:
         """The level may have jumped, as it does with a new prompt."""
@@ -61,6 +62,7 @@ class CostCurve:
 
     def observe(self, width: int, seconds: float) -> None:
         if width > len(self._state):
+            self._observe_wider(width, seconds)
             return
         self._timings[width - 1] += 1
         self._skipped_seconds[width - 1] += seconds
@@ -101,6 +103,22 @@ class CostCurve:
         if self._shares is None:
             self._shares = _costs(steps.tolist())
         return self._shares
+
+    @property
+    def further_row_cost(self) -> float:
+        """What a row beyond the widest adds, in plain passes. Until one is timed, as much as the others on average."""
+        if self._further_row:
+            return self._further_row.value
+        costs = self.relative_costs()
+        return (costs[-1] - costs[0]) / len(costs)
+
+    def _observe_wider(self, width: int, seconds: float) -> None:
+        """A pass that is only a little wider says too little about each row."""
+        costs = self.relative_costs()
+        further = width - len(costs)
+        if self.passes and 2 * further >= len(costs):
+            self._further_row = self._further_row or Mean(0.0, weight=0, memory=8)
+            self._further_row.observe(max(seconds / self.plain_seconds - costs[-1], 0.0) / further)
 
 
 def _costs(state: list[float]) -> list[float]:

@@ -12,12 +12,14 @@ import msgspec
 from ...engines.backend import Limits, Scores
 from ..decoding.draft import Draft, Drafter, NeuralDrafter
 from ..decoding.request import Request
-from .draft_budget import DraftBudget, ExplorationBudget
+from .draft_budget import DraftBudget, ExplorationBudget, best_run
 from .draft_cost import SHORT_PREFILL, DraftCost, TimedDrafter
 from .ensemble import EnsembleStats
 from .expander import GRAMMAR, Expander, ModelUse
 from .tree import grow, grow_by_depth
 from .verify_cost import PassCost
+
+PREDICTION = "prediction"  # the source of tokens that the caller predicted
 
 _REPEATABLE_LENGTH = 3  # for calls whose tokens would otherwise depend on timing
 _HORIZON = 256  # the most tokens that a call is assumed to have left
@@ -93,7 +95,7 @@ class Proposer:
             return _NO_DRAFT
         if policy is None or request.room < 2:  # the last token is always the target's own
             return _NO_DRAFT
-        proposal = self._draft(request, policy, cost)
+        proposal = self._predicted(request, policy, cost) or self._draft(request, policy, cost)
         cost.add_draft(len(proposal.draft.tokens))
         return proposal
 
@@ -144,6 +146,18 @@ class Proposer:
             ensembles[source, sampler.mode] = EnsembleStats(names, neural_name)
         drafters = [self.drafters[name] for name in names]
         return _Policy(drafters, neural, ensembles[source, sampler.mode], fixed_length, adaptive)
+
+    def _predicted(self, request: Request, policy: _Policy, cost: PassCost) -> Proposal | None:
+        """A run of the caller's prediction, if that promises tokens sooner than the drafters do."""
+        sampler = request.sampler
+        if request.prediction is None or sampler.by_rejection or sampler.relaxed:  # their output depends on drafts
+            return None
+        if policy.adaptive and cost.wants_plain:
+            return None
+        most = min(request.room - 1, policy.fixed_length or self._target.widest_pass - 1)
+        tokens, chances = request.prediction.ahead(most)
+        length = best_run(chances, cost.long_costs(len(tokens) + 1), policy.stats.token_worth)
+        return Proposal(Draft.chain(tokens[:length]), [PREDICTION] * length) if length else None
 
     def _draft(self, request: Request, policy: _Policy, cost: PassCost) -> Proposal:
         shared = self._shared

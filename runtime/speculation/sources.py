@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ...errors import ForedraftError
+from ...errors import OptionError
 from ..options import NEURAL_SOURCES, Options
 
 _NEEDS = {"model": "a draft model", "head": "a Medusa, EAGLE-3 or DFlash drafter"}
@@ -14,14 +14,16 @@ def checked_speculation(options: Options, neural: str | None, widest_pass: int) 
         has = "none. Export it again with `--draft`"
         if neural:
             has = f"{_NEEDS[neural]}. Use speculate={neural!r}"
-        raise ForedraftError(
+        raise OptionError(
+            "speculate",
             f"speculate={options.speculate!r} needs {_NEEDS[options.speculate]}, and this bundle has {has}, or "
-            "leave speculate at 'auto'."
+            "leave speculate at 'auto'.",
         )
     longest = widest_pass - 1
     if (options.draft_tokens or 0) > longest:
-        raise ForedraftError(
-            f"draft_tokens={options.draft_tokens} is more than one pass can verify: use {longest} or fewer."
+        raise OptionError(
+            "draft_tokens",
+            f"draft_tokens={options.draft_tokens} is more than one pass can verify: use {longest} or fewer.",
         )
     draws_guesses = neural is not None and options.speculate in ("auto", neural)
     if options.accept == "rejection" and not draws_guesses:

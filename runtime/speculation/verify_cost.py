@@ -78,6 +78,12 @@ class PassCost:
         left = whole[min(self._drafted, len(whole) - 2) :][: self._learned.widest]
         return [1 + self._units_in_a_pass * (cost - left[0]) for cost in left]
 
+    def long_costs(self, rows: int) -> list[float]:
+        """As `relative_costs`, for up to so many rows, which may be more than a tree is ever given."""
+        costs = self.relative_costs()[:rows]
+        each = self._curve.further_row_cost * self._units_in_a_pass
+        return costs + [costs[-1] + each * further for further in range(1, rows - len(costs) + 1)]
+
     def add_draft(self, rows: int) -> None:
         self._drafted += rows
 

@@ -1,1 +1,1 @@
-"""Between text and tokens: tokenizer, chat template, prompts, stop strings and JSON grammars."""
+"""Between text and tokens: tokenizer, chat template, prompts and stop strings."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ...errors import ForedraftError
+from ...errors import OptionError, TemplateError
 
 Message = Mapping[str, Any]
 
@@ -24,6 +25,11 @@ _READS_TOOLS = re.compile(r"\{[{%][^}]*(?<![\w.'\"])tools\b")
 # APIs name it differently, and templates read the first two.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _MOST_SECONDS = 5  # of CPU time to render one chat. Some templates take time in the square of the messages
+
+# Stand-ins that no caller can know, and that a template leaves as they are.
+_END_OF_CONTENT = secrets.token_hex(16)
+_AROUND_TOKEN = secrets.token_hex(16)
+_OWN_TOKEN = re.compile(f"{_AROUND_TOKEN}(.*?){_AROUND_TOKEN}")
 
 
 class Chat(NamedTuple):
@@ -68,21 +74,41 @@ class ChatTemplate:
             length += len(piece)
             watch(length)
             if time.thread_time() > deadline:
-                raise ForedraftError(
+                raise TemplateError(
                     f"The model's chat template passed its limit of {_MOST_SECONDS} seconds on these "
                     f"{len(chat.messages)} messages. Send fewer."
                 )
-        return "".join(pieces)
+        return _OWN_TOKEN.sub(lambda found: bytes.fromhex(found[1]).decode(), "".join(pieces))
+
+    def render_open(self, chat: Chat, watch: Callable[[int], None] = lambda length: None) -> str:
+        """As `render`, but the text ends where the last message's content does, for the model to continue it."""
+        *earlier, last = chat.messages
+        content = last.get("content")
+        ending = f"{_END_OF_CONTENT} "  # the space shows whether the template trims
+        if isinstance(content, list) and content and all(map(is_text_part, content)):
+            content = [*content[:-1], {**content[-1], "text": content[-1]["text"] + ending}]
+        elif isinstance(content, str):
+            content += ending
+        variables = {**chat.variables, "add_generation_prompt": False}
+        text = self.render(Chat([*earlier, {**last, "content": content}], chat.tools, variables), watch)
+        before, found, after = text.rpartition(_END_OF_CONTENT)
+        if not found:
+            raise OptionError(
+                "continue_final_message",
+                "continue_final_message needs a last message with text that the chat template writes. End the "
+                "messages with the start of the assistant's answer, or leave the option out.",
+            )
+        return before if after.startswith(" ") else before.rstrip()
 
     def _pieces(self, chat: Chat) -> Iterator[str]:
         name = "tool_use" if chat.tools is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
-            raise ForedraftError(
+            raise TemplateError(
                 "This model has no chat template, so it can't take messages. Give the prompt as raw text (a "
                 "string in Python, `run --raw` on the command line), or export an instruction-tuned model."
             )
         if clash := {"messages", "tools"} & chat.variables.keys():
-            raise ForedraftError(
+            raise TemplateError(
                 f"template_variables can't set {min(clash)!r}. Pass messages as the prompt, and tools as `tools`."
             )
         reads_parts = _READS_PARTS.search(self._sources[name]) is not None
@@ -100,15 +126,20 @@ def _explaining() -> Iterator[None]:
     try:
         yield
     except jinja2.TemplateSyntaxError as error:
-        raise ForedraftError(
+        raise TemplateError(
             f"The model's chat template is malformed at line {error.lineno}: {error.message} Correct it in "
             "the checkpoint and export again, or give the prompt as raw text."
         ) from None
     except Exception as error:  # a template is a program, and can fail in any way on unexpected input
-        raise ForedraftError(
+        raise TemplateError(
             f"The model's chat template refused these messages: {str(error)[:500].rstrip('.')}. Check their roles "
             "and content, or give the prompt as raw text."
         ) from None
+
+
+def as_token(spelling: str) -> str:
+    """Put in a message's content, this becomes the token, as if the template had written it."""
+    return f"{_AROUND_TOKEN}{spelling.encode().hex()}{_AROUND_TOKEN}"
 
 
 def is_text_part(part: object) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import ForedraftError
+from ...errors import ContextError, ForedraftError
 from .tokenizer import Tokenizer
 
 Check = Callable[[], None]  # called now and then during long work. It raises if the result is no longer wanted
@@ -15,7 +15,7 @@ _LEAST_VALUES = 100_000
 _DEEPEST = 100
 _PIECE = 16_384  # characters that are tokenized at once to count them
 _CONTAINERS = (dict, list, tuple, Mapping)
-_REMEDY = "Shorten the prompt, or export again with a larger `--context`."
+_REMEDY = "Shorten the prompt, or use a larger `--context`, which past the bundle's takes a new export."
 
 
 def always_wanted() -> None:
@@ -49,6 +49,7 @@ def levels(outermost: Any, most: int) -> Iterator[tuple[int, int]]:
 @dataclass(frozen=True)
 class PromptLimits:
     context: int
+    bounds_tokens: bool = True  # False for counting them
 
     @property
     def characters(self) -> int:
@@ -56,7 +57,7 @@ class PromptLimits:
 
     def check_characters(self, count: int) -> None:
         if count > self.characters:
-            raise ForedraftError(
+            raise ContextError(
                 f"The prompt has at least {count} characters, and the limit is {self.characters} for the context of "
                 f"{self.context} tokens. {_REMEDY}"
             )
@@ -79,7 +80,7 @@ class PromptLimits:
     def check_tokens(self, text: str, tokenizer: Tokenizer, check: Check) -> None:
         """Refuses a text that is far beyond the context without tokenizing it whole."""
         self.check_characters(len(text))
-        if len(text) <= max(_PIECE, self.context):
+        if len(text) <= max(_PIECE, self.context) or not self.bounds_tokens:
             return
         count = 0
         for start in range(0, len(text), _PIECE):
@@ -89,8 +90,13 @@ class PromptLimits:
                 read = min(start + _PIECE, len(text))
                 raise self.too_long(f"about {count * len(text) // read}")
 
-    def too_long(self, count: int | str) -> ForedraftError:
-        return ForedraftError(
+    def check_ids(self, count: int) -> None:
+        """Refuses a list of ids that is far beyond the context."""
+        if count > (2 * self.context if self.bounds_tokens else self.characters):
+            raise self.too_long(count)
+
+    def too_long(self, count: int | str) -> ContextError:
+        return ContextError(
             f"The prompt has {count} tokens, and the context of {self.context} must hold it and at least one new "
             f"token. {_REMEDY}"
         )

@@ -28,7 +28,8 @@ _EMPTY = "The prompt is empty: it has 0 tokens, and at least 1 is needed. Give s
 @dataclass(frozen=True)
 class EncodedPrompt:
     ids: list[int]
-    is_chat: bool  # the output is then a message of its own, not a continuation of the prompt's text
+    starts_message: bool = False  # the output is then a text of its own, and doesn't continue the prompt's
+    continued: str | None = None  # the content of the last message, if that is left open
 
 
 class PromptEncoder:
@@ -43,12 +44,14 @@ class PromptEncoder:
     ) -> EncodedPrompt:
         """A prompt that is far beyond the context is refused early. One that is a little beyond it is returned."""
         if isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[: limits.context]):
-            ids = self._encode_chat(prompt, options, limits, check)
-            return EncodedPrompt(checked_ids(ids, self._vocabulary), is_chat=True)
-        if options.tools or options.template_variables:
+            ids = checked_ids(self._encode_chat(prompt, options, limits, check), self._vocabulary)
+            if options.continue_final_message:
+                return EncodedPrompt(ids, continued=_text_of(prompt[-1]))
+            return EncodedPrompt(ids, starts_message=True)
+        if options.tools or options.template_variables or options.continue_final_message:
             raise ForedraftError(
-                "tools and template_variables go to the chat template, which a raw prompt doesn't use. Give the "
-                "prompt as a list of messages, or leave them out."
+                "tools, template_variables and continue_final_message go to the chat template, which a raw prompt "
+                "doesn't use. Give the prompt as a list of messages, or leave them out."
             )
         if isinstance(prompt, str):
             limits.check_tokens(prompt, self._tokenizer, check)
@@ -58,9 +61,9 @@ class PromptEncoder:
                 f"The prompt is {reprlib.repr(prompt)}: expected a string, a list of chat messages or a list of "
                 "token ids."
             )
-        elif (count := count_ids(prompt)) > 2 * limits.context:
-            raise limits.too_long(count)
-        return EncodedPrompt(checked_ids(prompt, self._vocabulary), is_chat=False)
+        else:
+            limits.check_ids(count_ids(prompt))
+        return EncodedPrompt(checked_ids(prompt, self._vocabulary))
 
     def _encode_chat(self, prompt: Sequence[Any], options: Options, limits: PromptLimits, check: Check) -> list[int]:
         def watch(length: int) -> None:
@@ -70,7 +73,8 @@ class PromptEncoder:
         chat = Chat(prompt, options.tools, options.template_variables or {})
         limits.check_chat(chat)
         chat = chat._replace(messages=[_checked_message(index, item) for index, item in enumerate(prompt)])
-        render = partial(self._template.render, watch=watch)
+        render = self._template.render_open if options.continue_final_message else self._template.render
+        render = partial(render, watch=watch)
         text = render(chat)
         limits.check_tokens(text, self._tokenizer, check)
         ids = self._tokenizer.encode(text, add_special_tokens=False)  # the template writes them
@@ -131,6 +135,11 @@ def _checked_message(index: int, message: object) -> dict[str, Any]:
     raise ForedraftError(
         f"Message {index} is {reprlib.repr(message)}: expected a dict such as {{'role': 'user', 'content': 'Hello'}}."
     )
+
+
+def _text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 def _is_other_part(part: object) -> bool:

@@ -16,10 +16,13 @@ class StopFilter:
         self.held = ""
         self.stopped = False
 
-    def push(self, text: str, special: str = "") -> str:
-        """Takes a token's text, or its spelling if it is special. Returns the text that is now safe to show."""
+    def push(self, text: str, special: str = "", mark: str = "", may_stop: bool = True) -> str:
+        """Takes a token's text, or its spelling if it is special. Returns the text that is now safe to show.
+
+        `mark` stands for a special token in what is returned, and is never matched.
+        """
         if not self._stops:
-            return text
+            return text + mark
         self._begun, found = self._follow(text, is_text=True)
         self.held += text
         if special:
@@ -27,7 +30,9 @@ class StopFilter:
             found += found_in_special
             for matched, start in through_special.items():
                 self._begun[matched] = min(start, self._begun.get(matched, start))
+        self.held += mark
 
+        found = found if may_stop else []
         self.stopped = bool(found)
         end = min(found or self._begun.values(), default=len(self.held))
         safe = self.held[:end]

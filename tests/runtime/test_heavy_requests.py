@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from foredraft import ForedraftError, Generator, QueueFullError
-from foredraft.runtime.text import chat_template, schema_limits
+from foredraft.runtime.constraints import schema_limits
+from foredraft.runtime.text import chat_template
 from foredraft.runtime.text.tokenizer import Tokenizer
 from servers import wait_until
 from support import HELLO, pipeline

@@ -86,7 +86,7 @@ def test_each_request_of_a_batch_has_its_own_schema(ending):
 def test_what_is_allowed_does_not_depend_on_the_guesses_that_were_tried(ending, seed):
     random, (tried, fresh) = (
         np.random.default_rng(seed),
-        (pipeline(ending).grammars.compile(json.dumps(PERSON)) for _ in range(2)),
+        (pipeline(ending).request("x", {"json_schema": PERSON}).sampler.grammar for _ in range(2)),
     )
     token = None
     while token not in (EOS, END_OF_TURN):

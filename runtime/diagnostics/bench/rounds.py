@@ -47,7 +47,7 @@ def play_rounds(
     shortest = min((case.ids for case in cases), key=len)
     for setting in settings:  # the first passes allocate, compile, and touch the weights
         generator.forget()
-        generator.generate(shortest, **setting.options(options) | {"max_tokens": _WARM_UP_TOKENS})
+        generator.generate(shortest, **setting.options(options) | {"max_tokens": _WARM_UP_TOKENS, "min_tokens": 0})
     rounds: list[Round] = []
     for repeat, (index, case) in itertools.product(range(repeats), enumerate(cases)):
         first = (repeat + index) % len(settings)

@@ -19,7 +19,7 @@ import pydantic
 import pytest
 
 from foredraft import ForedraftError, Generator, create_app
-from foredraft.runtime.text import grammar, schema_limits
+from foredraft.runtime.constraints import grammar, schema_limits
 from servers import client_for, running, serving, wait_until
 from support import HELLO, invoke, pipeline, target_of
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import SchemaError
+from ..text.prompt_limits import Check, levels
 from . import schema_trial
-from .prompt_limits import Check, levels
 
 LARGEST_SCHEMA = 100_000  # bytes of JSON
 DEEPEST_SCHEMA = 64  # objects and arrays within each other
@@ -32,7 +32,7 @@ _PLAIN_CONTAINERS = 100
 _COSTLY_KEYWORDS = ("$ref", "pattern", "allOf", "oneOf", "multipleOf", "minItems", "propertyNames", "x-guidance")
 
 
-def as_json(schema: dict[str, Any]) -> str:
+def check_schema(schema: dict[str, Any], name: str) -> None:
     """Raises SchemaError if it is too deep or too large, or is no JSON."""
     level: list[Any] = [schema]
     for _ in range(DEEPEST_SCHEMA):
@@ -40,19 +40,18 @@ def as_json(schema: dict[str, Any]) -> str:
         level = list({id(item): item for item in inside if isinstance(item, dict | list | tuple)}.values())
     if level:
         raise SchemaError(
-            f"json_schema is nested more than {DEEPEST_SCHEMA} deep. Move its inner parts to `$defs`, and refer to "
+            f"{name} is nested more than {DEEPEST_SCHEMA} deep. Move its inner parts to `$defs`, and refer to "
             "them with `$ref`."
         )
     for counts in levels(schema, LARGEST_SCHEMA):  # in Python, a few shared parts can stand for gigabytes of JSON
         if max(counts) > LARGEST_SCHEMA:
-            raise _too_large(f"at least {max(counts)}")
+            raise _too_large(name, f"at least {max(counts)}")
     try:
         encoded = json.dumps(schema, allow_nan=False, ensure_ascii=False, separators=(",", ":")).encode()
     except (TypeError, ValueError) as error:
-        raise SchemaError(f"json_schema is not JSON ({error}). Give a dict as `json.loads` returns it.") from None
+        raise SchemaError(f"{name} is not JSON ({error}). Give a dict as `json.loads` returns it.") from None
     if len(encoded) > LARGEST_SCHEMA:
-        raise _too_large(str(len(encoded)))
-    return encoded.decode()
+        raise _too_large(name, str(len(encoded)))
 
 
 def is_plain(schema: str) -> bool:
@@ -69,8 +68,8 @@ class Trials:
     def __init__(self) -> None:
         self._verdicts: dict[bytes, bool] = {}
 
-    def require_affordable(self, grammar: str, library: Path, check: Check) -> None:
-        """`library` is llguidance's folder."""
+    def require_affordable(self, name: str, grammar: str, library: Path, check: Check) -> None:
+        """`name` is for the error, and `library` is llguidance's folder."""
         key = hashlib.sha256(grammar.encode()).digest()
         affordable = self._verdicts.get(key)
         if affordable is None:
@@ -80,7 +79,7 @@ class Trials:
             self._verdicts[key] = affordable
         if not affordable:
             raise SchemaError(
-                f"json_schema passes a limit on compiling: {_TRIAL_SECONDS} seconds, {_TRIAL_MEMORY >> 20} MiB, or "
+                f"{name} passes a limit on compiling: {_TRIAL_SECONDS} seconds, {_TRIAL_MEMORY >> 20} MiB, or "
                 "about 200 levels through `$ref`. Give it fewer optional properties, simpler patterns or shorter "
                 "chains of references."
             )
@@ -123,8 +122,8 @@ def _output_of(child: subprocess.Popen[bytes], given: bytes, check: Check) -> by
     return None
 
 
-def _too_large(size: str) -> SchemaError:
+def _too_large(name: str, size: str) -> SchemaError:
     return SchemaError(
-        f"json_schema has {size} bytes, and the limit is {LARGEST_SCHEMA}. Leave out its descriptions, which the "
+        f"{name} has {size} bytes, and the limit is {LARGEST_SCHEMA}. Leave out its descriptions, which the "
         "model never sees, or split the task."
     )

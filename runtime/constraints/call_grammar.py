@@ -1,0 +1,154 @@
+"""The grammar of tool calls whose arguments meet their schemas, in the formats that a model knows."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import product
+
+from ..parsing.markers import (
+    ARGUMENTS,
+    BARE_JSON,
+    END_OF_FUNCTION,
+    END_OF_PARAMETER,
+    FUNCTION,
+    PARAMETER,
+    CallFormat,
+)
+from ..parsing.tools import ANNOTATIONS, DEFINITIONS, Function, Schema, ToolUse, is_free_text, listed_strings
+from .lark import SPACE, Lark
+
+_OF_PLAIN_OBJECTS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
+_PLAIN_KEY = re.compile(r"[\w.$-]+")
+_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_PYTHON_STRING = r"""/"([^"\\\n]|\\.)*"/ | /'([^'\\\n]|\\.)*'/"""
+_PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
+
+
+def tool_calls(lark: Lark, tools: ToolUse) -> str:
+    """Bare JSON is always among the formats. A required call comes alone, or a small model might never stop."""
+    several = tools.parallel and not tools.required
+    keys = ("arguments", "parameters") if BARE_JSON in tools.formats else ("arguments",)  # Llama writes the second
+    json_call = lark.json(_json_calls(tools.functions, keys))
+    options = []
+    for form in dict.fromkeys([*tools.formats, BARE_JSON]):
+        grammar = _FormatGrammar(lark, form)
+        call = json_call if form.syntax == "json" else lark.either(map(grammar.call, tools.functions))
+        options.append(grammar.calls(call, several))
+    return lark.either(options)
+
+
+class _FormatGrammar:
+    def __init__(self, lark: Lark, form: CallFormat) -> None:
+        self._lark = lark
+        self._form = form
+
+    def calls(self, call: str, several: bool) -> str:
+        """With their markers and brackets."""
+        if self._form.listed:
+            more = f'("," " " {call})*' if several else ""
+            return self._framed(f'"[" {call} {more} "]"')
+        framed = self._lark.rule(self._framed(call))
+        return f'{framed} (";"? {SPACE} {framed})*' if several else framed
+
+    def call(self, function: Function) -> str:
+        """Arguments that can't be checked one by one are a JSON object, which is read in every syntax."""
+        lark = self._lark
+        syntax = self._form.syntax
+        name = lark.text(function.name)
+        if syntax == "mistral":
+            return f"{name} {lark.marker(ARGUMENTS)} {lark.json(_arguments_schema(function))}"
+        is_plain = _has_plain_parameters(function)
+        whole = "" if is_plain else lark.json(_arguments_schema(function))
+        if syntax == "xml":
+            arguments = whole or self._parameters(function, "")
+            return f'{lark.marker(FUNCTION)} {name} ">" "\\n" {arguments} {lark.marker(END_OF_FUNCTION)}'
+        if syntax == "python":
+            arguments = self._parameters(function, lark.text(", ")) if is_plain else f'"*" "*" {whole}'
+            return f'{name} "(" {arguments} ")"'
+        arguments = whole or f'"{{" {self._parameters(function, lark.text(","))} "}}"'
+        return f"{lark.text('call:')} {name} {arguments}"
+
+    def _framed(self, body: str) -> str:
+        opener = self._form.opener and f"{self._lark.marker(self._form.opener)} {SPACE}"
+        closer = self._form.closer and f"{SPACE} {self._lark.marker(self._form.closer)}"
+        return f"{opener} {body} {closer}"
+
+    def _parameters(self, function: Function, separator: str) -> str:
+        """In the order in which the model is shown them. Built from the last."""
+        lark = self._lark
+        keys = sorted(function.properties) if self._form.syntax == "gemma" else list(function.properties)
+        required = set((function.parameters or {}).get("required", ()))
+        as_first = as_later = '""'
+        for key in reversed(keys):
+            given = lark.rule(f"{self._parameter(function, key)} {as_later}")
+            if key in required:
+                as_first = given
+                as_later = f"{separator} {given}"
+            else:
+                as_first = lark.either([given, as_first])
+                as_later = lark.either([f"{separator} {given}", as_later])
+        return as_first
+
+    def _parameter(self, function: Function, key: str) -> str:
+        lark = self._lark
+        schemas = function.alternatives(key) or [{}]
+        if self._form.syntax != "xml":
+            assignment = "=" if self._form.syntax == "python" else ":"
+            return f"{lark.text(key + assignment)} {lark.either(self._value(function, each) for each in schemas)}"
+        start = f'{lark.marker(PARAMETER)} {lark.text(key)} ">" "\\n"'
+        if any(is_free_text(each) or each.keys() <= ANNOTATIONS for each in schemas):
+            return f'{start} {lark.until(END_OF_PARAMETER)} "\\n"'
+        value = lark.either(self._value(function, each) for each in schemas)
+        return f'{start} {value} "\\n" {lark.marker(END_OF_PARAMETER)} "\\n"'
+
+    def _value(self, function: Function, schema: Schema) -> str:
+        """Strings and constants are written in the syntax's own way, and all else as JSON."""
+        lark = self._lark
+        syntax = self._form.syntax
+        quote = lark.marker(self._form.quote)
+        if is_free_text(schema):
+            return _PYTHON_STRING if syntax == "python" else f"{quote} {lark.until(self._form.quote)}"
+        if strings := listed_strings(schema):
+            if syntax == "python":
+                return lark.one_of(spell(text) for text in strings for spell in (repr, _as_json))
+            return f"{quote} {lark.one_of(strings)} {quote}"
+        constants: tuple[str, ...] = ()
+        if syntax != "gemma" and schema.keys() - ANNOTATIONS == {"type"}:
+            constants = _PYTHON_CONSTANTS.get(str(schema["type"]), ())
+        if '"$ref"' in json.dumps(schema):
+            schema = schema | {
+                name: value for name, value in (function.parameters or {}).items() if name in DEFINITIONS
+            }
+        return " | ".join([lark.json(schema), *map(_as_json, constants)])
+
+
+def _as_json(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _has_plain_parameters(function: Function) -> bool:
+    """True if each can be checked alone."""
+    schema = function.parameters or {}
+    required = schema.get("required", [])
+    return (
+        schema.keys() <= _OF_PLAIN_OBJECTS
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in function.properties for key in required)
+        and all(_PLAIN_KEY.fullmatch(key) and value is not False for key, value in function.properties.items())
+        and not isinstance(schema.get("additionalProperties"), dict)
+        and not _OTHER_REFERENCE.search(json.dumps(schema))
+    )
+
+
+def _arguments_schema(function: Function) -> Schema:
+    return {"type": "object", **(function.parameters or {"additionalProperties": False})}
+
+
+def _json_calls(functions: Sequence[Function], keys: Sequence[str]) -> Schema:
+    """The arguments go by one of `keys`. They get an `$id`, so that their own references still find their `$defs`."""
+    calls: list[Schema] = []
+    for function, key in product(functions, keys):
+        arguments = _arguments_schema(function) | {"$id": f"urn:tool:{len(calls)}"}
+        fields = {"name": {"const": function.name}, key: arguments}
+        calls.append({"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False})
+    return {"anyOf": calls}

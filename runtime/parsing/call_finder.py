@@ -1,0 +1,221 @@
+"""Finding tool calls in an answer, in any of the formats in `markers.py`, while the answer is written."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any, Literal
+
+from .cursor import Cursor, Mismatch, Reading
+from .events import Event, merged
+from .literals import has_more, parse_value, read_members, read_value, read_whole_value
+from .markers import ARGUMENTS, CALL_FORMATS, CALL_ID, END_OF_FUNCTION, FUNCTION, ReasoningFormat, unmarked
+from .reasoning import read_reasoning
+from .tools import Function, ToolUse
+from .xml_arguments import read_parameters
+
+_OPENERS = tuple({each.opener: None for each in CALL_FORMATS if each.opener})
+_BARE_STARTS = ("{", "[", FUNCTION)
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
+_BETWEEN_CALLS = re.compile(r"[\s;,]*")
+_CALL_ID = re.compile(r"\w*")
+
+
+class CallFinder:
+    """Text is held back only while it may be the start of a call. All that is no call of a known tool stays text."""
+
+    def __init__(self, tools: ToolUse, opened: ReasoningFormat | None = None, is_constrained: bool = False) -> None:
+        """`opened` is the reasoning that the text starts within. A constrained answer is a call only as a whole."""
+        self.num_calls = 0
+        self._functions = {function.name: function for function in tools.functions}
+        self._parallel = tools.parallel
+        # Any model's answer may start with a call that has no marker. Within the text, only one that writes them so.
+        writes_bare = not is_constrained and any(not each.opener for each in tools.formats)
+        self._starts = (*_OPENERS, *_BARE_STARTS) if writes_bare else _OPENERS
+        self._cursor = Cursor()
+        self._parser = self._read(opened)
+        self._events: list[Event] = []
+        self._given = 0  # the text before this place has become events
+        self._in_call = False
+        self._has_spoken = False
+        self._call_is_last = False
+        self._space = ""  # held back, since white space around calls is dropped
+
+    def push(self, text: str, is_last: bool) -> list[Event]:
+        """`text` may have marks."""
+        self._cursor.feed(self._parser, text, is_last)
+        events = merged(self._events)
+        self._events = []
+        return events
+
+    def _read(self, opened: ReasoningFormat | None) -> Reading[None]:
+        cursor = self._cursor
+        yield from read_reasoning(cursor, opened, lambda text: self._give_text(cursor.at + len(text)))
+        yield from cursor.skip_space()
+        while True:
+            self._give_text(cursor.at)
+            start = cursor.at
+            try:
+                yield from self._read_calls()
+            except Mismatch:
+                if self._in_call:
+                    self._end_call("broken")
+                else:
+                    cursor.at = min(max(start + 1, self._given), len(cursor.text))
+                self._give_text(cursor.at)
+            if not (yield from cursor.pass_until(lambda text: self._give_text(cursor.at + len(text)), *self._starts)):
+                break
+        if self._space and not self._call_is_last:
+            self._events.append(Event("text", self._space))
+
+    def _read_calls(self) -> Reading[None]:
+        """One or more, with their markers and brackets."""
+        cursor = self._cursor
+        opener = yield from cursor.take(*_OPENERS)
+        yield from cursor.skip_space()
+        listed = yield from cursor.take("[")
+        is_framed = bool(opener or listed)
+        yield from self._read_call(is_framed)
+        with suppress(Mismatch):
+            while True:
+                yield from cursor.run(_BETWEEN_CALLS)
+                yield from self._read_call(is_framed)
+        if self._in_call:
+            raise Mismatch
+        cursor.at = self._given
+        if listed:
+            yield from self._drop("]")
+        yield from self._drop(*(each.closer for each in CALL_FORMATS if each.opener == opener))
+
+    def _read_call(self, is_framed: bool) -> Reading[None]:
+        """A name starts a call only after a marker or a bracket."""
+        cursor = self._cursor
+        start = yield from cursor.expect("{", FUNCTION, *(("call:", *self._functions) if is_framed else ()))
+        if start == "{":
+            yield from self._read_json_call()
+        elif start == FUNCTION:
+            yield from self._read_xml_call()
+        elif start == "call:":
+            function = yield from self._read_name()
+            yield from self._read_object(function)
+        else:
+            yield from self._read_named_call(self._functions[start])
+        self._end_call("end")
+        self._given = cursor.at
+
+    def _read_json_call(self) -> Reading[None]:
+        cursor = self._cursor
+        fields: dict[str, Any] = {}
+        while (yield from has_more(cursor, "}", is_first=not fields)):
+            quote = yield from cursor.expect('"', "'")
+            key = yield from cursor.expect(*_CALL_KEYS)
+            yield from cursor.expect(quote)
+            yield from cursor.expect(":")
+            yield from cursor.skip_space()
+            if key in _ARGUMENT_KEYS and "name" in fields and (yield from cursor.peek()) == "{":
+                yield from self._read_object(self._function(fields["name"]))
+                yield from self._skip_other_members()
+                return
+            fields[key] = yield from read_whole_value(cursor)
+            if key == "name":
+                self._function(fields[key])
+
+        function = self._function(fields.get("name"))
+        arguments: Any = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), {})
+        if isinstance(arguments, str):
+            arguments = parse_value(arguments)
+        if not isinstance(arguments, dict):
+            raise Mismatch
+        self._begin_call(function)
+        self._add_arguments(json.dumps(arguments))
+
+    def _skip_other_members(self) -> Reading[None]:
+        """The call stands even if its object is never closed."""
+        cursor = self._cursor
+        end = cursor.at
+        try:
+            if (yield from cursor.expect(",", "}")) == ",":
+                yield from read_members(cursor, lambda _: None, ":", "}")
+        except Mismatch:
+            cursor.at = end
+
+    def _read_xml_call(self) -> Reading[None]:
+        cursor = self._cursor
+        function = yield from self._read_name()
+        yield from cursor.expect(">")
+        yield from cursor.skip_space()
+        if (yield from cursor.peek()) == "{":  # as Llama 3.1 writes it
+            yield from self._read_object(function)
+            yield from self._drop(END_OF_FUNCTION)
+        else:
+            self._begin_call(function)
+            yield from read_parameters(cursor, self._add_arguments, function)
+
+    def _read_named_call(self, function: Function) -> Reading[None]:
+        """Mistral's or Python's, after its name."""
+        cursor = self._cursor
+        if (yield from cursor.take(CALL_ID)):
+            yield from cursor.run(_CALL_ID)
+        if not (yield from cursor.take("(", ".call(")):
+            yield from cursor.take(ARGUMENTS)
+            yield from self._read_object(function)
+        elif (yield from cursor.take("**")):
+            yield from self._read_object(function)
+            yield from self._drop(")")
+        else:
+            self._begin_call(function)
+            yield from read_members(cursor, self._add_arguments, "=", ")")
+
+    def _read_name(self) -> Reading[Function]:
+        return self._functions[(yield from self._cursor.expect(*self._functions))]
+
+    def _read_object(self, function: Function) -> Reading[None]:
+        """Begins a call, whose arguments come next."""
+        yield from self._cursor.skip_space()
+        if (yield from self._cursor.peek()) != "{":
+            raise Mismatch
+        self._begin_call(function)
+        yield from read_value(self._cursor, self._add_arguments)
+
+    def _drop(self, *closers: str) -> Reading[None]:
+        """Passes what closes a call, if it is there."""
+        cursor = self._cursor
+        start = cursor.at
+        yield from cursor.run(_BETWEEN_CALLS)
+        if (yield from cursor.take(*closers)):
+            self._given = cursor.at
+        else:
+            cursor.at = start
+
+    def _function(self, name: object) -> Function:
+        if not isinstance(name, str) or name not in self._functions:
+            raise Mismatch
+        return self._functions[name]
+
+    def _begin_call(self, function: Function) -> None:
+        self._in_call = True
+        self._add_to_call(Event("name", function.name))
+
+    def _add_arguments(self, text: str) -> None:
+        self._add_to_call(Event("arguments", text))
+
+    def _end_call(self, kind: Literal["end", "broken"]) -> None:
+        self._add_to_call(Event(kind))
+        self._in_call = False
+        if kind == "end":
+            self.num_calls += 1
+            self._call_is_last = True
+
+    def _add_to_call(self, event: Event) -> None:
+        if self._parallel or not self.num_calls:
+            self._events.append(event)
+
+    def _give_text(self, end: int) -> None:
+        text = self._space + unmarked(self._cursor.text[self._given : end])
+        self._given = end
+        words = text.rstrip()
+        self._space = text[len(words) :]
+        if words:
+            self._events.append(Event("text", words.lstrip() if self._call_is_last and not self._has_spoken else words))
+            self._has_spoken = True
+            self._call_is_last = False

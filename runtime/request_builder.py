@@ -1,0 +1,124 @@
+"""From a call as it was given to requests that are ready to run. All bad input is refused here."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from ..engines.backend import Limits
+from ..engines.bundle.reader import Bundle
+from ..errors import OptionError
+from .constraints.compiler import Grammars, GrammarSource
+from .constraints.constraint import Constraint
+from .constraints.grammar import Grammar
+from .decoding.call import CheckedCall
+from .decoding.request import Request
+from .options import Options, parse_options
+from .parsing.markers import ReasoningFormat
+from .parsing.reasoning import opened_by
+from .parsing.tools import ToolUse
+from .speculation.sources import checked_speculation
+from .text.chat_template import ChatTemplate
+from .text.prompt_limits import Check, PromptLimits, always_wanted
+from .text.prompts import EncodedPrompt, Prompt, PromptEncoder
+from .text.tokenizer import Tokenizer
+
+_PROMPT_END = 16  # tokens, which hold any marker
+
+
+class Call(NamedTuple):
+    """As it was given."""
+
+    prompts: Sequence[Prompt]
+    options: Mapping[str, object]
+    tools: ToolUse | None = None  # for the server, which finds the calls
+
+
+class Checked(NamedTuple):
+    """A call with all done but compiling its grammars."""
+
+    calls: list[CheckedCall]  # by prompt
+    sources: dict[ReasoningFormat | None, GrammarSource]  # by the reasoning that a prompt opens
+
+    @property
+    def is_quick_to_compile(self) -> bool:
+        return all(source.is_plain for source in self.sources.values())
+
+
+class Compiled(NamedTuple):
+    calls: list[CheckedCall]
+    grammars: dict[ReasoningFormat | None, Grammar]  # which requests copy
+
+
+class RequestBuilder:
+    def __init__(self, bundle: Bundle, tokenizer: Tokenizer, limits: Limits, neural: str | None) -> None:
+        """`limits` are the target's, with the context that was asked for. `neural` names the neural drafter."""
+        self.text = text = bundle.manifest.text
+        templates = {name: bundle.read_text(file) for name, file in text.chat_templates.items()}
+        self.template = ChatTemplate(templates, text.special_tokens)
+        self.encoder = PromptEncoder(tokenizer, self.template, text, limits.vocabulary)
+        self.grammars = Grammars(tokenizer, limits.vocabulary, text.end_tokens)
+        self._tokenizer = tokenizer
+        self._limits = limits
+        self._prompt_limits = PromptLimits(limits.context)
+        self._neural = neural
+
+    def options(self, given: Mapping[str, object]) -> Options:
+        """The options as they will be carried out. Raises ForedraftError for bad ones."""
+        options = parse_options(given, self.text.sampling, self.text.generation)
+        size = self._limits.vocabulary
+        for name, ids in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
+            if ids and max(ids) >= size:
+                raise OptionError(
+                    name,
+                    f"{name} has the token id {max(ids)}, which is outside the model's vocabulary of {size}. Use this "
+                    "model's own tokenizer.",
+                )
+        return checked_speculation(options, self._neural, self._limits.widest_pass)
+
+    def tokenize(self, prompt: Prompt, given: Mapping[str, object], check: Check = always_wanted) -> list[int]:
+        """Even if the context is too small for them."""
+        limits = PromptLimits(self._limits.context, bounds_tokens=False)
+        return self.encoder.encode(prompt, self.options(given), limits, check).ids
+
+    def check(self, call: Call, called_at: float, check: Check = always_wanted) -> Checked:
+        options = self.options(call.options)
+        constraint = Constraint.of(options, call.tools)
+        prompts = [self._encode(prompt, options, check) for prompt in call.prompts]
+        prediction = None if options.prediction is None else self._encode_prediction(options.prediction)
+        calls = [
+            CheckedCall(prompt, options, called_at, self._opened_by(prompt), prediction, call.tools is not None)
+            for prompt in prompts
+        ]
+        if constraint is None:
+            return Checked(calls, {})
+        openings = {each.opened for each in calls}
+        return Checked(calls, {opened: self.grammars.source(constraint, opened) for opened in openings})
+
+    def compile(self, checked: Checked, check: Check = always_wanted) -> Compiled:
+        grammars = {opened: self.grammars.compile(source, check) for opened, source in checked.sources.items()}
+        return Compiled(checked.calls, grammars)
+
+    def request(self, compiled: Compiled, prompt: int = 0, choice: int = 0) -> Request:
+        """For one of the prompts. Its further choices take the seeds that follow."""
+        call = compiled.calls[prompt]
+        if choice and call.options.seed is not None:
+            call = call._replace(options=msgspec.structs.replace(call.options, seed=call.options.seed + choice))
+        grammar = compiled.grammars.get(call.opened)
+        return Request(call, self._limits, self.text, self._tokenizer, grammar and grammar.copy())
+
+    def _encode(self, prompt: Prompt, options: Options, check: Check) -> EncodedPrompt:
+        check()
+        encoded = self.encoder.encode(prompt, options, self._prompt_limits, check)
+        if len(encoded.ids) >= self._limits.context:
+            raise self._prompt_limits.too_long(len(encoded.ids))
+        return encoded
+
+    def _opened_by(self, prompt: EncodedPrompt) -> ReasoningFormat | None:
+        return opened_by(self._tokenizer.spell(prompt.ids[-_PROMPT_END:]), prompt.continued or "")
+
+    def _encode_prediction(self, text: str) -> list[int]:
+        if len(text) > (most := self._prompt_limits.characters):
+            raise OptionError("prediction", f"prediction has {len(text)} characters, and the limit is {most}. Cut it.")
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return [token for token in ids if token < self._limits.vocabulary]

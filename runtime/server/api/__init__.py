@@ -1,0 +1,1 @@
+"""OpenAI's formats: what each route reads, and what it answers."""

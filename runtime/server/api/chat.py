@@ -1,0 +1,132 @@
+"""`/v1/chat/completions`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ...decoding.call import CheckedCall
+from ...parsing.events import Event, without_broken
+from ...parsing.tools import Function, ToolUse
+from ...results import Chunk, TokenLogprob
+from ..errors import ApiError
+from .body import Alternatives, ChoicesBody, read_body
+from .framing import Conversation, ToolChoice
+from .reply import ChoicesReply, Json, new_call_id
+from .service import Job, Service, finder_for
+
+
+class _Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class _AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _OneTool(Struct, tag="function"):
+    function: Function
+
+
+class _SomeTools(Struct, tag="allowed_tools"):
+    allowed_tools: _AllowedTools
+
+
+class ChatBody(ChoicesBody, kw_only=True):
+    messages: Annotated[Sequence[dict[str, Any]], Meta(min_length=1)]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tools: tuple[_Tool, ...] = ()
+    tool_choice: Literal["none", "auto", "required"] | _OneTool | _SomeTools = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    # Beyond OpenAI's:
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    @property
+    def conversation(self) -> Conversation:
+        variables = dict(self.chat_template_kwargs or {})
+        if self.add_generation_prompt is not None:
+            variables["add_generation_prompt"] = self.add_generation_prompt
+        continues = variables.pop("continue_final_message", self.continue_final_message)
+        functions = [tool.function for tool in self.tools]
+        return Conversation(self.messages, functions, self._choice, variables, self.reasoning_effort, continues)
+
+    @property
+    def _choice(self) -> ToolChoice:
+        choice = self.tool_choice
+        parallel = self.parallel_tool_calls
+        if isinstance(choice, _OneTool):
+            return ToolChoice("required", [choice.function.name], parallel)
+        if isinstance(choice, _SomeTools):
+            allowed = choice.allowed_tools
+            return ToolChoice(allowed.mode, [tool.function.name for tool in allowed.tools], parallel)
+        return ToolChoice(choice, None, parallel)
+
+
+def read_chat(data: bytes, service: Service) -> Job:
+    body = read_body(data, ChatBody)
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError(400, 'top_logprobs needs "logprobs": true.', "top_logprobs")
+    options = body.options(body.schema) | {
+        "max_tokens": body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        "logprobs": body.top_logprobs if body.logprobs else None,
+        "separate_reasoning": service.separates_reasoning or body.reasoning_effort is not None,
+    }
+    call = service.framer.frame(body.conversation, options)
+    return Job(call, lambda calls: _ChatReply(service, body, calls[0], call.tools), body.stream, body.n)
+
+
+class _ChatReply(ChoicesReply):
+    _prefix = "chatcmpl"
+    _objects = ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, service: Service, body: ChatBody, call: CheckedCall, tools: ToolUse | None) -> None:
+        super().__init__(service.name, service.bytes_of, body.n, body.wants_usage)
+        self._finders = [finder_for(call, tools) for _ in range(body.n)]
+        self._calls_begun: dict[int, int] = {}  # by choice, once that has begun
+
+    def _choice(self, index: int, chunk: Chunk, streamed: bool) -> Json:
+        message: Json = {} if index in self._calls_begun else {"role": "assistant"}
+        self._calls_begun.setdefault(index, 0)
+        finder = self._finders[index]
+        events = finder.push(chunk.text, bool(chunk.finish_reason)) if finder else [Event("text", chunk.text)]
+        calls = self._calls(index, events if streamed else without_broken(events))
+        message["content"] = "".join(event.text for event in events if event.kind == "text") or (None if calls else "")
+        if chunk.reasoning:
+            message["reasoning_content"] = chunk.reasoning
+        if calls:
+            message["tool_calls"] = [({"index": n} if streamed else {}) | call for n, call in calls.items()]
+        has_called = finder and finder.num_calls and chunk.finish_reason == "stop"
+        return {
+            "delta" if streamed else "message": message,
+            "logprobs": None if chunk.logprobs is None else {"content": [*map(self._logprob, chunk.logprobs)]},
+            "finish_reason": "tool_calls" if has_called else chunk.finish_reason,
+        }
+
+    def _calls(self, index: int, events: Sequence[Event]) -> dict[int, Json]:
+        """What these events add to the choice's calls, by their numbers."""
+        calls: dict[int, Json] = {}
+        for kind, text in events:
+            if kind == "name":
+                function = {"name": text, "arguments": ""}
+                calls[self._calls_begun[index]] = {"id": new_call_id(), "type": "function", "function": function}
+                self._calls_begun[index] += 1
+            elif kind == "arguments":
+                calls.setdefault(self._calls_begun[index] - 1, {"function": {}})["function"]["arguments"] = text
+        return calls
+
+    def _logprob(self, entry: TokenLogprob) -> msgspec.Raw:
+        """Encoded now, since encoding a long answer's all at once would hold the GIL."""
+
+        def described(token: int, logprob: float) -> Json:
+            return {"token": self._text(token), "logprob": logprob, "bytes": list(self._bytes_of(token))}
+
+        whole = described(entry.token_id, entry.logprob) | {"top_logprobs": [described(*pair) for pair in entry.top]}
+        return msgspec.Raw(msgspec.json.encode(whole))

@@ -1,0 +1,72 @@
+"""OpenAI's messages as chat templates expect them."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from ...text.chat_template import is_text_part
+from ..errors import ApiError
+
+Message = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def normalized(messages: Sequence[Message]) -> list[Message]:
+    """`developer` is `system`, arguments are objects, an answer always has content, and a result its tool's name."""
+    found = [_normalized(message) for message in messages]
+    names: dict[str, str] = {}
+    for message in found:
+        names |= {str(call.get("id")): call["function"]["name"] for call in message.get("tool_calls", ())}
+        if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
+            message.setdefault("name", name)
+    return found
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    if _has_only_text(content):
+        return "".join(part["text"] for part in content)
+    raise ApiError(400, "A message's content must be text, or a list of text parts.", "messages")
+
+
+def _normalized(message: Message) -> Message:
+    message = {key: value for key, value in message.items() if value is not None}
+    role = message.get("role")
+    if role not in _ROLES:
+        raise ApiError(400, "A message's role must be system, developer, user, assistant or tool.", "messages")
+    if role == "developer":
+        message["role"] = "system"
+    if role in ("assistant", "tool"):
+        message.setdefault("content", "")
+    if role == "tool" and message["content"] and _has_only_text(message["content"]):
+        message["content"] = text_of(message)
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list) or not all(map(_is_call, calls)):
+            expected = '{"function": {"name": "f", "arguments": "{}"}}'
+            raise ApiError(400, f"Each of a message's tool_calls must be like {expected}.", "messages")
+        message["tool_calls"] = [call | {"function": _with_arguments(call["function"])} for call in calls]
+    return message
+
+
+def _has_only_text(content: object) -> bool:
+    return isinstance(content, list) and all(map(is_text_part, content))
+
+
+def _is_call(call: object) -> bool:
+    function = call.get("function") if isinstance(call, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    """Arguments that are no JSON object, as those of a streamed call that was cut short, are shown as they are."""
+    given = arguments = function.get("arguments") or {}
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(given)
+            json.dumps(parsed, ensure_ascii=False).encode()  # an escape may stand for half a character
+            arguments = parsed
+    return {"name": function["name"], "arguments": arguments if isinstance(arguments, dict) else {"arguments": given}}

@@ -1,0 +1,45 @@
+"""`/tokenize` and `/detokenize`, with vLLM's fields."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from ...pipeline import Pipeline
+from ...text.prompt_limits import Check, PromptLimits
+from ...text.prompts import checked_ids
+from ..errors import ApiError
+from .body import Body, read_body
+from .chat import ChatBody
+from .reply import Json
+from .service import Service
+
+
+class _TokenizeBody(ChatBody, kw_only=True):
+    """A whole chat request will do."""
+
+    messages: tuple[dict[str, Any], ...] = ()
+    prompt: str | None = None
+    add_special_tokens: bool = True  # to a `prompt`
+
+
+class _DetokenizeBody(Body, kw_only=True):
+    tokens: list[Annotated[int, Meta(ge=0)]]
+
+
+def tokenize(data: bytes, service: Service, pipeline: Pipeline, check: Check) -> Json:
+    body = read_body(data, _TokenizeBody)
+    context = pipeline.limits.context
+    if (body.prompt is None) == (not body.messages):
+        raise ApiError(400, "Give either prompt or messages.", "prompt")
+    if body.prompt is None:
+        call = service.framer.frame(body.conversation, {"allow_special_tokens": body.allow_special_tokens})
+        ids = pipeline.builder.tokenize(call.prompts[0], call.options, check)
+    else:
+        PromptLimits(context).check_characters(len(body.prompt))
+        ids = pipeline.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+    return {"count": len(ids), "max_model_len": context, "tokens": ids}
+
+
+def detokenize(data: bytes, service: Service, pipeline: Pipeline, check: Check) -> Json:
+    ids = read_body(data, _DetokenizeBody).tokens
+    return {"prompt": service.spell(checked_ids(ids, pipeline.limits.vocabulary) if ids else [])}

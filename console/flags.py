@@ -149,6 +149,7 @@ generation = _together(
     sampling,
     click.option("--logprobs", type=int, help="Alternatives to report for each token, in `run --json`."),
     click.option("--prompt-logprobs", type=int, help="The same for the prompt's tokens."),
+    click.option("--continue-final-message", is_flag=True, help="Leave the last message open, for the model to go on."),
     click.option("--separate-reasoning", is_flag=True, help="Show the model's reasoning apart, on standard error."),
     context,
     device,

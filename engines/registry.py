@@ -144,6 +144,6 @@ def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | N
     if wrong_graph:
         raise ForedraftError(wrong_graph)
     free = kind.free_memory()
-    context = context if kind.on_host else None
+    context = (context or bundle.manifest.target.geometry.context) if kind.on_host else None
     memory_plan.check_fits(bundle.manifest, free, kind.counted_memory(bundle), kind.compiled, context=context)
     return free

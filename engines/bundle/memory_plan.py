@@ -105,7 +105,7 @@ def check_fits(
     shorter = range(SPAN_BUCKET, manifest.target.geometry.context, SPAN_BUCKET)
     fitting = next((tokens for tokens in reversed(shorter) if needed(tokens) <= free), None)
     remedy = f"`--context {fitting}`" if fitting else "a smaller `--precision` or model, since no context fits"
-    limit = f"{format_bytes(free)} is free. Free some, or {'load' if context and fitting else 'export'}"
+    limit = f"{format_bytes(free)} is free. Free some, or {'load or export' if context and fitting else 'export'}"
     if budgeted:
         limit = f"`--memory` allows {format_bytes(free)}. Allow more, or tune"
     raise ForedraftError(

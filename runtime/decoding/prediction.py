@@ -1,19 +1,26 @@
-"""Following the text that a caller expects the answer to resemble, through insertions and deletions."""
+"""Following the text that a caller expects the answer to resemble, through insertions and deletions.
+
+A run is the output's end as far as it matches the prediction at one place. Its grade says how far it can be trusted: one
+more for each doubling of its length, and two more if it took up the prediction about where the last sure run left it.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-_SURE_RUN = 8  # matched tokens, after which the output has certainly reached this place in the prediction
-_COUNTED_RUN = 4  # a shorter match is taken for chance
+# By grade: the chance that a run's next token matches too, and how many tokens that prior counts as.
+_PRIORS = ((0.0, 1), (0.15, 8), (0.5, 8), (0.8, 8), (0.94, 16), (0.98, 40), (0.99, 100))
+_COUNTED_GRADE = 3  # a weaker run is taken for chance
+_SURE_GRADE = 4
+_NEARBY_GRADES = 2
+_NEARBY = 4  # tokens that a nearby run may have skipped
+_CLOSING_TOKENS = 2  # that may follow it, such as a code fence
+_REPLACED_AGAIN = 0.3  # the chance of a token that the output has replaced before, as in a renaming
+
 _LONGEST_SOUGHT = 16  # tokens that a search compares
-_NEARBY = 4  # tokens that an edit may skip, for a match after them to be trusted more
-_NEARBY_BONUS = 2  # tokens of match that this is worth
-# A match's score falls by this much for each doubling of its distance from the last sure place.
+# A run's score in a search is its length, less this much for each doubling of its distance from the last sure one.
 _AHEAD_PENALTY = 0.4
 _BEHIND_PENALTY = 0.8
-# By the bit length of a run: the chance that its next token matches too, and how many tokens that prior counts as.
-_PRIORS = ((0.0, 1), (0.15, 8), (0.5, 8), (0.8, 8), (0.93, 16), (0.975, 40), (0.99, 100))
 
 
 class Prediction:
@@ -24,13 +31,15 @@ class Prediction:
         self._array = np.array(tokens, np.int64)
         self._output: list[int] = []
         self._next = 0  # the place of the token that should come next
-        self._run = _NEARBY_BONUS  # how many tokens up to there have matched, with any bonus. 0 if none has
-        self._uncounted = 0  # of those, the last so many have yet to be counted as accepted
-        self._counted_to = 0  # in the output
+        self._length = 0  # of the run that ends there
+        self._is_nearby = True
         self._anchor = 0  # the place after the last sure run
+        self._sure_at: int | None = None  # the output's length then
+        self._counted_to = 0  # the output's tokens before this have been counted, if they are in the prediction
         self._appeared = np.zeros(len(tokens), np.bool_)
         self._hits = [chance * weight for chance, weight in _PRIORS]
         self._trials = [weight for _, weight in _PRIORS]
+        self._replaced: set[int] = set()  # tokens that ended a sure run when they were last expected
 
     @property
     def accepted(self) -> int:
@@ -41,42 +50,71 @@ class Prediction:
     def rejected(self) -> int:
         return len(self._tokens) - self.accepted
 
+    @property
+    def lost_for(self) -> int | None:
+        """How many tokens have come since the last sure run. None if there was none, or it reached the end."""
+        if self._sure_at is None or self._anchor == len(self._tokens):
+            return None
+        return len(self._output) - self._sure_at
+
+    @property
+    def has_just_ended(self) -> bool:
+        """True if the output has followed it to its end, and so will probably end too."""
+        if self._sure_at is None or self._anchor < len(self._tokens):
+            return False
+        return len(self._output) - self._sure_at <= _CLOSING_TOKENS
+
     def ahead(self, most: int) -> tuple[Sequence[int], list[float]]:
         """The tokens that should come next, and for each, the chance that all up to it do."""
-        tokens = self._tokens[self._next : self._next + most] if self._run else ()
+        tokens = self._tokens[self._next : self._next + most] if self._grade() else ()
         chances = []
         chance = 1.0
-        for run in range(self._run, self._run + len(tokens)):
-            bucket = _bucket(run)
-            chance *= self._hits[bucket] / self._trials[bucket]
+        for further, token in enumerate(tokens):
+            grade = self._grade(further)
+            chance *= _REPLACED_AGAIN if token in self._replaced else self._hits[grade] / self._trials[grade]
             chances.append(chance)
         return tokens, chances
 
     def commit(self, token: int) -> None:
         self._output.append(token)
-        is_expected = False
-        if self._run and self._next < len(self._tokens):
-            is_expected = token == self._tokens[self._next]
-            self._hits[_bucket(self._run)] += is_expected
-            self._trials[_bucket(self._run)] += 1
-        if is_expected:
+        if self._goes_on_with(token):
             self._next += 1
-            self._run += 1
-            self._uncounted += 1
+            self._length += 1
         else:
             self._search()
-        if self._run >= _SURE_RUN:
+        if self._grade() >= _SURE_GRADE:
             self._anchor = self._next
-        if self._run >= min(_COUNTED_RUN, len(self._tokens) + _NEARBY_BONUS):
-            self._appeared[self._next - self._uncounted : self._next] = True
-            self._uncounted = 0
+            self._sure_at = len(self._output)
+        if self._grade() >= _COUNTED_GRADE and (self._length > 1 or len(self._tokens) == 1):
+            uncounted = min(self._length, len(self._output) - self._counted_to)
+            self._appeared[self._next - uncounted : self._next] = True
             self._counted_to = len(self._output)
 
+    def _grade(self, further: int = 0) -> int:
+        """Of the run, once it is so many tokens longer. 0 if there is none."""
+        return min((self._length + further).bit_length() + _NEARBY_GRADES * self._is_nearby, len(_PRIORS) - 1)
+
+    def _goes_on_with(self, token: int) -> bool:
+        """Whether `token` extends the run, which is also learned from."""
+        grade = self._grade()
+        if not grade or self._next == len(self._tokens):
+            return False
+        expected = self._tokens[self._next]
+        if expected not in self._replaced:
+            self._hits[grade] += token == expected
+            self._trials[grade] += 1
+        if token == expected:
+            self._replaced.discard(expected)
+        elif grade >= _SURE_GRADE:
+            self._replaced.add(expected)
+        return token == expected
+
     def _search(self) -> None:
-        """Moves to the best match of the output's end: a long one, and soon after the last sure place."""
+        """Moves to the best run: a long one, and soon after the last sure one."""
         ends = np.flatnonzero(self._array == self._output[-1])
         if not len(ends):
-            self._run = self._uncounted = 0
+            self._length = 0
+            self._is_nearby = False
             return
         lengths = np.ones(len(ends), np.int64)
         matching = np.arange(len(ends))
@@ -90,12 +128,6 @@ class Prediction:
         distances = ends - self._anchor
         penalties = np.where(distances < 0, _BEHIND_PENALTY, _AHEAD_PENALTY) * np.log2(1 + np.abs(distances))
         best = (lengths - penalties).argmax()
-        length = lengths.item(best)
-        is_nearby = 0 <= distances.item(best) < length + _NEARBY
         self._next = ends.item(best) + 1
-        self._run = length + _NEARBY_BONUS * is_nearby
-        self._uncounted = min(length, len(self._output) - self._counted_to)
-
-
-def _bucket(run: int) -> int:
-    return min(run.bit_length(), len(_PRIORS) - 1)
+        self._length = lengths.item(best)
+        self._is_nearby = 0 <= distances.item(best) < self._length + _NEARBY

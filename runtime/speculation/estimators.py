@@ -117,7 +117,7 @@ class CostCurve:
         costs = self.relative_costs()
         further = width - len(costs)
         if self.passes and 2 * further >= len(costs):
-            self._further_row = self._further_row or Mean(0.0, weight=0, memory=8)
+            self._further_row = self._further_row or Mean(self.further_row_cost, weight=3, memory=12)
             self._further_row.observe(max(seconds / self.plain_seconds - costs[-1], 0.0) / further)
 
 

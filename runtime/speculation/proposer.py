@@ -11,6 +11,7 @@ import msgspec
 
 from ...engines.backend import Limits, Scores
 from ..decoding.draft import Draft, Drafter, NeuralDrafter
+from ..decoding.prediction import Prediction
 from ..decoding.request import Request
 from .draft_budget import DraftBudget, ExplorationBudget, best_run
 from .draft_cost import SHORT_PREFILL, DraftCost, TimedDrafter
@@ -149,13 +150,13 @@ class Proposer:
 
     def _predicted(self, request: Request, policy: _Policy, cost: PassCost) -> Proposal | None:
         """A run of the caller's prediction, if that promises tokens sooner than the drafters do."""
-        sampler = request.sampler
-        if request.prediction is None or sampler.by_rejection or sampler.relaxed:  # their output depends on drafts
+        prediction = _usable_prediction(request)
+        if prediction is None or (policy.adaptive and cost.wants_plain):
             return None
-        if policy.adaptive and cost.wants_plain:
-            return None
+        if policy.adaptive and prediction.has_just_ended:
+            return _NO_DRAFT
         most = min(request.room - 1, policy.fixed_length or self._target.widest_pass - 1)
-        tokens, chances = request.prediction.ahead(most)
+        tokens, chances = prediction.ahead(most)
         length = best_run(chances, cost.long_costs(len(tokens) + 1), policy.stats.token_worth)
         return Proposal(Draft.chain(tokens[:length]), [PREDICTION] * length) if length else None
 
@@ -258,10 +259,20 @@ class Proposer:
             self._shared.upkeep.spend(min(step_cost - expected_tokens, _RESERVE / 4), _RESERVE)
 
 
+def _usable_prediction(request: Request) -> Prediction | None:
+    """None under the acceptance rules whose output depends on the drafts."""
+    sampler = request.sampler
+    return None if sampler.by_rejection or sampler.relaxed else request.prediction
+
+
 def _model_saving(request: Request, policy: _Policy, model: TimedDrafter, cost: PassCost) -> float:
-    """What the model would save over the rest of the call."""
+    """What the model would save over the rest of the call, or until the output is likely to return to its prediction."""
+    horizon = min(request.room - 1, _HORIZON)
+    prediction = _usable_prediction(request)
+    if prediction and prediction.lost_for is not None:
+        horizon = min(horizon, prediction.lost_for)  # an edit may go on for as long as it has lasted
     per_token = policy.stats.model_saving(cost.relative_costs(), model.guess_cost, model.later_guess_cost)
-    return per_token * min(request.room - 1, _HORIZON)
+    return per_token * horizon
 
 
 def _forget(drafters: Sequence[Drafter], neural: NeuralDrafter | None) -> None:

@@ -139,7 +139,7 @@ def test_threads_share_passes(bundles):
 
 def test_the_caches_stay_within_their_budget_and_the_latest_request_gives_way(bundles):
     calls = [([5 + index] * 20, {"max_tokens": 200, "logprobs": 0}) for index in range(5)]
-    with Generator(bundles["int8"], threads=1) as generator:
+    with Generator(bundles["int8"], threads=1, cache_tokens=384) as generator:
         scheduler, held = pipeline(generator).dispatcher.scheduler, []
         forward = scheduler.target.forward
 

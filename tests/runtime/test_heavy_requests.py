@@ -218,7 +218,7 @@ def test_small_requests_pass_one_that_waits_for_room_but_cannot_keep_it_waiting(
             await asyncio.sleep(0)
         await asyncio.gather(*tasks)
 
-    with Generator(bundles["fp32"], threads=1) as generator:
+    with Generator(bundles["fp32"], threads=1, cache_tokens=384) as generator:
         asyncio.run(run(generator))
     assert finished[:3] == ["small"] * 3
     assert 0 < finished.index("large") - finished.index("long") <= 4  # after those that were running

@@ -49,7 +49,7 @@ def test_a_system_prompt_is_copied_in_target_and_draft(warm, cold):
 
 
 def test_with_no_room_for_a_copy_the_cache_is_reused_in_place(bundles):
-    with Generator(bundles["int8"], threads=1) as generator:
+    with Generator(bundles["int8"], threads=1, cache_tokens=384) as generator:
         generator.generate([*SYSTEM * 3, *[5] * 20], **OPTIONS)
         assert generator.generate([*SYSTEM * 3, *[6] * 20], **OPTIONS).stats.reused_tokens == 3 * len(SYSTEM)
         assert len(pipeline(generator).dispatcher.scheduler.sequences) == 1

@@ -83,7 +83,7 @@ def test_in_colour_the_text_flows_and_each_origin_has_its_style(scripted, bundle
     text, _, key = shown.splitlines()
     assert STYLE.sub("", text) == "abcdef[QR]g[Ryz]xyz</s>"
     styles = {word: style for style, word in re.findall(r"(\x1b\[[\d;]+m)\[?(\w+)", key)}
-    assert len(set(styles.values())) == 7
+    assert len(set(styles.values())) == 8
     for origin, piece in {"model": "bcd", "bonus": "e", "correction": "g", "rejected": "[QR]"}.items():
         assert f"{styles[origin]}{piece}\x1b[0m" in text
 

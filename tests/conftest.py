@@ -14,7 +14,17 @@ from foredraft.engines.registry import BACKENDS
 from foredraft.engines.trt import hints, variants
 from foredraft.engines.trt.build import build_engines
 from heads import VARIANTS, deep_model
-from support import END_OF_TURN, EOS, ScriptedBackend, edit_json, make_bundle, save_checkpoint, tiny_model
+from support import (
+    END_OF_TURN,
+    EOS,
+    MARKED_TEMPLATE,
+    ScriptedBackend,
+    byte_tokenizer,
+    edit_json,
+    make_bundle,
+    save_checkpoint,
+    tiny_model,
+)
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)  # or its idle threads spin against the other workers
@@ -176,6 +186,21 @@ def generator(bundles):
         yield opened
 
 
+@pytest.fixture(scope="module")
+def shared_generator(bundles):
+    with Generator(bundles["int8"], threads=1) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def shared_client(shared_generator):
+    """OpenAI's, on a server for that generator."""
+    from servers import client_of
+
+    with client_of(shared_generator) as client:
+        yield client
+
+
 @pytest.fixture
 def checkpoint(tmp_path, checkpoints):
     """A copy of the target that a test may alter."""
@@ -196,16 +221,57 @@ def bundle_with_end_tokens(tmp_path_factory, checkpoints):
     return make_bundle(folder / "bundle", target, checkpoints[1])
 
 
+@pytest.fixture(scope="session")
+def chat_bundles(tmp_path_factory, model):
+    """A bundle with some template and further special tokens, and its tokenizer. Exports on first use."""
+
+    @functools.cache
+    def bundle(template, special):
+        folder, tokenizer = tmp_path_factory.mktemp("chat"), byte_tokenizer()
+        tokenizer.add_special_tokens(list(special))
+        save_checkpoint(folder / "checkpoint", model, tokenizer)
+        edit_json(folder / "checkpoint" / "config.json", eos_token_id=EOS)
+        edit_json(folder / "checkpoint" / "tokenizer_config.json", chat_template=template)
+        return make_bundle(folder / "bundle", folder / "checkpoint"), tokenizer
+
+    return bundle
+
+
+@pytest.fixture
+def speaking(scripted, chat_bundles):
+    """Opens a generator whose model gives `answer`, or `answer(prompt)`, and then ends. Prompts end at a `§`."""
+
+    def open_generator(answer, template=MARKED_TEMPLATE, special=(), context=2000):
+        bundle, tokenizer = chat_bundles(template, special)
+        start = tokenizer.encode("§", add_special_tokens=False).ids[-1]
+
+        @functools.cache
+        def reply(prompt):
+            text = answer if isinstance(answer, str) else answer(tokenizer.decode(prompt, skip_special_tokens=False))
+            return [*tokenizer.encode(text, add_special_tokens=False).ids, EOS]
+
+        def script(tokens):
+            if start not in tokens:
+                return EOS
+            end = len(tokens) - tokens[::-1].index(start)
+            ids = reply(tuple(tokens[:end]))
+            return ids[min(len(tokens) - end, len(ids) - 1)]
+
+        return scripted(script, False, context, bundle)
+
+    return open_generator
+
+
 @pytest.fixture
 def scripted(bundle_with_end_tokens, monkeypatch):
     """Opens a generator whose models are functions of their tokens. The draft is perfect by default, or False."""
 
-    def open_generator(target, draft=None, context=384):
+    def open_generator(target, draft=None, context=384, bundle=bundle_with_end_tokens):
         def open_backend(bundle, threads, sequences):
             scripts = {"target": target} | ({} if draft is False else {"draft": draft or target})
             return nullcontext({role: ScriptedBackend(script, context) for role, script in scripts.items()})
 
         monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], open=open_backend))
-        return Generator(bundle_with_end_tokens)
+        return Generator(bundle)
 
     return open_generator

@@ -35,7 +35,7 @@ class Grammars:
         """`opened` is the reasoning that the prompt leaves open."""
         library = _import_llguidance()
         lark = Lark(self._marker_tokens)
-        start = constraint.write(lark, opened, lambda regex: library.regex_to_lark(regex, ""))
+        start = constraint.write(lark, opened, lambda regex: library.regex_to_lark(regex, use_ascii="d"))
         return GrammarSource(constraint.name, lark.definition(start), lark.is_plain, constraint.options.ignore_eos)
 
     def compile(self, source: GrammarSource, check: Check = always_wanted) -> Grammar:

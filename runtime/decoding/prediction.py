@@ -1,7 +1,7 @@
 """Following the text that a caller expects the answer to resemble, through insertions and deletions.
 
-A run is the output's end as far as it matches the prediction at one place. Its grade says how far it can be trusted: one
-more for each doubling of its length, and two more if it took up the prediction about where the last sure run left it.
+A run is the output's end as far as it matches the prediction at one place. Its grade says how far it can be trusted:
+one more for each doubling of its length, and two more if it took up the prediction about where a sure run left it.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ _COUNTED_GRADE = 3  # a weaker run is taken for chance
 _SURE_GRADE = 4
 _NEARBY_GRADES = 2
 _NEARBY = 4  # tokens that a nearby run may have skipped
+_LONG_EDIT = 24  # tokens since the last sure run, after which only a long run is trusted
 _CLOSING_TOKENS = 2  # that may follow it, such as a code fence
 _REPLACED_AGAIN = 0.3  # the chance of a token that the output has replaced before, as in a renaming
 
@@ -66,7 +67,8 @@ class Prediction:
 
     def ahead(self, most: int) -> tuple[Sequence[int], list[float]]:
         """The tokens that should come next, and for each, the chance that all up to it do."""
-        tokens = self._tokens[self._next : self._next + most] if self._grade() else ()
+        is_trusted = self._grade() >= (_SURE_GRADE if self._is_long_lost else 1)
+        tokens = self._tokens[self._next : self._next + most] if is_trusted else ()
         chances = []
         chance = 1.0
         for further, token in enumerate(tokens):
@@ -89,6 +91,10 @@ class Prediction:
             uncounted = min(self._length, len(self._output) - self._counted_to)
             self._appeared[self._next - uncounted : self._next] = True
             self._counted_to = len(self._output)
+
+    @property
+    def _is_long_lost(self) -> bool:
+        return len(self._output) - (self._sure_at or 0) > _LONG_EDIT
 
     def _grade(self, further: int = 0) -> int:
         """Of the run, once it is so many tokens longer. 0 if there is none."""
@@ -130,4 +136,4 @@ class Prediction:
         best = (lengths - penalties).argmax()
         self._next = ends.item(best) + 1
         self._length = lengths.item(best)
-        self._is_nearby = 0 <= distances.item(best) < self._length + _NEARBY
+        self._is_nearby = not self._is_long_lost and 0 <= distances.item(best) < self._length + _NEARBY

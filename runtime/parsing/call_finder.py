@@ -205,6 +205,7 @@ class CallFinder:
         if kind == "end":
             self.num_calls += 1
             self._call_is_last = True
+            self._space = ""
 
     def _add_to_call(self, event: Event) -> None:
         if self._parallel or not self.num_calls:
@@ -215,7 +216,12 @@ class CallFinder:
         self._given = end
         words = text.rstrip()
         self._space = text[len(words) :]
-        if words:
-            self._events.append(Event("text", words.lstrip() if self._call_is_last and not self._has_spoken else words))
-            self._has_spoken = True
-            self._call_is_last = False
+        if not words:
+            return
+        if self._call_is_last and not self._has_spoken:
+            words = words.lstrip()
+        elif self._call_is_last and not words[0].isspace():  # or it would run on from the text before the call
+            words = f"\n{words}"
+        self._events.append(Event("text", words))
+        self._has_spoken = True
+        self._call_is_last = False

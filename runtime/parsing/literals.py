@@ -106,11 +106,23 @@ def _read_string(cursor: Cursor, emit: Emit, quote: str) -> Reading[None]:
     stops = (quote,) if quote in _RAW_QUOTES else (quote, "\\")
     emit('"')
     while (yield from cursor.pass_until(lambda text: emit(inside_string(text)), *stops)):
-        if (yield from cursor.take(*stops)) == quote:
+        if (yield from cursor.take(*stops)) != quote:
+            emit(json.dumps((yield from _read_escape(cursor)))[1:-1])
+        elif quote in _RAW_QUOTES or (yield from _ends_value(cursor)):
             emit('"')
             return
-        emit(json.dumps((yield from _read_escape(cursor)))[1:-1])
+        else:  # LFM2.5's template shows its model quotes that are not escaped
+            emit(inside_string(quote))
     raise Mismatch
+
+
+def _ends_value(cursor: Cursor) -> Reading[bool]:
+    """True if what comes next can follow a value or a key. It passes nothing."""
+    start = cursor.at
+    yield from cursor.skip_space()
+    following = yield from cursor.peek()
+    cursor.at = start
+    return following in ",:=)]}"
 
 
 def _read_escape(cursor: Cursor) -> Reading[str]:

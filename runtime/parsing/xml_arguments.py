@@ -7,11 +7,11 @@ from typing import Any
 
 from .cursor import Cursor, Emit, Mismatch, Reading
 from .literals import inside_string, parse_value
-from .markers import END_OF_FUNCTION, END_OF_PARAMETER, PARAMETER, unmarked
+from .markers import END_OF_FUNCTION, END_OF_PARAMETER, MARKS, PARAMETER, unmarked
 from .tools import Function, Schema, is_free_text, listed_strings
 
 _KEY = re.compile(r"[^>\n]*")
-_ENDS = (f"\n{END_OF_PARAMETER}", END_OF_PARAMETER)
+_ENDS = (f"\n{END_OF_PARAMETER}", f"\n{MARKS[END_OF_PARAMETER]}", END_OF_PARAMETER)
 _TYPES = {
     bool: ("boolean",),
     int: ("integer", "number"),

@@ -35,8 +35,8 @@ class ApiError(Exception):
 def refusal(error: ForedraftError) -> ApiError:
     """For an error that came up while a request was prepared, which is therefore the client's."""
     message = str(error)
-    if isinstance(error, ContextError):
-        return ApiError(400, message, code="context_length_exceeded")
+    if isinstance(error, ContextError):  # LangChain knows it by these first words, and not by its code
+        return ApiError(400, f"The prompt is too long. {message}", code="context_length_exceeded")
     if isinstance(error, OptionError):
         return ApiError(400, message, error.option, cause=f"The value of {error.option} can't be used.")
     if isinstance(error, TemplateError):

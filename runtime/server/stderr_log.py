@@ -27,23 +27,24 @@ class _BackgroundHandler(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines: queue.Queue[bytes] = queue.Queue(_BACKLOG)
-        self._writer = threading.Thread(target=self._write, name="foredraft-log", daemon=True)
-        self._writer.start()
+        self._backlog: queue.Queue[bytes | threading.Event] = queue.Queue(_BACKLOG)
+        threading.Thread(target=self._write, name="foredraft-log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._add(f"{self.format(record)}\n".encode(errors="backslashreplace"))
-
-    def close(self) -> None:
-        self._add(b"")
-        self._writer.join(_LAST_WRITES)
-        super().close()
-
-    def _add(self, line: bytes) -> None:
         with suppress(queue.Full):
-            self._lines.put_nowait(line)
+            self._backlog.put_nowait(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+
+    def flush(self) -> None:
+        written = threading.Event()
+        with suppress(queue.Full):
+            self._backlog.put_nowait(written)
+            written.wait(_LAST_WRITES)
 
     def _write(self) -> None:
-        while line := self._lines.get():
+        while True:
+            item = self._backlog.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
             with suppress(OSError):
-                os.write(_STDERR, line)
+                os.write(_STDERR, item)

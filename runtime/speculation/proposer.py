@@ -266,7 +266,7 @@ def _usable_prediction(request: Request) -> Prediction | None:
 
 
 def _model_saving(request: Request, policy: _Policy, model: TimedDrafter, cost: PassCost) -> float:
-    """What the model would save over the rest of the call, or until the output is likely to return to its prediction."""
+    """What the model would save over the rest of the call, or until the output should return to its prediction."""
     horizon = min(request.room - 1, _HORIZON)
     prediction = _usable_prediction(request)
     if prediction and prediction.lost_for is not None:

@@ -10,7 +10,7 @@ from foredraft import Generator, Result, Stats, cli
 from foredraft.console import terminal
 from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.options import Options
-from support import EOS, HELLO, edit_json, encode, invoke
+from support import EOS, HELLO, edit_json, encode, invoke, pipeline
 
 
 def run_json(*arguments, **keywords):
@@ -40,6 +40,24 @@ def test_json_has_the_fields_of_result_and_flags_reach_the_generator(bundles, ge
 @pytest.mark.parametrize("command", [cli.run, cli.chat])
 def test_every_option_is_a_flag(command):
     assert {*Options.__struct_fields__, "backend", "threads"} <= {parameter.name for parameter in command.params}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prediction_from_a_file_and_a_smaller_context(speaking, tmp_path, encoding):
+    text = "one\ntwo"
+    bundle = pipeline(speaking(text)).bundle.folder
+    (tmp_path / "old").write_text(text, encoding=encoding, newline="\r\n")
+    result = run_json(bundle, "Hi", "--prediction", f"@{tmp_path / 'old'}")
+    assert (result["text"], result["stats"]["rejected_prediction_tokens"]) == (text, 0)
+    assert "Give text, or @FILE" in invoke("run", bundle, "Hi", "--prediction", "@missing", status=2).stderr
+    for command in (["run", bundle, "Hi"], ["chat", bundle]):
+        assert "context of 9 " in invoke(*command, "--context", 9, status=1).stderr
+
+
+def test_reasoning_goes_to_standard_error(speaking):
+    bundle = pipeline(speaking("<think>Let me see.</think>Yes.")).bundle.folder
+    shown = invoke("run", bundle, "Hi", "--separate-reasoning")
+    assert shown.stdout == "Yes.\n" and shown.stderr.startswith("Let me see.\n\n[")
 
 
 def test_template_inputs_inline_and_from_a_file(checkpoint, tmp_path):

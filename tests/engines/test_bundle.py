@@ -133,6 +133,9 @@ def test_a_bundle_that_does_not_fit_is_refused_with_a_context_that_does(bundle, 
     assert inspect_bundle(bundle).backends["cpu"].reason == str(error.value)
     context = int(re.search(r"--context (\d+)", str(error.value))[1])
     Generator(make_bundle(tmp_path / "shorter", *checkpoints, context=context)).close()
+    Generator(bundle, context=context).close()
+    with pytest.raises(ForedraftError, match=f"--context {context}"):
+        Generator(bundle, context=384)
     free = 1000
     with pytest.raises(ForedraftError, match="no context fits"):
         Generator(bundle)

@@ -17,6 +17,7 @@ from support import (
     encode,
     interrupted,
     make_bundle,
+    pipeline,
     reference_tokens,
     save_checkpoint,
     tiny_model,
@@ -96,11 +97,25 @@ BAD_OPTIONS = {
     "tools": [{"name": "f"}, ["f"], [{"name": "f"}]],  # the last, since the prompt is raw
     "template_variables": [["a"], {1: 2}],
     "json_schema": ["object", {"type": "thing"}],
+    "regex": ["", 5, "(a", r"(?<=a)b", "\ud800", "a" * 100_001],
+    "choices": ["yes", [], ["a", ""], [1], ["\ud800"], ["abc"] * 20_000],
+    "logit_bias": [[5], {5: 101}, {5: math.nan}, {-1: 1}, {"a": 1}, {1.5: 1}, {VOCABULARY: 1}],
+    "min_tokens": [-1, 1.5],
+    "ignore_eos": [1, "yes"],
+    "stop_token_ids": [5, ["5"], [-1], [VOCABULARY]],
+    "prediction": [5, ["a"], b"a", "\ud800", "a" * 1_000_001],
+    "prompt_logprobs": [-1, True],
+    "continue_final_message": [True, "yes"],  # the first, since the prompt is raw
+    "separate_reasoning": [1],
     "max_new_tokens": [3],
 }
 
 
-@pytest.mark.parametrize(("name", "value"), [(n, v) for n, values in BAD_OPTIONS.items() for v in values], ids=ascii)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [(n, v) for n, values in BAD_OPTIONS.items() for v in values],
+    ids=lambda value: ascii(value)[:30],
+)
 def test_a_bad_option_is_named(generator, name, value):
     with pytest.raises(ForedraftError, match=name):
         generator.stream("a", **{name: value})
@@ -120,6 +135,9 @@ def test_none_means_the_default_and_numpy_numbers_are_numbers(generator):
         ({"backend": ["cpu"]}, "no backend"),
         ({"threads": 0}, "threads=0"),
         ({"threads": "2"}, "threads='2'"),
+        ({"context": 385}, "context=385 is more than the bundle's 384"),
+        ({"context": 1}, "context=1"),
+        ({"context": 100, "cache_tokens": 99}, "cache_tokens=99"),
         ({"bundle": None}, "path of a bundle"),
         ({"bundle": "nowhere"}, "nowhere does not exist.*foredraft export"),
         ({"bundle": "a\0b"}, "does not exist"),
@@ -130,6 +148,26 @@ def test_none_means_the_default_and_numpy_numbers_are_numbers(generator):
 def test_bad_constructor_arguments(bundles, arguments, message):
     with pytest.raises(ForedraftError, match=message):
         Generator(**{"bundle": bundles["fp32"]} | arguments)
+
+
+def test_an_application_can_count_tokens_even_of_a_history_that_no_longer_fits(generator):
+    assert (generator.name, generator.context) == ("target", 384)
+    for prompt in ("Hello", HELLO, [5, 6], [{"role": "user", "content": "<eot>"}]):
+        assert generator.tokenize(prompt) == pipeline(generator).request(prompt, {}).tokens
+    history = [{"role": "user", "content": "x" * 30_000}]
+    assert len(generator.tokenize(history)) == 30_000 + len(generator.tokenize([{"role": "user", "content": ""}]))
+    with pytest.raises(ForedraftError, match="limit is 1000000"):
+        generator.tokenize("x" * 1_000_001)
+
+
+def test_a_smaller_context_at_load(bundles, generator):
+    with Generator(bundles["fp32"], threads=1, context=40) as small:
+        result = small.generate([5] * 30)
+        assert (small.context, result.finish_reason) == (40, "length")
+        assert result.token_ids == generator.generate([5] * 30, max_tokens=10).token_ids
+        for call in (small.generate, small.logits):
+            with pytest.raises(ForedraftError, match=r"41 tokens.*context of 40"):
+                call([5] * 41)
 
 
 def test_a_checkpoint_is_not_a_bundle(checkpoints):

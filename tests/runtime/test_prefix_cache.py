@@ -1,9 +1,13 @@
 """A request skips what a cache already holds, and its output is that of a cold call."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 from foredraft import Generator
+from foredraft.engines.registry import BACKENDS
+from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from support import pipeline, sequence_of, together
 
 SYSTEM = list(range(20, 110))
@@ -35,6 +39,15 @@ def test_conversations_that_alternate_each_keep_their_history(warm, cold):
             assert result.logprobs == cold(history)
             history += [*result.token_ids, 8, 9, 10]
     assert len(pipeline(warm).dispatcher.scheduler.sequences) == 3  # a later turn goes on in its own
+
+
+@pytest.mark.parametrize(("spare", "kept"), [(10**9, True), (0, False), (None, False)])
+def test_by_default_conversations_are_kept_as_far_as_memory_is_free(bundles, monkeypatch, spare, kept):
+    free = None if spare is None else inspect_bundle(bundles["int8"]).memory_total + spare
+    monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], free_memory=lambda: free))
+    with Generator(bundles["int8"], threads=1) as generator:
+        reused = [generator.generate([token] * 150, max_tokens=1).stats.reused_tokens for token in (5, 6, 7) * 2]
+    assert reused == [0] * 3 + [149 * kept] * 3
 
 
 def test_a_system_prompt_is_copied_in_target_and_draft(warm, cold):

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 import openai
 import uvicorn
 
+from foredraft import create_app
+
 
 def client_for(url, key="none"):
     return openai.OpenAI(
@@ -38,6 +40,18 @@ def running(app):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def client_of(generator, **settings):
+    with running(create_app(generator, **settings)) as url, client_for(f"{url}/v1") as client:
+        yield client
+
+
+def valid(reply):
+    """The client builds its objects without checking them. This checks one strictly, as it was sent."""
+    type(reply).model_validate_json(reply.to_json(warnings=False), strict=True)
+    return reply
 
 
 @contextmanager

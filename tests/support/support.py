@@ -42,6 +42,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<eot>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+MARKED_TEMPLATE = TEMPLATE.replace("assistant: ", "assistant§")  # for the `speaking` fixture
 HELLO = [{"role": "user", "content": "Hello"}]
 # The largest difference in a logit that rounding on a device explains. A wrong row or position makes it above 1.
 BOUNDS = {"fp32": 1e-3, "fp16": 0.12, "bf16": 0.6, "int8": 0.12, "int4": 0.12}
@@ -376,7 +377,10 @@ def together(generator, calls):
         chunks = [chunk async for chunk in stream]
         ids, last = [token for chunk in chunks for token in chunk.token_ids], chunks[-1]
         logprobs = [entry for chunk in chunks for entry in chunk.logprobs or ()] or None
-        return foredraft.Result("".join(chunk.text for chunk in chunks), ids, last.finish_reason, logprobs, last.stats)
+        text, reasoning = ("".join(getattr(chunk, name) for chunk in chunks) for name in ("text", "reasoning"))
+        return foredraft.Result(
+            text, ids, last.finish_reason, logprobs, last.stats, reasoning, chunks[0].prompt_logprobs
+        )
 
     async def run():
         with pipeline(generator).dispatcher.between_passes():
@@ -394,6 +398,13 @@ def backends_of(generator):
 
 def target_of(generator):
     return pipeline(generator).models["target"]
+
+
+def fail_after(generator, count):
+    """Makes the target's passes raise ZeroDivisionError, after so many more."""
+    target, passes = target_of(generator), iter(range(count))
+    forward = type(target).forward
+    target.forward = lambda parts: 1 / 0 if next(passes, None) is None else forward(target, parts)
 
 
 def pipeline(generator):

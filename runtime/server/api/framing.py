@@ -20,14 +20,13 @@ from ...text.chat_template import Chat, ChatTemplate
 from ...text.tokenizer import Tokenizer
 from ..errors import ApiError
 from .messages import Message, normalized, text_of
-from .rewrites import REWRITES, Rewrite, calls_in_content, results_from_user
+from .rewrites import IN_PLAIN_WORDS, OF_ROLES, REWRITES, Rewrite
 
 _TAUGHT = HERMES._replace(padding="")  # to a model whose template knows no tools
 _INSTRUCTIONS = (
     "You have these tools:\n{tools}\nTo use one, answer with nothing but "
     f'{_TAUGHT.opener}{{{{"name": ..., "arguments": {{{{...}}}}}}}}{_TAUGHT.closer}'
 )
-_IN_PLAIN_WORDS = (calls_in_content, results_from_user)
 _MOST_REWRITES = 4
 _SAMPLE_TOOL = Function(
     "f", "A tool.", {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
@@ -94,11 +93,11 @@ class Framer:
     @cached_property
     def _rewrites(self) -> Sequence[Rewrite]:
         """The fewest that get the samples into the prompt."""
-        needed = () if self._template.reads_tools else _IN_PLAIN_WORDS
+        needed, optional = ((), REWRITES) if self._template.reads_tools else (IN_PLAIN_WORDS, OF_ROLES)
         for count in range(_MOST_REWRITES + 1):
-            for rewrites in combinations(REWRITES, count):
-                if set(needed) <= set(rewrites) and all(self._shows_sample(calls, rewrites) for calls in (2, 1)):
-                    return rewrites
+            for chosen in combinations(optional, count):
+                if all(self._shows_sample(calls, needed + chosen) for calls in (2, 1)):
+                    return needed + chosen
         return needed
 
     @cached_property

@@ -99,23 +99,23 @@ def system_from_user(messages: Sequence[Message], form: CallFormat) -> Iterator[
 
 
 def alternating(messages: Sequence[Message], form: CallFormat) -> Iterator[Message]:
-    """Joins the user's messages that follow each other."""
+    """Joins the user's messages that follow each other, such as results."""
     for role, run in groupby(messages, lambda message: message["role"]):
         neighbours = list(run)
         yield from [_joined(neighbours)] if role == "user" else neighbours
 
 
 # In the order in which they are applied, and preferred.
+IN_PLAIN_WORDS: tuple[Rewrite, ...] = (calls_in_content, results_from_user)
+OF_ROLES: tuple[Rewrite, ...] = (system_from_user, alternating)
 REWRITES: tuple[Rewrite, ...] = (
     short_ids,
     arguments_as_text,
     text_before_calls,
     one_call_a_turn,
     no_text_beside_calls,
-    calls_in_content,
-    results_from_user,
-    system_from_user,
-    alternating,
+    *IN_PLAIN_WORDS,
+    *OF_ROLES,
 )
 
 

@@ -145,13 +145,18 @@ BAD_BODIES = {
     "messages": {"messages": []},
     "role": {"messages": [{"content": "x"}]},
     "only text": {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
-    "tool_calls": {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
+    "tool_calls": {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]},
     r"\d+ tokens.*384": {"messages": [{"role": "user", "content": "x" * 400}]},
     "temperature": {"temperature": "hot"},
     "top_p": {"top_p": 2},
     "max_tokens": {"max_tokens": -1},
-    "n is not supported": {"n": 2},
-    "logit_bias": {"logit_bias": {"5": 1}},
+    r"<= 128 - at `\$.n`": {"n": 129},
+    "logit_bias=.*-100 to 100": {"logit_bias": {"5": 101}},
+    "logit_bias has the token id 272": {"logit_bias": {"272": 1}},
+    "store is not supported, other than as false": {"store": True},
+    "modalities is not supported": {"modalities": ["text", "audio"]},
+    "json_schema and regex can't be used together": {"regex": "a", "response_format": {"type": "json_object"}},
+    "a regex in more than one field": {"regex": "a", "guided_regex": "b"},
     "unknown field `audio`": {"audio": {}},
     "stop": {"stop": ["x"] * 17},
     "top_logprobs": {"logprobs": True, "top_logprobs": 21},
@@ -189,8 +194,8 @@ def test_other_refusals(url, client):
     with pytest.raises(openai.APIStatusError, match="200000 bytes") as refused:
         client.completions.create(model="any", prompt="x" * 200_000)
     assert refused.value.status_code == 413
-    with pytest.raises(openai.BadRequestError, match="a request for each"):
-        client.completions.create(model="any", prompt=["a", "b"])
+    with pytest.raises(openai.BadRequestError, match="a text, a list of token ids, or a list of either"):
+        client.completions.create(model="any", prompt=["a", 5])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -319,7 +324,19 @@ def test_the_command_names_what_stops_it(bundles, monkeypatch):
         assert f'".[{extra}]"' in invoke("serve", bundles["int8"], "--port", 0, *flags, status=1).stderr
 
 
-@pytest.mark.parametrize("settings", [{"generator": "bundle"}, {"api_key": ""}, {"max_body": 0}, {"name": 3}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"generator": "bundle"},
+        {"api_key": ""},
+        {"max_body": 0},
+        {"name": 3},
+        {"separate_reasoning": "yes"},
+        {"cors_origins": "*"},
+        {"cors_origins": ["http://localhost:3000/"]},
+    ],
+    ids=str,
+)
 def test_bad_arguments_to_create_app(served, settings):
     with pytest.raises(ForedraftError, match="expected"):
         create_app(**{"generator": served} | settings)

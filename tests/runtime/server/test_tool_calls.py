@@ -1,94 +1,202 @@
-"""Tool calls, as models write them and as OpenAI's client expects them."""
+"""Tool calls through the server: as OpenAI's client expects them, and back into any template."""
 
 import json
 
-import numpy as np
 import pytest
 
-from foredraft import create_app
-from foredraft.runtime.server.protocol import ChatBody, Function, read_body
-from foredraft.runtime.server.tool_calls import CallFinder, frame
+from calls import ARGUMENTS, TOOLS, WRITERS
+from foredraft.runtime.server.api.framing import Conversation, Framer, ToolChoice
 from foredraft.runtime.text.chat_template import ChatTemplate
-from servers import client_for, running
-from support import EOS, HELLO, TEMPLATE, encode
+from servers import client_of, valid
+from support import HELLO, MARKED_TEMPLATE, TEMPLATE, pipeline
 
-CALL = '{"name": "clock", "arguments": {"zone": "Č"}}'
-FOUND = ("clock", {"zone": "Č"})
-PARAMETERS = {
-    "type": "object",
-    "properties": {"zone": {"$ref": "#/$defs/z"}},
-    "required": ["zone"],
-    "additionalProperties": False,
-    "$defs": {"z": {"enum": ["Č"]}},
-}
-TOOLS = [{"type": "function", "function": {"name": "clock", "parameters": PARAMETERS}}]
-
-
-@pytest.mark.parametrize(
-    ("written", "content", "calls"),
-    [
-        (f"Let me look.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "Let me look.", 2),
-        (f"<tool_call>[{CALL}, {CALL}]</tool_call>", "", 2),
-        (CALL.replace("arguments", "parameters"), "", 1),
-        (f" [{CALL}]", "", 1),
-        (f"<tool_call>{CALL}", "", 1),
-        ("1 < 2 <tool and { so } on \n", None, 0),
-        ('{"name": "unknown", "arguments": {}}', None, 0),
-        ('<tool_call>{"name": "clock", "argu', None, 0),
-        ('{"name": "clock", "arguments": 3}', None, 0),
-        ("[" * 5000, None, 0),
-    ],
-    ids=range(10),
-)
-def test_calls_are_found_however_the_text_is_cut_and_nothing_else_is_lost(written, content, calls):
-    for seed in range(20):
-        cuts, finder = (
-            sorted(np.random.default_rng(seed).integers(len(written), size=seed)),
-            CallFinder([Function("clock")]),
-        )
-        text = "".join(finder.push(written[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True))
-        rest, found = finder.finish()
-        assert text + rest == (written if content is None else content)
-        assert [(call.name, json.loads(call.arguments)) for call in found] == [FOUND] * calls
+CALL = '{"name": "tide", "arguments": {"port": "Č"}}'
+FOUND = ("tide", {"port": "Č"})
+ASKED = {"model": "any", "messages": HELLO, "tools": TOOLS}
+READS_TOOLS = "{{ tools | tojson }}" + MARKED_TEMPLATE
+SCHEMA = {"type": "object", "properties": {"high": {"type": "boolean"}}, "additionalProperties": False}
+FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}}
 
 
 def calls_of(message):
-    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]
+    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
 
 
-def test_a_call_and_its_result_go_round(scripted):
-    def script(tokens):
-        if 2 not in tokens:  # a chunk of the prompt
-            return EOS
-        start = len(tokens) - tokens[::-1].index(2) + len(encode("assistant: "))
-        answer = encode("Noon." if tokens.count(2) > 2 else f"<tool_call>{CALL}</tool_call>")
-        return [*answer, EOS][min(max(len(tokens) - start, 0), len(answer))]
-
-    with running(create_app(scripted(script, context=2000))) as url, client_for(f"{url}/v1") as client:
-        asked = {"model": "any", "messages": HELLO, "tools": TOOLS}
-        (choice,) = client.chat.completions.create(**asked).choices
-        assert (calls_of(choice.message), choice.message.content, choice.finish_reason) == ([FOUND], None, "tool_calls")
-        with client.chat.completions.stream(**asked) as stream:
-            assert calls_of(stream.get_final_completion().choices[0].message) == [FOUND]
-        result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "12:00"}
-        (last,) = client.chat.completions.create(**asked | {"messages": [*HELLO, choice.message, result]}).choices
-        assert (last.message.content, last.message.tool_calls, last.finish_reason) == ("Noon.", None, "stop")
+def both_ways(client, **fields):
+    """The text, the calls and the finish reason, which must be the same whole and streamed."""
+    (whole,) = valid(client.chat.completions.create(**ASKED | fields)).choices
+    stream = client.chat.completions.create(**ASKED | fields, stream=True)
+    text, calls = "", {}
+    for (choice,) in (valid(event).choices for event in stream):
+        text += choice.delta.content or ""
+        for call in choice.delta.tool_calls or ():
+            calls.setdefault(call.index, [call.function.name, ""])[1] += call.function.arguments
+    found = whole.message.content or "", calls_of(whole.message), whole.finish_reason
+    assert (text, [(name, json.loads(given)) for name, given in calls.values()], choice.finish_reason) == found
+    return found
 
 
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "clock"}}], ids=str)
-def test_a_required_call_is_made_whatever_the_model_would_say(scripted, choice):
-    with running(create_app(scripted(lambda tokens: 70, context=2000))) as url, client_for(f"{url}/v1") as client:
-        answer = client.chat.completions.create(model="any", messages=HELLO, tools=TOOLS, tool_choice=choice)
-        assert calls_of(answer.choices[0].message) == [FOUND]
+@pytest.mark.matrix(quick="qwen3.5|ministral3|gemma4")
+@pytest.mark.parametrize("family", WRITERS)
+def test_a_familys_calls_come_as_calls_with_or_without_a_format_for_the_answer(speaking, family):
+    write, special = WRITERS[family]
+    calls = [("tide", ARGUMENTS), ("tide", {"port": "[ARGS "})]
+
+    def answer(prompt):
+        return write(calls) if "quietly" in prompt else f"Looking.\n{write(calls)} Wait."
+
+    quietly = {"messages": [{"role": "user", "content": "quietly"}]}
+    with client_of(speaking(answer, READS_TOOLS, special)) as client:
+        assert both_ways(client) == ("Looking. Wait.", calls, "tool_calls")
+        assert both_ways(client, parallel_tool_calls=False)[1] == calls[:1]
+        assert both_ways(client, **quietly, **FORMAT) == ("", calls, "tool_calls")
 
 
-def test_a_template_that_reads_tools_gets_them_and_arguments_as_objects():
-    called = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "clock", "arguments": '{"a": 1}'}}]}
-    body = {"messages": [{"role": "developer", "content": "Hi"}, called], "tools": TOOLS}
-    messages, options = frame(read_body(json.dumps(body).encode(), ChatBody), template_reads_tools=True)
-    assert options == {"tools": TOOLS} and messages[0] == {"role": "system", "content": "Hi"}
-    assert messages[1]["tool_calls"][0]["function"]["arguments"] == {"a": 1}
-    assert frame(read_body(json.dumps(body | {"tool_choice": "none"}).encode(), ChatBody), True)[1] == {"tools": None}
+def test_with_a_format_the_answer_conforms_unless_it_is_a_call(speaking):
+    with client_of(speaking('{"high": true} or so')) as client:
+        assert both_ways(client, **FORMAT) == ('{"high": true}', [], "stop")
+
+
+def test_arguments_are_streamed_as_they_form_and_a_call_that_was_cut_short_can_be_sent_back(speaking):
+    with client_of(speaking(f"<tool_call>{CALL}</tool_call>")) as client:
+        cut = ASKED | {"max_tokens": len(CALL) + 8, "extra_body": {"speculate": "off"}}
+        choices = [event.choices[0] for event in client.chat.completions.create(**cut, stream=True)]
+        first, *later = [call for choice in choices for call in choice.delta.tool_calls or ()]
+        arguments = "".join(call.function.arguments for call in (first, *later))
+        assert (first.function.name, choices[-1].finish_reason) == ("tide", "length") and len(later) > 1
+        assert arguments.startswith('{"port": "') and not arguments.endswith("}")
+
+        (whole,) = client.chat.completions.create(**cut).choices
+        assert whole.message.tool_calls is None and whole.message.content == choices[-1].delta.content
+        said = {
+            "role": "assistant",
+            "tool_calls": [first.to_dict() | {"function": {"name": "tide", "arguments": arguments}}],
+        }
+        assert both_ways(client, messages=[*HELLO, said])[1] == [FOUND]
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "required",
+        {"type": "function", "function": {"name": "clock"}},
+        {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "required", "tools": [{"type": "function", "function": {"name": "clock"}}]},
+        },
+    ],
+    ids=["required", "named", "allowed"],
+)
+def test_a_required_call_is_made_whatever_the_model_would_say(speaking, choice):
+    parameters = {"properties": {"zone": {"$ref": "#/$defs/z"}}, "required": ["zone"], "additionalProperties": False}
+    clock = {
+        "type": "function",
+        "function": {"name": "clock", "parameters": parameters | {"$defs": {"z": {"enum": ["Č"]}}}},
+    }
+    tools = [clock] if choice == "required" else [*TOOLS, clock]
+    with client_of(speaking("No" * 99)) as client:
+        assert both_ways(client, tools=tools, tool_choice=choice) == ("", [("clock", {"zone": "Č"})], "tool_calls")
+        assert both_ways(client, tools=tools, tool_choice="none", max_tokens=2) == ("No", [], "length")
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_follows_the_reasoning(speaking, choice):
+    with client_of(speaking(f"<think>Not <tool_call>{CALL}.</think>\n<tool_call>{CALL}</tool_call>")) as client:
+        assert both_ways(client, tool_choice=choice, reasoning_effort="low") == ("", [FOUND], "tool_calls")
+        said = client.chat.completions.create(**ASKED, tool_choice=choice, reasoning_effort="low").choices[0].message
+        assert said.reasoning_content == f"Not <tool_call>{CALL}."
+        assert both_ways(client) == (f"<think>Not <tool_call>{CALL}.</think>", [FOUND], "tool_calls")
+
+
+def template(check="", message="{{ m.role + ':' + m.content }}", calls="{{ call.function | tojson }}", tools=True):
+    """`check` sees each message as `m`, and may `refuse`."""
+    refusing = "{% if " + check + " %}{{ raise_exception('No') }}{% endif %}" if check else ""
+    each_call = "{% for call in m.tool_calls %}" + calls + "{% endfor %}"
+    turns = "{% for m in messages %}" + refusing + message + each_call + "<eot>{% endfor %}§"
+    return "{{ tools | tojson }}" * tools + turns
+
+
+ALTERNATES = "(m.role == 'user') != (loop.index0 % 2 == (messages[0].role == 'system'))"
+# Each has a habit of the family that it is named for.
+TEMPLATES = {
+    "qwen": template(
+        calls="{{ call.function.name }}{% for k, v in call.function.arguments.items() %}{{ v }}{% endfor %}"
+    ),
+    "smollm3": template(calls=""),
+    "llama": template("m.tool_calls | length > 1"),
+    "mistral": template("(m.role == 'tool' and m.tool_call_id | length != 9) or not (m.content or m.tool_calls)"),
+    "devstral": template("m.tool_calls and (m.content or loop.previtem.role != 'user')"),
+    "deepseek": template(calls="{{ call.function.name + call.function.arguments }}"),
+    "functiongemma": template("m.role == 'tool' and m.name != 'tide'"),
+    "gemma3": template(ALTERNATES, tools=False),
+    "gemma2": template(f"m.role == 'system' or {ALTERNATES}", tools=False),
+    "phi3": template(message="{% if m.role != 'tool' %}{{ m.content }}{% endif %}", calls="", tools=False),
+}
+
+
+@pytest.mark.matrix(quick="smollm3|llama|mistral|gemma2")
+@pytest.mark.parametrize("family", TEMPLATES)
+def test_whatever_the_server_returns_can_be_sent_back_with_its_results(speaking, family):
+    ports, prompts = ["Brest", "Cork", "Hull"], []
+
+    def answer(prompt):
+        prompts.append(prompt)
+        calls = [("tide", {"port": port}) for port in ports[: int(prompt.split("calls=")[1][0])]]
+        return "" if "12:0" in prompt else "Looking." + WRITERS["qwen3"][0](calls)
+
+    with client_of(speaking(answer, TEMPLATES[family])) as client:
+        for count in (1, 3):
+            messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": f"calls={count}"}]
+            said = client.chat.completions.create(**ASKED | {"messages": messages}).choices[0].message
+            said.tool_calls[0].id = "call_from_another_server"
+            results = [
+                {"role": "tool", "tool_call_id": call.id, "content": [{"type": "text", "text": f"12:0{n}"}]}
+                for n, call in enumerate(said.tool_calls)
+            ]
+            messages += [said, *reversed(results)]
+            empty = client.chat.completions.create(**ASKED | {"messages": messages}).choices[0].message
+            assert empty.content == ""
+            client.chat.completions.create(**ASKED | {"messages": [*messages, empty, *HELLO]})
+            for prompt in prompts[-2:]:
+                assert all(
+                    part in prompt for part in ["Be brief.", *ports[:count], *(f"12:0{n}" for n in range(count))]
+                )
+
+
+def test_a_call_that_the_template_drops_is_written_in_the_models_format_and_its_arguments_stay_text(speaking):
+    prompts, (write, special) = [], WRITERS["lfm2"]
+    generator = speaking(lambda prompt: prompts.append(prompt) or "", TEMPLATES["smollm3"], special)
+    call = {"id": "1", "function": {"name": "tide", "arguments": '{"port": "<|tool_call_end|>"}'}}
+    messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    with client_of(generator) as client:
+        client.chat.completions.create(**ASKED | {"messages": messages})
+        ids = client.post("../tokenize", body=ASKED | {"messages": messages}, cast_to=object)["tokens"]
+    assert write([("tide", {"port": "<|tool_call_end|>"})]).replace("'", '"') in prompts[0]
+    assert [ids.count(pipeline(generator).tokenizer.id_of(marker)) for marker in special] == [1, 1]
+
+
+def test_text_goes_before_calls_where_the_template_would_put_it_after_their_results(generator):
+    late = (
+        "{{ tools }}{% for m in messages if m.role != 'tool' %}{% for call in m.tool_calls %}{{ call }}"
+        "{{ messages | selectattr('tool_call_id', 'eq', call.id) | list }}{% endfor %}{{ m.content }}{% endfor %}"
+    )
+    said = {"role": "assistant", "content": "Looking.", "tool_calls": [{"id": "1", "function": {"name": "f"}}]}
+    conversation = Conversation([*HELLO, said], [], ToolChoice("auto", None, True), {}, None)
+    (messages,) = (
+        Framer(ChatTemplate({"default": late}, {}), pipeline(generator).tokenizer).frame(conversation, {}).prompts
+    )
+    assert [(each["content"], "tool_calls" in each) for each in messages[1:]] == [("Looking.", False), ("", True)]
+
+
+def test_a_template_that_reads_tools_gets_them_and_arguments_as_objects(speaking):
+    prompts = []
+    called = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "tide", "arguments": '{"a": 1}'}}]}
+    with client_of(speaking(lambda prompt: prompts.append(prompt) or "", template())) as client:
+        for choice in ("auto", "none"):
+            messages = [{"role": "developer", "content": "Hi"}, called]
+            client.chat.completions.create(**ASKED | {"messages": messages}, tool_choice=choice)
+    turns = 'system:Hi<eot>assistant:{"name": "tide", "arguments": {"a": 1}}<eot>§'
+    assert prompts == [json.dumps(TOOLS) + turns, "null" + turns]
 
 
 @pytest.mark.parametrize(

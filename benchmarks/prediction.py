@@ -1,6 +1,6 @@
 """Rewriting files with a few lines changed: decoding with the old file as `prediction`, with another file, and without.
 
-Settings take turns on each file, and start with empty caches. A speed is the median of the rounds.
+Settings take turns on each file, and no drafter remembers an earlier answer. A speed is the median of the rounds.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def measure(
     for turn in range(repeats):
         first = turn % len(settings)
         for name, options in settings[first:] + settings[:first]:
-            bench.forget()
+            bench.pipeline.first_sequence.proposer.forget()
             result = bench.generate(messages, max_tokens=len(bench.encode(file["text"])) + 32, temperature=0, **options)
             speeds[name].append((result.stats.new_tokens - 1) / result.stats.decode_seconds)
             answers.add(tuple(result.token_ids))

@@ -15,7 +15,7 @@ from ..parsing.markers import (
     CallFormat,
 )
 from ..parsing.tools import ANNOTATIONS, DEFINITIONS, Function, Schema, ToolUse, is_free_text, listed_strings
-from .lark import SPACE, Lark
+from .lark import SPACE, Lark, literal
 
 _OF_PLAIN_OBJECTS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 _PLAIN_KEY = re.compile(r"[\w.$-]+")
@@ -54,7 +54,7 @@ class _FormatGrammar:
         """Arguments that can't be checked one by one are a JSON object, which is read in every syntax."""
         lark = self._lark
         syntax = self._form.syntax
-        name = lark.text(function.name)
+        name = literal(function.name)
         if syntax == "mistral":
             return f"{name} {lark.marker(ARGUMENTS)} {lark.json(_arguments_schema(function))}"
         is_plain = _has_plain_parameters(function)
@@ -63,10 +63,10 @@ class _FormatGrammar:
             arguments = whole or self._parameters(function, "")
             return f'{lark.marker(FUNCTION)} {name} ">" "\\n" {arguments} {lark.marker(END_OF_FUNCTION)}'
         if syntax == "python":
-            arguments = self._parameters(function, lark.text(", ")) if is_plain else f'"*" "*" {whole}'
+            arguments = self._parameters(function, literal(", ")) if is_plain else f'"*" "*" {whole}'
             return f'{name} "(" {arguments} ")"'
-        arguments = whole or f'"{{" {self._parameters(function, lark.text(","))} "}}"'
-        return f"{lark.text('call:')} {name} {arguments}"
+        arguments = whole or f'"{{" {self._parameters(function, literal(","))} "}}"'
+        return f"{literal('call:')} {name} {arguments}"
 
     def _framed(self, body: str) -> str:
         opener = self._form.opener and f"{self._lark.marker(self._form.opener)} {SPACE}"
@@ -94,8 +94,8 @@ class _FormatGrammar:
         schemas = function.alternatives(key) or [{}]
         if self._form.syntax != "xml":
             assignment = "=" if self._form.syntax == "python" else ":"
-            return f"{lark.text(key + assignment)} {lark.either(self._value(function, each) for each in schemas)}"
-        start = f'{lark.marker(PARAMETER)} {lark.text(key)} ">" "\\n"'
+            return f"{literal(key + assignment)} {lark.either(self._value(function, each) for each in schemas)}"
+        start = f'{lark.marker(PARAMETER)} {literal(key)} ">" "\\n"'
         if any(is_free_text(each) or each.keys() <= ANNOTATIONS for each in schemas):
             return f'{start} {lark.until(END_OF_PARAMETER)} "\\n"'
         value = lark.either(self._value(function, each) for each in schemas)
@@ -110,7 +110,7 @@ class _FormatGrammar:
             return _PYTHON_STRING if syntax == "python" else f"{quote} {lark.until(self._form.quote)}"
         if strings := listed_strings(schema):
             if syntax == "python":
-                return lark.one_of(spell(text) for text in strings for spell in (repr, _as_json))
+                return lark.one_of(spell(text) for text in strings for spell in (repr, literal))
             return f"{quote} {lark.one_of(strings)} {quote}"
         constants: tuple[str, ...] = ()
         if syntax != "gemma" and schema.keys() - ANNOTATIONS == {"type"}:
@@ -119,11 +119,7 @@ class _FormatGrammar:
             schema = schema | {
                 name: value for name, value in (function.parameters or {}).items() if name in DEFINITIONS
             }
-        return " | ".join([lark.json(schema), *map(_as_json, constants)])
-
-
-def _as_json(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+        return " | ".join([lark.json(schema), *map(literal, constants)])
 
 
 def _has_plain_parameters(function: Function) -> bool:

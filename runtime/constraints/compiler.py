@@ -1,7 +1,7 @@
 """Compiling constraints for one tokenizer. The only module that loads llguidance."""
 
 from collections.abc import Collection
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +11,11 @@ from ..text.prompt_limits import Check, always_wanted
 from ..text.tokenizer import Tokenizer
 from .constraint import Constraint
 from .grammar import Grammar
-from .lark import Lark
+from .lark import Lark, TooLarge
 from .schema_limits import Trials
 
 _MOST_CHOICES = 20_000  # that the parser follows at once. An optional property takes about five
+_LARGEST_FOR_TOOLS = 300_000  # characters, or about 1,000 parameters. llguidance takes only 65,000 symbols
 
 
 class GrammarSource(NamedTuple):
@@ -33,9 +34,13 @@ class Grammars:
 
     def source(self, constraint: Constraint, opened: ReasoningFormat | None = None) -> GrammarSource:
         """`opened` is the reasoning that the prompt leaves open."""
-        library = _import_llguidance()
-        lark = Lark(self._marker_tokens)
-        start = constraint.write(lark, opened, lambda regex: library.regex_to_lark(regex, use_ascii="d"))
+        escape = partial(_import_llguidance().regex_to_lark, use_ascii="d")
+        try:
+            lark = Lark(self._marker_tokens, _LARGEST_FOR_TOOLS if constraint.tools else None)
+            start = constraint.write(lark, opened, escape)
+        except TooLarge:
+            lark = Lark(self._marker_tokens)
+            start = constraint.with_json_calls().write(lark, opened, escape)
         return GrammarSource(constraint.name, lark.definition(start), lark.is_plain, constraint.options.ignore_eos)
 
     def compile(self, source: GrammarSource, check: Check = always_wanted) -> Grammar:

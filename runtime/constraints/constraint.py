@@ -48,6 +48,12 @@ class Constraint(NamedTuple):
         (answer,) = _given(self.options)
         return f"{_TOOLS} or {answer}" if self.tools else answer
 
+    def with_json_calls(self) -> "Constraint":
+        """With calls in JSON between the model's own markers, which takes a much smaller grammar."""
+        assert self.tools
+        formats = [each._replace(syntax="json") for each in self.tools.formats]
+        return self._replace(tools=self.tools._replace(formats=formats))
+
     def write(self, lark: Lark, opened: ReasoningFormat | None, escape: Callable[[str], str]) -> str:
         """The start rule. It leaves reasoning free: what the prompt has `opened`, or what is asked for apart.
 

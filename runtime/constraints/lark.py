@@ -4,22 +4,29 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...errors import SchemaError
-from .schema_limits import LARGEST_SCHEMA, is_plain
+from .schema_limits import is_plain
 
 # With free white space, a small model may write nothing else until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT = {"lenient": False, "coerce_one_of": False}  # whatever the schema's own `x-guidance` says
-_LARGEST_GRAMMAR = 20 * LARGEST_SCHEMA  # characters. A tool's definitions are repeated for each of its parameters
-_PLAIN_GRAMMAR = 5000
+_PLAIN_GRAMMAR = 5000  # characters
 
 SPACE = r"/[ \n]{1,4}/?"
 
 
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class TooLarge(Exception):
+    """A grammar has passed the size that it was allowed."""
+
+
 class Lark:
-    def __init__(self, marker_tokens: Mapping[str, int]) -> None:
+    def __init__(self, marker_tokens: Mapping[str, int], most_characters: int | None = None) -> None:
         """`marker_tokens` are the ids of those markers that llguidance never matches as text."""
         self._marker_tokens = marker_tokens
+        self._most_characters = most_characters
         self._rules: dict[tuple[str, str], str] = {}  # (attributes, body) -> name
         self._schemas: dict[str, str] = {}  # JSON -> name
         self._size = 0
@@ -59,17 +66,14 @@ class Lark:
         return self.rule(f"/{escaped}/")
 
     def one_of(self, texts: Iterable[str]) -> str:
-        return self.either(json.dumps(text, ensure_ascii=False) for text in texts)
-
-    def text(self, text: str) -> str:
-        """A character at a time, since the lexer never backtracks: `[TOOL_CALLS]` would rule out `[T`."""
-        return " ".join(json.dumps(character, ensure_ascii=False) for character in text)
+        return self.either(map(literal, texts))
 
     def marker(self, text: str) -> str:
-        """Its token, or its spelling."""
+        """Its token, or its spelling by characters: the lexer never backtracks, so `[THINK]` would rule out `[T`."""
+        spelled = " ".join(map(literal, text))
         if text not in self._marker_tokens:
-            return self.text(text)
-        return self.either([f"<[{self._marker_tokens[text]}]>", self.text(text)])
+            return spelled
+        return self.either([f"<[{self._marker_tokens[text]}]>", spelled])
 
     def until(self, marker: str) -> str:
         """Any text, and then `marker` for the first time."""
@@ -81,8 +85,5 @@ class Lark:
 
     def _grow(self, characters: int) -> None:
         self._size += characters
-        if self._size > _LARGEST_GRAMMAR:
-            raise SchemaError(
-                f"The grammar of these tools passes the limit of {_LARGEST_GRAMMAR} characters. Offer fewer tools, "
-                "or give them fewer parameters that use `$ref`."
-            )
+        if self._most_characters and self._size > self._most_characters:
+            raise TooLarge

@@ -1,13 +1,11 @@
 """The grammar of tool calls takes each family's own writing, and nothing that isn't a valid call."""
 
-import json
 
 import jsonschema
 import numpy as np
 import pytest
 
 from calls import ARGUMENTS, FUNCTIONS, WRITERS, finder, outcome
-from foredraft import ForedraftError
 from foredraft.runtime.parsing.markers import CALL_FORMATS, marks_by_token
 from foredraft.runtime.parsing.tools import Function, ToolUse
 from foredraft.runtime.request_builder import Call
@@ -80,11 +78,20 @@ def test_whatever_the_grammar_of_a_required_call_allows_is_found_to_be_one_valid
     assert len(names) == 4
 
 
-def test_tools_whose_grammar_would_be_huge_are_refused(speaking):
-    schema = {
-        "properties": {f"p{n}": {"items": {"$ref": "#/$defs/a"}, "minItems": n} for n in range(100)},
-        "$defs": {"a": {"enum": list(range(9000))}},
-    }
-    assert len(json.dumps(schema)) < 100_000
-    with pytest.raises(ForedraftError, match="passes the limit of 2000000 characters"):
-        grammar_for(speaking(""), ToolUse([Function("f", None, schema)], CALL_FORMATS, required=True))
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {
+            "properties": {f"p{n}": {"items": {"$ref": "#/$defs/a"}, "maxItems": n} for n in range(100)},
+            "$defs": {"a": {"enum": list(range(900))}},
+        },
+        {"properties": {f"p{n}": {"type": "array"} for n in range(12)}},
+    ],
+    ids=["definitions", "parameters"],
+)
+def test_where_a_formats_own_grammar_would_be_huge_calls_are_json_between_its_markers(speaking, schema):
+    functions = [Function(f"f{n}", None, schema | {"title": str(n)}) for n in range(1 if "$defs" in schema else 250)]
+    generator, (write, _) = speaking(""), WRITERS["qwen3"]
+    grammar = grammar_for(generator, ToolUse(functions, CALL_FORMATS[:1], required=True))
+    assert takes(grammar, generator, write([("f0", {"p1": [5]})]))
+    assert not takes(grammar, generator, "<tool_call>\n<function=")

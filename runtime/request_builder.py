@@ -100,10 +100,11 @@ class RequestBuilder:
         return Compiled(checked.calls, grammars)
 
     def request(self, compiled: Compiled, prompt: int = 0, choice: int = 0) -> Request:
-        """For one of the prompts. Its further choices take the seeds that follow."""
+        """For one of the prompts. Its further choices take the seeds that follow, and don't score it again."""
         call = compiled.calls[prompt]
-        if choice and call.options.seed is not None:
-            call = call._replace(options=msgspec.structs.replace(call.options, seed=call.options.seed + choice))
+        if choice:
+            seed = None if call.options.seed is None else call.options.seed + choice
+            call = call._replace(options=msgspec.structs.replace(call.options, seed=seed, prompt_logprobs=None))
         grammar = compiled.grammars.get(call.opened)
         return Request(call, self._limits, self.text, self._tokenizer, grammar and grammar.copy())
 

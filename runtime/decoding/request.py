@@ -34,8 +34,8 @@ class Request:
         prompt = call.prompt.ids
         self.prompt_tokens = count = len(prompt)
         self.options = options = call.options
-        all_ends = (*text.end_tokens, *options.stop_token_ids)
-        self.end_tokens = options.stop_token_ids if options.ignore_eos else all_ends
+        all_ends = {*text.end_tokens, *options.stop_token_ids}
+        self.end_tokens = {*options.stop_token_ids} if options.ignore_eos else all_ends
         self.tokens = TokenSequence(prompt)  # prompt and output
         defaults = text.generation
         rules = _ban_rules(None if grammar else defaults.bans, options)

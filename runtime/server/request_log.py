@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...errors import visible
 from ..results import Stats
-from .errors import GONE, ApiError
+from .errors import GONE, ApiError, as_api_error
 
 _OUTCOME = "foredraft.outcome"  # its key in the ASGI scope
 _POLLED = ("/health", "/metrics")
@@ -59,6 +59,9 @@ class RequestLog:
 
         try:
             await self._app(scope, receive, watched_send)
+        except Exception as error:
+            outcome.fail(as_api_error(error))
+            raise
         finally:
             _write(scope, outcome, time.perf_counter() - started)
 

@@ -29,7 +29,7 @@ _MOST_SECONDS = 5  # of CPU time to render one chat. Some templates take time in
 # Stand-ins that no caller can know, and that a template leaves as they are.
 _END_OF_CONTENT = secrets.token_hex(16)
 _AROUND_TOKEN = secrets.token_hex(16)
-_OWN_TOKEN = re.compile(f"{_AROUND_TOKEN}(.*?){_AROUND_TOKEN}")
+_OWN_TOKEN = re.compile(f"{_AROUND_TOKEN}((?:[0-9a-f]{{2}})*?){_AROUND_TOKEN}")
 
 
 class Chat(NamedTuple):

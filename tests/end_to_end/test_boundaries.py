@@ -89,6 +89,10 @@ def test_the_files_that_the_docs_name_exist():
 
 def test_the_folder_map_has_every_folder():
     folder_map = (CHECKOUT / "docs" / "architecture.md").read_text("utf-8").split("## Folders")[1].split("```")[1]
-    packages = [*CHECKOUT.glob("[a-z]*/__init__.py"), *CHECKOUT.glob("[a-z]*/*/__init__.py")]
+    packages = [
+        *CHECKOUT.glob("[a-z]*/__init__.py"),
+        *CHECKOUT.glob("[a-z]*/*/__init__.py"),
+        CHECKOUT / "runtime/server/api/__init__.py",
+    ]
     folders = {path.parent.name for path in packages if not path.is_relative_to(CHECKOUT / "benchmarks")}
     assert set(re.findall(r"(\w+)/", folder_map)) == folders

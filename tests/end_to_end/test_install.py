@@ -1,16 +1,22 @@
 """The package as users get it: built, and installed away from the checkout."""
 
+import configparser
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from foredraft import Generator
+from foredraft.runtime.server.settings import GRACE
 from heads import medusa
+from servers import client_for, serving
 from support import CHECKOUT, HELLO
 
 pytestmark = pytest.mark.install
@@ -85,3 +91,26 @@ def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles
     medusa(tmp_path / "pickled", model)
     run(*export[:3], "--draft", "pickled", "-o", "headed", cwd=tmp_path)
     assert generate("headed", "head") == expected
+
+
+def test_the_deployment_pages_offline_install_serves_by_its_units_command(repository, bundles, tmp_path, monkeypatch):
+    section = (CHECKOUT / "docs" / "deployment.md").read_text().split("## Offline, as a service")[1].split("\n## ")[0]
+    collecting, installing, unit = re.findall(r"```\w+\n(.*?)```", section, re.S)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    run("bash", "-ec", collecting.replace("wheels", shlex.quote(str(tmp_path / "wheels"))), cwd=repository)
+    shutil.copytree(bundles["int8"], tmp_path / "bundle")
+
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)  # so that pip knows of no other place to look
+    run("bash", "-ec", installing, cwd=tmp_path)
+
+    parsed = configparser.ConfigParser()
+    parsed.read_string(unit.replace("/opt/foredraft", str(tmp_path)))
+    assert parsed["Service"].getint("TimeoutStopSec") > GRACE
+    program, verb, *arguments = shlex.split(parsed["Service"]["ExecStart"])
+    assert verb == "serve"
+    with serving(tmp_path / "log", *arguments, program=[program]) as (process, url), client_for(url) as client:
+        assert client.responses.create(model="any", input="Hello", max_output_tokens=5).usage.output_tokens == 5
+        process.terminate()
+        assert process.wait(60) == 0

@@ -1,6 +1,5 @@
 """The grammar of tool calls takes each family's own writing, and nothing that isn't a valid call."""
 
-
 import jsonschema
 import numpy as np
 import pytest

@@ -136,6 +136,19 @@ def test_prompts_are_scored_in_a_batch_beside_requests_that_decode(family_bundle
         assert_scored(tiny_family(family), prompt, result.prompt_logprobs)
 
 
+@pytest.mark.slow
+def test_tensorrt_scores_prompts_and_verifies_long_predictions_in_one_batch(stand_in, built_bundles, model):
+    stand_in()
+    options = {"max_tokens": 90, "regex": "[b-gj-m ]*"}
+    with Generator(built_bundles(), max_batch=3) as generator:
+        text = generator.generate("x", speculate="off", **options).text
+        scoring = (PROMPT, {"max_tokens": 1, "prompt_logprobs": 1})
+        predicted, *scored = together(generator, [("x", options | {"prediction": text}), scoring, scoring])
+    assert predicted.text == text and predicted.stats.target_steps < 30
+    for result in scored:
+        assert_scored(model, PROMPT, result.prompt_logprobs)
+
+
 def test_scoring_goes_on_after_its_cache_was_taken(generator, model):
     dispatcher = pipeline(generator).dispatcher
     request = pipeline(generator).request(PROMPT, {"max_tokens": 0, "prompt_logprobs": 1})

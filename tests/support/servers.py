@@ -55,9 +55,9 @@ def valid(reply):
 
 
 @contextmanager
-def serving(log, bundle, *flags, program=("-m", "foredraft")):
+def serving(log, bundle, *flags, program=(sys.executable, "-m", "foredraft")):
     """`foredraft serve`. Yields its process, and its URL with /v1."""
-    command = [sys.executable, *program, "serve", bundle, "--port", 0, "--threads", 1, *flags]
+    command = [*program, "serve", bundle, *flags, "--port", 0, "--threads", 1]
     with log.open("w") as file, subprocess.Popen(list(map(str, command)), stderr=file) as process:
 
         def announced():

@@ -57,22 +57,25 @@ class _TextReply(ChoicesReply):
         self._spell = service.spell
         self._echoed = body.prompts if body.echo else None
         self._calls = calls
+        self._scored: dict[int, Sequence[TokenLogprob | None]] = {}  # by prompt, from its first choice
         self._offsets: dict[int, int] = {}  # by choice, once it has begun: of its next token's text
 
     def _choice(self, index: int, chunk: Chunk, streamed: bool) -> Json:
+        prompt = index // self._n
         echo = ""
         ids: list[int] = []
+        scored: Sequence[TokenLogprob | None] = ()
         if self._echoed and index not in self._offsets:
-            given = self._echoed[index // self._n]
-            ids = self._calls[index // self._n].prompt.ids
+            given = self._echoed[prompt]
+            ids = self._calls[prompt].prompt.ids
+            scored = self._scored.setdefault(prompt, chunk.prompt_logprobs or ())
             echo = given if isinstance(given, str) else self._spell(ids)
         self._offsets.setdefault(index, 0)
         logprobs = None
         if chunk.logprobs is not None:
             # The tokens may begin with what the echo lacks, such as a BOS.
             self._offsets[index] += len(echo) - sum(map(self._characters, ids))
-            entries = [*(chunk.prompt_logprobs or ()), *chunk.logprobs]
-            logprobs = self._logprobs(index, [*ids, *chunk.token_ids], entries)
+            logprobs = self._logprobs(index, [*ids, *chunk.token_ids], [*scored, *chunk.logprobs])
         return {"text": echo + chunk.text, "logprobs": logprobs, "finish_reason": chunk.finish_reason}
 
     def _logprobs(self, index: int, ids: Sequence[int], entries: Sequence[TokenLogprob | None]) -> Json:

@@ -21,8 +21,8 @@ _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_t
 
 class _Part(Struct):
     type: str
-    text: str = ""
-    refusal: str = ""
+    text: str | None = None
+    refusal: str | None = None
 
 
 class _Item(Struct):
@@ -47,7 +47,7 @@ class _Choice(Struct):
 
 class _Format(Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
-    name: str = ""
+    name: str | None = None
     schema: dict[str, Any] | None = None
     strict: bool | None = None
 
@@ -176,7 +176,7 @@ def _text_of(content: str | list[_Part] | None) -> str:
     for part in content:
         if part.type not in _TEXT_PARTS:
             raise _refused(f"A part of type {part.type[:50]}", "Send text only.", "input")
-    return "".join(part.text or part.refusal for part in content)
+    return "".join(part.text or part.refusal or "" for part in content)
 
 
 def _refused(what: str, remedy: str, param: str) -> ApiError:

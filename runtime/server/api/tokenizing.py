@@ -42,4 +42,5 @@ def tokenize(data: bytes, service: Service, pipeline: Pipeline, check: Check) ->
 
 def detokenize(data: bytes, service: Service, pipeline: Pipeline, check: Check) -> Json:
     ids = read_body(data, _DetokenizeBody).tokens
+    PromptLimits(pipeline.limits.context).check_ids(len(ids))
     return {"prompt": service.spell(checked_ids(ids, pipeline.limits.vocabulary) if ids else [])}

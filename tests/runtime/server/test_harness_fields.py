@@ -72,9 +72,10 @@ def test_echo_gives_the_prompt_with_its_logprobs(shared_client, shared_generator
     logprobs = choices[0].logprobs
     assert logprobs.text_offset[logprobs.tokens.index(" the")] == prompts[0].index(" the")
 
-    parts = [event.choices[0] for event in shared_client.completions.create(**asked, stream=True)]
-    parts = [part for part in parts if part.index == 0]
+    parts = [event.choices[0] for event in shared_client.completions.create(**asked, n=2, stream=True)]
+    parts = [part for part in parts if part.index == 1]
     assert "".join(part.text for part in parts) == choices[0].text
+    assert [value for part in parts for value in part.logprobs.token_logprobs] == logprobs.token_logprobs
     assert [offset for part in parts for offset in part.logprobs.text_offset] == logprobs.text_offset
     assert (
         shared_client.completions.create(model="any", prompt=encode("ab"), echo=True, max_tokens=0).choices[0].text

@@ -243,7 +243,7 @@ import sys, time
 from foredraft.cli import main
 from foredraft.runtime.scheduling import dispatcher
 from foredraft.runtime.server import settings
-settings.GRACE = float(sys.argv.pop())
+settings.GRACE = float(sys.argv.pop(3))
 dispatcher.step = lambda *arguments, step=dispatcher.step: (time.sleep(0.3), step(*arguments))
 main()
 """
@@ -256,7 +256,10 @@ main()
 def test_answers_that_shutdown_cuts_short_end_in_errors(bundles, tmp_path, grace, signals):
     asked = ASKED | {"max_tokens": 350, "extra_body": {"speculate": "off"}}
     with (
-        serving(tmp_path / "log", bundles["int8"], grace, program=["-c", SLOW_SERVER]) as (process, url),
+        serving(tmp_path / "log", bundles["int8"], grace, program=[sys.executable, "-c", SLOW_SERVER]) as (
+            process,
+            url,
+        ),
         client_for(url) as client,
         ThreadPoolExecutor() as threads,
         socket.create_connection(("127.0.0.1", urlsplit(url).port)) as silent,

@@ -23,7 +23,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfi
 demo: $(DEMO)/manifest.json .venv/.runtime
 	.venv/bin/python examples/compare.py $(DEMO) "$$PROMPT"
 
-test: .venv/.dev
+test: .venv/.references
 	$(PYTEST) -m "not slow"
 
 # In the order of the folders, so that the longest files, which are in end_to_end, are not left for last.
@@ -53,8 +53,11 @@ $(DEMO)/manifest.json: | .venv/.runtime
 	.venv/bin/pip install --quiet --editable ".[cpu,export]"
 	touch $@
 
-.venv/.dev: .venv/.runtime
+.venv/.dev: pyproject.toml | .venv/bin/pip
 	.venv/bin/pip install --quiet --editable ".[cpu,export,serve,ray,dev$(GPU_EXTRAS)]"
+	touch .venv/.runtime $@
+
+.venv/.references: .venv/.dev
 	.venv/bin/pip install --quiet --no-deps $(REFERENCES)
 	.venv/bin/pip install --quiet --no-deps --upgrade --target .venv/quantizers $(QUANTIZERS)
 	touch $@

@@ -17,7 +17,7 @@ from foredraft import Generator, create_app
 
 SEEDS = range(7000, 7040)  # one for each kind of request
 _CLIENTS = 16
-_BAD = [{"top_p": 2}, {"n": 3}, {"prompt": "x " * 9000}, {"extra_body": {"unknown": 1}}]
+_BAD = [{"top_p": 2}, {"n": 0}, {"prompt": "x " * 9000}, {"extra_body": {"unknown": 1}}]
 _SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 4}
 
 

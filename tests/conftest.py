@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import gc
 import os
 import re
 import shutil
@@ -47,6 +48,10 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError(f"`quick` matches no case of {unmatched}")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would visit all of torch and transformers
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """So that CI can't pass because TensorRT-RTX or the software Vulkan failed to install."""
@@ -59,6 +64,14 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """No test cuts the power. Those in which `fsync` fails put their own in its place."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
 
 
 @pytest.fixture(scope="session")

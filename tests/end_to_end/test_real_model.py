@@ -9,8 +9,9 @@ import transformers
 from scipy.special import log_softmax
 
 from foredraft import Generator
+from foredraft.runtime.diagnostics.verify.memoized import MemoizedBackend
 from foredraft.runtime.diagnostics.verify.run import verify_bundle
-from support import check_tree_passes, make_bundle, open_target, reference_logits, reference_tokens, run_pass
+from support import check_tree_passes, make_bundle, open_target, pipeline, reference_logits, reference_tokens, run_pass
 
 pytestmark = pytest.mark.real
 
@@ -76,6 +77,9 @@ def test_speculation_changes_no_bit(real_bundles, precision, sampling):
     prompt = chat(QUESTIONS[2][:-170] + "Continue the story.")
     options = sampling | {"max_tokens": 32, "logprobs": 1}
     with Generator(real_bundles[precision], threads=2) as generator:
+        # Most of the passes are the draft's, and repeat from one length to the next. The target's are all run.
+        models = pipeline(generator).models
+        pipeline(generator).decode_with(models | {"draft": MemoizedBackend(models["draft"], "draft")})
         plain = generator.generate(prompt, speculate="off", **options)
         assert plain.stats.prompt_tokens < 256 < plain.stats.prompt_tokens + plain.stats.new_tokens
         for length in (None, *range(1, 9)):

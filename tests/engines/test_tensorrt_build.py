@@ -1,6 +1,7 @@
 """`foredraft build` with the real TensorRT-RTX, which needs no GPU. What it compiles is not run."""
 
 import errno
+import functools
 import json
 import logging
 import os
@@ -50,6 +51,18 @@ def build_machine(rtx, monkeypatch):
 @pytest.fixture
 def unbuilt(gpu_bundles, tmp_path):
     return shutil.copytree(gpu_bundles("tensorrt", "fp16"), tmp_path / "můj model [1] 漢")
+
+
+@functools.cache
+def with_engines(bundle):
+    copy = shutil.copytree(bundle, bundle.with_name("built"))
+    build_engines(copy, [86])
+    return copy
+
+
+@pytest.fixture
+def built(gpu_bundles, tmp_path):
+    return shutil.copytree(with_engines(gpu_bundles("tensorrt", "fp16")), tmp_path / "můj model [1] 漢")
 
 
 def engine_files(bundle):
@@ -268,9 +281,8 @@ def test_without_sm_or_a_gpu_it_builds_for_ampere_and_later(checkpoints, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["missing", "truncated", "damaged", "record", "graph"])
-def test_only_a_bad_engine_is_built_again(unbuilt, fault):
-    build_engines(unbuilt, [86])
-    engine, record = (next((unbuilt / "engines").glob(f"draft.*.{kind}")) for kind in ("engine", "json"))
+def test_only_a_bad_engine_is_built_again(built, fault):
+    engine, record = (next((built / "engines").glob(f"draft.*.{kind}")) for kind in ("engine", "json"))
     data = engine.read_bytes()
     if fault == "record":
         record.write_text("{")
@@ -281,15 +293,15 @@ def test_only_a_bad_engine_is_built_again(unbuilt, fault):
         if fault != "missing":
             engine.write_bytes(data[:-1] if fault == "truncated" else data[::-1])
     named = record.name if fault in ("record", "graph") else f"{engine.name} is {fault}"
-    assert re.search(f"{re.escape(named)}.*foredraft build '", invoke("inspect", unbuilt, status=1).stderr)
-    assert [outcome.built for outcome in build_engines(unbuilt, [86])] == [False, True]
-    assert len(inspect_bundle(unbuilt).engines) == 2 and len(engine_files(unbuilt)) == 4
+    assert re.search(f"{re.escape(named)}.*foredraft build '", invoke("inspect", built, status=1).stderr)
+    assert [outcome.built for outcome in build_engines(built, [86])] == [False, True]
+    assert len(inspect_bundle(built).engines) == 2 and len(engine_files(built)) == 4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("writes", [0, 1], ids=["the engine", "its record"])
-def test_a_full_disk_leaves_the_earlier_engines_whole(unbuilt, monkeypatch, writes):
-    before = [outcome.record for outcome in build_engines(unbuilt, [86])]
+def test_a_full_disk_leaves_the_earlier_engines_whole(built, monkeypatch, writes):
+    before = [outcome.record for outcome in build_engines(built, [86])]
     allowed = iter(range(writes))
 
     def fsync(descriptor):
@@ -298,8 +310,8 @@ def test_a_full_disk_leaves_the_earlier_engines_whole(unbuilt, monkeypatch, writ
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(ForedraftError, match=r"Cannot write to .*engines: No space left.*disk space"):
-        build_engines(unbuilt, [86], force=True)
-    assert inspect_bundle(unbuilt).engines == before[::-1] and not list(unbuilt.glob("engines/*.partial"))
+        build_engines(built, [86], force=True)
+    assert inspect_bundle(built).engines == before[::-1] and not list(built.glob("engines/*.partial"))
 
 
 @pytest.mark.slow
@@ -329,13 +341,12 @@ def test_progress_rises_and_ctrl_c_stops_the_builder(unbuilt, request):
 
 
 @pytest.mark.slow
-def test_export_with_force_replaces_engines_and_nothing_else_in_their_folder(unbuilt, checkpoints):
-    build_engines(unbuilt, [86])
-    (unbuilt / "engines" / "notes.txt").touch()
+def test_export_with_force_replaces_engines_and_nothing_else_in_their_folder(built, checkpoints):
+    (built / "engines" / "notes.txt").touch()
     with pytest.raises(ForedraftError, match="not part of a bundle, such as engines"):
-        make_bundle(unbuilt, checkpoints[0], force=True)
-    (unbuilt / "engines" / "notes.txt").unlink()
-    assert not (make_bundle(unbuilt, checkpoints[0], force=True) / "engines").exists()
+        make_bundle(built, checkpoints[0], force=True)
+    (built / "engines" / "notes.txt").unlink()
+    assert not (make_bundle(built, checkpoints[0], force=True) / "engines").exists()
 
 
 def test_refusals(unbuilt, bundles, monkeypatch):

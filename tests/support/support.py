@@ -250,8 +250,13 @@ def check_tree_passes(backend, model, random, nodes, rounds, tie=0.0, prompt=Non
         if is_recurrent:
             parents, last_kept = range(-1, nodes - 1), int(random.integers(nodes))
         scores = run_pass(backend, len(committed), tokens, parents, nodes, (nodes - 1) * is_recurrent)
+        references = {}
+        for leaf in set(range(nodes)) - set(parents):
+            path = path_to(leaf, parents)
+            rows = reference_logits(model, committed + [tokens[n] for n in path])[len(committed) :]
+            references.update(zip(path, rows, strict=True))
         for node in range(nodes):
-            expected = reference_logits(model, committed + [tokens[n] for n in path_to(node, parents)])[-1]
+            expected = references[node]
             worst = max(worst, np.abs(scores.logits(node) - expected).max())
             assert expected[scores.top_ids[node, 0]] >= expected.max() - tie
         path = path_to(last_kept, parents)

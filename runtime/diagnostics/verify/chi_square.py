@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -38,21 +39,31 @@ def goodness_of_fit(counts: Counter[_Outcome], probs: Mapping[_Outcome, float]) 
     observed, expected = np.array(pools).T
     impossible = samples - int(observed.sum())
 
-    def statistic(tallies: Doubles) -> Doubles:
-        return np.asarray((np.square(tallies - expected) / expected).sum(axis=-1))
+    by_chance, detectable = _simulated(samples, tuple(expected.tolist()))
+    worse = np.sum(by_chance >= _statistic(observed, expected))
+    return Fit(
+        impossible=impossible,
+        p_value=0.0 if impossible else float((1 + worse) / (1 + _SIMULATIONS)),
+        distance=float(np.abs(observed - expected).sum() + impossible) / (2 * samples),
+        detectable=detectable,
+        outcomes=len(expected),
+    )
 
+
+def _statistic(tallies: Doubles, expected: Doubles) -> Doubles:
+    return np.asarray((np.square(tallies - expected) / expected).sum(axis=-1))
+
+
+@lru_cache(maxsize=8)  # each acceptance rule is tested against the same probabilities
+def _simulated(samples: int, counts: tuple[float, ...]) -> tuple[Doubles, float]:
+    """The statistics of a right sampler with these expected counts, and the distance that the test can detect."""
+    expected = np.array(counts)
     random = np.random.default_rng(0)
     batches = (
         random.multinomial(samples, expected / expected.sum(), _SIMULATIONS // _BATCHES) for _ in range(_BATCHES)
     )
-    by_chance = np.concatenate([statistic(batch.astype(np.float64)) for batch in batches])
-    return Fit(
-        impossible=impossible,
-        p_value=0.0 if impossible else float((1 + np.sum(by_chance >= statistic(observed))) / (1 + _SIMULATIONS)),
-        distance=float(np.abs(observed - expected).sum() + impossible) / (2 * samples),
-        detectable=_detectable(float(np.quantile(by_chance, 1 - LEVEL)), len(expected), samples, random),
-        outcomes=len(expected),
-    )
+    by_chance = np.concatenate([_statistic(batch.astype(np.float64), expected) for batch in batches])
+    return by_chance, _detectable(float(np.quantile(by_chance, 1 - LEVEL)), len(expected), samples, random)
 
 
 def _detectable(threshold: float, outcomes: int, samples: int, random: np.random.Generator) -> float:

@@ -4,7 +4,6 @@ import logging
 import re
 import subprocess
 import sys
-from contextlib import suppress
 
 import openai
 import pytest
@@ -32,31 +31,30 @@ def test_each_request_gets_a_line_with_its_cause_and_never_its_text(speaking, ca
     generator = speaking(f"{SECRET}!", REFUSING)
     caplog.set_level(logging.INFO, "foredraft.server")
 
-    def line_of(path, body=None, **streaming):
-        caplog.clear()
-        with suppress(openai.APIError):
-            list(
-                client.post(path, body=body, cast_to=object, **streaming) if body else client.get(path, cast_to=object)
-            )
-        (record,) = wait_until(lambda: [each for each in caplog.records if each.name == "foredraft.server"])
-        assert SECRET not in caplog.text
+    def lines():
+        return [record for record in caplog.records if record.name == "foredraft.server"]
+
+    def line_of(path, body=None, quotes=False):
+        earlier = len(lines())
+        client._client.get(f"{client.base_url}../health")  # which gets no line at this level
+        answer = client._client.request("POST" if body else "GET", f"{client.base_url}{path}", json=body)
+        (record,) = wait_until(lambda: lines()[earlier:])
+        assert SECRET in answer.text or not quotes
         return record.levelname, re.sub(r" in \d+\.\d+ s", "", record.getMessage())
 
     with client_of(generator) as client:
         route = "POST /v1/chat/completions"
         assert line_of("chat/completions", CHAT) == ("INFO", f"{route} 200, 27 prompt tokens (0 cached), 11 new")
         for body, cause in QUOTING:
-            with pytest.raises(openai.BadRequestError, match=SECRET):
-                client.post("chat/completions", body=body, cast_to=object)
-            client.get("../health", cast_to=object)  # which gets no line at this level
-            assert line_of("chat/completions", body) == ("WARNING", f"{route} 400: {cause}")
+            assert line_of("chat/completions", body, quotes=True) == ("WARNING", f"{route} 400: {cause}")
         assert "2001 tokens" in line_of("completions", {"prompt": "x" * 2000})[1]
         assert line_of(f"a%0Ab%1B?key={SECRET}") == ("WARNING", r"GET /v1/a\nb\x1b 404: Not Found.")
 
         fail_after(generator, 3)
         failing = CHAT | {"stream": True, "speculate": "off"}
-        found = line_of("chat/completions", failing, stream=True, stream_cls=openai.Stream[object])
-        assert found == ("ERROR", f"{route} 500: An unexpected ZeroDivisionError.") and "Traceback" in caplog.text
+        found = line_of("chat/completions", failing)
+        assert found == ("ERROR", f"{route} 500: An unexpected ZeroDivisionError.")
+    assert "Traceback" in caplog.text and SECRET not in caplog.text
 
 
 @pytest.mark.parametrize("allowed", [[], ["http://localhost:5173"], ["*"]], ids=str)

@@ -131,7 +131,7 @@ def _has_plain_parameters(function: Function) -> bool:
         and isinstance(required, list)
         and all(isinstance(key, str) and key in function.properties for key in required)
         and all(_PLAIN_KEY.fullmatch(key) and value is not False for key, value in function.properties.items())
-        and not isinstance(schema.get("additionalProperties"), dict)
+        and not (schema.get("additionalProperties") and not function.properties)
         and not _OTHER_REFERENCE.search(json.dumps(schema))
     )
 

@@ -29,14 +29,16 @@ class CallFinder:
         self.num_calls = 0
         self._functions = {function.name: function for function in tools.functions}
         self._parallel = tools.parallel
+        self._is_constrained = is_constrained
         # Any model's answer may start with a call that has no marker. Within the text, only one that writes them so.
-        writes_bare = not is_constrained and any(not each.opener for each in tools.formats)
+        writes_bare = any(not each.opener for each in tools.formats)
         self._starts = (*_OPENERS, *_BARE_STARTS) if writes_bare else _OPENERS
         self._cursor = Cursor()
         self._parser = self._read(opened)
         self._events: list[Event] = []
         self._given = 0  # the text before this place has become events
         self._in_call = False
+        self._needs_arguments = False  # where a JSON object with nothing but a name may well be no call
         self._has_spoken = False
         self._call_is_last = False
         self._space = ""  # held back, since white space around calls is dropped
@@ -50,7 +52,7 @@ class CallFinder:
 
     def _read(self, opened: ReasoningFormat | None) -> Reading[None]:
         cursor = self._cursor
-        yield from read_reasoning(cursor, opened, lambda text: self._give_text(cursor.at + len(text)))
+        yield from read_reasoning(cursor, opened, self._give_passed)
         yield from cursor.skip_space()
         while True:
             self._give_text(cursor.at)
@@ -61,9 +63,10 @@ class CallFinder:
                 if self._in_call:
                     self._end_call("broken")
                 else:
-                    cursor.at = min(max(start + 1, self._given), len(cursor.text))
+                    cursor.at = min(start + 1, len(cursor.text))
                 self._give_text(cursor.at)
-            if not (yield from cursor.pass_until(lambda text: self._give_text(cursor.at + len(text)), *self._starts)):
+            starts = () if self._is_constrained and not self.num_calls else self._starts
+            if not (yield from cursor.pass_until(self._give_passed, *starts)):
                 break
         if self._space and not self._call_is_last:
             self._events.append(Event("text", self._space))
@@ -74,6 +77,7 @@ class CallFinder:
         opener = yield from cursor.take(*_OPENERS)
         yield from cursor.skip_space()
         listed = yield from cursor.take("[")
+        self._needs_arguments = self._is_constrained or (self._has_spoken and not opener)
         is_framed = bool(opener or listed)
         yield from self._read_call(is_framed)
         with suppress(Mismatch):
@@ -121,7 +125,8 @@ class CallFinder:
                 self._function(fields[key])
 
         function = self._function(fields.get("name"))
-        arguments: Any = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), {})
+        default: Any = None if self._needs_arguments else {}
+        arguments = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), default)
         if isinstance(arguments, str):
             arguments = parse_value(arguments)
         if not isinstance(arguments, dict):
@@ -210,6 +215,10 @@ class CallFinder:
     def _add_to_call(self, event: Event) -> None:
         if self._parallel or not self.num_calls:
             self._events.append(event)
+
+    def _give_passed(self, text: str) -> None:
+        """For the cursor, which is about to pass `text`."""
+        self._give_text(self._cursor.at + len(text))
 
     def _give_text(self, end: int) -> None:
         text = self._space + unmarked(self._cursor.text[self._given : end])

@@ -148,6 +148,13 @@ def test_within_the_text_a_call_with_no_marker_counts_only_if_the_model_writes_t
     assert found_in(CALL, formats=[HERMES]) == ("", [FOUND])
 
 
+def test_an_answer_in_json_is_not_taken_apart_for_naming_a_tool():
+    assert found_in('{"name": "tide"}') == ("", [("tide", {})])
+    assert found_in('{"best": {"name": "tide"}}') == ('{"best": {"name": "tide"}}', [])
+    for answer in ('{"name": "tide"}', '[{"name": "tide"}]', '{"note": "<tool_call>tide_now()"}'):
+        assert found_in(answer, is_constrained=True) == (answer, [])
+
+
 def test_reasoning_that_the_prompt_opened_has_no_calls():
     assert found_in(f"{CALL}?</think>\n{CALL}", opened=REASONING_FORMATS[0]) == (f"{CALL}?</think>", [FOUND])
 

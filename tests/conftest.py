@@ -266,7 +266,7 @@ def speaking(scripted, chat_bundles):
         def script(tokens):
             if start not in tokens:
                 return EOS
-            end = len(tokens) - tokens[::-1].index(start)
+            end = tokens.index(start) + 1  # the first, since a draft may guess another
             ids = reply(tuple(tokens[:end]))
             return ids[min(len(tokens) - end, len(ids) - 1)]
 

@@ -1,5 +1,6 @@
 """The options that harnesses and load testers use, which stay exact under speculation."""
 
+import itertools
 import re
 
 import numpy as np
@@ -141,6 +142,7 @@ def test_tensorrt_scores_prompts_and_verifies_long_predictions_in_one_batch(stan
     stand_in()
     options = {"max_tokens": 90, "regex": "[b-gj-m ]*"}
     with Generator(built_bundles(), max_batch=3) as generator:
+        pipeline(generator).decode_with(pipeline(generator).models, itertools.count().__next__)  # rows are free
         text = generator.generate("x", speculate="off", **options).text
         scoring = (PROMPT, {"max_tokens": 1, "prompt_logprobs": 1})
         predicted, *scored = together(generator, [("x", options | {"prediction": text}), scoring, scoring])

@@ -42,10 +42,14 @@ def test_n_choices_are_the_calls_of_successive_seeds_and_prefill_their_prompt_on
         assert streamed.usage.total_tokens == whole.usage.total_tokens
 
 
-def test_choices_end_when_their_client_leaves(shared_client, shared_generator):
+def test_choices_end_when_their_client_leaves(shared_client, shared_generator, monkeypatch):
+    builder, started = pipeline(shared_generator).builder, []
+    request = builder.request
+    monkeypatch.setattr(builder, "request", lambda *arguments: started.append(1) or request(*arguments))
     with shared_client.chat.completions.create(**CHAT | {"max_tokens": 350}, n=128, stream=True) as events:
         next(events)
-    wait_until(lambda: pipeline(shared_generator).dispatcher.counts() == (0, 0), seconds=10)
+    wait_until(lambda: pipeline(shared_generator).dispatcher.counts() == (0, 0))
+    assert 0 < len(started) < 128
 
 
 @pytest.mark.parametrize("prompts", [["abc", "Why?"], [[5, 6], [7]]], ids=["texts", "ids"])

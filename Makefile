@@ -12,6 +12,9 @@ REFERENCES := dflash==0.1.0 speculators==0.9.0
 # What pre-quantized checkpoints are written with. They patch torch and transformers, so they get a folder of their own.
 QUANTIZERS := autoawq==0.2.9 gptqmodel==7.7.0 defuser device-smi logbar pillow pypcre threadpoolctl tokenicer
 
+# Installing compiles the kernels.
+BUILT_FROM := pyproject.toml setup.py engines/kernels/compiler.py $(wildcard engines/kernels/*.[ch])
+
 # The environment in use, or else the one that `make` built. The report installs nothing in either.
 REPORT_PYTHON := $(or $(if $(VIRTUAL_ENV)$(filter-out file,$(origin PYTHON)),,$(wildcard .venv/bin/python)),$(PYTHON))
 
@@ -49,11 +52,11 @@ $(DEMO)/manifest.json: | .venv/.runtime
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("onnxruntime needs Python 3.11 or later: run `make PYTHON=python3.11 ...`. For JetPack 6, see docs/deployment.md.")'
 	$(PYTHON) -m venv .venv
 
-.venv/.runtime: pyproject.toml | .venv/bin/pip
+.venv/.runtime: $(BUILT_FROM) | .venv/bin/pip
 	.venv/bin/pip install --quiet --editable ".[cpu,export]"
 	touch $@
 
-.venv/.dev: pyproject.toml | .venv/bin/pip
+.venv/.dev: $(BUILT_FROM) | .venv/bin/pip
 	.venv/bin/pip install --quiet --editable ".[cpu,export,serve,ray,dev$(GPU_EXTRAS)]"
 	touch .venv/.runtime $@
 

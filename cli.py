@@ -73,7 +73,9 @@ def main() -> None:
 @click.argument("target")
 @flags.draft
 @flags.exporting
-@click.option("--draft-precision", type=click.Choice(PRECISIONS), help="[default: the target's; int4 for int8 on cpu]")
+@click.option(
+    "--draft-precision", type=click.Choice(PRECISIONS), help="[default: the target's; on cpu, int4 for a quantized one]"
+)
 @click.option("--draft-revision", help="The draft's branch, tag or commit.  [default: main]")
 def export(output: Path, force: bool, **settings: Any) -> None:
     """Write a bundle from checkpoints (Hugging Face ids or folders)."""

@@ -11,6 +11,7 @@ from contender import peak_bytes
 
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.kernels.library import as_run
 from foredraft.runtime.generator import pipeline_of
 
 LENGTHS = (400, 2200, 4000)
@@ -37,7 +38,7 @@ def main() -> None:
     parser.add_argument("bundle", type=Path)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    slot_bytes = sum(graph.geometry.slot_bytes for graph in open_bundle(args.bundle).manifest.graphs.values())
+    slot_bytes = sum(as_run(graph).geometry.slot_bytes for graph in open_bundle(args.bundle).manifest.graphs.values())
     pages = [Path(__file__).parent.parent / name for name in ("LICENSE", "docs/architecture.md", "docs/api.md")]
     print("| Prompt | Reading, ms a token | Plain step, ms | `auto` outside passes, ms | Peak MB | Less the caches |")
     print("|---" * 6 + "|")

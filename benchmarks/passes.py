@@ -1,13 +1,15 @@
 """Milliseconds for one pass of each model of a bundle, by width and cache length. Medians of interleaved passes.
 
-A bundle whose draft is its own target, in the same precision, shows what the target's exact rows cost.
+The floor is the time to read the model's matrices and its KV cache once, at the memory's best measured speed.
 """
 
 import argparse
 from pathlib import Path
 
-from report import print_table
+from contender import multiplied_bytes
+from report import print_table, read_bandwidth
 
+from foredraft.engines.kernels.library import as_run
 from foredraft.runtime.diagnostics.bench.forward_latency import time_passes
 from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 
@@ -20,14 +22,20 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
+    bandwidth = read_bandwidth(args.threads)
     with InstrumentedGenerator(args.bundle, threads=args.threads) as bench:
         costs = time_passes(bench.lend_backends(), CACHED, args.repeats)
-    rows = [
-        [role, str(cached), *(f"{seconds * 1e3:.3g}" for seconds in curves[role].values())]
-        for role in costs[0]
-        for cached, curves in zip(CACHED, costs, strict=True)
-    ]
-    print_table(["Model", "Cached tokens", *map(str, costs[0]["target"])], rows)
+        graphs = bench.bundle.manifest.graphs
+    bandwidth = max(bandwidth, read_bandwidth(args.threads))
+    rows = []
+    for role, graph in graphs.items():
+        for cached, curves in zip(CACHED, costs, strict=True):
+            floor = (
+                multiplied_bytes(args.bundle / graph.graph) + cached * as_run(graph).geometry.slot_bytes
+            ) / bandwidth
+            rows.append([role, str(cached), *(f"{seconds * 1e3:.3g}" for seconds in [floor, *curves[role].values()])])
+    print_table(["Model", "Cached tokens", "Floor", *map(str, costs[0]["target"])], rows)
+    print(f"\nThe floor is at {bandwidth / 1e9:.1f} GB/s.")
 
 
 if __name__ == "__main__":

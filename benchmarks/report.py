@@ -55,13 +55,20 @@ def print_report(results: Results, contenders: list[Contender], bandwidth: float
     print_table(["", *heads, "Peak GB", "Time a token / floor"], rows)
     print(f"\nThe floor is the time to read the target's matrices once, at {bandwidth / 1e9:.1f} GB/s.")
 
-    ours = [contender.name for contender in contenders if contender.peer_bits is None and contender.name != "off"]
+    ours = [contender.name for contender in contenders if contender.peer_bits is None]
     rows = []
     for bits in sorted({contender.peer_bits for contender in contenders} - {None}, reverse=True):
         peers = [contender.name for contender in contenders if contender.peer_bits == bits]
-        for label, rate in (("Decode", decode_rate), ("End to end", _whole_rate), ("Prompt", _prompt_rate)):
-            best = max(peers, key=lambda peer, rate=rate: geometric_mean(_ratios(results, rate, peer, "off")))
-            rows.append([label, best, *(_spread(_ratios(results, rate, name, best)) for name in ours)])
+        plain = [peer for peer in peers if peer.endswith("plain")]
+        for label, rate, rivals in (
+            ("Decode", decode_rate, peers),
+            ("Plain decode", decode_rate, plain),
+            ("End to end", _whole_rate, peers),
+            ("Prompt", _prompt_rate, peers),
+        ):
+            if rivals:
+                best = max(rivals, key=lambda peer, rate=rate: geometric_mean(_ratios(results, rate, peer, "off")))
+                rows.append([label, best, *(_spread(_ratios(results, rate, name, best)) for name in ours)])
     if rows:
         print_table(["Against the best peer", "Which is", *ours], rows)
 

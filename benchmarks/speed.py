@@ -22,7 +22,7 @@ from foredraft.engines.bundle.reader import open_bundle
 from foredraft.runtime.generator import pipeline_of
 
 
-def our_contender(generator: Generator, setting: str, args: argparse.Namespace) -> Contender:
+def our_contender(generator: Generator, bundle: Path, name: str, setting: str, args: argparse.Namespace) -> Contender:
     source, _, length = setting.partition(":")
     options = {"speculate": source, "draft_tokens": int(length) if length else None}
     sequence = pipeline_of(generator).first_sequence
@@ -38,12 +38,13 @@ def our_contender(generator: Generator, setting: str, args: argparse.Namespace) 
         seconds = stats.prefill_seconds, stats.decode_seconds
         return Run(len(ids), result.token_ids, *seconds, peak_bytes(), stats.target_steps)
 
-    return Contender(setting, answer, multiplied_bytes(args.bundle / open_bundle(args.bundle).manifest.target.graph))
+    return Contender(name, answer, multiplied_bytes(bundle / open_bundle(bundle).manifest.target.graph))
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = arguments(__doc__)
     parser.add_argument("--settings", default="auto", help="beside off: a list such as auto,lookup,model:3")
+    parser.add_argument("--beside", type=Path, nargs="+", default=[], metavar="BUNDLE", help="in other precisions")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--repeats", type=int, default=1, help="a task's decoding ratio is the median over these")
     parser.add_argument("--peers", type=Path, metavar="FOLDER", help="where to install and tune the peers, once")
@@ -60,7 +61,7 @@ def main() -> None:
     args = parse_arguments()
     prompts, record = load_prompts(args), Record(args.record)
     bandwidth = read_bandwidth(args.threads)
-    manifest = open_bundle(args.bundle).manifest
+    manifests = {bundle: open_bundle(bundle).manifest for bundle in [args.bundle, *args.beside]}
     results = defaultdict(lambda: [[] for _ in range(args.repeats)])
     changed = 0
     with ExitStack() as stack:
@@ -68,11 +69,16 @@ def main() -> None:
         if args.peers:
             tuning = [ids for _, ids in load_prompts(argparse.Namespace(**vars(args) | {"skip": 0, "per_task": 1}))]
             peers = start_peers(stack, args.peers, {"target": args.target, "draft": args.draft}, tuning, args.threads)
-        generator = stack.enter_context(Generator(args.bundle, max_batch=1, threads=args.threads))
-        ours = [our_contender(generator, setting, args) for setting in ["off", *args.settings.split(",")]]
+        ours, plain_of = [], {}
+        for bundle, manifest in manifests.items():
+            generator = stack.enter_context(Generator(bundle, max_batch=1, threads=args.threads))
+            prefix = "" if bundle == args.bundle else f"{manifest.target.precision} "
+            for setting in ["off", *args.settings.split(",")]:
+                ours.append(our_contender(generator, bundle, prefix + setting, setting, args))
+                plain_of[prefix + setting] = prefix + "off"
         contenders = ours + peers
         warm_up(contenders, prompts[0][1])
-        what = [contender.name for contender in contenders], manifest, args.max_tokens, args.temperature, args.threads
+        what = [contender.name for contender in contenders], manifests, args.max_tokens, args.temperature, args.threads
         for index, (task, ids) in enumerate(prompts):
             for repeat in range(args.repeats):
                 key = hashlib.sha256(repr([what, repeat, ids]).encode()).hexdigest()
@@ -80,7 +86,7 @@ def main() -> None:
                     record.add(key, play_round(contenders, ids, args.max_tokens, repeat + index))
                 runs = record.rounds[key]
                 results[task][repeat].append(runs)
-                changed += any(runs[contender.name].ids != runs["off"].ids for contender in ours)
+                changed += any(runs[name].ids != runs[plain].ids for name, plain in plain_of.items())
                 rates = ", ".join(f"{name} {decode_rate([run]):.1f}" for name, run in runs.items() if run.decode)
                 print(f"{task}, {len(ids)} + {len(runs['off'].ids)} tokens: {rates}", file=sys.stderr, flush=True)
 

@@ -11,7 +11,7 @@ import click
 
 from ..engines.registry import BACKENDS, PRECISIONS
 from ..exporter.distill.settings import KINDS, DistillSettings
-from ..exporter.settings import DEFAULT_CONTEXT, DEFAULT_PRECISION, EXPORT_BACKENDS, ExportSettings
+from ..exporter.settings import DEFAULT_CONTEXT, EXPORT_BACKENDS, ExportSettings
 from ..runtime.diagnostics.bench.run import DEFAULT_TOKENS
 from ..runtime.options import Speculate
 from ..runtime.text.prompt_files import read_prompt
@@ -162,7 +162,7 @@ exporting = _together(
     click.option(
         "--precision",
         type=click.Choice(PRECISIONS),
-        help=f"[default: {DEFAULT_PRECISION}, or a quantized model's; Optimum's fp32]",
+        help="[default: int6 on cpu, else int8; a quantized model's own; Optimum's fp32]",
     ),
     click.option(
         "--draft-vocabulary",

@@ -123,6 +123,8 @@ def print_report(report: Report) -> None:
     table.add_row("tokenizer", *("its own: translated" if model.translated else "the target's" for model in models))
     table.add_row("parameters", *(f"{model.parameters:,}" for model in models))
     table.add_row("precision", *(model.precision for model in models))
+    if report.backend == "cpu":
+        table.add_row("kernels", *(model.kernels or "standard operators" for model in models))
     table.add_row("vocabulary", *(str(model.vocabulary) for model in models))
     table.add_row("context", *(str(model.context) for model in models))
     table.add_row("weights", *(format_bytes(model.memory.weights) for model in models))
@@ -137,6 +139,10 @@ def print_report(report: Report) -> None:
             if origin:
                 exactly = f"commit {origin.commit}" if origin.commit else f"digest {origin.digest}"
                 line(f"The {part}: {origin.name}, {exactly}")
+
+    if report.backend == "cpu":
+        for reason in dict.fromkeys(filter(None, (model.why_no_kernels for model in models))):
+            line(f"Why standard operators: {reason}")
 
     sampling = ", ".join(f"{name} {value}" for name, value in msgspec.structs.asdict(report.sampling).items())
     line(f"Memory with the context full: {format_bytes(report.memory_total)}")

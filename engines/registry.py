@@ -13,13 +13,15 @@ from .bundle import memory_plan
 from .bundle.batch_io import BATCH_LANES
 from .bundle.manifest import Manifest
 from .bundle.reader import Bundle
+from .kernels.library import manifest_as_run
 from .ort import providers
 from .ort.cpu_backend import CpuBackend
 from .ort.gpu_backend import OrtGpuBackend
 from .trt import loader as trt
 from .trt.library import require_tensorrt
 
-PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int6", "int4")
+GPU_PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
 
 # Given a bundle, threads and the most sequences wanted: its models by role.
 Open = Callable[[Bundle, int | None, int], AbstractContextManager[Mapping[str, Backend]]]
@@ -37,7 +39,8 @@ class BackendKind:
     require: Callable[[], object]  # raises ForedraftError, with the remedy, where the backend can't run
     free_memory: Callable[[], int | None]  # None where there is no telling
     open: Open
-    precisions: tuple[str, ...] = PRECISIONS  # that it can be exported in
+    precisions: tuple[str, ...] = GPU_PRECISIONS  # that it can be exported in
+    default_precision: str = "int8"
     needs_mover: bool = False  # it moves rows of a KV cache by a small graph, which export must write
     on_host: bool = False  # its KV caches take memory as they fill, where a device's do from the start
     needs_nvidia: bool = False
@@ -45,6 +48,8 @@ class BackendKind:
     default_batch: int = 1
     # By role, where a compiler counts it. Raises ForedraftError if that has yet to run.
     counted_memory: Callable[[Bundle], Mapping[str, memory_plan.Counted]] = _estimated
+    # With the variant of each graph that it runs on this machine, where that changes the memory that is needed.
+    as_run: Callable[[Manifest], Manifest] = lambda manifest: manifest
 
 
 @contextmanager
@@ -80,9 +85,11 @@ BACKENDS = {
         providers.import_onnxruntime,
         memory_plan.free_host_memory,
         partial(_open_sessions, "cpu"),
-        precisions=("fp32", "int8", "int4"),
+        precisions=("fp32", "int8", "int6", "int4"),
+        default_precision="int6",
         on_host=True,
         default_batch=BATCH_LANES,
+        as_run=manifest_as_run,
     ),
     "cuda": BackendKind(
         ("cuda", "webgpu"),
@@ -145,5 +152,7 @@ def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | N
         raise ForedraftError(wrong_graph)
     free = kind.free_memory()
     context = (context or bundle.manifest.target.geometry.context) if kind.on_host else None
-    memory_plan.check_fits(bundle.manifest, free, kind.counted_memory(bundle), kind.compiled, context=context)
+    memory_plan.check_fits(
+        kind.as_run(bundle.manifest), free, kind.counted_memory(bundle), kind.compiled, context=context
+    )
     return free

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..engines.bundle import batch_io, companion_io, graph_io
 from ..engines.bundle.geometry import Geometry
-from ..engines.bundle.manifest import Activations, Graph, Table
+from ..engines.bundle.manifest import KERNELS, KERNELS_BATCH, Activations, Graph, Table
 from ..engines.bundle.reference import Reference
 from ..engines.progress import Announce
 from ..engines.registry import find_backend
@@ -19,6 +20,7 @@ from ..engines.trt.variants import READ_ONLY, read_only
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
 from .dialects.cpu_batch import PerSequence, batch_graph
+from .graph import kernel_fusion, kernel_nodes
 from .graph.dialect import Plan
 from .graph.kv_cache_ops import build_gatherer, build_mover, build_state_copier
 from .graph.writer import GraphWriter
@@ -78,10 +80,19 @@ class GraphFiles:
         inputs = graph_io.inputs(sizes)
         outputs = graph_io.outputs(sizes)
         companions = self._write_companions(writer, written)
+        if KERNELS in writer.variants and precision != "fp32":
+            companions |= self._write_for_kernels(writer.variant(KERNELS), written)
         needs_mover = find_backend(self.backend).needs_mover
         if needs_mover and sizes.sliding:
             companions[companion_io.SLIDING_MOVER] = self._write_mover(sizes.sliding_geometry)
-        if sizes.state_sheets or sizes.target_states or sizes.sliding or sizes.capturable or sizes.tree_mask:
+        if (
+            writer.variants
+            or sizes.state_sheets
+            or sizes.target_states
+            or sizes.sliding
+            or sizes.capturable
+            or sizes.tree_mask
+        ):
             writer.prune(tensor.name for tensor in outputs)
         writer.save(self.folder / graph_name, inputs, outputs, written.opsets)
         return Graph(
@@ -109,6 +120,20 @@ class GraphFiles:
         graph.save(self.folder / name, batch_io.batch_inputs(sizes), batch_io.batch_outputs(sizes), written.opsets)
         return name
 
+    def _write_for_kernels(self, alone: GraphWriter, written: Written) -> dict[str, str]:
+        """Returns the files by name."""
+        sizes = written.geometry.for_kernels()
+        alone.prune(tensor.name for tensor in graph_io.outputs(sizes))
+        graphs = {KERNELS: (alone, graph_io.inputs(sizes), graph_io.outputs(sizes))}
+        if written.per_sequence:
+            batch = batch_graph(alone, sizes, written.per_sequence)
+            graphs[KERNELS_BATCH] = batch, batch_io.batch_inputs(sizes), batch_io.batch_outputs(sizes)
+        files = {name: f"{self.role}.{name}.onnx" for name in graphs}
+        for name, (graph, inputs, outputs) in graphs.items():
+            graph.rewrite(partial(kernel_fusion.fuse, outputs={tensor.name for tensor in outputs}))
+            graph.save(self.folder / files[name], inputs, outputs, written.opsets | {kernel_nodes.DOMAIN: 1})
+        return files
+
     def _write_reference(self, reference: Reference) -> str:
         name = f"{self.role}.reference.json"
         (self.folder / name).write_bytes(msgspec.json.encode(reference))
@@ -133,12 +158,13 @@ class GraphFiles:
         return name
 
     def _write_companions(self, writer: GraphWriter, written: Written) -> dict[str, str]:
-        """The graph's variants, and any gatherers and state copiers. Returns their files by name."""
+        """A GPU graph's variants, and any gatherers and state copiers. Returns their files by name."""
         sizes = written.geometry
         gatherers = companion_io.gatherers(sizes) if sizes.capturable else {}
         copiers = companion_io.state_copiers(sizes) if sizes.capturable else {}
-        files = {name: f"{self.role}.{name}.onnx" for name in (*writer.variants, *gatherers, *copiers)}
-        for provider in writer.variants:
+        providers = [name for name in writer.variants if name != KERNELS]
+        files = {name: f"{self.role}.{name}.onnx" for name in (*providers, *gatherers, *copiers)}
+        for provider in providers:
             geometry = read_only(sizes) if provider == READ_ONLY else sizes
             inputs = graph_io.inputs(geometry)
             outputs = graph_io.outputs(geometry)

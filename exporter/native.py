@@ -61,7 +61,7 @@ class NativeModel:
             net: Net = dialect
             if self._taps:
                 net = CaptureHiddenStates(dialect, writer, shape, self._taps)
-            if plan.precision == "int4":
+            if plan.precision in ("int6", "int4"):
                 sequences = calibration_tokens(text, shape.vocabulary, plan.context)
                 net = NumpyDialect(net, shape, sequences, calibrates=True)
             if not plan.is_draft:

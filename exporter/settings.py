@@ -7,7 +7,6 @@ from ..engines.registry import BACKENDS, find_backend
 from ..errors import ForedraftError
 
 EXPORT_BACKENDS = {name: kind.precisions for name, kind in BACKENDS.items()}
-DEFAULT_PRECISION = "int8"
 DEFAULT_CONTEXT = 4096
 NO_DRAFT = "none"
 OWN_DRAFT = "mtp"  # the head that the target's checkpoint holds
@@ -41,12 +40,13 @@ class ExportSettings:
 
         A CPU's draft takes as long as reading its weights does, and a rougher guess harms no output.
         """
+        kind = find_backend(self.backend)
         if role == "target":
-            return self.precision or own or DEFAULT_PRECISION
+            return self.precision or own or kind.default_precision
         if chosen := self.draft_precision or own:
             return chosen
-        target = self.precision or DEFAULT_PRECISION
-        return "int4" if target == "int8" and find_backend(self.backend).on_host else target
+        target = self.precision or kind.default_precision
+        return "int4" if target.startswith("int") and kind.on_host else target
 
     def checked_precision(self, role: str, own: str | None = None) -> str:
         precision = self.native_precision(role, own)

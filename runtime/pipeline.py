@@ -165,7 +165,7 @@ class Pipeline:
         Raises ForedraftError if the memory isn't there.
         """
         kind = find_backend(self.backend)
-        manifest = self.bundle.manifest
+        manifest = kind.as_run(self.bundle.manifest)
         context = used if kind.on_host else manifest.target.geometry.context
         if cache_tokens is not None:
             _check_count("cache_tokens", cache_tokens, used)

@@ -89,7 +89,13 @@ def checkpoints(tmp_path_factory, model):
 @pytest.fixture(scope="session")
 def bundles(tmp_path_factory, checkpoints):
     folder = tmp_path_factory.mktemp("bundles")
-    return {name: make_bundle(folder / name, *checkpoints, precision=name) for name in ("fp32", "int8", "int4")}
+    return {name: make_bundle(folder / name, *checkpoints, precision=name) for name in BACKENDS["cpu"].precisions}
+
+
+@pytest.fixture
+def standard_operators(monkeypatch):
+    """As where the kernels are missing."""
+    monkeypatch.setenv("FOREDRAFT_KERNELS", "off")
 
 
 @pytest.fixture(scope="session")

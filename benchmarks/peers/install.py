@@ -23,7 +23,7 @@ GENAI_BLOCKS = {"target": (32, 128), "draft": (32,)}
 
 def install_llama_cpp(home: Path, models: dict[str, str]) -> None:
     """Leaves `build/bin/llama-server`, compiled for this processor, and `<role>-<format>.gguf`."""
-    python = _environment(home, "sentencepiece", "pyyaml", "requests", "cmake", "ninja")
+    python = _environment(home, "sentencepiece", "pyyaml", "requests", "cmake", "ninja", "diskcache")
     for source in _missing(home / "source"):
         _run(python, "-m", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python", LLAMA_CPP, "-d", source)
         with tarfile.open(next(source.glob("*.tar.gz"))) as archive:

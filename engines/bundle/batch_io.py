@@ -48,7 +48,7 @@ def shared_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def lane_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    """Of each lane of a batch graph. Here T is even, and the first says which of the shared rows they are."""
+    """Of each lane of a batch graph. The first lists its shared rows, padded to even for standard operators."""
     own = [tensor for tensor in step_inputs(geometry) if tensor.name not in (TOKENS, LOGIT_ROWS, LOOKED_UP)]
     return Tensor(LANE_ROWS, "int64", (ROWS,)), *own
 

@@ -80,6 +80,12 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     prefix: str = ""  # SLIDING, in the `sliding_geometry` alone
     lookup_width: _Size = 0  # of LOOKED_UP
     features: _Size = 0  # of FEATURES
+    # Never in a manifest. Keys and values are float16, and each SPAN_BUCKET slots' keys are stored transposed.
+    kernel_attention: bool = False
+
+    def for_kernels(self) -> "Geometry":
+        """Of the graph's variant for `engines/kernels`. A DFlash head's has their products, and not their attention."""
+        return msgspec.structs.replace(self, kernel_attention=self.in_cpu_dialect)
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
@@ -93,6 +99,11 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     def cache_in_blocks(self) -> bool:
         """The graph reads all the keys and values that it is given, which may be fewer than the capacity."""
         return self.read_only_cache and self.tree_mask
+
+    @property
+    def kv_type(self) -> FloatType:
+        """Of keys and values. Hidden states always have the `cache_type`."""
+        return "float16" if self.kernel_attention else self.cache_type
 
     @property
     def states(self) -> HiddenStateCache | None:
@@ -114,12 +125,13 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def slot_bytes(self) -> int:
         """What one token takes in the KV cache."""
-        return self.sheets * self.kv_heads * self.row_bytes
+        states = self.state_sheets * self.head_size * ITEM_BYTES[self.cache_type]
+        return self.kv_heads * (2 * self.layers * self.row_bytes + states)
 
     @property
     def row_bytes(self) -> int:
         """Of one head's key or value."""
-        return self.head_size * ITEM_BYTES[self.cache_type]
+        return self.head_size * ITEM_BYTES[self.kv_type]
 
     @property
     def all_layers(self) -> int:

@@ -232,6 +232,6 @@ def _caches(of_layer: Callable[[int, str], tuple[str, str]], side: int, geometry
     in_blocks = (BATCH, geometry.kv_heads, BLOCKS, SPAN_BUCKET, geometry.head_size)
     shape = in_blocks if geometry.cache_in_blocks else whole
     names = [name for layer in range(geometry.layers) for name in of_layer(layer, geometry.prefix)]
-    layers = [Tensor(name, geometry.cache_type, shape) for name in names]
+    layers = [Tensor(name, geometry.kv_type, shape) for name in names]
     states = [Tensor(state_names(sheet)[side], geometry.cache_type, whole) for sheet in range(geometry.state_sheets)]
     return (*layers, *states)

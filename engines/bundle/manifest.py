@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from . import graph_io
 from .geometry import Geometry
 from .graph_io import Tensor
 
@@ -12,6 +13,9 @@ MANIFEST_FILE = "manifest.json"
 FORMAT = "foredraft-bundle"
 FORMAT_VERSION = 5  # the newest that is read
 _SHIPPED_SINCE = 5
+# Among a `cpu` graph's companions: itself and its batch graph, on the operators of `engines/kernels`.
+KERNELS = "kernels"
+KERNELS_BATCH = "kernels.batch"
 
 
 def format_version_for(backend: str, graphs: Collection["Graph"] = (), text: "TextSettings | None" = None) -> int:
@@ -88,7 +92,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     reference: str | None = None  # a target's: see `reference.Reference`
     batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `batch_io.batch_inputs`
     head: Head | None = None  # a draft's, if it is no model of its own
-    companions: dict[str, str] = {}  # by name: each GPU provider's variant of the graph, and its small graphs
+    companions: dict[str, str] = {}  # by name: its variants for providers or kernels, and a GPU's small graphs
     table: Table | None = None  # per-layer embeddings, or DFlash 2's codebooks
     sharing_layers: int = 0  # they attend to another's KV cache, and so are not in the geometry
 
@@ -96,6 +100,25 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     def quantizes_activations(self) -> bool:
         """Then a difference in the last bit can become another token. Other graphs quantize their weights alone."""
         return self.precision.startswith("int") and self.geometry.in_cpu_dialect
+
+    @property
+    def has_kernels(self) -> bool:
+        return KERNELS in self.companions
+
+    def on_kernels(self) -> "Graph":
+        sizes = self.geometry.for_kernels()
+        return msgspec.structs.replace(
+            self,
+            graph=self.companions[KERNELS],
+            batch=self.companions.get(KERNELS_BATCH),
+            geometry=sizes,
+            inputs=graph_io.inputs(sizes),
+            outputs=graph_io.outputs(sizes),
+        )
+
+    @property
+    def is_on_kernels(self) -> bool:
+        return self.graph == self.companions.get(KERNELS)
 
     @property
     def onnx_files(self) -> list[str]:

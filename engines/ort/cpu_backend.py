@@ -13,6 +13,7 @@ from ..bundle.geometry import Geometry, span_for
 from ..bundle.manifest import Graph
 from ..bundle.reader import open_table
 from ..inputs import PassInputs
+from ..kernels.library import as_run
 from ..states.kinds import sliding_offset, states_of
 from ..states.saved import Resumed
 from .cpu_batch import BatchGraph
@@ -74,9 +75,9 @@ class CpuBackend:
         self, folder: Path, graph: Graph, threads: int | None, sequences: int = 1, target: "CpuBackend | None" = None
     ) -> None:
         """A head is given the `target` whose states it reads."""
-        # Attention sums slot i in vector lane i mod 8, in blocks of 256, so a tree's rows are rounded differently.
-        # Moving a branch by a multiple of 8 would keep every bit, but its idle rows cost more than the 1% it gains.
-        takes_trees = not (graph.quantizes_activations or graph.traced)
+        graph = as_run(graph)
+        # The standard attention sums slot i in vector lane i mod 8, so a tree's rows are rounded differently.
+        takes_trees = graph.geometry.kernel_attention or not (graph.quantizes_activations or graph.traced)
         self.limits = Limits.of(graph.geometry, sequences, takes_trees, copies=True)
         self.caches: list[HostKvCache] = []
         self.states = states_of(graph.geometry, HostStateBuffers(self.caches))
@@ -89,7 +90,9 @@ class CpuBackend:
         self._bindings: dict[int, _Binding] = {}
         self._batch: BatchGraph | None = None
         with calling("load", graph.source):
-            self._session = open_session(folder / graph.graph, "cpu", threads, optimize=graph.traced)
+            self._session = open_session(
+                folder / graph.graph, "cpu", threads, graph.traced, on_kernels=graph.is_on_kernels
+            )
         self.open(0)
 
     @property

@@ -29,12 +29,14 @@ class _Place:
         )
         self._bound = {tensor.name: self.named(tensor.name) for tensor in batch_io.lane_inputs(sizes)}
         self._bind = binding.bind_input
+        self._pairs_rows = not sizes.kernel_attention
         self._axes: dict[str, int] = {}
 
     def write(self, part: ForwardInput, first_row: int, resumed: Resumed | None = None) -> list[int]:
-        """Returns the position of each row, with the one that pads them to an even number as a lone pass does."""
+        """Returns the position of each row, with any that pads them to an even number as in a lone pass."""
         count = len(part.tokens)
-        axes = graph_io.axes(count + count % 2, span_for(part.start + count), 1)
+        padding = count % 2 if self._pairs_rows else 0
+        axes = graph_io.axes(count + padding, span_for(part.start + count), 1)
         if resumed:
             axes[graph_io.RECURRING] = resumed.replayed + axes[graph_io.ROWS]
         if axes != self._axes:
@@ -46,7 +48,7 @@ class _Place:
         self._inputs.write(part.start, part.tokens, part.parents, 1)
         if resumed:
             self._inputs.write_resumed(resumed)
-        self._buffers.arrays[batch_io.LANE_ROWS][:] = [*range(first_row, first_row + count), *[first_row] * (count % 2)]
+        self._buffers.arrays[batch_io.LANE_ROWS][:] = [*range(first_row, first_row + count), *[first_row] * padding]
         positions: list[int] = self._buffers.arrays[graph_io.POSITIONS][0].tolist()
         return positions
 
@@ -59,7 +61,7 @@ class BatchGraph:
         self._graph = graph
         sizes = graph.geometry
         with calling("load", graph.source):
-            self._session = open_session(folder / str(graph.batch), "cpu", threads)
+            self._session = open_session(folder / str(graph.batch), "cpu", threads, on_kernels=graph.is_on_kernels)
             self._binding = self._session.io_binding()
         most = batch_io.BATCH_LANES * sizes.widest_pass
         self._sent = HostBuffers(batch_io.shared_inputs(sizes), graph_io.axes(most, 0, most))

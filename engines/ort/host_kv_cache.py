@@ -1,5 +1,6 @@
 """One request's keys, values and recurrent state in host memory."""
 
+import math
 import mmap
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,26 +11,32 @@ from numpy.typing import NDArray
 
 from ...errors import ForedraftError
 from ..bundle import batch_io, graph_io
-from ..bundle.geometry import SLIDING, Geometry
+from ..bundle.geometry import ITEM_BYTES, SLIDING, SPAN_BUCKET, Geometry
 from ..bundle.manifest import Graph
 
 
 class HostKvCache:
     def __init__(self, graph: Graph) -> None:
         self._sizes = sizes = graph.geometry
-        self._whole = _Sheets(sizes, graph.source)
+        self._layers = _Sheets(sizes, graph.source)
+        self._hidden = _Sheets(sizes, graph.source, of_states=True)
         self._sliding = _Sheets(sizes.sliding_geometry, graph.source)
+        self._whole = (self._layers, self._hidden)
         self._slides_down = sizes.sliding_geometry.capacity < sizes.capacity
-        self.array = self._whole.array
         pasts = graph_io.recurrent_pasts(sizes)
         self.recurrent = [np.zeros(past.sized({graph_io.BATCH: 1}), past.dtype) for past in pasts]
+
+    @property
+    def sheets(self) -> list[NDArray[Any]]:
+        """In the order of `graph_io.pasts`."""
+        return [*self._layers.array, *self._hidden.array]
 
     def bind(self, binding: Any, named: Callable[[str], str] = str) -> None:
         """Past and present get one buffer, which makes a pass append in place."""
         states = [*self.recurrent, *self._sliding.array]
         for tensors, arrays, bind in (
-            (graph_io.pasts(self._sizes), self.array, binding.bind_input),
-            (graph_io.presents(self._sizes), self.array, binding.bind_output),
+            (graph_io.pasts(self._sizes), self.sheets, binding.bind_input),
+            (graph_io.presents(self._sizes), self.sheets, binding.bind_output),
             (graph_io.state_pasts(self._sizes), states, binding.bind_input),
             (graph_io.state_presents(self._sizes), states, binding.bind_output),
         ):
@@ -39,34 +46,39 @@ class HostKvCache:
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
         """To a head's graph."""
-        for tensor, part in zip(tensors, self.array[-len(tensors) :], strict=True):
+        for tensor, part in zip(tensors, self._hidden.array, strict=True):
             binding.bind_input(tensor.name, "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)
 
     def store(self, outputs: Mapping[str, NDArray[Any]], rows: slice, start: int, sliding_index: int) -> None:
         """Takes these `rows` of a pass's `graph_io.new_rows`."""
-        for sheets, prefix, first in ((self._whole, "", start), (self._sliding, SLIDING, sliding_index)):
-            if (new := outputs.get(prefix + graph_io.NEW_ROWS)) is not None:
-                sheets.array[-len(new) :, ..., first : first + rows.stop - rows.start, :] = new[..., rows, :]
+        if (new := outputs.get(graph_io.NEW_ROWS)) is not None:
+            layers = len(new) - self._sizes.state_sheets
+            self._layers.write(start, new[:layers, ..., rows, :])
+            self._hidden.write(start, new[layers:, ..., rows, :])
+        if (new := outputs.get(SLIDING + graph_io.NEW_ROWS)) is not None:
+            self._sliding.write(sliding_index, new[..., rows, :])
 
     def move(self, pairs: Sequence[tuple[int, int]], sliding_offset: int) -> None:
-        for array, offset in ((self.array, 0), (self._sliding.array, sliding_offset)):
+        for sheets, offset in ((self._layers, 0), (self._hidden, 0), (self._sliding, sliding_offset)):
             for source, place in pairs:
-                array[..., place - offset, :] = array[..., source - offset, :]
+                sheets.move(source - offset, place - offset)
 
     def clear(self, slots: int) -> None:
-        self.array[..., :slots, :] = 0
+        for sheets in self._whole:
+            sheets.around(range(slots))[...] = 0
 
     def copy_from(self, other: "HostKvCache", slots: int) -> None:
-        self.array[..., :slots, :] = other.array[..., :slots, :]
+        for own, others in zip(self._whole, other._whole, strict=True):
+            own.around(range(slots))[...] = others.around(range(slots))
 
     def trim(self, slots: int) -> None:
-        self._whole.keep(range(slots))
+        for sheets in self._whole:
+            sheets.keep(range(slots))
         if not slots:
             self._sliding.keep(range(0))
 
     def save_state(self, rows: range) -> "_Saved":
-        windows = self._sliding.array[..., rows.start : rows.stop, :]
-        return [array.copy() for array in self.recurrent], rows, windows.copy()
+        return [array.copy() for array in self.recurrent], rows, self._sliding.around(rows).copy()
 
     def restore_state(self, saved: "_Saved | None") -> None:
         for index, array in enumerate(self.recurrent):
@@ -74,11 +86,11 @@ class HostKvCache:
         self._sliding.zero()
         if saved:
             _, rows, windows = saved
-            self._sliding.array[..., rows.start : rows.stop, :] = windows
+            self._sliding.around(rows)[...] = windows
 
     def slide(self, rows: range) -> None:
         if self._slides_down:
-            self._sliding.array[..., : len(rows), :] = self._sliding.array[..., rows.start : rows.stop, :]
+            self._sliding.write(0, self._sliding.around(rows))
         else:
             self._sliding.keep(rows)
 
@@ -105,9 +117,12 @@ class HostStateBuffers:
 class _Sheets:
     """An anonymous mapping, which is zeroed and aligned, and takes memory only as slots are filled."""
 
-    def __init__(self, sizes: Geometry, source: str) -> None:
+    def __init__(self, sizes: Geometry, source: str, of_states: bool = False) -> None:
+        """For its keys and values, or its hidden states."""
+        count, dtype = (sizes.state_sheets, sizes.cache_type) if of_states else (2 * sizes.layers, sizes.kv_type)
+        shape = (count, *batch_io.lane_cache_shape(sizes))  # [sheet, B, head, slot, head size]
         try:
-            self._memory = mmap.mmap(-1, max(sizes.slot_bytes * sizes.capacity, 1), access=mmap.ACCESS_COPY)
+            self._memory = mmap.mmap(-1, max(math.prod(shape) * ITEM_BYTES[dtype], 1), access=mmap.ACCESS_COPY)
         except OSError as error:
             raise ForedraftError(
                 f"Cannot allocate the cache of {source} for {sizes.context} tokens: {error.strerror}. Free some "
@@ -115,13 +130,35 @@ class _Sheets:
             ) from None
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # a huge page would commit a head's whole context for its first token
             self._advise(mmap.MADV_NOHUGEPAGE, 0, len(self._memory))
-        shape = (sizes.sheets, *batch_io.lane_cache_shape(sizes))  # [sheet, B, head, slot, head size]
-        self.array = np.ndarray(shape, sizes.cache_type, self._memory)
+        self.array = np.ndarray(shape, dtype, self._memory)
+        self._block = SPAN_BUCKET if sizes.kernel_attention and not of_states else 1  # slots whose keys are transposed
+        self._keys = self.array[0::2].reshape(
+            len(self.array[0::2]), sizes.kv_heads, sizes.capacity // self._block, sizes.head_size, self._block
+        )
+
+    def around(self, rows: range) -> NDArray[Any]:
+        """The memory that holds these slots, and perhaps their neighbours."""
+        rows = self._whole_blocks(rows)
+        return self.array[..., rows.start : rows.stop, :]
+
+    def write(self, first: int, rows: NDArray[Any]) -> None:
+        """For sheets that are not in blocks."""
+        if len(rows):
+            self.array[..., first : first + rows.shape[-2], :] = rows
+
+    def move(self, source: int, place: int) -> None:
+        block = self._block
+        if block == 1:
+            self.array[..., place, :] = self.array[..., source, :]
+        else:
+            self._keys[..., place // block, :, place % block] = self._keys[..., source // block, :, source % block]
+            self.array[1::2, ..., place, :] = self.array[1::2, ..., source, :]
 
     def keep(self, rows: range) -> None:
         """Give back the whole pages of each head's other slots."""
         if not hasattr(mmap, "MADV_DONTNEED") or not self.array.size:
             return
+        rows = self._whole_blocks(rows)
         line, slot = self.array.strides[-3:-1] if rows else (len(self._memory), 0)
         for first in range(0, len(self._memory), line):
             self._advise(mmap.MADV_DONTNEED, first, first + rows.start * slot)
@@ -132,6 +169,9 @@ class _Sheets:
         self.keep(range(0))
         if sys.platform != "linux" or len(self._memory) % mmap.PAGESIZE:
             self.array[...] = 0
+
+    def _whole_blocks(self, rows: range) -> range:
+        return range(rows.start - rows.start % self._block, rows.stop + -rows.stop % self._block)
 
     def _advise(self, advice: int, first: int, end: int) -> None:
         first = first + -first % mmap.PAGESIZE

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...errors import ForedraftError, importing, install_hint
 from .. import cuda
+from ..kernels import library
 from ..user_cache import cache_folder
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
@@ -88,7 +89,14 @@ def webgpu_device() -> Any:
         return find()
 
 
-def open_session(path: Path, backend: str, threads: int | None, optimize: bool = False, capture: bool = False) -> Any:
+def open_session(
+    path: Path,
+    backend: str,
+    threads: int | None,
+    optimize: bool = False,
+    capture: bool = False,
+    on_kernels: bool = False,
+) -> Any:
     """Never on another provider than the one asked for, which onnxruntime would fall back to by itself.
 
     With `capture`, every run must be given `run_options`. onnxruntime then refuses a graph that computes on the host.
@@ -102,6 +110,8 @@ def open_session(path: Path, backend: str, threads: int | None, optimize: bool =
     if not optimize:  # the exporter has chosen each kernel, and a fusion could change the rounding of one width
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # one plan is kept for each shape, and shapes vary without end
+    if on_kernels:
+        library.register(options)
     providers: list[Any] | None = [PROVIDERS[backend]]
     if backend == "cuda":
         settings = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested", "enable_cuda_graph": f"{capture:d}"}

@@ -12,6 +12,7 @@ from ...engines.bundle.manifest import Activations
 from ..graph.cache_groups import CacheGroups
 from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
 from ..graph.hidden_states import into_lines
+from ..graph.kernel_nodes import bypass
 from ..graph.logits import add_common, capped, trim, write_scores
 from ..graph.per_layer import end_layer, per_layer_inputs
 from ..graph.writer import GraphWriter, Value
@@ -23,7 +24,7 @@ from ..layers.experts import BesideExperts, Experts, WithSharedExpert
 from ..layers.layer import Activation, FeedForward, Layer, Mixer
 from ..layers.mlp import Mlp
 from ..quantization import kept_matmul
-from ..quantization.cpu_matmul import DRAFT_KERNELS, TARGET_KERNELS, Product
+from ..quantization.cpu_matmul import PRODUCTS, Product
 from ..quantization.exact_matmul import exact_product
 from .cpu_attention import HEAD_MULTIPLE, CpuAttention
 from .cpu_batch import PerSequence, cache_bounds
@@ -68,9 +69,9 @@ class CpuDialect:
         self._graph = graph
         self._shape = shape
         self._plan = plan
-        self._kernels = (DRAFT_KERNELS if plan.is_draft else TARGET_KERNELS)[plan.precision]
-        self._product = self._kernels.layers
-        self._rows_are_paired = self._kernels.pairs_rows
+        self._products = PRODUCTS[plan.precision]
+        self._product = self._products.layers
+        self._rows_are_paired = self._products.layers.needs_pairs
         self._widest_layer = 0
         self._groups = CacheGroups(shape, self.geometry)
 
@@ -79,9 +80,9 @@ class CpuDialect:
         mask = graph_io.MASK
         self._padding = None if plan.is_draft else self._plan_padding()
         if self._padding:
-            self._tokens = graph.op("Gather", self._tokens, self._padding.layers, axis=1)
-            positions = graph.op("Gather", positions, self._padding.attention, axis=1)
-            mask = graph.op("Gather", mask, self._padding.attention, axis=2)
+            self._tokens = self._layer_rows(self._tokens)
+            positions = self._padded(positions, self._padding.attention)
+            mask = self._padded(mask, self._padding.attention, axis=2)
         bounds = cache_bounds(graph, graph_io.WRITE_INDEX, positions, graph_io.MASK)
         replay: Sequence[Value] = ()
         if shape.recurrence:
@@ -129,7 +130,7 @@ class CpuDialect:
         x, output = writer_for(self._mixers, layer.mixer)(stream.normed, layer.mixer)
         is_last = layer.index == self._shape.layers - 1
         if is_last:  # from here on, an error goes straight into the logits
-            self._product = self._kernels.sensitive
+            self._product = self._products.sensitive
         residual = stream.residual
         scores_only = is_last and not self._plan.keeps_last_state
         if scores_only:  # the other rows have left their keys and values, and are done
@@ -181,7 +182,7 @@ class CpuDialect:
         return x
 
     def linear(self, x: Value, linear: Linear) -> Value:
-        return self._linear(x, linear, self._kernels.sensitive)
+        return self._linear(x, linear, self._products.sensitive)
 
     def norm(self, x: Value, norm: Norm) -> Value:
         kind = "RMSNormalization" if norm.bias is None else "LayerNormalization"
@@ -235,9 +236,9 @@ class CpuDialect:
     def _attention(self, x: Value, block: Attention) -> tuple[Value, Linear]:
         graph = self._graph
         writer = self._attention_writers[self._groups.enter(block)]
-        projected = self._linear(x, writer.with_wide_outputs(join(*block.projections)), self._kernels.sensitive)
+        projected = self._linear(x, writer.with_wide_outputs(join(*block.projections)), self._products.sensitive)
         if self._padding:
-            projected = graph.op("Gather", projected, self._padding.attention, axis=1)
+            projected = self._padded(projected, self._padding.attention)
         attended = writer.attend(projected, block)
         if block.gate:
             gate = graph.op("Sigmoid", self._linear(x, writer.with_wide_outputs(block.gate)))
@@ -247,7 +248,7 @@ class CpuDialect:
     def _delta_net(self, x: Value, block: DeltaNet) -> tuple[Value, Linear]:
         graph = self._graph
         self._widest_layer = max(self._widest_layer, 2 * len(block.heads.weight))
-        projected = [self._linear(x, block.heads, self._kernels.sensitive), exact_product(graph, x, block.rates)]
+        projected = [self._linear(x, block.heads, self._products.sensitive), exact_product(graph, x, block.rates)]
         first = len(graph.nodes)
         results = self._recurrent.delta_rule(projected[0], projected[1], block)
         self.per_sequence.add(graph.nodes[first:], projected, results)
@@ -278,7 +279,7 @@ class CpuDialect:
     def _experts(self, x: Value, block: Experts) -> Value:
         self._widest_layer = max(self._widest_layer, block.chosen * max(2 * block.inner, block.width))
         is_kept = kept_matmul.grid_for_cpu(block.down(0), self._plan.precision) is not None
-        pairs_rows = not self._plan.is_draft and (is_kept or self._product is not self._kernels.sensitive)
+        pairs_rows = not self._plan.is_draft and (is_kept or self._product.needs_pairs)
         writer = CpuExperts(self._graph, block, self._product, self._plan.precision, pairs_rows)
         return writer.write(x, partial(_ACTIVATIONS[block.activation], self._graph))
 
@@ -300,10 +301,14 @@ class CpuDialect:
 
     def _layer_rows(self, x: Value) -> Value:
         """From the rows that attention has to those that the other layers have."""
-        return self._graph.op("Gather", x, self._padding.layers, axis=1) if self._padding else x
+        return self._padded(x, self._padding.layers) if self._padding else x
+
+    def _padded(self, x: Value, indices: Value, axis: int = 1) -> Value:
+        """Only the standard operators need it."""
+        return bypass(self._graph, self._graph.op("Gather", x, indices, axis=axis), x)
 
     def _plan_padding(self) -> _Padding:
-        """When B is 1, keep every kernel away from a lone row, for which it rounds differently.
+        """When B is 1, keep every standard operator away from a lone row, for which it rounds differently.
 
         Attention gets an even number of rows, since it works in blocks of rows and the last block could hold
         one. The extra row is written to the spare slot after the pass, which no other row sees.
@@ -317,7 +322,7 @@ class CpuDialect:
             return self._row_indices(op("Where", alone, count, rows), rows)
 
         even = indices(op("Add", rows, op("Mod", rows, constant(2))))
-        return _Padding(layers=even if self._kernels.pairs_rows else indices(rows), attention=even)
+        return _Padding(layers=even if self._rows_are_paired else indices(rows), attention=even)
 
     def _floats(self, array: Array) -> Value:
         return self._graph.floats(array, "float32")
@@ -326,22 +331,24 @@ class CpuDialect:
         return [self._floats(array) for array in (norm.weight, norm.bias) if array is not None]
 
     def _linear(self, x: Value, linear: Linear, product: Product | None = None) -> Value:
-        x = self._kept_product(x, linear) or (product or self._product)(self._graph, x, linear)
-        return x if linear.bias is None else self._graph.op("Add", x, self._floats(linear.bias))
-
-    def _kept_product(self, x: Value, linear: Linear) -> Value | None:
-        """Its kernel is int4's, so a target's needs an even number of rows."""
         graph = self._graph
+        product = product or self._product
         grid = kept_matmul.grid_for_cpu(linear, self._plan.precision)
-        if grid is None:
-            return None
-        if self._plan.is_draft or self._rows_are_paired:
-            return kept_matmul.on_cpu(graph, x, grid, "float32")
+
+        def multiply(rows: Value) -> Value:
+            return kept_matmul.on_cpu(graph, rows, grid) if grid else product(graph, rows, linear)
+
+        pairs_rows = (grid or product.needs_pairs) and not (self._plan.is_draft or self._rows_are_paired)
+        x = self._on_paired_rows(multiply, x) if pairs_rows else multiply(x)
+        return x if linear.bias is None else graph.op("Add", x, self._floats(linear.bias))
+
+    def _on_paired_rows(self, multiply: Callable[[Value], Value], x: Value) -> Value:
+        graph = self._graph
         rows = graph.size(x, 1)
         even = self._row_indices(graph.op("Add", rows, graph.op("Mod", rows, graph.constant(2))), rows)
-        product = kept_matmul.on_cpu(graph, graph.op("Gather", x, even, axis=1), grid, "float32")
+        paired = multiply(self._padded(x, even))
         own_rows = graph.op("Shape", x, start=1, end=2)
-        return product and graph.op("Slice", product, graph.constant([0]), own_rows, graph.constant([1]))
+        return bypass(graph, graph.op("Slice", paired, graph.constant([0]), own_rows, graph.constant([1])), paired)
 
     def _row_indices(self, count: Value, rows: Value) -> Value:
         """`count` indices into `rows` rows, which repeat the last."""

@@ -1,9 +1,10 @@
-"""Attention on the CPU provider's `GroupQueryAttention`, which costs the live length, not the KV cache's capacity."""
+"""Attention on `GroupQueryAttention`, and on our own kernel. Both cost the live length, not the KV cache's capacity."""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from ..graph import kernel_nodes
 from ..graph.cache_groups import CacheGroup
 from ..graph.projections import adjust_projections
 from ..graph.sliding_window import within_window
@@ -51,6 +52,7 @@ class CpuAttention:
             cache, presents, others = group.presents, [], [graph.constant(np.zeros((1, 0, widths[1])), "float32")] * 2
         rotation = [*self._tables(block.rope), sequence.positions] if block.rope else ["", "", ""]
         mask = self._mask(block.window)
+        first = len(graph.nodes)
         x, *_ = graph.node(
             "com.microsoft.GroupQueryAttention",
             [*heads, *others, *cache, *sequence.bounds, *rotation, mask],
@@ -60,7 +62,10 @@ class CpuAttention:
             scale=block.scale,
             do_rotary=int(block.rope is not None),
         )
-        sequence.add(graph.nodes[-1:], heads, x)
+        joined = graph.op("Concat", *heads, axis=2) if len(heads) > 1 else heads[0]
+        inputs = [joined, *cache, sequence.bounds[0], mask, *rotation]
+        kernel_nodes.attention(graph, [x, *presents], inputs, shape.heads, block.scale)
+        sequence.add(graph.nodes[first:], heads, x)
         return x
 
     def with_wide_outputs(self, linear: Linear) -> Linear:

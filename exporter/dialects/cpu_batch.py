@@ -21,9 +21,9 @@ from .ort_recurrent import replay_bounds
 
 @dataclass(frozen=True)
 class _Segment:
-    """Consecutive nodes."""
+    """Consecutive nodes, of which a variant of the graph may have only some."""
 
-    nodes: Sequence[onnx.NodeProto]
+    names: set[str]
     row_inputs: list[Value]  # those that have a row for each token
     result: Value
 
@@ -39,7 +39,7 @@ class PerSequence:
     segments: list[_Segment] = field(default_factory=list)
 
     def add(self, nodes: Sequence[onnx.NodeProto], row_inputs: list[Value], result: Value) -> None:
-        self.segments.append(_Segment(nodes, row_inputs, result))
+        self.segments.append(_Segment({node.name for node in nodes}, row_inputs, result))
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def batch_graph(alone: GraphWriter, sizes: Geometry, per_sequence: PerSequence) 
     graph = alone.fork()
     lanes = [_lane(graph, index, sizes, per_sequence) for index in range(batch_io.BATCH_LANES)]
     prefixes = [batch_io.in_lane(lane.index, "") for lane in lanes]
-    places = {node.name: place for place, segment in enumerate(per_sequence.segments) for node in segment.nodes}
+    places = {name: place for place, segment in enumerate(per_sequence.segments) for name in segment.names}
     pasts = {present.name: past for past, present in _in_place(sizes)}
     for node in alone.nodes:
         if node.name not in places:
@@ -73,8 +73,9 @@ def batch_graph(alone: GraphWriter, sizes: Geometry, per_sequence: PerSequence) 
         segment = per_sequence.segments[places[node.name]]
         if segment.result in node.output:
             graph.scope = f"batch.{places[node.name]}"
-            updated = {name: pasts[name] for each in segment.nodes for name in each.output if name in pasts}
-            joined = _for_each_lane(graph, segment, updated, lanes, prefixes)
+            nodes = [each for each in alone.nodes if each.name in segment.names]
+            updated = {name: pasts[name] for each in nodes for name in each.output if name in pasts}
+            joined = _for_each_lane(graph, segment, nodes, updated, lanes, prefixes)
             graph.node("Gather", [joined, batch_io.OWN_ROWS], [segment.result], axis=1)
     graph.prune(tensor.name for tensor in batch_io.batch_outputs(sizes))
     return graph
@@ -107,6 +108,7 @@ def _lane(graph: GraphWriter, index: int, sizes: Geometry, alone: PerSequence) -
 def _for_each_lane(
     graph: GraphWriter,
     segment: _Segment,
+    nodes: Sequence[onnx.NodeProto],
     updated: dict[Value, graph_io.Tensor],
     lanes: list[_Lane],
     prefixes: list[str],
@@ -119,7 +121,7 @@ def _for_each_lane(
     lane, *others = lanes
     lane_rows = batch_io.in_lane(lane.index, batch_io.LANE_ROWS)
     own = lane.own | {name: graph.op("Gather", name, lane_rows, axis=1) for name in segment.row_inputs}
-    for node in segment.nodes:
+    for node in nodes:
         outputs = graph.node(
             f"{node.domain}.{node.op_type}",
             [own.get(name, name) for name in node.input],
@@ -133,7 +135,7 @@ def _for_each_lane(
 
     def used() -> list[Value]:
         inner = [f"after.{lane.index}/{other.index}." for other in others]
-        joined = graph.op("Concat", result, _for_each_lane(graph, segment, updated, others, inner), axis=1)
+        joined = graph.op("Concat", result, _for_each_lane(graph, segment, nodes, updated, others, inner), axis=1)
         return [joined, *(prefix + name for prefix in inner for name in updated)]
 
     def idle() -> list[Value]:
@@ -142,7 +144,7 @@ def _for_each_lane(
         return [graph.op("Identity", name) for name in (result, *unchanged)]
 
     presents = [prefix + name for prefix in prefixes[1:] for name in updated]
-    shapes = [None, *[past.sized({graph_io.BATCH: 1}) for past in updated.values()] * len(others)]
-    then = graph.branch(used, shapes)
-    otherwise = graph.branch(idle, shapes)
+    caches = [graph_io.Tensor("", past.dtype, past.sized({graph_io.BATCH: 1})) for past in updated.values()]
+    then = graph.branch(used, [None, *caches * len(others)])
+    otherwise = graph.branch(idle, [None, *caches * len(others)])
     return graph.node("If", [others[0].in_use], [None, *presents], then_branch=then, else_branch=otherwise)[0]

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..graph.kernel_nodes import bypass
 from ..graph.routing import route
 from ..graph.writer import GraphWriter, Value
 from ..layers.basic import Array, Linear
@@ -60,8 +61,9 @@ class CpuExperts:
         counts = op("ScatterElements", graph.constant(np.zeros(self._block.count)), experts, ones, reduction="add")
         if self._pairs_rows:
             odd = op("Mod", counts, graph.constant(2))
-            experts = op("Concat", experts, op("Reshape", op("NonZero", odd), graph.constant([-1])), axis=0)
-            counts = op("Add", counts, odd)
+            extra = op("Reshape", op("NonZero", odd), graph.constant([-1]))
+            experts = bypass(graph, op("Concat", experts, extra, axis=0), experts)
+            counts = bypass(graph, op("Add", counts, odd), counts)
 
         def ascending(values: Value, count: Value) -> Value:
             return graph.node("TopK", [values, count], [None, None], largest=0)[1]
@@ -79,9 +81,9 @@ class CpuExperts:
         parts = graph.node("Split", [x, self._counts], [None] * count, axis=1)
         products = [multiply(part, read(expert) if expert else first) for expert, part in enumerate(parts)]
         x = graph.op("Concat", *products, axis=1)
-        return graph.op("Mul", x, scales) if scales else x
+        return bypass(graph, graph.op("Mul", x, scales), x) if scales else x
 
     def _kept(self, x: Value, linear: Linear) -> Value:
         """An expert that was left out of a checkpoint's quantization stays in floats."""
         grid = kept_matmul.grid_for_cpu(linear, self._precision)
-        return (grid and kept_matmul.on_cpu(self._graph, x, grid, "float32")) or exact_product(self._graph, x, linear)
+        return kept_matmul.on_cpu(self._graph, x, grid) if grid else exact_product(self._graph, x, linear)

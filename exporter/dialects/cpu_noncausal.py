@@ -11,7 +11,7 @@ from ..graph.dialect import Plan
 from ..graph.kv_cache_ops import slots_of_pass
 from ..graph.writer import GraphWriter, Value
 from ..layers.basic import Linear, Shape
-from ..quantization.cpu_matmul import DRAFT_KERNELS
+from ..quantization.cpu_matmul import PRODUCTS
 from ..quantization.cpu_matmul import Product as CpuProduct
 from ..quantization.gpu_matmul import Product
 from .decomposed import DecomposedDialect
@@ -31,8 +31,8 @@ class CpuNoncausalDialect(DecomposedDialect):
     """Attention in elementary operators, around the CPU's own matrix products."""
 
     opsets: ClassVar = {"": 21, "com.microsoft": 1}
-    _products: ClassVar = {precision: _on_cpu(kernels.layers) for precision, kernels in DRAFT_KERNELS.items()}
-    _types: ClassVar = dict.fromkeys(DRAFT_KERNELS, "float32")
+    _products: ClassVar = {precision: _on_cpu(products.layers) for precision, products in PRODUCTS.items()}
+    _types: ClassVar = dict.fromkeys(PRODUCTS, "float32")
 
     @classmethod
     def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:

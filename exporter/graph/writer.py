@@ -28,6 +28,7 @@ class GraphWriter:
         self._elsewhere = 0  # nodes that have names, and are not among those
         self._initializers: list[onnx.TensorProto] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
+        self._constants_made = 0
         self.variants: dict[str, dict[Value, Value]] = {}  # by provider: each tensor of its own, and the usual one
         self.kept_weights = 0  # pre-quantized ones that are stored as the checkpoint has them
         self.table: Matrix | None = None  # see `manifest.Table`
@@ -63,12 +64,14 @@ class GraphWriter:
                 other._nodes.append(renamed)
         return other
 
-    def branch(self, build: Callable[[], Sequence[Value]], shapes: Sequence[Sequence[int] | None]) -> onnx.GraphProto:
-        """The nodes that `build` adds, as a graph for `If`. Its outputs are float32."""
+    def branch(self, build: Callable[[], Sequence[Value]], like: Sequence[Tensor | None]) -> onnx.GraphProto:
+        """The nodes that `build` adds, as a graph for `If`. An output that is `like` None is float32 of any shape."""
         first = len(self._nodes)
         outputs = [
-            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
-            for name, shape in zip(build(), shapes, strict=True)
+            helper.make_tensor_value_info(name, onnx_type(other.dtype), other.shape)
+            if other
+            else helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+            for name, other in zip(build(), like, strict=True)
         ]
         nodes = self._nodes[first:]
         self._nodes = self._nodes[:first]
@@ -81,11 +84,16 @@ class GraphWriter:
         kept = []
         for node in reversed(self._nodes):
             if needed.intersection(filter(None, node.output)):
-                needed.update(_read_by(node))
+                needed.update(read_by(node))
                 kept.append(node)
         self._elsewhere += len(self._nodes) - len(kept)
         self._nodes = kept[::-1]
         self._initializers = [tensor for tensor in self._initializers if tensor.name in needed]
+        self._constants = {key: name for key, name in self._constants.items() if name in needed}
+
+    def rewrite(self, change: Callable[[Sequence[onnx.NodeProto]], list[onnx.NodeProto]]) -> None:
+        """Replace the nodes, once the last has been added. `change` is given copies."""
+        self._nodes = change(copy.deepcopy(self._nodes))
 
     def op(self, kind: str, *inputs: Value, **attributes: Any) -> Value:
         """Add a node with one output. `kind` may carry a domain, as in `com.microsoft.QuickGelu`."""
@@ -117,7 +125,8 @@ class GraphWriter:
         array = np.asarray(value, dtype)
         key = (dtype, array.shape, array.tobytes())
         if key not in self._constants:
-            self._constants[key] = name = f"constant_{len(self._constants)}"
+            self._constants[key] = name = f"constant_{self._constants_made}"
+            self._constants_made += 1
             self._initializers.append(numpy_helper.from_array(array, name))
         return self._constants[key]
 
@@ -178,11 +187,11 @@ def onnx_type(dtype: str) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-def _read_by(node: onnx.NodeProto) -> Iterator[Value]:
+def read_by(node: onnx.NodeProto) -> Iterator[Value]:
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from _read_by(inner)
+            yield from read_by(inner)
 
 
 def _declare(tensors: Iterable[Tensor]) -> list[onnx.ValueInfoProto]:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import helper
 
+from ..graph import kernel_nodes
 from ..graph.writer import GraphWriter, Value
 from ..layers.basic import Array, Linear
 from ..layers.grid import Grid
@@ -26,8 +28,16 @@ def grid_for_cpu(linear: Linear, precision: str) -> Grid | None:
     return grid if grid and grid.fits_blocks(_CPU_BLOCKS) else None
 
 
-def on_cpu(graph: GraphWriter, x: Value, grid: Grid, dtype: str) -> Value | None:
-    return _n_bits(graph, x, grid, dtype, _CPU_BLOCKS, accuracy_level=4)  # int8 activations, scaled per block
+def on_cpu(graph: GraphWriter, x: Value, grid: Grid) -> Value:
+    """For a grid from `grid_for_cpu`. Our kernels leave one of 8 bits alone, as its products overflow AVX2's sums."""
+    result = _n_bits(graph, x, grid, "float32", _CPU_BLOCKS, accuracy_level=4)  # int8 activations, scaled per block
+    assert result
+    if grid.bits == 4:
+        standard = graph.nodes[-1]
+        x, values, scales, zero_points = [*standard.input, ""][:4]
+        inputs = helper.get_node_attr_value(standard, "K")
+        kernel_nodes.product(graph, result, x, values, scales, inputs=inputs, zero_points=zero_points)
+    return result
 
 
 def on_gpu(graph: GraphWriter, x: Value, grid: Grid, dtype: str) -> Value | None:

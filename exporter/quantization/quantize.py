@@ -15,6 +15,8 @@ INT8_WEIGHT_LIMIT = 64
 _WIDEST_ROTATION = 64
 _MOST_BALANCE = 16.0
 _CLIPPINGS = (1.0, 0.94, 0.88, 0.82)  # of a block's largest magnitude
+# By bits. At six it is what the zero points of the high four bits and the low two add up to: 4 * 8 + 2.
+_ZERO_POINTS = {4: 8, 6: 34, 8: 128}
 _ELEMENTS_AT_ONCE = 1 << 18
 
 
@@ -69,13 +71,13 @@ def blocked(
 ) -> tuple[Array, Array]:
     """Returns signed values [outputs, inputs padded to whole blocks] and float32 scales [outputs, blocks].
 
-    The range has one more step below zero, where `signed_scales` put each block's largest magnitude. Otherwise
+    The range has more steps below zero, where `signed_scales` put each block's largest magnitude. Otherwise
     the scales are positive, as TensorRT requires, and float16 holds them exactly.
     """
     outputs, inputs = weight.shape
     blocks = math.ceil(inputs / block)
-    lowest = -(1 << bits - 1)
-    highest = (1 << bits - 1) - 1
+    lowest = -_ZERO_POINTS[bits]
+    highest = lowest + (1 << bits) - 1
     values = np.empty((outputs, blocks * block), np.int8)
     scales = np.empty((outputs, blocks), np.float32)
     for rows, part in _float_rows(weight):
@@ -85,6 +87,8 @@ def blocked(
         bottom = part.min(axis=1, keepdims=True)
         if signed_scales:
             scale = np.where(top > -bottom, top, bottom) / lowest
+            if bits == 6:  # the other side is so much shorter that it may be the one to set the scale
+                scale = np.copysign(np.maximum(abs(scale), np.minimum(top, -bottom) / highest), scale)
         else:
             scale = np.maximum(top / highest, bottom / lowest)
         if bits == 4:
@@ -101,6 +105,15 @@ def pack_unsigned(values: Array, bits: int, block: int) -> Array:
     """As `MatMulNBits` takes them: uint8 [outputs, blocks, bytes], offset to be positive."""
     unsigned = values.view(np.uint8) + (1 << bits - 1)  # wraps around
     return (pack_nibbles(unsigned) if bits == 4 else unsigned).reshape(len(values), -1, block * bits // 8)
+
+
+def pack_six_bits(values: Array, block: int) -> tuple[Array, Array]:
+    """The high four bits and the low two, each as `pack_unsigned` lays them out."""
+    unsigned = values.view(np.uint8) + _ZERO_POINTS[6]  # wraps around
+    low = unsigned & 3
+    low = pack_nibbles(low[:, 0::2] | low[:, 1::2] << 2)
+    unsigned >>= 2
+    return pack_nibbles(unsigned).reshape(len(values), -1, block // 2), low.reshape(len(values), -1, block // 4)
 
 
 def pack_nibbles(values: Array) -> Array:

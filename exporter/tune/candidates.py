@@ -55,7 +55,7 @@ def write_candidates(
 
 
 def _precisions(target: ExportSettings) -> list[str]:
-    """Both quantized ones, and one float type."""
+    """The coarsest quantized one, the finest, and one float type."""
     own = target.native_precision("target")
     if not own.startswith("int"):
         return ["int4", "int8", own]

@@ -90,7 +90,9 @@ class _Entry:
         self.candidate = Candidate(settings.draft if manifest.draft else None, precision, needed_memory(bundle))
         if not manifest.draft:  # if the target alone doesn't fit, nothing does
             kind = find_backend(manifest.backend)
-            check_fits(manifest, trial.memory, kind.counted_memory(bundle), shared=kind.compiled, budgeted=True)
+            check_fits(
+                kind.as_run(manifest), trial.memory, kind.counted_memory(bundle), shared=kind.compiled, budgeted=True
+            )
             check_runs(manifest.backend, bundle)
         elif trial.memory is not None and self.candidate.memory > trial.memory:
             self.candidate.left_out = f"more than {format_bytes(trial.memory)}"

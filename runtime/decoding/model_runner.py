@@ -232,7 +232,8 @@ class ModelRunner:
             self.forget()  # a NaN spreads through the KV cache
             raise ForedraftError(
                 f"The {self._role} model's logits are not finite: its activations overflowed. Export it again in "
-                "a precision with more range (bf16 in place of fp16, else fp32), and check its weights."
+                "a precision with more range (bf16 in place of fp16, else fp32), and check its weights. On `cpu`, "
+                "FOREDRAFT_KERNELS=off gives its KV cache the range of float32."
             )
         self._last = done
         self.cold_passes += scores.cold

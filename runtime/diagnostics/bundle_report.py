@@ -6,6 +6,7 @@ from pathlib import Path
 from ...engines.bundle.manifest import GenerationDefaults, Origin, SamplingDefaults
 from ...engines.bundle.memory_plan import MemoryPlan, plan_memory, total_memory
 from ...engines.bundle.reader import ENGINES_FOLDER, Bundle, open_bundle
+from ...engines.kernels.library import choose_for, manifest_as_run
 from ...engines.registry import BACKENDS, check_runs, mismatch
 from ...engines.trt.store import EngineRecord, EngineStore
 from ...errors import ForedraftError
@@ -25,6 +26,8 @@ class ModelReport:
     translated: bool  # a draft with its own tokenizer
     origin: Origin | None
     adapter: Origin | None
+    kernels: str | None  # the variant of our own operators that the CPU runs it on
+    why_no_kernels: str | None
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ def inspect_bundle(folder: Path) -> Report:
                 translated=graph.tokenizer is not None,
                 origin=manifest.origins.get(role),
                 adapter=manifest.adapters.get(role),
+                kernels=choose_for(graph).variant,
+                why_no_kernels=choose_for(graph).reason,
             )
             for role, graph in manifest.graphs.items()
         },
@@ -100,7 +105,7 @@ def inspect_bundle(folder: Path) -> Report:
 def planned_memory(bundle: Bundle) -> dict[str, MemoryPlan]:
     """By role, with the largest of its engines."""
     by_size = sorted(EngineStore(bundle).records, key=lambda record: record.memory.weights + record.memory.activations)
-    return plan_memory(bundle.manifest, compiled={record.role: record.memory for record in by_size})
+    return plan_memory(manifest_as_run(bundle.manifest), compiled={record.role: record.memory for record in by_size})
 
 
 def needed_memory(bundle: Bundle) -> int:

@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 
 from foredraft import Generator
+from foredraft.engines.kernels.compiler import LIBRARY
+from foredraft.engines.kernels.library import variants
 from foredraft.runtime.server.settings import GRACE
 from heads import medusa
 from servers import client_for, serving
@@ -21,7 +23,7 @@ from support import CHECKOUT, HELLO
 
 pytestmark = pytest.mark.install
 
-NOT_SHIPPED = ("tests", "benchmarks", "examples")
+NOT_SHIPPED = ("tests", "benchmarks", "examples", "setup.py")
 PRESENT = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if u.find_spec(n)])"
 
 
@@ -54,6 +56,8 @@ def wheel(repository):
 def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
     tracked = run("git", "ls-files", "*.py", "py.typed", "*.txt", "*.jsonl", "*.jinja", cwd=repository).split()
     expected = {f"foredraft/{name}" for name in tracked if not name.startswith(NOT_SHIPPED)}
+    expected.add(f"foredraft/engines/kernels/{LIBRARY}")
+    assert "-py3-none-" in wheel.name and not wheel.name.endswith("-any.whl")
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 
@@ -75,9 +79,10 @@ def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles
         flags = ["--json", "--max-tokens", 12, "--speculate", speculate]
         return json.loads(run(command, "run", bundle, "Hello", *flags, cwd=tmp_path))["token_ids"]
 
-    export = [command, "export", checkpoints[0], "--draft", checkpoints[1], "-o", "bundle"]
+    export = [command, "export", checkpoints[0], "--draft", checkpoints[1], "--precision", "int8", "-o", "bundle"]
     assert install("cpu") == ["onnxruntime"]
     assert generate(bundles["int8"]) == expected
+    assert variants()[0] in run(command, "inspect", bundles["int8"], cwd=tmp_path)
     assert "ok" in run(command, "verify", bundles["int8"], cwd=tmp_path)
     run(command, "bench", bundles["int8"], "--max-tokens", 8, "--report", "report.html", cwd=tmp_path)
     for needing in (export, [command, "tune", *export[2:]]):
@@ -89,8 +94,26 @@ def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles
     distill = [command, "distill", checkpoints[0], "--prompts", "prompts.txt", "-o", "drafter"]
     assert 'pip install ".[distill]"' in run(*distill, cwd=tmp_path, status=1)
     medusa(tmp_path / "pickled", model)
-    run(*export[:3], "--draft", "pickled", "-o", "headed", cwd=tmp_path)
+    run(*export[:3], "--draft", "pickled", "--precision", "int8", "-o", "headed", cwd=tmp_path)
     assert generate("headed", "head") == expected
+
+
+def test_a_compiler_that_fails_leaves_a_wheel_without_the_kernels(repository, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=repository)
+    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    assert "foredraft/engines/kernels/library.py" in names and not any(name.endswith(LIBRARY) for name in names)
+
+
+def test_without_a_compiler_the_build_asks_for_one(repository, monkeypatch):
+    def requirements():
+        hook = "from setuptools import build_meta; print(build_meta.get_requires_for_build_wheel())"
+        return run(sys.executable, "-c", hook, cwd=repository).splitlines()[-1]
+
+    monkeypatch.delenv("CC", raising=False)
+    assert requirements() == "[]"
+    monkeypatch.setenv("PATH", "")
+    assert "ziglang" in requirements()
 
 
 def test_the_deployment_pages_offline_install_serves_by_its_units_command(repository, bundles, tmp_path, monkeypatch):

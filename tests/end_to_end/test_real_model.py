@@ -87,8 +87,8 @@ def test_speculation_changes_no_bit(real_bundles, precision, sampling):
             assert drafted.logprobs == plain.logprobs and drafted.stats.accepted > 0
 
 
-def test_a_row_off_the_first_branch_keeps_its_bits_only_in_its_own_vector_lane(real_bundles):
-    """Why int8 verifies chains alone. 16 is a multiple of every processor's lanes."""
+def test_a_row_off_the_first_branch_keeps_its_bits_only_in_its_own_vector_lane(real_bundles, standard_operators):
+    """Why int8 verifies chains alone on standard operators. 16 is a multiple of every processor's lanes."""
     ids = np.random.default_rng(0).integers(100, 5000, size=42).tolist()
     with closing(open_target(real_bundles["int8"])) as backend:
         run_pass(backend, 0, ids, range(-1, 41), 1)

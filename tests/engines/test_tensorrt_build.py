@@ -23,7 +23,7 @@ from foredraft import ForedraftError, cli
 from foredraft.engines import cuda
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.registry import PRECISIONS
+from foredraft.engines.registry import GPU_PRECISIONS
 from foredraft.engines.trt import compiler, hints, variants
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.variants import read_only
@@ -132,7 +132,7 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False, sh
 
 
 @pytest.mark.matrix(quick="tensorrt-fp16")
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", GPU_PRECISIONS)
 @pytest.mark.parametrize("backend", DIALECTS)
 def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, backend, precision):
     checkpoint = save_checkpoint(tmp_path / "in", tiny_model(hidden_size=128))  # int4 fuses from two blocks a row

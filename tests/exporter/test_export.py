@@ -172,7 +172,7 @@ def test_progress_rises_to_the_end_of_each_stage(checkpoints, tmp_path):
         yield stages.setdefault(stage, []).append
 
     export(ExportSettings(*map(str, checkpoints)), tmp_path / "out", progress=progress)
-    assert list(stages) == ["Target: target, int8", "Draft: draft, int4", "Checksums"]
+    assert list(stages) == ["Target: target, int6", "Draft: draft, int4", "Checksums"]
     assert all(len(shares) > 4 and shares == sorted(shares) and shares[-1] == 1 for shares in stages.values())
 
 

@@ -11,7 +11,7 @@ from families import EACH_KIND, from_config, tiny_config
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.registry import PRECISIONS
+from foredraft.engines.registry import GPU_PRECISIONS
 from foredraft.exporter.families import FAMILIES
 from support import (
     FP16,
@@ -61,7 +61,7 @@ def test_variants_of_the_family(tmp_path, backend, config):
             np.testing.assert_allclose(opened.logits(IDS), expected, atol=bound, rtol=0)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", GPU_PRECISIONS)
 @pytest.mark.parametrize(("backend", "opset"), [("tensorrt", 24), ("tensorrt-legacy", 21), ("cuda", 23)])
 def test_graphs_are_valid_and_tensorrts_are_standard(gpu_bundles, backend, opset, precision):
     bundle = gpu_bundles(backend, precision)

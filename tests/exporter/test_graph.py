@@ -112,8 +112,10 @@ def test_a_tree_in_an_empty_cache_takes_its_positions_from_the_caller(bundles, m
 
 
 @pytest.mark.matrix(quick="llama-int8")
-@pytest.mark.parametrize(("family", "precision"), family_cases(["int8"], ["int4"], ["fp32"]))
-def test_a_token_has_the_same_logits_bit_for_bit_in_a_pass_of_any_width(family_bundles, family, precision):
+@pytest.mark.parametrize(("family", "precision"), [*family_cases(["int8"], ["int4"], ["fp32"]), ("llama", "int6")])
+def test_on_standard_operators_a_token_has_the_same_logits_in_a_pass_of_any_width(
+    family_bundles, standard_operators, family, precision
+):
     random = np.random.default_rng(1)
     ids = random.integers(VOCABULARY, size=384).tolist()
 
@@ -131,7 +133,7 @@ def test_a_token_has_the_same_logits_bit_for_bit_in_a_pass_of_any_width(family_b
         np.testing.assert_array_equal(in_passes(backend, lambda: random.integers(1, 12)), alone)
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.003), ("int4", 0.1)])
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.003), ("int6", 0.012), ("int4", 0.1)])
 @pytest.mark.parametrize("config", [{}, {"hidden_size": 40, "intermediate_size": 51, "mlp_bias": True}], ids=str)
 def test_quantized_logits_stay_close(tmp_path, precision, bound, config):
     model = tiny_model(**config)
@@ -142,7 +144,7 @@ def test_quantized_logits_stay_close(tmp_path, precision, bound, config):
     assert 0 < (np.exp(exact) * (exact - ours)).sum(axis=1).mean() < bound
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
 def test_all_zero_rows_quantize_to_zero(tmp_path, precision):
     model = tiny_model()
     model.model.embed_tokens.weight.data[7] = 0
@@ -172,7 +174,7 @@ def test_the_batch_axis_gives_each_request_its_own_cache_row(bundles, model):
     np.testing.assert_allclose(logits, [reference_logits(model, s)[-1] for s in sequences], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 def test_graphs_are_valid_onnx_with_the_tensors_that_the_manifest_lists(bundles, precision):
     for graph in open_bundle(bundles[precision]).manifest.graphs.values():
         path = str(bundles[precision] / graph.graph)
@@ -195,11 +197,11 @@ def test_caches_are_bound_once_and_updated_in_place(bundles, monkeypatch):
 
     with closing(open_target(bundles["fp32"])) as backend:
         addresses = dict(bound)
-        assert addresses["past.1.value"] == addresses["present.1.value"] == backend.caches[0].array[3].ctypes.data
+        assert addresses["past.1.value"] == addresses["present.1.value"] == backend.caches[0].sheets[3].ctypes.data
         run_pass(backend, 0, [5, 6, 7, 8], [-1, 0, 1, 2], 1)
-        before = backend.caches[0].array.copy()
+        before = np.array(backend.caches[0].sheets)
         run_pass(backend, 2, [9], [-1], 1)  # a rollback
-        changed = np.flatnonzero((backend.caches[0].array != before).any(axis=(0, 1, 2, 4)))
+        changed = np.flatnonzero((backend.caches[0].sheets != before).any(axis=(0, 1, 2, 4)))
         assert changed.tolist() == [2, 3]  # the token, and attention's padding row
 
         assert len(set(bound)) == len(dict(bound))  # no tensor ever changed its address

@@ -99,7 +99,11 @@ def test_a_backend_keeps_the_integers_or_says_that_it_cannot(quantized, tmp_path
 
 @pytest.mark.matrix(quick=QUICK)
 @pytest.mark.parametrize("name", [QUICK, "gptq", "compressed, w8a16", "gptq, int8 asymmetric by channel"])
-def test_on_the_cpu_a_tokens_logits_have_the_same_bits_in_a_pass_of_any_width(quantized, tmp_path, name):
+@pytest.mark.parametrize("kernels", ["", "off"])
+def test_on_the_cpu_a_tokens_logits_have_the_same_bits_in_a_pass_of_any_width(
+    quantized, tmp_path, monkeypatch, kernels, name
+):
+    monkeypatch.setenv("FOREDRAFT_KERNELS", kernels)
     options = {"max_tokens": 30, "logprobs": 3}
     folder, _ = quantized(name)
     with Generator(make_bundle(tmp_path / "out", folder, folder, precision=None), threads=2) as generator:

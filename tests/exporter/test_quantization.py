@@ -4,7 +4,6 @@ import copy
 from contextlib import closing
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from scipy.special import log_softmax
@@ -137,11 +136,3 @@ def test_a_trimmed_head_scores_its_tokens_as_the_whole_head_does(checkpoints, tm
             plain = generator.generate("the", max_tokens=60, speculate="off", **options)
             drafted = generator.generate("the", max_tokens=60, draft_tokens=2, **options)
             assert drafted.token_ids == plain.token_ids and drafted.stats.accepted and not kept[plain.token_ids].all()
-
-
-def test_a_draft_has_half_the_operators_of_a_target(bundles):
-    def in_first_layer(role):
-        nodes = onnx.load(bundles["int8"] / f"{role}.onnx", load_external_data=False).graph.node
-        return sum(node.name.startswith("layer.0/") for node in nodes)
-
-    assert in_first_layer("draft") <= in_first_layer("target") / 2

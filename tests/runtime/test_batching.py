@@ -86,6 +86,16 @@ def test_each_request_gets_its_solo_tokens(bundles, precision, seed):
     assert any(sum(part.num_logits > 1 for part in parts.values()) > 1 for parts in passes)  # a batch carries drafts
 
 
+@pytest.mark.matrix(quick="llama-int6")
+@pytest.mark.parametrize(
+    ("family", "precision"), [("llama", "int6"), ("gemma4_text", "int8"), ("qwen3_5_moe_text", "int4")]
+)
+def test_standard_operators_keep_every_bit_in_a_batch(family_bundles, standard_operators, family, precision):
+    calls = mixed_calls(0, 5, ("auto", "lookup"))
+    passes = assert_as_alone(family_bundles(family, "cpu", precision), calls, True, cache_tokens=2000)
+    assert max(map(len, passes)) > 2
+
+
 @pytest.mark.matrix(quick="qwen3|gpt2")
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_keeps_every_bit_in_a_batch(family_bundles, family):
@@ -145,7 +155,7 @@ def test_the_caches_stay_within_their_budget_and_the_latest_request_gives_way(bu
 
         def measured(parts):
             # Pages that were given back read as zeros.
-            held.append(sum(int(cache.array[0, 0, 0].any(axis=-1).sum()) for cache in scheduler.target.caches))
+            held.append(sum(int(cache.sheets[1][0, 0].any(axis=-1).sum()) for cache in scheduler.target.caches))
             return forward(parts)
 
         scheduler.target.forward = measured

@@ -43,7 +43,7 @@ def test_every_draft_length_gives_the_plain_tokens_and_logprobs(bundles, precisi
 @pytest.mark.matrix(quick="greedy-fp32|seeded-int8")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
 @pytest.mark.parametrize("mode", MODES)
-def test_every_source_gives_the_plain_tokens_and_only_fp32_verifies_trees(bundles, precision, mode):
+def test_every_source_gives_the_plain_tokens_and_trees_are_verified(bundles, precision, mode):
     options = MODES[mode] | {"max_tokens": 120, "logprobs": 0}
     prompt = list(range(3, 253))  # so that lookup has a match, whatever the penalties
     with Generator(bundles[precision], threads=2) as generator:
@@ -56,7 +56,7 @@ def test_every_source_gives_the_plain_tokens_and_only_fp32_verifies_trees(bundle
                 assert drafted.stats.accepted + drafted.stats.target_steps == 119
                 ours, expected = ([entry.logprob for entry in result.logprobs] for result in (drafted, plain))
                 assert ours == (pytest.approx(expected, abs=1e-4) if precision == "fp32" else expected)
-    assert (clock.trees > 20) if precision == "fp32" else (clock.trees == 0)
+    assert clock.trees > 20
 
 
 @pytest.mark.parametrize("mode", MODES)

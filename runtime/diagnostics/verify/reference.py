@@ -13,6 +13,7 @@ _LIMITS = {
     "fp16": (0.002, 0.90),
     "bf16": (0.03, 0.75),
     "int8": (0.05, 0.75),
+    "int6": (0.05, 0.75),
     "int4": (0.35, 0.40),
 }
 _LEAST_REST = 1e-5  # the stored values resolve no less

@@ -1,0 +1,61 @@
+"""Compiling the C in this folder. `setup.py` runs this file by itself, so it imports nothing of the package."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+LIBRARY = "kernels.dll" if sys.platform == "win32" else "kernels.so"
+ZIG = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]  # or it would compile for this processor alone
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_X86 = {
+    "avx512_vnni": [*_AVX512, "-mavx512vnni"],
+    "avx_vnni": [*_AVX2, "-mavxvnni"],
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+}
+_ARM = {"arm_dot": ["-march=armv8.2-a+dotprod"]}
+_IN_ZIG = {"-march=armv8.2-a+dotprod": "-mcpu=baseline+dotprod"}
+_VARIANTS = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
+_FLAGS = ["-std=c11", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden"]
+_FOR_EACH_VARIANT = ("product.c", "attention.c")
+_OPERATORS = ("operators.c", "product_operator.c", "attention_operator.c", "memory.c")
+
+
+def own_compiler() -> list[str] | None:
+    """The machine's GCC or Clang, if it has one."""
+    if named := os.environ.get("CC"):
+        return shlex.split(named)
+    return ["cc"] if shutil.which("cc") else None
+
+
+def build_library(output: Path, compiler: Sequence[str]) -> None:
+    build(output, compiler, [FOLDER / name for name in _OPERATORS], ["-shared"])
+
+
+def build(
+    output: Path, compiler: Sequence[str], sources: Sequence[Path], linking: Sequence[str] = (), machine: str = ""
+) -> None:
+    """Links `sources` with every variant of the kernels. Raises OSError or CalledProcessError."""
+    variants = _VARIANTS.get((machine or platform.machine()).lower(), {}) | {"scalar": ["-DSCALAR"]}
+    spelled = _IN_ZIG if "ziglang" in compiler else {}
+    units = [
+        [f"-DVARIANT={name}", *(spelled.get(flag, flag) for flag in flags), str(FOLDER / source)]
+        for name, flags in variants.items()
+        for source in _FOR_EACH_VARIANT
+    ]
+    units += [[str(source)] for source in (FOLDER / "dispatch.c", *sources)]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = [str(Path(scratch, f"{index}.o")) for index in range(len(units))]
+        commands = [[*compiler, *_FLAGS, *unit, "-c", "-o", name] for unit, name in zip(units, objects, strict=True)]
+        list(pool.map(subprocess.check_call, commands))
+        subprocess.check_call([*compiler, *linking, *objects, "-lm", "-o", str(output)])

@@ -1,0 +1,83 @@
+"""Loading the compiled kernels, and choosing between them and onnxruntime's standard operators."""
+
+import ctypes
+import os
+import threading
+from functools import cache
+from itertools import count, takewhile
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ...errors import ForedraftError, install_hint
+from ..bundle.manifest import Graph, Manifest
+from .compiler import FOLDER, LIBRARY
+
+VARIABLE = "FOREDRAFT_KERNELS"
+
+_OFF = "off"
+_REFERENCE = "scalar"  # slower than the standard operators, so it runs only if it is asked for
+_registering = threading.Lock()
+
+
+class Choice(NamedTuple):
+    variant: str | None
+    reason: str | None = None  # why none
+
+
+def variants() -> list[str]:
+    """Those that this processor runs, fastest first. Raises OSError if the library can't be loaded."""
+    return list(_load()[1])
+
+
+def choose() -> Choice:
+    wanted = os.environ.get(VARIABLE)
+    if wanted == _OFF:
+        return Choice(None, f"{VARIABLE} is {_OFF}.")
+    try:
+        offered = variants()
+    except OSError as error:
+        cause = f"can't be loaded ({error})" if (FOLDER / LIBRARY).exists() else "were not compiled"
+        return Choice(None, f"The kernels {cause}. They need GCC 11 or Clang 12, or later. {install_hint('cpu')}")
+    if wanted and wanted not in offered:
+        raise ForedraftError(
+            f"{VARIABLE} is {wanted!r}, which this processor can't run. Unset it, or choose one of: "
+            f"{', '.join([*offered, _OFF])}."
+        )
+    if not wanted and offered == [_REFERENCE]:
+        return Choice(None, "The kernels need AVX2 or Arm's dot product, and this processor has neither.")
+    return Choice(wanted or offered[0])
+
+
+def choose_for(graph: Graph) -> Choice:
+    if graph.has_kernels:
+        return choose()
+    if graph.precision.startswith("int") and graph.geometry.in_cpu_dialect:
+        return Choice(None, "The bundle is from before the kernels. Export it again to gain them.")
+    return Choice(None, "The kernels are for quantized graphs that were exported for `cpu`.")
+
+
+def as_run(graph: Graph) -> Graph:
+    """The graph that the CPU is given on this machine."""
+    return graph.on_kernels() if choose_for(graph).variant else graph
+
+
+def manifest_as_run(manifest: Manifest) -> Manifest:
+    return msgspec.structs.replace(manifest, **{role: as_run(graph) for role, graph in manifest.graphs.items()})
+
+
+def register(options: Any) -> None:
+    """Gives the operators to the session that these `onnxruntime.SessionOptions` are about to open."""
+    library, offered = _load()
+    with _registering:
+        library.foredraft_choose_variant(ctypes.c_size_t(offered.index(choose().variant or offered[0])))
+        options.register_custom_ops_library(str(FOLDER / LIBRARY))
+
+
+@cache
+def _load() -> tuple[ctypes.CDLL, tuple[str, ...]]:
+    """It stays loaded for the process's life, as every session shares its domain of operators."""
+    library = ctypes.CDLL(str(FOLDER / LIBRARY))
+    library.foredraft_variant_name.restype = ctypes.c_char_p
+    names = (library.foredraft_variant_name(ctypes.c_size_t(index)) for index in count())
+    return library, tuple(name.decode() for name in takewhile(bool, names))

@@ -1,0 +1,41 @@
+"""The nodes of a `cpu` graph's variant for `engines/kernels`. Each follows the standard ones that it replaces."""
+
+from collections.abc import Sequence
+
+from ...engines.bundle.manifest import KERNELS
+from .writer import GraphWriter, Value
+
+DOMAIN = "foredraft"
+# The inputs of `Product`, in order.
+X, RESIDUAL, VALUES, SCALES, LOW_BITS, ZERO_POINTS, INPUT_SCALES, NORM_WEIGHTS = range(8)
+
+
+def bypass(graph: GraphWriter, result: Value, source: Value) -> Value:
+    """The kernels have no need of what made `result` from `source`. Returns `result`."""
+    graph.add_variant(KERNELS, [result], [graph.op("Identity", source)])
+    return result
+
+
+def product(
+    graph: GraphWriter,
+    result: Value,
+    x: Value,
+    values: Value,
+    scales: Value,
+    inputs: int,
+    rotation: int = 1,
+    *,
+    low_bits: Value = "",
+    zero_points: Value = "",
+    input_scales: Value = "",
+) -> Value:
+    """Returns `result`. `kernel_fusion.py` gives the node a norm, a gate and a residual."""
+    given = [x, "", values, scales, low_bits, zero_points, input_scales, ""]
+    own = graph.op(f"{DOMAIN}.Product", *given, K=inputs, rotation=rotation, epsilon=0.0, gate="none")
+    graph.add_variant(KERNELS, [result], [own])
+    return result
+
+
+def attention(graph: GraphWriter, results: Sequence[Value], inputs: Sequence[Value], heads: int, scale: float) -> None:
+    own = graph.node(f"{DOMAIN}.Attention", inputs, [None] * len(results), heads=heads, scale=float(scale))
+    graph.add_variant(KERNELS, results, own)

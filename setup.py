@@ -1,0 +1,41 @@
+"""Compiles the CPU's kernels. Everything else about the package is in pyproject.toml."""
+
+import runpy
+import subprocess
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+compiler = runpy.run_path("engines/kernels/compiler.py")
+
+
+class BuildKernels(build_ext):
+    """A plain shared library, which onnxruntime loads and Python doesn't import."""
+
+    def get_ext_filename(self, name: str) -> str:
+        return str(Path(*name.split(".")).with_name(compiler["LIBRARY"]))
+
+    def build_extension(self, extension: Extension) -> None:
+        output = Path(self.get_ext_fullpath(extension.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.unlink(missing_ok=True)
+        try:
+            compiler["build_library"](output, compiler["own_compiler"]() or compiler["ZIG"])
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(f"{error} Bundles will run on onnxruntime's standard operators.") from error
+
+
+class ForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+sources = sorted(path.as_posix() for path in Path("engines/kernels").glob("*.[ch]"))
+setup(
+    ext_modules=[Extension("foredraft.engines.kernels.kernels", sources, optional=True)],
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": ForAnyPython},
+    setup_requires=[] if compiler["own_compiler"]() else ["ziglang>=0.13"],  # a C compiler, for the build alone
+)

@@ -122,15 +122,13 @@ class CostCurve:
 
 
 def _costs(state: list[float]) -> list[float]:
-    """By width from 1, in plain passes. A wider pass is never taken to be cheaper."""
-    cost = highest = 1.0
-    curve = [cost]
-    for step in state[1:]:
-        cost *= math.exp(step)
-        if cost > highest:
-            highest = cost
-        curve.append(highest)
-    return curve
+    """By width from 1, in plain passes. A wider pass is never taken to be cheaper.
+
+    If one seems so, the narrower ones were timed at a bad moment, and the rows after it are priced against it.
+    """
+    logs = list(accumulate(state[1:], initial=0.0))
+    cheapest = logs.index(min(logs))
+    return [1.0] * cheapest + [math.exp(log - logs[cheapest]) for log in accumulate(logs[cheapest:], max)]
 
 
 class Mean:

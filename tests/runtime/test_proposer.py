@@ -278,3 +278,11 @@ def test_a_width_that_was_cheap_is_still_hoped_for_after_wider_ones_were_dear():
     for width, seconds in [(1, 1), (1, 1), (1, 1), (2, 1), (4, 3), (3, 3), (3, 3)]:
         curve.observe(width, seconds)
     assert curve.relative_costs()[1] > 1.2 and curve.relative_costs(hopeful=True)[1] < 1.03
+
+
+def test_plain_passes_that_met_a_bad_moment_do_not_make_rows_seem_free():
+    curve = CostCurve(16)
+    for width, seconds in [(1, 95)] * 3 + [(2, 55), (4, 55)] + [(8, 55), (12, 71)] * 10:
+        curve.observe(width, seconds)
+    costs = curve.relative_costs()
+    assert costs[11] / costs[7] == pytest.approx(71 / 55, rel=0.07)

@@ -33,9 +33,12 @@ class ForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-sources = sorted(path.as_posix() for path in Path("engines/kernels").glob("*.[ch]"))
-setup(
-    ext_modules=[Extension("foredraft.engines.kernels.kernels", sources, optional=True)],
-    cmdclass={"build_ext": BuildKernels, "bdist_wheel": ForAnyPython},
-    setup_requires=[] if compiler["own_compiler"]() else ["ziglang>=0.13"],  # a C compiler, for the build alone
-)
+if compiler["has_variants"]():
+    sources = sorted(path.as_posix() for path in Path("engines/kernels").glob("*.[ch]"))
+    setup(
+        ext_modules=[Extension("foredraft.engines.kernels.kernels", sources, optional=True)],
+        cmdclass={"build_ext": BuildKernels, "bdist_wheel": ForAnyPython},
+        setup_requires=[] if compiler["own_compiler"]() else ["ziglang>=0.13"],  # a C compiler, for the build alone
+    )
+else:
+    setup()

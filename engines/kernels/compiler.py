@@ -31,11 +31,20 @@ _FOR_EACH_VARIANT = ("product.c", "attention.c")
 _OPERATORS = ("operators.c", "product_operator.c", "attention_operator.c", "memory.c")
 
 
+def has_variants() -> bool:
+    """True if there are kernels for this kind of machine."""
+    return platform.machine().lower() in _VARIANTS
+
+
 def own_compiler() -> list[str] | None:
-    """The machine's GCC or Clang, if it has one."""
+    """The one that CC names, or the machine's if it is recent enough. On Windows GCC misaligns AVX's vectors."""
     if named := os.environ.get("CC"):
         return shlex.split(named)
-    return ["cc"] if shutil.which("cc") else None
+    if sys.platform == "win32" or not shutil.which("cc"):
+        return None
+    flags = [flag for own in _VARIANTS.get(platform.machine().lower(), {}).values() for flag in own]
+    trial = ["cc", *_FLAGS, *flags, "-DVARIANT=trial", "-fsyntax-only", str(FOLDER / "product.c")]
+    return None if subprocess.run(trial, capture_output=True, check=False).returncode else ["cc"]
 
 
 def build_library(output: Path, compiler: Sequence[str]) -> None:

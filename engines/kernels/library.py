@@ -11,7 +11,7 @@ import msgspec
 
 from ...errors import ForedraftError, install_hint
 from ..bundle.manifest import Graph, Manifest
-from .compiler import FOLDER, LIBRARY
+from .compiler import FOLDER, LIBRARY, has_variants
 
 VARIABLE = "FOREDRAFT_KERNELS"
 
@@ -23,6 +23,9 @@ _registering = threading.Lock()
 class Choice(NamedTuple):
     variant: str | None
     reason: str | None = None  # why none
+
+
+_WRONG_PROCESSOR = Choice(None, "The kernels need AVX2 or Arm's dot product, and this processor has neither.")
 
 
 def variants() -> list[str]:
@@ -37,15 +40,19 @@ def choose() -> Choice:
     try:
         offered = variants()
     except OSError as error:
+        if not has_variants():
+            return _WRONG_PROCESSOR
         cause = f"can't be loaded ({error})" if (FOLDER / LIBRARY).exists() else "were not compiled"
-        return Choice(None, f"The kernels {cause}. They need GCC 11 or Clang 12, or later. {install_hint('cpu')}")
+        return Choice(
+            None, f"The kernels {cause}. Installing compiles them, and pip's `-v` shows how. {install_hint('cpu')}"
+        )
     if wanted and wanted not in offered:
         raise ForedraftError(
             f"{VARIABLE} is {wanted!r}, which this processor can't run. Unset it, or choose one of: "
             f"{', '.join([*offered, _OFF])}."
         )
     if not wanted and offered == [_REFERENCE]:
-        return Choice(None, "The kernels need AVX2 or Arm's dot product, and this processor has neither.")
+        return _WRONG_PROCESSOR
     return Choice(wanted or offered[0])
 
 

@@ -278,9 +278,7 @@ class CpuDialect:
 
     def _experts(self, x: Value, block: Experts) -> Value:
         self._widest_layer = max(self._widest_layer, block.chosen * max(2 * block.inner, block.width))
-        is_kept = kept_matmul.grid_for_cpu(block.down(0), self._plan.precision) is not None
-        pairs_rows = not self._plan.is_draft and (is_kept or self._product.needs_pairs)
-        writer = CpuExperts(self._graph, block, self._product, self._plan.precision, pairs_rows)
+        writer = CpuExperts(self._graph, block, self._product, self._plan)
         return writer.write(x, partial(_ACTIVATIONS[block.activation], self._graph))
 
     def _beside_experts(self, x: Value, block: BesideExperts) -> Value:
@@ -338,17 +336,22 @@ class CpuDialect:
         def multiply(rows: Value) -> Value:
             return kept_matmul.on_cpu(graph, rows, grid) if grid else product(graph, rows, linear)
 
-        pairs_rows = (grid or product.needs_pairs) and not (self._plan.is_draft or self._rows_are_paired)
-        x = self._on_paired_rows(multiply, x) if pairs_rows else multiply(x)
+        always_standard = grid is not None and not kept_matmul.has_kernel(grid)
+        needs_pairs = always_standard or ((grid or product.needs_pairs) and not self._rows_are_paired)
+        if needs_pairs and not self._plan.is_draft:
+            x = self._on_paired_rows(multiply, x, always_standard)
+        else:
+            x = multiply(x)
         return x if linear.bias is None else graph.op("Add", x, self._floats(linear.bias))
 
-    def _on_paired_rows(self, multiply: Callable[[Value], Value], x: Value) -> Value:
+    def _on_paired_rows(self, multiply: Callable[[Value], Value], x: Value, always_standard: bool) -> Value:
         graph = self._graph
         rows = graph.size(x, 1)
         even = self._row_indices(graph.op("Add", rows, graph.op("Mod", rows, graph.constant(2))), rows)
-        paired = multiply(self._padded(x, even))
+        paired = multiply(graph.op("Gather", x, even, axis=1) if always_standard else self._padded(x, even))
         own_rows = graph.op("Shape", x, start=1, end=2)
-        return bypass(graph, graph.op("Slice", paired, graph.constant([0]), own_rows, graph.constant([1])), paired)
+        result = graph.op("Slice", paired, graph.constant([0]), own_rows, graph.constant([1]))
+        return result if always_standard else bypass(graph, result, paired)
 
     def _row_indices(self, count: Value, rows: Value) -> Value:
         """`count` indices into `rows` rows, which repeat the last."""

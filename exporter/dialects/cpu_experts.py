@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..graph.dialect import Plan
 from ..graph.kernel_nodes import bypass
 from ..graph.routing import route
 from ..graph.writer import GraphWriter, Value
@@ -22,13 +23,14 @@ from ..quantization.exact_matmul import exact_product
 class CpuExperts:
     """Writes one block. A pair is a token and one of its experts."""
 
-    def __init__(self, graph: GraphWriter, block: Experts, product: Product, precision: str, pairs_rows: bool) -> None:
-        """With `pairs_rows`, each expert is given an even number of rows."""
+    def __init__(self, graph: GraphWriter, block: Experts, product: Product, plan: Plan) -> None:
         self._graph = graph
         self._block = block
         self._product = product
-        self._precision = precision
-        self._pairs_rows = pairs_rows
+        self._precision = plan.precision
+        grid = kept_matmul.grid_for_cpu(block.down(0), plan.precision)
+        self._pairs_rows = not plan.is_draft and (grid is not None or product.needs_pairs)  # for each expert
+        self._always_standard = grid is not None and not kept_matmul.has_kernel(grid)
 
     def write(self, x: Value, activate: Callable[[Value], Value]) -> Value:
         """From [B, T, width] to the same."""
@@ -62,8 +64,11 @@ class CpuExperts:
         if self._pairs_rows:
             odd = op("Mod", counts, graph.constant(2))
             extra = op("Reshape", op("NonZero", odd), graph.constant([-1]))
-            experts = bypass(graph, op("Concat", experts, extra, axis=0), experts)
-            counts = bypass(graph, op("Add", counts, odd), counts)
+            paired = op("Concat", experts, extra, axis=0), op("Add", counts, odd)
+            if not self._always_standard:
+                bypass(graph, paired[0], experts)
+                bypass(graph, paired[1], counts)
+            experts, counts = paired
 
         def ascending(values: Value, count: Value) -> Value:
             return graph.node("TopK", [values, count], [None, None], largest=0)[1]

@@ -28,11 +28,16 @@ def grid_for_cpu(linear: Linear, precision: str) -> Grid | None:
     return grid if grid and grid.fits_blocks(_CPU_BLOCKS) else None
 
 
+def has_kernel(grid: Grid) -> bool:
+    """Among ours. Products with all eight bits would overflow AVX2's sums."""
+    return grid.bits == 4
+
+
 def on_cpu(graph: GraphWriter, x: Value, grid: Grid) -> Value:
-    """For a grid from `grid_for_cpu`. Our kernels leave one of 8 bits alone, as its products overflow AVX2's sums."""
+    """For a grid from `grid_for_cpu`."""
     result = _n_bits(graph, x, grid, "float32", _CPU_BLOCKS, accuracy_level=4)  # int8 activations, scaled per block
     assert result
-    if grid.bits == 4:
+    if has_kernel(grid):
         standard = graph.nodes[-1]
         x, values, scales, zero_points = [*standard.input, ""][:4]
         inputs = helper.get_node_attr_value(standard, "K")

@@ -109,7 +109,7 @@ def lacking(request, tmp_path, monkeypatch):
         return "need AVX2 or Arm's dot product"
     monkeypatch.setattr(library, "FOLDER", tmp_path)
     if request.param == "not built":
-        return "were not compiled. They need GCC"
+        return "were not compiled. Installing compiles them"
     (tmp_path / compiler.LIBRARY).write_bytes(b"for another system")
     return "can't be loaded"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError
 
 compiler = runpy.run_path("engines/kernels/compiler.py")
@@ -28,6 +29,14 @@ class BuildKernels(build_ext):
             raise CompileError(f"{error} Bundles will run on onnxruntime's standard operators.") from error
 
 
+class WithoutThisFile(build_py):
+    """It lies at the top of the checkout, which is the package."""
+
+    def find_package_modules(self, package: str, package_dir: str) -> list[tuple[str, str, str]]:
+        modules = super().find_package_modules(package, package_dir)  # type: ignore[no-untyped-call]
+        return [module for module in modules if module[:2] != ("foredraft", "setup")]
+
+
 class ForAnyPython(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
@@ -37,8 +46,8 @@ if compiler["has_variants"]():
     sources = sorted(path.as_posix() for path in Path("engines/kernels").glob("*.[ch]"))
     setup(
         ext_modules=[Extension("foredraft.engines.kernels.kernels", sources, optional=True)],
-        cmdclass={"build_ext": BuildKernels, "bdist_wheel": ForAnyPython},
+        cmdclass={"build_py": WithoutThisFile, "build_ext": BuildKernels, "bdist_wheel": ForAnyPython},
         setup_requires=[] if compiler["own_compiler"]() else ["ziglang>=0.13"],  # a C compiler, for the build alone
     )
 else:
-    setup()
+    setup(cmdclass={"build_py": WithoutThisFile})

@@ -48,23 +48,30 @@ def own_compiler() -> list[str] | None:
 
 
 def build_library(output: Path, compiler: Sequence[str]) -> None:
-    build(output, compiler, [FOLDER / name for name in _OPERATORS], ["-shared"])
+    build(output, compiler, [FOLDER / name for name in _OPERATORS], shared=True)
 
 
 def build(
-    output: Path, compiler: Sequence[str], sources: Sequence[Path], linking: Sequence[str] = (), machine: str = ""
+    output: Path,
+    compiler: Sequence[str],
+    sources: Sequence[Path],
+    flags: Sequence[str] = (),
+    machine: str = "",
+    shared: bool = False,
 ) -> None:
     """Links `sources` with every variant of the kernels. Raises OSError or CalledProcessError."""
     variants = _VARIANTS.get((machine or platform.machine()).lower(), {}) | {"scalar": ["-DSCALAR"]}
     spelled = _IN_ZIG if "ziglang" in compiler else {}
     units = [
-        [f"-DVARIANT={name}", *(spelled.get(flag, flag) for flag in flags), str(FOLDER / source)]
-        for name, flags in variants.items()
+        [f"-DVARIANT={name}", *(spelled.get(flag, flag) for flag in own), str(FOLDER / source)]
+        for name, own in variants.items()
         for source in _FOR_EACH_VARIANT
     ]
     units += [[str(source)] for source in (FOLDER / "dispatch.c", *sources)]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [str(Path(scratch, f"{index}.o")) for index in range(len(units))]
-        commands = [[*compiler, *_FLAGS, *unit, "-c", "-o", name] for unit, name in zip(units, objects, strict=True)]
+        commands = [
+            [*compiler, *_FLAGS, *flags, *unit, "-c", "-o", name] for unit, name in zip(units, objects, strict=True)
+        ]
         list(pool.map(subprocess.check_call, commands))
-        subprocess.check_call([*compiler, *linking, *objects, "-lm", "-o", str(output)])
+        subprocess.check_call([*compiler, *flags, *objects, *["-shared"] * shared, "-lm", "-o", str(output)])

@@ -98,13 +98,6 @@ def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles
     assert generate("headed", "head") == expected
 
 
-def test_a_compiler_that_fails_leaves_a_wheel_without_the_kernels(repository, tmp_path, monkeypatch):
-    monkeypatch.setenv("CC", "false")
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, cwd=repository)
-    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-    assert "foredraft/engines/kernels/library.py" in names and not any(name.endswith(LIBRARY) for name in names)
-
-
 def test_without_a_compiler_the_build_asks_for_one(repository, monkeypatch):
     def requirements():
         hook = "from setuptools import build_meta; print(build_meta.get_requires_for_build_wheel())"
@@ -117,6 +110,8 @@ def test_without_a_compiler_the_build_asks_for_one(repository, monkeypatch):
 
 
 def test_the_deployment_pages_offline_install_serves_by_its_units_command(repository, bundles, tmp_path, monkeypatch):
+    """With a compiler that fails, which must cost no more than the kernels."""
+    monkeypatch.setenv("CC", "false")
     section = (CHECKOUT / "docs" / "deployment.md").read_text().split("## Offline, as a service")[1].split("\n## ")[0]
     collecting, installing, unit = re.findall(r"```\w+\n(.*?)```", section, re.S)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
@@ -133,6 +128,7 @@ def test_the_deployment_pages_offline_install_serves_by_its_units_command(reposi
     assert parsed["Service"].getint("TimeoutStopSec") > GRACE
     program, verb, *arguments = shlex.split(parsed["Service"]["ExecStart"])
     assert verb == "serve"
+    assert "The kernels were not compiled" in run(program, "inspect", "bundle", cwd=tmp_path)
     with serving(tmp_path / "log", *arguments, program=[program]) as (process, url), client_for(url) as client:
         assert client.responses.create(model="any", input="Hello", max_output_tokens=5).usage.output_tokens == 5
         process.terminate()

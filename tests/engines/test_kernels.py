@@ -289,8 +289,8 @@ def test_the_variants_on_offer_are_those_that_linux_says_the_processor_has():
 
 @pytest.mark.slow
 def test_every_variant_has_the_scalar_ones_bits_under_the_sanitizers(tmp_path):
-    checked = ["cc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{compiler.FOLDER}"]
-    compiler.build(tmp_path / "compare", checked, [COMPARER])
+    checked = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{compiler.FOLDER}"]
+    compiler.build(tmp_path / "compare", ["cc"], [COMPARER], checked)
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}  # which needs ptrace
     assert (
         subprocess.check_output([tmp_path / "compare"], text=True, env=environment).split() == library.variants()[:-1]
@@ -302,8 +302,8 @@ def test_every_variant_has_the_scalar_ones_bits_under_the_sanitizers(tmp_path):
 def test_arms_variant_has_the_scalar_ones_bits_under_emulation_and_is_offered_only_where_it_runs(tmp_path):
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         pytest.skip("needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")
-    strict = ["aarch64-linux-gnu-gcc", "-Wall", "-Wextra", "-Werror", f"-I{compiler.FOLDER}"]
-    compiler.build(tmp_path / "compare", strict, [COMPARER], ["-static"], machine="aarch64")
+    strict = ["-static", "-Wall", "-Wextra", "-Werror", f"-I{compiler.FOLDER}"]
+    compiler.build(tmp_path / "compare", ["aarch64-linux-gnu-gcc"], [COMPARER], strict, machine="aarch64")
     for processor, offered in {"cortex-a76": ["arm_dot"], "cortex-a53": []}.items():
         assert (
             subprocess.check_output(["qemu-aarch64", "-cpu", processor, tmp_path / "compare"], text=True).split()

@@ -59,7 +59,7 @@ def choose() -> Choice:
 def choose_for(graph: Graph) -> Choice:
     if graph.has_kernels:
         return choose()
-    if graph.precision.startswith("int") and graph.geometry.in_cpu_dialect:
+    if graph.quantizes_activations:
         return Choice(None, "The bundle is from before the kernels. Export it again to gain them.")
     return Choice(None, "The kernels are for quantized graphs that were exported for `cpu`.")
 

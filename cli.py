@@ -5,21 +5,26 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
 from .console import flags, terminal
 from .console.bench import print_measurement
 from .console.html_report import check_writable, write_page
+from .console.inspect import describe_engine, describe_trial, print_report
 from .console.trace import print_trace
 from .console.tune import print_ranking
-from .console.verify import print_verdict
+from .console.verify import print_check, print_summary
 from .engines.bundle.manifest import SamplingDefaults
 from .engines.bundle.memory_plan import format_bytes
+from .engines.bundle.reader import open_bundle
 from .engines.registry import PRECISIONS, find_backend
-from .engines.trt.build import build_advice, build_engines, caveat
+from .engines.trt.build import build_advice, build_engines, caveat, try_engines
+from .engines.trt.forms import FORMS
 from .errors import ForedraftError, importing, visible
 from .exporter.auto_export import find_bundle, importing_exporter
 from .exporter.distill.settings import DistillSettings
@@ -27,7 +32,7 @@ from .exporter.settings import EXPORT_BACKENDS, ExportSettings
 from .exporter.shipping import ship
 from .runtime.diagnostics.bench.rounds import Setting
 from .runtime.diagnostics.bench.run import DEFAULT_REPEATS, measure
-from .runtime.diagnostics.bundle_report import inspect_bundle
+from .runtime.diagnostics.bundle_report import inspect_bundle, report_trials
 from .runtime.diagnostics.instrumented import InstrumentedGenerator
 from .runtime.diagnostics.verify.run import verify_bundle
 from .runtime.diagnostics.workload import encode_case, questions_from, tasks_in_turn
@@ -43,7 +48,8 @@ from .runtime.text.prompt_files import read_lines, read_prompt
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with terminal.showing_progress():
+                return super().invoke(ctx)
         except ForedraftError as error:
             raise click.ClickException(str(error)) from None
         except MemoryError:
@@ -77,7 +83,8 @@ def main() -> None:
     "--draft-precision", type=click.Choice(PRECISIONS), help="[default: the target's; on cpu, int4 for a quantized one]"
 )
 @click.option("--draft-revision", help="The draft's branch, tag or commit.  [default: main]")
-def export(output: Path, force: bool, **settings: Any) -> None:
+@flags.as_json
+def export(output: Path, force: bool, as_json: bool, **settings: Any) -> None:
     """Write a bundle from checkpoints (Hugging Face ids or folders)."""
     for setting in ("precision", "revision"):
         if settings[f"draft_{setting}"] and settings["draft"] is None:
@@ -85,7 +92,12 @@ def export(output: Path, force: bool, **settings: Any) -> None:
     with importing_exporter("Exporting"):
         from .exporter.export import export as export_bundle
     manifest = export_bundle(ExportSettings(**settings), output, force, terminal.progress_bar, terminal.note)
-    terminal.note(f"Wrote {output} ({format_bytes(sum(file.size for file in manifest.files.values()))}).")
+    size = sum(file.size for file in manifest.files.values())
+    if as_json:
+        precisions = {role: graph.precision for role, graph in manifest.graphs.items()}
+        about = {"backend": manifest.backend, "precisions": precisions, "origins": manifest.origins}
+        terminal.print_json({"path": str(output.absolute()), "size": size, **about})
+    terminal.note(f"Wrote {output} ({format_bytes(size)}).")
     if find_backend(manifest.backend).compiled:
         terminal.note(build_advice(manifest.backend, output))
 
@@ -99,16 +111,28 @@ def export(output: Path, force: bool, **settings: Any) -> None:
 )
 @click.option("-o", "--output", metavar="FOLDER", type=Path, help="Also write a bundle to ship, with no ONNX files.")
 @click.option("--force", is_flag=True, help="Build engines again that are up to date, and replace a bundle in FOLDER.")
-def build(bundle: Path, sm: list[int] | None, output: Path | None, force: bool) -> None:
-    """Add TensorRT engines to a bundle."""
+@click.option("--form", type=click.Choice(FORMS), help="Build this form alone.  [default: each that may be fastest]")
+@flags.as_json
+def build(
+    bundle: Path, sm: list[int] | None, output: Path | None, force: bool, form: str | None, as_json: bool
+) -> None:
+    """Add TensorRT engines to a bundle, and try them if their GPU is here."""
     if output:
-        outcomes = ship(bundle, output, sm or (), force, terminal.progress_bar)
+        outcomes = ship(bundle, output, sm or (), force, terminal.progress_bar, form)
     else:
-        outcomes = build_engines(bundle, sm or (), force, terminal.progress_bar)
+        outcomes = build_engines(bundle, sm or (), force, terminal.progress_bar, form=form)
+        try_engines(bundle, outcomes)
+    result = open_bundle(output or bundle)
+    trials = report_trials(result)
     for outcome in outcomes:
         record = outcome.record
         state = "built" if outcome.built else "up to date"
-        terminal.note(f"The {record.role} engine is {state}: {record.target}, {format_bytes(record.file.size)}.")
+        terminal.note(f"The {record.role} engine is {state}: {describe_engine(record)}.")
+        for line in describe_trial(trials[record.engine]) if record.engine in trials else ():
+            terminal.note(f"  {line}")
+    if as_json:
+        engines = [msgspec.structs.asdict(outcome.record) | {"built": outcome.built} for outcome in outcomes]
+        terminal.print_json({"path": str(result.folder), "engines": engines, "trials": trials})
     if output:
         terminal.note(f"Wrote {output}, to ship. Keep {bundle}: another GPU or TensorRT version needs its weights.")
     if warning := caveat(bundle, outcomes[0].record.target):
@@ -201,21 +225,29 @@ def chat(
 @main.command()
 @click.argument("model")
 @flags.draft
+@click.option("--sm", type=flags.Capabilities(), help="Judge it for a GPU of this compute capability, such as 89.")
+@click.option("--memory", type=flags.Size(), help="Judge it for a device with this much free, such as 8GB.")
 @flags.as_json
-def inspect(model: str, draft: str | None, as_json: bool) -> None:
-    """Show a bundle's contents and memory, and whether it runs here."""
-    report = inspect_bundle(_find(model, draft, None))
-    (terminal.print_json if as_json else terminal.print_report)(report)
+def inspect(model: str, draft: str | None, sm: list[int] | None, memory: int | None, as_json: bool) -> None:
+    """Show a bundle's contents and memory, and whether it runs here or on another device."""
+    if sm and len(sm) > 1:
+        raise click.UsageError("--sm takes one compute capability here. Run the command once for each.")
+    folder = find_bundle(model, draft, None, terminal.progress_bar, terminal.note, offline=True)
+    report = inspect_bundle(folder, sm[0] if sm else None, memory)
+    (terminal.print_json if as_json else print_report)(report)
+    if report.device and report.device.reason:
+        raise ForedraftError(report.device.reason)
 
 
 @main.command()
 @click.argument("bundle", type=Path)
+@click.option("--quick", is_flag=True, help="Check only the checksums and the reference values.")
 @flags.as_json
 @flags.device
-def verify(bundle: Path, as_json: bool, backend: str | None, threads: int | None) -> None:
+def verify(bundle: Path, quick: bool, as_json: bool, backend: str | None, threads: int | None) -> None:
     """Show that speculation leaves the output unchanged on this machine."""
-    verdict = verify_bundle(bundle, backend, threads, terminal.progress_bar)
-    (terminal.print_json if as_json else print_verdict)(verdict)
+    verdict = verify_bundle(bundle, backend, threads, quick, partial(print_check, stderr=as_json))
+    (terminal.print_json if as_json else print_summary)(verdict)
     if verdict.cause:
         raise ForedraftError(verdict.cause)
 

@@ -162,7 +162,7 @@ exporting = _together(
     click.option(
         "--precision",
         type=click.Choice(PRECISIONS),
-        help="[default: int6 on cpu, else int8; a quantized model's own; Optimum's fp32]",
+        help="[default: int6 on cpu, fp16 on TensorRT, else int8; a quantized model's own; Optimum's fp32]",
     ),
     click.option(
         "--draft-vocabulary",

@@ -1,8 +1,8 @@
 """How the commands read and show things: results on standard output, everything else on standard error."""
 
 import io
+import logging
 import re
-import reprlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,14 +11,10 @@ from typing import cast
 import msgspec
 from rich import progress as bars
 from rich.console import Console
-from rich.table import Table
 
-from ..engines.bundle.manifest import GenerationDefaults
-from ..engines.bundle.memory_plan import format_bytes
+from ..engines.progress import PROGRESS
 from ..errors import visible
-from ..runtime.diagnostics.bundle_report import Report
 from ..runtime.results import Chunk, FinishReason, Stats
-from .escaping import plain_console
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -50,6 +46,26 @@ def progress_bar(stage: str) -> Iterator[Callable[[float], None]]:
     with bars.Progress(*columns, console=Console(stderr=True)) as progress:
         task = progress.add_task(visible(stage), total=1)
         yield lambda share: progress.update(task, completed=share)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Of slow work within loading."""
+    handler = _Notes()
+    PROGRESS.addHandler(handler)
+    PROGRESS.setLevel(logging.INFO)
+    PROGRESS.propagate = False  # or the server's log would repeat it
+    try:
+        yield
+    finally:
+        PROGRESS.removeHandler(handler)
+        PROGRESS.setLevel(logging.NOTSET)
+        PROGRESS.propagate = True
 
 
 def print_json(value: object) -> None:
@@ -92,69 +108,3 @@ def summarize(stats: Stats, reason: FinishReason) -> str:
         parts.append("lossy acceptance")
     parts.append(f"{stats.prompt_tokens}-token prompt in {stats.prefill_seconds:.2f} s")
     return f"[{', '.join(parts)}]"
-
-
-def print_report(report: Report) -> None:
-    console = plain_console()
-
-    def line(text: str) -> None:
-        console.print(text, soft_wrap=True)
-
-    line(f"{report.path}: format version {report.format_version}, for {report.backend}, by {report.created_by}")
-    if report.label:
-        line(f"Label: {report.label}")
-    size = format_bytes(sum(report.files.values()))
-    if report.engines:
-        size += f" ({format_bytes(sum(engine.file.size for engine in report.engines))} of engines)"
-    line(f"{len(report.files)} files, {size}, checksums correct")
-    if report.shipped:
-        line("Shipped without its ONNX files, so it runs on these engines only")
-    line("")
-
-    table = Table(box=None, pad_edge=False)
-    for heading in ("", *report.models):
-        table.add_column(heading, overflow="fold", no_wrap=not heading)
-    models = report.models.values()
-    table.add_row("source", *(model.source for model in models))
-    table.add_row(
-        "family", *(model.family + (f", {model.layers} layers" if model.layers > 1 else "") for model in models)
-    )
-    table.add_row("graph", *("Optimum's: chains only" if model.traced else "native" for model in models))
-    table.add_row("tokenizer", *("its own: translated" if model.translated else "the target's" for model in models))
-    table.add_row("parameters", *(f"{model.parameters:,}" for model in models))
-    table.add_row("precision", *(model.precision for model in models))
-    if report.backend == "cpu":
-        table.add_row("kernels", *(model.kernels or "standard operators" for model in models))
-    table.add_row("vocabulary", *(str(model.vocabulary) for model in models))
-    table.add_row("context", *(str(model.context) for model in models))
-    table.add_row("weights", *(format_bytes(model.memory.weights) for model in models))
-    table.add_row("cache", *(format_bytes(model.memory.cache) for model in models))
-    table.add_row("activations", *(format_bytes(model.memory.activations) for model in models))
-    table.add_row("buffers", *(format_bytes(model.memory.buffers) for model in models))
-    console.print(table)
-
-    line("")
-    for role, model in report.models.items():
-        for part, origin in ((role, model.origin), (f"{role}'s adapter", model.adapter)):
-            if origin:
-                exactly = f"commit {origin.commit}" if origin.commit else f"digest {origin.digest}"
-                line(f"The {part}: {origin.name}, {exactly}")
-
-    if report.backend == "cpu":
-        for reason in dict.fromkeys(filter(None, (model.why_no_kernels for model in models))):
-            line(f"Why standard operators: {reason}")
-
-    sampling = ", ".join(f"{name} {value}" for name, value in msgspec.structs.asdict(report.sampling).items())
-    line(f"Memory with the context full: {format_bytes(report.memory_total)}")
-    line(f"Chat template: {'yes' if report.chat_template else 'none, so prompts must be raw text'}")
-    line(f"End tokens: {', '.join(map(str, report.end_tokens)) or 'none'}")
-    line(f"Default sampling: {sampling if report.sampling.temperature else 'greedy'}")
-    usual = msgspec.structs.asdict(GenerationDefaults())
-    given = msgspec.to_builtins(report.generation)
-    if others := {name: value for name, value in given.items() if value != usual[name]}:
-        line("Other defaults: " + ", ".join(f"{name} {reprlib.repr(value)}" for name, value in others.items()))
-    for engine in report.engines:
-        line(f"Engine for the {engine.role}: {engine.target}, {format_bytes(engine.file.size)}")
-    for name, backend in report.backends.items():
-        free = f", {format_bytes(backend.free_memory)} free" if backend.free_memory else ""
-        line(f"Backend {name}: " + (f"works here{free}" if backend.available else f"unavailable. {backend.reason}"))

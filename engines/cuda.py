@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ class Gpu:
     name: str
     sm: int  # compute capability: 86 is 8.6
     integrated: bool  # shares the host's memory, as on a Jetson
+    driver: int  # the newest CUDA that its driver serves: 13000 is 13.0
 
 
 class Box(NamedTuple):
@@ -49,7 +51,8 @@ def find_gpu(extra: str) -> Gpu:
 
     major, minor = (attribute(f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     name = _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace").strip()
-    return Gpu(name, 10 * major + minor, bool(attribute("CU_DEVICE_ATTRIBUTE_INTEGRATED")))
+    integrated = bool(attribute("CU_DEVICE_ATTRIBUTE_INTEGRATED"))
+    return Gpu(name, 10 * major + minor, integrated, int(_call(driver.cuDriverGetVersion)))
 
 
 def free_gpu_memory() -> int | None:
@@ -70,6 +73,8 @@ class Device:
     Calls belong inside `with device:`, which makes its context current on this thread and then restores the
     application's. It is the GPU's primary context, which TensorRT uses too.
     """
+
+    clock = staticmethod(time.perf_counter)  # for timing what waits for the GPU
 
     def __init__(self) -> None:
         self._driver, device = _start("tensorrt")

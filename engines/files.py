@@ -1,11 +1,17 @@
-"""Putting files in place."""
+"""Putting files in place, and locking them."""
 
 import os
 import secrets
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 
 def write_atomically(path: Path, content: Any) -> None:
@@ -27,3 +33,15 @@ def link_or_copy(source: Path | str, destination: Path | str) -> None:
         os.link(source, destination)
     except OSError:  # not every file system has hard links
         shutil.copyfile(source, destination)
+
+
+def try_lock(file: BinaryIO) -> bool:
+    """Takes the system's lock on it, which ends when it is closed or the process ends. False if another holds it."""
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import ForedraftError
-from . import cuda
+from . import cuda, devices
 from .backend import Backend
 from .bundle import memory_plan
 from .bundle.batch_io import BATCH_LANES
@@ -16,7 +16,7 @@ from .bundle.reader import Bundle
 from .kernels.library import manifest_as_run
 from .ort import providers
 from .ort.cpu_backend import CpuBackend
-from .ort.gpu_backend import OrtGpuBackend
+from .ort.gpu_loader import open_gpu_model, with_cuda_workspace
 from .trt import loader as trt
 from .trt.library import require_tensorrt
 
@@ -39,11 +39,14 @@ class BackendKind:
     require: Callable[[], object]  # raises ForedraftError, with the remedy, where the backend can't run
     free_memory: Callable[[], int | None]  # None where there is no telling
     open: Open
+    needs_on: Callable[[Bundle, int], devices.Needs]  # a GPU of this compute capability
     precisions: tuple[str, ...] = GPU_PRECISIONS  # that it can be exported in
     default_precision: str = "int8"
+    slow_precisions: tuple[str, ...] = ()  # never a default, even for a checkpoint that is quantized so
     needs_mover: bool = False  # it moves rows of a KV cache by a small graph, which export must write
     on_host: bool = False  # its KV caches take memory as they fill, where a device's do from the start
     needs_nvidia: bool = False
+    pads_lanes: bool = False  # a pass for several requests is as wide for each as for the widest
     compiled: bool = False  # it runs engines, which `foredraft build` makes and which share their activations
     default_batch: int = 1
     # By role, where a compiler counts it. Raises ForedraftError if that has yet to run.
@@ -62,7 +65,7 @@ def _open_sessions(provider: str, bundle: Bundle, threads: int | None, sequences
                 if provider == "cpu":
                     models[role] = CpuBackend(bundle.folder, graph, threads, sequences, target)
                 else:
-                    models[role] = OrtGpuBackend(bundle.folder, graph, provider, sequences, role == "target", target)
+                    models[role] = open_gpu_model(bundle.folder, graph, provider, sequences, role == "target", target)
                 opened.enter_context(closing(models[role]))
         yield models
 
@@ -73,6 +76,10 @@ def _tensorrt(*runs: str) -> BackendKind:
         require_tensorrt,
         cuda.free_gpu_memory,
         trt.open_models,
+        devices.for_tensorrt,
+        # int8 engines dequantize whole matrices in a pass of one row, so they are slower and larger than fp16's.
+        default_precision="fp16",
+        slow_precisions=("int8",),
         needs_nvidia=True,
         compiled=True,
         counted_memory=trt.counted_memory,
@@ -85,6 +92,7 @@ BACKENDS = {
         providers.import_onnxruntime,
         memory_plan.free_host_memory,
         partial(_open_sessions, "cpu"),
+        devices.for_cpu,
         precisions=("fp32", "int8", "int6", "int4"),
         default_precision="int6",
         on_host=True,
@@ -96,8 +104,11 @@ BACKENDS = {
         providers.require_cuda,
         cuda.free_gpu_memory,
         partial(_open_sessions, "cuda"),
+        devices.for_cuda,
         needs_mover=True,
         needs_nvidia=True,
+        pads_lanes=True,
+        as_run=with_cuda_workspace,
     ),
     "tensorrt": _tensorrt("tensorrt", "tensorrt-legacy"),
     "tensorrt-legacy": _tensorrt("tensorrt-legacy"),
@@ -106,6 +117,7 @@ BACKENDS = {
         providers.webgpu_device,
         lambda: None,
         partial(_open_sessions, "webgpu"),
+        devices.for_webgpu,
         precisions=("fp32", "fp16", "int8", "int4"),
         needs_mover=True,
     ),
@@ -156,3 +168,12 @@ def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | N
         kind.as_run(bundle.manifest), free, kind.counted_memory(bundle), kind.compiled, context=context
     )
     return free
+
+
+def check_batch_fits(name: str, bundle: Bundle, free: int | None, tokens: int, sequences: int, context: int) -> None:
+    """For so many requests, whose KV caches hold `tokens` together."""
+    kind = find_backend(name)
+    manifest = kind.as_run(bundle.manifest)
+    memory_plan.check_caches_fit(manifest, free, tokens, sequences, context)
+    if kind.pads_lanes:
+        memory_plan.check_lanes_fit(manifest, free, sequences)

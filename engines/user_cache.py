@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+# What using the folder can raise. The second is for a service's user that has no home folder.
+NO_CACHE = (OSError, RuntimeError)
+
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("FOREDRAFT_CACHE"):

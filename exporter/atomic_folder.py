@@ -12,12 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..engines.bundle.reader import listed_files
+from ..engines.files import try_lock
 from ..errors import ForedraftError
-
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -79,24 +75,16 @@ def _check_destination(destination: Path, force: bool) -> None:
 def _locked(workshop: Path, destination: Path) -> Iterator[None]:
     """Holds the system's lock on a file in `workshop`, which ends with the process however that ends."""
     workshop.mkdir(parents=True, exist_ok=True)
-    lock = (workshop / "lock").open("ab")
-    try:
-        if sys.platform == "win32":
-            msvcrt.locking(lock.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        lock.close()
-        if isinstance(error, BlockingIOError | PermissionError):
-            raise ForedraftError(f"Another export or build is writing {destination}. Wait for it to finish.") from None
-        raise
-    try:
-        yield
-    finally:
-        lock.close()
-        with suppress(OSError):  # a writer that has just started may be using them
-            (workshop / "lock").unlink(missing_ok=True)
-            workshop.rmdir()
+    with (workshop / "lock").open("ab") as lock:
+        if not try_lock(lock):
+            raise ForedraftError(f"Another export or build is writing {destination}. Wait for it to finish.")
+        try:
+            yield
+        finally:
+            lock.close()
+            with suppress(OSError):  # a writer that has just started may be using them
+                (workshop / "lock").unlink(missing_ok=True)
+                workshop.rmdir()
 
 
 def _tidy(destination: Path, new: Path, old: Path) -> None:

@@ -4,8 +4,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
+from threadpoolctl import threadpool_limits
 
-from ..engines.bundle.manifest import MANIFEST_FILE, FileRecord, Manifest, TextSettings, format_version_for
+from ..engines.bundle.manifest import (
+    LICENSES_FOLDER,
+    MANIFEST_FILE,
+    FileRecord,
+    Manifest,
+    Origin,
+    TextSettings,
+    format_version_for,
+)
 from ..engines.bundle.reader import Bundle, record_file
 from ..engines.files import link_or_copy
 from ..engines.ort.providers import PROVIDERS
@@ -13,6 +22,7 @@ from ..engines.progress import Announce, Progress, no_progress
 from ..errors import ForedraftError
 from .atomic_folder import staged
 from .checkpoint import lora
+from .checkpoint.licenses import copy_license
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import gather_text_files, read_tokenizer
 from .cross_tokenizer import measure_translation
@@ -38,7 +48,8 @@ def export(
     same_target: Bundle | None = None,
 ) -> Manifest:
     """`same_target` was exported with the same settings but for the draft, and lends its target's files."""
-    with staged(destination, force) as folder:
+    # A BLAS sums in an order that depends on its threads, which would change weights and reference values.
+    with staged(destination, force) as folder, threadpool_limits(1, "blas"):
         # Whatever can be refused without the weights is refused before they download.
         _check_label(settings.label)
         models = open_models(settings)
@@ -75,14 +86,12 @@ def export(
             models["draft"].fetch()
             same_target = None
 
-        adapters = {role: m.checkpoint.adapter.origin() for role, m in models.items() if m.checkpoint.adapter}
-        origins = {}
+        origins, adapters = _record_origins(models, folder / LICENSES_FOLDER, announce, same_target)
         graphs = {}
         known = {}
         notes: list[str] = []
         if same_target:
             graphs["target"] = same_target.manifest.target
-            origins["target"] = same_target.manifest.origins["target"]
             known = {name: same_target.manifest.files[name] for name in graphs["target"].files}
             for name in known:
                 link_or_copy(same_target.folder / name, folder / name)
@@ -91,8 +100,6 @@ def export(
             with progress(f"{role.capitalize()}: {model.checkpoint.name}, {plans[role].precision}") as report:
                 files = GraphFiles(folder, role, settings.backend, notes.append)
                 graphs[role] = model.write(files, plans[role], texts[role], report)
-                is_own_head = role == "draft" and model.checkpoint is target
-                origins[role] = origins["target"] if is_own_head else model.checkpoint.origin()
                 report(1.0)
         for note in notes:  # now, since a progress bar would overwrite them
             announce(note)
@@ -186,11 +193,31 @@ def _context(settings: ExportSettings, target: Model) -> int:
     return context
 
 
+def _record_origins(
+    models: dict[str, Model], licenses: Path, announce: Announce, same_target: Bundle | None
+) -> tuple[dict[str, Origin], dict[str, Origin]]:
+    """Of the checkpoints and of their adapters, each by role. Their licence files are copied to `licenses`."""
+    origins: dict[str, Origin] = {}
+    adapters = {}
+    for role, model in models.items():
+        checkpoint = model.checkpoint
+        if adapter := checkpoint.adapter:
+            name = copy_license(adapter.files, licenses / f"{role}-adapter", announce)
+            adapters[role] = msgspec.structs.replace(adapter.origin(), license=name)
+        if role == "draft" and checkpoint is models["target"].checkpoint:  # its own MTP head
+            origins[role] = origins["target"]
+            continue
+        origin = same_target.manifest.origins[role] if same_target and role == "target" else checkpoint.origin()
+        name = copy_license(checkpoint.files, licenses / role, announce)
+        origins[role] = msgspec.structs.replace(origin, license=name)
+    return origins, adapters
+
+
 def _record_files(folder: Path, known: dict[str, FileRecord], progress: Progress) -> dict[str, FileRecord]:
     files = {}
     with progress("Checksums") as report:
-        paths = sorted(folder.iterdir())
-        for path in paths:
-            files[path.name] = known.get(path.name) or record_file(path)
-            report(len(files) / len(paths))
+        names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        for name in names:
+            files[name] = known.get(name) or record_file(folder / name)
+            report(len(files) / len(names))
     return files

@@ -16,7 +16,7 @@ from ..engines.bundle.manifest import KERNELS, KERNELS_BATCH, Activations, Graph
 from ..engines.bundle.reference import Reference
 from ..engines.progress import Announce
 from ..engines.registry import find_backend
-from ..engines.trt.variants import READ_ONLY, read_only
+from ..engines.trt.forms import READ_ONLY, read_only
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
 from .dialects.cpu_batch import PerSequence, batch_graph

@@ -41,6 +41,7 @@ class ExportSettings:
         A CPU's draft takes as long as reading its weights does, and a rougher guess harms no output.
         """
         kind = find_backend(self.backend)
+        own = None if own in kind.slow_precisions else own
         if role == "target":
             return self.precision or own or kind.default_precision
         if chosen := self.draft_precision or own:

@@ -8,16 +8,24 @@ from pathlib import Path
 from ..engines.bundle.manifest import MANIFEST_FILE
 from ..engines.bundle.reader import Bundle, open_bundle
 from ..engines.progress import Progress, no_progress
-from ..engines.trt.build import Outcome, build_engines
+from ..engines.trt.build import Outcome, build_engines, try_engines
 from ..engines.trt.store import EngineStore
 from ..errors import ForedraftError
 from .atomic_folder import staged
 
 
 def ship(
-    folder: Path, destination: Path, sm: Sequence[int] = (), force: bool = False, progress: Progress = no_progress
+    folder: Path,
+    destination: Path,
+    sm: Sequence[int] = (),
+    force: bool = False,
+    progress: Progress = no_progress,
+    form: str | None = None,
 ) -> list[Outcome]:
-    """Build as `build_engines` does, and write those engines, the text files and a manifest to `destination`."""
+    """Build as `build_engines` does, and write those engines, the text files and a manifest to `destination`.
+
+    If their GPU is here, nothing is written unless they pass their trial.
+    """
     manifest = open_bundle(folder).manifest.for_shipping()
     if _is_within(destination, folder):
         raise ForedraftError(
@@ -27,13 +35,14 @@ def ship(
     with staged(destination, force) as new:
         store = EngineStore(Bundle(new, manifest))
         store.prepare()
-        outcomes = build_engines(folder, sm, force, progress, shipped=store)
+        outcomes = build_engines(folder, sm, force, progress, store, form)
         for timings in store.folder.glob("*.timing"):  # they serve only another build
             timings.unlink()
         for name in manifest.files:
             (new / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder / name, new / name)
         (new / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle
+        try_engines(new, outcomes)
     return outcomes
 
 

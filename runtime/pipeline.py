@@ -11,9 +11,9 @@ from pathlib import Path
 from weakref import WeakSet
 
 from ..engines.backend import Backend, Floats
-from ..engines.bundle.memory_plan import check_caches_fit, spare_tokens
+from ..engines.bundle.memory_plan import spare_tokens
 from ..engines.bundle.reader import open_bundle
-from ..engines.registry import check_runs, find_backend
+from ..engines.registry import check_batch_fits, check_runs, find_backend
 from ..errors import ForedraftError
 from .assembly import WrapHead, assemble
 from .decoding.request import Request
@@ -175,7 +175,7 @@ class Pipeline:
             spare = spare_tokens(manifest, free, context, sequences) or 0
             budget = min(cache_tokens or context + int(_SHARE_FOR_CACHES * spare), budget)
         if not kind.compiled:  # engines take as many sequences as fit
-            check_caches_fit(manifest, free, budget, sequences, context)
+            check_batch_fits(self.backend, self.bundle, free, budget, sequences, context)
         return budget
 
 

@@ -12,8 +12,10 @@ import torch
 from families import tiny_family
 from foredraft import Generator
 from foredraft.engines.registry import BACKENDS
-from foredraft.engines.trt import hints, variants
+from foredraft.engines.trt import build, forms, hints
 from foredraft.engines.trt.build import build_engines
+from foredraft.engines.trt.library import RTX
+from foredraft.exporter.checkpoint import hub
 from heads import VARIANTS, deep_model
 from support import (
     END_OF_TURN,
@@ -64,6 +66,13 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def checkpoint_on_the_hub(checkpoints, monkeypatch):
+    """Every Hub id stands for a tiny checkpoint."""
+    monkeypatch.setattr(hub, "fetch_small_files", lambda *arguments: checkpoints[0])
+    monkeypatch.setattr(hub, "fetch_optional", lambda *arguments: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -148,9 +157,14 @@ def rtx():
 
 @pytest.fixture
 def stand_in(rtx, monkeypatch):
-    """Puts stand-ins in the place of the CUDA driver and TensorRT: RTX, or the version given as `classic`."""
+    """Puts stand-ins in the place of the CUDA driver and TensorRT: RTX, or the version given as `classic`.
+
+    Unless `every_form` is set, RTX builds only the in-place form, for any GPU. So a test has one engine to compile,
+    and the read-only form is left to classic TensorRT's.
+    """
     from stand_in_driver import StandInDriver
-    from stand_in_tensorrt import StandInTensorRt
+    from stand_in_tensorrt import Quirks, StandInTensorRt
+    from stand_in_trials import try_in_a_twin
 
     # The stand-in runs no kernels, so it can take the in-place graph where a real GPU would copy its cache. In
     # float32, which shows the smallest error, attention is not fused, and the builder refuses a hint for that.
@@ -159,12 +173,20 @@ def stand_in(rtx, monkeypatch):
     def expose_if_fused(network, layers, sizes):
         return expose(network, layers, sizes) if sizes.cache_type != "float32" else 0
 
-    monkeypatch.setattr(hints, "expose_queries", expose_if_fused)
-    monkeypatch.setattr(variants, "_OLDEST_IN_PLACE", 0)
-    monkeypatch.setattr(variants, "_UNFUSED_TYPES", ())
+    def one_form(graph, target):
+        is_fused = target.library == RTX and not graph.head and forms.IN_PLACE in forms.graphs_by_form(graph)
+        return [forms.Planned(forms.IN_PLACE if is_fused else forms.general_form(graph), target)]
 
-    def install(classic=None, version=None, **gpu):
-        return StandInTensorRt(monkeypatch, StandInDriver(monkeypatch, **gpu), classic, version)
+    monkeypatch.setattr(hints, "expose_queries", expose_if_fused)
+    monkeypatch.setattr(forms, "_UNFUSED_TYPES", ())
+
+    def install(classic=None, version=None, every_form=False, quirks=None, **gpu):
+        monkeypatch.setattr(build, "plan_engines", forms.plan_engines if every_form else one_form)
+        world = StandInTensorRt(
+            monkeypatch, StandInDriver(monkeypatch, **gpu), classic, version, Quirks(**quirks or {})
+        )
+        try_in_a_twin(monkeypatch, world)
+        return world
 
     return install
 

@@ -5,17 +5,32 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import geometric_mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 from .settings import PEER
 
 Data = dict[str, Any]
 
 _NOT_MEASURED = "not measured"
+
+
+class _Goal(NamedTuple):
+    name: str
+    limit: float
+    is_most: bool = False  # else the limit is the least
+    unit: str = "x"
+    rests_on_acceptance: bool = False
+
+
 _GOALS = (
-    "Plain decoding against the peer (goal: at least 1x)",
-    "16 rows against 1 (goal: at most 1.3x)",
-    "`auto` against the peer's plain decoding (goal: at least 2x)",
+    _Goal("Plain decoding against the peer", 1),
+    _Goal("16 rows against 1", 1.3, is_most=True),
+    _Goal("`auto` against the peer's plain decoding", 2, rests_on_acceptance=True),
+    _Goal("1 row against 4", 1.03, is_most=True),  # where both run in one bucket, only noise tells them apart
+    _Goal("`auto` against `off`", 0.97, rests_on_acceptance=True),
+    _Goal("`auto` against `off`, for eight clients", 0.97, rests_on_acceptance=True),
+    _Goal("A first answer against a warm one", 0.8),
+    _Goal("The slowest pass after a second load", 0.2, is_most=True, unit=" s"),
 )
 
 
@@ -48,8 +63,12 @@ def _blocks(report: Data) -> Iterator[str]:
 
     if backends:
         yield "## Goals"
-        rows = [[name, *_goals(each, report["random_weights"])] for name, each in backends.items()]
-        yield _table(["Backend", *_GOALS], rows)
+        columns = [_goals(each, report["random_weights"]) for each in backends.values()]
+        rows = [
+            [goal.name, f"at {'most' if goal.is_most else 'least'} {goal.limit:g}{goal.unit}", *cells]
+            for goal, *cells in zip(_GOALS, *columns, strict=True)
+        ]
+        yield _table(["", "Goal", *backends], rows)
         yield f"Greedy decoding, with a short cache. The peer is {PEER}, timed in the same rounds."
 
     yield "## Steps"
@@ -67,8 +86,11 @@ def _blocks(report: Data) -> Iterator[str]:
     for name, each in backends.items():
         yield f"## {name} (simulated)" if _simulation(each) else f"## {name}"
         yield from _checks(each)
+        yield from _trials(each)
+        yield from _start(each["timing"]["found"])
         yield from _passes(each["timing"]["found"])
         yield from _answers(each["timing"]["found"], report)
+        yield from _clients(each["clients"]["found"])
 
     for subject, each in steps.items():
         for name, step in each.items():
@@ -85,28 +107,34 @@ def _simulation(steps: Data) -> str | None:
 
 
 def _goals(steps: Data, random_weights: bool) -> list[str]:
-    found = steps["timing"]["found"]
-    plain = speed_ratio(found.get("rounds", []), "greedy", "off", "peer")
-    auto = speed_ratio(found.get("rounds", []), "greedy", "auto", "peer")
-    width = None
-    if found.get("passes"):
-        seconds = found["passes"][0]["seconds"]  # the target's, with the shortest cache
-        width = seconds["16"] / seconds["1"]
+    """A cell for each of `_GOALS`."""
+    found, crowd = steps["timing"]["found"], steps["clients"]["found"]
+    rounds = found.get("rounds", [])
+    seconds = found["passes"][0]["seconds"] if found.get("passes") else None  # the target's, with the shortest cache
+    answer = found.get("first_answer")
+    gains = [pair["auto"]["tokens_per_second"] / pair["off"]["tokens_per_second"] for pair in crowd.get("pairs", [])]
+    figures = [
+        speed_ratio(rounds, "greedy", "off", "peer"),
+        seconds and seconds["16"] / seconds["1"],
+        speed_ratio(rounds, "greedy", "auto", "peer"),
+        seconds and seconds["1"] / seconds["4"],
+        speed_ratio(rounds, "greedy", "auto", "off"),
+        median(gains) if gains else None,
+        answer and answer["first"] / answer["warm"],
+        max((each["slowest_pass"] for each in (found, crowd) if "slowest_pass" in each), default=None),
+    ]
 
-    def cell(ratio: float | None, met: bool, proviso: str = "") -> str:
-        if ratio is None:
+    def cell(goal: _Goal, figure: float | None) -> str:
+        if figure is None:
             return _NOT_MEASURED
         if _simulation(steps):
-            return f"{ratio:.2f}x, simulated"
-        if steps["verify"]["state"] != "done":
-            proviso += ", unverified"
-        return f"{ratio:.2f}x, {'met' if met else 'missed'}{proviso}"
+            return f"{figure:.2f}{goal.unit}, simulated"
+        met = figure <= goal.limit if goal.is_most else figure >= goal.limit
+        provisos = ", at a made-up acceptance" * (goal.rests_on_acceptance and random_weights)
+        provisos += ", unverified" * (steps["verify"]["state"] != "done")
+        return f"{figure:.2f}{goal.unit}, {'met' if met else 'missed'}{provisos}"
 
-    return [
-        cell(plain, plain is not None and plain >= 1),
-        cell(width, width is not None and width <= 1.3),
-        cell(auto, auto is not None and auto >= 2, ", at a made-up acceptance" if random_weights else ""),
-    ]
+    return list(map(cell, _GOALS, figures))
 
 
 def _summary(step: Data) -> str:
@@ -131,6 +159,43 @@ def _checks(steps: Data) -> Iterator[str]:
     ]
     if rows:
         yield _table(["Step", "Check", "Status", ""], rows)
+
+
+def _trials(steps: Data) -> Iterator[str]:
+    rows = []
+    for trial in steps["trial"]["found"].get("trials", []) if "trial" in steps else ():
+        lone = [each for each in trial["timings"] if each["sequences"] == 1]
+        times = ", ".join(f"{each['rows']} after {each['cached']}: {1e3 * each['seconds']:.3g}" for each in lone)
+        rows.append([trial["engine"], trial["outcome"] + ", chosen" * trial["chosen"], trial["detail"], times])
+    if rows:
+        yield _table(["Trial of", "Outcome", "", "Milliseconds, by rows and cached tokens"], rows)
+
+
+def _start(found: Data) -> Iterator[str]:
+    if answer := found.get("first_answer"):
+        yield (
+            f"A second load took {found['load_seconds']:.2f} s. Its first answer decoded {answer['first']:.0f} "
+            f"tokens/s, and the same answer {answer['warm']:.0f} when warm."
+        )
+
+
+def _clients(found: Data) -> Iterator[str]:
+    if not (pairs := found.get("pairs")):
+        return
+    yield (
+        f"{found['clients']} clients at once, of which {found['together']} run together, after a load of "
+        f"{found['load_seconds']:.2f} s. Times include the prompts. Pairs of rounds: {len(pairs)}."
+    )
+    rows = [
+        [
+            way,
+            f"{pairs[0][way]['tokens_per_second']:.0f}",
+            f"{median(pair[way]['tokens_per_second'] for pair in pairs):.0f}",
+            f"{sum(pair[way]['changed'] for pair in pairs)} of {found['clients'] * len(pairs)}",
+        ]
+        for way in ("off", "auto")
+    ]
+    yield _table(["Speculation", "Tokens/s in the first round", "Median", "Answers unlike a lone `off`'s"], rows)
 
 
 def _passes(found: Data) -> Iterator[str]:
@@ -176,12 +241,12 @@ def _answers(found: Data, report: Data) -> Iterator[str]:
     for (mode, way), some in answers.items():
         ratios = [speed_ratio(rounds, mode, way, baseline) for baseline in ("off", "peer")]
         per_step = sum(each["tokens"] for each in some) / sum(each["steps"] for each in some)
-        same = f"{sum(each['same'] for each in some)} of {len(some)}"
+        changed = f"{sum(not each['same'] for each in some)} of {len(some)}"
         if (mode, way) == ("sampled", "peer"):
-            same = ""  # it draws other numbers
+            changed = ""  # it draws other numbers
         cells = [_NOT_MEASURED if ratio is None else f"{ratio:.2f}x" for ratio in ratios]
-        rows.append([mode, way, f"{_rate(some):.0f}", *cells, f"{per_step:.2f}", same])
-    headings = ["Tokens/s", "Against `off`", "Against the peer", "Tokens a step", "Same text as `off`"]
+        rows.append([mode, way, f"{_rate(some):.0f}", *cells, f"{per_step:.2f}", changed])
+    headings = ["Tokens/s", "Against `off`", "Against the peer", "Tokens a step", "Answers changed from `off`'s"]
     yield _table(["Decoding", "Speculation", *headings], rows)
     if "peer" in found:
         yield found["peer"]["message"]

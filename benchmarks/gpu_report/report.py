@@ -28,7 +28,7 @@ _PACKAGES = (
     "torch",
     "transformers",
 )
-_FREE_TEXT = ("note", "message", "printed", "fallback")  # keys whose values may quote a path
+_FREE_TEXT = ("note", "message", "detail", "printed", "fallback")  # keys whose values may quote a path
 _LONGEST_LINE = 600
 _FOLDERS = re.compile(r"(?<![\w.:/\\>])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\"`]+)+[/\\]")
 _CONTROL = re.compile(r"\x1b\[[\d;]*\w|[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # onnxruntime colours its log
@@ -112,8 +112,8 @@ class Report:
         elif subject == PEER:
             planned = ["probe", "export", "trial"]
         else:
-            built = ["build"] if self.found(subject, "probe")["compiled"] else []
-            planned = ["probe", "suite", "export", *built, "verify", "timing"]
+            built = ["build", "trial"] if self.found(subject, "probe")["compiled"] else []
+            planned = ["probe", "suite", "export", *built, "verify", "timing", "clients"]
         missing = Step("left out", "It needs a step that was not done, or the time ran out before it.")
         return {name: asdict(steps.get(name, missing)) for name in planned}
 

@@ -16,8 +16,10 @@ _WEIGHTS = 0.3
 _PREPARING = 0.45
 _PEER_TRIAL = 0.2
 _BACKEND = 0.6  # more than an even share: one whole result is worth more than several that were cut short
-_BUILD = 0.65  # this and the next: of one backend's time
-_VERIFY = 0.5
+_BUILD = 0.65  # this and those below: of one backend's time
+_TRIAL = 0.6
+_VERIFY = 0.4
+_TIMING = 0.65
 
 _BYTES_A_STEP = 5e9  # for steps that run side by side
 
@@ -73,9 +75,10 @@ def _measure(runner: Runner, backend: str, end: float) -> None:
     compiled = report.found(backend, "probe")["compiled"]
     if compiled and report.state(backend, "build") in (None, "cut short"):
         runner.run(backend, "build", _share(end, _BUILD))
-    if not compiled or report.is_done(backend, "build"):
+    if not compiled or (report.is_done(backend, "build") and runner.run(backend, "trial", _share(end, _TRIAL))):
         runner.run(backend, "verify", _share(end, _VERIFY))
-        runner.run(backend, "timing", end)
+        runner.run(backend, "timing", _share(end, _TIMING))
+        runner.run(backend, "clients", end)
     shutil.rmtree(runner.settings.folder_of(backend), ignore_errors=True)
 
 

@@ -1,6 +1,5 @@
 """The tests' stand-ins in the place of an NVIDIA GPU, so that the report's own code runs where there is none."""
 
-import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,25 +29,20 @@ def simulating(settings: Settings, backend: str) -> Iterator[None]:
 
     from stand_in_cuda_provider import StandInCudaProvider
     from stand_in_driver import StandInDriver
-    from stand_in_tensorrt import COMPILED, StandInTensorRt
+    from stand_in_tensorrt import StandInTensorRt
+    from stand_in_trials import try_in_children
 
     with pytest.MonkeyPatch.context() as patch:
         if backend == "cuda":
             driver = StandInCudaProvider(patch).driver
         else:
             driver = StandInDriver(patch)
-            StandInTensorRt(patch, driver, classic="10.3.0" if backend == "tensorrt-legacy" else None)
+            world = StandInTensorRt(patch, driver, classic="10.3.0" if backend == "tensorrt-legacy" else None)
+            try_in_children(patch, world, settings.scratch / f"{backend}.engines")
 
         def copy(place: int, source: int, size: int, stream: int) -> tuple[int]:
             driver.submit(stream, lambda: lambda: np.copyto(driver.view(place, size), driver.view(source, size)))
             return (0,)
 
         patch.setattr("cuda.bindings.driver.cuMemcpyDtoDAsync", copy)  # for `bandwidth`
-
-        # The stand-in runs only engines that it saw being built, which was in an earlier step's process.
-        seen = settings.scratch / f"{backend}.compiled"
-        if seen.exists():
-            COMPILED.update(pickle.loads(seen.read_bytes()))
         yield
-        if COMPILED and not seen.exists():
-            seen.write_bytes(pickle.dumps(COMPILED))

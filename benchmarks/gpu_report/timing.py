@@ -1,9 +1,11 @@
-"""Timing one backend: single passes, and then whole answers in turn with the peer's."""
+"""Timing one backend: its load and first answer, single passes, and then whole answers in turn with the peer's."""
 
 import itertools
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,7 @@ _CACHED = (128, 1024, 2000)
 _WIDEST = 16  # of `time_passes`
 _PASS_REPEATS = 9
 _FIRST_ROUNDS = 6  # one for each task
-_RANDOM_PROMPTS = 6
+_FIRST_TOKENS = 30
 _RANDOM_PROMPT_TOKENS = 64
 
 
@@ -36,7 +38,11 @@ def time_backend(settings: Settings, backend: str, simulated: bool, findings: Fi
         findings.add(bandwidth={"bytes_a_second": measure_bandwidth(backend, simulated)})
     except Exception as error:  # onnxruntime's share no base class, and the times are worth having without a floor
         findings.add(bandwidth={"message": str(error)})
+    started = time.perf_counter()
     with InstrumentedGenerator(settings.folder_of(backend)) as bench:
+        findings.add(load_seconds=time.perf_counter() - started)
+        slowest = SlowestPass(bench.lend_backends())
+        findings.add(first_answer=_first_answer(bench, settings))
         room = min(model.limits.context for model in bench.lend_backends().values()) - _WIDEST
         shortest, *longer = sorted({min(count, room) for count in _CACHED})
         repeats = 1 if simulated else _PASS_REPEATS
@@ -48,10 +54,40 @@ def time_backend(settings: Settings, backend: str, simulated: bool, findings: Fi
         with closing(_Answers(bench, settings, findings)) as answers:
             answers.warm_up()
             answers.play_until(min(settings.rounds, _FIRST_ROUNDS))
+            findings.add(slowest_pass=slowest.seconds)
             for cached in longer:
                 passes += _time_passes(bench, cached, repeats)
                 findings.add(passes=passes)
             answers.play_until(settings.rounds)
+            findings.add(slowest_pass=slowest.seconds)
+
+
+class SlowestPass:
+    """Watches every pass of these models. The slowest is the longest that a request waited for a new shape."""
+
+    def __init__(self, models: Mapping[str, Backend]) -> None:
+        self.seconds = 0.0
+        for model in models.values():
+            model.forward = partial(self._timed, model.forward)
+
+    def _timed(self, forward: Callable[[Any], Any], passes: Any) -> Any:
+        started = time.perf_counter()
+        scores = forward(passes)
+        self.seconds = max(self.seconds, time.perf_counter() - started)
+        return scores
+
+
+def _first_answer(bench: InstrumentedGenerator, settings: Settings) -> dict[str, float]:
+    """Tokens a second of a new generator's first answer, and of the same one when all its shapes have run."""
+    (case,) = cases_for(bench, settings, 1)
+    rates = []
+    for _ in range(3):
+        bench.forget()
+        stats = bench.generate(
+            case.ids, max_tokens=min(_FIRST_TOKENS, settings.tokens), ignore_eos=True, temperature=0
+        ).stats
+        rates.append((stats.new_tokens - 1) / stats.decode_seconds)
+    return {"first": rates[0], "warm": rates[-1]}
 
 
 def _time_passes(bench: InstrumentedGenerator, cached: int, repeats: int) -> list[dict[str, Any]]:
@@ -87,7 +123,7 @@ class _Answers:
         self._settings = settings
         self._findings = findings
         self._ways = ["off", "auto", *(source for source in bench.sources if source in NEURAL_SOURCES)]
-        self._cases = _cases(bench, settings)
+        self._cases = cases_for(bench, settings, _FIRST_ROUNDS)
         self._played: list[dict[str, Any]] = []
         self._peer = None
         if (options := chosen_options(settings)) is not None:
@@ -141,10 +177,10 @@ class _Answers:
             return None
 
 
-def _cases(bench: InstrumentedGenerator, settings: Settings) -> list[Case]:
-    """The first built-in prompt of each task. Random weights read no text, and get random tokens."""
+def cases_for(bench: InstrumentedGenerator, settings: Settings, count: int) -> list[Case]:
+    """Built-in prompts, the tasks in turn. Random weights read no text, and get random tokens."""
     if settings.checkpoint:
-        return [encode_case(bench, question) for question in tasks_in_turn(built_in_questions(), 1)]
-    size = (_RANDOM_PROMPTS, _RANDOM_PROMPT_TOKENS)
+        return [encode_case(bench, question) for question in tasks_in_turn(built_in_questions())[:count]]
+    size = (count, _RANDOM_PROMPT_TOKENS)
     prompts = np.random.default_rng(0).integers(bench.target.limits.vocabulary, size=size).tolist()
     return [Case(f"prompt {number}", ids) for number, ids in enumerate(prompts, 1)]

@@ -21,14 +21,15 @@ def probe(settings: Settings, backend: str, findings: Findings) -> None:
     from foredraft.engines import cuda
     from foredraft.engines.ort import providers
     from foredraft.engines.registry import BACKENDS
-    from foredraft.engines.trt.build import choose_target
+    from foredraft.engines.trt.build import check_support_here, choose_target
 
     kind = BACKENDS[backend]
     try:
         kind.require()
         if kind.compiled:
-            library, _ = choose_target(())
+            library, target = choose_target(())
             library.check_version(backend)
+            check_support_here(library, target)
             findings.add(library=str(library), is_rtx=library.is_rtx)
     except ForedraftError as error:
         raise LeftOutError(str(error)) from None
@@ -76,7 +77,25 @@ def build(settings: Settings, backend: str, findings: Findings) -> None:
     from foredraft.engines.trt.build import build_engines
 
     outcomes = build_engines(settings.folder_of(backend))
-    findings.add(engine_bytes={outcome.record.role: outcome.record.file.size for outcome in outcomes})
+    findings.add(engine_bytes={f"{each.record.role}, {each.record.form}": each.record.file.size for each in outcomes})
+
+
+def trial(settings: Settings, backend: str, findings: Findings) -> None:
+    """A first load, which tries the engines."""
+    import msgspec
+
+    from foredraft import Generator
+    from foredraft.engines.bundle.reader import open_bundle
+    from foredraft.engines.trt.store import EngineStore
+    from foredraft.runtime.diagnostics.bundle_report import report_trials
+
+    bundle = open_bundle(settings.folder_of(backend))
+    try:
+        Generator(bundle.folder).close()
+    finally:
+        trials = report_trials(bundle)
+        tried = [record for record in EngineStore(bundle).records if record.engine in trials]
+        findings.add(trials=[{"engine": str(each), **msgspec.to_builtins(trials[each.engine])} for each in tried])
 
 
 def verify(settings: Settings, backend: str, findings: Findings) -> None:
@@ -94,7 +113,13 @@ def timing(settings: Settings, backend: str, findings: Findings) -> None:
     time_backend(settings, backend, simulation(settings, backend) is not None, findings)
 
 
-_STEPS = {step.__name__: step for step in (probe, weights, export, suite, build, verify, timing)}
+def clients(settings: Settings, backend: str, findings: Findings) -> None:
+    from .crowd import time_clients
+
+    time_clients(settings, backend, findings)
+
+
+_STEPS = {step.__name__: step for step in (probe, weights, export, suite, build, trial, verify, timing, clients)}
 
 
 def simulation(settings: Settings, backend: str) -> str | None:

@@ -9,6 +9,7 @@ SLIDING = "sliding."  # in the names of the sliding layers' tensors
 SPAN_BUCKET = 64
 WIDEST_PASS = 64
 WIDEST_GPU_PREFILL = 256  # a GPU spends most of a narrower pass reading weights
+SHORTEST_GPU_SPAN = 256
 TOP_K = 64  # covers the top-k that checkpoints sample with: 20, 40, 50 or 64
 MOST_UNSETTLED = 32  # tokens that can be taken back from a recurrent state
 _SLIDING_SLACK = 128  # tokens that are decoded, at least, before a sliding layer drops more
@@ -89,6 +90,19 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
+
+    def span_holding(self, slots: int) -> int:
+        """The shortest of `spans` that has so many slots."""
+        span = max(power_of_two(slots), SHORTEST_GPU_SPAN)
+        return span if span < self.context else self.capacity
+
+    @property
+    def spans(self) -> list[int]:
+        """The lengths of KV cache for which a GPU's passes are captured at load. They double, up to the capacity."""
+        spans = [self.span_holding(1)]
+        while spans[-1] < self.capacity:
+            spans.append(self.span_holding(spans[-1] + 1))
+        return spans
 
     @property
     def in_cpu_dialect(self) -> bool:

@@ -10,6 +10,7 @@ from .geometry import Geometry
 from .graph_io import Tensor
 
 MANIFEST_FILE = "manifest.json"
+LICENSES_FOLDER = "licenses"
 FORMAT = "foredraft-bundle"
 FORMAT_VERSION = 5  # the newest that is read
 _SHIPPED_SINCE = 5
@@ -63,6 +64,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     commit: str | None = None  # on the Hub
     digest: str | None = None  # of a folder: see docs/bundle-format.md
+    license: str | None = None  # as its model card names it
 
 
 class Table(msgspec.Struct, frozen=True):

@@ -23,6 +23,10 @@ class Counted(msgspec.Struct, frozen=True):
     weights: int = 0  # more than the file's where it stores quantized weights as floats
     activations: int = 0
 
+    @property
+    def total(self) -> int:
+        return self.weights + self.activations
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -87,10 +91,13 @@ def check_fits(
     free: int | None,
     compiled: Mapping[str, Counted] | None = None,
     shared: bool = False,
-    budgeted: bool = False,
+    allowed_by: str | None = None,
     context: int | None = None,
 ) -> None:
-    """With `budgeted`, `free` is what the user allows. `context` is given where loading can shorten it."""
+    """`context` is given where loading can shorten it.
+
+    Where `free` is what the user gave as `--memory`, `allowed_by` is the command that can make the bundle smaller.
+    """
 
     def needed(tokens: int | None) -> int:
         return total_memory(plan_memory(manifest, tokens, compiled), shared)
@@ -106,8 +113,8 @@ def check_fits(
     fitting = next((tokens for tokens in reversed(shorter) if needed(tokens) <= free), None)
     remedy = f"`--context {fitting}`" if fitting else "a smaller `--precision` or model, since no context fits"
     limit = f"{format_bytes(free)} is free. Free some, or {'load or export' if context and fitting else 'export'}"
-    if budgeted:
-        limit = f"`--memory` allows {format_bytes(free)}. Allow more, or tune"
+    if allowed_by:
+        limit = f"`--memory` allows {format_bytes(free)}. Allow more, or {allowed_by}"
     raise ForedraftError(
         f"The bundle needs {format_bytes(needed(context))} of memory ({parts}), and {limit} again with {remedy}."
     )
@@ -139,6 +146,17 @@ def check_caches_fit(
         raise ForedraftError(
             f"Caches for {tokens} tokens take {format_bytes(tokens * _slot_bytes(manifest))}, and beside the models "
             f"there is room for {context + spare} tokens. Lower `cache_tokens`, or on a GPU `max_batch`."
+        )
+
+
+def check_lanes_fit(manifest: Manifest, free: int | None, sequences: int) -> None:
+    """Where a pass pads every lane of its batch to the widest, each further request takes a pass's memory too."""
+    plans = plan_memory(manifest)
+    each = sum(plan.cache for plan in plans.values()) + plans["target"].activations + plans["target"].buffers
+    if free is not None and sequences > (most := 1 + max(free - total_memory(plans, shared=False), 0) // each):
+        raise ForedraftError(
+            f"Each request after the first takes {format_bytes(each)} on this GPU, which has room for {most} in all, "
+            f"not {sequences}. Lower `max_batch`, or export again with a smaller `--context`."
         )
 
 

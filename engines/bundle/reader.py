@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from ...errors import ForedraftError, gguf_refusal
 from . import graph_io
-from .manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Graph, Manifest
+from .manifest import FORMAT, FORMAT_VERSION, LICENSES_FOLDER, MANIFEST_FILE, FileRecord, Graph, Manifest
 
 ENGINES_FOLDER = "engines"
 
@@ -96,7 +96,12 @@ def listed_files(folder: Path) -> set[str] | None:
         return None
     engines = folder / ENGINES_FOLDER
     only_engines = engines.is_dir() and all(p.is_file() and _ENGINE_FILE.fullmatch(p.name) for p in engines.iterdir())
-    return {MANIFEST_FILE, *header.files, *([ENGINES_FOLDER] if only_engines else [])}
+    in_licenses = [path for path in (folder / LICENSES_FOLDER).rglob("*") if not path.is_dir()]
+    only_licenses = in_licenses and all(path.relative_to(folder).as_posix() in header.files for path in in_licenses)
+    folders = [
+        name for name, is_owned in ((ENGINES_FOLDER, only_engines), (LICENSES_FOLDER, only_licenses)) if is_owned
+    ]
+    return {MANIFEST_FILE, *header.files, *folders}
 
 
 def record_file(path: Path) -> FileRecord:

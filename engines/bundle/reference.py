@@ -1,9 +1,27 @@
-"""The schema of a bundle's reference values: what its target should compute, from a pass with no quantization."""
+"""A bundle's reference values: what its target should compute, from a pass with no quantization."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from ...errors import ForedraftError
 from .reader import Bundle
+
+# The highest mean KL divergence, in nats, and the least share of equal top tokens, that a precision explains.
+_LIMITS = {
+    "fp32": (0.0001, 0.95),
+    "fp16": (0.002, 0.90),
+    "bf16": (0.03, 0.75),
+    "int8": (0.05, 0.75),
+    "int6": (0.05, 0.75),
+    "int4": (0.35, 0.40),
+}
+_LEAST_REST = 1e-5  # the stored values resolve no less
+_FEWEST_COUNTED = 32  # tokens, for a share of them to mean anything
 
 
 class Reference(msgspec.Struct, frozen=True):
@@ -34,3 +52,60 @@ def read_reference(bundle: Bundle) -> Reference | None:
             f"{bundle.folder / graph.reference} holds no valid reference values ({error}). Export the bundle again."
         ) from None
     return reference
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model's logits against the reference values."""
+
+    precision: str
+    tokens: int
+    mean_kl: float
+    largest_kl: float
+    worst_position: int
+    agreement: float  # the share of tokens after which the likeliest is the same
+
+    @property
+    def passed(self) -> bool:
+        most, least = self._limits
+        return self.mean_kl <= most and (self.agreement >= least or self.tokens < _FEWEST_COUNTED)
+
+    def __str__(self) -> str:
+        most, least = self._limits
+        return (
+            f"mean KL {self.mean_kl:.2g} (limit {most:g}) and the same top token for {self.agreement:.1%} (limit "
+            f"{least:.0%}) of {self.tokens} tokens"
+        )
+
+    @property
+    def _limits(self) -> tuple[float, float]:
+        return _LIMITS.get(self.precision, _LIMITS["int4"])
+
+
+def compare(reference: Reference, precision: str, rows: Iterable[NDArray[np.float32]]) -> Comparison:
+    """`rows` are the logits after each of the reference's tokens."""
+    divergences = []
+    equal = []
+    for logits, ids, logprobs in zip(rows, reference.top_ids, reference.top_logprobs, strict=True):
+        divergences.append(divergence(np.array(logprobs), log_probabilities(logits, ids)))
+        equal.append(logits.argmax() == ids[0])
+    # A first token has huge activations, so that quantizing alone can ruin its logits. No real prompt is that short.
+    first = min(1, len(equal) - 1)
+    counted = np.array(divergences[first:])
+    worst = int(counted.argmax())
+    agreement = float(np.mean(equal[first:]))
+    return Comparison(precision, len(counted), float(counted.mean()), float(counted[worst]), first + worst, agreement)
+
+
+def log_probabilities(logits: NDArray[np.float32], ids: Sequence[int] | NDArray[Any]) -> NDArray[np.float64]:
+    """Of these tokens, from a whole row of logits."""
+    shifted = logits.astype(np.float64) - logits.max()
+    found: NDArray[np.float64] = shifted[np.asarray(ids)] - np.log(np.exp(shifted).sum())
+    return found
+
+
+def divergence(expected: NDArray[np.float64], found: NDArray[np.float64]) -> float:
+    """KL(expected || found) from a few tokens' log probabilities. The rest count as one, which only lowers it."""
+    expected, found = (np.append(row, np.log(max(1 - np.exp(row).sum(), _LEAST_REST))) for row in (expected, found))
+    # The last two terms would sum to 0 but for rounding, and keep each token's share from being negative.
+    return float((np.exp(expected) * (expected - found) - np.exp(expected) + np.exp(found)).sum())

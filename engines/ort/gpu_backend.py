@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import ForedraftError
-from ..backend import Execution, Floats, ForwardInput, Limits, PassScores, moves, run_with_states
+from ..backend import IDLE, Execution, Floats, ForwardInput, Limits, PassScores, moves, run_with_states
 from ..bundle import graph_io
 from ..bundle.geometry import MOST_UNSETTLED, power_of_two, span_for
 from ..bundle.manifest import Graph
@@ -19,12 +20,14 @@ from ..states.kinds import sliding_offset, states_of
 from ..states.saved import Resumed
 from .gpu_buffers import Device, DeviceKvCache
 from .gpu_runs import CapturedRun, Lanes, PassShape, PlainRun, Summaries, span_bucket
-from .lasting_thread import on_lasting_thread
+from .lasting_thread import on_gpu_thread, on_lasting_thread
 from .providers import calling, one_line, open_session, turn_on
 
 _logger = logging.getLogger("foredraft")
 _CAPTURED = Execution(captured=True)
 _REPLAY_BUCKETS = (0, 4, MOST_UNSETTLED)  # few, since each has graphs of its own
+_READY_ROWS = (1, 2, 4, 8, 16)  # the buckets that steps of decoding use
+_WORTH_CAPTURING = 64  # passes of one shape, which until then run in a larger one that is ready
 
 
 @dataclass
@@ -35,6 +38,8 @@ class _Batch:
     states: tuple[DeviceKvCache, Any] | None  # for a head: the target's KV cache, and its lane there as a device buffer
     captured: dict[PassShape, CapturedRun] = field(default_factory=dict)
     plain: dict[range, Any] = field(default_factory=dict)  # a binding, by its lanes
+    ready: list[PassShape] = field(default_factory=list)  # those that were captured at load, the smallest first
+    wanted: Counter[PassShape] = field(default_factory=Counter)  # how often each has run in one of those
 
 
 class OrtGpuBackend:
@@ -48,6 +53,7 @@ class OrtGpuBackend:
         sequences: int = 1,
         batched: bool = False,
         target: "OrtGpuBackend | None" = None,
+        tensor_cores: bool = True,
     ) -> None:
         """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
         self.limits = Limits.of(graph.geometry, sequences, takes_trees=not graph.traced)
@@ -67,10 +73,36 @@ class OrtGpuBackend:
         self._logits: Any = None  # the last pass's
         self._downloaded: dict[int, Floats] = {}  # its rows that have been asked for
         with self._calling("load"):
-            self._session = self._open_session(folder / graph.companions.get(provider, graph.graph), graph.traced)
+            path = folder / graph.companions.get(provider, graph.graph)
+            self._session = self._open_session(path, graph.traced, tensor_cores)
             self._device = Device(folder, graph, provider, self._session)
             self._plain = PlainRun(self._device, self._sizes, self._session, self.per_pass)
         self.open(0)
+
+    def reserve_memory(self) -> None:
+        """Takes all the memory that it will need: every KV cache, and that of the largest pass. Call it first.
+
+        CUDA's arena adds a region for each request that is larger than any before, and never merges them. So passes
+        that grow with a prompt would take several times what the last of them does.
+        """
+        for seq_id in range(self.limits.sequences):
+            self.open(seq_id)
+        lanes = range(self.per_pass)
+        shape = PassShape(lanes, self._sizes.widest_prefill, self._sizes.capacity, len(lanes))
+        if self._sizes.recurrence:
+            shape = shape._replace(replayed=MOST_UNSETTLED)
+        with self._calling("run"):
+            idle = Lanes(dict.fromkeys(lanes, IDLE), {}, dict.fromkeys(lanes, Resumed()))
+            self._plain.run(self._bind(self._batches[0], lanes), shape, idle)
+
+    def capture_ahead(self) -> None:
+        """Captures what a lone request decodes in, so that its first answer is as fast as later ones. Call it first."""
+        if not self._device.captures_per_thread:
+            self._capture_ahead()
+        else:
+            on_gpu_thread(self._capture_ahead)
+            on_lasting_thread(self._capture_ahead)  # the main thread has graphs of its own
+        self._batches[0].ready = sorted(self._batches[0].captured, key=lambda shape: shape[1:])
 
     def open(self, seq_id: int) -> None:
         if seq_id // self.per_pass == len(self._batches):
@@ -129,24 +161,46 @@ class OrtGpuBackend:
             self._plain.close()
             self._device.close()
 
-    def _open_session(self, path: Path, traced: bool) -> Any:
+    def _open_session(self, path: Path, traced: bool, tensor_cores: bool) -> Any:
+        opened = partial(open_session, path, self._provider, None, tensor_cores=tensor_cores)
         if traced:
             self._fall_back("its graph is Optimum's, whose shapes change with every token")
         elif not self._sizes.capturable:
             self._fall_back("an earlier release exported it. Export it again for faster passes")
         else:
             try:
-                return open_session(path, self._provider, None, capture=True)
+                return opened(capture=True)
             except ForedraftError as error:
-                session = open_session(path, self._provider, None)  # which raises if capture was not the trouble
+                session = opened()  # which raises if capture was not the trouble
                 self._fall_back(one_line(error.__cause__ or error))
                 return session
-        return open_session(path, self._provider, None, optimize=traced)
+        return opened(optimize=traced)
 
     def _fall_back(self, reason: str) -> None:
         self._fallback = reason
         self._execution = Execution(fallback=reason)
         _logger.warning("%s runs on %s without graph capture: %s.", self._source, self._provider, reason)
+
+    def _capture_ahead(self) -> None:
+        sizes = self._sizes
+        batch = self._batches[0]
+        spans = sizes.spans[:1] if self._device.resizes_cache else sizes.spans  # a resize discards every graph
+        replays = _REPLAY_BUCKETS if sizes.recurrence else (0,)
+        with self._calling("run"):
+            for span, rows, replayed in itertools.product(spans, _READY_ROWS, replays):
+                if self._fallback:
+                    break
+                part = ForwardInput(min(span - rows, sizes.context) - 1, [0] * rows, [-1] * rows, rows)
+                self._run(batch, Lanes({0: part}, {}, {0: Resumed(replayed=replayed)}))
+            batch.cache.move(0, [(1, 0)])
+        batch.cache.lengths[0] = 0
+
+    def _ready_shape(self, batch: _Batch, shape: PassShape) -> PassShape:
+        """A larger one that has been captured, until this one has been wanted often enough to repay its own capture."""
+        if shape in batch.captured or batch.wanted[shape] >= _WORTH_CAPTURING:
+            return shape
+        batch.wanted[shape] += 1
+        return next((ready for ready in batch.ready if ready.can_serve(shape)), shape)
 
     def _target_states(self, seq_id: int) -> tuple[DeviceKvCache, Any] | None:
         if self._target is None:
@@ -185,6 +239,7 @@ class OrtGpuBackend:
         if self._fallback or rows > self._sizes.widest_pass:
             return self._run_plainly(batch, lanes, rows, num_logits)
         shape, every_lane = self._prepare(batch, lanes, power_of_two(rows), power_of_two(num_logits))
+        shape = self._ready_shape(batch, shape)
         run = batch.captured.get(shape)
         cold = run is None or run.is_cold
         may_repeat = cold  # so far, nothing has run that can't run again
@@ -278,6 +333,7 @@ class OrtGpuBackend:
 
     def _unbind(self, batch: _Batch) -> None:
         batch.plain.clear()
+        batch.ready = []
         while batch.captured:
             _, run = batch.captured.popitem()
             self._session.release_captured_graph(run.graph_id)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..backend import ForwardInput
 from ..bundle import graph_io
-from ..bundle.geometry import Geometry, power_of_two
+from ..bundle.geometry import SHORTEST_GPU_SPAN, Geometry, power_of_two
 from ..inputs import BatchInputs
 from ..states.saved import Resumed
 from .gpu_buffers import Device
@@ -18,8 +18,6 @@ from .providers import run_options
 
 Summaries = Mapping[str, NDArray[Any]]  # see `graph_io.summaries`
 
-_NARROWEST_SPAN = 256
-
 
 class PassShape(NamedTuple):
     lanes: range  # of the KV cache
@@ -27,6 +25,11 @@ class PassShape(NamedTuple):
     span: int
     num_logits: int
     replayed: int = 0  # rows that recurrent layers have room for, beside the pass's own
+
+    def can_serve(self, other: "PassShape") -> bool:
+        """Whether a pass of that shape can run in this one, with a longer mask or more scored rows."""
+        is_larger = self.span >= other.span and self.num_logits >= other.num_logits
+        return is_larger and self._replace(span=other.span, num_logits=other.num_logits) == other
 
     @property
     def axes(self) -> dict[str, int]:
@@ -48,8 +51,8 @@ class Lanes(NamedTuple):
 
 def span_bucket(span: int, capacity: int) -> int:
     """256, 384, 512, 768, 1024, ...: attention reads every column, so there are two buckets to a doubling."""
-    bucket = max(power_of_two(span), _NARROWEST_SPAN)
-    if _NARROWEST_SPAN < span <= bucket * 3 // 4:
+    bucket = max(power_of_two(span), SHORTEST_GPU_SPAN)
+    if SHORTEST_GPU_SPAN < span <= bucket * 3 // 4:
         bucket = bucket * 3 // 4
     return min(bucket, capacity)
 

@@ -35,9 +35,12 @@ _thread: _GpuThread | None = None
 
 def on_lasting_thread(job: Callable[[], _Result]) -> _Result:
     """Returns or raises as `job` does. The main thread does its own jobs, and one thread does those of all others."""
+    return job() if threading.current_thread() is threading.main_thread() else on_gpu_thread(job)
+
+
+def on_gpu_thread(job: Callable[[], _Result]) -> _Result:
+    """On the thread that does the jobs of all but the main one."""
     global _thread
-    if threading.current_thread() is threading.main_thread():
-        return job()
     with _starting:
         if _thread is None or not _thread.is_alive():  # a fork leaves threads behind
             _thread = _GpuThread()

@@ -1,6 +1,7 @@
 """onnxruntime's execution providers: whether each can run here, and opening a session on it."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -25,6 +26,16 @@ _TURNS = {"cuda": threading.RLock(), "webgpu": threading.RLock()}
 GRAPH_ID_KEY = "gpu_graph_id"
 _NO_GRAPH = -1
 _TENSOR_CORES_VARIABLE = "ORT_FPA_INTB_GEMM"  # onnxruntime's own switch, which a session entry would override
+
+# What onnxruntime and the libraries under it say, for each cause.
+_NO_TACTIC = re.compile(r"fpA_intB.*tactic", re.IGNORECASE)
+_NO_KERNELS = re.compile(r"no ?kernel ?image|invalid ?device ?function|arch_mismatch", re.IGNORECASE)
+_NO_MEMORY = re.compile(r"out.?of.?(device.?)?memory|failed to allocate|alloc_failed|bad.alloc", re.IGNORECASE)
+_NOT_SET_UP = re.compile(r"did not start|failed to load|cannot open shared|driver version|adapter", re.IGNORECASE)
+
+
+class TensorCoresError(ForedraftError):
+    """CUDA has no tensor-core kernel for the shape of a quantized product. Its other kernels take any."""
 
 
 def turn_on(backend: str) -> AbstractContextManager[object]:
@@ -85,7 +96,7 @@ def webgpu_device() -> Any:
                 ) from None
             if find() is None:
                 onnxruntime.unregister_execution_provider_library("foredraft-webgpu")
-                raise ForedraftError(f"The webgpu backend found no GPU. {_REMEDIES['webgpu']}")
+                raise ForedraftError(f"The webgpu backend found no GPU. {_SETUP['webgpu']}")
         return find()
 
 
@@ -96,6 +107,7 @@ def open_session(
     optimize: bool = False,
     capture: bool = False,
     on_kernels: bool = False,
+    tensor_cores: bool = True,
 ) -> Any:
     """Never on another provider than the one asked for, which onnxruntime would fall back to by itself.
 
@@ -116,7 +128,7 @@ def open_session(
     if backend == "cuda":
         settings = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested", "enable_cuda_graph": f"{capture:d}"}
         providers = [(PROVIDERS["cuda"], settings)]
-        for key, value in _cuda_session_entries().items():
+        for key, value in _cuda_session_entries(tensor_cores).items():
             options.add_session_config_entry(key, value)
         if _installed("nvidia-cudnn-cu13"):
             onnxruntime.preload_dlls()  # the loader doesn't look where pip puts NVIDIA's libraries
@@ -140,22 +152,24 @@ def run_options(graph_id: int | None) -> Any:
 
 
 def failure(action: str, backend: str, cause: object) -> ForedraftError:
-    return ForedraftError(f"onnxruntime cannot {action} on {backend}: {one_line(cause)}. {_REMEDIES[backend]}")
+    said = one_line(cause)
+    kind = TensorCoresError if _NO_TACTIC.search(said) else ForedraftError
+    return kind(f"onnxruntime cannot {action} on {backend}: {said}. {_remedy(backend, said)}")
 
 
 def one_line(cause: object) -> str:
     return " ".join(str(cause).split()).rstrip(".")
 
 
-def _cuda_session_entries() -> dict[str, str]:
-    """Tensor cores for quantized products. A product that they can't take, or a GPU without them, ignores these."""
+def _cuda_session_entries(tensor_cores: bool) -> dict[str, str]:
+    """Tensor cores for quantized products. A GPU without them ignores these."""
     entries = {
         "ep.cuda.fpa_intb_profile_m": "1,2,4,8,16,32,64,256",  # the rows of each bucket, and of a prefill
         # They repack the weights. In an arena, the memory of the first copy would never be given back.
         "session.use_device_allocator_for_initializers": "1",
     }
-    if _TENSOR_CORES_VARIABLE not in os.environ:
-        entries["ep.cuda.fpa_intb_gemm"] = "1"
+    if _TENSOR_CORES_VARIABLE not in os.environ or not tensor_cores:
+        entries["ep.cuda.fpa_intb_gemm"] = f"{tensor_cores:d}"
     tactics = cache_folder() / "cuda-tactics"  # finding the best kernel for each product is most of a first load
     with suppress(OSError):
         tactics.mkdir(parents=True, exist_ok=True)
@@ -163,15 +177,30 @@ def _cuda_session_entries() -> dict[str, str]:
     return entries
 
 
-_REMEDIES = {
-    "cpu": "Check that there is enough free memory, or export the bundle again.",
+def _remedy(backend: str, said: str) -> str:
+    if _NO_TACTIC.search(said):
+        return f"Set {_TENSOR_CORES_VARIABLE}=0 to use its other kernels."
+    if backend == "cuda" and _NO_KERNELS.search(said):
+        gpu = cuda.find_gpu("cuda")
+        return (
+            f"This build of onnxruntime-gpu has no kernels for {gpu.name} (sm {gpu.sm}). Export the bundle for "
+            "TensorRT, or run it with `--backend webgpu`."
+        )
+    if _NO_MEMORY.search(said):
+        return "Free some memory, lower `max_batch`, or export again with a smaller `--context` or `--precision`."
+    if backend in _SETUP and _NOT_SET_UP.search(said):
+        return _SETUP[backend]
+    return "Export the bundle again, or choose another `--backend`."
+
+
+_SETUP = {
     "cuda": (
-        "Check that the GPU has enough free memory, and that CUDA 13 and cuDNN 9 are installed: `pip install "
+        "Check that the driver serves CUDA 13, and that CUDA 13 and cuDNN 9 are installed: `pip install "
         '"onnxruntime-gpu[cuda,cudnn]"` brings both.'
     ),
     "webgpu": (
-        "It needs a GPU with enough free memory and a current driver, and on Linux the Vulkan loader too (`libvulkan1` "
-        "on Debian and Ubuntu). Without one, use `--backend cpu`."
+        "It needs a GPU with a current driver, and on Linux the Vulkan loader too (`libvulkan1` on Debian and Ubuntu). "
+        "Without one, use `--backend cpu`."
     ),
 }
 

@@ -1,20 +1,23 @@
 """The shapes that an engine is compiled for, and the few of them that passes are padded to."""
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..bundle import graph_io
 from ..bundle.batch_io import BATCH_LANES
-from ..bundle.geometry import Geometry, power_of_two
+from ..bundle.geometry import SHORTEST_GPU_SPAN, Geometry, power_of_two
 
 SPAN_STEP = 64  # passes of one width that start within one such stretch of slots share a bucket
 WIDEST_SHARED = 16  # rows of a sequence in a pass for several. A wider part runs by itself
 
 # Each bucket costs an execution context and a CUDA graph, and tensor cores take 16 rows at a time.
-_NARROW_ROWS = (1, 4, WIDEST_SHARED)
-_SHORTEST_SPAN = 256
+NARROW_ROWS = (1, 4, WIDEST_SHARED)
 _USUAL_SPAN = 1024
 
 Axes = dict[str, int]
+# By the number of sequences in a pass: those of NARROW_ROWS that are fast on this GPU. An entry also serves fewer
+# sequences, down to the next entry.
+Widths = Mapping[int, Sequence[int]]
 
 
 class Bucket(NamedTuple):
@@ -46,7 +49,7 @@ def profiles(sizes: Geometry) -> list[list[Axes]]:
     Classic TensorRT chooses one kernel for a whole profile, so there is one each for a row, a few, and many. None is
     fixed at a single row or logit: the builder would then dequantize whole matrices, and attend to the whole capacity.
     """
-    shortest = min(_SHORTEST_SPAN, sizes.capacity)
+    shortest = min(SHORTEST_GPU_SPAN, sizes.capacity)
     usual = min(_USUAL_SPAN, sizes.capacity)
     longest = sizes.capacity
     smallest = graph_io.axes(1, shortest, 1)
@@ -80,9 +83,14 @@ def profile_for(sizes: Geometry, bucket: Bucket) -> int:
     return 0 if bucket.rows == len(bucket.lanes) == 1 else 1
 
 
-def padded_rows(sizes: Geometry, rows: int, num_logits: int) -> tuple[int, int]:
+def narrow_rows(widths: Widths, sequences: int) -> Sequence[int]:
+    """What a pass for so many sequences is padded to, narrowest first."""
+    return next((widths[count] for count in sorted(widths) if count >= sequences), NARROW_ROWS)
+
+
+def padded_rows(sizes: Geometry, narrow: Sequence[int], rows: int, num_logits: int) -> tuple[int, int]:
     """The rows and the scored rows of the bucket for one sequence's part."""
-    for padded in _NARROW_ROWS:
+    for padded in narrow:
         if rows <= padded:
             return padded, padded
     if num_logits == 1:
@@ -92,7 +100,18 @@ def padded_rows(sizes: Geometry, rows: int, num_logits: int) -> tuple[int, int]:
 
 def span_for(sizes: Geometry, start: int, rows: int) -> int:
     """The slots that a pass must reach. It is the same for every start within one stretch of `SPAN_STEP`."""
-    if sizes.tree_mask and not sizes.cache_in_blocks:
+    if not _has_spans(sizes):
         return sizes.capacity
-    latest_end = start - start % SPAN_STEP + SPAN_STEP - 1 + rows
-    return min(max(power_of_two(latest_end), _SHORTEST_SPAN), sizes.capacity)
+    return sizes.span_holding(start - start % SPAN_STEP + SPAN_STEP - 1 + rows)
+
+
+def narrow_buckets(sizes: Geometry, widths: Widths, groups: Sequence[range]) -> Iterator[Bucket]:
+    """All that steps of decoding can need for these groups of lanes, the shortest span first."""
+    for span in sizes.spans if _has_spans(sizes) else [sizes.capacity]:
+        for lanes in groups:
+            yield from (Bucket(lanes, rows, rows, span) for rows in narrow_rows(widths, len(lanes)))
+
+
+def _has_spans(sizes: Geometry) -> bool:
+    """Whether a pass's shapes depend on the length of its sequences."""
+    return not sizes.tree_mask or (sizes.cache_in_blocks and sizes.layers > 0)

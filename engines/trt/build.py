@@ -1,5 +1,6 @@
-"""`foredraft build`: deciding which engines a bundle lacks, and adding them."""
+"""`foredraft build`: deciding which engines a bundle lacks, adding them, and trying them if their GPU is here."""
 
+import logging
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,9 +13,11 @@ from ..bundle.reader import Bundle, open_bundle
 from ..progress import Progress, no_progress
 from . import library as libraries
 from .backend import NAMES
-from .compiler import compile_graph
-from .library import Library
-from .store import EngineRecord, EngineStore, Target, target_here
+from .compiler import check_support, compile_graph
+from .forms import READ_ONLY, Planned, graphs_by_form, plan_engines
+from .library import Library, Target
+from .store import EngineRecord, EngineStore, Site, find_site
+from .trial.choice import fastest, refusal, run_trials
 
 _OLDEST_BY_DEFAULT = 80  # before Ampere there is no bf16 or int4
 _FOR_JETSON = "tensorrt-legacy"
@@ -32,11 +35,13 @@ def build_engines(
     force: bool = False,
     progress: Progress = no_progress,
     shipped: EngineStore | None = None,
+    form: str | None = None,
 ) -> list[Outcome]:
-    """Build what the bundle lacks, and return the outcome for each of its models.
+    """Build what the bundle lacks, and return the outcome for each engine, the target's first.
 
     `sm` names compute capabilities. The default is this machine's GPU, or without one, all from Ampere on.
-    `shipped` gets the same engines. If the bundle is read-only, it alone gets the new ones.
+    `shipped` gets exactly the engines that were asked for. If the bundle is read-only, it alone gets the new ones.
+    A model that can have `form` on all those GPUs gets no other.
     """
     bundle = open_bundle(folder)
     manifest = bundle.manifest
@@ -49,30 +54,79 @@ def build_engines(
     library.check_version(manifest.backend)
 
     store = EngineStore(bundle)
+    wanted = [(role, planned) for role in manifest.graphs for planned in _plan(bundle, role, target, form)]
     outcomes = {}
-    for role in manifest.graphs:
-        if not force and (record := _smallest_intact(store, role, target)):
-            outcomes[role] = Outcome(record, built=False)
-    missing = [role for role in manifest.graphs if role not in outcomes]
-    if missing and manifest.is_shipped:
-        raise ForedraftError(
-            f"{folder} was shipped without the weights that its {missing[0]} engine would be built from. For one built "
-            f"with {target}, {store.how_to_build}."
-        )
+    for role, planned in wanted:
+        if not force and (record := _up_to_date(store, role, planned, exactly=shipped is not None)):
+            outcomes[role, planned] = Outcome(record, built=False)
+    missing = [each for each in wanted if each not in outcomes]
+
+    def is_served(role: str, planned: Planned) -> bool:
+        """Whether an engine in another form serves the same GPUs."""
+        return any(role == other and each.target.covers(planned.target) for other, each in outcomes)
 
     place = store
-    if missing:
+    if manifest.is_shipped:
+        if lacking := [role for role, planned in missing if shipped or not is_served(role, planned)]:
+            raise ForedraftError(
+                f"{folder} was shipped without the weights that its {lacking[0]} engine would be built from. For one "
+                f"built with {target}, {store.how_to_build}."
+            )
+        missing = []
+    elif missing:
+        check_support_here(library, target)
         place = _prepared(store, shipped)
         bundle.check_weights()
-    for role in missing:
-        with progress(f"{role.capitalize()}: {target}") as report:
-            outcomes[role] = Outcome(_compile(library, bundle, role, target, place, report), built=True)
-            report(1.0)
+    for role, planned in missing:
+        try:
+            with progress(f"{role.capitalize()}, {planned.form}: {planned.target}") as report:
+                outcomes[role, planned] = Outcome(_compile(library, bundle, role, planned, place, report), built=True)
+                report(1.0)
+        except OSError as error:
+            raise _unwritable(place, error) from None
+        except ForedraftError as error:
+            if not is_served(role, planned):
+                raise
+            logging.getLogger("foredraft").warning("%s The %s keeps its %s engine alone.", error, role, READ_ONLY)
     for outcome in outcomes.values():
         holder = place if outcome.built else store
         if shipped and holder is not shipped:
             shipped.copy_from(holder, outcome.record)
-    return [outcomes[role] for role in manifest.graphs]
+    return [outcomes[each] for each in wanted if each in outcomes]
+
+
+def try_engines(folder: Path, outcomes: Sequence[Outcome]) -> None:
+    """Runs the bundle's trials, if these engines are for this machine's GPU. One that has passed is not repeated.
+
+    Raises ForedraftError if a model's engines crash or are wrong. A GPU that is busy or too small proves nothing.
+    """
+    site = site_with_engines(open_bundle(folder))
+    if not site or not any(site.gpu.sm in outcome.record.target.sm for outcome in outcomes):
+        return
+    for trials in run_trials(site, again=True).values():
+        if not fastest(trials) and any(trial.outcome != "failed" for trial in trials.values()):
+            raise refusal(site, trials)
+
+
+def site_with_engines(bundle: Bundle) -> Site | None:
+    """None unless this machine has a GPU and a TensorRT for which each of the bundle's models has an engine."""
+    try:
+        site = find_site(bundle)
+        for role in bundle.manifest.graphs:
+            site.candidates(role)
+    except ForedraftError:
+        return None
+    return site
+
+
+def check_support_here(library: Library, target: Target) -> None:
+    """Refuses at once to build for this machine's GPU with a TensorRT-RTX that would not load the engines on it."""
+    try:
+        gpu = cuda.find_gpu(library.name)
+    except ForedraftError:
+        return
+    if library.is_rtx and gpu.sm in target.sm:
+        check_support(library, gpu)
 
 
 def build_advice(backend: str, folder: Path) -> str:
@@ -113,10 +167,10 @@ def choose_target(sm: tuple[int, ...]) -> tuple[Library, Target]:
                 f"{library} builds only for the GPU in this machine, {gpu.name} (sm {gpu.sm}). Leave out `--sm`. "
                 + elsewhere
             )
-        return library, target_here(library, gpu)
+        return library, library.target_for(gpu)
 
     if gpu and sm in ((), (gpu.sm,)):
-        return library, target_here(library, gpu)  # which the builder is asked for even if it has no name for it
+        return library, library.target_for(gpu)  # which the builder is asked for even if it has no name for it
     offered = library.named_targets
     sm = sm or tuple(number for number in offered if number >= _OLDEST_BY_DEFAULT)
     if unknown := [number for number in sm if number not in offered]:
@@ -127,11 +181,26 @@ def choose_target(sm: tuple[int, ...]) -> tuple[Library, Target]:
     return library, Target(library.name, library.version, sm)
 
 
-def _smallest_intact(store: EngineStore, role: str, target: Target) -> EngineRecord | None:
-    for record in sorted(store.matching(role, target), key=lambda record: record.file.size):
-        with suppress(ForedraftError):
-            store.check(record)
-            return record
+def _plan(bundle: Bundle, role: str, target: Target, form: str | None) -> list[Planned]:
+    planned = plan_engines(bundle.manifest.graphs[role], target)
+    in_form = [each for each in planned if each.form == form]
+    if {sm for each in in_form for sm in each.target.sm} == set(target.sm):
+        return in_form
+    if form and role == "target":
+        raise ForedraftError(
+            f"With {target}, this bundle can't have the {form} form everywhere. The in-place form needs TensorRT-RTX, "
+            "sm 89, 120 or 121, `--backend tensorrt` and a precision other than fp32. Leave out `--form`."
+        )
+    return planned
+
+
+def _up_to_date(store: EngineStore, role: str, planned: Planned, exactly: bool) -> EngineRecord | None:
+    """Unless `exactly`, an engine that serves further GPUs will do."""
+    for record in store.matching(role, planned.target):
+        if record.form == planned.form and (record.target == planned.target or not exactly):
+            with suppress(ForedraftError):
+                store.check(record)
+                return record
     return None
 
 
@@ -147,21 +216,12 @@ def _prepared(store: EngineStore, shipped: EngineStore | None) -> EngineStore:
 
 
 def _compile(
-    library: Library, bundle: Bundle, role: str, target: Target, store: EngineStore, report: Callable[[float], None]
+    library: Library, bundle: Bundle, role: str, planned: Planned, store: EngineStore, report: Callable[[float], None]
 ) -> EngineRecord:
+    form, target = planned
+    name, sizes = graphs_by_form(bundle.manifest.graphs[role])[form]
     timings = store.folder / f"{target.label}.timing"
-    try:
-        compiled = compile_graph(library, bundle.folder, bundle.manifest.graphs[role], target, timings, report)
-        return store.add(role, target, *compiled)
-    except OSError as error:
-        raise _unwritable(store, error) from None
-    except ForedraftError as error:
-        if library.is_rtx and target.gpu:
-            raise ForedraftError(
-                f"{error} {library} has no named target for {target.gpu} (sm {target.sm[0]}), so it may not support "
-                f"it at all. Classic TensorRT does. {install_hint(libraries.CLASSIC)}"
-            ) from None
-        raise
+    return store.add(role, target, form, *compile_graph(library, bundle.folder / name, sizes, target, timings, report))
 
 
 def _unwritable(store: EngineStore, error: OSError) -> ForedraftError:

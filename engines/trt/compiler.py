@@ -5,21 +5,20 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from ...errors import ForedraftError
 from ..bundle import graph_io
 from ..bundle.geometry import Geometry
-from ..bundle.manifest import Graph
 from ..bundle.memory_plan import Counted
+from ..cuda import Device, Gpu
 from ..files import write_atomically
 from . import hints
 from .buckets import profiles
-from .library import LOG, Library
+from .library import LOG, Library, Target, unsupported_hint
 from .pinned import aligned
-from .store import Target
-from .variants import graphs_to_try
 
 _REMEDY = (
     "Check that there is free memory of about three times the weights, and that the GPU has the bundle's precision "
@@ -28,32 +27,15 @@ _REMEDY = (
 
 
 def compile_graph(
-    library: Library, folder: Path, graph: Graph, target: Target, timings: Path, report: Callable[[float], None]
-) -> tuple[Any, Counted]:
-    """Returns the engine as a buffer, and its memory. Classic TensorRT keeps its `timings` in that file."""
-    *preferred, last = graphs_to_try(graph, library.is_rtx, target.sm)
-    for name, sizes in preferred:
-        try:
-            return _compile(library, folder / name, sizes, target, timings, report)
-        except ForedraftError as error:
-            cause = str(error).removesuffix(_REMEDY)
-            logging.getLogger("foredraft").warning("%sTrying %s, whose attention is not fused.", cause, last[0])
-    return _compile(library, folder / last[0], last[1], target, timings, report)
-
-
-def _compile(
     library: Library, path: Path, sizes: Geometry, target: Target, timings: Path, report: Callable[[float], None]
 ) -> tuple[Any, Counted]:
+    """Returns the engine as a buffer, and its memory. Classic TensorRT keeps its `timings` in that file."""
     trt = library.module
 
     def checked(result: Any) -> Any:
         return library.checked(result, f"compile {path.name}", _REMEDY)
 
-    builder = library.checked(
-        library.start("Builder"), "start", "Check that it is for a CUDA version that the driver has."
-    )
-    # Strongly typed: the graph's own types decide, so that norms stay in float32.
-    network = checked(builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)))
+    builder, network = _start(library)
     parser = trt.OnnxParser(network, library.logger)  # it holds the weights, so it must outlive the build
     if not parser.parse_from_file(str(path)):
         cause = parser.get_error(0) if parser.num_errors else "no reason given"
@@ -78,12 +60,8 @@ def _compile(
             profile.set_shape(tensor.name, *(tensor.sized(axes) for axes in shapes))
         checked(config.add_optimization_profile(profile) >= 0)
 
-    if library.is_rtx:
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or a pass can't be captured in a CUDA graph
-        config.num_compute_capabilities = len(target.sm)
-        for index, number in enumerate(target.sm):
-            name = f"SM{number}" if number in library.named_targets else "CURRENT"
-            checked(config.set_compute_capability(getattr(trt.ComputeCapability, name), index))
+    if library.is_rtx:  # never with REQUIRE_USER_ALLOCATION: its engines crash, and passes are captured without it
+        _set_capabilities(library, config, target)
     else:
         # A cache that is damaged, or from another device, only costs the timing again.
         cache = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
@@ -103,6 +81,46 @@ def _compile(
         max(map(int, re.findall(rf"Total {kind} Memory: (\d+)", said)), default=0) for kind in ("Weights", "Activation")
     )
     return engine, Counted(weights, aligned(activations) + queries if activations else 0)
+
+
+def check_support(library: Library, gpu: Gpu) -> None:
+    """Builds and loads an engine of one node, since TensorRT-RTX builds for GPUs on which it then refuses to load."""
+    trt = library.module
+
+    def checked(result: Any) -> Any:
+        return library.checked(result, "load an engine on this GPU", unsupported_hint(gpu))
+
+    builder, network = _start(library)
+    x = network.add_input("x", trt.DataType.HALF, (1, 64))
+    network.mark_output(network.add_activation(x, trt.ActivationType.RELU).get_output(0))
+    config = checked(builder.create_builder_config())
+    _set_capabilities(library, config, library.target_for(gpu))
+    content = checked(builder.build_serialized_network(network, config))
+    made: list[Any] = []  # no local variable holds these: a traceback would keep them after their CUDA context
+    with closing(Device()) as device, device:
+        try:
+            made.append(checked(library.start("Runtime")))
+            made.append(checked(made[0].deserialize_cuda_engine(content)))
+            made.append(checked(made[1].create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)))
+        finally:
+            while made:
+                made.pop()
+
+
+def _start(library: Library) -> tuple[Any, Any]:
+    """A builder and an empty network. That is strongly typed: the graph's types decide, so norms stay in float32."""
+    remedy = "Check that it is for a CUDA version that the driver has."
+    builder = library.checked(library.start("Builder"), "start", remedy)
+    flags = 1 << int(library.module.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    return builder, library.checked(builder.create_network(flags), "start", remedy)
+
+
+def _set_capabilities(library: Library, config: Any, target: Target) -> None:
+    config.num_compute_capabilities = len(target.sm)
+    for index, number in enumerate(target.sm):
+        name = f"SM{number}" if number in library.named_targets else "CURRENT"
+        result = config.set_compute_capability(getattr(library.module.ComputeCapability, name), index)
+        library.checked(result, f"build for sm {number}", "Check that the GPU's driver is current.")
 
 
 def _interruptibly(build: Callable[[], Any], cancelled: threading.Event) -> Any:

@@ -6,18 +6,15 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import ForedraftError
-from ..bundle.geometry import Geometry
 from ..bundle.graph_io import NEW_ROWS
-from ..cuda import Device, Gpu
+from ..cuda import Device
 from ..files import write_atomically
-from ..user_cache import cache_folder
+from ..user_cache import NO_CACHE, cache_folder
 from . import hints
-from .library import Library
+from .forms import read_only
+from .library import unsupported_hint
 from .pinned import aligned
-from .store import EngineRecord, EngineStore
-from .variants import read_only
-
-_NO_CACHE = (OSError, RuntimeError)  # the second is for a service's user that has no home folder
+from .store import EngineRecord, Site
 
 
 class Engine:
@@ -26,9 +23,9 @@ class Engine:
     No local variable holds one of TensorRT's objects: a traceback would keep it alive after its CUDA context.
     """
 
-    def __init__(
-        self, library: Library, device: Device, gpu: Gpu, store: EngineStore, record: EngineRecord, sizes: Geometry
-    ) -> None:
+    def __init__(self, site: Site, device: Device, record: EngineRecord) -> None:
+        store, library, gpu = site
+        sizes = store.bundle.manifest.graphs[record.role].geometry
         self._library = library
         self._stream = device.stream
         self._name = record.engine
@@ -36,6 +33,8 @@ class Engine:
             "Check that the GPU has enough free memory and a current driver, or build the engine again with "
             f"`{store.build_command} --force`."
         )
+        if library.is_rtx and record.target.gpu:
+            self._remedy += f" {unsupported_hint(gpu)}"
         self._contexts: list[Any] = []
         strategy = library.module.ExecutionContextAllocationStrategy.USER_MANAGED
         self._settings = {False: strategy, True: strategy}  # for a new context, by whether it is to be captured
@@ -88,6 +87,14 @@ class Engine:
         """Classic TensorRT can't be asked: there the capture itself fails."""
         return not self._library.is_rtx or bool(self._contexts[context].is_stream_capturable(self._stream))
 
+    def save_kernels(self) -> None:
+        """Keeps what TensorRT-RTX has compiled so far for the next process, if the cache folder can be written."""
+        if self._kernels is not None:
+            with suppress(*NO_CACHE, ForedraftError):
+                path = cache_folder() / self._kernel_file
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(path, self._checked(self._kernels.serialize(), "save the kernels of"))
+
     def _configure_rtx(self, strategy: Any) -> None:
         """TensorRT-RTX compiles kernels on the GPU that runs them. They are kept for the next process."""
         settings = self._settings
@@ -99,7 +106,7 @@ class Engine:
             settings[captured].dynamic_shapes_kernel_specialization_strategy = specialization
             if self._kernels is None:
                 self._kernels = self._checked(settings[captured].create_runtime_cache(), "cache the kernels of")
-                with suppress(*_NO_CACHE):  # one that TensorRT refuses stays empty too
+                with suppress(*NO_CACHE):  # one that TensorRT refuses stays empty too
                     self._kernels.deserialize((cache_folder() / self._kernel_file).read_bytes())
             self._checked(settings[captured].set_runtime_cache(self._kernels), "cache the kernels of")
 
@@ -109,11 +116,7 @@ class Engine:
     def _close(self) -> None:
         """TensorRT frees an object with its last reference, and each must go before what made it."""
         self._contexts.clear()
-        if self._kernels is not None:
-            with suppress(*_NO_CACHE, ForedraftError):  # they can be compiled again
-                path = cache_folder() / self._kernel_file
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(path, self._checked(self._kernels.serialize(), "save the kernels of"))
+        self.save_kernels()
         self._settings.clear()
         self._kernels = None
         self._engine = None

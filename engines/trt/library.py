@@ -4,11 +4,13 @@ import logging
 import re
 import sys
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+import msgspec
 
 from ...errors import ForedraftError, install_hint, is_jetson
 from .. import cuda
@@ -20,8 +22,33 @@ LOG = logging.getLogger("foredraft.tensorrt")
 LOG.addHandler(logging.NullHandler())
 
 _LEVELS = {"VERBOSE": logging.DEBUG, "INFO": logging.INFO, "WARNING": logging.WARNING}
-_OLDEST = {CLASSIC: (10, 3), RTX: (1, 7)}
+_OLDEST = {CLASSIC: (10, 3), RTX: (1, 6)}
 _OLDEST_FOR_OPSET_24 = (10, 15)
+
+
+class Target(msgspec.Struct, frozen=True):
+    """What an engine runs with and on."""
+
+    library: str
+    version: str
+    sm: tuple[int, ...]
+    gpu: str | None = None  # set if it was built on, and so for, one model of GPU
+
+    def only(self, sm: Iterable[int]) -> "Target":
+        """The same, for these compute capabilities."""
+        return msgspec.structs.replace(self, sm=tuple(sm))
+
+    def covers(self, other: "Target") -> bool:
+        return self.only(other.sm) == other and set(self.sm) >= set(other.sm)
+
+    def __str__(self) -> str:
+        capabilities = f"sm {','.join(map(str, self.sm))}"
+        return f"{self.library} {self.version} for " + (f"{self.gpu} ({capabilities})" if self.gpu else capabilities)
+
+    @property
+    def label(self) -> str:
+        """For file names."""
+        return re.sub(r"[^a-z0-9.]+", "-", str(self).lower()).strip("-")
 
 
 class Library:
@@ -54,6 +81,10 @@ class Library:
         names = self.module.ComputeCapability.__members__ if self.is_rtx else ()
         return sorted(int(name[2:]) for name in names if re.fullmatch(r"SM\d+", name))
 
+    def target_for(self, gpu: cuda.Gpu) -> Target:
+        """What an engine for this GPU is built for: its compute capability if that has a name, else its model."""
+        return Target(self.name, self.version, (gpu.sm,), None if gpu.sm in self.named_targets else gpu.name)
+
     def checked(self, result: Any, action: str, remedy: str) -> Any:
         """TensorRT reports a failure by returning False or None, and tells its logger why."""
         try:
@@ -82,6 +113,14 @@ class Library:
                 f"The bundle was exported for TensorRT {'.'.join(map(str, _OLDEST_FOR_OPSET_24))} or later, and this "
                 f"is {self}. Export it again with `--backend tensorrt-legacy`."
             )
+
+
+def unsupported_hint(gpu: cuda.Gpu) -> str:
+    """The remedy where TensorRT-RTX can't serve a GPU."""
+    return (
+        f"TensorRT-RTX may not support {gpu.name} (sm {gpu.sm}). Classic TensorRT serves data-center GPUs. "
+        f"{install_hint(CLASSIC)} An H100 also runs `pip install 'tensorrt-rtx==1.6.*'`, and no later version."
+    )
 
 
 def installed() -> list[str]:

@@ -1,12 +1,13 @@
 """The engines in a bundle, each with a record of what it was built from, with and for."""
 
 import hashlib
-import re
 import shlex
 import shutil
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,29 +17,10 @@ from ..bundle.memory_plan import Counted
 from ..bundle.reader import ENGINES_FOLDER, Bundle, check_digest, check_size, path_inside
 from ..cuda import Gpu
 from ..files import write_atomically
+from . import library as libraries
 from .buckets import profiles
-from .library import Library
-
-
-class Target(msgspec.Struct, frozen=True):
-    """What an engine runs with and on."""
-
-    library: str
-    version: str
-    sm: tuple[int, ...]
-    gpu: str | None = None  # set if it was built on, and so for, one model of GPU
-
-    def covers(self, other: "Target") -> bool:
-        return msgspec.structs.replace(self, sm=other.sm) == other and set(self.sm) >= set(other.sm)
-
-    def __str__(self) -> str:
-        capabilities = f"sm {','.join(map(str, self.sm))}"
-        return f"{self.library} {self.version} for " + (f"{self.gpu} ({capabilities})" if self.gpu else capabilities)
-
-    @property
-    def label(self) -> str:
-        """For file names."""
-        return re.sub(r"[^a-z0-9.]+", "-", str(self).lower()).strip("-")
+from .forms import general_form
+from .library import RTX, Library, Target
 
 
 class EngineRecord(msgspec.Struct, frozen=True):
@@ -48,18 +30,19 @@ class EngineRecord(msgspec.Struct, frozen=True):
     engine: str  # a file beside the record
     file: FileRecord
     memory: Counted
+    # None for the TensorRT-RTX engines of releases that recorded no form. They were built with the flag
+    # REQUIRE_USER_ALLOCATION, which crashes the first pass on TensorRT-RTX 1.4 to 1.6, and may on later versions.
+    form: str | None = None
 
-
-def target_here(library: Library, gpu: Gpu) -> Target:
-    """What an engine for this machine is built for: its compute capability if that has a name, else its GPU."""
-    return Target(library.name, library.version, (gpu.sm,), None if gpu.sm in library.named_targets else gpu.name)
+    def __str__(self) -> str:
+        return f"the {self.form} {self.role} engine" if self.form else f"an earlier release's {self.role} engine"
 
 
 class EngineStore:
     """An engine exists once its record does. A record is put in place last, and in one step."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
+        self.bundle = bundle
         self.folder = bundle.folder / ENGINES_FOLDER
         source = "FULL_BUNDLE -o " if bundle.manifest.is_shipped else ""
         self.build_command = f"foredraft build {source}{shlex.quote(str(bundle.folder))}"
@@ -69,25 +52,26 @@ class EngineStore:
     @property
     def how_to_build(self) -> str:
         """The remedy for an engine that is missing or unusable, as part of a sentence."""
-        if self._bundle.manifest.is_shipped:
+        if self.bundle.manifest.is_shipped:
             return f"go back to the full bundle, which has the weights, and run `{self.build_command} --force`"
         return f"run `{self.build_command}`"
 
     def matching(self, role: str, target: Target) -> list[EngineRecord]:
-        return [record for record in self.records if record.role == role and record.target.covers(target)]
+        """Those for the fewest GPUs come first."""
+        found = [record for record in self.records if record.role == role and record.target.covers(target)]
+        return sorted(found, key=lambda record: len(record.target.sm))
 
-    def require(self, role: str, target: Target) -> EngineRecord:
-        """An engine that is there at its recorded size. `check` reads it."""
-        faults = []
-        for record in self.matching(role, target):
-            try:
-                check_size(self.path(record), record.file, self._restore)
-                return record
-            except ForedraftError as error:
-                faults.append(error)
-        if faults:
-            raise faults[0]
-        others = [f"one built with {record.target}" for record in self.records if record.role == role]
+    def candidates(self, role: str, target: Target) -> list[EngineRecord]:
+        """An engine of each form, which is there at its recorded size. `check` reads it.
+
+        One that an earlier release built is taken only if there is no other.
+        """
+        matching = self.matching(role, target)
+        if matching:
+            forms: Sequence[str | None] = sorted({record.form for record in matching if record.form}) or (None,)
+            return [self._first_whole([record for record in matching if record.form == form]) for form in forms]
+        targets = dict.fromkeys(record.target for record in self.records if record.role == role)
+        others = [f"one built with {other}" for other in targets]
         found = f" It has {', '.join(others + self._unusable)}." if others or self._unusable else ""
         elsewhere = "" if target.gpu else f", or elsewhere with the same version and `--sm {target.sm[0]}`"
         raise ForedraftError(
@@ -96,7 +80,7 @@ class EngineStore:
         )
 
     def path(self, record: EngineRecord) -> Path:
-        return path_inside(self._bundle.folder, f"{ENGINES_FOLDER}/{record.engine}")
+        return path_inside(self.bundle.folder, f"{ENGINES_FOLDER}/{record.engine}")
 
     def check(self, record: EngineRecord) -> None:
         check_size(self.path(record), record.file, self._restore)
@@ -107,8 +91,8 @@ class EngineStore:
             raise ForedraftError(f"{self.folder} has {self._unusable[0]}. Delete it, and {self.how_to_build}.")
         for record in self.records:
             self.check(record)
-        lacking = self._bundle.manifest.graphs.keys() - {record.role for record in self.records}
-        if lacking and self._bundle.manifest.is_shipped:
+        lacking = self.bundle.manifest.graphs.keys() - {record.role for record in self.records}
+        if lacking and self.bundle.manifest.is_shipped:
             raise ForedraftError(f"{self.folder} has no {max(lacking)} engine. {self._restore}")
 
     def prepare(self) -> None:
@@ -118,18 +102,19 @@ class EngineStore:
             path.unlink(missing_ok=True)
         tempfile.TemporaryFile(dir=self.folder).close()
 
-    def add(self, role: str, target: Target, engine: Any, memory: Counted) -> EngineRecord:
+    def add(self, role: str, target: Target, form: str, engine: Any, memory: Counted) -> EngineRecord:
         """`engine` is a buffer. What it replaces stays usable until the new record is in place."""
         content = memoryview(engine)
         file = FileRecord(content.nbytes, hashlib.sha256(content).hexdigest())
         stem = f"{role}.{target.label}"
-        name = f"{stem}.{file.sha256[:8]}.engine"
-        record = EngineRecord(role, target, self._fingerprint(role), name, file, memory)
+        name = f"{stem}.{form}.{file.sha256[:8]}.engine"
+        record = EngineRecord(role, target, self._fingerprint(role), name, file, memory, form)
         write_atomically(self.folder / name, content)
         self._write_record(record)
-        for path in self.folder.glob(f"{stem}.{'?' * 8}.engine"):
-            if path.name != name:
-                path.unlink(missing_ok=True)
+        digest = "?" * 8
+        replaced = f"{stem}.{form}.{digest}.engine", f"{stem}.json", f"{stem}.{digest}.engine"  # or had no form
+        for path in [path for pattern in replaced for path in self.folder.glob(pattern) if path.name != name]:
+            path.unlink(missing_ok=True)
         return record
 
     def copy_from(self, other: "EngineStore", record: EngineRecord) -> None:
@@ -141,8 +126,16 @@ class EngineStore:
     def _restore(self) -> str:
         return f"Copy the bundle again, or {self.how_to_build}."
 
+    def _first_whole(self, records: list[EngineRecord]) -> EngineRecord:
+        for record in records[:-1]:
+            with suppress(ForedraftError):
+                check_size(self.path(record), record.file)
+                return record
+        check_size(self.path(records[-1]), records[-1].file, self._restore)
+        return records[-1]
+
     def _write_record(self, record: EngineRecord) -> None:
-        path = self.folder / f"{record.role}.{record.target.label}.json"
+        path = self.folder / f"{record.role}.{record.target.label}.{record.form}.json"
         write_atomically(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
     def _read(self, path: Path) -> EngineRecord | None:
@@ -151,14 +144,35 @@ class EngineStore:
         except (OSError, ValueError, msgspec.DecodeError) as error:
             self._unusable.append(f"an unreadable {path.name} ({error})")
             return None
-        if record.role not in self._bundle.manifest.graphs or record.source != self._fingerprint(record.role):
+        if record.role not in self.bundle.manifest.graphs or record.source != self._fingerprint(record.role):
             self._unusable.append(f"{path.name}, whose engine was built from another graph")
             return None
+        if record.form is None and record.target.library != RTX:  # which only ever built one
+            return msgspec.structs.replace(record, form=general_form(self.bundle.manifest.graphs[record.role]))
         return record
 
     def _fingerprint(self, role: str) -> str:
         """Of the graph, its weights, and the shapes that the runtime expects to be allowed."""
-        manifest = self._bundle.manifest
+        manifest = self.bundle.manifest
         graph = manifest.graphs[role]
         parts = (manifest.record(graph.graph), manifest.record(graph.weights), profiles(graph.geometry))
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
+
+
+class Site(NamedTuple):
+    """Where a bundle's engines would run: this machine's GPU and TensorRT."""
+
+    store: EngineStore
+    library: Library
+    gpu: Gpu
+
+    def candidates(self, role: str) -> list[EngineRecord]:
+        return self.store.candidates(role, self.library.target_for(self.gpu))
+
+
+def find_site(bundle: Bundle) -> Site:
+    gpu = libraries.require_tensorrt()
+    store = EngineStore(bundle)
+    library = libraries.load({record.target.library for record in store.records if gpu.sm in record.target.sm})
+    library.check_version(bundle.manifest.backend)
+    return Site(store, library, gpu)

@@ -44,6 +44,12 @@ def fetch_weights(repository: str, snapshot: Path, names: list[str]) -> None:
             snapshot_download(repository, revision=snapshot.name, allow_patterns=names)
 
 
+def fetch_optional(repository: str, snapshot: Path, patterns: list[str]) -> None:
+    """Whichever small files match, from the same commit."""
+    with _no_progress_bars(), _explaining(repository, snapshot.name):
+        snapshot_download(repository, revision=snapshot.name, allow_patterns=patterns)
+
+
 def list_files(repository: str, snapshot: Path) -> list[str]:
     """Unlike a download, this doesn't fall back on the cache, so it tells a missing file from a missing network."""
     with _explaining(repository, snapshot.name):

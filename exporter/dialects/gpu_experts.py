@@ -12,10 +12,9 @@ from ..layers.basic import Array, Linear
 from ..layers.experts import Experts
 from ..quantization import quantize, stacked
 from ..quantization.exact_matmul import exact_product
+from ..quantization.gpu_matmul import CUDA_TILE
 
 Activate = Callable[[Value], Value]
-
-_CUDA_TILE = 64  # its grouped products take widths that are multiples of this
 
 
 class _Weights(NamedTuple):
@@ -104,7 +103,7 @@ class OrtExperts(_ExpertsWriter):
         if weights.input_scales is not None:
             x = graph.op("Mul", x, graph.floats(weights.input_scales, self._type))
         result = self._gathered(x, logits, weights, activate)
-        if block.width % _CUDA_TILE == block.inner % _CUDA_TILE == 0:
+        if block.width % CUDA_TILE == block.inner % CUDA_TILE == 0:
             graph.add_variant("cuda", [result], [self._fused(x, self._cast(logits, self._type), weights)])
         return result
 

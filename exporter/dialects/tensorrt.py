@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from ...engines.bundle import graph_io
 from ...engines.bundle.geometry import SPAN_BUCKET
-from ...engines.trt.variants import READ_ONLY
+from ...engines.trt.forms import READ_ONLY
 from ..graph.cache_groups import CacheGroup
 from ..graph.writer import Value
 from ..layers.attention import Attention
@@ -124,7 +124,7 @@ class TensorRtDialect(LegacyTensorRtDialect):
     """For TensorRT 10.15 and later and for TensorRT-RTX, which update a KV cache in place.
 
     Attention is given the whole cache, since a slice is a copy, and `engines/trt/hints.py` has it skip what is hidden.
-    The legacy form is written beside it, as the variant that `engines/trt/variants.py` describes.
+    The legacy form is written beside it, as the variant that `engines/trt/forms.py` describes.
     """
 
     opsets: ClassVar = {"": 24}

@@ -1,5 +1,6 @@
 """The parts that all kinds of layer are made of. Those that compute do so in numpy and float32."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,8 @@ from .grid import Grid, join_grids
 from .lazy_matrix import LazyMatrix, Matrix, stack
 
 Array = NDArray[Any]
+
+_OUTPUTS_A_TASK = 256
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,17 @@ class Linear:
         return Linear(weight, bias, self.input_power, grid)
 
     def compute(self, x: Array) -> Array:
-        product: Array = x @ self.weight.astype(np.float32, copy=False).T
+        """In fixed blocks of outputs, each on one thread, so that the bits don't depend on the number of cores."""
+        weight = self.weight.astype(np.float32, copy=False)
+        product = np.empty((*x.shape[:-1], len(weight)), np.result_type(x, weight))
+
+        def multiply(first: int) -> None:
+            outputs = slice(first, first + _OUTPUTS_A_TASK)
+            with np.errstate(over="ignore", invalid="ignore"):  # callers look for an overflow in the result
+                product[..., outputs] = x @ weight[outputs].T
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(multiply, range(0, len(weight), _OUTPUTS_A_TASK)))
         if self.bias is not None:
             product += self.bias.astype(np.float32)
         return product

@@ -1,5 +1,6 @@
 """The integers of a pre-quantized linear layer, for the backends that can keep them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,15 +36,19 @@ class Grid:
         """The first of these sizes whose blocks each lie within a group."""
         return next((size for size in sizes if self.group % size == 0 or self.group >= self.values.shape[1]), None)
 
-    def in_blocks(self, sizes: Sequence[int]) -> "Grid | None":
-        """The same weights in blocks of the first size that fits, padded with zeros to whole blocks."""
+    def in_blocks(self, sizes: Sequence[int], multiple: int = 1) -> "Grid | None":
+        """The same weights in blocks of the first size that fits, padded with zeros to whole blocks.
+
+        `multiple` is a further number that the padded inputs must divide by.
+        """
         inputs = self.values.shape[1]
         size = self.fits_blocks(sizes)
         if size is None:
             return None
-        group_of = np.arange(0, inputs, size) // self.group
+        extra = -inputs % math.lcm(size, multiple)
+        group_of = np.minimum(np.arange(0, inputs + extra, size), inputs - 1) // self.group
         zeros = self.zeros[:, group_of]
-        padding = np.repeat(zeros[:, -1:], -inputs % size, axis=1)
+        padding = np.repeat(zeros[:, -1:], extra, axis=1)
         values = np.hstack([self.values, padding]) if padding.size else self.values
         return replace(self, group=size, values=values, zeros=zeros, scales=self.scales[:, group_of])
 

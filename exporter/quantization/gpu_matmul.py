@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from ..graph.writer import GraphWriter, Value
 from ..layers.basic import Array, Linear
 from . import quantize
 
 Product = Callable[[GraphWriter, Value, Linear, str], Value]  # the last argument is the working type
+
+CUDA_TILE = 64  # its tensor cores, in quantized and grouped products, take widths that are multiples of this
 
 _ORT_BLOCK = 32
 
@@ -24,6 +28,9 @@ def _balanced_int4(graph: GraphWriter, x: Value, linear: Linear, dtype: str) -> 
 def n_bits(graph: GraphWriter, x: Value, linear: Linear, dtype: str, bits: int, factors: Array | None = None) -> Value:
     """`x` has been divided by `factors`. CUDA's tensor cores take this: blocks of 32, with no zero points or bias."""
     values, scales = quantize.blocked(linear.weight, bits, _ORT_BLOCK, factors)
+    if extra := -values.shape[1] % CUDA_TILE:
+        values = np.pad(values, ((0, 0), (0, extra)))
+        scales = np.pad(scales, ((0, 0), (0, extra // _ORT_BLOCK)), "edge")
     if extra := values.shape[1] - linear.weight.shape[1]:
         x = graph.op("Pad", x, graph.constant([0, extra]), "", graph.constant([-1]))
     return graph.op(

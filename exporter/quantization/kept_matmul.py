@@ -10,6 +10,7 @@ from ..graph.writer import GraphWriter, Value
 from ..layers.basic import Array, Linear
 from ..layers.grid import Grid
 from . import quantize
+from .gpu_matmul import CUDA_TILE
 
 # Larger blocks are faster. But activations are quantized in the same ones, where an outlier spoils its neighbours.
 _CPU_BLOCKS = (64, 32, 16)
@@ -46,7 +47,7 @@ def on_cpu(graph: GraphWriter, x: Value, grid: Grid) -> Value:
 
 
 def on_gpu(graph: GraphWriter, x: Value, grid: Grid, dtype: str) -> Value | None:
-    return _n_bits(graph, x, grid, dtype, _GPU_BLOCKS)
+    return _n_bits(graph, x, grid, dtype, _GPU_BLOCKS, CUDA_TILE)
 
 
 def on_tensorrt(graph: GraphWriter, x: Value, grid: Grid, dtype: str) -> Value | None:
@@ -80,9 +81,9 @@ def on_tensorrt(graph: GraphWriter, x: Value, grid: Grid, dtype: str) -> Value |
 
 
 def _n_bits(
-    graph: GraphWriter, x: Value, grid: Grid, dtype: str, blocks: Sequence[int], **attributes: int
+    graph: GraphWriter, x: Value, grid: Grid, dtype: str, blocks: Sequence[int], multiple: int = 1, **attributes: int
 ) -> Value | None:
-    blocked = grid.in_blocks(blocks)
+    blocked = grid.in_blocks(blocks, multiple)
     if blocked is None:
         return None
     x = _as_the_grid_reads(graph, x, grid, blocked)

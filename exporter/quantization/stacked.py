@@ -63,15 +63,17 @@ def for_tensorrt(graph: GraphWriter, matrices: Matrices, precision: str, dtype: 
         return _floats(graph, matrices, (count, outputs, inputs), dtype)
     rows = count * outputs
     scales: list[Array] = []
+    # Dequantized as one matrix, since TensorRT before 10.7 takes blocks in no tensor of three axes.
     if precision == "int8":
         values = graph.streamed(_rounded(matrices, 8, inputs, scales), TensorProto.INT8, (rows, inputs))
         matrix = graph.op("DequantizeLinear", values, _scales(graph, scales, dtype, (rows,)), axis=0)
-        return Stack(graph.op("Reshape", matrix, graph.constant([count, outputs, inputs])), inputs)
-    inputs += -inputs % _TENSORRT_BLOCK
-    packed = map(quantize.pack_nibbles, _rounded(matrices, 4, _TENSORRT_BLOCK, scales))
-    values = graph.streamed(packed, TensorProto.INT4, (count, outputs, inputs))
-    blocks = _scales(graph, scales, dtype, (count, outputs, inputs // _TENSORRT_BLOCK))
-    return Stack(graph.op("DequantizeLinear", values, blocks, axis=2, block_size=_TENSORRT_BLOCK), inputs)
+    else:
+        inputs += -inputs % _TENSORRT_BLOCK
+        packed = map(quantize.pack_nibbles, _rounded(matrices, 4, _TENSORRT_BLOCK, scales))
+        values = graph.streamed(packed, TensorProto.INT4, (rows, inputs))
+        blocks = _scales(graph, scales, dtype, (rows, inputs // _TENSORRT_BLOCK))
+        matrix = graph.op("DequantizeLinear", values, blocks, axis=1, block_size=_TENSORRT_BLOCK)
+    return Stack(graph.op("Reshape", matrix, graph.constant([count, outputs, inputs])), inputs)
 
 
 def _floats(graph: GraphWriter, matrices: Matrices, shape: tuple[int, int, int], dtype: str) -> Stack:

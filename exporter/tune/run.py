@@ -91,7 +91,11 @@ class _Entry:
         if not manifest.draft:  # if the target alone doesn't fit, nothing does
             kind = find_backend(manifest.backend)
             check_fits(
-                kind.as_run(manifest), trial.memory, kind.counted_memory(bundle), shared=kind.compiled, budgeted=True
+                kind.as_run(manifest),
+                trial.memory,
+                kind.counted_memory(bundle),
+                shared=kind.compiled,
+                allowed_by="tune",
             )
             check_runs(manifest.backend, bundle)
         elif trial.memory is not None and self.candidate.memory > trial.memory:

@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from ...engines.backend import Floats
 from ...errors import ForedraftError, install_hint
 from ..checkpoint.reader import Checkpoint
@@ -87,7 +89,7 @@ def trace(checkpoint: Checkpoint, folder: Path, sample: Sequence[int]) -> Floats
                 f"it has no tensor {min(missing)}, which its config.json calls for. Check that the config belongs to "
                 "these weights, and that every shard is there."
             )
-        with torch.no_grad():
+        with torch.no_grad(), threadpool_limits(1):  # on more threads, the last bits depend on how many
             expected: Floats = model(torch.tensor([sample])).logits[0].numpy()
         model.config.name_or_path = str(folder)  # where Optimum looks for a tokenizer to copy, which is not needed
         onnx_export_from_model(model, folder, task=_TASK, do_validation=False)

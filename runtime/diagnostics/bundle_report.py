@@ -4,11 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...engines.bundle.manifest import GenerationDefaults, Origin, SamplingDefaults
-from ...engines.bundle.memory_plan import MemoryPlan, plan_memory, total_memory
+from ...engines.bundle.memory_plan import Counted, MemoryPlan, check_fits, plan_memory, total_memory
 from ...engines.bundle.reader import ENGINES_FOLDER, Bundle, open_bundle
-from ...engines.kernels.library import choose_for, manifest_as_run
-from ...engines.registry import BACKENDS, check_runs, mismatch
+from ...engines.devices import Needs
+from ...engines.kernels.library import choose_for
+from ...engines.registry import BACKENDS, check_runs, find_backend, mismatch
+from ...engines.trt.buckets import Widths
+from ...engines.trt.build import site_with_engines
 from ...engines.trt.store import EngineRecord, EngineStore
+from ...engines.trt.trial.choice import fastest, known_trials
+from ...engines.trt.trial.results import Timing
 from ...errors import ForedraftError
 
 
@@ -38,6 +43,31 @@ class BackendReport:
 
 
 @dataclass(frozen=True)
+class TrialReport:
+    """Of one engine, on this machine's GPU."""
+
+    gpu: str
+    outcome: str
+    detail: str
+    chosen: bool
+    widths: Widths
+    timings: tuple[Timing, ...]
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    """For a device that the user describes."""
+
+    sm: int | None
+    memory: int | None
+    runs: bool
+    reason: str | None = None  # why not
+    memory_needed: int | None = None
+    oldest_driver: str | None = None
+    software: str | None = None
+
+
+@dataclass(frozen=True)
 class Report:
     path: str
     format_version: int
@@ -54,10 +84,12 @@ class Report:
     files: dict[str, int]  # sizes in bytes, engines included
     backends: dict[str, BackendReport]
     engines: list[EngineRecord]
+    trials: dict[str, TrialReport]  # by the engine's file
+    device: DeviceReport | None
 
 
-def inspect_bundle(folder: Path) -> Report:
-    """Checks every file's checksum, and loads no model."""
+def inspect_bundle(folder: Path, sm: int | None = None, memory: int | None = None) -> Report:
+    """Checks every file's checksum, and loads no model. `sm` and `memory` describe another device to judge it for."""
     bundle = open_bundle(folder)
     bundle.check_weights()
     manifest = bundle.manifest
@@ -99,19 +131,54 @@ def inspect_bundle(folder: Path) -> Report:
         files={name: record.size for name, record in files.items()},
         backends={name: _try_backend(name, bundle) for name in BACKENDS},
         engines=store.records,
+        trials=report_trials(bundle),
+        device=None if sm is None and memory is None else _judge_device(bundle, sm, memory),
     )
+
+
+def report_trials(bundle: Bundle) -> dict[str, TrialReport]:
+    """Those that have been run on this machine, by the engine's file."""
+    reports = {}
+    if EngineStore(bundle).records and (site := site_with_engines(bundle)):
+        for role in bundle.manifest.graphs:
+            trials = known_trials(site, role)
+            for record, trial in trials.items():
+                chosen = record == fastest(trials)
+                reports[record.engine] = TrialReport(
+                    site.gpu.name, trial.outcome, trial.detail, chosen, trial.widths, trial.timings
+                )
+    return reports
 
 
 def planned_memory(bundle: Bundle) -> dict[str, MemoryPlan]:
     """By role, with the largest of its engines."""
-    by_size = sorted(EngineStore(bundle).records, key=lambda record: record.memory.weights + record.memory.activations)
-    return plan_memory(manifest_as_run(bundle.manifest), compiled={record.role: record.memory for record in by_size})
+    kind = BACKENDS.get(bundle.manifest.backend, BACKENDS["cpu"])  # `inspect` also shows a backend that is unknown
+    return plan_memory(kind.as_run(bundle.manifest), compiled=_largest_engines(bundle))
 
 
 def needed_memory(bundle: Bundle) -> int:
     """With the context full."""
-    kind = BACKENDS.get(bundle.manifest.backend)  # `inspect` also shows a bundle whose backend this version lacks
+    kind = BACKENDS.get(bundle.manifest.backend)
     return total_memory(planned_memory(bundle), shared=kind is not None and kind.compiled)
+
+
+def _judge_device(bundle: Bundle, sm: int | None, memory: int | None) -> DeviceReport:
+    try:
+        kind = find_backend(bundle.manifest.backend)
+        needs = Needs() if sm is None else kind.needs_on(bundle, sm)
+        manifest = kind.as_run(bundle.manifest)
+        counted = needs.counted or _largest_engines(bundle)
+        check_fits(manifest, memory, counted, kind.compiled, allowed_by="export")
+    except ForedraftError as error:
+        return DeviceReport(sm, memory, False, str(error))
+    needed = total_memory(plan_memory(manifest, compiled=counted), kind.compiled)
+    return DeviceReport(sm, memory, True, None, needed, needs.oldest_driver, needs.software)
+
+
+def _largest_engines(bundle: Bundle) -> dict[str, Counted]:
+    """Their memory, by role."""
+    by_size = sorted(EngineStore(bundle).records, key=lambda record: record.memory.total)
+    return {record.role: record.memory for record in by_size}
 
 
 def _try_backend(name: str, bundle: Bundle) -> BackendReport:

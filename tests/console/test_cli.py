@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 import os
 import subprocess
@@ -134,12 +135,34 @@ def test_a_checkpoint_is_exported_on_first_use_and_again_when_it_changes(checkpo
     assert len(list((tmp_path / "cache").iterdir())) == 3
 
 
-def test_a_hub_id_is_reused_without_the_network_or_the_export_extra(checkpoint, monkeypatch):
-    monkeypatch.setattr(hub, "fetch_small_files", lambda *arguments: checkpoint)
+def test_a_hub_id_is_reused_without_the_network_or_the_export_extra(checkpoint_on_the_hub, monkeypatch):
     first = run_json("someone/model", "a")
     monkeypatch.setitem(sys.modules, "foredraft.exporter.export", None)
     assert run_json("someone/model", "a")["token_ids"] == first["token_ids"]
     assert 'pip install ".[export]"' in invoke("run", "someone/other", "a", status=1).stderr
+
+
+def test_only_a_command_that_takes_a_hub_id_uses_the_network(
+    checkpoint_on_the_hub, checkpoint, bundle, tmp_path, monkeypatch
+):
+    asked = []
+    monkeypatch.setattr(hub, "fetch_small_files", lambda name, revision: asked.append(name) or checkpoint)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir()
+    bundle.rename(tmp_path / "out" / "ship")
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora" / "adapter_config.json").write_text('{"base_model_name_or_path": "someone/model"}')
+    for name, command in itertools.product(
+        ["out/shipped", "ou/ship", "shipped"], ["inspect", "verify", "build", "bench"]
+    ):
+        said = invoke(command, name, status=1).stderr
+        assert f"{name} does not exist" in said and "login" not in said
+    assert "out/shipped does not exist" in invoke("run", "out/shipped", "a", status=1).stderr
+    for arguments in (["lora"], [checkpoint, "--draft", "someone/model"]):
+        assert "downloads nothing" in invoke("inspect", *arguments, status=1).stderr
+    assert asked == []
+    run_json("someone/model", "a")
+    assert "someone/model" in invoke("inspect", "someone/model").stdout and asked == ["someone/model"]
 
 
 def test_chat_keeps_the_conversation_through_errors_and_interrupts(scripted, bundle_with_end_tokens, monkeypatch):

@@ -10,13 +10,12 @@ from click.testing import CliRunner
 
 import foredraft
 from foredraft import cli
-from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.diagnostics.verify import distribution
 from foredraft.runtime.options import Options
 from support import CHECKOUT
 
 LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
 
 def test_importing_the_package_and_the_command_loads_no_optional_dependency():
@@ -40,11 +39,10 @@ def test_the_public_surface():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_the_commands_and_code_in_the_docs_run(checkpoints, tmp_path, monkeypatch, request, on_gpu):
+def test_the_commands_and_code_in_the_docs_run(checkpoint_on_the_hub, tmp_path, monkeypatch, request, on_gpu):
     """With a tiny checkpoint standing in for every model on the Hub, and stand-ins for a GPU."""
     if on_gpu:
-        request.getfixturevalue("stand_in")(sm=89)
-    monkeypatch.setattr(hub, "fetch_small_files", lambda *arguments: checkpoints[0])
+        request.getfixturevalue("stand_in")(sm=89, every_form=True)
     monkeypatch.setattr(distribution, "SAMPLES", 150)  # test_verify.py and test_install.py draw all of them
     monkeypatch.chdir(tmp_path)
     ran = 0

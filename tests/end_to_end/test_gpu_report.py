@@ -55,17 +55,22 @@ def test_the_command_tests_and_times_each_simulated_backend(rtx, software_webgpu
     assert list(tmp_path.iterdir()) == [output] and data["finished"]
     for backend in backends:
         assert set(states(data, backend).values()) == {"done"} and f"SIMULATED: {backend} ran on" in text
-        assert re.search(rf"\| {backend} \| not measured \| [\d.]+x, simulated \| not measured \|", text)
         found = {name: step["found"] for name, step in data["steps"][backend].items()}
         assert [check["status"] for check in found["suite"]["checks"]] == ["passed"]
         assert len(found["verify"]["checks"]) > 10
         timing = found["timing"]
         assert timing["bandwidth"]["bytes_a_second"] > 0
         assert {(each["role"], each["cached"]) for each in timing["passes"]} >= {("target", 128), ("draft", 176)}
+        assert timing["load_seconds"] > 0 and timing["slowest_pass"] > 0 and min(timing["first_answer"].values()) > 0
+        (pair,) = found["clients"]["pairs"]
+        assert found["clients"]["together"] == 8 and [pair[way]["changed"] for way in ("off", "auto")] == [0, 0]
         assert [played["mode"] for played in timing["rounds"]] == ["greedy", "sampled"]
         greedy = timing["rounds"][0]["answers"]
         assert {way: answer["same"] for way, answer in greedy.items()} == {"off": True, "auto": True, "model": True}
         assert greedy["model"]["steps"] < greedy["off"]["steps"] == 7
+    assert text.count("| not measured | not measured | not measured |\n") == 2  # the goals that need the peer
+    assert len(re.findall(r"(\| [\d.]+(x| s), simulated ){3}\|", text)) == 6
+    assert "| the read-only target engine | passed, chosen | mean KL" in text
     assert states(data, PEER) == {"probe": "left out"} and "says nothing of a real pair" in text
 
 
@@ -103,8 +108,9 @@ def test_a_crash_and_a_hang_cost_only_their_own_steps(settings, tmp_path, monkey
     with steps.Runner(settings, report) as runner:
         run_all(runner, 32)
     text, data = read(tmp_path / "report.md")
-    done = dict.fromkeys(["probe", "suite", "export", "verify", "timing"], "done")
-    assert states(data, "tensorrt") == done | {"build": "failed", "verify": "left out", "timing": "left out"}
+    done = dict.fromkeys(["probe", "suite", "export", "verify", "timing", "clients"], "done")
+    left_out = dict.fromkeys(["trial", "verify", "timing", "clients"], "left out")
+    assert states(data, "tensorrt") == done | {"build": "failed"} | left_out
     assert (
         states(data, "cuda") == done | {"verify": "cut short"} and data["steps"]["cuda"]["verify"]["found"]["reached"]
     )
@@ -156,9 +162,15 @@ def test_the_goals_are_judged_on_geometric_means_of_interleaved_rounds():
 
     rounds = [played("a", off=rate, auto=100, peer=100) for rate in (10, 45, 400)]
     rounds += [played("b", off=18, auto=90, peer=10), played("b", off=1, auto=1)]  # by then the peer had failed
-    timing = {"rounds": rounds, "passes": [{"seconds": {"1": 0.004, "16": 0.005}}]}
+    timing = {"rounds": rounds, "passes": [{"seconds": {"1": 0.004, "4": 0.002, "16": 0.005}}]}
+    timing |= {"first_answer": {"first": 100, "warm": 600}, "slowest_pass": 0.1}
+    pairs = [{"auto": {"tokens_per_second": rate}, "off": {"tokens_per_second": 100}} for rate in (50, 98, 99)]
     backend = {"probe": {"found": {"simulated": None}}, "verify": {"state": "done"}, "timing": {"found": timing}}
-    assert page._goals(backend, random_weights=False) == ["0.90x, missed", "1.25x, met", "3.00x, met"]
+    backend["clients"] = {"found": {"pairs": pairs, "slowest_pass": 0.5}}
+    assert page._goals(backend, random_weights=False) == [
+        *("0.90x, missed", "1.25x, met", "3.00x, met", "2.00x, missed"),
+        *("2.58x, met", "0.98x, met", "0.17x, missed", "0.50 s, missed"),
+    ]
     backend["verify"]["state"] = "failed"
     assert page._goals(backend, random_weights=True)[2] == "3.00x, met, at a made-up acceptance, unverified"
 

@@ -1,4 +1,4 @@
-"""Bundles that the first release exported and built, run by today's code. That release is read from git's history."""
+"""Bundles that earlier releases exported and built, run by today's code. Those releases are read from git's history."""
 
 import functools
 import importlib
@@ -15,12 +15,25 @@ import pytest
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.trt.build import build_engines
+from foredraft.engines.trt.trial import choice
 from foredraft.exporter.shipping import ship
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from heads import KINDS, VARIANTS, check_head
-from support import BOUNDS, CHECKOUT, HELLO, byte_tokenizer, reference_tokens, save_checkpoint, tiny_model, together
+from support import (
+    BOUNDS,
+    CHECKOUT,
+    HELLO,
+    byte_tokenizer,
+    invoke,
+    reference_tokens,
+    save_checkpoint,
+    tiny_model,
+    together,
+)
 
 RELEASE = "c1f98df4f6f9039e7a6e3a430979c0b695a0d0c0"  # the last commit that wrote only format versions 1 to 4
+SECOND_RELEASE = "880b9b9f2eae671ad2f17c9fff9ae8772fde951e"  # format version 5
+SURVIVING = {"survives_user_allocation": True}  # both releases set that flag
 PROMPT = list(range(3, 43))
 # What a bundle was exported for, and what runs it here.
 PLATFORMS = [
@@ -32,17 +45,25 @@ PLATFORMS = [
 ]
 
 
+def import_release(commit, package, folder):
+    """Gives a function that imports its modules. Its imports are all relative, so it loads beside today's code."""
+    archive = subprocess.run(["git", "archive", "--format=zip", commit], cwd=CHECKOUT, capture_output=True)
+    assert archive.returncode == 0, f"These tests need git's history: run `git fetch --unshallow`. {archive.stderr}"
+    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
+    spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
+    sys.modules[package] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[package])
+    return lambda name: importlib.import_module(f"{package}.{name}")
+
+
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
-    """Imports a module of that release. Its imports are all relative, so it loads beside today's, by another name."""
-    archive = subprocess.run(["git", "archive", "--format=zip", RELEASE], cwd=CHECKOUT, capture_output=True)
-    assert archive.returncode == 0, f"These tests need git's history: run `git fetch --unshallow`. {archive.stderr}"
-    folder = tmp_path_factory.mktemp("released")
-    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
-    spec = importlib.util.spec_from_file_location("released", folder / "__init__.py")
-    sys.modules["released"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["released"])
-    return lambda name: importlib.import_module(f"released.{name}")
+    return import_release(RELEASE, "released", tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="module")
+def second_release(tmp_path_factory):
+    return import_release(SECOND_RELEASE, "second_release", tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +97,9 @@ def platform(request):
     if runs_on == "webgpu":
         request.getfixturevalue("software_webgpu")
     if runs_on.startswith("tensorrt"):
-        request.getfixturevalue("stand_in")(classic="10.3.0" if runs_on == "tensorrt-legacy" else None)
+        request.getfixturevalue("stand_in")(
+            classic="10.3.0" if runs_on == "tensorrt-legacy" else None, quirks=SURVIVING
+        )
     return request.param
 
 
@@ -165,7 +188,6 @@ def test_engines_of_another_tensorrt_name_the_command_that_rebuilds_them(
 ):
     stand_in()
     bundle = shutil.copytree(released_bundles(checkpoints, "tensorrt"), tmp_path / "bundle")
-    assert [outcome.built for outcome in build_engines(bundle)] == [False, False]
     stand_in(version="1.9.0.1")
     with pytest.raises(ForedraftError, match=rf"1\.9\.0\.1.*`foredraft build {re.escape(str(bundle))}`"):
         Generator(bundle)
@@ -179,8 +201,56 @@ def test_it_ships_in_a_format_that_the_release_refuses_by_name(
     stand_in, released, released_bundles, checkpoints, model, tmp_path
 ):
     stand_in()
-    ship(released_bundles(checkpoints, "tensorrt"), tmp_path / "shipped")
+    ship(shutil.copytree(released_bundles(checkpoints, "tensorrt"), tmp_path / "full"), tmp_path / "shipped")
     with Generator(tmp_path / "shipped") as generator:
         assert generator.generate(PROMPT, max_tokens=8, draft_tokens=3).token_ids == reference_tokens(model, PROMPT, 8)
     with pytest.raises(released("errors").ForedraftError, match=r"format version 5.*Upgrade"):
         released("runtime.generator").Generator(tmp_path / "shipped")
+
+
+@pytest.fixture
+def shipped_by_the_second(second_release, checkpoints, tmp_path):
+    """Gives the full bundle and the shipped one, with engines for whichever TensorRT is in place."""
+
+    def bundles(backend):
+        settings = second_release("exporter.settings").ExportSettings(str(checkpoints[0]), None, backend, "fp16")
+        second_release("exporter.export").export(settings, tmp_path / "full")
+        second_release("exporter.shipping").ship(tmp_path / "full", tmp_path / "shipped")
+        return tmp_path / "full", tmp_path / "shipped"
+
+    return bundles
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "classic", "sm"), [("tensorrt", None, 89), ("tensorrt-legacy", "10.3.0", 87)])
+def test_the_second_releases_engines_give_its_tokens(
+    stand_in, second_release, shipped_by_the_second, backend, classic, sm
+):
+    stand_in(classic, sm=sm, quirks=SURVIVING)
+    full, shipped = shipped_by_the_second(backend)
+    with second_release("runtime.generator").Generator(shipped) as then:
+        expected = then.generate(PROMPT, max_tokens=16, speculate="off").token_ids
+    for bundle in (full, shipped):
+        with Generator(bundle) as now:
+            assert now.generate(PROMPT, max_tokens=16, draft_tokens=3).token_ids == expected
+    assert [outcome.built for outcome in build_engines(full)] == [not classic]  # which never had the flag
+    assert [engine.form for engine in inspect_bundle(full).engines] == ["read-only" if classic else "in-place"]
+
+
+def test_an_engine_with_the_flag_that_crashes_is_tried_safely_and_built_again(
+    stand_in, shipped_by_the_second, tmp_path, monkeypatch
+):
+    stand_in()
+    full, shipped = shipped_by_the_second("tensorrt")
+    assert "earlier release, so build it again" in invoke("inspect", shipped).stdout
+    with monkeypatch.context() as frozen:
+        frozen.setattr(choice, "try_in_child", lambda *arguments: None)
+        with pytest.raises(ForedraftError, match=r"no Python in which to try it safely.*verify --quick"):
+            Generator(full)
+    for bundle, remedy in ((full, f"run `foredraft build {full}`"), (shipped, "go back to the full bundle")):
+        with pytest.raises(ForedraftError, match=f"earlier release's target engine crashes.*{re.escape(remedy)}"):
+            Generator(bundle)
+    invoke("build", full)
+    assert len(list(full.glob("engines/*"))) == 2
+    with Generator(full) as generator:
+        assert generator.generate(PROMPT, max_tokens=3).stats.new_tokens == 3

@@ -7,9 +7,11 @@ from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.geometry import SPAN_BUCKET, plan_geometry
 from foredraft.engines.inputs import PassInputs
 from foredraft.engines.trt.buckets import (
+    NARROW_ROWS,
     SPAN_STEP,
     Bucket,
     most_sequences,
+    narrow_buckets,
     padded_rows,
     profile_for,
     profiles,
@@ -53,7 +55,7 @@ def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context, kind)
     for start in [0, context - 1, *random.integers(context, size=600).tolist()]:
         num_logits = int(random.choice([1, 1, 2, 5, 17, 64]))
         rows = int(random.integers(num_logits, (sizes.widest_prefill if num_logits == 1 else sizes.widest_pass) + 1))
-        padded, padded_scored = padded_rows(sizes, rows, num_logits)
+        padded, padded_scored = padded_rows(sizes, NARROW_ROWS, rows, num_logits)
         lanes = range(random.integers(1, most_sequences(sizes) + 1) if padded <= 16 else 1)
         bucket = Bucket(lanes, padded, padded_scored, span_for(sizes, start, padded))
         least, _, most = allowed[profile_for(sizes, bucket)]
@@ -63,6 +65,8 @@ def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context, kind)
         assert bucket.span == span_for(sizes, start - start % SPAN_STEP, padded)
         if not bucket.is_prefill:
             captured.add((bucket.rows, bucket.span))
+        if padded <= 16:
+            assert bucket in narrow_buckets(sizes, {}, [lanes])
     assert len(captured) <= (4 if kind == {"tree_mask": True} else 4 * (2 + np.log2(sizes.capacity / 256)))
 
 

@@ -1,6 +1,7 @@
 """What a Jetson's user is told to install and to run. No Jetson is used: its kernel's name and its Python are faked."""
 
 import re
+import shutil
 import sys
 import types
 
@@ -10,6 +11,7 @@ from packaging.requirements import Requirement
 
 from foredraft import ForedraftError, Generator, errors
 from foredraft.engines.trt.build import build_engines
+from foredraft.exporter.settings import ExportSettings
 from support import CHECKOUT, invoke
 
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]
@@ -87,3 +89,19 @@ def test_a_legacy_bundle_is_to_be_built_on_the_device(stand_in, checkpoints, tmp
     assert "no Jetson loads these engines" in invoke("build", bundle).stderr
     stand_in("10.3.0", name="Orin", sm=87)
     assert "Jetson" not in invoke("build", bundle).stderr
+
+
+@pytest.mark.slow
+def test_int4_experts_build_on_jetpack_6(stand_in, family_bundles, tmp_path):
+    """The stand-in's parser refuses blocks in a tensor of three axes, as TensorRT 10.3 to 10.6 do."""
+    stand_in("10.3.0", name="Orin", sm=87)
+    bundle = shutil.copytree(family_bundles("qwen3_moe", "tensorrt-legacy", "int4"), tmp_path / "bundle")
+    assert [outcome.built for outcome in build_engines(bundle)] == [True]
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-legacy"])
+def test_no_default_on_tensorrt_is_int8(backend):
+    settings = ExportSettings("model", backend=backend)
+    for role in ("target", "draft"):
+        assert [settings.native_precision(role, own) for own in (None, "int8", "int4")] == ["fp16", "fp16", "int4"]
+    assert ExportSettings("model", backend=backend, precision="int8").native_precision("target", "int8") == "int8"

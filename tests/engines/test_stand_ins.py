@@ -43,22 +43,19 @@ def replaced(owner, name, value):
 
 
 def one_context_for_every_graph(monkeypatch):
-    add = Engine.add_context
-    monkeypatch.setattr(
-        Engine, "add_context", lambda self, *a, **k: add(self, *a, **k) if len(self._contexts) < 2 else 1
-    )
+    add, made = Engine.add_context, {}
+
+    def shared(self, profile, captured):
+        return made.setdefault((self, profile, captured), add(self, profile, captured))
+
+    monkeypatch.setattr(Engine, "add_context", shared)
 
 
 def no_first_run(monkeypatch):
-    bind = trt_backend.TensorRtBackend._bind
+    def capturing(self, bound):
+        assert self._device.capture(lambda: self._contexts.enqueue(bound)), "the capture failed"
 
-    def capturing(self, *arguments):
-        prepared = bind(self, *arguments)
-        if not prepared.bucket.is_prefill:
-            assert self._device.capture(lambda: self._enqueue(prepared)), "the capture failed"
-        return prepared
-
-    monkeypatch.setattr(trt_backend.TensorRtBackend, "_bind", capturing)
+    monkeypatch.setattr(trt_backend.TensorRtBackend, "_rehearsed", capturing)
 
 
 MISTAKES = {
@@ -81,6 +78,7 @@ MISTAKES = {
 def test_a_mistake_is_caught(stand_in, built_bundles, monkeypatch, caught_as):
     world = stand_in()
     bundle = built_bundles()
+    Generator(bundle).close()  # or the engines' trial would be the one to meet the mistake
     MISTAKES[caught_as](monkeypatch)
     with pytest.raises((AssertionError, ForedraftError), match=caught_as), Generator(bundle) as generator:
         try:
@@ -99,6 +97,7 @@ def test_a_mistake_is_caught(stand_in, built_bundles, monkeypatch, caught_as):
 )
 def test_a_mistake_in_the_kernel_is_caught(stand_in, built_bundles, monkeypatch, right, wrong, caught_as):
     stand_in()
+    Generator(built_bundles()).close()
     monkeypatch.setattr(row_mover, "PTX", row_mover.PTX.replace(right.encode(), wrong.encode()))
     with pytest.raises(AssertionError, match=caught_as), Generator(built_bundles()) as generator:
         target_of(generator).commit(0, 0, [1])

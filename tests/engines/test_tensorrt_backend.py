@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -12,7 +13,6 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-import foredraft
 from foredraft import ForedraftError, Generator, cli
 from foredraft.engines.backend import Execution, ForwardInput
 from foredraft.engines.bundle import memory_plan
@@ -21,6 +21,7 @@ from foredraft.engines.trt.build import build_engines
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from heads import check_head
 from support import (
+    CHECKOUT,
     VOCABULARY,
     SimulatedClock,
     backends_of,
@@ -33,9 +34,11 @@ from support import (
     run_pass,
     sequence_of,
     target_of,
+    together,
 )
 
 PROMPT = list(range(3, 43))
+BUCKETS = ("lone_buckets", "shared_buckets")
 FLAVOURS = [("tensorrt", None), ("tensorrt-legacy", "10.3.0")]
 
 
@@ -90,7 +93,8 @@ def test_without_the_kernel_rows_move_one_by_one_and_it_is_said(stand_in, built_
 
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
 def test_a_batch_is_one_launch_with_no_row_for_an_idle_sequence(stand_in, built_bundles, backend, classic):
-    driver = stand_in(classic).driver
+    world = stand_in(classic)
+    driver = world.driver
     with Generator(built_bundles(backend), max_batch=6) as generator:
         target = target_of(generator)
         for start in range(3):
@@ -98,7 +102,7 @@ def test_a_batch_is_one_launch_with_no_row_for_an_idle_sequence(stand_in, built_
             target.forward({sequence: ForwardInput.chain(start, [5]) for sequence in (1, 3, 5)})
         assert driver.calls["cuGraphLaunch"] == driver.calls["cuStreamSynchronize"] == 1
         assert driver.calls["cuMemcpy3DAsync"] == (3 if classic else 0)  # each one's new rows, and no change of lanes
-        assert [prepared.sent.arrays["tokens"].shape for prepared in target._prepared.values()] == [(3, 1)]
+        assert world.shapes_run[-1] == (3, 1)
 
 
 @pytest.mark.slow
@@ -177,7 +181,7 @@ def test_sequences_keep_their_tokens_as_lanes_and_spans_change(stand_in, built_b
 
 def test_a_legacy_cache_grows_and_shrinks_and_ctrl_c_in_between_loses_nothing(stand_in, built_bundles, model):
     driver = stand_in("10.3.0").driver
-    prompt = list(range(3, 233))
+    prompt = list(range(3, 263))
     expected = reference_tokens(model, prompt, 12)
     with Generator(built_bundles("tensorrt-legacy")) as generator:
         cache, during = target_of(generator).cache, 0
@@ -194,21 +198,65 @@ def test_a_legacy_cache_grows_and_shrinks_and_ctrl_c_in_between_loses_nothing(st
     assert during == 8
 
 
-def test_each_bucket_is_captured_once_and_its_first_pass_is_not_timed(stand_in, built_bundles):
+def test_passes_of_different_widths_at_the_edge_of_a_span_resize_the_cache_once(stand_in, built_bundles):
+    stand_in("10.3.0")
+    with Generator(built_bundles("tensorrt-legacy")) as generator:
+        target, spans = target_of(generator), []
+        for start in range(180, 270):
+            for rows in (1, 16):
+                run_pass(target, start, [5] * rows, [-1] * rows, rows)
+                spans.append(target.cache.span)
+    assert spans == sorted(spans) and spans[0] < spans[-1]
+
+
+def test_steps_are_captured_at_load_and_only_a_new_prefill_is_not_timed(stand_in, built_bundles):
     driver = stand_in().driver
     with Generator(built_bundles()) as generator:
         target = target_of(generator)
-        passes = [(0, 1), (1, 1), (2, 3), (5, 4), (9, 2), (11, 16), (191, 1), (300, 1), (380, 1), (0, 1)]
-        cold = [run_pass(target, start, [5] * rows, range(-1, rows - 1), rows).cold for start, rows in passes]
-        assert cold == [True, False, True, False, False, True, False, False, False, False]
-        assert target.last_pass() == Execution(captured=True, kernels=1)  # the stand-in's engine is one
+        assert len(driver.executables) == 6
+        for start, rows in [(0, 1), (1, 1), (2, 3), (5, 4), (9, 2), (11, 16), (191, 1), (300, 1), (380, 1), (0, 1)]:
+            assert not run_pass(target, start, [5] * rows, range(-1, rows - 1), rows).cold
+            assert target.last_pass() == Execution(captured=True, kernels=1)  # the stand-in's engine is one
         prefills = [run_pass(target, 0, [5] * rows, range(-1, rows - 1), 1).cold for rows in (20, 100, 30)]
-        assert prefills == [True, True, False] and len(driver.executables) == 3
+        assert prefills == [True, True, False] and len(driver.executables) == 6
         assert generator.generate(PROMPT, max_tokens=6, speculate="off").stats.target_steps == 5
         assert pipeline(generator).dispatcher.verify_cost.curves[1].passes == 5
-    with Generator(built_bundles()) as generator:
-        generator.generate(PROMPT, max_tokens=6, speculate="off")
-        assert pipeline(generator).dispatcher.verify_cost.curves[1].passes == 4
+
+
+@pytest.mark.matrix(quick="10.3.0-1")
+@pytest.mark.parametrize("compile_seconds", [0, 1, 100])
+@pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
+def test_no_request_waits_for_a_shape_however_slowly_they_compile(
+    stand_in, built_bundles, model, backend, classic, compile_seconds
+):
+    """Slow compiling leaves batches uncaptured, and bounds the load's time."""
+    world = stand_in(classic, quirks={"compile_seconds": compile_seconds})
+    prompts = [[3 + index] * length for index, length in enumerate([250, 3, 40, 9, 17, 5, 70, 2])]
+    calls = [(prompt, {"max_tokens": 12 - index, "draft_tokens": index % 6}) for index, prompt in enumerate(prompts)]
+    with Generator(built_bundles(backend), max_batch=8) as generator:
+        lone, shared = (sum(len(getattr(each, kind)) for each in backends_of(generator)) for kind in BUCKETS)
+        captured = len(world.driver.executables)
+        assert captured - lone == (shared if not compile_seconds else 2 * math.ceil(15 / compile_seconds))
+        contexts = world.calls["create_execution_context"]
+        results = [*together(generator, calls), generator.generate(prompts[6], max_tokens=6, draft_tokens=7)]
+        assert target_of(generator).last_pass().captured  # though that request is not the first sequence
+        generator.logits(prompts[6])
+        assert (world.calls["create_execution_context"], len(world.driver.executables)) == (contexts, captured)
+    for prompt, result in zip([*prompts, prompts[6]], results, strict=True):
+        assert result.token_ids == reference_tokens(model, prompt, len(result.token_ids))
+
+
+def test_a_draft_changes_lanes_only_for_a_request_that_is_alone(stand_in, built_bundles):
+    stand_in(quirks={"compile_seconds": 100})
+    with Generator(built_bundles(), max_batch=3) as generator:
+        draft = backends_of(generator)[1]
+        for start, sequence in itertools.product(range(40), (1, 2)):
+            expected = draft.forward({sequence: ForwardInput.chain(start, [5 + sequence + start])})[sequence].logits(0)
+        assert draft.cache.lanes == [0, 1, 2] and not draft.last_pass().captured
+        for _ in range(40):
+            found = draft.forward({2: ForwardInput.chain(39, [46])})[2].logits(0)
+        assert draft.cache.lanes[2] == 0 and draft.last_pass().captured
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("backend", "classic"), FLAVOURS)
@@ -290,7 +338,12 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(stand_in, built_bundles
         for nth in itertools.count(1, 7):
             if not interrupted(
                 lambda: generator.generate(PROMPT, max_tokens=4, draft_tokens=2),
-                ("engines/trt/backend.py", "engines/inputs.py", "engines/trt/cache/kv_cache.py"),
+                (
+                    "engines/trt/backend.py",
+                    "engines/trt/contexts.py",
+                    "engines/inputs.py",
+                    "engines/trt/cache/kv_cache.py",
+                ),
                 nth,
             ):
                 break
@@ -298,16 +351,25 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(stand_in, built_bundles
     assert nth > 300 and set(world.leaks) <= {"current"}  # a trace function can interrupt a `with` as it exits
 
 
-@pytest.mark.parametrize("call", [("cuGraphLaunch", 2), ("cuMemcpyHtoDAsync", 4), ("cuMemcpyDtoHAsync", 4)], ids=str)
-def test_ctrl_c_with_work_queued_or_being_captured(stand_in, built_bundles, model, call):
+@pytest.mark.parametrize(("name", "nth"), [("cuGraphLaunch", 2), ("cuMemcpyHtoDAsync", 1), ("cuMemcpyDtoHAsync", 1)])
+def test_ctrl_c_with_work_queued(stand_in, built_bundles, model, name, nth):
     world = stand_in()
     with Generator(built_bundles()) as generator:
-        world.driver.faults[call] = KeyboardInterrupt()
+        world.driver.faults[name, world.driver.calls[name] + nth] = KeyboardInterrupt()
         with pytest.raises(KeyboardInterrupt):
             generator.generate(PROMPT, max_tokens=9, draft_tokens=3)
         assert generator.generate([5, 6], max_tokens=9, draft_tokens=3).token_ids == reference_tokens(model, [5, 6], 9)
     world.driver.faults.clear()
     assert not world.leaks
+
+
+@pytest.mark.parametrize("call", [("cuMemcpyHtoDAsync", 2), ("cuMemcpyDtoHAsync", 2)], ids=str)
+def test_ctrl_c_in_a_capture_frees_everything(stand_in, built_bundles, call):
+    world = stand_in()
+    world.driver.faults[call] = KeyboardInterrupt()
+    with pytest.raises(KeyboardInterrupt):
+        Generator(built_bundles())
+    assert world.driver.calls["cuStreamBeginCapture"] == 1 and not world.leaks
 
 
 def test_a_generator_that_is_dropped_frees_the_gpu(stand_in, built_bundles):
@@ -343,15 +405,15 @@ def test_rtx_keeps_its_kernels_outside_the_bundle_and_survives_losing_them(
 
 
 def test_it_needs_neither_onnxruntime_nor_torch_and_may_be_left_open(rtx, gpu_bundles, tmp_path):
-    """With the overhead benchmark's driver, which does nothing and needs no onnxruntime itself."""
+    """With a driver that does nothing and needs no onnxruntime itself."""
     bundle = shutil.copytree(gpu_bundles("tensorrt", "fp16"), tmp_path / "bundle")
     script = (
         "import sys; sys.modules.update(dict.fromkeys(['onnxruntime', 'onnx', 'torch', 'ml_dtypes', 'filelock']))\n"
         "import foredraft, no_gpu; no_gpu.install(); no_gpu.add_engines(sys.argv[1])\n"
         "generator = foredraft.Generator(sys.argv[1]); print(generator.generate([5], max_tokens=9).stats.new_tokens)"
     )
-    benchmarks = f"{foredraft.__path__[0]}/benchmarks"
-    done = subprocess.run([sys.executable, "-c", script, bundle], cwd=benchmarks, capture_output=True, text=True)
+    support = CHECKOUT / "tests" / "support"
+    done = subprocess.run([sys.executable, "-c", script, bundle], cwd=support, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("9\n", "")
 
 
@@ -360,7 +422,7 @@ def test_a_checkpoint_is_exported_built_and_run_in_one_command(stand_in, checkpo
     for _ in range(2):
         arguments = ["run", str(checkpoints[0]), "Hi", "--backend", "tensorrt", "--json", "--max-tokens", "3"]
         assert len(json.loads(CliRunner().invoke(cli.main, arguments).stdout)["token_ids"]) == 3
-    assert world.calls["build_serialized_network"] == 1
+    assert world.calls["parse_from_file"] == len(world.trials) == 1
 
 
 @pytest.mark.matrix(quick="version")

@@ -15,23 +15,24 @@ from contextlib import contextmanager
 import numpy as np
 import onnx
 import pytest
-from builder_log import cache_copies, kernels_by_profile
 from click.testing import CliRunner
 
+from builder_log import cache_copies, kernels_by_profile
 from families import LONG_CONTEXT, SETTINGS, family_cases, with_a_large_cache
 from foredraft import ForedraftError, cli
 from foredraft.engines import cuda
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.registry import GPU_PRECISIONS
-from foredraft.engines.trt import compiler, hints, variants
+from foredraft.engines.trt import compiler, forms, hints
 from foredraft.engines.trt.build import build_engines
-from foredraft.engines.trt.variants import read_only
+from foredraft.engines.trt.forms import read_only
+from foredraft.engines.trt.library import CLASSIC, RTX, Target
 from foredraft.exporter.dialects.tensorrt import TensorRtDialect
 from foredraft.exporter.quantization import quantize
 from foredraft.exporter.quantization.tensorrt_matmul import round_twice
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
-from support import make_bundle, save_checkpoint, tiny_model
+from support import CHECKOUT, make_bundle, save_checkpoint, tiny_model
 
 DIALECTS = ["tensorrt", "tensorrt-legacy"]
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,13 +77,17 @@ def invoke(*arguments, status=0):
 
 
 def compile_and_read(bundle, caplog, monkeypatch, sm=89):
-    """The kernels of each profile as the builder describes them, the tensors that it aliases, and its warnings."""
+    """The kernels of each profile as the builder describes them, the tensors that it aliases, and its warnings.
+
+    They are of the in-place form, where that is built at all.
+    """
     from stand_in_tensorrt import aliases_in
 
     aliases, find = {}, hints.attentions
     monkeypatch.setattr(hints, "attentions", lambda trt, net: aliases.update(aliases_in(net)) or find(trt, net))
     with caplog.at_level(logging.DEBUG, "foredraft.tensorrt"):
-        build_engines(bundle, [sm])
+        planned = forms.plan_engines(open_bundle(bundle).manifest.target, Target(RTX, "", (sm,)))
+        build_engines(bundle, [sm], form=planned[-1].form)
     by_profile = kernels_by_profile(caplog.messages)
     assert len(by_profile) == 3
     ours = [record for record in caplog.records if not record.name.startswith("transformers")]
@@ -161,16 +166,16 @@ def test_every_family_compiles_fused_and_in_place(tmp_path, caplog, monkeypatch,
 
 
 @pytest.mark.slow
-def test_an_engine_for_ampere_too_is_of_the_graph_that_only_reads_its_cache(tmp_path, caplog, monkeypatch):
+def test_an_engine_for_ampere_is_of_the_graph_that_only_reads_its_cache(tmp_path, caplog, monkeypatch):
     checkpoint = save_checkpoint(tmp_path / "in", tiny_model(hidden_size=128))
     bundle = make_bundle(tmp_path / "out", checkpoint, None, "int8", backend="tensorrt")
     assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch, sm=86), ampere=True)
     graph = open_bundle(bundle).manifest.target
-    for is_rtx, sm in ((True, (86, 89, 120)), (False, (110,))):
-        assert [name for name, _ in variants.graphs_to_try(graph, is_rtx, sm)] == ["target.read-only.onnx"]
+    for target in (Target(RTX, "", (80, 86)), Target(RTX, "", (90,), "H100"), Target(CLASSIC, "", (110,), "Thor")):
+        assert forms.plan_engines(graph, target) == [("read-only", target)]
 
     caplog.clear()
-    monkeypatch.setattr(variants, "_OLDEST_IN_PLACE", 80)
+    monkeypatch.setattr(forms, "_OLDEST_IN_PLACE", 80)
     by_profile, _, _ = compile_and_read(bundle, caplog, monkeypatch, sm=80)
     assert len(cache_copies(by_profile[0])) == 4  # the reason
 
@@ -191,8 +196,8 @@ def test_where_the_builder_refuses_fused_attention_the_variant_is_built(checkpoi
     """As this one does for a profile with one sequence and few rows."""
     monkeypatch.setattr(compiler, "profiles", lambda sizes: [[graph_io.axes(rows, 64, 1) for rows in (1, 2, 4)]])
     bundle = make_bundle(tmp_path / "out", checkpoints[0], None, "fp16", backend="tensorrt")
-    assert [outcome.built for outcome in build_engines(bundle, [89])] == [True]
-    assert re.search(r"cannot compile target\.onnx.*Trying target\.read-only\.onnx", caplog.text)
+    assert [outcome.record.form for outcome in build_engines(bundle, [89])] == ["read-only"]
+    assert re.search(r"cannot compile target\.onnx.*keeps its read-only engine", caplog.text)
 
 
 @pytest.mark.parametrize("backend", DIALECTS)
@@ -245,38 +250,42 @@ def test_sizes_that_fit_no_fused_kernel_still_build(tmp_path, backend):
     bundle = make_bundle(
         tmp_path / "out", save_checkpoint(tmp_path / "in", model), None, "int4", backend=backend, context=9
     )
-    assert [outcome.built for outcome in build_engines(bundle, [89])] == [True]
+    assert {outcome.built for outcome in build_engines(bundle, [89])} == {True}
 
 
 @pytest.mark.slow
 def test_the_command_records_each_engine_and_skips_what_is_up_to_date(unbuilt, rtx):
     manifest = (unbuilt / "manifest.json").read_bytes()
-    result = invoke("build", unbuilt, "--sm", "8.9, sm_86")
+    result = invoke("build", unbuilt, "--sm", "8.6, sm_80")
     assert result.stdout == "" and result.stderr.count("engine is built") == 2 and "100%" in result.stderr
     records = [json.loads(path.read_text()) for path in sorted((unbuilt / "engines").glob("*.json"))]
     assert [record["role"] for record in records] == ["draft", "target"]
     for record in records:
-        assert record["target"] == {"library": "tensorrt-rtx", "version": rtx.__version__, "sm": [86, 89], "gpu": None}
+        assert record["target"] == {"library": "tensorrt-rtx", "version": rtx.__version__, "sm": [80, 86], "gpu": None}
         assert record["file"]["size"] == (unbuilt / "engines" / record["engine"]).stat().st_size
     assert (unbuilt / "manifest.json").read_bytes() == manifest
 
     report = inspect_bundle(unbuilt)
     plan = report.models["target"].memory
     assert records[1]["memory"] == {"weights": plan.weights, "activations": plan.activations}
-    assert f"Engine for the draft: tensorrt-rtx {rtx.__version__} for sm 86,89" in invoke("inspect", unbuilt).stdout
+    assert (
+        f"Engine for the draft: tensorrt-rtx {rtx.__version__} for sm 80,86, read-only form"
+        in invoke("inspect", unbuilt).stdout
+    )
 
     files = engine_files(unbuilt)
-    assert invoke("build", unbuilt, "--sm", "89").stderr.count("up to date") == 2
+    assert invoke("build", unbuilt, "--sm", "86").stderr.count("up to date") == 2
     assert engine_files(unbuilt) == files
-    assert invoke("build", unbuilt, "--sm", "86,89", "--force").stderr.count("engine is built") == 2
+    assert invoke("build", unbuilt, "--sm", "80,86", "--force").stderr.count("engine is built") == 2
     assert len(engine_files(unbuilt)) == 4 and engine_files(unbuilt) != files
 
 
 @pytest.mark.slow
 def test_without_sm_or_a_gpu_it_builds_for_ampere_and_later(checkpoints, tmp_path):
     bundle = make_bundle(tmp_path / "out", checkpoints[0], None, "int8", backend="tensorrt")
-    assert build_engines(bundle)[0].record.target.sm == (80, 86, 89, 120, 121)
-    assert build_engines(bundle, [75])[0].built and len(inspect_bundle(bundle).engines) == 2
+    built = [(outcome.record.form, outcome.record.target.sm) for outcome in build_engines(bundle)]
+    assert built == [("read-only", (80, 86, 89, 120, 121)), ("in-place", (89, 120, 121))]
+    assert build_engines(bundle, [75])[0].built and len(inspect_bundle(bundle).engines) == 3
 
 
 @pytest.mark.slow
@@ -377,3 +386,32 @@ def test_building_needs_only_tensorrt_and_the_base_install(unbuilt):
     script = f"import sys; sys.modules.update(dict.fromkeys({absent})); from foredraft.cli import main; main()"
     subprocess.run([sys.executable, "-c", script, "build", unbuilt, "--sm", "86"], check=True)
     assert len(inspect_bundle(unbuilt).engines) == 2
+
+
+UNDER_1_6 = """
+import logging, sys
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from builder_log import cache_copies, kernels_by_profile
+from foredraft.engines.trt.build import build_engines
+
+log, handler = logging.getLogger("foredraft.tensorrt"), BufferingHandler(1e9)
+log.setLevel(logging.DEBUG)
+log.addHandler(handler)
+for form, sm in (("read-only", 86), ("in-place", 89)):
+    handler.buffer.clear()
+    (outcome,) = build_engines(Path(sys.argv[1]), [sm], form=form)
+    profiles = kernels_by_profile(record.getMessage() for record in handler.buffer)
+    print(outcome.record.target.version[:3], form, [len(cache_copies(kernels)) for kernels in profiles])
+"""
+
+
+@pytest.mark.install
+def test_tensorrt_rtx_1_6_builds_both_forms_with_no_copy_of_a_cache(checkpoints, tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", tmp_path / "packages"]
+    subprocess.run([*pip, "tensorrt-rtx==1.6.*"], check=True, capture_output=True)
+    bundle = make_bundle(tmp_path / "out", checkpoints[0], None, "fp16", backend="tensorrt")
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'packages'}{os.pathsep}{CHECKOUT / 'tests' / 'support'}"}
+    printed = subprocess.check_output([sys.executable, "-c", UNDER_1_6, bundle], env=environment, text=True)
+    assert printed.splitlines() == ["1.6 read-only [0, 0, 0]", "1.6 in-place [0, 0, 0]"]
+    shutil.rmtree(tmp_path / "packages")

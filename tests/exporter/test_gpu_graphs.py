@@ -90,11 +90,11 @@ def graphs_of(bundle):
 
 @pytest.mark.parametrize(
     ("precision", "head_size", "on_cuda"),
-    [("fp32", 128, 21), ("fp16", 128, 8), ("bf16", 128, 12), ("int8", 128, 8), ("int4", 128, 10), ("int4", 24, 23)],
+    [("fp32", 128, 21), ("fp16", 128, 8), ("bf16", 128, 12), ("int8", 128, 8), ("int4", 128, 10), ("int4", 24, 24)],
 )
 def test_a_layer_of_qwen3_has_few_nodes(tmp_path, precision, head_size, on_cuda):
     def count(layers):
-        model = from_config(tiny_config("qwen3", num_hidden_layers=layers, head_dim=head_size))
+        model = from_config(tiny_config("qwen3", num_hidden_layers=layers, head_dim=head_size, intermediate_size=192))
         checkpoint = save_checkpoint(tmp_path / f"checkpoint{layers}", model)
         graphs = graphs_of(make_bundle(tmp_path / f"out{layers}", checkpoint, None, precision, backend="cuda"))
         return np.array([len(graphs[provider].node) for provider in ("cuda", "cpu")])

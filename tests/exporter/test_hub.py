@@ -90,11 +90,16 @@ def hub(checkpoints, tmp_path):
     save_file(
         {f"{layer}.{name}.weight": factor for name, factor in factors.items()}, adapter / "adapter_model.safetensors"
     )
+    licensed = altered("licensed")
+    (licensed / "README.md").write_text("---\nlicense: mit\n---\n")
+    for folder in (licensed, adapter):
+        (folder / "LICENSE.txt").write_text(f"Terms of {folder.name}")
     (altered("bare") / "config.json").unlink()
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.fetched = set()
         server.models = {
             "model": {"main": checkpoints[0], "v2": altered("v2", max_position_embeddings=99)},
+            "licensed": {"main": licensed},
             "gated": {"main": checkpoints[0]},
             "lagging": {"main": checkpoints[0]},
             "bare": {"main": tmp_path / "bare"},
@@ -182,3 +187,12 @@ def test_without_a_network_the_cache_serves_and_a_gap_in_it_is_not_blamed_on_the
     assert "HF_HUB_OFFLINE is set" in export("own/gated", HF_HUB_OFFLINE="1")
     next((tmp_path / "home").rglob("model.safetensors")).unlink()
     assert re.search("can't be downloaded.*Check the network", export("own/model"))
+
+
+def test_the_licences_of_a_model_and_its_adapter_are_fetched_and_serve_offline(export, hub, tmp_path):
+    for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+        assert "licence" not in export("own/licensed", "--adapter", "own/adapter", status=0, **variables)
+        assert open_bundle(tmp_path / "out").manifest.origins["target"].license == "mit"
+        found = {path.parent.name: path.read_text() for path in tmp_path.glob("out/licenses/*/LICENSE.txt")}
+        assert found == {"target": "Terms of licensed", "target-adapter": "Terms of adapter"}
+    assert "code.py" not in hub.fetched

@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 from scipy.special import log_softmax
+from threadpoolctl import threadpool_limits
 
 from families import EACH_KIND, SETTINGS, tiny_family
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.bundle.reference import read_reference
+from foredraft.engines.bundle.reference import divergence, read_reference
 from foredraft.exporter.calibration import reference_logits as computing
-from foredraft.runtime.diagnostics.verify.reference import divergence
-from support import make_bundle, reference_logits
+from support import make_bundle, reference_logits, save_checkpoint, tiny_model
 
 
 def assert_is_transformers(bundle, model):
@@ -55,3 +55,14 @@ def test_the_divergence_of_the_top_tokens_is_a_close_lower_bound(seed):
     top, whole = np.argsort(-expected)[:32], (np.exp(expected) * (expected - found)).sum()
     assert 0.8 * whole < divergence(expected[top], found[top]) <= whole
     assert divergence(expected[top], expected[top]) == 0
+
+
+@pytest.mark.parametrize("precision", ["int6", "int4"])
+def test_a_bundles_bytes_do_not_depend_on_the_threads_of_numpys_blas(tmp_path, precision):
+    model = tiny_model(hidden_size=576, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3)
+    checkpoint, files = save_checkpoint(tmp_path / "in", model), []
+    for threads in (1, 2):
+        with threadpool_limits(threads, "blas"):
+            bundle = make_bundle(tmp_path / str(threads), checkpoint, None, precision)
+        files.append(open_bundle(bundle).manifest.files)
+    assert files[0] == files[1]

@@ -12,7 +12,6 @@ import sys
 import pytest
 
 from foredraft import ForedraftError, Generator, create_app
-from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.store import EngineStore
 from foredraft.exporter.shipping import ship
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
@@ -201,18 +200,81 @@ def test_a_bundle_that_needs_no_engines_is_not_shipped(bundles, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_rtx_tries_a_gpu_that_it_has_no_name_for(stand_in, checkpoints, model, tmp_path):
-    bundle = make_bundle(tmp_path / "bundle", checkpoints[0], backend="tensorrt")
-    world = stand_in(name="NVIDIA H100", sm=90)
-    with pytest.raises(ForedraftError, match=r"for NVIDIA H100 \(sm 90\).*` here\.$"):  # and not elsewhere with --sm
-        Generator(bundle)
-    assert "on the device itself, without `--sm`" in invoke("build", bundle, "--sm", "89,90", status=1).stderr
-    world.faults.update(("build_serialized_network", call) for call in (1, 2))  # the graph, and its variant
-    advice = r"made to fail.*no named target for NVIDIA H100 \(sm 90\).*Classic TensorRT.*\[tensorrt\]"
-    with pytest.raises(ForedraftError, match=advice):
-        build_engines(bundle)
-    assert "for NVIDIA H100 (sm 90)" in invoke("build", bundle).stderr
-    assert ("ComputeCapability", "CURRENT") in world.touched
-    assert not build_engines(bundle, [90])[0].built
-    with Generator(bundle) as generator:
-        assert generator.generate(PROMPT, max_tokens=4).token_ids == reference_tokens(model, PROMPT, 4)
+def engines_of(bundle):
+    return sorted((engine.form, engine.target.sm) for engine in inspect_bundle(bundle).engines)
+
+
+@pytest.fixture
+def build_machine(stand_in, checkpoints, tmp_path):
+    """A bundle with no draft, on a machine whose GPU the engines are not for."""
+    stand_in(sm=80, every_form=True)
+    return make_bundle(tmp_path / "bundle", checkpoints[0], None, None, backend="tensorrt")
+
+
+@pytest.mark.slow
+def test_what_is_shipped_depends_on_the_command_alone(build_machine, tmp_path):
+    invoke("build", build_machine, "--sm", "80,86,89,120,121")
+    assert "up to date" not in invoke("build", build_machine, "--sm", "89,120", "-o", tmp_path / "ship").stderr
+    assert engines_of(tmp_path / "ship") == [("in-place", (89, 120)), ("read-only", (89, 120))]
+    shown = invoke("inspect", tmp_path / "ship").stdout
+    assert "sm 89,120, in-place form" in shown and "sm 89,120, read-only form" in shown
+    invoke("build", build_machine, "--sm", "89,120", "--form", "in-place", "-o", tmp_path / "ship", "--force")
+    assert engines_of(tmp_path / "ship") == [("in-place", (89, 120))]
+    assert "up to date" in invoke("build", tmp_path / "ship", "--sm", "89").stderr
+    refused = invoke("build", build_machine, "--sm", "86,89", "--form", "in-place", status=1).stderr
+    assert "Leave out `--form`" in refused
+
+
+def test_each_group_of_gpus_gets_the_forms_that_suit_it_in_one_bundle(build_machine, stand_in, tmp_path):
+    built = json.loads(invoke("build", build_machine, "--sm", "75,86,89,120", "-o", tmp_path / "ship", "--json").stdout)
+    assert [(each["form"], each["target"]["sm"], each["built"]) for each in built["engines"]] == [
+        ("read-only", [75], True),
+        ("read-only", [86, 89, 120], True),
+        ("in-place", [89, 120], True),
+    ]
+    assert built["trials"] == {} and inspect_bundle(tmp_path / "ship").models["target"].precision == "fp16"
+    for sm, forms in ((75, ["read-only"]), (120, ["in-place", "read-only"])):
+        world = stand_in(sm=sm)
+        Generator(tmp_path / "ship").close()
+        assert [record.form for record in world.trials] == forms
+
+
+def test_inspect_judges_another_device(shipped, rtx, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)  # it needs none
+    needed = inspect_bundle(shipped).memory_total
+    device = json.loads(invoke("inspect", shipped, "--sm", "8.6", "--memory", f"{needed}B", "--json").stdout)["device"]
+    assert (device["runs"], device["memory_needed"], device["oldest_driver"]) == (True, needed, "580")
+    shown = invoke("inspect", shipped, "--sm", "86").stdout
+    assert re.search(f"sm 86: it would run there.*tensorrt-rtx {rtx.__version__}.*driver no older than 580", shown)
+    small = invoke("inspect", shipped, "--sm", "86", "--memory", f"{needed - 1}B", status=1)
+    assert "would not run there" in small.stdout and re.search("`--memory` allows .* export again", small.stderr)
+    other = invoke("inspect", shipped, "--sm", "89", "--json", status=1)
+    assert not json.loads(other.stdout)["device"]["runs"]
+    assert re.search("lacks engines for sm 89. It has some for sm 86.*FULL_BUNDLE.*--sm 89", other.stderr)
+    assert "one compute capability" in invoke("inspect", shipped, "--sm", "86,89", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision", "flags", "status", "said"),
+    [
+        ("cuda", "fp16", ["--sm", "120", "--memory", "1GB"], 0, "driver no older than 580"),
+        ("cuda", "fp16", ["--sm", "121"], 1, "no kernels for sm 121"),
+        ("cuda", "bf16", ["--sm", "75"], 1, "has no bf16"),
+        ("webgpu", "fp16", ["--sm", "61"], 0, "it would run there"),
+        ("tensorrt", "fp16", ["--sm", "89"], 1, "lacks engines for sm 89"),
+        ("cpu", "fp32", ["--sm", "89"], 1, "uses no GPU"),
+        ("cpu", "fp32", ["--memory", "1GB"], 0, "it would run there"),
+        ("cpu", "fp32", ["--memory", "0B"], 1, "`--memory` allows 0 kB"),
+    ],
+)
+def test_inspect_judges_a_device_for_every_backend(gpu_bundles, backend, precision, flags, status, said):
+    assert said in invoke("inspect", gpu_bundles(backend, precision), *flags, status=status).output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("classic", "sm", "driver"), [("10.3.0", 87, "JetPack"), ("10.3.0", 86, "525"), ("11.4.0", 86, "580")]
+)
+def test_the_oldest_driver_follows_classic_tensorrts_version(stand_in, built_bundles, classic, sm, driver):
+    stand_in(classic, sm=sm)
+    assert driver in inspect_bundle(built_bundles("tensorrt-legacy", library=(classic, sm)), sm).device.oldest_driver

@@ -5,9 +5,9 @@ import logging
 import shutil
 
 import pytest
-from builder_log import cache_copies, kernels_by_profile
 from tokenizers import Tokenizer, models
 
+from builder_log import cache_copies, kernels_by_profile
 from families import tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle

@@ -4,6 +4,8 @@
 - A captured run takes device buffers only. Its first call runs three times.
 - A replay uses the addresses and shapes of the capture, whatever is bound by then.
 - A graph belongs to the thread that captured it.
+- With tensor cores, a quantized product whose inputs are no multiple of 64 fails from 16 rows on, as on an H100.
+- Attention takes a workspace from an arena, which adds a region for each request that fits no other.
 
 It shows that the backend keeps those rules. It says nothing of CUDA's kernels.
 """
@@ -82,6 +84,10 @@ def for_the_cpu(model):
     return helper.make_model(rewritten, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
+def _attributes(model, kind, name):
+    return [helper.get_node_attr_value(node, name) for node in model.graph.node if node.op_type == kind]
+
+
 class Bound(NamedTuple):
     element_type: object
     shape: tuple
@@ -94,6 +100,7 @@ class StandInCudaProvider:
         self.buffers = weakref.WeakSet()  # on the device
         self.sessions = []
         self.failing = None  # "load" or "capture"
+        self.error = None  # what every run raises
         self.driver = StandInDriver(monkeypatch)
         create = onnxruntime.OrtValue.ortvalue_from_shape_and_type
 
@@ -129,7 +136,11 @@ class _Session:
         self.runs = []  # of each call: its graph's id, and the shapes of its inputs
         self._world = world
         self._captures = settings["enable_cuda_graph"] == "1"
+        self.regions = []  # of its arena, in bytes
         model = onnx.load(path)
+        self._heads = max(_attributes(model, "GroupQueryAttention", "num_heads"), default=0)
+        has_odd_product = any(inputs % 64 for inputs in _attributes(model, "MatMulNBits", "K"))
+        self._lacks_tactic = has_odd_product and options.get_session_config_entry("ep.cuda.fpa_intb_gemm") == "1"
         if self._captures and (world.failing == "load" or host_copies(model.graph)):
             raise RuntimeError("The stand-in cannot use the graph capture that was asked for.")
         self._inner = Session(for_the_cpu(model).SerializeToString(), options, providers=["CPUExecutionProvider"])
@@ -145,6 +156,13 @@ class _Session:
         if self._captures:
             graph_id = int(options.get_run_config_entry("gpu_graph_id")) if options else 0
         self.runs.append((graph_id, {name: bound.shape for name, bound in binding.inputs.items()}))
+        if self._world.error:
+            raise RuntimeError(self._world.error)
+        if mask := binding.inputs.get("mask"):
+            if self._lacks_tactic and mask.shape[0] * mask.shape[2] >= 16:
+                raise RuntimeError("No valid fpA_intB MatMulNBits tactic")
+            if (workspace := 8 * self._heads * math.prod(mask.shape)) > max(self.regions, default=0):
+                self.regions.append(workspace)
         if graph_id == -1:
             return self._run(binding.inputs, binding.outputs)
         key = (threading.current_thread(), graph_id)

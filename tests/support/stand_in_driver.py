@@ -14,12 +14,13 @@ from collections import Counter
 import numpy as np
 from cuda.bindings import driver
 
+from foredraft.engines.cuda import Device
 from stand_in_ptx import Kernel
 
 RESULT = driver.CUresult
 GARBAGE = 0xFF  # NaN in every float type, and -1 as an integer
 
-_NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxPushCurrent")
+_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPushCurrent")
 _BREAK_A_CAPTURE = ("cuStreamSynchronize", "cuMemAlloc", "cuMemFree", "cuMemHostRegister", "cuMemHostUnregister")
 _REAL = {name: function for name, function in vars(driver).items() if name.startswith("cu")}
 _arguments_checked = set()
@@ -46,12 +47,15 @@ class StandInDriver:
         self.stream = self.capture = None
         self.capture_broken = False
         self.retained = 0
+        self.version = 13000
+        self.now = 0.0  # seconds, which pass only as engines compile and run
         self.queue = []
         self.calls = Counter()
         self.copies = []  # (direction, bytes), as they run
         self.faults = {}  # (function, which call of it) -> a status to return, or an exception to raise after it
         self._handles = itertools.count(0x1000, 0x10)
         self._thread = threading.local()
+        monkeypatch.setattr(Device, "clock", staticmethod(lambda: self.now))
         for name in vars(StandInDriver):
             if name.startswith("cu"):
                 monkeypatch.setattr(driver, name, self._entry(name))  # fails unless the real bindings have it
@@ -123,6 +127,9 @@ class StandInDriver:
 
     def cuInit(self, flags):
         assert flags == 0
+
+    def cuDriverGetVersion(self):
+        return (self.version,)
 
     def cuDeviceGet(self, ordinal):
         return (driver.CUdevice(ordinal),)

@@ -3,17 +3,21 @@
 Engines are really compiled, by TensorRT-RTX's builder, which also gives the profiles, the aliased tensors and the
 activation memory that are enforced here. The rules are those of NvInferRuntime.h and of NVIDIA's guide to CUDA graphs:
 a refusal is logged and returned as False or None, and what is left undefined fails an assertion.
+
+It also does what an H100 did: an engine that was built with REQUIRE_USER_ALLOCATION crashes in its first pass, and
+TensorRT-RTX 1.7 builds for a GPU that it has no name for, and then refuses to load the engine.
 """
 
 import hashlib
 import itertools
 import math
+import pickle
 import re
 import sys
 import types
 import weakref
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -22,6 +26,7 @@ import onnxruntime
 import tensorrt_rtx as real
 from onnx.reference import ReferenceEvaluator
 
+from foredraft.engines.trt.forms import IN_PLACE, READ_ONLY
 from foredraft.engines.trt.library import RTX, Library
 from stand_in_driver import GARBAGE
 
@@ -38,6 +43,11 @@ class Compiled:
     aliases: dict = field(default_factory=dict)  # output -> input
     activation_bytes: int = 0
     added: dict = field(default_factory=dict)  # outputs that were marked after parsing -> (shape, bytes an element)
+    requires_user_allocation: bool = False
+
+    @cached_property
+    def form(self):
+        return IN_PLACE if self.aliases else READ_ONLY
 
     @cached_property
     def types(self):
@@ -54,6 +64,17 @@ class Compiled:
         return onnxruntime.InferenceSession(self.model.SerializeToString(), options)
 
 
+@dataclass(frozen=True)
+class Quirks:
+    """What a GPU does with engines. Each is a form, a number of rows, or both, as in ("in-place", 1)."""
+
+    slow: tuple = ()  # such passes take five times as long
+    wrong: tuple = ()  # such passes give each token the logit of the one before it
+    crashing: tuple = ()
+    survives_user_allocation: bool = False  # as TensorRT-RTX 1.7 may, which could not be tried
+    compile_seconds: float = 0.0  # for each context whose shapes are compiled before it runs
+
+
 def aliases_in(network):
     layers = (network.get_layer(index) for index in range(network.num_layers))
     updates = [layer for layer in layers if layer.type == real.LayerType.KV_CACHE_UPDATE]
@@ -63,8 +84,11 @@ def aliases_in(network):
 class StandInTensorRt:
     """Becomes the only TensorRT that can be imported: `tensorrt_rtx`, or with a `classic` version, `tensorrt`."""
 
-    def __init__(self, monkeypatch, driver, classic=None, version=None):
-        self.driver, self.classic = driver, classic
+    def __init__(self, monkeypatch, driver, classic=None, version=None, quirks=None):
+        self.driver, self.classic, self.version, self.quirks = driver, classic, version, quirks or Quirks()
+        self.trials = []  # the engines that were tried
+        self.shapes_run = []  # the requests and the rows of each pass
+        self._folder = None
         self.touched = set()  # (class, member), as the real bindings name them
         self.calls = Counter()
         self.faults = set()  # (method, which call of it) that report a failure
@@ -84,6 +108,36 @@ class StandInTensorRt:
     @property
     def leaks(self):
         return [name for name, count in self.alive.items() if count] + self.driver.leaks
+
+    @property
+    def machine(self):
+        """The arguments for another driver and TensorRT like these."""
+        gpu = {name: getattr(self.driver, name) for name in ("name", "sm", "memory", "integrated")}
+        return gpu, {"classic": self.classic, "version": self.version, "quirks": self.quirks}
+
+    def share_engines(self, folder):
+        """A stand-in runs only engines that it saw being built. Through this folder, those of other processes too."""
+        self._folder = folder
+        for digest in COMPILED:
+            self._share(digest)
+
+    def compiled(self, content):
+        digest = hashlib.sha256(content).hexdigest()
+        if digest not in COMPILED and self._folder and (self._folder / digest).exists():
+            COMPILED[digest] = pickle.loads((self._folder / digest).read_bytes())
+        return COMPILED.get(digest)
+
+    @property
+    def refuses_gpu(self):
+        is_from_1_7 = tuple(map(int, (self.version or real.__version__).split(".")[:2])) >= (1, 7)
+        return not self.classic and is_from_1_7 and self.driver.sm not in _BUILDER.named_targets
+
+    def crash(self):
+        raise AssertionError("an engine crashed the application's own process")
+
+    def _share(self, digest):
+        if self._folder and not (self._folder / digest).exists():
+            (self._folder / digest).write_bytes(pickle.dumps(replace(COMPILED[digest])))  # without its session
 
     def refuse(self, message, result=False):
         self.logger.log(real.ILogger.ERROR, message)
@@ -113,8 +167,12 @@ class StandInTensorRt:
             return self._build(function, *arguments)
         if name == "set_compute_capability" and arguments[0] == real.ComputeCapability.CURRENT:
             arguments = [real.ComputeCapability.SM89, arguments[1]]  # the real builder has no GPU to ask
+        if name == "create_network":
+            self._parsed = onnx.ModelProto()  # which it stays, for a network that is made layer by layer
         if name == "parse_from_file":
             self._parsed = onnx.load(arguments[0])
+            if self.classic and re.match(r"10\.[3-6]\.", self.classic) and _dequantizes_blocks_in_3d(self._parsed):
+                return False
         if name == "add_optimization_profile":
             self._building[id(owner)].profiles.append(
                 {
@@ -129,14 +187,14 @@ class StandInTensorRt:
             config.num_compute_capabilities = 1
             config.set_compute_capability(real.ComputeCapability.SM86, 0)
             self._timings.content += b"timed"
-        compiled = self._building.pop(id(config))
+        compiled = self._building.pop(id(config), Compiled())
+        compiled.requires_user_allocation = config.get_flag(real.BuilderFlag.REQUIRE_USER_ALLOCATION)
         compiled.model, compiled.aliases = self._parsed, aliases_in(network)
         outputs = map(network.get_output, range(network.num_outputs))
         compiled.added = {t.name: (tuple(t.shape), t.dtype.itemsize) for t in outputs if t.name not in compiled.types}
         targets = [config.get_compute_capability(index) for index in range(config.num_compute_capabilities)]
-        given = repr(
-            [hashlib.sha256(self._parsed.SerializeToString()).digest(), compiled.profiles, compiled.added, targets]
-        )
+        source = hashlib.sha256(self._parsed.SerializeToString()).digest()
+        given = repr([source, compiled.profiles, compiled.added, targets, compiled.requires_user_allocation])
         if given not in _BUILT:
             _BUILDER.notes.clear()
             _BUILT[given] = build(network, config), list(_BUILDER.notes)
@@ -146,8 +204,18 @@ class StandInTensorRt:
             self.logger.log(real.ILogger.INFO, note)
         if engine is not None:
             compiled.activation_bytes = max(int(re.search(r"\d+", note)[0]) for note in counts)
-            COMPILED[hashlib.sha256(engine).digest()] = compiled
+            COMPILED[digest := hashlib.sha256(engine).hexdigest()] = compiled
+            self._share(digest)
         return engine
+
+
+def _dequantizes_blocks_in_3d(model):
+    """NvInfer.h of TensorRT 10.3 to 10.6 allows blocks in a tensor of two axes only."""
+    ranks = {tensor.name: len(tensor.dims) for tensor in model.graph.initializer}
+    return any(
+        node.op_type == "DequantizeLinear" and ranks[node.input[0]] > 2 and ranks[node.input[1]] > 1
+        for node in model.graph.node
+    )
 
 
 class _Watched:
@@ -170,7 +238,7 @@ class _Watched:
             plain = [argument._inner if isinstance(argument, _Watched) else argument for argument in arguments]
             result = world.call(self._inner, name, value, plain)
             opaque = isinstance(result, _Object) or type(result).__module__.startswith("tensorrt")
-            if opaque and not isinstance(result, real.IHostMemory | real.ILayer | real.ParserError):
+            if opaque and not isinstance(result, real.IHostMemory | real.ILayer | real.ITensor | real.ParserError):
                 return _Watched(world, result, type(result).__name__)
             return result
 
@@ -213,7 +281,9 @@ class Runtime(_Object):
     _child = "ICudaEngine"
 
     def deserialize_cuda_engine(self, content):
-        compiled = COMPILED.get(hashlib.sha256(content).digest())
+        if self._world.refuses_gpu:
+            return self._world.refuse("The current SM version is not supported", None)
+        compiled = self._world.compiled(content)
         return ICudaEngine(self._world, compiled) if compiled else self._world.refuse("Serialization assertion", None)
 
 
@@ -310,18 +380,31 @@ class IExecutionContext(_Object):
             return world.refuse(f"not set: {unset or 'the device memory'}")
         if any(self._addresses[output] != self._addresses[source] for output, source in compiled.aliases.items()):
             return world.refuse("an aliased output has another address than its input")
+        rows, quirks = self._shapes["tokens"][1], world.quirks
+        traits = {compiled.form, rows, (compiled.form, rows)}
+        is_fatal = compiled.requires_user_allocation and not quirks.survives_user_allocation
+        if is_fatal or traits.intersection(quirks.crashing):
+            world.crash()
+        if not (self._settled or self._lazy):
+            world.driver.now += quirks.compile_seconds
         if world.driver.capture is not None:
             assert not self._lazy, "the graph would keep the kernels that lazy specialization replaces"
             if not self._settled or not world.capturable:  # it would synchronize
                 world.driver.capture_broken = True
                 return world.refuse("operation not permitted when stream is capturing")
         self._settled = True
-        context, changes = weakref.ref(self), self._changes
+        context, changes, driver = weakref.ref(self), self._changes, world.driver
         arguments = (world.driver, compiled, dict(self._shapes), dict(self._addresses), self._activations)
+        seconds = 1e-3 * (1 + math.prod(self._shapes["tokens"]) / 16) * (5 if traits.intersection(quirks.slow) else 1)
+
+        def run():
+            _execute(*arguments, wrong=bool(traits.intersection(quirks.wrong)))
+            driver.now += seconds
+            world.shapes_run.append(arguments[2]["tokens"])
 
         def queue():
             assert context() and context()._changes == changes, "a context was changed or freed under its CUDA graph"
-            return lambda: _execute(*arguments)
+            return run
 
         world.driver.submit(stream, queue, kernels=1)
         return True
@@ -331,7 +414,7 @@ class IExecutionContext(_Object):
         return True
 
 
-def _execute(driver, compiled, shapes, addresses, activations):
+def _execute(driver, compiled, shapes, addresses, activations, wrong):
     def size(name, shape):
         return math.prod(shape) * compiled.types[name].itemsize
 
@@ -342,6 +425,9 @@ def _execute(driver, compiled, shapes, addresses, activations):
     names = [output.name for output in compiled.model.graph.output]
     with np.errstate(all="ignore"):
         results = dict(zip(names, compiled.evaluator.run(None, feed), strict=True))
+    if wrong:
+        results["logits"] = np.roll(results["logits"], 1, axis=1)
+        results["top_ids"] = (results["top_ids"] + 1) % results["logits"].shape[1]
 
     tensors = feed | {name: array for name, array in results.items() if name not in compiled.aliases}
     scratch = [activations]

@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import json
+import os
 import sys
 import tempfile
 from dataclasses import dataclass, replace
@@ -24,7 +25,9 @@ from foredraft import cli
 from foredraft.engines.backend import ForwardInput, Limits
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import CpuBackend
+from foredraft.engines.registry import BACKENDS
 from foredraft.engines.states.recurrent import RecurrentStates
+from foredraft.engines.trt.build import check_support_here, choose_target
 from foredraft.exporter.export import export
 from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.quantization import quantize, tensorrt_matmul
@@ -333,6 +336,19 @@ def invoke(*arguments, status=0, **keywords):
     result = CliRunner().invoke(cli.main, [str(a) for a in arguments], catch_exceptions=False, **keywords)
     assert result.exit_code == status, result.output
     return result
+
+
+def skip_without_gpu(backend):
+    if backend == "webgpu" and os.environ.get("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"):
+        pytest.skip("WebGPU is set to take a software adapter")
+    try:
+        BACKENDS[backend].require()
+        if backend.startswith("tensorrt"):
+            library, target = choose_target(())
+            library.check_version(backend)
+            check_support_here(library, target)
+    except foredraft.ForedraftError as error:
+        pytest.skip(str(error))
 
 
 def reciting(text):

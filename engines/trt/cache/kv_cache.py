@@ -47,9 +47,8 @@ class KvCache:
         self.pending: deque[_Copy] = deque()
 
         lane_bytes = sizes.kv_heads * sizes.capacity * self._slot
-        size = max(sizes.sheets * sequences * lane_bytes, 1)  # Medusa has no cache
-        self.address = device.allocate(size)
-        device.zero(self.address, size)
+        self._size = max(sizes.sheets * sequences * lane_bytes, 1)  # Medusa has no cache
+        self.address = device.allocate(self._size)
         resizable = 2 * sizes.layers if sizes.cache_in_blocks else 0
         regions = (
             _Region(self.address, resizable, True),
@@ -59,6 +58,7 @@ class KvCache:
         self._states = LaneStates(device, sizes, sequences, self._mover) if sizes.state_bytes else None
         spare = max(lane_bytes, self._states.widest if self._states else 0)
         self._spare = device.allocate(spare) if resizable or sequences > 1 else 0
+        self.zero()
 
     @property
     def states(self) -> LaneStates:
@@ -94,11 +94,10 @@ class KvCache:
         longest = max(self.ends)
         if span > self.span:
             self._resize(span, longest)
-        elif 2 * (longest + SPAN_STEP) <= self.span:  # not at once, or a rollback at the edge would resize twice
-            while span < longest:
-                span *= 2
-            if span < self.span:
-                self._resize(span, longest)
+        elif span < self.span:  # with room to spare, or passes at the edge would resize back and forth
+            shorter = self._sizes.span_holding(max(span, longest + SPAN_STEP + 1))
+            if shorter < self.span:
+                self._resize(shorter, longest)
 
     def finish(self) -> None:
         """Queues what is left of a rearrangement. The last copy may be repeated without harm."""
@@ -127,6 +126,12 @@ class KvCache:
             ends = self._box(region, self.lanes[place]), self._box(region, self.lanes[source])
             self._device.copy_box(*ends, slots * self._slot, self._sizes.kv_heads, region.sheets)
         self.ends[place] = slots
+
+    def zero(self) -> None:
+        """Every lane. A hidden slot is still multiplied by 0, so it must hold no NaN."""
+        self._device.zero(self.address, self._size)
+        if self._states:
+            self._states.zero()
 
     def clear(self, seq_id: int) -> None:
         for box in self._sheets(self.lanes[seq_id]):

@@ -33,7 +33,6 @@ class LaneStates:
             self._sheets[tensor.shape] = self._sheets.get(tensor.shape, (0,))[0] + 1, width
         size = lanes * sizes.state_bytes
         self._pasts = device.allocate(size)
-        device.zero(self._pasts, size)
         self._presents = device.allocate(size) if sizes.recurrence else self._pasts  # no such output may be an input
         self._free: list[int] = []
 
@@ -41,6 +40,9 @@ class LaneStates:
     def widest(self) -> int:
         """The bytes of the largest tensor's lane."""
         return max(width for _, width in self._sheets.values())
+
+    def zero(self) -> None:
+        self._device.zero(self._pasts, self._lanes * self._sizes.state_bytes)
 
     def addresses(self, lane: int) -> dict[str, int]:
         """Of the pasts and the presents, for a batch that begins at `lane`."""

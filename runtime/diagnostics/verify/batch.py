@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from ....engines.backend import Backend, ForwardInput
 from ....engines.bundle.batch_io import BATCH_LANES
-from ....engines.bundle.memory_plan import check_caches_fit
-from ....engines.registry import check_runs, find_backend
+from ....engines.registry import check_batch_fits, check_runs, find_backend
 from ....errors import ForedraftError
 from ..instrumented import InstrumentedGenerator
 from .check import Check
@@ -33,7 +32,8 @@ def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: in
     if not kind.on_host:
         try:
             free = check_runs(generator.backend, generator.bundle)
-            check_caches_fit(manifest, free, count * manifest.target.geometry.context, count)
+            context = manifest.target.geometry.context
+            check_batch_fits(generator.backend, generator.bundle, free, count * context, count, context)
         except ForedraftError:
             return [Check("batch", "skipped", f"there is no room for the KV caches of {count} requests")]
 

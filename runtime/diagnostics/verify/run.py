@@ -1,12 +1,11 @@
 """Running the checks, the most basic first, so that the first failure is the cause of any others."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from ....engines.bundle.reader import listed_files, open_bundle
-from ....engines.progress import Progress, no_progress
 from ....engines.trt.store import EngineStore
 from ....errors import ForedraftError
 from ..instrumented import InstrumentedGenerator
@@ -20,6 +19,8 @@ from .same_tokens import MODES, check_answers
 
 _TASKS = ("editing", "chat")  # one whose answer repeats the prompt, for `lookup`, and one whose answer is open
 
+_Stage = Callable[[], Iterable[Check]]
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -32,35 +33,50 @@ class Verdict:
 
 
 def verify_bundle(
-    folder: Path, backend: str | None = None, threads: int | None = None, progress: Progress = no_progress
+    folder: Path,
+    backend: str | None = None,
+    threads: int | None = None,
+    quick: bool = False,
+    show: Callable[[Check], None] = lambda check: None,
 ) -> Verdict:
-    """Raises ForedraftError only if there is no bundle, or the backend can't load it here."""
+    """`quick` checks only the checksums and the reference values. `show` is given each check as soon as it ends.
+
+    Raises ForedraftError only if there is no bundle, or the backend can't load it here.
+    """
     checks = [_check_files(folder)]
+    show(checks[0])
     if checks[0].cause:
         return Verdict(str(folder), None, False, checks[0].cause, None, checks)
-    with InstrumentedGenerator(folder, backend, threads) as generator, progress("Verifying") as report:
+    with InstrumentedGenerator(folder, backend, threads) as generator:
         generator.drop_generation_defaults()  # each check has its own options, and a reference for just those
         margin = tie_margin(generator.bundle.manifest.target)
-        questions = tasks_in_turn(built_in_questions(), 1)
-        cases = [encode_case(generator, question) for question in questions if question.task in _TASKS]
-        sample = [token for case in cases for token in case.ids][
-            : min(mask_and_cache.LENGTH, generator.target.limits.context)
-        ]
-        stages: dict[str, Callable[[], Iterable[Check]]] = {
-            "passes": mask_and_cache.PassChecks(generator.target, sample, margin).run,
-            "reference": lambda: [check_reference(generator)],
-            **{mode: partial(check_answers, generator, cases, mode, margin) for mode in MODES},
-            "distribution": partial(check_distributions, generator),
-            "batch": partial(check_batch, generator, sample, threads, margin),  # last, as it closes the generator
-        }
-        for done, (name, stage) in enumerate(stages.items(), 1):
-            try:
-                checks.extend(stage())
-            except ForedraftError as error:  # such as logits that are not finite
-                checks.append(Check(name, "failed", "it ended in an error", str(error)))
-            report(done / len(stages))
+        for name, stage in _stages(generator, threads, margin).items():
+            for check in _outcomes(name, stage) if name == "reference" or not quick else ():
+                checks.append(check)
+                show(check)
     cause = next((check.cause for check in checks if check.cause), None)
-    return Verdict(str(folder), generator.backend, cause is None, cause, margin, checks)
+    return Verdict(str(folder), generator.backend, cause is None, cause, None if quick else margin, checks)
+
+
+def _stages(generator: InstrumentedGenerator, threads: int | None, margin: float) -> dict[str, _Stage]:
+    questions = tasks_in_turn(built_in_questions(), 1)
+    cases = [encode_case(generator, question) for question in questions if question.task in _TASKS]
+    length = min(mask_and_cache.LENGTH, generator.target.limits.context)
+    sample = [token for case in cases for token in case.ids][:length]
+    return {
+        "passes": mask_and_cache.PassChecks(generator.target, sample, margin).run,
+        "reference": lambda: [check_reference(generator)],
+        **{mode: partial(check_answers, generator, cases, mode, margin) for mode in MODES},
+        "distribution": partial(check_distributions, generator),
+        "batch": partial(check_batch, generator, sample, threads, margin),  # last, as it closes the generator
+    }
+
+
+def _outcomes(name: str, stage: _Stage) -> Iterator[Check]:
+    try:
+        yield from stage()
+    except ForedraftError as error:  # such as logits that are not finite
+        yield Check(name, "failed", "it ended in an error", str(error))
 
 
 def _check_files(folder: Path) -> Check:

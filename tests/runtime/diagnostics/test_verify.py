@@ -1,7 +1,11 @@
 """`foredraft verify` passes good bundles, and names the cause of each planted fault."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
 from collections import Counter
 
 import numpy as np
@@ -281,6 +285,46 @@ def test_a_difference_passes_only_below_the_margin(bundles, monkeypatch, noise, 
     for check in filter(lambda check: check["differences"], checks):
         assert (check["status"] == "passed") == all(difference["tie"] for difference in check["differences"])
         assert "acceptance rule" not in (check["cause"] or "") or status
+
+
+def test_quick_checks_the_checksums_and_reference_values_alone(gpu_bundles, monkeypatch):
+    bundle = gpu_bundles("tensorrt", "fp16")
+    verdict = json.loads(invoke("verify", bundle, "--quick", "--backend", "cpu", "--json").stdout)
+    assert [(check["name"], check["status"]) for check in verdict["checks"]] == [
+        ("checksums", "passed"),
+        ("reference", "passed"),
+    ]
+    monkeypatch.setattr(graph_io, "HIDDEN", 0.0)
+    inputs._shape_of_tree.cache_clear()
+    try:
+        assert "FAILED   reference" in invoke("verify", bundle, "--quick", "--backend", "cpu", status=1).stdout
+    finally:
+        inputs._shape_of_tree.cache_clear()
+
+
+STOPPING = """
+import sys
+from foredraft import cli
+from foredraft.runtime.diagnostics.verify import run
+run.check_answers = lambda *arguments: sys.exit(sys.stdin.read())
+cli.main()
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]], ids=str)
+def test_a_pipe_gets_each_result_before_the_next_check_ends(bundles, flags):
+    command = [sys.executable, "-c", STOPPING, "verify", bundles["fp32"], *flags]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+        watchdog = threading.Timer(60, process.kill)
+        watchdog.start()
+        lines = [(process.stderr if flags else process.stdout).readline() for _ in range(4)]
+        assert process.poll() is None
+        watchdog.cancel()
+    assert [line.split()[:2] for line in lines] == [
+        ["ok", name] for name in ("checksums", "cache", "mask", "reference")
+    ]
 
 
 def test_an_overflow_is_a_failure_with_its_remedy(tmp_path):

@@ -1,4 +1,4 @@
-"""A CUDA driver and a TensorRT whose every call returns at once, for timing the code around them."""
+"""A CUDA driver and a TensorRT whose every call returns at once, and which need no onnxruntime."""
 
 import sys
 import types
@@ -9,7 +9,9 @@ from cuda.bindings import driver
 
 from foredraft.engines.bundle.memory_plan import Counted
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.trt.store import EngineStore, Target
+from foredraft.engines.trt.library import Target
+from foredraft.engines.trt.store import EngineStore, find_site
+from foredraft.engines.trt.trial.results import Timing, Trial, save_trial
 
 CONTEXT_METHODS = (
     "set_optimization_profile_async",
@@ -41,4 +43,5 @@ def add_engines(bundle: str | Path) -> None:
     store = EngineStore(open_bundle(Path(bundle)))
     store.prepare()
     for role in ("target", "draft"):
-        store.add(role, Target("tensorrt", "11.0", (0,), "none"), b"no engine", Counted())
+        record = store.add(role, Target("tensorrt", "11.0", (0,), "none"), "read-only", b"no engine", Counted())
+        save_trial(find_site(store.bundle), record, Trial("passed", "", (Timing(1, 16, 128, 1.0),)))

@@ -1,0 +1,55 @@
+"""Loading a model on one of onnxruntime's GPU providers, so that no request meets what could be done beforehand."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from ..bundle.manifest import Activations, Graph, Manifest
+from .gpu_backend import OrtGpuBackend
+from .providers import TensorCoresError
+
+
+def open_gpu_model(
+    folder: Path, graph: Graph, provider: str, sequences: int, batched: bool, target: OrtGpuBackend | None
+) -> OrtGpuBackend:
+    """Takes the arguments of `OrtGpuBackend`."""
+    create = partial(OrtGpuBackend, folder, graph, provider, sequences, batched, target)
+    if graph.traced:  # its shapes change with every token
+        return create()
+    try:
+        return _made_ready(create, provider)
+    except TensorCoresError:
+        logging.getLogger("foredraft").warning(
+            "%s runs without tensor cores, which have no kernel for one of its products. Export it again to gain them.",
+            graph.source,
+        )
+    return _made_ready(partial(create, tensor_cores=False), provider)
+
+
+def with_cuda_workspace(manifest: Manifest) -> Manifest:
+    """With twice the exporter's estimate of the activations that grow with the context.
+
+    That estimate is at least 6 bytes for each head, row and slot. CUDA's attention takes 8, and the rest covers the
+    copies of the mask and what the arena can't reuse.
+    """
+
+    def enlarged(graph: Graph) -> Graph:
+        estimate = graph.activations
+        return msgspec.structs.replace(graph, activations=Activations(estimate.fixed, 2 * estimate.per_slot))
+
+    return msgspec.structs.replace(manifest, **{role: enlarged(graph) for role, graph in manifest.graphs.items()})
+
+
+def _made_ready(create: Callable[[], OrtGpuBackend], provider: str) -> OrtGpuBackend:
+    with ExitStack() as undo:
+        model = create()
+        undo.callback(model.close)
+        if provider == "cuda":  # WebGPU's KV caches grow with their sequences
+            model.reserve_memory()
+        model.capture_ahead()
+        undo.pop_all()
+    return model

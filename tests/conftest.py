@@ -15,6 +15,7 @@ from foredraft.engines.registry import BACKENDS
 from foredraft.engines.trt import build, forms, hints
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.library import RTX
+from foredraft.engines.trt.trial import results
 from foredraft.exporter.checkpoint import hub
 from heads import VARIANTS, deep_model
 from support import (
@@ -66,6 +67,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(results, "_unsaved", {})
 
 
 @pytest.fixture

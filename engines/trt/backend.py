@@ -90,7 +90,7 @@ class TensorRtBackend:
             for bucket in wanted:
                 self._lay_out(bucket)
                 contexts.capture(self._rehearsed(contexts.add(bucket)))
-            shapes = (sizes.widest_prefill, 1), (sizes.widest_pass, sizes.widest_pass)
+            shapes = (2 * WIDEST_SHARED, 1), (sizes.widest_pass, sizes.widest_pass)
             wide = [Bucket(range(1), rows, logits, buckets.span_for(sizes, 0, rows)) for rows, logits in shapes]
             for bucket in (*wide, *self.lone_buckets, *self.shared_buckets):
                 if bucket not in contexts.captured and not contexts.has_flexible(bucket):

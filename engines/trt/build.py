@@ -14,7 +14,7 @@ from ..progress import Progress, no_progress
 from . import library as libraries
 from .backend import NAMES
 from .compiler import check_support, compile_graph
-from .forms import READ_ONLY, Planned, graphs_by_form, plan_engines
+from .forms import Planned, graphs_by_form, plan_engines
 from .library import Library, Target
 from .store import EngineRecord, EngineStore, Site, find_site
 from .trial.choice import fastest, refusal, run_trials
@@ -79,7 +79,7 @@ def build_engines(
         bundle.check_weights()
     for role, planned in missing:
         try:
-            with progress(f"{role.capitalize()}, {planned.form}: {planned.target}") as report:
+            with progress(f"{role.capitalize()}: {planned.form} form, {planned.target}") as report:
                 outcomes[role, planned] = Outcome(_compile(library, bundle, role, planned, place, report), built=True)
                 report(1.0)
         except OSError as error:
@@ -87,7 +87,7 @@ def build_engines(
         except ForedraftError as error:
             if not is_served(role, planned):
                 raise
-            logging.getLogger("foredraft").warning("%s The %s keeps its %s engine alone.", error, role, READ_ONLY)
+            logging.getLogger("foredraft").warning("The %s's other form will serve, since %s", role, error)
     for outcome in outcomes.values():
         holder = place if outcome.built else store
         if shipped and holder is not shipped:

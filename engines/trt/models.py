@@ -43,12 +43,12 @@ def open_engines(site: Site, chosen: Mapping[str, Chosen], sequences: int) -> It
                 model.close()
 
 
-def sequences_that_fit(bundle: Bundle, chosen: Mapping[str, Chosen], wanted: int) -> int:
-    """As many of `wanted` as the engines take and the GPU has room for."""
+def sequences_that_fit(bundle: Bundle, chosen: Mapping[str, Chosen], wanted: int, share: float = 1.0) -> int:
+    """As many of `wanted` as the engines take and as fit in this `share` of the memory that one leaves free."""
     manifest = bundle.manifest
     count = min(wanted, most_sequences(manifest.target.geometry))
     if count > 1 and (free := free_gpu_memory()) is not None:
         plans = plan_memory(manifest, None, {role: each.record.memory for role, each in chosen.items()})
         each = sum(plan.cache + plan.buffers for plan in plans.values())
-        count = min(count, 1 + max(free - total_memory(plans, shared=True), 0) // each)
+        count = min(count, 1 + int(share * max(free - total_memory(plans, shared=True), 0)) // each)
     return count

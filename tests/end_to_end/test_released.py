@@ -42,6 +42,7 @@ PLATFORMS = [
     ("webgpu", "webgpu"),
     ("tensorrt", "tensorrt"),
     ("tensorrt-legacy", "tensorrt-legacy"),
+    ("cuda", "cuda"),
 ]
 
 
@@ -96,6 +97,8 @@ def platform(request):
     runs_on = request.param[1]
     if runs_on == "webgpu":
         request.getfixturevalue("software_webgpu")
+    if runs_on == "cuda":
+        request.getfixturevalue("stand_in_cuda")
     if runs_on.startswith("tensorrt"):
         request.getfixturevalue("stand_in")(
             classic="10.3.0" if runs_on == "tensorrt-legacy" else None, quirks=SURVIVING
@@ -174,7 +177,7 @@ def test_each_released_format_gives_that_releases_greedy_tokens(
     assert {path: path.read_bytes() for path in bundle.iterdir()} == as_written
 
 
-@pytest.mark.parametrize("platform", PLATFORMS[:3], ids="-on-".join, indirect=True)
+@pytest.mark.parametrize("platform", [*PLATFORMS[:3], PLATFORMS[-1]], ids="-on-".join, indirect=True)
 def test_the_default_precision_computes_what_it_did(platform, released, released_bundles, checkpoints):
     exported_for, runs_on = platform
     bundle = released_bundles(checkpoints[:1], exported_for, "int8")

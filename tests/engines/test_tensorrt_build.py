@@ -197,7 +197,7 @@ def test_where_the_builder_refuses_fused_attention_the_variant_is_built(checkpoi
     monkeypatch.setattr(compiler, "profiles", lambda sizes: [[graph_io.axes(rows, 64, 1) for rows in (1, 2, 4)]])
     bundle = make_bundle(tmp_path / "out", checkpoints[0], None, "fp16", backend="tensorrt")
     assert [outcome.record.form for outcome in build_engines(bundle, [89])] == ["read-only"]
-    assert re.search(r"cannot compile target\.onnx.*keeps its read-only engine", caplog.text)
+    assert re.search(r"other form will serve, since .* cannot compile target\.onnx", caplog.text)
 
 
 @pytest.mark.parametrize("backend", DIALECTS)

@@ -197,7 +197,6 @@ def test_without_a_cache_folder_it_loads_and_tries_once_a_process(
     def no_home():
         raise RuntimeError("Could not determine home directory.")
 
-    monkeypatch.setattr(results, "_unsaved", {})
     if home == "missing":
         monkeypatch.setattr(results, "cache_folder", no_home)
     (tmp_path / "cache").touch()  # root ignores a folder's mode

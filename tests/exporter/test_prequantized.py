@@ -79,8 +79,9 @@ def test_a_backend_keeps_the_integers_or_says_that_it_cannot(quantized, tmp_path
         monkeypatch.setattr(
             quantize, function, lambda w, *a, real=real, **k: rounded.append(len(w)) or real(w, *a, **k)
         )
-    said = " ".join(invoke("export", folder, "--backend", backend, "-o", tmp_path / "out").stderr.split())
     bits = 8 if "int8" in name or "w8" in name else 4
+    flags = ["--precision", "int8"] if bits == 8 and backend.startswith("tensorrt") else []  # where it is no default
+    said = " ".join(invoke("export", folder, "--backend", backend, *flags, "-o", tmp_path / "out").stderr.split())
     assert open_bundle(tmp_path / "out").manifest.target.precision == f"int{bits}"
     if backend.startswith("tensorrt") and name in NOT_ON_TENSORRT:
         assert "100% of the GPTQ" in said and f"rounded again, since int{bits} on the {backend} backend" in said

@@ -26,6 +26,7 @@ def _crash_here():
 
 def _install(patch, machine):
     gpu, library = machine
+    patch.setattr(passes, "_REPEATS", 1)  # its clock has no noise
     return StandInTensorRt(patch, StandInDriver(patch, **gpu), **library)
 
 

@@ -21,6 +21,7 @@ from .results import Timing, Trial
 _SHORT_CACHE = 128  # tokens. With the widest bucket they fit the shortest span
 _LONG_CACHE = 1792
 _REPEATS = 9
+_SHARE_FOR_BATCHES = 0.5  # of the spare memory, so that they can't fail an engine that has room for a lone request
 _TEXT = 288  # tokens, for a bundle that has no reference values
 _BATCH_TEXT = 64
 _KEPT = 32  # of each row's likeliest tokens
@@ -48,13 +49,14 @@ def _try(site: Site, role: str, chosen: Mapping[str, Chosen]) -> Trial:
     reference = read_reference(bundle)
     text = reference.tokens if reference else range(_TEXT)
     tokens = [token % graph.geometry.vocabulary for token in text][: graph.geometry.context]
-    most = sequences_that_fit(bundle, chosen, BATCH_LANES) if role == "target" else 1
+    most = sequences_that_fit(bundle, chosen, BATCH_LANES, _SHARE_FOR_BATCHES) if role == "target" else 1
     batches = sorted({2, most}) if most > 1 else []
 
     with open_engines(site, chosen, most) as models:
         model = models[role]
-        shared = [bucket for bucket in model.shared_buckets if bucket.span == model.shared_buckets[0].span]
-        model.make_ready([*model.lone_buckets, *(bucket for bucket in shared if len(bucket.lanes) in batches)])
+        lone = model.lone_buckets
+        shared = [each for each in model.shared_buckets if each.span == lone[0].span and len(each.lanes) in batches]
+        model.make_ready([*lone, *shared])
         detail = "its logits are finite"  # a head's depend on how its rows are grouped, so there is no more to check
         if not graph.head:
             detail = _check(model, tokens, reference if role == "target" else None, graph.precision, batches)

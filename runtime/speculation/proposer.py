@@ -53,10 +53,14 @@ class ProposerStats:
     def __init__(self) -> None:
         self.draft_cost = DraftCost()
         self.ensembles: dict[tuple[str, str], EnsembleStats] = {}  # by source and sampling mode
-        self.node_costs = deque([0.0], maxlen=5)  # of choosing a node. The least of these has met no stall
+        self.node_seconds = deque([0.0], maxlen=5)  # of choosing a node. The least of these has met no stall
         # With the model's probes, these bound what `auto` loses in the long run where no drafting pays.
         self.widths = ExplorationBudget(0.004, opening=0.5)  # for verifying more than seems to pay
-        self.upkeep = ExplorationBudget(0.005, opening=_RESERVE)  # for drafting at all
+        # For drafting at all, alone and in a batch. Drafting may pay for a lone request where it lost in a batch.
+        self._upkeep = [ExplorationBudget(0.005, opening=_RESERVE) for _ in range(2)]
+
+    def upkeep(self, cost: PassCost) -> ExplorationBudget:
+        return self._upkeep[cost.batch_size > 1]
 
 
 class _Policy(msgspec.Struct):
@@ -168,8 +172,9 @@ class Proposer:
             forced = grammar.forced_run(min(request.room, self._target.widest_pass) - 1)
         shared.widths.earn()
         if policy.adaptive:
-            shared.upkeep.earn()
-            if cost.wants_plain or shared.upkeep.balance < 0:
+            upkeep = shared.upkeep(cost)
+            upkeep.earn()
+            if cost.wants_plain or upkeep.balance < 0:
                 return Proposal(Draft.chain(forced), [GRAMMAR] * len(forced)) if forced else _NO_DRAFT
 
         started = cost.clock()
@@ -196,7 +201,8 @@ class Proposer:
         widest = min(max(cost.reach, least + 1), request.room)
         costs = cost.relative_costs(hopeful)[:widest]
         caution = _CAUTION * max(policy.lost, 0)
-        return DraftBudget(costs, policy.stats.token_worth, least, caution, min(self._shared.node_costs))
+        node_cost = min(self._shared.node_seconds) / cost.unit_seconds
+        return DraftBudget(costs, policy.stats.token_worth, least, caution, node_cost)
 
     def _model_use(self, request: Request, policy: _Policy, model: TimedDrafter | None, cost: PassCost) -> ModelUse:
         if model is None or not policy.adaptive:
@@ -251,12 +257,12 @@ class Proposer:
         policy.stats.step_cost.observe(step_cost)
 
         choosing_seconds = seconds - (expander.model.seconds if expander.model else 0.0)
-        self._shared.node_costs.append(choosing_seconds / cost.unit_seconds / len(budget.expected))
+        self._shared.node_seconds.append(choosing_seconds / len(budget.expected))
         if policy.adaptive:
             # Both are capped, since one stall proves nothing.
             loss = min(step_cost - num_tokens, _RESERVE)
             policy.lost = max(policy.lost * _FORGIVENESS + loss, -_RESERVE)
-            self._shared.upkeep.spend(min(step_cost - expected_tokens, _RESERVE / 4), _RESERVE)
+            self._shared.upkeep(cost).spend(min(step_cost - expected_tokens, _RESERVE / 4), _RESERVE)
 
 
 def _usable_prediction(request: Request) -> Prediction | None:

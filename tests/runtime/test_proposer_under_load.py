@@ -8,6 +8,7 @@ import pytest
 
 from foredraft import Generator
 from foredraft.engines.registry import BACKENDS
+from foredraft.runtime.speculation import proposer
 from support import ScriptedBackend, pipeline, together
 
 TOKENS = 120
@@ -80,3 +81,21 @@ def test_where_every_row_costs_in_full_a_batch_hardly_drafts(gain, clients):
 
 def test_where_rows_are_free_a_full_batch_still_drafts(gain):
     assert gain(8, lambda requests, rows: 10 + 0.02 * rows, 0.05)[0] > 1.5
+
+
+def test_a_lone_request_drafts_at_once_after_a_burst_in_which_choosing_drafts_cost_too_much(bundles, monkeypatch):
+    """As on a fast GPU, where Python's time for eight drafts is more than a pass's."""
+    clock = [0.0]
+    models = {"target": TimedBackend(lambda tokens: 100 + len(tokens) % 7, lambda requests, rows: 1, clock, 8)}
+    kind = dataclasses.replace(BACKENDS["cpu"], open=lambda *_: nullcontext(models))
+    monkeypatch.setitem(BACKENDS, "cpu", kind)
+
+    def dear(*arguments, grow=proposer.grow):
+        clock[0] += 0.15
+        return grow(*arguments)
+
+    monkeypatch.setattr(proposer, "grow", dear)
+    with Generator(bundles["fp32"], cache_tokens=2000) as generator:
+        pipeline(generator).decode_with(models, clock=lambda: clock[0])
+        together(generator, [([10 + client], {"max_tokens": 12}) for client in range(8)])
+        assert generator.generate([5], max_tokens=TOKENS).stats.target_steps < TOKENS / 2

@@ -10,6 +10,7 @@ _ONNXRUNTIME_EXTRAS = ("cpu", "cuda", "webgpu")
 _ONNXRUNTIME_PYTHON = (3, 11)  # the oldest that onnxruntime 1.32 has wheels for
 # What drives a terminal, ends a line or reorders one. Tabs and line feeds do no harm.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_NO_MEMORY = re.compile(r"out.?of.?(device.?)?memory|failed to allocate|alloc_failed|bad.alloc", re.IGNORECASE)
 
 
 def visible(text: str) -> str:
@@ -82,6 +83,13 @@ def install_hint(extra: str) -> str:
             'Foredraft run `pip install --upgrade pip` and then `pip install ".[tensorrt]"`.'
         )
     return f'Install the `{extra}` extra: run `pip install ".[{extra}]"` in a checkout of Foredraft.'
+
+
+def memory_hint(said: str) -> str | None:
+    """The remedy for what a library `said` of its failure, if that is a lack of memory."""
+    if not _NO_MEMORY.search(said):
+        return None
+    return "Free some memory, lower `max_batch`, or export again with a smaller `--context` or `--precision`."
 
 
 def driver_hint() -> str:

@@ -63,6 +63,11 @@ def for_tensorrt(bundle: Bundle, sm: int) -> Needs:
                 role: min(store.candidates(role, here), key=lambda record: record.memory.total)
                 for role in bundle.manifest.graphs
             }
+            if not all(record.form for record in engines.values()):
+                raise ForedraftError(
+                    f"The engines for sm {sm} are an earlier release's, built with a flag that crashes TensorRT-RTX. "
+                    f"To replace them, {store.how_to_build} with `--sm {sm}`."
+                )
             is_older = target.library == CLASSIC and _numbers(target.version) < _CLASSIC_ON_CUDA_13
             driver = "that of its JetPack" if sm in _JETSONS else _FOR_CUDA_12 if is_older else _FOR_CUDA_13
             return Needs(driver, str(here), engines)

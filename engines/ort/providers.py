@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from ...errors import ForedraftError, importing, install_hint
+from ...errors import ForedraftError, importing, install_hint, memory_hint
 from .. import cuda
 from ..kernels import library
 from ..user_cache import cache_folder
@@ -30,7 +30,6 @@ _TENSOR_CORES_VARIABLE = "ORT_FPA_INTB_GEMM"  # onnxruntime's own switch, which 
 # What onnxruntime and the libraries under it say, for each cause.
 _NO_TACTIC = re.compile(r"fpA_intB.*tactic", re.IGNORECASE)
 _NO_KERNELS = re.compile(r"no ?kernel ?image|invalid ?device ?function|arch_mismatch", re.IGNORECASE)
-_NO_MEMORY = re.compile(r"out.?of.?(device.?)?memory|failed to allocate|alloc_failed|bad.alloc", re.IGNORECASE)
 _NOT_SET_UP = re.compile(r"did not start|failed to load|cannot open shared|driver version|adapter", re.IGNORECASE)
 
 
@@ -186,8 +185,8 @@ def _remedy(backend: str, said: str) -> str:
             f"This build of onnxruntime-gpu has no kernels for {gpu.name} (sm {gpu.sm}). Export the bundle for "
             "TensorRT, or run it with `--backend webgpu`."
         )
-    if _NO_MEMORY.search(said):
-        return "Free some memory, lower `max_batch`, or export again with a smaller `--context` or `--precision`."
+    if hint := memory_hint(said):
+        return hint
     if backend in _SETUP and _NOT_SET_UP.search(said):
         return _SETUP[backend]
     return "Export the bundle again, or choose another `--backend`."

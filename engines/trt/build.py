@@ -79,7 +79,7 @@ def build_engines(
         bundle.check_weights()
     for role, planned in missing:
         try:
-            with progress(f"{role.capitalize()}: {planned.form} form, {planned.target}") as report:
+            with progress(f"{role.capitalize()}: {planned.form} form, {planned.target.capabilities}") as report:
                 outcomes[role, planned] = Outcome(_compile(library, bundle, role, planned, place, report), built=True)
                 report(1.0)
         except OSError as error:

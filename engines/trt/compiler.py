@@ -20,10 +20,8 @@ from .buckets import profiles
 from .library import LOG, Library, Target, unsupported_hint
 from .pinned import aligned
 
-_REMEDY = (
-    "Check that there is free memory of about three times the weights, and that the GPU has the bundle's precision "
-    "(bf16 and int4 need sm 80 or later)."
-)
+_REMEDY = "Upgrade TensorRT, or export again in another `--precision`."
+_ON_TURING = " bf16 and int4 need sm 80 or later."
 
 
 def compile_graph(
@@ -33,7 +31,7 @@ def compile_graph(
     trt = library.module
 
     def checked(result: Any) -> Any:
-        return library.checked(result, f"compile {path.name}", _REMEDY)
+        return library.checked(result, f"compile {path.name}", _REMEDY + _ON_TURING * (min(target.sm) < 80))
 
     builder, network = _start(library)
     parser = trt.OnnxParser(network, library.logger)  # it holds the weights, so it must outlive the build

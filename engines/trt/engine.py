@@ -30,8 +30,7 @@ class Engine:
         self._stream = device.stream
         self._name = record.engine
         self._remedy = (
-            "Check that the GPU has enough free memory and a current driver, or build the engine again with "
-            f"`{store.build_command} --force`."
+            f"Check that the driver is current, or build the engine again with `{store.build_command} --force`."
         )
         if library.is_rtx and record.target.gpu:
             self._remedy += f" {unsupported_hint(gpu)}"

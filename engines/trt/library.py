@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from ...errors import ForedraftError, install_hint, is_jetson
+from ...errors import ForedraftError, install_hint, is_jetson, memory_hint
 from .. import cuda
 
 CLASSIC = "tensorrt"
@@ -42,8 +42,12 @@ class Target(msgspec.Struct, frozen=True):
         return self.only(other.sm) == other and set(self.sm) >= set(other.sm)
 
     def __str__(self) -> str:
-        capabilities = f"sm {','.join(map(str, self.sm))}"
-        return f"{self.library} {self.version} for " + (f"{self.gpu} ({capabilities})" if self.gpu else capabilities)
+        gpus = f"{self.gpu} ({self.capabilities})" if self.gpu else self.capabilities
+        return f"{self.library} {self.version} for {gpus}"
+
+    @property
+    def capabilities(self) -> str:
+        return f"sm {','.join(map(str, self.sm))}"
 
     @property
     def label(self) -> str:
@@ -86,11 +90,16 @@ class Library:
         return Target(self.name, self.version, (gpu.sm,), None if gpu.sm in self.named_targets else gpu.name)
 
     def checked(self, result: Any, action: str, remedy: str) -> Any:
-        """TensorRT reports a failure by returning False or None, and tells its logger why."""
+        """TensorRT reports a failure by returning False or None, and tells its logger why.
+
+        `remedy` is for any cause but a lack of memory.
+        """
         try:
             if result is None or result is False:
                 said = " ".join(" ".join(self._errors).split()).rstrip(".")
-                raise ForedraftError(f"{self} cannot {action}{f': {said}' if said else ''}. {remedy}")
+                raise ForedraftError(
+                    f"{self} cannot {action}{f': {said}' if said else ''}. {memory_hint(said) or remedy}"
+                )
             return result
         finally:
             self._errors.clear()

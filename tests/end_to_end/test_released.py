@@ -246,6 +246,7 @@ def test_an_engine_with_the_flag_that_crashes_is_tried_safely_and_built_again(
     stand_in()
     full, shipped = shipped_by_the_second("tensorrt")
     assert "earlier release, so build it again" in invoke("inspect", shipped).stdout
+    assert "flag that crashes" in invoke("inspect", shipped, "--sm", "86", status=1).stderr
     with monkeypatch.context() as frozen:
         frozen.setattr(choice, "try_in_child", lambda *arguments: None)
         with pytest.raises(ForedraftError, match=r"no Python in which to try it safely.*verify --quick"):

@@ -487,6 +487,18 @@ def test_what_does_not_fit_is_refused_with_a_context_that_does(
     Generator(shorter).close()
 
 
+@pytest.mark.parametrize("said", ["Error Code 2: OutOfMemory (Requested size was 9 bytes.)", "Serialization assertion"])
+def test_an_error_of_tensorrt_blames_memory_only_if_tensorrt_does(stand_in, built_bundles, monkeypatch, said):
+    world = stand_in()
+    bundle = built_bundles()
+    world.faults.add(("deserialize_cuda_engine", world.calls["deserialize_cuda_engine"] + 1))
+    monkeypatch.setattr(world, "refuse", lambda message, result, refuse=world.refuse: refuse(said, result))
+    with pytest.raises(ForedraftError, match=re.escape(said)) as error:
+        Generator(bundle)
+    remedy = str(error.value).partition(said)[2]
+    assert ("Free some memory" in remedy) == ("OutOfMemory" in said) != ("--force" in remedy)
+
+
 def test_memory_taken_after_the_check_is_an_error_with_a_remedy(stand_in, built_bundles):
     from stand_in_driver import RESULT
 

@@ -97,11 +97,8 @@ class OrtGpuBackend:
 
     def capture_ahead(self) -> None:
         """Captures what a lone request decodes in, so that its first answer is as fast as later ones. Call it first."""
-        if not self._device.captures_per_thread:
-            self._capture_ahead()
-        else:
-            on_gpu_thread(self._capture_ahead)
-            on_lasting_thread(self._capture_ahead)  # the main thread has graphs of its own
+        on_gpu_thread(self._capture_ahead)
+        on_lasting_thread(self._capture_ahead)  # the main thread has graphs of its own
         self._batches[0].ready = sorted(self._batches[0].captured, key=lambda shape: shape[1:])
 
     def open(self, seq_id: int) -> None:
@@ -184,10 +181,9 @@ class OrtGpuBackend:
     def _capture_ahead(self) -> None:
         sizes = self._sizes
         batch = self._batches[0]
-        spans = sizes.spans[:1] if self._device.resizes_cache else sizes.spans  # a resize discards every graph
         replays = _REPLAY_BUCKETS if sizes.recurrence else (0,)
         with self._calling("run"):
-            for span, rows, replayed in itertools.product(spans, _READY_ROWS, replays):
+            for span, rows, replayed in itertools.product(sizes.spans, _READY_ROWS, replays):
                 if self._fallback:
                     break
                 part = ForwardInput(min(span - rows, sizes.context) - 1, [0] * rows, [-1] * rows, rows)
@@ -333,7 +329,6 @@ class OrtGpuBackend:
 
     def _unbind(self, batch: _Batch) -> None:
         batch.plain.clear()
-        batch.ready = []
         while batch.captured:
             _, run = batch.captured.popitem()
             self._session.release_captured_graph(run.graph_id)

@@ -18,16 +18,17 @@ def open_gpu_model(
 ) -> OrtGpuBackend:
     """Takes the arguments of `OrtGpuBackend`."""
     create = partial(OrtGpuBackend, folder, graph, provider, sequences, batched, target)
-    if graph.traced:  # its shapes change with every token
+    # WebGPU discards its graphs whenever a KV cache grows, and the shapes of Optimum's change with every token.
+    if provider != "cuda" or graph.traced:
         return create()
     try:
-        return _made_ready(create, provider)
+        return _made_ready(create)
     except TensorCoresError:
         logging.getLogger("foredraft").warning(
             "%s runs without tensor cores, which have no kernel for one of its products. Export it again to gain them.",
             graph.source,
         )
-    return _made_ready(partial(create, tensor_cores=False), provider)
+    return _made_ready(partial(create, tensor_cores=False))
 
 
 def with_cuda_workspace(manifest: Manifest) -> Manifest:
@@ -44,12 +45,11 @@ def with_cuda_workspace(manifest: Manifest) -> Manifest:
     return msgspec.structs.replace(manifest, **{role: enlarged(graph) for role, graph in manifest.graphs.items()})
 
 
-def _made_ready(create: Callable[[], OrtGpuBackend], provider: str) -> OrtGpuBackend:
+def _made_ready(create: Callable[[], OrtGpuBackend]) -> OrtGpuBackend:
     with ExitStack() as undo:
         model = create()
         undo.callback(model.close)
-        if provider == "cuda":  # WebGPU's KV caches grow with their sequences
-            model.reserve_memory()
+        model.reserve_memory()
         model.capture_ahead()
         undo.pop_all()
     return model

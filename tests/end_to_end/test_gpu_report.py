@@ -56,7 +56,7 @@ def test_the_command_tests_and_times_each_simulated_backend(rtx, software_webgpu
     for backend in backends:
         assert set(states(data, backend).values()) == {"done"} and f"SIMULATED: {backend} ran on" in text
         found = {name: step["found"] for name, step in data["steps"][backend].items()}
-        assert [check["status"] for check in found["suite"]["checks"]] == ["passed"]
+        assert [check["status"] for check in found["suite"]["checks"]] == ["passed"] * (1 + (backend == "cuda"))
         assert len(found["verify"]["checks"]) > 10
         timing = found["timing"]
         assert timing["bandwidth"]["bytes_a_second"] > 0

@@ -217,7 +217,7 @@ def test_steps_are_captured_at_load_and_only_a_new_prefill_is_not_timed(stand_in
         for start, rows in [(0, 1), (1, 1), (2, 3), (5, 4), (9, 2), (11, 16), (191, 1), (300, 1), (380, 1), (0, 1)]:
             assert not run_pass(target, start, [5] * rows, range(-1, rows - 1), rows).cold
             assert target.last_pass() == Execution(captured=True, kernels=1)  # the stand-in's engine is one
-        prefills = [run_pass(target, 0, [5] * rows, range(-1, rows - 1), 1).cold for rows in (20, 100, 30)]
+        prefills = [run_pass(target, 0, [5] * rows, range(-1, rows - 1), 1).cold for rows in (100, 200, 90)]
         assert prefills == [True, True, False] and len(driver.executables) == 6
         assert generator.generate(PROMPT, max_tokens=6, speculate="off").stats.target_steps == 5
         assert pipeline(generator).dispatcher.verify_cost.curves[1].passes == 5

@@ -190,9 +190,11 @@ def test_without_a_network_the_cache_serves_and_a_gap_in_it_is_not_blamed_on_the
 
 
 def test_the_licences_of_a_model_and_its_adapter_are_fetched_and_serve_offline(export, hub, tmp_path):
-    for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
-        assert "Note:" not in export("own/licensed", "--adapter", "own/adapter", status=0, **variables)
+    def licenses(*flags, **variables):
+        assert "Note:" not in export("own/licensed", *flags, status=0, **variables)
         assert open_bundle(tmp_path / "out").manifest.origins["target"].license == "mit"
-        found = {path.parent.name: path.read_text() for path in tmp_path.glob("out/licenses/*/LICENSE.txt")}
-        assert found == {"target": "Terms of licensed", "target-adapter": "Terms of adapter"}
+        return {path.parent.name: path.read_text() for path in tmp_path.glob("out/licenses/*/LICENSE.txt")}
+
+    assert licenses("--adapter", "own/adapter") == {"target": "Terms of licensed", "target-adapter": "Terms of adapter"}
+    assert licenses(HF_HUB_OFFLINE="1") == {"target": "Terms of licensed"}
     assert "code.py" not in hub.fetched

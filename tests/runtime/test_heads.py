@@ -79,7 +79,7 @@ def test_on_webgpu_logits_match(software_webgpu, head_bundles, kind, precision, 
 def test_a_head_compiles_at_the_first_try_and_copies_no_cache(rtx, head_bundles, tmp_path, caplog, kind):
     bundle = shutil.copytree(head_bundles(kind, "tensorrt", "fp16")[0], tmp_path / "bundle")
     with caplog.at_level(logging.DEBUG, "foredraft.tensorrt"):
-        build_engines(bundle, [89])
+        build_engines(bundle, [89], form="in-place")  # which a head never has
     assert [record.message for record in caplog.records if record.name == "foredraft"] == []
     assert not any(cache_copies(kernels) for kernels in kernels_by_profile(caplog.messages))
 

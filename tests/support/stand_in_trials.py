@@ -13,7 +13,7 @@ from foredraft.engines.trt.trial.results import Trial
 from stand_in_driver import StandInDriver
 from stand_in_tensorrt import StandInTensorRt
 
-_PASSED = {}  # by the engines and the machine, since most tests load the same few
+_PASSED = {}  # by the kind of engine and the machine, since many tests load alike ones
 
 
 class Crash(BaseException):
@@ -35,14 +35,15 @@ def try_in_a_twin(monkeypatch, world):
 
     def try_in_child(folder, role, records):
         world.trials.append(records[role])
-        key = repr([records[role].file, world.machine])
+        bundle = open_bundle(folder)
+        key = repr([role, records[role].form, bundle.manifest.graphs[role].geometry, world.machine])
         if key in _PASSED:
             return _PASSED[key]
         with pytest.MonkeyPatch.context() as patch:
             twin = _install(patch, world.machine)
             twin.crash = _crash_here
             try:
-                trial = passes.try_engine(find_site(open_bundle(folder)), role, records)
+                trial = passes.try_engine(find_site(bundle), role, records)
             except Crash:
                 return Trial("crashed", "it ended its process with SIGSEGV")
             assert not twin.leaks

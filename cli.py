@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from .console import flags, terminal
 from .console.bench import print_measurement
+from .console.build import print_outcomes
 from .console.html_report import check_writable, write_page
-from .console.inspect import describe_engine, describe_trial, print_report
+from .console.inspect import print_report
 from .console.trace import print_trace
 from .console.tune import print_ranking
 from .console.verify import print_check, print_summary
 from .engines.bundle.manifest import SamplingDefaults
 from .engines.bundle.memory_plan import format_bytes
-from .engines.bundle.reader import open_bundle
 from .engines.registry import PRECISIONS, find_backend
 from .engines.trt.build import build_advice, build_engines, caveat, try_engines
 from .engines.trt.forms import FORMS
@@ -32,7 +31,7 @@ from .exporter.settings import EXPORT_BACKENDS, ExportSettings
 from .exporter.shipping import ship
 from .runtime.diagnostics.bench.rounds import Setting
 from .runtime.diagnostics.bench.run import DEFAULT_REPEATS, measure
-from .runtime.diagnostics.bundle_report import inspect_bundle, report_trials
+from .runtime.diagnostics.bundle_report import inspect_bundle
 from .runtime.diagnostics.instrumented import InstrumentedGenerator
 from .runtime.diagnostics.verify.run import verify_bundle
 from .runtime.diagnostics.workload import encode_case, questions_from, tasks_in_turn
@@ -122,17 +121,7 @@ def build(
     else:
         outcomes = build_engines(bundle, sm or (), force, terminal.progress_bar, form=form)
         try_engines(bundle, outcomes)
-    result = open_bundle(output or bundle)
-    trials = report_trials(result)
-    for outcome in outcomes:
-        record = outcome.record
-        state = "built" if outcome.built else "up to date"
-        terminal.note(f"The {record.role} engine is {state}: {describe_engine(record)}.")
-        for line in describe_trial(trials[record.engine]) if record.engine in trials else ():
-            terminal.note(f"  {line}")
-    if as_json:
-        engines = [msgspec.structs.asdict(outcome.record) | {"built": outcome.built} for outcome in outcomes]
-        terminal.print_json({"path": str(result.folder), "engines": engines, "trials": trials})
+    print_outcomes(outcomes, output or bundle, as_json)
     if output:
         terminal.note(f"Wrote {output}, to ship. Keep {bundle}: another GPU or TensorRT version needs its weights.")
     if warning := caveat(bundle, outcomes[0].record.target):

@@ -1,4 +1,4 @@
-"""What `foredraft inspect` prints, and what `foredraft build` says of engines and their trials."""
+"""What `foredraft inspect` prints."""
 
 import reprlib
 from collections.abc import Iterator

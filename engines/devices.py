@@ -1,15 +1,13 @@
 """Whether a bundle would run on a GPU that is not in this machine, and what it needs there."""
 
-import re
-import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..errors import ForedraftError
 from .bundle.memory_plan import Counted
 from .bundle.reader import Bundle
-from .trt.library import CLASSIC
-from .trt.store import EngineRecord, EngineStore
+from .trt.library import CLASSIC, version_numbers
+from .trt.store import EngineStore
 
 _FOR_CUDA_12 = "525"  # the oldest branch of NVIDIA's driver that serves it
 _FOR_CUDA_13 = "580"
@@ -23,11 +21,7 @@ _OLDEST_WITH_BF16 = 80
 class Needs(NamedTuple):
     oldest_driver: str | None = None  # None where the backend sets no limit
     software: str | None = None  # that must be installed in just this version
-    engines: Mapping[str, EngineRecord] = {}  # by role: the smallest that may serve
-
-    @property
-    def counted(self) -> dict[str, Counted]:
-        return {role: record.memory for role, record in self.engines.items()}
+    counted: Mapping[str, Counted] = {}  # by role: the memory of the smallest engine that may serve
 
 
 def for_cpu(bundle: Bundle, sm: int) -> Needs:
@@ -56,7 +50,9 @@ def for_tensorrt(bundle: Bundle, sm: int) -> Needs:
     """With the newest TensorRT for which every model has an engine."""
     store = EngineStore(bundle)
     records = [record for record in store.records if sm in record.target.sm]
-    for target in sorted({record.target for record in records}, key=lambda each: _numbers(each.version), reverse=True):
+    for target in sorted(
+        {record.target for record in records}, key=lambda each: version_numbers(each.version), reverse=True
+    ):
         here = target.only([sm])
         if all(store.matching(role, here) for role in bundle.manifest.graphs):
             engines = {
@@ -68,18 +64,13 @@ def for_tensorrt(bundle: Bundle, sm: int) -> Needs:
                     f"The engines for sm {sm} are an earlier release's, built with a flag that crashes TensorRT-RTX. "
                     f"To replace them, {store.how_to_build} with `--sm {sm}`."
                 )
-            is_older = target.library == CLASSIC and _numbers(target.version) < _CLASSIC_ON_CUDA_13
+            is_older = target.library == CLASSIC and version_numbers(target.version) < _CLASSIC_ON_CUDA_13
             driver = "that of its JetPack" if sm in _JETSONS else _FOR_CUDA_12 if is_older else _FOR_CUDA_13
-            return Needs(driver, str(here), engines)
-    folder = shlex.quote(str(bundle.folder))
-    source = f"FULL_BUNDLE -o {folder} --force" if bundle.manifest.is_shipped else folder
+            return Needs(driver, str(here), {role: record.memory for role, record in engines.items()})
+    command = store.build_command + " --force" * bundle.manifest.is_shipped
     built = sorted({number for record in store.records for number in record.target.sm})
     found = f" It has some for sm {', '.join(map(str, built))}." if built else ""
     raise ForedraftError(
-        f"The bundle lacks engines for sm {sm}.{found} Run `foredraft build {source}`: with `--sm {sm}` for an RTX "
+        f"The bundle lacks engines for sm {sm}.{found} Run `{command}`: with `--sm {sm}` for an RTX "
         "card, and on the device itself for a Jetson or a data-center GPU."
     )
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)))

@@ -1,5 +1,6 @@
 """Exporting a target, and a draft for it, to a bundle."""
 
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from .atomic_folder import staged
 from .checkpoint import lora
 from .checkpoint.licenses import copy_license
 from .checkpoint.reader import Checkpoint
+from .checkpoint.repository import Repository
 from .checkpoint.tokenizer_files import gather_text_files, read_tokenizer
 from .cross_tokenizer import measure_translation
 from .errors import UnsupportedError
@@ -86,12 +88,19 @@ def export(
             models["draft"].fetch()
             same_target = None
 
-        origins, adapters = _record_origins(models, folder / LICENSES_FOLDER, announce, same_target)
+        notes: list[str] = []
+        licensed = partial(_with_license, folder / LICENSES_FOLDER, notes.append)
+        adapters = {
+            role: licensed(f"{role}-adapter", adapter.files, adapter.origin())
+            for role, model in models.items()
+            if (adapter := model.checkpoint.adapter)
+        }
+        origins = {}
         graphs = {}
         known = {}
-        notes: list[str] = []
         if same_target:
             graphs["target"] = same_target.manifest.target
+            origins["target"] = licensed("target", target.files, same_target.manifest.origins["target"])
             known = {name: same_target.manifest.files[name] for name in graphs["target"].files}
             for name in known:
                 link_or_copy(same_target.folder / name, folder / name)
@@ -100,6 +109,11 @@ def export(
             with progress(f"{role.capitalize()}: {model.checkpoint.name}, {plans[role].precision}") as report:
                 files = GraphFiles(folder, role, settings.backend, notes.append)
                 graphs[role] = model.write(files, plans[role], texts[role], report)
+                checkpoint = model.checkpoint
+                is_own_head = role == "draft" and checkpoint is target
+                origins[role] = (
+                    origins["target"] if is_own_head else licensed(role, checkpoint.files, checkpoint.origin())
+                )
                 report(1.0)
         for note in notes:  # now, since a progress bar would overwrite them
             announce(note)
@@ -193,24 +207,9 @@ def _context(settings: ExportSettings, target: Model) -> int:
     return context
 
 
-def _record_origins(
-    models: dict[str, Model], licenses: Path, announce: Announce, same_target: Bundle | None
-) -> tuple[dict[str, Origin], dict[str, Origin]]:
-    """Of the checkpoints and of their adapters, each by role. Their licence files are copied to `licenses`."""
-    origins: dict[str, Origin] = {}
-    adapters = {}
-    for role, model in models.items():
-        checkpoint = model.checkpoint
-        if adapter := checkpoint.adapter:
-            name = copy_license(adapter.files, licenses / f"{role}-adapter", announce)
-            adapters[role] = msgspec.structs.replace(adapter.origin(), license=name)
-        if role == "draft" and checkpoint is models["target"].checkpoint:  # its own MTP head
-            origins[role] = origins["target"]
-            continue
-        origin = same_target.manifest.origins[role] if same_target and role == "target" else checkpoint.origin()
-        name = copy_license(checkpoint.files, licenses / role, announce)
-        origins[role] = msgspec.structs.replace(origin, license=name)
-    return origins, adapters
+def _with_license(licenses: Path, announce: Announce, name: str, files: Repository, origin: Origin) -> Origin:
+    """Copies the licence files of `files` to the folder `name` in `licenses`."""
+    return msgspec.structs.replace(origin, license=copy_license(files, licenses / name, announce))
 
 
 def _record_files(folder: Path, known: dict[str, FileRecord], progress: Progress) -> dict[str, FileRecord]:

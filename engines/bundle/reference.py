@@ -1,14 +1,14 @@
 """A bundle's reference values: what its target should compute, from a pass with no quantization."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ForedraftError
+from ..probabilities import log_softmax
 from .reader import Bundle
 
 # The highest mean KL divergence, in nats, and the least share of equal top tokens, that a precision explains.
@@ -87,7 +87,7 @@ def compare(reference: Reference, precision: str, rows: Iterable[NDArray[np.floa
     divergences = []
     equal = []
     for logits, ids, logprobs in zip(rows, reference.top_ids, reference.top_logprobs, strict=True):
-        divergences.append(divergence(np.array(logprobs), log_probabilities(logits, ids)))
+        divergences.append(divergence(np.array(logprobs), log_softmax(logits)[ids]))
         equal.append(logits.argmax() == ids[0])
     # A first token has huge activations, so that quantizing alone can ruin its logits. No real prompt is that short.
     first = min(1, len(equal) - 1)
@@ -95,13 +95,6 @@ def compare(reference: Reference, precision: str, rows: Iterable[NDArray[np.floa
     worst = int(counted.argmax())
     agreement = float(np.mean(equal[first:]))
     return Comparison(precision, len(counted), float(counted.mean()), float(counted[worst]), first + worst, agreement)
-
-
-def log_probabilities(logits: NDArray[np.float32], ids: Sequence[int] | NDArray[Any]) -> NDArray[np.float64]:
-    """Of these tokens, from a whole row of logits."""
-    shifted = logits.astype(np.float64) - logits.max()
-    found: NDArray[np.float64] = shifted[np.asarray(ids)] - np.log(np.exp(shifted).sum())
-    return found
 
 
 def divergence(expected: NDArray[np.float64], found: NDArray[np.float64]) -> float:

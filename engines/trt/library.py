@@ -112,7 +112,7 @@ class Library:
             return None
 
     def check_version(self, backend: str) -> None:
-        found = tuple(int(part) for part in re.findall(r"\d+", self.version)[:2])
+        found = version_numbers(self.version)[:2]
         if found < _OLDEST[self.name]:
             oldest = ".".join(map(str, _OLDEST[self.name]))
             remedy = "Upgrade to JetPack 6.1 or later." if is_jetson() else "Upgrade it."
@@ -122,6 +122,10 @@ class Library:
                 f"The bundle was exported for TensorRT {'.'.join(map(str, _OLDEST_FOR_OPSET_24))} or later, and this "
                 f"is {self}. Export it again with `--backend tensorrt-legacy`."
             )
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
 
 
 def unsupported_hint(gpu: cuda.Gpu) -> str:

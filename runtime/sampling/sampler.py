@@ -268,12 +268,6 @@ def softmax(weights: NDArray[_Float]) -> NDArray[_Float]:
     return probs
 
 
-def log_softmax(logits: Floats) -> Doubles:
-    logprobs: Doubles = logits.astype(np.float64) - logits.max()
-    logprobs -= np.log(np.exp(logprobs).sum())
-    return logprobs
-
-
 def largest(values: Floats | Doubles, count: int) -> NDArray[np.intp]:
     """The indices of the `count` largest values, largest first, and the lowest first among equals."""
     if not len(values):

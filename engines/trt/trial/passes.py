@@ -11,8 +11,9 @@ from ....errors import ForedraftError
 from ...backend import Backend, Floats, ForwardInput, Scores
 from ...bundle.batch_io import BATCH_LANES
 from ...bundle.geometry import SHORTEST_GPU_SPAN
-from ...bundle.reference import Reference, compare, divergence, log_probabilities, read_reference
+from ...bundle.reference import Reference, compare, divergence, read_reference
 from ...cuda import Device
+from ...probabilities import log_softmax
 from ..buckets import NARROW_ROWS, WIDEST_SHARED
 from ..models import Chosen, open_engines, sequences_that_fit
 from ..store import EngineRecord, Site
@@ -71,24 +72,30 @@ def _check(
     model: Backend, tokens: list[int], reference: Reference | None, precision: str, batches: Sequence[int]
 ) -> str:
     """Holds the widest passes to the reference values, and every other bucket to those passes. Returns a summary."""
-    summary = "its buckets agree with each other"
+    expected = []  # after each token: the likeliest next ones in a wide pass, and their log probabilities
+
+    def noted(logits: Floats) -> Floats:
+        ids = np.argpartition(-logits, min(_KEPT, len(logits) - 1))[:_KEPT]
+        expected.append((ids, log_softmax(logits)[ids]))
+        return logits
+
     if reference:
-        comparison = compare(reference, precision, _in_wide_passes(model, tokens))
+        comparison = compare(reference, precision, map(noted, _in_wide_passes(model, tokens)))
         if not comparison.passed:
             raise _WrongError(f"its logits are further from the checkpoint's than {precision} explains: {comparison}")
         summary = f"mean KL {comparison.mean_kl:.2g} from the reference values"
+    else:
+        for logits in _in_wide_passes(model, tokens):
+            noted(logits)
+        summary = "its buckets agree with each other"
 
-    expected = []
-    for logits in _in_wide_passes(model, tokens):
-        ids = np.argpartition(-logits, min(_KEPT, len(logits) - 1))[:_KEPT]
-        expected.append((ids, log_probabilities(logits, ids)))
     for sequences in (1, *batches):
         by_bucket = defaultdict(list)
         for bucket, position, logits in _in_every_bucket(
             model, tokens[: _BATCH_TEXT if sequences > 1 else None], sequences
         ):
             ids, logprobs = expected[position]
-            by_bucket[bucket].append(divergence(logprobs, log_probabilities(logits, ids)))
+            by_bucket[bucket].append(divergence(logprobs, log_softmax(logits)[ids]))
         for bucket, divergences in by_bucket.items():
             # The median, since rounding alone can send the odd token to another expert.
             if (typical := median(divergences)) > _MOST_DIVERGENCE:

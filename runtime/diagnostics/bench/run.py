@@ -9,8 +9,8 @@ from functools import cache
 from importlib.metadata import version
 from statistics import fmean
 
+from ....engines.probabilities import log_softmax
 from ....engines.progress import Progress, no_progress
-from ...sampling.sampler import log_softmax
 from ..bundle_report import planned_memory
 from ..instrumented import InstrumentedGenerator
 from ..trace import Piece

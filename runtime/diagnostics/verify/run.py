@@ -1,6 +1,6 @@
 """Running the checks, the most basic first, so that the first failure is the cause of any others."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -50,8 +50,11 @@ def verify_bundle(
     with InstrumentedGenerator(folder, backend, threads) as generator:
         generator.drop_generation_defaults()  # each check has its own options, and a reference for just those
         margin = tie_margin(generator.bundle.manifest.target)
-        for name, stage in _stages(generator, threads, margin).items():
-            for check in _outcomes(name, stage) if name == "reference" or not quick else ():
+        stages: Mapping[str, _Stage] = (
+            {"reference": partial(_reference, generator)} if quick else _stages(generator, threads, margin)
+        )
+        for name, stage in stages.items():
+            for check in _outcomes(name, stage):
                 checks.append(check)
                 show(check)
     cause = next((check.cause for check in checks if check.cause), None)
@@ -65,11 +68,15 @@ def _stages(generator: InstrumentedGenerator, threads: int | None, margin: float
     sample = [token for case in cases for token in case.ids][:length]
     return {
         "passes": mask_and_cache.PassChecks(generator.target, sample, margin).run,
-        "reference": lambda: [check_reference(generator)],
+        "reference": partial(_reference, generator),
         **{mode: partial(check_answers, generator, cases, mode, margin) for mode in MODES},
         "distribution": partial(check_distributions, generator),
         "batch": partial(check_batch, generator, sample, threads, margin),  # last, as it closes the generator
     }
+
+
+def _reference(generator: InstrumentedGenerator) -> list[Check]:
+    return [check_reference(generator)]
 
 
 def _outcomes(name: str, stage: _Stage) -> Iterator[Check]:

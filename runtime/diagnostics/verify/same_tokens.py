@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ...sampling.sampler import Sampler, log_softmax
+from ....engines.probabilities import log_softmax
+from ...sampling.sampler import Sampler
 from ...sampling.whole_row import edge_of
 from ..instrumented import Answer, InstrumentedGenerator
 from ..trace import origins

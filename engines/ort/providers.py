@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import ForedraftError, importing, install_hint, memory_hint
 from .. import cuda
 from ..kernels import library
-from ..user_cache import cache_folder
+from ..user_cache import NO_CACHE, cache_folder
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
 
@@ -169,8 +169,8 @@ def _cuda_session_entries(tensor_cores: bool) -> dict[str, str]:
     }
     if _TENSOR_CORES_VARIABLE not in os.environ or not tensor_cores:
         entries["ep.cuda.fpa_intb_gemm"] = f"{tensor_cores:d}"
-    tactics = cache_folder() / "cuda-tactics"  # finding the best kernel for each product is most of a first load
-    with suppress(OSError):
+    with suppress(*NO_CACHE):
+        tactics = cache_folder() / "cuda-tactics"  # finding the best kernel for each product is most of a first load
         tactics.mkdir(parents=True, exist_ok=True)
         entries["ep.cuda.gemm_tactic_cache_dir"] = str(tactics)
     return entries

@@ -139,3 +139,12 @@ def test_no_exported_product_has_inputs_that_tensor_cores_refuse(gpu_bundles, he
         ]
         inputs = {onnx.helper.get_node_attr_value(node, "K") for node in nodes if node.op_type == "MatMulNBits"}
         assert inputs and all(count % 64 == 0 for count in inputs)
+
+
+def test_it_loads_for_a_user_that_has_no_home_folder(cuda, gpu_bundles, monkeypatch):
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr("foredraft.engines.ort.providers.cache_folder", no_home)
+    with Generator(gpu_bundles("cuda", "fp16")) as generator:
+        assert generator.generate([5], max_tokens=3).stats.new_tokens == 3

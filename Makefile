@@ -13,7 +13,7 @@ REFERENCES := dflash==0.1.0 speculators==0.9.0
 QUANTIZERS := autoawq==0.2.9 gptqmodel==7.7.0 defuser device-smi logbar pillow pypcre threadpoolctl tokenicer
 
 # Installing compiles the kernels.
-BUILT_FROM := pyproject.toml setup.py engines/kernels/compiler.py $(wildcard engines/kernels/*.[ch])
+BUILT_FROM := pyproject.toml setup.py version.py engines/kernels/compiler.py $(wildcard engines/kernels/*.[ch])
 
 # The environment in use, or else the one that `make` built. The report installs nothing in either.
 REPORT_PYTHON := $(or $(if $(VIRTUAL_ENV)$(filter-out file,$(origin PYTHON)),,$(wildcard .venv/bin/python)),$(PYTHON))

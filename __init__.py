@@ -7,5 +7,8 @@ from .errors import ForedraftError, QueueFullError
 from .runtime.generator import Generator
 from .runtime.results import Chunk, Result, Stats, TokenLogprob
 from .runtime.server import create_app
+from .version import VERSION
+
+__version__ = VERSION
 
 __all__ = ["Chunk", "ForedraftError", "Generator", "QueueFullError", "Result", "Stats", "TokenLogprob", "create_app"]

@@ -1,5 +1,6 @@
 """Compiles the CPU's kernels. Everything else about the package is in pyproject.toml."""
 
+import os
 import runpy
 import subprocess
 from pathlib import Path
@@ -26,7 +27,11 @@ class BuildKernels(build_ext):
         try:
             compiler["build_library"](output, compiler["own_compiler"]() or compiler["ZIG"])
         except (OSError, subprocess.CalledProcessError) as error:
-            raise CompileError(f"{error} Bundles will run on onnxruntime's standard operators.") from error
+            # pip shows nothing of a build that succeeds, so only a failure can tell the user.
+            raise CompileError(
+                f"Foredraft's kernels could not be compiled ({error}). Set CC to GCC 11 or Clang 12 or later, or unset "
+                "it. Or install with FOREDRAFT_KERNELS=off: `cpu` bundles then run up to four times slower."
+            ) from error
 
 
 class WithoutThisFile(build_py):
@@ -42,10 +47,10 @@ class ForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-if compiler["has_variants"]():
+if compiler["has_variants"]() and os.environ.get("FOREDRAFT_KERNELS") != "off":
     sources = sorted(path.as_posix() for path in Path("engines/kernels").glob("*.[ch]"))
     setup(
-        ext_modules=[Extension("foredraft.engines.kernels.kernels", sources, optional=True)],
+        ext_modules=[Extension("foredraft.engines.kernels.kernels", sources)],
         cmdclass={"build_py": WithoutThisFile, "build_ext": BuildKernels, "bdist_wheel": ForAnyPython},
         setup_requires=[] if compiler["own_compiler"]() else ["ziglang>=0.13"],  # a C compiler, for the build alone
     )

@@ -29,6 +29,7 @@ class Limits:
     sequences: int = 1  # each has a KV cache of its own
     copies: bool = False  # whether `Backend.copy` may be called
     cheap_rows: bool = False  # a pass of 16 rows costs little more than one of a single row
+    short_rope_length: int = 0  # see `Geometry`
 
     @classmethod
     def of(cls, sizes: Geometry, sequences: int, takes_trees: bool = True, copies: bool = False) -> "Limits":
@@ -43,6 +44,7 @@ class Limits:
             sequences=sequences,
             copies=copies,
             cheap_rows=not sizes.in_cpu_dialect,
+            short_rope_length=sizes.short_rope_length,
         )
 
 
@@ -56,6 +58,7 @@ class ForwardInput(NamedTuple):
     # The last so many tokens may be taken back. A head must know, since they have no hidden states yet, and so must a
     # recurrent model, for which they may include tokens of earlier passes.
     num_guesses: int = 0
+    long_rope: bool = False  # the sequence is longer than `Limits.short_rope_length`, or will be once it is prefilled
 
     @classmethod
     def chain(cls, start: int, tokens: Sequence[int], num_logits: int = 1) -> "ForwardInput":

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .backend import IDLE, Floats, ForwardInput
 from .bundle import graph_io
+from .bundle.held_file import TokenTable
 from .states.saved import Resumed
 
 _MARGIN = 64  # columns on either side of a pass's own, within which one assignment brings the mask up to date
@@ -25,7 +26,7 @@ class PassInputs:
     Small writes go through memory views, which take a fraction of the time of a call to numpy.
     """
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]], table: NDArray[Any] | None = None) -> None:
+    def __init__(self, arrays: Mapping[str, NDArray[Any]], table: TokenTable | None = None) -> None:
         """`table` is the graph's."""
         self._table = table if graph_io.LOOKED_UP in arrays else None
         self._looked_up = arrays.get(graph_io.LOOKED_UP)
@@ -39,6 +40,7 @@ class PassInputs:
             arrays[name].data.cast("B").cast("q") for name in names
         )
         self._is_guess = arrays.get(graph_io.IS_GUESS)
+        self._long_rope = arrays.get(graph_io.LONG_ROPE)
         self._replayed = arrays.get(graph_io.REPLAYED)
         self._folds = arrays.get(graph_io.FOLDS)
         self._pack = struct.Struct(f"{self._rows}q").pack_into
@@ -48,7 +50,13 @@ class PassInputs:
         self._unsettled = (0, self._span)
 
     def write(
-        self, start: int, tokens: Sequence[int], parents: Sequence[int], num_logits: int, num_guesses: int = 0
+        self,
+        start: int,
+        tokens: Sequence[int],
+        parents: Sequence[int],
+        num_logits: int,
+        num_guesses: int = 0,
+        long_rope: bool = False,
     ) -> None:
         """Takes the fields of a `ForwardInput`. Each row sees the first `start` slots, its ancestors and itself."""
         rows = self._rows
@@ -56,8 +64,10 @@ class PassInputs:
             first_guess = len(tokens) - num_guesses
             self._is_guess[:] = first_guess == 0
             self._is_guess[0, first_guess : len(tokens)] = 1
+        if self._long_rope is not None:
+            self._long_rope[:] = long_rope
         if self._table is not None and self._looked_up is not None:
-            self._looked_up[0] = self._table[[*tokens, *[tokens[0]] * (rows - len(tokens))]]
+            self._looked_up[0] = self._table.rows([*tokens, *[tokens[0]] * (rows - len(tokens))])
         self._write_index[0] = start
         if self._is_tree_mask:
             low = 0
@@ -101,7 +111,7 @@ class PassInputs:
 class BatchInputs:
     """Fills the arrays of `graph_io.step_inputs` for these `lanes` of a KV cache, which lie along the batch axis."""
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]], lanes: range, table: NDArray[Any] | None = None) -> None:
+    def __init__(self, arrays: Mapping[str, NDArray[Any]], lanes: range, table: TokenTable | None = None) -> None:
         self._lanes = lanes
         self._rows = arrays[graph_io.TOKENS].shape[1]
         self._write_index = arrays[graph_io.WRITE_INDEX]
@@ -115,7 +125,7 @@ class BatchInputs:
         """Both are by lane. A lane that has no part in the pass writes its rows from the slot that `idle` gives."""
         logit_rows: list[int] = []
         for lane, part in passes.items():
-            self._inputs[lane].write(part.start, part.tokens, part.parents, 1, part.num_guesses)
+            self._inputs[lane].write(part.start, part.tokens, part.parents, 1, part.num_guesses, part.long_rope)
             end = self._lanes.index(lane) * self._rows + len(part.tokens)
             logit_rows += range(end - part.num_logits, end)
         for lane, slot in idle.items():

@@ -13,7 +13,7 @@ from .bundle import memory_plan
 from .bundle.batch_io import BATCH_LANES
 from .bundle.manifest import Manifest
 from .bundle.reader import Bundle
-from .kernels.library import manifest_as_run
+from .kernels.library import manifest_as_run, warn_if_missing
 from .ort import providers
 from .ort.cpu_backend import CpuBackend
 from .ort.gpu_loader import open_gpu_model, with_cuda_workspace
@@ -58,6 +58,8 @@ class BackendKind:
 @contextmanager
 def _open_sessions(provider: str, bundle: Bundle, threads: int | None, sequences: int) -> Iterator[dict[str, Backend]]:
     models: dict[str, Any] = {}
+    if provider == "cpu":
+        warn_if_missing(bundle.manifest.target)
     with ExitStack() as opened:
         with bundle.checking_weights():
             for role, graph in bundle.manifest.graphs.items():

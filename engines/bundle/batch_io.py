@@ -6,6 +6,7 @@ from .geometry import Geometry
 from .graph_io import (
     BATCH,
     LOGIT_ROWS,
+    LONG_ROPE,
     LOOKED_UP,
     POSITIONS,
     ROWS,
@@ -37,6 +38,7 @@ def lane_cache_shape(geometry: Geometry) -> tuple[int, ...]:
 def shared_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     """Of a batch graph. T counts the rows of all its lanes, end to end."""
     looked_up = [Tensor(LOOKED_UP, "float32", (1, ROWS, geometry.lookup_width))] if geometry.lookup_width else []
+    long_rope = [Tensor(LONG_ROPE, "float32", (1, ROWS))] if geometry.short_rope_length else []
     return (
         Tensor(TOKENS, "int64", (1, ROWS)),
         Tensor(POSITIONS, "int64", (1, ROWS)),
@@ -44,12 +46,13 @@ def shared_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
         Tensor(OWN_ROWS, "int64", (ROWS,)),  # where each is among the lanes' padded rows
         Tensor(LANES_USED, "int64", (1,)),  # the first so many
         *looked_up,
+        *long_rope,
     )
 
 
 def lane_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     """Of each lane of a batch graph. The first lists its shared rows, padded to even for standard operators."""
-    own = [tensor for tensor in step_inputs(geometry) if tensor.name not in (TOKENS, LOGIT_ROWS, LOOKED_UP)]
+    own = [tensor for tensor in step_inputs(geometry) if tensor.name not in (TOKENS, LOGIT_ROWS, LOOKED_UP, LONG_ROPE)]
     return Tensor(LANE_ROWS, "int64", (ROWS,)), *own
 
 

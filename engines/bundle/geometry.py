@@ -81,6 +81,8 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     prefix: str = ""  # SLIDING, in the `sliding_geometry` alone
     lookup_width: _Size = 0  # of LOOKED_UP
     features: _Size = 0  # of FEATURES
+    # Under long RoPE, the longest sequence that has the short factors, if the context is longer. It takes LONG_ROPE.
+    short_rope_length: _Size = 0
     # Never in a manifest. Keys and values are float16, and each SPAN_BUCKET slots' keys are stored transposed.
     kernel_attention: bool = False
 
@@ -204,6 +206,7 @@ def plan_geometry(
     sliding: SlidingLayers | None = None,
     lookup_width: int = 0,
     features: int = 0,
+    short_rope_length: int = 0,
 ) -> Geometry:
     """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's. `layers` include `sliding`."""
     widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
@@ -238,6 +241,7 @@ def plan_geometry(
         sliding=apart,
         lookup_width=lookup_width,
         features=features,
+        short_rope_length=short_rope_length if short_rope_length < context else 0,
     )
 
 

@@ -28,6 +28,7 @@ REPLAYED = "replayed"
 FOLDS = "folds"
 SLIDING_INDEX = "sliding_index"
 LOOKED_UP = "looked_up"
+LONG_ROPE = "long_rope"
 FEATURES = "features"
 
 RESIZING_PROVIDERS = ("webgpu",)  # their variant attends to the whole KV cache, which must be as long as the mask
@@ -150,6 +151,8 @@ def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
         tensors.append(Tensor(SLIDING_INDEX, "int64", (BATCH,)))
     if geometry.lookup_width:  # each token's row of the graph's table, which stays on the host
         tensors.append(Tensor(LOOKED_UP, "float32", (BATCH, ROWS, geometry.lookup_width)))
+    if geometry.short_rope_length:  # 1 for a row whose sequence is longer than that, else 0
+        tensors.append(Tensor(LONG_ROPE, "float32", (BATCH, ROWS)))
     return tuple(tensors)
 
 

@@ -1,7 +1,8 @@
 """The schema of a bundle's manifest. docs/bundle-format.md describes it."""
 
-from collections.abc import Collection
-from typing import Annotated, Literal
+import hashlib
+import json
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,27 +13,18 @@ from .graph_io import Tensor
 MANIFEST_FILE = "manifest.json"
 LICENSES_FOLDER = "licenses"
 FORMAT = "foredraft-bundle"
-FORMAT_VERSION = 5  # the newest that is read
-_SHIPPED_SINCE = 5
+FORMAT_VERSION = 6  # that is written. Every earlier one is read too
+CHECKSUM = "checksum"  # the key of the manifest's own
+CHECKSUM_SINCE = 6
 # Among a `cpu` graph's companions: itself and its batch graph, on the operators of `engines/kernels`.
 KERNELS = "kernels"
 KERNELS_BATCH = "kernels.batch"
 
 
-def format_version_for(backend: str, graphs: Collection["Graph"] = (), text: "TextSettings | None" = None) -> int:
-    """The oldest version that describes such a bundle, so that older releases open what they can run."""
-    if text and (text.generation != GenerationDefaults() or text.splits_special_tokens):
-        return 5
-    geometries = [graph.geometry for graph in graphs]
-    if any(sizes.returns_logsumexp or sizes.flags_guesses or sizes.recurrence or sizes.sliding for sizes in geometries):
-        return 5
-    if any(graph.table for graph in graphs):
-        return 5
-    if any(graph.head for graph in graphs):
-        return 4
-    if any(graph.traced or graph.tokenizer for graph in graphs):
-        return 3
-    return 1 if backend == "cpu" else 2
+def checksum_of(fields: dict[str, Any]) -> str:
+    """Of a manifest's JSON, but for the checksum itself. White space and the order of keys don't count."""
+    others = {key: value for key, value in fields.items() if key != CHECKSUM}
+    return hashlib.sha256(json.dumps(others, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 class FileRecord(msgspec.Struct, frozen=True):
@@ -68,7 +60,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Table(msgspec.Struct, frozen=True):
-    """A file of raw floats with a row for each token, which is mapped on the host and looked up there."""
+    """A file of raw floats with a row for each token, which the host looks up."""
 
     file: str
     dtype: Literal["float16", "float32"]
@@ -97,6 +89,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     companions: dict[str, str] = {}  # by name: its variants for providers or kernels, and a GPU's small graphs
     table: Table | None = None  # per-layer embeddings, or DFlash 2's codebooks
     sharing_layers: int = 0  # they attend to another's KV cache, and so are not in the geometry
+    needs_float32_cache: bool = False  # export found that, and so wrote no graphs for the kernels
 
     @property
     def quantizes_activations(self) -> bool:
@@ -185,7 +178,7 @@ class TextSettings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
-    format_version: int
+    format_version: int = FORMAT_VERSION
     created_by: str
     label: str | None = None  # the user's own
     backend: str
@@ -219,8 +212,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """The manifest of the same bundle without its ONNX files."""
         left_out = {name: self.record(name) for graph in self.graphs.values() for name in graph.onnx_files}
         files = {name: record for name, record in self.files.items() if name not in left_out}
-        version = max(self.format_version, _SHIPPED_SINCE)
-        return msgspec.structs.replace(self, format_version=version, files=files, left_out=left_out)
+        return msgspec.structs.replace(self, format_version=FORMAT_VERSION, files=files, left_out=left_out)
 
     def encode(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
+        fields = json.loads(msgspec.json.encode(self))
+        return msgspec.json.format(msgspec.json.encode(fields | {CHECKSUM: checksum_of(fields)}), indent=1) + b"\n"

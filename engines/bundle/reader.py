@@ -1,27 +1,38 @@
 """Opening a bundle, and checking that it is whole."""
 
 import hashlib
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from ...errors import ForedraftError, gguf_refusal
 from . import graph_io
-from .manifest import FORMAT, FORMAT_VERSION, LICENSES_FOLDER, MANIFEST_FILE, FileRecord, Graph, Manifest
+from .held_file import changed_error
+from .manifest import (
+    CHECKSUM,
+    CHECKSUM_SINCE,
+    FORMAT,
+    FORMAT_VERSION,
+    LICENSES_FOLDER,
+    MANIFEST_FILE,
+    FileRecord,
+    Manifest,
+    checksum_of,
+)
 
 ENGINES_FOLDER = "engines"
 
 _ENGINE_FILE = re.compile(r"(target|draft)\..*\.(engine|json|partial)|tensorrt.*\.timing(\..*\.partial)?")
 _RESTORE = "Copy the bundle again, or export it again."
+
+Stamp = tuple[int, ...] | None  # what tells one state of a file from another. None if there is no such file
 
 
 class _Header(msgspec.Struct):
@@ -38,6 +49,7 @@ class Bundle:
 
     folder: Path
     manifest: Manifest
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)  # of its files, from before they were checked
 
     def read_text(self, name: str) -> str:
         return (self.folder / name).read_bytes().decode("utf-8")
@@ -46,6 +58,19 @@ class Bundle:
         for graph in self.manifest.graphs.values():
             for name in self.manifest.files.keys() & graph.large_files:
                 check_digest(self.folder / name, self.manifest.files[name])
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around all that reads its files by name. Raises ForedraftError if they are no longer those that were checked.
+
+        That outranks the body's error.
+        """
+        try:
+            yield
+        finally:
+            for name, stamp in self.stamps.items():
+                if _stamp(self.folder / name) != stamp:
+                    raise changed_error(self.folder / name) from None
 
     @contextmanager
     def checking_weights(self) -> Iterator[None]:
@@ -65,25 +90,16 @@ def open_bundle(folder: Path) -> Bundle:
         manifest = _read_manifest(folder)
         _check_consistent(folder, manifest)
         weights = {name for graph in manifest.graphs.values() for name in graph.large_files}
+        stamps = {}
         for name, record in manifest.files.items():
             path = path_inside(folder, name)
+            stamps[name] = _stamp(path)
             check_size(path, record)
             if name not in weights:
                 check_digest(path, record)
     except OSError as error:
         raise _unreadable(Path(error.filename or folder), error) from None
-    return Bundle(folder.absolute(), manifest)
-
-
-def open_table(folder: Path, graph: Graph) -> NDArray[Any] | None:
-    """[vocabulary, width], mapped, so that only the rows in use take memory."""
-    if graph.table is None:
-        return None
-    path = folder / graph.table.file
-    try:
-        return np.asarray(np.memmap(path, graph.table.dtype, "r", shape=(graph.geometry.vocabulary, graph.table.width)))
-    except (OSError, ValueError) as error:
-        raise ForedraftError(f"Cannot map {path} ({error}). {_RESTORE}") from None
+    return Bundle(folder.absolute(), manifest, stamps)
 
 
 def listed_files(folder: Path) -> set[str] | None:
@@ -112,6 +128,14 @@ def record_file(path: Path) -> FileRecord:
         return FileRecord(file.tell(), digest.hexdigest())
 
 
+def _stamp(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def _read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     if not path.is_file():
@@ -130,8 +154,12 @@ def _read_manifest(folder: Path) -> Manifest:
                 f"{folder} has bundle format version {header.format_version}, and this Foredraft reads up "
                 f"to version {FORMAT_VERSION}. Upgrade Foredraft, or export the bundle again with this one."
             )
+        fields = json.loads(data)
+        is_sealed = CHECKSUM in fields or header.format_version >= CHECKSUM_SINCE
+        if is_sealed and fields.get(CHECKSUM) != checksum_of(fields):
+            raise ForedraftError(f"{path} is damaged or was edited: its checksum is not the one recorded. {_RESTORE}")
         return msgspec.json.decode(data, type=Manifest)
-    except (ValueError, msgspec.DecodeError) as error:
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ForedraftError(f"{path} is not a valid bundle manifest ({error}). {_RESTORE}") from None
 
 

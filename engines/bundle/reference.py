@@ -70,6 +70,10 @@ class Comparison:
         most, least = self._limits
         return self.mean_kl <= most and (self.agreement >= least or self.tokens < _FEWEST_COUNTED)
 
+    @property
+    def most_kl(self) -> float:
+        return self._limits[0]
+
     def __str__(self) -> str:
         most, least = self._limits
         return (

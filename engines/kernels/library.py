@@ -1,6 +1,7 @@
 """Loading the compiled kernels, and choosing between them and onnxruntime's standard operators."""
 
 import ctypes
+import logging
 import os
 import threading
 from functools import cache
@@ -33,6 +34,14 @@ def variants() -> list[str]:
     return list(_load()[1])
 
 
+def has_library() -> bool:
+    """Whether the kernels can run here, whatever FOREDRAFT_KERNELS says."""
+    try:
+        return bool(variants())
+    except OSError:
+        return False
+
+
 def choose() -> Choice:
     wanted = os.environ.get(VARIABLE)
     if wanted == _OFF:
@@ -42,10 +51,12 @@ def choose() -> Choice:
     except OSError as error:
         if not has_variants():
             return _WRONG_PROCESSOR
-        cause = f"can't be loaded ({error})" if (FOLDER / LIBRARY).exists() else "were not compiled"
-        return Choice(
-            None, f"The kernels {cause}. Installing compiles them, and pip's `-v` shows how. {install_hint('cpu')}"
+        cause = (
+            f"can't be loaded ({error}) and must be compiled again"
+            if (FOLDER / LIBRARY).exists()
+            else "were not compiled"
         )
+        return Choice(None, f"The kernels {cause}, which installing does. {install_hint('cpu')}")
     if wanted and wanted not in offered:
         raise ForedraftError(
             f"{VARIABLE} is {wanted!r}, which this processor can't run. Unset it, or choose one of: "
@@ -59,9 +70,22 @@ def choose() -> Choice:
 def choose_for(graph: Graph) -> Choice:
     if graph.has_kernels:
         return choose()
+    if graph.needs_float32_cache:
+        return Choice(None, "The model's keys or values need float32, and the kernels keep them in float16.")
     if graph.quantizes_activations:
         return Choice(None, "The bundle is from before the kernels. Export it again to gain them.")
     return Choice(None, "The kernels are for quantized graphs that were exported for `cpu`.")
+
+
+def warn_if_missing(graph: Graph) -> None:
+    """For a graph that is being loaded, unless the user or the exporter chose the standard operators."""
+    is_chosen = graph.needs_float32_cache or os.environ.get(VARIABLE) == _OFF
+    if graph.quantizes_activations and not is_chosen and (reason := choose_for(graph).reason):
+        logging.getLogger("foredraft").warning(
+            "%s runs without Foredraft's kernels: up to four times slower, and its text may differ. %s",
+            graph.source,
+            reason,
+        )
 
 
 def as_run(graph: Graph) -> Graph:

@@ -5,27 +5,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..backend import Execution, ForwardInput, Limits, PassScores, moves, run_with_states
 from ..bundle import batch_io, graph_io
 from ..bundle.geometry import Geometry, span_for
+from ..bundle.held_file import TokenTable, open_table
 from ..bundle.manifest import Graph
-from ..bundle.reader import open_table
 from ..inputs import PassInputs
 from ..kernels.library import as_run
 from ..states.kinds import sliding_offset, states_of
 from ..states.saved import Resumed
 from .cpu_batch import BatchGraph
+from .cpu_sessions import CpuSessions, Sessions
 from .host_buffers import HostBuffers, finish_on_host
 from .host_kv_cache import HostKvCache, HostStateBuffers
-from .providers import calling, open_session
+from .providers import calling
 
 
 class _Binding:
     """One sequence's buffers on the graph for a lone sequence. They are allocated once."""
 
-    def __init__(self, session: Any, sizes: Geometry, cache: HostKvCache, table: NDArray[Any] | None) -> None:
+    def __init__(self, session: Any, sizes: Geometry, cache: HostKvCache, table: TokenTable | None) -> None:
         self._table = table
         self._session = session
         self._sizes = sizes
@@ -72,7 +72,13 @@ class CpuBackend:
     """
 
     def __init__(
-        self, folder: Path, graph: Graph, threads: int | None, sequences: int = 1, target: "CpuBackend | None" = None
+        self,
+        folder: Path,
+        graph: Graph,
+        threads: int | None,
+        sequences: int = 1,
+        target: "CpuBackend | None" = None,
+        sessions: Sessions | None = None,
     ) -> None:
         """A head is given the `target` whose states it reads."""
         graph = as_run(graph)
@@ -82,23 +88,17 @@ class CpuBackend:
         self.caches: list[HostKvCache] = []
         self.states = states_of(graph.geometry, HostStateBuffers(self.caches))
         self._table = open_table(folder, graph)
-        self._folder = folder
         self._graph = graph
-        self._threads = threads
         self._target = target
-        self._checked_files = self._batch_files()
         self._bindings: dict[int, _Binding] = {}
         self._batch: BatchGraph | None = None
-        with calling("load", graph.source):
-            self._session = open_session(
-                folder / graph.graph, "cpu", threads, graph.traced, on_kernels=graph.is_on_kernels
-            )
+        self._sessions: Sessions | None = sessions or CpuSessions(folder, graph, threads)  # until the batch graph opens
+        self._session = self._sessions.open_lone()
         self.open(0)
 
     @property
     def per_pass(self) -> int:
-        """Sequences take turns if the bundle has been moved or replaced before the batch graph was loaded."""
-        if self._session and (self._checked_files is None or self._batch_files() != self._checked_files):
+        if self._session and self._sessions and not self._sessions.can_open_batch:
             return 1
         return min(self.limits.sequences, batch_io.BATCH_LANES)
 
@@ -135,6 +135,7 @@ class CpuBackend:
 
     def close(self) -> None:
         self._close_session()
+        self._sessions = None
         self._batch = None
         self._table = None
         self.caches.clear()
@@ -147,19 +148,11 @@ class CpuBackend:
             with calling("run", self._graph.source):
                 return {seq_id: self._bindings[seq_id].run(part, resumed.get(seq_id))}
         if self._batch is None:
+            assert self._sessions
             self._close_session()
-            self._batch = BatchGraph(self._folder, self._graph, self._threads, self.caches[0], self._table)
+            self._batch = BatchGraph(self._sessions.open_batch(), self._graph, self.caches[0], self._table)
+            self._sessions = None
         return self._batch.forward(passes, resumed, self.caches)
-
-    def _batch_files(self) -> list[tuple[int, int]] | None:
-        """What identifies the files of the batch graph, or None if they aren't there."""
-        if self._graph.batch is None:
-            return None
-        try:
-            found = [(self._folder / name).stat() for name in (self._graph.batch, self._graph.weights)]
-        except OSError:
-            return None
-        return [(status.st_ino, status.st_mtime_ns) for status in found]
 
     def _close_session(self) -> None:
         self._session = None

@@ -2,20 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-from numpy.typing import NDArray
 
 from ..backend import IDLE, ForwardInput, PassScores
 from ..bundle import batch_io, graph_io
 from ..bundle.geometry import Geometry, span_for
+from ..bundle.held_file import TokenTable
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
 from ..states.saved import Resumed
 from .host_buffers import HostBuffers, finish_on_host
 from .host_kv_cache import HostKvCache
-from .providers import calling, open_session
+from .providers import calling
 
 
 class _Place:
@@ -54,14 +52,12 @@ class _Place:
 
 
 class BatchGraph:
-    def __init__(
-        self, folder: Path, graph: Graph, threads: int | None, any_cache: HostKvCache, table: NDArray[Any] | None
-    ) -> None:
+    def __init__(self, session: Any, graph: Graph, any_cache: HostKvCache, table: TokenTable | None) -> None:
         self._table = table
         self._graph = graph
+        self._session = session
         sizes = graph.geometry
         with calling("load", graph.source):
-            self._session = open_session(folder / str(graph.batch), "cpu", threads, on_kernels=graph.is_on_kernels)
             self._binding = self._session.io_binding()
         most = batch_io.BATCH_LANES * sizes.widest_pass
         self._sent = HostBuffers(batch_io.shared_inputs(sizes), graph_io.axes(most, 0, most))
@@ -94,7 +90,9 @@ class BatchGraph:
             self._reshape(graph_io.axes(len(tokens), 0, len(logit_rows)))
             values: list[Any] = [tokens, positions, logit_rows, own_rows, len(passes)]
             if self._table is not None:
-                values.append(self._table[tokens])
+                values.append(self._table.rows(tokens))
+            if self._graph.geometry.short_rope_length:
+                values.append([part.long_rope for _, part in ordered for _ in part.tokens])
             for array, value in zip(self._sent.arrays.values(), values, strict=True):
                 array[...] = value
             self._session.run_with_iobinding(self._binding)

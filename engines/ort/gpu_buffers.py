@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from ..backend import Floats
 from ..bundle import companion_io, graph_io
 from ..bundle.geometry import ITEM_BYTES, SPAN_BUCKET, Geometry
+from ..bundle.held_file import open_table
 from ..bundle.manifest import Graph
-from ..bundle.reader import open_table
 from .providers import import_onnxruntime, open_session
 
 _ONNX_TYPES = {"float32": 1, "uint8": 2, "int64": 7, "float16": 10, "bfloat16": 16}

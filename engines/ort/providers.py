@@ -1,5 +1,6 @@
 """onnxruntime's execution providers: whether each can run here, and opening a session on it."""
 
+import mmap
 import os
 import re
 import threading
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import ForedraftError, importing, install_hint, memory_hint
 from .. import cuda
@@ -35,6 +36,13 @@ _NOT_SET_UP = re.compile(r"did not start|failed to load|cannot open shared|drive
 
 class TensorCoresError(ForedraftError):
     """CUDA has no tensor-core kernel for the shape of a quantized product. Its other kernels take any."""
+
+
+class Weights(NamedTuple):
+    """What a graph is to read in place of its weights file."""
+
+    name: str  # of that file
+    content: mmap.mmap
 
 
 def turn_on(backend: str) -> AbstractContextManager[object]:
@@ -100,13 +108,15 @@ def webgpu_device() -> Any:
 
 
 def open_session(
-    path: Path,
+    graph: Path | bytes,
     backend: str,
     threads: int | None,
     optimize: bool = False,
     capture: bool = False,
     on_kernels: bool = False,
     tensor_cores: bool = True,
+    weights: Weights | None = None,
+    prepacks: bool = True,
 ) -> Any:
     """Never on another provider than the one asked for, which onnxruntime would fall back to by itself.
 
@@ -121,8 +131,15 @@ def open_session(
     if not optimize:  # the exporter has chosen each kernel, and a fusion could change the rounding of one width
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # one plan is kept for each shape, and shapes vary without end
+    if not prepacks:  # which takes a copy of each matrix
+        options.add_session_config_entry("session.disable_prepacking", "1")
     if on_kernels:
         library.register(options)
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    if weights:
+        options.add_external_initializers_from_files_in_memory(
+            [weights.name], [weights.content], [len(weights.content)]
+        )
     providers: list[Any] | None = [PROVIDERS[backend]]
     if backend == "cuda":
         settings = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested", "enable_cuda_graph": f"{capture:d}"}
@@ -134,12 +151,15 @@ def open_session(
     elif backend == "webgpu":
         providers = None
         options.add_provider_for_devices([webgpu_device()], {"enableGraphCapture": f"{capture:d}"})
+    source, action = (graph, "load a graph") if isinstance(graph, bytes) else (str(graph), f"load {graph}")
     try:
-        session = onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=False)
+        session = onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=False)
     except Exception as error:
-        raise failure(f"load {path}", backend, error) from error
+        raise failure(action, backend, error) from error
     if PROVIDERS[backend] not in session.get_providers():
-        raise failure(f"load {path}", backend, f"{PROVIDERS[backend]} did not start")
+        raise failure(action, backend, f"{PROVIDERS[backend]} did not start")
+    if on_kernels:
+        session.weights_in_use = weights  # onnxruntime doesn't keep them alive
     return session
 
 

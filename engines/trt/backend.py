@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..backend import IDLE, Execution, Floats, ForwardInput, Limits, PassScores, moves, run_with_states
 from ..bundle import graph_io
 from ..bundle.geometry import Geometry
+from ..bundle.held_file import TokenTable
 from ..cuda import Box, Device
 from ..states.kinds import sliding_offset, states_of
 from ..states.saved import Resumed
@@ -41,7 +40,7 @@ class TensorRtBackend:
         sequences: int,
         batched: bool,
         target: "TensorRtBackend | None" = None,
-        table: NDArray[Any] | None = None,
+        table: TokenTable | None = None,
     ) -> None:
         """`device` owns all that this allocates. `batched` sequences share their passes.
 
@@ -173,7 +172,7 @@ class TensorRtBackend:
             self.cache.gather([seq_id])
 
     def _run_alone(self, seq_id: int, part: ForwardInput, resumed: Resumed | None) -> PassScores:
-        start, tokens, _, num_logits, _ = part
+        start, tokens, num_logits = part.start, part.tokens, part.num_logits
         cache = self.cache
         count = len(tokens)
         if self._resizes:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..backend import Execution
 from ..bundle import graph_io
+from ..bundle.held_file import TokenTable
 from ..cuda import Device
 from ..inputs import BatchInputs, PassInputs
 from .buckets import WIDEST_SHARED, Bucket, profile_for
@@ -49,7 +50,7 @@ class _Flexible:
 
 class Contexts:
     def __init__(
-        self, device: Device, engine: Engine, cache: KvCache, target_cache: KvCache | None, table: NDArray[Any] | None
+        self, device: Device, engine: Engine, cache: KvCache, target_cache: KvCache | None, table: TokenTable | None
     ) -> None:
         """A head is given the `target_cache` whose states it reads."""
         sizes = self._sizes = engine.sizes

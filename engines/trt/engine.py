@@ -7,6 +7,7 @@ from typing import Any
 
 from ...errors import ForedraftError
 from ..bundle.graph_io import NEW_ROWS
+from ..bundle.held_file import HeldFile
 from ..cuda import Device
 from ..files import write_atomically
 from ..user_cache import NO_CACHE, cache_folder
@@ -43,11 +44,13 @@ class Engine:
         self._kernels: Any = None
         device.on_close(self._close)
 
+        file = HeldFile(store.path(record))
         store.check(record)  # TensorRT trusts what it is given
         self._runtime = self._checked(library.start("Runtime"), "start for")
         # Mapped, not read: where the GPU shares the host's memory, a copy would need the room twice.
-        with store.path(record).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             self._engine = self._checked(self._runtime.deserialize_cuda_engine(content), "load")
+        file.check()
         self._workspace_bytes = int(self._engine.device_memory_size_v2)
         self.activation_bytes = aligned(self._workspace_bytes)
         self._queries: dict[str, int] = {}  # outputs that only the engine reads, and their offsets in the activations

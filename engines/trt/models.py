@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
+from ..bundle.held_file import open_table
 from ..bundle.memory_plan import plan_memory, total_memory
-from ..bundle.reader import Bundle, open_table
+from ..bundle.reader import Bundle
 from ..cuda import Device, free_gpu_memory
 from .backend import TensorRtBackend
 from .buckets import Widths, most_sequences

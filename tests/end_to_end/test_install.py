@@ -110,12 +110,15 @@ def test_without_a_compiler_the_build_asks_for_one(repository, monkeypatch):
 
 
 def test_the_deployment_pages_offline_install_serves_by_its_units_command(repository, bundles, tmp_path, monkeypatch):
-    """With a compiler that fails, which must cost no more than the kernels."""
+    """With a compiler that fails, which stops the build unless the user does without the kernels."""
     monkeypatch.setenv("CC", "false")
     section = (CHECKOUT / "docs" / "deployment.md").read_text().split("## Offline, as a service")[1].split("\n## ")[0]
     collecting, installing, unit = re.findall(r"```\w+\n(.*?)```", section, re.S)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    run("bash", "-ec", collecting.replace("wheels", shlex.quote(str(tmp_path / "wheels"))), cwd=repository)
+    refusal = run("pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ".", cwd=repository, status=1)
+    assert "kernels could not be compiled" in refusal and "FOREDRAFT_KERNELS=off" in refusal
+    collecting = collecting.replace("wheels", shlex.quote(str(tmp_path / "wheels")))
+    run("bash", "-ec", f"FOREDRAFT_KERNELS=off {collecting}", cwd=repository)
     shutil.copytree(bundles["int8"], tmp_path / "bundle")
 
     for name in [name for name in os.environ if name.startswith("PIP_")]:
@@ -133,3 +136,4 @@ def test_the_deployment_pages_offline_install_serves_by_its_units_command(reposi
         assert client.responses.create(model="any", input="Hello", max_output_tokens=5).usage.output_tokens == 5
         process.terminate()
         assert process.wait(60) == 0
+    assert "runs without Foredraft's kernels" in (tmp_path / "log").read_text()

@@ -12,7 +12,7 @@ import pytest
 import foredraft
 
 PACKAGE = Path(foredraft.__path__[0]).resolve()
-LAYERS = ["errors.py", "engines", "runtime", "exporter", "console"]  # each may import those before it
+LAYERS = ["version.py", "errors.py", "engines", "runtime", "exporter", "console"]  # each may import those before it
 MOST_MODULES = 14
 
 
@@ -76,10 +76,10 @@ def test_a_cycle_would_be_found(tmp_path, files, cycle):
     assert set(find_cycle(tmp_path)) == {f"runtime/{name}" for name in cycle}
 
 
-@pytest.mark.parametrize("layer", LAYERS[1:])
+@pytest.mark.parametrize("layer", LAYERS[2:])
 def test_a_layer_imports_only_those_below_it(layer):
     reached = {other[0] for module, imported in imports(PACKAGE).items() if module[0] == layer for other in imported}
-    assert reached == set(LAYERS[: LAYERS.index(layer) + 1])
+    assert reached | {"version.py"} == set(LAYERS[: LAYERS.index(layer) + 1])
 
 
 def test_folders_are_small():

@@ -207,7 +207,7 @@ def test_it_ships_in_a_format_that_the_release_refuses_by_name(
     ship(shutil.copytree(released_bundles(checkpoints, "tensorrt"), tmp_path / "full"), tmp_path / "shipped")
     with Generator(tmp_path / "shipped") as generator:
         assert generator.generate(PROMPT, max_tokens=8, draft_tokens=3).token_ids == reference_tokens(model, PROMPT, 8)
-    with pytest.raises(released("errors").ForedraftError, match=r"format version 5.*Upgrade"):
+    with pytest.raises(released("errors").ForedraftError, match=r"format version 6.*Upgrade"):
         released("runtime.generator").Generator(tmp_path / "shipped")
 
 

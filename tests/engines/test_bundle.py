@@ -7,15 +7,17 @@ import json
 import mmap
 import re
 import socket
+from types import SimpleNamespace
 
 import pytest
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle import memory_plan
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.ort import host_kv_cache
 from foredraft.engines.registry import BACKENDS
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
-from support import HELLO, edit_json, make_bundle, open_target
+from support import HELLO, edit_manifest, make_bundle, open_target
 
 FILES = [
     "target.onnx",
@@ -35,9 +37,9 @@ def assert_refused(bundle, message):
             opener(bundle)
 
 
-def test_the_manifest_is_version_1_with_a_checksum_for_every_file(bundle):
+def test_the_manifest_is_version_6_with_a_checksum_for_every_file(bundle):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 6
     assert {path.name for path in bundle.iterdir()} == {"manifest.json", *FILES}
     for name in FILES:
         data = (bundle / name).read_bytes()
@@ -67,8 +69,8 @@ def test_a_missing_manifest(bundle):
 
 
 def test_a_newer_format_is_named_whatever_else_it_changed(bundle):
-    edit_json(bundle / "manifest.json", format_version=6, target="moved", files=["a", "list"])
-    assert_refused(bundle, "format version 6.*up to version 5.*Upgrade")
+    edit_manifest(bundle, format_version=7, target="moved", files=["a", "list"])
+    assert_refused(bundle, "format version 7.*up to version 6.*Upgrade")
 
 
 @pytest.mark.parametrize("name", ["../outside", "{absolute}", "a/../../outside", "..\\outside", "C:\\outside", "link"])
@@ -81,14 +83,14 @@ def test_a_path_that_leaves_the_bundle(bundle, name, listed):
     record = manifest["files"].pop("tokenizer.json")
     manifest["files"] |= {name: record} if listed else {}
     manifest["text"]["tokenizer"] = name
-    edit_json(bundle / "manifest.json", **manifest)
+    edit_manifest(bundle, **manifest)
     assert_refused(bundle, f"{re.escape(repr(name))}, which leads outside")
 
 
 @pytest.mark.parametrize("changes", [{"context": 4096}, {"layers": 1}, {"vocabulary": 9}, {"capacity": 0}], ids=str)
 def test_an_edited_geometry(bundle, changes):
     target = json.loads((bundle / "manifest.json").read_text())["target"]
-    edit_json(bundle / "manifest.json", target=target | {"geometry": target["geometry"] | changes})
+    edit_manifest(bundle, target=target | {"geometry": target["geometry"] | changes})
     assert_refused(bundle, "geometry")
 
 
@@ -112,7 +114,7 @@ def test_a_version_1_manifest_needs_no_key_that_came_with_version_2(bundle, gene
     for role in ("target", "draft"):
         del manifest[role]["activations"]
         assert len(manifest[role]) == 9 and len(manifest[role]["geometry"]) == 8
-    edit_json(bundle / "manifest.json", **manifest)
+    edit_manifest(bundle, **manifest)
     assert inspect_bundle(bundle).backends["cpu"].available
     with Generator(bundle) as opened:
         assert opened.generate(HELLO, max_tokens=9).text == generator.generate(HELLO, max_tokens=9).text
@@ -145,7 +147,7 @@ def test_a_cache_that_the_system_refuses(bundle, monkeypatch):
     def refuse(*arguments, **keywords):
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 
-    monkeypatch.setattr(mmap, "mmap", refuse)
+    monkeypatch.setattr(host_kv_cache, "mmap", SimpleNamespace(mmap=refuse, ACCESS_COPY=mmap.ACCESS_COPY))
     with pytest.raises(ForedraftError, match="smaller `--context`"):
         Generator(bundle)
 

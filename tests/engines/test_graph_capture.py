@@ -99,7 +99,7 @@ def test_batches_of_trees_and_their_commits_match_transformers(provider, opened,
             tokens = random.integers(VOCABULARY, size=count).tolist()
             passes[sequence] = ForwardInput(len(committed[sequence]), tokens, parents, 4)
         for sequence, scores in backend.forward(passes).items():
-            start, tokens, parents, _, _ = passes[sequence]
+            start, tokens, parents, *_ = passes[sequence]
             for row, node in enumerate(range(len(tokens) - 4, len(tokens))):
                 path = path_to(node, parents)
                 expected = reference_logits(model, committed[sequence] + [tokens[n] for n in path])[-1]

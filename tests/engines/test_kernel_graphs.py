@@ -17,7 +17,7 @@ from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from support import (
     HELLO,
     VOCABULARY,
-    edit_json,
+    edit_manifest,
     invoke,
     make_bundle,
     open_target,
@@ -109,7 +109,7 @@ def lacking(request, tmp_path, monkeypatch):
         return "need AVX2 or Arm's dot product"
     monkeypatch.setattr(library, "FOLDER", tmp_path)
     if request.param == "not built":
-        return "were not compiled. Installing compiles them"
+        return "were not compiled, which installing does"
     (tmp_path / compiler.LIBRARY).write_bytes(b"for another system")
     return "can't be loaded"
 
@@ -132,7 +132,7 @@ def test_inspect_names_the_variant_or_says_why_a_bundle_has_none(bundles, bundle
 
     older = make_bundle(tmp_path / "older", checkpoints[0], precision="int8")
     target = json.loads((older / "manifest.json").read_text())["target"]
-    edit_json(older / "manifest.json", target=target | {"companions": {}})
+    edit_manifest(older, target=target | {"companions": {}})
     assert "Export it again to gain them" in invoke("inspect", older).output
 
 
@@ -142,7 +142,7 @@ def test_a_variant_that_the_processor_lacks_is_refused(bundles, monkeypatch):
         Generator(bundles["int8"])
 
 
-def test_values_beyond_float16_are_an_error_that_the_standard_operators_avoid(tmp_path, monkeypatch):
+def test_values_beyond_float16_are_an_error_that_the_standard_operators_avoid(tmp_path, monkeypatch, unchecked_export):
     bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", overflowing_model()), precision="int8")
     with Generator(bundle) as generator:
         before = generator.logits([5, 6])

@@ -44,13 +44,15 @@ print(json.dumps([
 
 @pytest.fixture
 def placed(monkeypatch):
-    """The name and the object of each session that is opened."""
+    """The name and the object of each session that is opened on a GPU."""
     sessions, session = {}, onnxruntime.InferenceSession
 
     def recording_session(path, options, **keywords):
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        sessions[Path(path).name] = session(path, options, **keywords)
-        return sessions[Path(path).name]
+        opened = session(path, options, **keywords)
+        if opened.get_providers() != ["CPUExecutionProvider"]:  # as export's check is
+            sessions[Path(path).name] = opened
+        return opened
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", recording_session)
     return sessions

@@ -170,7 +170,7 @@ def test_sequences_keep_their_tokens_as_lanes_and_spans_change(stand_in, built_b
                     len(held[sequence]), random.integers(VOCABULARY, size=rows).tolist()
                 )
             for sequence, scores in target.forward(passes).items():
-                start, tokens, _, _, _ = passes[sequence]
+                start, tokens, *_ = passes[sequence]
                 held[sequence] = held[sequence] + tokens
                 np.testing.assert_allclose(scores.logits(0), reference_logits(model, held[sequence])[-1], atol=1e-3)
                 target.commit(sequence, start, range(len(tokens)))

@@ -1,7 +1,6 @@
 """Exporting a target, and a draft for it, to a bundle."""
 
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -14,21 +13,22 @@ from ..engines.bundle.manifest import (
     Manifest,
     Origin,
     TextSettings,
-    format_version_for,
 )
 from ..engines.bundle.reader import Bundle, record_file
 from ..engines.files import link_or_copy
 from ..engines.ort.providers import PROVIDERS
 from ..engines.progress import Announce, Progress, no_progress
 from ..errors import ForedraftError
+from ..version import VERSION
 from .atomic_folder import staged
+from .checking.precisions import next_attempt
 from .checkpoint import lora
 from .checkpoint.licenses import copy_license
 from .checkpoint.reader import Checkpoint
 from .checkpoint.repository import Repository
 from .checkpoint.tokenizer_files import gather_text_files, read_tokenizer
 from .cross_tokenizer import measure_translation
-from .errors import UnsupportedError
+from .errors import PrecisionError, UnsupportedError
 from .heads.export import HeadModel, pair_with_head, pair_with_own_head
 from .model_files import GraphFiles, Model
 from .native import NativeModel
@@ -49,7 +49,26 @@ def export(
     announce: Announce = lambda message: None,
     same_target: Bundle | None = None,
 ) -> Manifest:
-    """`same_target` was exported with the same settings but for the draft, and lends its target's files."""
+    """`same_target` was exported with the same settings but for the draft, and lends its target's files.
+
+    A target that is wrong in its precision is exported again in a finer one.
+    """
+    while True:
+        try:
+            return _export(settings, destination, force, progress, announce, same_target)
+        except PrecisionError as fault:
+            settings, how = next_attempt(settings, fault)
+            announce(f"Note: {fault} Exporting it again, {how}.")
+
+
+def _export(
+    settings: ExportSettings,
+    destination: Path,
+    force: bool,
+    progress: Progress,
+    announce: Announce,
+    same_target: Bundle | None,
+) -> Manifest:
     # A BLAS sums in an order that depends on its threads, which would change weights and reference values.
     with staged(destination, force) as folder, threadpool_limits(1, "blas"):
         # Whatever can be refused without the weights is refused before they download.
@@ -121,17 +140,15 @@ def export(
             graphs["draft"] = msgspec.structs.replace(graphs["draft"], tokenizer=_DRAFT_TOKENIZER)
         for name, content in contents.items():
             (folder / name).write_bytes(content.encode())
-        text_settings = _within_context(text.settings, context)
         manifest = Manifest(
-            format_version=format_version_for(settings.backend, graphs.values(), text_settings),
-            created_by=f"foredraft {version('foredraft')}",
+            created_by=f"foredraft {VERSION}",
             label=settings.label,
             backend=settings.backend,
             target=graphs["target"],
             draft=graphs.get("draft"),
             origins=origins,
             adapters=adapters,
-            text=text_settings,
+            text=_within_context(text.settings, context),
             files=_record_files(folder, known, progress),
         )
         (folder / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle

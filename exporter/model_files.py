@@ -17,9 +17,11 @@ from ..engines.bundle.reference import Reference
 from ..engines.progress import Announce
 from ..engines.registry import find_backend
 from ..engines.trt.forms import READ_ONLY, read_only
+from ..errors import ForedraftError
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
 from .dialects.cpu_batch import PerSequence, batch_graph
+from .errors import PrecisionError, TooLargeError
 from .graph import kernel_fusion, kernel_nodes
 from .graph.dialect import Plan
 from .graph.kv_cache_ops import build_gatherer, build_mover, build_state_copier
@@ -71,6 +73,14 @@ class GraphFiles:
     announce: Announce
 
     def write(self, checkpoint: Checkpoint, precision: str, build: Callable[[GraphWriter], Written]) -> Graph:
+        try:
+            return self._write(checkpoint, precision, build)
+        except TooLargeError as error:
+            if self.role == "target":
+                raise PrecisionError(checkpoint.source, precision, str(error), overflowed=True) from None
+            raise ForedraftError(f"In {checkpoint.source}, {error}. Use `--draft-precision bf16`, or `fp32`.") from None
+
+    def _write(self, checkpoint: Checkpoint, precision: str, build: Callable[[GraphWriter], Written]) -> Graph:
         graph_name = f"{self.role}.onnx"
         weights_name = f"{self.role}.weights"
         with (self.folder / weights_name).open("wb") as weights:

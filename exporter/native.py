@@ -8,21 +8,28 @@ import numpy as np
 from ..engines.bundle.geometry import Geometry
 from ..engines.bundle.manifest import Graph
 from ..engines.registry import find_backend
+from ..errors import ForedraftError
 from .calibration.activations import calibration_tokens, sample_tokens
 from .calibration.numpy_dialect import NumpyDialect
 from .calibration.reference_logits import REFERENCE_LENGTH, ReferenceLogits
+from .checking.check import checked_target
 from .checkpoint.prequantized import Quantization
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
 from .dialects import DIALECTS
 from .dialects.cpu import CpuDialect
+from .dialects.ort_gpu import OrtGpuDialect
+from .errors import PrecisionError
 from .families import read_family
 from .graph.capture_states import CaptureHiddenStates, Tap, tap_width
-from .graph.dialect import Net, Plan
+from .graph.dialect import Dialect, Net, Plan
 from .graph.logits import likely_tokens
 from .graph.writer import GraphWriter
 from .model_files import GraphFiles, Report, Written
 from .settings import ExportSettings
+
+_DRAFT_SAMPLE = 64  # tokens
+_LARGEST_FLOAT16 = 65504
 
 
 class NativeModel:
@@ -41,8 +48,15 @@ class NativeModel:
         if role == "target":
             last = any(isinstance(tap, int) and tap >= shape.layers for tap in self._taps)
             width = sum(tap_width(tap, shape) for tap in self._taps)
-            return Plan(precision, context, state_width=width, keeps_last_state=last)
+            return Plan(
+                precision,
+                context,
+                state_width=width,
+                keeps_last_state=last,
+                floats_from_spread=settings.floats_from_spread,
+            )
         likely = likely_tokens(text.tokenizer, text.settings.end_tokens, shape.vocabulary, settings.draft_vocabulary)
+        context = min(context, shape.short_rope_length or context)  # only a target changes its RoPE's factors
         return Plan(precision, context, is_draft=True, draft_vocabulary=likely)
 
     def geometry(self, backend: str, plan: Plan) -> Geometry:
@@ -54,6 +68,7 @@ class NativeModel:
 
     def write(self, files: GraphFiles, plan: Plan, text: TextFiles, report: Report) -> Graph:
         shape = self.family.shape
+        score_spreads: list[float] = []
 
         def build(writer: GraphWriter) -> Written:
             tensors = self.checkpoint.open_tensors(report)
@@ -64,11 +79,16 @@ class NativeModel:
             if plan.precision in ("int6", "int4"):
                 sequences = calibration_tokens(text, shape.vocabulary, plan.context)
                 net = NumpyDialect(net, shape, sequences, calibrates=True)
+            length = min(REFERENCE_LENGTH, dialect.geometry.short_rope_length or plan.context)
             if not plan.is_draft:
-                tokens = sample_tokens(text, shape.vocabulary, min(REFERENCE_LENGTH, plan.context))
-                net = ReferenceLogits(net, shape, tokens)
-            with np.errstate(over="ignore", invalid="ignore"):  # both of those notice an overflow themselves
+                net = ReferenceLogits(net, shape, sample_tokens(text, shape.vocabulary, length))
+            elif net is dialect and plan.precision != "fp32":  # which fits its attention to float16
+                net = NumpyDialect(net, shape, [sample_tokens(text, shape.vocabulary, min(length, _DRAFT_SAMPLE))])
+            with np.errstate(over="ignore", invalid="ignore"):  # an overflow shows in the reference values
                 self.family.build(net, tensors)
+            if isinstance(net, ReferenceLogits):
+                self._check_range(net, plan, dialect)
+                score_spreads.extend(net.score_spreads)
 
             if self.checkpoint.quantization and plan.precision.startswith("int"):
                 self._report_rounding(
@@ -81,7 +101,25 @@ class NativeModel:
             )
 
         graph = files.write(self.checkpoint, plan.precision, build)
-        return msgspec.structs.replace(graph, sharing_layers=shape.layers - graph.geometry.all_layers)
+        graph = msgspec.structs.replace(graph, sharing_layers=shape.layers - graph.geometry.all_layers)
+        try:
+            return graph if plan.is_draft else checked_target(files.folder, graph, files.announce)
+        except PrecisionError as fault:
+            fault.score_spreads = score_spreads
+            raise
+
+    def _check_range(self, computed: ReferenceLogits, plan: Plan, dialect: Dialect) -> None:
+        """The CPU runs a float16 graph mostly in float32, so running that would miss an overflow."""
+        source = self.checkpoint.source
+        if computed.reference is None:
+            raise ForedraftError(
+                f"{source} overflows on plain text even in float32. Check its weights, or fetch it again."
+            )
+        narrows_residual = isinstance(dialect, OrtGpuDialect) and dialect.narrows_residual
+        peak = max(computed.peak, computed.residual_peak if narrows_residual else 0)
+        if dialect.geometry.cache_type == "float16" and peak > _LARGEST_FLOAT16:
+            finding = f"its activations reach {peak:.3g}, and float16 ends at {_LARGEST_FLOAT16}"
+            raise PrecisionError(source, plan.precision, finding, overflowed=True)
 
     def _report_rounding(
         self, files: GraphFiles, plan: Plan, quantization: Quantization, total: int, kept: int

@@ -1,5 +1,6 @@
 """What to export. Importable without the `export` extra."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class ExportSettings:
     adapter: str | None = None  # a LoRA adapter for the target: a folder or a Hugging Face id
     label: str | None = None
     ignore_generation_config: bool = False
+    floats_from_spread: float = math.inf  # see `Plan`. `export` lowers it for a target that is wrong in its precision
 
     @property
     def draft_keyword(self) -> str | None:

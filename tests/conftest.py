@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import gc
+import math
 import os
 import re
 import shutil
@@ -16,7 +17,9 @@ from foredraft.engines.trt import build, forms, hints
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.library import RTX
 from foredraft.engines.trt.trial import results
+from foredraft.exporter import native
 from foredraft.exporter.checkpoint import hub
+from foredraft.runtime.speculation.proposer import Proposer
 from heads import VARIANTS, deep_model
 from support import (
     END_OF_TURN,
@@ -68,6 +71,24 @@ def pytest_runtest_makereport(item):
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(results, "_unsaved", {})
+
+
+@pytest.fixture(autouse=True)
+def draft_faults_are_errors(request, monkeypatch):
+    """The product answers without a drafter that fails, which would hide the failure from most tests."""
+
+    def raising(self, request, error):
+        raise error
+
+    if not request.node.get_closest_marker("draft_faults"):
+        monkeypatch.setattr(Proposer, "give_up", raising)
+
+
+@pytest.fixture
+def unchecked_export(monkeypatch):
+    """For a test that needs a bundle which export would repair."""
+    monkeypatch.setattr(native, "checked_target", lambda folder, graph, announce: graph)
+    monkeypatch.setattr(native, "_LARGEST_FLOAT16", math.inf)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..graph.dialect import Net, Stream
 from ..graph.writer import Value
+from ..layers.attention import Attention
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape
 from ..layers.layer import Layer, Sample
 from ..layers.mlp import activate
@@ -18,10 +19,17 @@ class NumpyDialect:
 
     def __init__(self, inner: Net, shape: Shape, sequences: Sequence[Sequence[int]], calibrates: bool = False) -> None:
         self.context = inner.context
+        self.score_spreads: list[float] = []  # of each attention layer
+        self.residual_peak = 0.0
         self._inner = inner
         self._tokens = np.concatenate(sequences)
         ends = accumulate(map(len, sequences), initial=0)
-        self._sample = Sample(shape, [slice(first, last) for first, last in pairwise(ends)], calibrates)
+        self._sample = Sample(shape, [slice(first, last) for first, last in pairwise(ends)], calibrates, inner.context)
+
+    @property
+    def peak(self) -> float:
+        """The largest activation so far, of those that every GPU holds in its working type."""
+        return max(self._sample.peaks, default=0.0)
 
     def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         stream = self._inner.begin(embedding, norm)
@@ -36,6 +44,8 @@ class NumpyDialect:
 
     def layer(self, stream: Stream, layer: Layer) -> Stream:
         x, mixer = layer.mixer.compute(self._normed, self._sample)
+        if isinstance(mixer, Attention):
+            self.score_spreads.append(mixer.score_spread)
         self._add(x, layer.mixer_output_norm, layer.middle_norm)
         x, feed_forward = layer.feed_forward.compute(self._normed, self._sample)
         self._add(x, layer.feed_forward_output_norm, layer.next_norm)
@@ -48,6 +58,9 @@ class NumpyDialect:
 
     def _add(self, x: Array, output_norm: Norm | None, next_norm: Norm | None) -> None:
         self._residual += output_norm.compute(x) if output_norm else x
+        self._sample.watch(x)
+        if not output_norm:  # a model that has those always keeps its residual stream in float32
+            self.residual_peak = max(self.residual_peak, float(np.abs(self._residual).max()))
         self._normed = self._through(next_norm)
 
     def _end(self, layer: Layer) -> None:

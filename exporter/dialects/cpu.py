@@ -1,7 +1,7 @@
 """The graph for onnxruntime's CPU provider."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx
@@ -79,6 +79,9 @@ class CpuDialect:
         positions = graph_io.POSITIONS
         mask = graph_io.MASK
         self._padding = None if plan.is_draft else self._plan_padding()
+        long_rope = graph_io.LONG_ROPE
+        if self._padding and self.geometry.short_rope_length:
+            long_rope = self._padded(long_rope, self._padding.attention)
         if self._padding:
             self._tokens = self._layer_rows(self._tokens)
             positions = self._padded(positions, self._padding.attention)
@@ -90,7 +93,8 @@ class CpuDialect:
             replay = self._recurrent.bounds
         self.per_sequence = PerSequence(positions, {None: mask}, bounds, replay)
         self._attention_writers = {
-            group: CpuAttention(graph, group, self.per_sequence, self.norm) for group in self._groups.distinct
+            group: CpuAttention(graph, group, self.per_sequence, long_rope, self.norm)
+            for group in self._groups.distinct
         }
 
     @classmethod
@@ -111,6 +115,7 @@ class CpuDialect:
             sliding=shape.sliding and shape.sliding._replace(head_size=widened(shape.sliding.head_size)),
             lookup_width=shape.lookup_width,
             features=plan.features,
+            short_rope_length=shape.short_rope_length,
         )
 
     @property
@@ -236,7 +241,11 @@ class CpuDialect:
     def _attention(self, x: Value, block: Attention) -> tuple[Value, Linear]:
         graph = self._graph
         writer = self._attention_writers[self._groups.enter(block)]
-        projected = self._linear(x, writer.with_wide_outputs(join(*block.projections)), self._products.sensitive)
+        joined = writer.with_wide_outputs(writer.projections.joined(block))
+        if block.score_spread >= self._plan.floats_from_spread:
+            projected = self._linear(x, replace(joined, grid=None), PRODUCTS["fp32"].sensitive)
+        else:
+            projected = self._linear(x, joined, self._products.sensitive)
         if self._padding:
             projected = self._padded(projected, self._padding.attention)
         attended = writer.attend(projected, block)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..graph import kernel_nodes
 from ..graph.cache_groups import CacheGroup
-from ..graph.projections import adjust_projections
+from ..graph.projections import Projections
 from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value
 from ..layers.attention import Attention
@@ -21,7 +21,12 @@ class CpuAttention:
     """Writes the layers of one cache group."""
 
     def __init__(
-        self, graph: GraphWriter, group: CacheGroup, sequence: PerSequence, norm: Callable[[Value, Norm], Value]
+        self,
+        graph: GraphWriter,
+        group: CacheGroup,
+        sequence: PerSequence,
+        long_rope: Value,
+        norm: Callable[[Value, Norm], Value],
     ) -> None:
         self._graph = graph
         self._group = group
@@ -30,6 +35,7 @@ class CpuAttention:
         self._own_size = group.shape.head_size
         self._wide_size = group.sizes.head_size
         self._rope_tables: dict[Rope, list[Value]] = {}
+        self.projections = Projections(graph, group.sizes, sequence.positions, long_rope, self._normalize, self._widen)
 
     def attend(self, x: Value, block: Attention) -> Value:
         """From the block's widened projections, side by side, to [1, T, heads * widened head size]."""
@@ -37,9 +43,10 @@ class CpuAttention:
         group = self._group
         sequence = self._sequence
         shape = group.shape
-        widths = [self._wide_size * heads for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        if block.adjusts_projections:
-            x = adjust_projections(graph, x, block, widths, sequence.positions, self._normalize)
+        counts = shape.heads, shape.kv_heads, shape.kv_heads
+        widths = [self._wide_size * count for count in counts]
+        if self.projections.adjusts(block):
+            x, block = self.projections.adjust(x, block, counts, self._wide_size)
         heads = [x]
         if block.norms and not block.shares_cache:
             heads = graph.node("Split", [x, graph.constant(widths)], [None] * 3, axis=2)

@@ -1,7 +1,7 @@
 """A model in the elementary operators that every runtime has. The dialects for GPUs refine it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from onnx import TensorProto
@@ -15,7 +15,7 @@ from ..graph.hidden_states import into_lines
 from ..graph.kv_cache_ops import count_along_mask
 from ..graph.logits import add_common, capped, trim, write_scores
 from ..graph.per_layer import end_layer, per_layer_inputs
-from ..graph.projections import adjust_projections, rotation_factors
+from ..graph.projections import Projections, rotation_factors
 from ..graph.sliding_window import within_window
 from ..graph.writer import GraphWriter, Value, onnx_type
 from ..layers.attention import Attention
@@ -74,6 +74,7 @@ class DecomposedDialect(ABC):
         self._product = self._products[plan.precision]
         self._angles: dict[Rope, list[Value]] = {}
         self._masks: dict[MaskKind, Value] = {}
+        self._projections = Projections(graph, self.geometry, graph_io.POSITIONS, graph_io.LONG_ROPE, self.norm)
         self._widest_layer = 0
         self._groups = CacheGroups(shape, self.geometry)
         self._shared: dict[bool, tuple[Value, Value]] = {}  # the latest keys and values, by whether their layer slides
@@ -99,6 +100,7 @@ class DecomposedDialect(ABC):
             sliding=shape.sliding,
             lookup_width=shape.lookup_width,
             features=plan.features,
+            short_rope_length=shape.short_rope_length,
         )
 
     @property
@@ -216,7 +218,7 @@ class DecomposedDialect(ABC):
         graph = self._graph
         shape = group.shape
         counts = [shape.heads, shape.kv_heads, shape.kv_heads][: len(block.projections)]
-        x = self._adjusted(self._linear(x, join(*block.projections)), block)
+        x, block = self._projected(x, block, shape, self._linear)
         x = graph.op("Reshape", x, graph.constant([0, 0, sum(counts), shape.head_size]))
         x = graph.op("Transpose", x, perm=[0, 2, 1, 3])
         if block.shares_cache:
@@ -244,12 +246,20 @@ class DecomposedDialect(ABC):
             x = self._rotate(x, cosines, sines, shape.head_size)
         return x
 
-    def _adjusted(self, x: Value, block: Attention) -> Value:
-        """Queries, keys and values side by side, as the block has them before it divides them into heads."""
-        if not block.adjusts_projections:
-            return x
-        widths = [len(linear.weight) for linear in block.projections]
-        return self.narrow(adjust_projections(self._graph, self.widen(x), block, widths, graph_io.POSITIONS, self.norm))
+    def _projected(
+        self, x: Value, block: Attention, shape: Shape, project: Callable[[Value, Linear], Value]
+    ) -> tuple[Value, Attention]:
+        """Queries, keys and values side by side, and the block less what `Projections` has done to them."""
+        joined = self._projections.joined(block)
+        if block.score_spread >= self._plan.floats_from_spread:
+            x = self._biased(self._products["fp32"](self._graph, x, joined, self._type), joined)
+        else:
+            x = project(x, joined)
+        if not self._projections.adjusts(block):
+            return x, block
+        counts = shape.heads, shape.kv_heads, shape.kv_heads
+        x, block = self._projections.adjust(self.widen(x), block, counts, shape.head_size)
+        return self.narrow(x), block
 
     def _delta_net(self, x: Value, block: DeltaNet) -> tuple[Value, Linear]:
         heads = self.widen(self._linear(x, block.heads))

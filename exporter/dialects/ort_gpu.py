@@ -49,7 +49,7 @@ class OrtGpuDialect(DecomposedDialect):
         self._before_widening: dict[Value, Value] = {}
         self._last_norm: _LastNorm | None = None
         # bfloat16 has too few digits for a long sum, and the states that a target hands its head may exceed float16.
-        self._narrows_residual = self._type == "float16" and not (plan.target_states or plan.state_width)
+        self.narrows_residual = self._type == "float16" and not (plan.target_states or plan.state_width)
 
     @classmethod
     def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
@@ -59,7 +59,7 @@ class OrtGpuDialect(DecomposedDialect):
         """One node, which has one type for all its tensors and accumulates in float32."""
         if norm is None or norm.bias is not None:
             return super()._add_norm(residual, x, output_norm, norm)
-        dtype = self._type if self._narrows_residual and not output_norm else "float32"
+        dtype = self._type if self.narrows_residual and not output_norm else "float32"
         if dtype == "float32":
             x = self.widen(x)
         else:
@@ -79,7 +79,7 @@ class OrtGpuDialect(DecomposedDialect):
 
     def _attend_to(self, x: Value, block: Attention, group: CacheGroup) -> Value:
         project = self._linear if block.gate else self._first_linear
-        x = self._adjusted(project(x, join(*block.projections)), block)
+        x, block = self._projected(x, block, group.shape, project)
         return self._attention_forms[group].attend(x, block, self._mask(block, group))
 
     def _gated_norm(self, x: Value, gate: Value, block: DeltaNet) -> Value:

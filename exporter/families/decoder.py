@@ -87,6 +87,10 @@ class Decoder(Generic[_Config]):
         self._windows = self.windows()
         self.complete_shape()
         self._ropes = [self._read_rope(self.rope(config, index), index) for index in range(self.shape.layers)]
+        short_lengths = {rope.short_length for rope in self._ropes if rope and rope.short_length}
+        if len(short_lengths) > 1:
+            raise UnsupportedError("long RoPE with an original length that differs between layers is not implemented")
+        self.shape = replace(self.shape, short_rope_length=max(short_lengths, default=0))
 
     def complete_shape(self) -> None:
         """Adds to `shape` what the layers keep, beside or in place of a KV cache."""
@@ -199,7 +203,7 @@ class Decoder(Generic[_Config]):
         window = self._windows[index]
         shape = self.shape.of_layer(sliding=window is not None)
         settings = self._ropes[index]
-        rope = settings.for_context(context) if settings else None
+        rope = settings.rope() if settings else None
         norms: tuple[Norm, ...] = ()
         if self.normalizes_heads:
             norms = self.norm(weights, "q_norm", shape.head_size), self.norm(weights, "k_norm", shape.head_size)

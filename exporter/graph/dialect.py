@@ -1,5 +1,6 @@
 """The protocols between a family, which describes layers, and a dialect, which writes one backend's operators."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
@@ -32,6 +33,7 @@ class Plan:
     target_states: HiddenStateCache | None = None  # what a head reads
     flags_guesses: bool = False  # a head that takes `graph_io.IS_GUESS`
     features: int = 0  # of a head's `graph_io.FEATURES`
+    floats_from_spread: float = math.inf  # attention with this `score_spread` or more doesn't quantize its projections
 
 
 class Stream(NamedTuple):

@@ -1,31 +1,108 @@
 """What is done to queries and keys outside attention's own operators, in float32."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from ...engines.bundle.geometry import Geometry
 from ..layers.attention import Attention
-from ..layers.basic import Array, Norm
+from ..layers.basic import Array, Linear, Norm, join
 from ..layers.rope import Rope
 from .writer import GraphWriter, Value
 
 
-def adjust_projections(
-    graph: GraphWriter,
-    x: Value,
-    block: Attention,
-    widths: Sequence[int],
-    positions: Value,
-    normalize: Callable[[Value, Norm], Value],
-) -> Value:
-    """`x` is float32: queries, keys and values of these `widths`, side by side. So is the result."""
-    parts = graph.node("Split", [x, graph.constant(widths)], [None] * 3, axis=2)
-    for place, norm in enumerate(block.whole_norms or ()):
-        parts[place] = normalize(parts[place], norm)
-    if block.query_scales is not None:
-        scales = graph.op("Gather", graph.floats(block.query_scales[:, None], "float32"), positions)
-        parts[0] = graph.op("Mul", parts[0], scales)
-    return graph.op("Concat", *parts, axis=2)
+class Projections:
+    """Writes that for one graph's layers, most of which need none of it.
+
+    A layer whose keys are centred, or whose RoPE changes its factors, is also normalized and rotated here.
+    """
+
+    def __init__(
+        self,
+        graph: GraphWriter,
+        sizes: Geometry,
+        positions: Value,
+        long_rope: Value,
+        normalize: Callable[[Value, Norm], Value],
+        widen: Callable[[Array], Array] = lambda array: array,
+    ) -> None:
+        """`positions` and `long_rope` are [B, T]. `widen` pads the heads on an array's first axis to the graph's."""
+        self._graph = graph
+        self._sizes = sizes
+        self._positions = positions
+        self._long_rope = long_rope
+        self._normalize = normalize
+        self._widen = widen
+        self._factors: dict[Rope, list[Value]] = {}
+
+    def joined(self, block: Attention) -> Linear:
+        """Queries, keys and values side by side. Large biases are left for `adjust`, or float16 would round the sum."""
+        linear = join(*block.projections)
+        return linear if block.key_centre is None else replace(linear, bias=None)
+
+    def adjusts(self, block: Attention) -> bool:
+        return block.whole_norms is not None or block.query_scales is not None or self._rotates(block)
+
+    def adjust(self, x: Value, block: Attention, heads: Sequence[int], head_size: int) -> tuple[Value, Attention]:
+        """`x` is from the `joined` layer, in float32. Returns the same, and the block less what has been done.
+
+        `heads` are those of the queries, keys and values. `head_size` is the graph's.
+        """
+        graph = self._graph
+        if block.key_centre is not None and (bias := join(*block.projections).bias) is not None:
+            x = graph.op("Add", x, self._floats(bias))
+        widths = [count * head_size for count in heads[: len(block.projections)]]
+        parts = graph.node("Split", [x, graph.constant(widths)], [None] * len(widths), axis=2)
+        for place, norm in enumerate(block.whole_norms or ()):
+            parts[place] = self._normalize(parts[place], norm)
+        if block.query_scales is not None:
+            scales = graph.op("Gather", graph.floats(block.query_scales[:, None], "float32"), self._positions)
+            parts[0] = graph.op("Mul", parts[0], scales)
+        if self._rotates(block):
+            parts = [self._finished(part, place, block, head_size) for place, part in enumerate(parts)]
+            if block.key_centre is not None:
+                parts[1] = graph.op("Sub", parts[1], self._floats(block.key_centre.reshape(-1)))
+            block = replace(block, rope=None, norms=())
+        return graph.op("Concat", *parts, axis=2), block
+
+    def _rotates(self, block: Attention) -> bool:
+        return block.key_centre is not None or bool(block.rope and block.rope.long and self._sizes.short_rope_length)
+
+    def _finished(self, x: Value, place: int, block: Attention, head_size: int) -> Value:
+        """The queries, keys or values, by `place`, with their heads normalized and rotated as the block has them."""
+        graph = self._graph
+        rope = block.rope if place < 2 else None
+        if rope is None and place >= len(block.norms):
+            return x
+        x = graph.op("Reshape", x, graph.constant([0, 0, -1, head_size]))
+        if place < len(block.norms):
+            x = self._normalize(x, block.norms[place])
+        if rope:
+            x = _turn(graph, x, self._factors_of(rope), head_size)
+        return graph.op("Reshape", x, graph.constant([0, 0, -1]))
+
+    def _factors_of(self, rope: Rope) -> list[Value]:
+        """The `rotation_factors` of the pass's rows, each [B, T, 1, head size]."""
+        graph = self._graph
+        op = graph.op
+
+        def look_up(own: Rope, positions: int) -> list[Value]:
+            tables = (self._widen(table.T).T[:, None] for table in rotation_factors(*own.tables(positions)))
+            return [op("Gather", graph.floats(table, "float32"), self._positions) for table in tables]
+
+        if rope not in self._factors:
+            factors = look_up(rope, self._sizes.capacity)
+            if rope.long and self._sizes.short_rope_length:  # each row takes one of the two, to the last bit
+                is_long = op("Unsqueeze", self._long_rope, graph.constant([2, 3]))
+                is_short = op("Sub", graph.constant(1, "float32"), is_long)
+                pairs = zip(factors, look_up(rope.long, self._sizes.capacity), strict=True)
+                factors = [op("Add", op("Mul", short, is_short), op("Mul", long, is_long)) for short, long in pairs]
+            self._factors[rope] = factors
+        return self._factors[rope]
+
+    def _floats(self, by_channel: Array) -> Value:
+        return self._graph.floats(self._widen(by_channel), "float32")
 
 
 def rotation_factors(cosines: Array, sines: Array) -> tuple[Array, Array]:
@@ -35,9 +112,13 @@ def rotation_factors(cosines: Array, sines: Array) -> tuple[Array, Array]:
 
 def rotate(graph: GraphWriter, x: Value, rope: Rope, positions: Value, most: int) -> Value:
     """`x` is [B, T, heads, head size], at `positions` [B, T] below `most`."""
+    tables = rotation_factors(*rope.tables(most))
+    same, other = (graph.op("Gather", graph.floats(table[:, None], "float32"), positions) for table in tables)
+    return _turn(graph, x, [same, other], tables[0].shape[1])
+
+
+def _turn(graph: GraphWriter, x: Value, factors: Sequence[Value], head_size: int) -> Value:
+    same, other = factors
     op = graph.op
-    cosines, sines = rope.tables(most)
-    tables = rotation_factors(cosines, sines)
-    same, other = (op("Gather", graph.floats(table[:, None], "float32"), positions) for table in tables)
-    halves = graph.node("Split", [x, graph.constant([cosines.shape[1]] * 2)], [None] * 2, axis=3)
+    halves = graph.node("Split", [x, graph.constant([head_size // 2] * 2)], [None] * 2, axis=3)
     return op("Add", op("Mul", x, same), op("Mul", op("Concat", *reversed(halves), axis=3), other))

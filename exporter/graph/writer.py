@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ...engines.bundle.graph_io import Tensor
-from ...errors import ForedraftError
+from ..errors import TooLargeError
 from ..layers.basic import Array
 from ..layers.lazy_matrix import Matrix
 
@@ -149,10 +149,7 @@ class GraphWriter:
         with np.errstate(over="ignore"):
             converted = array.astype(dtype, order="C", copy=False)
         if dtype == "float16" and np.isinf(converted).any():
-            raise ForedraftError(
-                f"A weight in {self.scope} is too large for float16, which ends at 65504. Export with `--precision "
-                "bf16`, or `fp32`."
-            )
+            raise TooLargeError(f"a weight in {self.scope} is too large for float16, which ends at 65504")
         return converted
 
     def streamed(self, parts: Iterable[Array], data_type: int, shape: tuple[int, ...]) -> Value:

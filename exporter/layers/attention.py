@@ -1,9 +1,11 @@
 """Softmax attention, with grouped queries and a KV cache: a mixer."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from . import float16_fit
 from .basic import Array, Linear, Norm, Shape
 from .layer import Sample
 from .mlp import sigmoid
@@ -25,6 +27,8 @@ class Attention:
     gate: Linear | None = None  # the result is multiplied by its sigmoid
     whole_norms: tuple[Norm, Norm] | None = None  # of the queries and of the keys, over all their heads
     query_scales: Array | None = None  # by position
+    key_centre: Array | None = None  # [kv head, head size], which a graph subtracts from each key after its rotation
+    score_spread: float = 0.0  # about the standard deviation of a query's scores, in the head where that is largest
 
     @property
     def shares_cache(self) -> bool:
@@ -34,35 +38,73 @@ class Attention:
     def projections(self) -> list[Linear]:
         return [linear for linear in (self.query, self.key, self.value) if linear]
 
-    @property
-    def adjusts_projections(self) -> bool:
-        return self.whole_norms is not None or self.query_scales is not None
-
     def compute(self, x: Array, sample: Sample) -> tuple[Array, "Attention"]:
-        attended, *own = (linear.compute(x) for linear in self.projections)  # results take the place of the queries
-        if self.whole_norms:
-            attended = self.whole_norms[0].compute(attended)
-            own[0] = self.whole_norms[1].compute(own[0])
+        """The block that it returns is also fitted to float16: see `float16_fit.py`."""
+        projected = [linear.compute(x) for linear in self.projections]
         shape = sample.shape.of_layer(self.sliding)
+        fitted = self._rescaled(projected, shape)
+        result, block = self._compute_from(projected, x, sample)
+        if fitted is not self:
+            _, block = fitted._compute_from([linear.compute(x) for linear in fitted.projections], x, sample)
+        return result, block
+
+    def _rescaled(self, projected: list[Array], shape: Shape) -> "Attention":
+        """The same function, with no projection that is huge, tiny, or drowned in its bias. Usually `self`."""
+        if not (self.key and self.value) or shape.sharing_layers:
+            return self
+        queries, keys, values = projected
+        block = self
+        if not (self.norms or self.whole_norms):
+            for_queries, for_keys = float16_fit.rescaling(queries), float16_fit.rescaling(keys)
+            if for_queries != 1 or for_keys != 1:
+                # The scores' scale stays, so what the queries can't take back stays with the keys.
+                factor = 2.0 ** round(math.log2(for_keys / for_queries) / 2)
+                block = replace(block, query=self.query.scaled(1 / factor), key=self.key.scaled(factor))
+        if len(self.norms) > 2:
+            return block
+        value, output = self.value, self.output
+        bias = None if value.bias is None else value.bias.astype(np.float32)
+        if bias is not None and not self.gate and float16_fit.is_drowned(values, bias):
+            for_each_head = np.repeat(bias.reshape(shape.kv_heads, -1), shape.heads // shape.kv_heads, axis=0)
+            value = replace(value, bias=None)
+            output = replace(output, bias=output.compute(for_each_head.reshape(1, -1))[0])
+            values = values - bias
+        factor = float16_fit.rescaling(values)
+        if factor != 1:
+            value = value.scaled(factor)
+            output = replace(output.scaled(1 / factor), bias=output.bias)
+        return block if value is self.value else replace(block, value=value, output=output)
+
+    def _compute_from(self, projected: list[Array], x: Array, sample: Sample) -> tuple[Array, "Attention"]:
+        shape = sample.shape.of_layer(self.sliding)
+        for place, norm in enumerate(self.whole_norms or ()):
+            projected[place] = norm.compute(projected[place])
+        attended = projected[0]  # results take the place of the queries
+        if self.query_scales is not None:
+            for rows in sample.sequences:
+                attended[rows] *= self.query_scales[: rows.stop - rows.start, None]
+        queries, *own = (self._heads(part, place, shape) for place, part in enumerate(projected))
+        key_centre = self.key_centre
+        score_spread = self.score_spread or (self._score_spread(queries, own[0]) if own else 0.0)
         if own:
-            keys, values = (
-                [self._heads(part, place, rows, shape) for rows in sample.sequences]
-                for place, part in enumerate(own, 1)
-            )
+            if key_centre is None:
+                key_centre = float16_fit.key_centre(queries, own[0], self.scale, self.rope, sample.context)
+            keys = [self._rotated(own[0][:, :, rows]) for rows in sample.sequences]
+            values = [own[1][:, :, rows] for rows in sample.sequences]
             if shape.sharing_layers:
                 sample.latest[self.sliding] = keys, values
         else:
             keys, values = sample.latest[self.sliding]
         for rows, own_keys, own_values in zip(sample.sequences, keys, values, strict=True):
-            if self.query_scales is not None:
-                attended[rows] *= self.query_scales[: rows.stop - rows.start, None]
-            attended[rows] = self._attend(self._heads(attended, 0, rows, shape), own_keys, own_values)
+            attended[rows] = self._attend(self._rotated(queries[:, :, rows]), own_keys, own_values)
         if self.gate:
             attended *= sigmoid(self.gate.compute(x))
 
         reading_x = sample.calibrator(x)
         calibrated = replace(
             self,
+            key_centre=key_centre,
+            score_spread=score_spread,
             query=reading_x(self.query),
             key=self.key and reading_x(self.key),
             value=self.value and reading_x(self.value),
@@ -71,13 +113,17 @@ class Attention:
         )
         return self.output.compute(attended), calibrated
 
-    def _heads(self, projected: Array, place: int, rows: slice, shape: Shape) -> Array:
-        """A sequence's queries, keys or values, by `place`: [kv head, query heads that share it, token, head size]."""
-        length = rows.stop - rows.start
-        x = projected[rows].reshape(length, shape.kv_heads, -1, shape.head_size).transpose(1, 2, 0, 3)
-        if place < len(self.norms):
-            x = self.norms[place].compute(x)
-        return _rotate(x, *self.rope.tables(length)) if self.rope and place < 2 else x
+    def _heads(self, projected: Array, place: int, shape: Shape) -> Array:
+        """Queries, keys or values, by `place`: [kv head, query heads that share it, token, head size]."""
+        x = projected.reshape(len(projected), shape.kv_heads, -1, shape.head_size).transpose(1, 2, 0, 3)
+        return self.norms[place].compute(x) if place < len(self.norms) else x
+
+    def _score_spread(self, queries: Array, keys: Array) -> float:
+        return self.scale * math.sqrt((np.square(queries).mean(axis=2) * keys.var(axis=2)).sum(axis=-1).max())
+
+    def _rotated(self, x: Array) -> Array:
+        """Of one sequence."""
+        return Rope.turn(x, *self.rope.tables(x.shape[2])) if self.rope else x
 
     def _attend(self, q: Array, k: Array, v: Array) -> Array:
         length = q.shape[2]
@@ -89,8 +135,3 @@ class Attention:
         weights = np.exp(scores, out=scores)
         attended: Array = weights @ v / weights.sum(axis=3, keepdims=True)
         return attended.transpose(2, 0, 1, 3).reshape(length, -1)
-
-
-def _rotate(x: Array, cosines: Array, sines: Array) -> Array:
-    first, second = np.split(x, 2, axis=3)
-    return np.concatenate([first * cosines - second * sines, second * cosines + first * sines], axis=3)

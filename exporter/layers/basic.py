@@ -33,6 +33,7 @@ class Shape:
     lookup_width: int = 0  # of a `PerLayerEmbedding`
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
+    short_rope_length: int = 0  # see `RopeSettings.short_length`
 
     @property
     def cached_layers(self) -> int:
@@ -135,8 +136,10 @@ class PerLayerEmbedding:
 
 
 def join(*parts: Linear) -> Linear:
-    """One layer whose outputs are those of `parts` side by side. All have a bias, or none has."""
-    biases = [part.bias for part in parts if part.bias is not None]
+    """One layer whose outputs are those of `parts` side by side."""
+    biases = []
+    if any(part.bias is not None for part in parts):
+        biases = [np.zeros(len(part.weight), np.float32) if part.bias is None else part.bias for part in parts]
     weights = [part.weight for part in parts]
     arrays = [weight for weight in weights if isinstance(weight, np.ndarray)]
     weight = _concatenate(arrays) if len(arrays) == len(weights) else stack(weights)

@@ -22,15 +22,21 @@ class Sample:
     shape: Shape
     sequences: Sequence[slice]  # the rows of each
     calibrates: bool
+    context: int  # of the graph
+    peaks: list[float] = field(default_factory=list)  # the largest magnitude in each tensor that a GPU's graph narrows
     # For layers that share them: each sequence's keys and values in the latest layer, by whether that slides.
     latest: dict[bool, tuple[list[Array], list[Array]]] = field(default_factory=dict)
 
+    def watch(self, x: Array) -> None:
+        self.peaks.append(float(max(x.max(initial=0), -x.min(initial=0))))
+
     def calibrator(self, inputs: Array) -> Callable[[Linear], Linear]:
         """Returns a function that gives a linear layer which reads `inputs` their `input_power`, if that is wanted."""
+        self.watch(inputs)
         if not self.calibrates:
             return lambda linear: linear
         power = np.einsum("tc,tc->c", inputs, inputs) / len(inputs)
-        if not np.isfinite(power).all():  # such a model is still exported, and says so if it overflows in use
+        if not np.isfinite(power).all():
             return lambda linear: linear
         return lambda linear: replace(linear, input_power=power)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -22,6 +22,7 @@ class Rope:
     frequencies: tuple[float, ...]  # radians a position, for each pair that turns
     magnitude: float = 1.0  # of those pairs
     still_pairs: int = 0  # the last of a head, which pass through as they are
+    long: "Rope | None" = None  # what takes its place in a sequence that is longer than `RopeSettings.short_length`
 
     def tables(self, positions: int) -> tuple[Array, Array]:
         """Cosines and sines, [positions, pairs]. Angles are rounded to float32, as they were in training."""
@@ -30,6 +31,12 @@ class Rope:
         cosines = np.cos(angles) * self.magnitude
         sines = np.sin(angles) * self.magnitude
         return np.pad(cosines, still, constant_values=1), np.pad(sines, still)
+
+    @staticmethod
+    def turn(x: Array, cosines: Array, sines: Array) -> Array:
+        """`x` is [..., head size], and the others are from `tables`."""
+        first, second = np.split(x, 2, axis=-1)
+        return np.concatenate([first * cosines - second * sines, second * cosines + first * sines], axis=-1)
 
     def pairing(self, heads: int) -> Array:
         """The order of channels that gives this layout, from one where a head's turning channels all come first.
@@ -66,7 +73,12 @@ class RopeSettings(msgspec.Struct, frozen=True):
     def stretch(self) -> float:
         return self.factor or self.max_positions / self.original_max_position_embeddings
 
-    def for_context(self, context: int) -> Rope:
+    @property
+    def short_length(self) -> int:
+        """Under long RoPE, the longest sequence that takes the short factors. Otherwise 0."""
+        return int(self.original_max_position_embeddings) if self.kind == "longrope" else 0
+
+    def rope(self) -> Rope:
         turning = int(self.head_size * self.partial_rotary_factor)
         if self.kind == "proportional":  # the whole head's pairs and frequencies, of which the slower ones stand still
             fastest = self.rope_theta ** -(np.arange(turning // 2) * 2 / self.head_size) / (self.factor or 1)
@@ -74,8 +86,11 @@ class RopeSettings(msgspec.Struct, frozen=True):
         if turning % 2 or not turning:
             raise msgspec.ValidationError(f"its RoPE turns {turning} channels of a head, which are not whole pairs")
         plain = self.rope_theta ** -(np.arange(0, turning, 2) / turning)
-        frequencies, magnitude = _KINDS[self.kind](plain, self, context)
-        return Rope(tuple(frequencies.tolist()), magnitude, (self.head_size - turning) // 2)
+        frequencies, magnitude = _KINDS[self.kind](plain, self)
+        rope = Rope(tuple(frequencies.tolist()), magnitude, (self.head_size - turning) // 2)
+        if self.short_length:
+            return replace(rope, long=replace(rope, frequencies=tuple((plain / np.array(self.long_factor)).tolist())))
+        return rope
 
     def required(self, name: str) -> float:
         value: float | None = getattr(self, name)
@@ -105,7 +120,7 @@ def read_rope(section: dict[str, Any], head_size: int, max_positions: int) -> Ro
     fields = {"original_max_position_embeddings": max(max_positions, 2), **section}
     fields |= {"kind": kind, "head_size": head_size, "max_positions": max_positions}
     settings = msgspec.convert(fields, RopeSettings)
-    settings.for_context(max_positions)  # so that a missing value is found before the weights download
+    settings.rope()  # so that a missing value is found before the weights download
     return settings
 
 
@@ -115,7 +130,7 @@ def _blend(plain: Array, factor: float, stretched_share: Array) -> Array:
     return blended
 
 
-def _llama3(plain: Array, settings: RopeSettings, context: int) -> tuple[Array, float]:
+def _llama3(plain: Array, settings: RopeSettings) -> tuple[Array, float]:
     """Stretch the pairs that turn few times over the original context, and leave those that turn often."""
     few = settings.required("low_freq_factor")
     often = settings.required("high_freq_factor")
@@ -123,7 +138,7 @@ def _llama3(plain: Array, settings: RopeSettings, context: int) -> tuple[Array, 
     return _blend(plain, settings.required("factor"), (often - turns) / max(often - few, 1e-9)), 1.0
 
 
-def _yarn(plain: Array, settings: RopeSettings, context: int) -> tuple[Array, float]:
+def _yarn(plain: Array, settings: RopeSettings) -> tuple[Array, float]:
     """As `_llama3`, but the ramp is linear in the pair's index, and attention is sharpened to match."""
     factor = settings.stretch
 
@@ -148,20 +163,20 @@ def _yarn(plain: Array, settings: RopeSettings, context: int) -> tuple[Array, fl
     return _blend(plain, factor, (np.arange(len(plain)) - first) / (last - first or 1e-3)), magnitude
 
 
-def _long(plain: Array, settings: RopeSettings, context: int) -> tuple[Array, float]:
-    """transformers changes factors when a sequence outgrows the original context, which would void a cache."""
+def _long(plain: Array, settings: RopeSettings) -> tuple[Array, float]:
+    """With the short factors."""
     if not len(settings.short_factor) == len(settings.long_factor) == len(plain):
         raise msgspec.ValidationError(f"its RoPE needs {len(plain)} numbers each in `short_factor` and `long_factor`")
     original = settings.original_max_position_embeddings
     magnitude = settings.attention_factor
     if magnitude is None:
         magnitude = math.sqrt(1 + math.log(max(settings.stretch, 1), original))
-    return plain / np.array(settings.long_factor if context > original else settings.short_factor), magnitude
+    return plain / np.array(settings.short_factor), magnitude
 
 
-_KINDS: dict[str, Callable[[Array, RopeSettings, int], tuple[Array, float]]] = {
-    "default": lambda plain, settings, context: (plain, 1.0),
-    "linear": lambda plain, settings, context: (plain / settings.required("factor"), 1.0),
+_KINDS: dict[str, Callable[[Array, RopeSettings], tuple[Array, float]]] = {
+    "default": lambda plain, settings: (plain, 1.0),
+    "linear": lambda plain, settings: (plain / settings.required("factor"), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _long,

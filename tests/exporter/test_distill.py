@@ -220,7 +220,11 @@ def test_another_run_is_not_resumed_and_nothing_is_lost_without_force(run, check
     with pytest.raises(ForedraftError, match="already holds a drafter"):
         run()
     run(force=True, kind="medusa")
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["config.json", "medusa_lm_head.safetensors"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "config.json",
+        "medusa_lm_head.safetensors",
+        "trained_prompts.txt",
+    ]
     for place, message in [(checkpoints[0], "didn't write"), (tmp_path / "prompts.txt", "is a file")]:
         with pytest.raises(ForedraftError, match=message):
             run(place, force=True)

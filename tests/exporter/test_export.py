@@ -110,9 +110,9 @@ def test_only_a_draft_with_the_targets_tokenizer_shares_its_ids(checkpoint, tmp_
     """Whatever the sizes of their vocabularies."""
     other = save_checkpoint(tmp_path / "other", tiny_model(), byte_tokenizer(reverse=True))
     padded = save_checkpoint(tmp_path / "padded", tiny_model(vocab_size=300))
-    for draft, tokenizer, version in ((other, "draft.tokenizer.json", 3), (padded, None, 1)):
+    for draft, tokenizer in ((other, "draft.tokenizer.json"), (padded, None)):
         manifest = open_bundle(make_bundle(tmp_path / "out", checkpoint, draft, force=True)).manifest
-        assert (manifest.draft.tokenizer, manifest.format_version) == (tokenizer, version)
+        assert manifest.draft.tokenizer == tokenizer
 
 
 def test_of_a_draft_with_the_targets_tokenizer_no_other_text_file_is_read(checkpoint, checkpoints, tmp_path):

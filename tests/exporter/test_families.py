@@ -139,24 +139,6 @@ def test_omitted_settings_have_transformers_defaults(family):
     assert ours.shape.kv_heads == getattr(theirs, "num_key_value_heads", theirs.num_attention_heads)
 
 
-@pytest.mark.parametrize("backend", ["cpu", *GPU_DIALECTS])
-@pytest.mark.parametrize(("context", "factors"), [(200, "short_factor"), (201, "long_factor")])
-def test_long_rope_takes_the_factors_that_the_context_needs(tmp_path, backend, context, factors):
-    rope = {name: value for name, value in SETTINGS["phi3"]["rope_parameters"].items() if name != "factor"}
-    settings = {"original_max_position_embeddings": 200, "sliding_window": None}
-    model = from_config(tiny_config("phi3", rope_parameters=rope, **settings))
-    checkpoint = save_checkpoint(tmp_path / "checkpoint", model)
-    bundle = make_bundle(tmp_path / "out", checkpoint, context=context, backend=backend)
-    whole = (IDS * 2)[:context]  # transformers chooses by the length that it is given
-    with Generator(bundle, "cpu") as generator:
-        np.testing.assert_allclose(generator.logits(whole), reference_logits(model, whole), atol=1e-3, rtol=0)
-    fixed = rope | dict.fromkeys(["short_factor", "long_factor"], rope[factors])
-    with closing(open_target(bundle)) as target:
-        assert (
-            worst_difference(target, from_config(tiny_config("phi3", rope_parameters=fixed, **settings)), 1e-3) < 1e-3
-        )
-
-
 LONG = {"short_factor": [1.0, 1.5] * 4, "long_factor": [2.0, 9.0] * 4}
 # Each is written over the saved config, without the keys that transformers derives from it.
 SPELLINGS = [

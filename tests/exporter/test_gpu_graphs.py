@@ -73,7 +73,6 @@ def test_graphs_are_valid_and_tensorrts_are_standard(gpu_bundles, backend, opset
         else:
             assert model.opset_import[0].version == opset
         assert {node.domain for node in model.graph.node} <= ({"", "com.microsoft"} if backend == "cuda" else {""})
-    assert open_bundle(bundle).manifest.format_version == 5
 
 
 def test_cuda_and_webgpu_get_the_same_files(gpu_bundles):
@@ -172,12 +171,12 @@ def test_the_batch_axis_gives_each_request_its_own_cache_row(gpu_bundles, model,
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_a_weight_beyond_float16_is_refused(tmp_path, precision):
+def test_a_drafts_weight_beyond_float16_is_refused(checkpoints, tmp_path, precision):
     model = tiny_model()
     model.model.layers[1].mlp.up_proj.weight.data[3, 3] = 1e9
-    checkpoint = save_checkpoint(tmp_path / "checkpoint", model)
-    with pytest.raises(ForedraftError, match=r"layer\.1 is too large for float16.*--precision bf16"):
-        make_bundle(tmp_path / "out", checkpoint, None, precision, backend="tensorrt")
+    draft = save_checkpoint(tmp_path / "checkpoint", model)
+    with pytest.raises(ForedraftError, match=r"layer\.1 is too large for float16.*--draft-precision bf16"):
+        make_bundle(tmp_path / "out", checkpoints[0], draft, precision, backend="tensorrt")
     assert not (tmp_path / "out").exists()
 
 

@@ -191,7 +191,7 @@ def test_without_a_network_the_cache_serves_and_a_gap_in_it_is_not_blamed_on_the
 
 def test_the_licences_of_a_model_and_its_adapter_are_fetched_and_serve_offline(export, hub, tmp_path):
     def licenses(*flags, **variables):
-        assert "Note:" not in export("own/licensed", *flags, status=0, **variables)
+        assert "may lack the licence" not in export("own/licensed", *flags, status=0, **variables)
         assert open_bundle(tmp_path / "out").manifest.origins["target"].license == "mit"
         return {path.parent.name: path.read_text() for path in tmp_path.glob("out/licenses/*/LICENSE.txt")}
 

@@ -141,7 +141,6 @@ def test_an_architecture_with_no_family_matches_transformers_in_chains(traced, n
         options = {"max_tokens": 21, "temperature": 1, "top_k": 10, "seed": 2, "draft_tokens": 4}
         drafted, plain = (generator.generate("the", speculate=source, **options) for source in ("model", "off"))
     assert drafted.token_ids == plain.token_ids and drafted.stats.accepted == 16
-    assert open_bundle(folder / name).manifest.format_version == 3
     assert not any(bytes(folder) in path.read_bytes() for path in (folder / name).iterdir())
 
 

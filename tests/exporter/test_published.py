@@ -143,7 +143,6 @@ def test_generation_defaults_apply_as_in_transformers_with_and_without_drafts(mo
     expected = theirs.generate(torch.tensor([PROMPT]))[0, len(PROMPT) :].tolist()
     assert expected not in (plain, plain[:3])
     bundle = make_bundle(checkpoint.parent / "out", checkpoint, checkpoints[1])
-    assert open_bundle(bundle).manifest.format_version == 5  # which an older release refuses, and doesn't misread
     with Generator(bundle, threads=1) as generator:
         for options in ({"speculate": "off"}, {"draft_tokens": 4}, {"speculate": "lookup"}):
             assert generator.generate(PROMPT, **options).token_ids == expected

@@ -89,7 +89,7 @@ def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, 
 
 
 @pytest.mark.parametrize("backend", ["cpu", "tensorrt", "cuda"])
-def test_calibration_halves_int4s_error_where_some_channels_are_loud(tmp_path, monkeypatch, backend):
+def test_calibration_halves_int4s_error_where_some_channels_are_loud(tmp_path, monkeypatch, unchecked_export, backend):
     model = tiny_model(num_hidden_layers=3, initializer_range=0.05)
     for layer in model.model.layers:  # the same function, with a few activations larger and their weights smaller
         layer.post_attention_layernorm.weight.data[::16] *= 30

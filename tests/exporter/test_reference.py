@@ -34,7 +34,7 @@ def test_they_are_the_same_in_every_precision_and_only_for_the_target(bundles, g
     folders = [*bundles.values(), gpu_bundles("tensorrt", "int4"), gpu_bundles("cuda", "bf16")]
     assert len({(folder / "target.reference.json").read_bytes() for folder in folders}) == 1
     manifest = json.loads((bundles["int8"] / "manifest.json").read_text())
-    assert "reference" not in manifest["draft"] and manifest["format_version"] == 1
+    assert "reference" not in manifest["draft"]
 
 
 def test_the_head_is_computed_in_blocks_within_the_context(checkpoints, model, tmp_path, monkeypatch):
@@ -58,7 +58,7 @@ def test_the_divergence_of_the_top_tokens_is_a_close_lower_bound(seed):
 
 
 @pytest.mark.parametrize("precision", ["int6", "int4"])
-def test_a_bundles_bytes_do_not_depend_on_the_threads_of_numpys_blas(tmp_path, precision):
+def test_a_bundles_bytes_do_not_depend_on_the_threads_of_numpys_blas(tmp_path, unchecked_export, precision):
     model = tiny_model(hidden_size=576, intermediate_size=1536, num_attention_heads=9, num_key_value_heads=3)
     checkpoint, files = save_checkpoint(tmp_path / "in", model), []
     for threads in (1, 2):

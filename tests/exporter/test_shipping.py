@@ -60,7 +60,7 @@ def test_it_holds_the_engines_asked_for_and_no_onnx_file(full, tmp_path):
     assert result.stdout == "" and f"Wrote {out}" in result.stderr
     assert kinds_in(out) == SHIPPED
     report = inspect_bundle(out)
-    assert (report.format_version, report.shipped) == (5, True)
+    assert (report.format_version, report.shipped) == (6, True)
     assert [engine.target.sm for engine in report.engines] == [(89,), (89,)]
     assert len(inspect_bundle(full).engines) == 4 and (full / "manifest.json").read_bytes() == manifest
 

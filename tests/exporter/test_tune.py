@@ -29,9 +29,9 @@ def guess_costs(monkeypatch):
     costs, now = {"int4": 0.4, "int8": 0.02, "fp32": 0.3}, [0.0]
     start, forward = CpuBackend.__init__, CpuBackend.forward
 
-    def starting(self, folder, graph, *rest):
+    def starting(self, folder, graph, *rest, **named):
         self.cost = costs[graph.precision] if graph.graph == "draft.onnx" else None
-        start(self, folder, graph, *rest)
+        start(self, folder, graph, *rest, **named)
 
     def timed(self, passes):
         now[0] += self.cost or 1 + 0.05 * len(passes[0].tokens)
@@ -103,7 +103,7 @@ def test_nothing_over_the_memory_limit_is_chosen(checkpoints, bundles, guess_cos
 
 def test_a_gain_within_the_noise_or_not_from_the_drafts_guesses_does_not_count():
     def candidate(name, speedup, from_model):
-        return Candidate(name, "int8", 10, None, None, Spread(speedup, speedup, speedup), from_model)
+        return Candidate(name, "int8", 10, None, None, Spread(speedup, speedup, speedup, 6), from_model)
 
     alone, lucky, slight, real = (
         candidate(None, 1.2, 0),

@@ -23,6 +23,7 @@ from transformers.pytorch_utils import Conv1D
 import foredraft
 from foredraft import cli
 from foredraft.engines.backend import ForwardInput, Limits
+from foredraft.engines.bundle.manifest import checksum_of
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import CpuBackend
 from foredraft.engines.registry import BACKENDS
@@ -178,8 +179,18 @@ def edit_json(path, remove=(), **changes):
     path.write_text(json.dumps({key: value for key, value in content.items() if key not in remove}))
 
 
+def edit_manifest(bundle, **changes):
+    """As if the exporter had written it so."""
+    fields = json.loads((bundle / "manifest.json").read_text()) | changes
+    edit_json(bundle / "manifest.json", **fields | {"checksum": checksum_of(fields)})
+
+
 def make_bundle(destination, target, draft=None, precision="fp32", force=False, **settings):
-    export(ExportSettings(str(target), draft and str(draft), precision=precision, **settings), destination, force)
+    """In the very precision that is asked for: a repair by export would leave that untested."""
+    notes = []
+    settings = ExportSettings(str(target), draft and str(draft), precision=precision, **settings)
+    assert not export(settings, destination, force, announce=notes.append).target.needs_float32_cache
+    assert not [note for note in notes if "Exporting it again" in note]
     return destination
 
 
@@ -306,7 +317,7 @@ class ScriptedBackend:
         self.last |= passes
         return {sequence: self._score(self.committed[sequence], *part) for sequence, part in passes.items()}
 
-    def _score(self, committed, start, tokens, parents, num_logits, num_guesses):
+    def _score(self, committed, start, tokens, parents, num_logits, num_guesses, long_rope):
         assert start <= len(committed), "a pass builds on rows that were never committed"
         assert len(tokens) <= self.limits.widest_pass
         del committed[start:]

@@ -1,0 +1,1 @@
+"""Holding an exported target to its reference values, before its bundle is put in place."""

@@ -1,0 +1,100 @@
+"""Running a target's finished graph on the CPU, and comparing its logits with the reference values."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ...engines.backend import Backend, Floats, ForwardInput
+from ...engines.bundle.manifest import KERNELS, KERNELS_BATCH, Graph
+from ...engines.bundle.reference import Comparison, Reference, compare
+from ...engines.kernels.library import has_library
+from ...engines.ort.cpu_backend import CpuBackend
+from ...engines.ort.providers import import_onnxruntime
+from ...engines.progress import Announce
+from ...engines.trt.forms import READ_ONLY, graphs_by_form
+from ...errors import ForedraftError
+from ..errors import PrecisionError
+from .pieces import PiecewiseSession
+
+_GOOD = 0.25  # of the KL that a precision may have. Beyond it, the float16 KV cache is a suspect
+_CLEARLY_BETTER = 2  # times less KL
+_VERIFY = "Run `foredraft verify` where it will be used."
+
+
+def checked_target(folder: Path, graph: Graph, announce: Announce) -> Graph:
+    """Returns it, without the kernels if their KV cache harms it. Raises PrecisionError if it is wrong."""
+    assert graph.reference
+    if reason := _why_unchecked(graph):
+        announce(f"Note: the bundle was not checked, since {reason}. {_VERIFY}")
+        return graph
+    reference = msgspec.json.decode((folder / graph.reference).read_bytes(), type=Reference)
+    on_kernels = graph.has_kernels and has_library()
+    if graph.has_kernels and not on_kernels:
+        announce(f"Note: the bundle was checked without Foredraft's kernels, which this install lacks. {_VERIFY}")
+    found = _compare(folder, graph.on_kernels() if on_kernels else graph, reference)
+    if on_kernels and not (found and found.passed and found.mean_kl < _GOOD * found.most_kl):
+        standard = _compare(folder, graph, reference)
+        if standard and standard.passed and (found is None or found.mean_kl > _CLEARLY_BETTER * standard.mean_kl):
+            announce(
+                f"Note: the keys or values of {graph.source} need float32, so it will run on onnxruntime's standard "
+                "operators, which are slower than Foredraft's kernels."
+            )
+            return _without_kernels(folder, graph)
+    if found is None:
+        raise PrecisionError(graph.source, graph.precision, "its logits are not finite", overflowed=True)
+    if not found.passed:
+        raise PrecisionError(graph.source, graph.precision, f"it has a {found}, against the unquantized model")
+    return graph
+
+
+def _why_unchecked(graph: Graph) -> str | None:
+    if graph.precision == "bf16":
+        return "the CPU can't run bf16"
+    try:
+        import_onnxruntime()
+    except ForedraftError:
+        return "onnxruntime is not installed"
+    return None
+
+
+def _without_kernels(folder: Path, graph: Graph) -> Graph:
+    companions = dict(graph.companions)
+    for name in companions.keys() & {KERNELS, KERNELS_BATCH}:
+        (folder / companions.pop(name)).unlink()
+    return replace(graph, companions=companions, needs_float32_cache=True)
+
+
+def _compare(folder: Path, graph: Graph, reference: Reference) -> Comparison | None:
+    """None if the graph overflowed."""
+    pieces = PiecewiseSession(folder, graph := _for_few_passes(graph, len(reference.tokens)))
+    with closing(CpuBackend(folder, replace(graph, companions={}), None, sessions=pieces)) as backend:
+        try:
+            return compare(reference, graph.precision, _logits(backend, reference.tokens))
+        except OverflowError:
+            return None
+
+
+def _for_few_passes(graph: Graph, tokens: int) -> Graph:
+    """Each pass loads all the weights again, so it is made as wide as the graph allows."""
+    sizes = graph.geometry
+    if READ_ONLY in (forms := graphs_by_form(graph)):
+        name, sizes = forms[READ_ONLY]
+        graph = replace(graph, graph=name)
+        if not sizes.sliding:  # it attends to all the KV cache that it is given
+            sizes = replace(sizes, capacity=min(sizes.capacity, sizes.capacity_for(tokens)))
+    rows = tokens if sizes.in_cpu_dialect and not sizes.sliding else sizes.widest_prefill
+    return replace(graph, geometry=replace(sizes, widest_pass=rows, widest_prefill=rows))
+
+
+def _logits(backend: Backend, tokens: list[int]) -> Iterator[Floats]:
+    width = backend.limits.widest_prefill
+    for start in range(0, len(tokens), width):
+        chunk = tokens[start : start + width]
+        scores = backend.forward({0: ForwardInput.chain(start, chunk, len(chunk))})[0]
+        if not scores.finite:
+            raise OverflowError
+        backend.commit(0, start, range(len(chunk)))
+        yield from map(scores.logits, range(len(chunk)))

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 
 from ..engines.backend import Backend
-from ..engines.bundle.reader import Bundle, open_table
-from .decoding.draft import Drafter, NeuralDrafter
+from ..engines.bundle.held_file import open_table
+from ..engines.bundle.reader import Bundle
+from .decoding.draft import NeuralDrafter
 from .decoding.head_runner import HeadRunner
 from .decoding.model_runner import ModelRunner
 from .drafters.cross_tokenizer import CrossTokenizerDrafter
@@ -14,7 +15,8 @@ from .drafters.lookup import LookupDrafter
 from .drafters.recycle import RecycleDrafter
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence_slot import SequenceSlot
-from .speculation.proposer import Proposer, ProposerStats
+from .speculation.lessons import Lessons
+from .speculation.proposer import Proposer
 from .text.tokenizer import Tokenizer
 
 WrapHead = Callable[[NeuralDrafter], NeuralDrafter]
@@ -25,8 +27,7 @@ def assemble(
 ) -> Scheduler:
     limits = models["target"].limits
     draft = bundle.manifest.draft
-    stats = ProposerStats()
-    recycle = RecycleDrafter()
+    lessons = Lessons(RecycleDrafter)
     head = bundle.manifest.head
     table = open_table(bundle.folder, draft) if draft and head and head.candidates else None
     translated = None
@@ -47,7 +48,6 @@ def assemble(
         neural = None
         if "draft" in models:
             runners["draft"], neural = open_draft(seq_id)
-        drafters: dict[str, Drafter] = {"lookup": LookupDrafter(), "recycle": recycle}
-        return SequenceSlot(seq_id, models, runners, Proposer(drafters, neural, limits, stats))
+        return SequenceSlot(seq_id, models, runners, Proposer(LookupDrafter(), neural, limits, lessons))
 
     return Scheduler(models["target"], open_sequence, cache_tokens)

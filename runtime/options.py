@@ -71,6 +71,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     allow_special_tokens: _Flag = False
     continue_final_message: _Flag = False
     separate_reasoning: _Flag = False
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024, description="1 to 1024 characters")] | None = None
 
     @property
     def lossless(self) -> bool:

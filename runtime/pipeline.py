@@ -71,17 +71,18 @@ class Pipeline:
         self._cache_tokens = self._cache_budget(used, sequences, cache_tokens)
 
         text = manifest.text
-        self.tokenizer = Tokenizer(
-            self.bundle.read_text(text.tokenizer), str(self.bundle.folder), text.splits_special_tokens
-        )
         with ExitStack() as opened:
-            self.models = opened.enter_context(kind.open(self.bundle, threads, sequences))  # by role
-            self.limits = self.models["target"].limits
-            if context is not None:
-                self.limits = replace(self.limits, context=context)
-            self.decode_with(self.models)
-            neural = self.first_sequence.proposer.neural
-            self.builder = RequestBuilder(self.bundle, self.tokenizer, self.limits, neural.name if neural else None)
+            with self.bundle.loading():
+                self.tokenizer = Tokenizer(
+                    self.bundle.read_text(text.tokenizer), str(self.bundle.folder), text.splits_special_tokens
+                )
+                self.models = opened.enter_context(kind.open(self.bundle, threads, sequences))  # by role
+                self.limits = self.models["target"].limits
+                if context is not None:
+                    self.limits = replace(self.limits, context=context)
+                self.decode_with(self.models)
+                neural = self.first_sequence.proposer.neural
+                self.builder = RequestBuilder(self.bundle, self.tokenizer, self.limits, neural.name if neural else None)
             self._opened = opened.pop_all()
         self.preparers = Preparers(self.dispatcher.require_open)
         _LOADED.add(self)

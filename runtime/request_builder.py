@@ -1,6 +1,7 @@
 """From a call as it was given to requests that are ready to run. All bad input is refused here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -8,13 +9,14 @@ import msgspec
 from ..engines.backend import Limits
 from ..engines.bundle.reader import Bundle
 from ..errors import OptionError
-from .constraints.compiler import Grammars, GrammarSource
+from .constraints.compiler import Grammars, GrammarSource, strict_check
 from .constraints.constraint import Constraint
 from .constraints.grammar import Grammar
 from .decoding.call import CheckedCall
 from .decoding.request import Request
+from .decoding.scope import Scope, Turn
 from .options import Options, parse_options
-from .parsing.markers import ReasoningFormat
+from .parsing.markers import REASONING_FORMATS, ReasoningFormat
 from .parsing.reasoning import opened_by
 from .parsing.tools import ToolUse
 from .speculation.sources import checked_speculation
@@ -32,6 +34,10 @@ class Call(NamedTuple):
     prompts: Sequence[Prompt]
     options: Mapping[str, object]
     tools: ToolUse | None = None  # for the server, which finds the calls
+    for_chat_api: bool = False  # see `CheckedCall`
+    asks_for_reasoning: bool = True  # False where it is kept apart only because the server always does
+    client: Hashable = None  # see `Scope`
+    transcripts: Sequence[str] = ()  # by prompt, if the caller is anonymous: see `Turn`
 
 
 class Checked(NamedTuple):
@@ -84,29 +90,61 @@ class RequestBuilder:
     def check(self, call: Call, called_at: float, check: Check = always_wanted) -> Checked:
         options = self.options(call.options)
         constraint = Constraint.of(options, call.tools)
+        is_constrained = constraint is not None and constraint.is_whole
+        if is_constrained and call.options.get("stop") is None:  # the checkpoint's stop strings could only cut it short
+            options = msgspec.structs.replace(options, stop=())
         prompts = [self._encode(prompt, options, check) for prompt in call.prompts]
         prediction = None if options.prediction is None else self._encode_prediction(options.prediction)
+        scope = Scope(call.client, options.cache_salt)
+        scope = scope.for_one_call() if call.transcripts else scope
         calls = [
-            CheckedCall(prompt, options, called_at, self._opened_by(prompt), prediction, call.tools is not None)
-            for prompt in prompts
+            CheckedCall(
+                prompt,
+                options,
+                called_at,
+                opened=self._opened_by(prompt),
+                prediction=prediction,
+                is_constrained=is_constrained,
+                for_chat_api=call.for_chat_api,
+                tools=call.tools,
+                scope=scope,
+                turn=Turn(call.transcripts[index]) if call.transcripts else None,
+            )
+            for index, prompt in enumerate(prompts)
         ]
         if constraint is None:
             return Checked(calls, {})
+        if not call.asks_for_reasoning:  # or a model that wants to write "[" would be led into "[THINK]"
+            constraint = constraint._replace(reasoning=self._known_reasoning)
         openings = {each.opened for each in calls}
         return Checked(calls, {opened: self.grammars.source(constraint, opened) for opened in openings})
 
     def compile(self, checked: Checked, check: Check = always_wanted) -> Compiled:
-        grammars = {opened: self.grammars.compile(source, check) for opened, source in checked.sources.items()}
-        return Compiled(checked.calls, grammars)
+        group = checked.calls[0].scope.group
+        grammars = {opened: self.grammars.compile(source, check, group) for opened, source in checked.sources.items()}
+        tools = checked.calls[0].tools
+        conforms = strict_check(tools.strict_functions) if tools and tools.strict_functions else None
+        return Compiled([call._replace(conforms=conforms) for call in checked.calls], grammars)
 
     def request(self, compiled: Compiled, prompt: int = 0, choice: int = 0) -> Request:
         """For one of the prompts. Its further choices take the seeds that follow, and don't score it again."""
         call = compiled.calls[prompt]
         if choice:
             seed = None if call.options.seed is None else call.options.seed + choice
-            call = call._replace(options=msgspec.structs.replace(call.options, seed=seed, prompt_logprobs=None))
+            options = msgspec.structs.replace(call.options, seed=seed, prompt_logprobs=None)
+            call = call._replace(options=options, choice=choice)
         grammar = compiled.grammars.get(call.opened)
         return Request(call, self._limits, self.text, self._tokenizer, grammar and grammar.copy())
+
+    @cached_property
+    def _known_reasoning(self) -> list[ReasoningFormat]:
+        """The formats that the model's template or tokenizer has."""
+        added = set(self._tokenizer.added_tokens().values())
+        return [
+            each
+            for each in REASONING_FORMATS
+            if each.opener in added or any(map(self.template.spells, (each.opener, each.closer)))
+        ]
 
     def _encode(self, prompt: Prompt, options: Options, check: Check) -> EncodedPrompt:
         check()

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from ..options import Options
 from ..parsing.markers import ReasoningFormat
+from ..parsing.tools import Conforms, ToolUse
 from ..text.prompts import EncodedPrompt
+from .scope import Scope, Turn
 
 
 class CheckedCall(NamedTuple):
@@ -14,4 +16,10 @@ class CheckedCall(NamedTuple):
     called_at: float
     opened: ReasoningFormat | None = None  # the reasoning that the prompt leaves open
     prediction: Sequence[int] | None = None
-    seeks_calls: bool = False  # its text is for a `CallFinder`
+    is_constrained: bool = False  # a grammar holds its whole answer
+    for_chat_api: bool = False  # its text keeps its marks, and its log probabilities are `LocatedLogprob`
+    tools: ToolUse | None = None
+    conforms: Conforms | None = None  # if any of those is strict, once it has been compiled
+    scope: Scope = Scope()
+    turn: Turn | None = None  # if the caller is anonymous
+    choice: int = 0  # which of the prompt's answers this is

@@ -24,6 +24,7 @@ class ModelRunner:
         backend.open(seq_id)
         self.limits = backend.limits
         self.cold_passes = 0
+        self.long_rope = False  # of all that is cached
         self._backend = backend
         self._seq_id = seq_id
         self._role = role
@@ -103,6 +104,10 @@ class ModelRunner:
         guesses = len(draft.tokens)
         return self._with_unsettled(ForwardInput(start, [*new, *draft.tokens], parents, 1 + guesses, guesses))
 
+    def with_rope(self, planned: ForwardInput) -> ForwardInput:
+        """As the backend must be given it."""
+        return planned._replace(long_rope=True) if self.long_rope else planned
+
     def record(self, done: ForwardInput, scores: Scores, has_draft: bool) -> None:
         """A pass with no draft is committed whole. One with a draft waits for `keep`."""
         self._check(done, scores)
@@ -157,6 +162,7 @@ class ModelRunner:
 
     def score_each(self, tokens: list[int], first: int = 0) -> Iterator[tuple[Scores, int]]:
         """The scores and row that follow each of `tokens` from index `first` on. Each is valid until the next."""
+        self.use_rope_for(len(tokens))
         self.prefill(tokens[: first + 1])
         for start in range(first, len(tokens), self.limits.widest_pass):
             chunk = tokens[start : start + self.limits.widest_pass]
@@ -178,6 +184,13 @@ class ModelRunner:
         if start < self._agreed.length:
             self._agreed = Bookmark(tokens, start)
         return start
+
+    def use_rope_for(self, length: int) -> None:
+        """Chooses long RoPE's factors for a sequence of this length. A change voids the KV cache."""
+        long_rope = 0 < self.limits.short_rope_length < length
+        if long_rope != self.long_rope:
+            self.forget()
+            self.long_rope = long_rope
 
     def forget(self) -> None:
         self._agreed = Bookmark()
@@ -222,6 +235,7 @@ class ModelRunner:
 
     def _for_graph(self, planned: ForwardInput) -> ForwardInput:
         """A draft's vocabulary may be the shorter. Any id will do for a token it lacks, since the target checks."""
+        planned = self.with_rope(planned)
         size = self.limits.vocabulary
         if max(planned.tokens) < size:
             return planned

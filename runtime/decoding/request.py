@@ -8,7 +8,6 @@ from ...engines.backend import Limits, Scores
 from ...engines.bundle.manifest import BanRules, TextSettings
 from ..constraints.grammar import Grammar
 from ..options import Options
-from ..parsing.reasoning import ReasoningSplitter
 from ..results import Chunk, FinishReason, Result, Stats, TokenLogprob
 from ..sampling.bans import Bans
 from ..sampling.logprobs import token_logprob
@@ -34,11 +33,15 @@ class Request:
         prompt = call.prompt.ids
         self.prompt_tokens = count = len(prompt)
         self.options = options = call.options
+        self.scope = call.scope
+        self.turn = call.turn
+        self.choice = call.choice
+        self._short_rope_length = limits.short_rope_length or limits.context
         all_ends = {*text.end_tokens, *options.stop_token_ids}
         self.end_tokens = {*options.stop_token_ids} if options.ignore_eos else all_ends
         self.tokens = TokenSequence(prompt)  # prompt and output
         defaults = text.generation
-        rules = _ban_rules(None if grammar else defaults.bans, options)
+        rules = _ban_rules(defaults.bans, options)
         bans = Bans(rules, prompt, limits.vocabulary, all_ends) if rules else None
         self.sampler = Sampler(options, prompt, limits.vocabulary, grammar, bans)
         self.prediction = None if call.prediction is None else Prediction(call.prediction)
@@ -53,13 +56,13 @@ class Request:
         self.finish_reason: FinishReason | None = None if self.room or self.unscored else "length"
         self.reused_tokens = self.target_steps = self.drafted = self.accepted = 0
         self.error: Exception | None = None  # what ended it, if it failed
+        self.draft_fault: Exception | None = None  # what ended its drafting
         self.queued = self._begun = False
         self.steps: list[Step] | None = None  # a list here has them recorded
 
-        # Under a constraint the text must conform, so it never has the reasoning.
-        splitter = ReasoningSplitter(call.opened) if options.separate_reasoning or (grammar and call.opened) else None
-        preceding = [] if call.prompt.starts_message else prompt
-        self._text = OutputText(tokenizer, preceding, options.stop, splitter, call.seeks_calls)
+        self._text = OutputText(tokenizer, call)
+        self._is_constrained = call.is_constrained
+        self._locates_logprobs = call.for_chat_api
         self.called_at = self._first_at = self._last_at = call.called_at
         # Not yet handed out in a chunk:
         self._unsent_from = count
@@ -69,6 +72,11 @@ class Request:
     @property
     def has_unsent(self) -> bool:
         return self._unsent_from < len(self.tokens)
+
+    @property
+    def long_rope(self) -> bool:
+        """True if the target must rotate all its tokens by long RoPE's long factors."""
+        return len(self.tokens) > self._short_rope_length
 
     @property
     def up_to_next_logits(self) -> list[int]:
@@ -97,19 +105,22 @@ class Request:
         self.tokens.append(token)
         self.new_tokens += 1
         self.room -= 1
+        grammar = self.sampler.grammar
+        ended = token in self.end_tokens
+        is_cut = bool(ended and grammar and not grammar.is_complete)  # by one of `stop_token_ids`
         self.sampler.commit(token)
         if self.options.logprobs is not None:
             self._unsent_logprobs.append(token_logprob(scores, row, token, self.options.logprobs))
         if self.prediction:
             self.prediction.commit(token)
-        ended = token in self.end_tokens
         if ended:
             self._text.push_end_token()
         else:
             self._text.push(token, may_stop=self.new_tokens > self.options.min_tokens)
-        stopped = ended or self._text.stopped or (self.sampler.grammar and self.sampler.grammar.is_over)
+            is_cut = bool(grammar and self._text.stopped and (self._is_constrained or not grammar.is_complete))
+        stopped = ended or self._text.stopped or (grammar and grammar.is_over)
         if stopped or not self.room:
-            self.finish_reason = "stop" if stopped else "length"
+            self.finish_reason = "stop" if stopped and not is_cut else "length"
             self._text.finish()
         self._last_at = time.perf_counter()
         if self.new_tokens == 1:
@@ -121,16 +132,22 @@ class Request:
         chunk = Chunk(
             text=text,
             token_ids=self.tokens[self._unsent_from :],
-            logprobs=None if self.options.logprobs is None else self._unsent_logprobs,
+            logprobs=None if self.options.logprobs is None else self._take_logprobs(),
             finish_reason=self.finish_reason,
             stats=self.stats() if self.finish_reason else None,
             reasoning=reasoning if self.options.separate_reasoning else "",
             prompt_logprobs=self._prompt_logprobs,
         )
         self._unsent_from = len(self.tokens)
-        self._unsent_logprobs = []
         self._prompt_logprobs = None
         return chunk
+
+    def _take_logprobs(self) -> list[TokenLogprob]:
+        taken = self._text.locate(self._unsent_logprobs) if self._locates_logprobs else self._unsent_logprobs
+        if taken is None:
+            return []
+        self._unsent_logprobs = []
+        return taken
 
     def result(self, whole: Chunk) -> Result:
         """The result, from the one chunk of a call that was not streamed."""

@@ -4,13 +4,12 @@ The states of every token but the last are there whenever a head is asked, so it
 """
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...engines.backend import Floats, PassScores, Scores
 from ...engines.bundle.graph_io import LEFT_OUT
+from ...engines.bundle.held_file import TokenTable
 from ...engines.bundle.manifest import Head
 from ..decoding.head_runner import HeadRunner
 from ..decoding.model_runner import common_prefix
@@ -23,7 +22,7 @@ class _HeadDrafter(ModelDrafter):
     name = "head"
     runner: HeadRunner
 
-    def __init__(self, runner: HeadRunner, head: Head, table: NDArray[Any] | None) -> None:
+    def __init__(self, runner: HeadRunner, head: Head, table: TokenTable | None) -> None:
         """`table` has DFlash 2's codebooks."""
         super().__init__(runner)
         self._head = head
@@ -83,8 +82,8 @@ class DFlashDrafter(_ParallelDrafter):
             return scores
         rank = scores.features.shape[1]
         ids = scores.top_ids[0, : self._head.candidates]
-        before = self._table[path[-1] if path else tokens[-1], :rank] * scores.features[0]
-        logits = scores.top_logits[0, : len(ids)] + self._table[ids, rank:].astype(np.float32) @ before
+        codes = self._table.rows([path[-1] if path else tokens[-1], *ids.tolist()]).astype(np.float32)
+        logits = scores.top_logits[0, : len(ids)] + codes[1:, rank:] @ (codes[0, :rank] * scores.features[0])
         order = np.argsort(-logits, kind="stable")
 
         def whole(row: int) -> Floats:

@@ -13,7 +13,7 @@ _Table = dict[int | Branch, tuple[list[int], list[float]]]
 
 
 class RecycleDrafter:
-    """Learns from every row of every pass, rejected ones too, and keeps that from call to call.
+    """Learns from every row of every pass, rejected ones too, and keeps that from call to call of one scope.
 
     A full table becomes the older generation, which is still read. So what is dropped has not been written for long.
     """

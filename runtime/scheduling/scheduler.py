@@ -45,21 +45,21 @@ class Scheduler:
         """Gives the request a sequence slot. False if it must wait."""
         if not self.fits(request, self.running):
             return False
-        tokens = request.up_to_next_logits
-        shared = max(seq.target.shared_prefix(tokens) for seq in self.sequences)
-        seq = self._sequence_for(tokens)
+        shared = max(seq.target.shared_prefix(seq.comparable(request)) for seq in self.sequences)
+        seq = self._sequence_for(request)
         seq.admit(request, shared)
         self._turns += 1
         seq.used_at = self._turns
         return True
 
     def borrow(self, num_tokens: int) -> ModelRunner:
-        """A KV cache to fill until the next pass. A request that it is taken from prefills again."""
+        """A KV cache to fill until the next pass. A request that it is taken from is admitted again."""
         seq = self._least_missed()
+        runner = seq.lend()
         seq.filled = max(seq.filled, num_tokens)
         seq.last_prompt = num_tokens
         self._evict_idle(spared=[seq])
-        return seq.target
+        return runner
 
     def keep_within_budget(self) -> None:
         """Preempts the latest requests if need be. They wait, and then prefill their tokens again."""
@@ -101,12 +101,12 @@ class Scheduler:
             rows += uncached[request]
         return []
 
-    def _sequence_for(self, tokens: list[int]) -> SequenceSlot:
-        """A free slot, which is given the longest prefix of `tokens` that any KV cache holds."""
-        prefixes = {seq: seq.target.reusable(tokens) for seq in self.sequences}
+    def _sequence_for(self, request: Request) -> SequenceSlot:
+        """A free slot, which is given the longest prefix of its tokens that the request may reuse."""
+        prefixes = {seq: seq.target.reusable(seq.comparable(request)) for seq in self.sequences}
         source = max(self.sequences, key=lambda seq: (prefixes[seq], not seq.request))
         prefix = prefixes[source]
-        if not source.request and self._may_overwrite(source, prefix, len(tokens)):
+        if not source.request and self._may_overwrite(source, prefix, len(request.up_to_next_logits)):
             return source
         place = self._least_missed()
         if (place.request or place.target.num_cached) and len(self.sequences) < self.limits.sequences:
@@ -115,7 +115,7 @@ class Scheduler:
         if self.limits.copies and prefix > prefixes.get(place, 0):
             place.filled = max(place.filled, prefix)
             self._evict_idle(spared=(source, place))
-            place.copy_from(source, tokens)
+            place.copy_from(source, request)
         return place
 
     def _may_overwrite(self, idle: SequenceSlot, prefix: int, num_tokens: int) -> bool:

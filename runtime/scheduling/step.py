@@ -21,7 +21,8 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
     inputs: dict[int, ForwardInput] = {}
     for request, seq in batch.items():
         try:
-            proposals[request], inputs[seq.seq_id] = _propose(request, seq, uncached[request], cost)
+            proposals[request], planned = _propose(request, seq, uncached[request], cost)
+            inputs[seq.seq_id] = seq.target.with_rope(planned)
         except Exception as error:
             request.error = error
 
@@ -29,26 +30,38 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
     try:
         scores = target.forward(inputs) if inputs else {}
     except Exception as error:  # whose fault that is shows when each runs alone
-        for request in proposals:
+        for request, proposal in proposals.items():
             if len(proposals) > 1:
                 step({request: batch[request]}, target, verify_cost)
             else:
-                request.error = error
+                _pass_failed(request, batch[request], proposal, error)
         return
     if len(inputs) == len(batch) and not any(each.cold for each in scores.values()):
         cost.observe(cost.clock() - started)
 
     for request, proposal in proposals.items():
         seq = batch[request]
+        done = inputs[seq.seq_id]
         try:
-            done = inputs[seq.seq_id]
             seq.target.record(done, scores[seq.seq_id], has_draft=bool(proposal and proposal.draft.tokens))
+        except Exception as error:
+            _pass_failed(request, seq, proposal, error)
+            continue
+        try:
             if proposal is not None:
                 _finish(request, seq, proposal, scores[seq.seq_id], cost)
             elif request.unscored and done.start == len(request.up_to_next_logits) - 1:
                 request.score_prompt(scores[seq.seq_id], done.num_logits)
         except Exception as error:
             request.error = error
+
+
+def _pass_failed(request: Request, seq: SequenceSlot, proposal: Proposal | None, error: Exception) -> None:
+    """A guess may be to blame, such as one that overflows the target. The next step then goes without."""
+    if proposal and proposal.draft.tokens:
+        seq.proposer.give_up(request, error)
+    else:
+        request.error = error
 
 
 def _propose(
@@ -77,11 +90,13 @@ def _finish(request: Request, seq: SequenceSlot, proposal: Proposal, scores: Sco
     before = request.new_tokens
     for token, parent in zip(tokens, [-1, *nodes], strict=True):
         request.append(token, scores, row=parent + 1)
-        if request.finish_reason:
+        if request.finish_reason or request.long_rope != seq.target.long_rope:  # which voids the further rows
             break
     added = request.new_tokens - before
     kept = nodes[:added]
     seq.target.keep(draft, kept)
+    if request.long_rope != seq.target.long_rope and not request.finish_reason:
+        seq.switch_rope()
 
     request.target_steps += before > 0
     request.drafted += len(draft.tokens)

@@ -3,20 +3,24 @@
 A step calls `Proposer.propose` before the target's pass, and `Proposer.update` after it.
 """
 
+import logging
 import math
-from collections import deque
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Sequence
 
 import msgspec
 
 from ...engines.backend import Limits, Scores
+from ...errors import SchemaError
 from ..decoding.draft import Draft, Drafter, NeuralDrafter
 from ..decoding.prediction import Prediction
 from ..decoding.request import Request
-from .draft_budget import DraftBudget, ExplorationBudget, best_run
-from .draft_cost import SHORT_PREFILL, DraftCost, TimedDrafter
+from ..decoding.scope import Scope
+from .draft_budget import DraftBudget, best_run
+from .draft_cost import SHORT_PREFILL, TimedDrafter
 from .ensemble import EnsembleStats
 from .expander import GRAMMAR, Expander, ModelUse
+from .lessons import RESERVE, Lessons, Rates
 from .tree import grow, grow_by_depth
 from .verify_cost import PassCost
 
@@ -25,7 +29,6 @@ PREDICTION = "prediction"  # the source of tokens that the caller predicted
 _REPEATABLE_LENGTH = 3  # for calls whose tokens would otherwise depend on timing
 _HORIZON = 256  # the most tokens that a call is assumed to have left
 _HOPEFUL_INTERVAL = 8  # passes; otherwise a width that once looked dear would never be timed again
-_RESERVE = 2.0  # what an exploration budget keeps for bad times
 # A draft must promise this share of what drafting has lately lost in the call, which bounds that loss.
 _CAUTION = 0.4
 _FORGIVENESS = 0.99  # of that loss, what is still counted a step later
@@ -47,28 +50,13 @@ class Proposal(msgspec.Struct, frozen=True):
 _NO_DRAFT = Proposal(Draft())
 
 
-class ProposerStats:
-    """What the proposers of all sequences have learned about the drafters, across calls."""
-
-    def __init__(self) -> None:
-        self.draft_cost = DraftCost()
-        self.ensembles: dict[tuple[str, str], EnsembleStats] = {}  # by source and sampling mode
-        self.node_seconds = deque([0.0], maxlen=5)  # of choosing a node. The least of these has met no stall
-        # With the model's probes, these bound what `auto` loses in the long run where no drafting pays.
-        self.widths = ExplorationBudget(0.004, opening=0.5)  # for verifying more than seems to pay
-        # For drafting at all, alone and in a batch. Drafting may pay for a lone request where it lost in a batch.
-        self._upkeep = [ExplorationBudget(0.005, opening=_RESERVE) for _ in range(2)]
-
-    def upkeep(self, cost: PassCost) -> ExplorationBudget:
-        return self._upkeep[cost.batch_size > 1]
-
-
 class _Policy(msgspec.Struct):
     """How one call drafts, which follows from its options."""
 
     drafters: list[Drafter]  # the model-free ones
     neural: NeuralDrafter | None
     stats: EnsembleStats
+    rates: Rates
     fixed_length: int | None
     adaptive: bool  # the proposer may choose not to draft
     lost: float = 0.0  # by drafting, against plain decoding, lately in this call
@@ -77,10 +65,8 @@ class _Policy(msgspec.Struct):
 class Proposer:
     """Drafts for the requests of one sequence slot, one after another."""
 
-    def __init__(
-        self, drafters: Mapping[str, Drafter], neural: NeuralDrafter | None, target: Limits, shared: ProposerStats
-    ) -> None:
-        self.drafters = drafters
+    def __init__(self, lookup: Drafter, neural: NeuralDrafter | None, target: Limits, shared: Lessons) -> None:
+        self.drafters = {"lookup": lookup, "recycle": shared.of_scope(Scope()).recycle}  # the latest request's
         self.neural = neural
         self._target = target
         self._shared = shared
@@ -96,11 +82,15 @@ class Proposer:
         if request.new_tokens == 0:
             cost.expect_a_jump()
             if policy and request.sampler.needs_fixed_drafts:
-                _forget(policy.drafters, policy.neural)  # a model's last bits depend on how its KV cache was filled
+                self.forget_sequence()  # a model's last bits depend on how its KV cache was filled
             return _NO_DRAFT
         if policy is None or request.room < 2:  # the last token is always the target's own
             return _NO_DRAFT
-        proposal = self._predicted(request, policy, cost) or self._draft(request, policy, cost)
+        try:
+            proposal = self._predicted(request, policy, cost) or self._draft(request, policy, cost)
+        except Exception as error:
+            self.give_up(request, error)
+            return _NO_DRAFT
         cost.add_draft(len(proposal.draft.tokens))
         return proposal
 
@@ -108,30 +98,56 @@ class Proposer:
         self, request: Request, proposal: Proposal, scores: Scores, tokens: Sequence[int], cost: PassCost
     ) -> None:
         """Learn from the target's pass, which yielded `tokens`. Call it before the request gets them."""
-        policy = self._policy
-        expander = proposal.expander
-        if policy and request.new_tokens == 0 and request.room > 1:
-            self._prefill_drafter(request, policy, cost)
-        if policy is None or expander is None:
+        if (policy := self._policy) is None:
             return
-        started = cost.clock()
-        for drafter in expander.drafters:
-            drafter.learn(request.tokens, proposal.draft, scores)
-        expander.observe(tokens)
-        if proposal.routine and cost.timed_passes:
-            seconds = proposal.seconds + cost.clock() - started
-            self._settle_accounts(policy, expander, seconds, len(tokens), cost)
+        try:
+            if request.new_tokens == 0 and request.room > 1:
+                self._prefill_drafter(request, policy, cost)
+            if (expander := proposal.expander) is None:
+                return
+            started = cost.clock()
+            for drafter in expander.drafters:
+                drafter.learn(request.tokens, proposal.draft, scores)
+            expander.observe(tokens)
+            if proposal.routine and cost.timed_passes:
+                seconds = proposal.seconds + cost.clock() - started
+                self._settle_accounts(policy, expander, seconds, len(tokens), cost)
+        except Exception as error:
+            self.give_up(request, error)
+
+    def give_up(self, request: Request, error: Exception) -> None:
+        """After a fault in drafting. The request goes on as under `off`, and the next one drafts again."""
+        if request.draft_fault is None:
+            # A grammar's error may quote the request.
+            cause = "A guess was too costly for the grammar." if isinstance(error, SchemaError) else str(error)
+            logging.getLogger("foredraft").warning(
+                "Drafting failed, so the target answers this request alone. %s: %s", type(error).__name__, cause
+            )
+        traceback.clear_frames(error.__traceback__)
+        request.draft_fault = error
+        self._policy = None
+        self.forget_sequence()
+        if request.sampler.grammar:
+            request.sampler.grammar.forget_guesses()
+
+    def forget_sequence(self) -> None:
+        """Drop the tokens that this slot's own drafters hold."""
+        self.drafters["lookup"].forget()
+        if self.neural:
+            self.neural.forget()
 
     def forget(self) -> None:
-        """Drop the text that drafters hold from earlier calls. What was learned of costs and acceptance stays."""
-        _forget(list(self.drafters.values()), self.neural)
+        """Drop the recycling table of the generator's owner too. What was learned of costs and acceptance stays."""
+        self.forget_sequence()
+        self._shared.of_scope(Scope()).recycle.forget()
 
     def _policy_for(self, request: Request) -> _Policy | None:
         """None if the call never drafts."""
         options = request.options
         sampler = request.sampler
-        if options.speculate == "off" or options.draft_tokens == 0:
+        if options.speculate == "off" or options.draft_tokens == 0 or request.draft_fault:
             return None
+        rates, self.drafters["recycle"] = self._shared.for_request(request)
         fixed_length = options.draft_tokens
         if fixed_length is None and sampler.needs_fixed_drafts:
             fixed_length = _REPEATABLE_LENGTH
@@ -142,15 +158,15 @@ class Proposer:
         if source == "auto" and self.neural and not adaptive:
             source = neural_name
         elif source == "auto" and sampler.needs_fixed_drafts:
-            source = "lookup"  # a merger of sources would depend on what earlier calls taught
+            source = "lookup"
         names = [name for name in self.drafters if source in (name, "auto")]
         neural = self.neural if source in (neural_name, "auto") else None
 
-        ensembles = self._shared.ensembles
+        ensembles = rates.ensembles
         if (source, sampler.mode) not in ensembles:
             ensembles[source, sampler.mode] = EnsembleStats(names, neural_name)
         drafters = [self.drafters[name] for name in names]
-        return _Policy(drafters, neural, ensembles[source, sampler.mode], fixed_length, adaptive)
+        return _Policy(drafters, neural, ensembles[source, sampler.mode], rates, fixed_length, adaptive)
 
     def _predicted(self, request: Request, policy: _Policy, cost: PassCost) -> Proposal | None:
         """A run of the caller's prediction, if that promises tokens sooner than the drafters do."""
@@ -172,7 +188,7 @@ class Proposer:
             forced = grammar.forced_run(min(request.room, self._target.widest_pass) - 1)
         shared.widths.earn()
         if policy.adaptive:
-            upkeep = shared.upkeep(cost)
+            upkeep = policy.rates.upkeep(cost)
             upkeep.earn()
             if cost.wants_plain or upkeep.balance < 0:
                 return Proposal(Draft.chain(forced), [GRAMMAR] * len(forced)) if forced else _NO_DRAFT
@@ -189,7 +205,7 @@ class Proposer:
 
         self._used_model = expander.used_model
         if hopeful:
-            shared.widths.spend(budget.regret(cost.relative_costs(), seconds / cost.unit_seconds), _RESERVE)
+            shared.widths.spend(budget.regret(cost.relative_costs(), seconds / cost.unit_seconds), RESERVE)
         routine = not (policy.fixed_length or hopeful or use.probe or (model and model.did_extra_work))
         sources = () if request.steps is None else [expander.source_of(path) for path in draft.paths()]
         return Proposal(draft, sources, expander, seconds, routine)
@@ -260,9 +276,9 @@ class Proposer:
         self._shared.node_seconds.append(choosing_seconds / len(budget.expected))
         if policy.adaptive:
             # Both are capped, since one stall proves nothing.
-            loss = min(step_cost - num_tokens, _RESERVE)
-            policy.lost = max(policy.lost * _FORGIVENESS + loss, -_RESERVE)
-            self._shared.upkeep(cost).spend(min(step_cost - expected_tokens, _RESERVE / 4), _RESERVE)
+            loss = min(step_cost - num_tokens, RESERVE)
+            policy.lost = max(policy.lost * _FORGIVENESS + loss, -RESERVE)
+            policy.rates.upkeep(cost).spend(min(step_cost - expected_tokens, RESERVE / 4), RESERVE)
 
 
 def _usable_prediction(request: Request) -> Prediction | None:
@@ -279,10 +295,3 @@ def _model_saving(request: Request, policy: _Policy, model: TimedDrafter, cost: 
         horizon = min(horizon, prediction.lost_for)  # an edit may go on for as long as it has lasted
     per_token = policy.stats.model_saving(cost.relative_costs(), model.guess_cost, model.later_guess_cost)
     return per_token * horizon
-
-
-def _forget(drafters: Sequence[Drafter], neural: NeuralDrafter | None) -> None:
-    for drafter in drafters:
-        drafter.forget()
-    if neural:
-        neural.forget()

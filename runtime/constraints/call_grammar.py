@@ -15,26 +15,41 @@ from ..parsing.markers import (
     CallFormat,
 )
 from ..parsing.tools import ANNOTATIONS, DEFINITIONS, Function, Schema, ToolUse, is_free_text, listed_strings
-from .lark import SPACE, Lark, literal
+from .lark import ANY_TEXT, SPACE, Lark, literal
 
 _OF_PLAIN_OBJECTS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
+_ARGUMENT_KEYS = ("arguments", "parameters")  # Llama writes the second
 _PLAIN_KEY = re.compile(r"[\w.$-]+")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _PYTHON_STRING = r"""/"([^"\\\n]|\\.)*"/ | /'([^'\\\n]|\\.)*'/"""
+_TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
 _PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
 def tool_calls(lark: Lark, tools: ToolUse) -> str:
     """Bare JSON is always among the formats. A required call comes alone, or a small model might never stop."""
     several = tools.parallel and not tools.required
-    keys = ("arguments", "parameters") if BARE_JSON in tools.formats else ("arguments",)  # Llama writes the second
-    json_call = lark.json(_json_calls(tools.functions, keys))
     options = []
     for form in dict.fromkeys([*tools.formats, BARE_JSON]):
-        grammar = _FormatGrammar(lark, form)
-        call = json_call if form.syntax == "json" else lark.either(map(grammar.call, tools.functions))
-        options.append(grammar.calls(call, several))
+        opener = form.opener and f"{lark.marker(form.opener)} {SPACE}"
+        framed = lark.rule(f"{opener} {_FormatGrammar(lark, form).after_opener(tools, several)}")
+        options.append(f'{framed} (";"? {SPACE} {framed})*' if several and not form.listed else framed)
     return lark.either(options)
+
+
+def text_with_calls(lark: Lark, tools: ToolUse) -> str:
+    """Any text. A marker in it must go on to a call, and so must JSON that starts with a strict tool's name."""
+    tools = tools._replace(functions=[each if each.strict else _loosened(each) for each in tools.functions])
+    options = [
+        f"{lark.until(form.opener)} {SPACE} {_FormatGrammar(lark, form).after_opener(tools, tools.parallel)}"
+        for form in tools.formats
+        if form.opener
+    ]
+    key = lark.one_of(f', "{each}": ' for each in _ARGUMENT_KEYS)
+    for function in tools.strict_functions:
+        start = lark.until(f'{{"name": {literal(function.name)}')
+        options.append(f'{start} {key} {lark.json(_arguments_schema(function))} "}}"')
+    return f"{lark.either(options)}* {ANY_TEXT}"
 
 
 class _FormatGrammar:
@@ -42,13 +57,19 @@ class _FormatGrammar:
         self._lark = lark
         self._form = form
 
-    def calls(self, call: str, several: bool) -> str:
-        """With their markers and brackets."""
-        if self._form.listed:
-            more = f'("," " " {call})*' if several else ""
-            return self._framed(f'"[" {call} {more} "]"')
-        framed = self._lark.rule(self._framed(call))
-        return f'{framed} (";"? {SPACE} {framed})*' if several else framed
+    def after_opener(self, tools: ToolUse, several: bool) -> str:
+        """A call, or in a format that lists them perhaps `several`, with the brackets and the closing marker."""
+        lark = self._lark
+        form = self._form
+        if form.syntax == "json":
+            keys = _ARGUMENT_KEYS if BARE_JSON in tools.formats else _ARGUMENT_KEYS[:1]
+            body = lark.json(json_calls(tools.functions, keys))
+        else:
+            body = lark.either(map(self.call, tools.functions))
+        if form.listed:
+            more = f'("," " " {body})*' if several else ""
+            body = f'"[" {body} {more} "]"'
+        return f"{body} {SPACE} {lark.marker(form.closer)}" if form.closer else body
 
     def call(self, function: Function) -> str:
         """Arguments that can't be checked one by one are a JSON object, which is read in every syntax."""
@@ -67,11 +88,6 @@ class _FormatGrammar:
             return f'{name} "(" {arguments} ")"'
         arguments = whole or f'"{{" {self._parameters(function, literal(","))} "}}"'
         return f"{literal('call:')} {name} {arguments}"
-
-    def _framed(self, body: str) -> str:
-        opener = self._form.opener and f"{self._lark.marker(self._form.opener)} {SPACE}"
-        closer = self._form.closer and f"{SPACE} {self._lark.marker(self._form.closer)}"
-        return f"{opener} {body} {closer}"
 
     def _parameters(self, function: Function, separator: str) -> str:
         """In the order in which the model is shown them. Built from the last."""
@@ -122,6 +138,17 @@ class _FormatGrammar:
         return " | ".join([lark.json(schema), *map(literal, constants)])
 
 
+def _loosened(function: Function) -> Function:
+    """With only the names and plain types of its parameters. Its own schema may be one that can't be enforced."""
+
+    def plain(key: str) -> Schema:
+        kinds = [each.get("type") for each in function.alternatives(key)]
+        return {"type": kinds} if kinds and all(kind in _TYPES for kind in kinds) else {}
+
+    properties = {key: plain(key) for key in function.properties}
+    return Function(function.name, None, {"properties": properties, "additionalProperties": True})
+
+
 def _has_plain_parameters(function: Function) -> bool:
     """True if each can be checked alone."""
     schema = function.parameters or {}
@@ -140,7 +167,7 @@ def _arguments_schema(function: Function) -> Schema:
     return {"type": "object", **(function.parameters or {"additionalProperties": False})}
 
 
-def _json_calls(functions: Sequence[Function], keys: Sequence[str]) -> Schema:
+def json_calls(functions: Sequence[Function], keys: Sequence[str] = _ARGUMENT_KEYS[:1]) -> Schema:
     """The arguments go by one of `keys`. They get an `$id`, so that their own references still find their `$defs`."""
     calls: list[Schema] = []
     for function, key in product(functions, keys):

@@ -1,18 +1,21 @@
 """Compiling constraints for one tokenizer. The only module that loads llguidance."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import SchemaError, importing
 from ..parsing.markers import MARKERS, ReasoningFormat
+from ..parsing.tools import Conforms, Function
 from ..text.prompt_limits import Check, always_wanted
 from ..text.tokenizer import Tokenizer
+from .call_grammar import json_calls
 from .constraint import Constraint
 from .grammar import Grammar
 from .lark import Lark, TooLarge
 from .schema_limits import Trials
+from .strict_calls import StrictCalls
 
 _MOST_CHOICES = 20_000  # that the parser follows at once. An optional property takes about five
 _LARGEST_FOR_TOOLS = 300_000  # characters, or about 1,000 parameters. llguidance takes only 65,000 symbols
@@ -43,13 +46,12 @@ class Grammars:
             start = constraint.with_json_calls().write(lark, opened, escape)
         return GrammarSource(constraint.name, lark.definition(start), lark.is_plain, constraint.options.ignore_eos)
 
-    def compile(self, source: GrammarSource, check: Check = always_wanted) -> Grammar:
-        """llguidance releases the GIL while it works."""
+    def compile(self, source: GrammarSource, check: Check = always_wanted, scope: Hashable = None) -> Grammar:
+        """llguidance releases the GIL while it works. A trial that one `scope` paid for speeds up no other."""
         library = _import_llguidance()
         if not source.is_plain:
-            self._trials.require_affordable(source.name, source.definition, Path(library.__file__).parent, check)
-        limits = library.LLParserLimits(max_items_in_row=_MOST_CHOICES, verbose_errors=False)
-        matcher = library.LLMatcher(self._tokenizer, source.definition, log_level=0, limits=limits)
+            self._trials.require_affordable(source.name, source.definition, Path(library.__file__).parent, check, scope)
+        matcher = _matcher(self._tokenizer, source.definition)
         end_tokens = [] if source.ignores_end else self._end_tokens
         return Grammar(source.name, matcher, self._vocabulary, end_tokens, self._tokenizer.eos_token)
 
@@ -78,6 +80,19 @@ class Grammars:
                 f"json_schema, regex and choices can't be used with this model, since llguidance cannot read its "
                 f"tokenizer ({error}). Ask for the format in the prompt instead."
             ) from None
+
+
+def strict_check(functions: Sequence[Function]) -> Conforms:
+    """Call it once a grammar with their schemas has compiled, which shows that they are affordable."""
+    lark = Lark({})
+    definition = lark.definition(lark.json(json_calls(functions)))
+    return StrictCalls(_matcher(_import_llguidance().LLTokenizer("byte"), definition))
+
+
+def _matcher(tokenizer: Any, definition: str) -> Any:
+    library = _import_llguidance()
+    limits = library.LLParserLimits(max_items_in_row=_MOST_CHOICES, verbose_errors=False)
+    return library.LLMatcher(tokenizer, definition, log_level=0, limits=limits)
 
 
 def _import_llguidance() -> Any:

@@ -1,14 +1,14 @@
 """What a call's output is held to, and the grammar for that."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...errors import OptionError, SchemaError
 from ..options import Options
 from ..parsing.markers import REASONING_FORMATS, ReasoningFormat
 from ..parsing.tools import ToolUse
-from .call_grammar import tool_calls
+from .call_grammar import text_with_calls, tool_calls
 from .lark import SPACE, Lark
 from .schema_limits import LARGEST_SCHEMA, check_schema
 
@@ -19,10 +19,12 @@ _TOOLS = "The tools' schema"
 class Constraint(NamedTuple):
     options: Options
     tools: ToolUse | None  # a call may stand in the answer's place, or must
+    reasoning: Sequence[ReasoningFormat] = REASONING_FORMATS  # that the model may begin, if it is kept apart
 
-    @staticmethod
-    def applies(options: Options, tools: ToolUse | None) -> bool:
-        return bool(_given(options) or (tools and tools.required))
+    @property
+    def is_whole(self) -> bool:
+        """False if the text is free, and only the calls of strict tools are held to their schemas."""
+        return bool(_given(self.options) or (self.tools and self.tools.required))
 
     @classmethod
     def of(cls, options: Options, tools: ToolUse | None) -> "Constraint | None":
@@ -30,20 +32,22 @@ class Constraint(NamedTuple):
         given = _given(options)
         if len(given) > 1:
             raise OptionError(given[0], f"{' and '.join(given)} can't be used together. Give one of them.")
-        if not cls.applies(options, tools):
+        constraint = cls(options, tools)
+        if not (constraint.is_whole or (tools and tools.strict_functions)):
             return None
         if options.json_schema is not None:
             check_schema(options.json_schema, "json_schema")
         elif given and (size := len(json.dumps(options.regex or options.choices))) > LARGEST_SCHEMA:
             raise SchemaError(f"{given[0]} has {size} bytes, and the limit is {LARGEST_SCHEMA}. Shorten it.")
         if tools:
-            check_schema({"anyOf": [function.parameters for function in tools.functions]}, _TOOLS)
-        return cls(options, tools)
+            enforced = tools.functions if constraint.is_whole else tools.strict_functions
+            check_schema({"anyOf": [function.parameters for function in enforced]}, _TOOLS)
+        return constraint
 
     @property
     def name(self) -> str:
         """For errors."""
-        if self.tools and self.tools.required:
+        if self.tools and (self.tools.required or not self.is_whole):
             return _TOOLS
         (answer,) = _given(self.options)
         return f"{_TOOLS} or {answer}" if self.tools else answer
@@ -59,16 +63,17 @@ class Constraint(NamedTuple):
 
         `escape` makes a regular expression fit between slashes.
         """
-        answers = [tool_calls(lark, self.tools)] if self.tools else []
-        if not (self.tools and self.tools.required):
+        answers = [(tool_calls if self.is_whole else text_with_calls)(lark, self.tools)] if self.tools else []
+        if self.is_whole and not (self.tools and self.tools.required):
             answers.append(self._answer(lark, escape))
         answer = lark.either(answers)
+        space = SPACE if self.is_whole else ""  # free text takes any
         if opened:
-            return f"{lark.until(opened.closer)} {SPACE} {answer}"
-        if not self.options.separate_reasoning:
+            return f"{lark.until(opened.closer)} {space} {answer}"
+        if not self.reasoning or (self.is_whole and not self.options.separate_reasoning):
             return answer
-        reasoning = lark.either(f"{lark.marker(each.opener)} {lark.until(each.closer)}" for each in REASONING_FORMATS)
-        return f"({reasoning} {SPACE})? {answer}"
+        reasoning = lark.either(f"{lark.marker(each.opener)} {lark.until(each.closer)}" for each in self.reasoning)
+        return f"({reasoning} {space})? {answer}"
 
     def _answer(self, lark: Lark, escape: Callable[[str], str]) -> str:
         options = self.options

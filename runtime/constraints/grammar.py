@@ -30,6 +30,8 @@ class Grammar:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._end_tokens = list(end_tokens)
+        self._start = matcher  # which stays at the start, if only copies are advanced
+        self._committed: list[int] = []
         self._at: _Path = ()
         self._masks: dict[_Path, NDArray[np.bool_] | None] = {}  # None: the answer is complete
         self._seconds_left = _SPARE_SECONDS
@@ -39,12 +41,27 @@ class Grammar:
         other = copy.copy(self)
         other._matcher = self._matcher.deep_copy()
         other._masks = dict(self._masks)
+        other._committed = list(self._committed)
         return other
+
+    def forget_guesses(self) -> None:
+        """For a copy. Undoes all that following guesses did, which may have broken its matcher or used up its time."""
+        self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(self._committed)
+        self._at = ()
+        self._masks = {}
+        self._seconds_left = _SPARE_SECONDS
 
     @property
     def is_over(self) -> bool:
         """The answer is complete, and the model has no end token to say so."""
         return not self._end_tokens and self._mask(()) is None
+
+    @property
+    def is_complete(self) -> bool:
+        """The answer could end after the committed tokens."""
+        self._go_to(())
+        return bool(self._matcher.is_accepting())
 
     def allowed(self, path: Sequence[int]) -> NDArray[np.bool_]:
         """[vocabulary]. After the output's end, where nothing is kept, anything is."""
@@ -65,6 +82,7 @@ class Grammar:
     def commit(self, token: int) -> None:
         if token not in self._end_tokens:
             self._go_to((token,))
+            self._committed.append(token)
             self._at, self._masks = (), {path[1:]: mask for path, mask in self._masks.items() if path[:1] == (token,)}
 
     def _mask(self, path: _Path) -> NDArray[np.bool_] | None:

@@ -12,6 +12,7 @@ _STRICT = {"lenient": False, "coerce_one_of": False}  # whatever the schema's ow
 _PLAIN_GRAMMAR = 5000  # characters
 
 SPACE = r"/[ \n]{1,4}/?"
+ANY_TEXT = r"/(?s:.*)/"
 
 
 def literal(text: str) -> str:
@@ -77,11 +78,11 @@ class Lark:
 
     def until(self, marker: str) -> str:
         """Any text, and then `marker` for the first time."""
-        escaped = "".join(f"\\x{ord(character):02x}" for character in marker)
+        escaped = "".join(f"\\x{{{ord(character):x}}}" for character in marker)
         spelled = self.rule(f"/(?s:.*){escaped}/", "[lazy]")
         if marker not in self._marker_tokens:
             return spelled
-        return self.either([f"/(?s:.*)/ <[{self._marker_tokens[marker]}]>", spelled])
+        return self.either([f"{ANY_TEXT} <[{self._marker_tokens[marker]}]>", spelled])
 
     def _grow(self, characters: int) -> None:
         self._size += characters

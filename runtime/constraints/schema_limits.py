@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -66,11 +67,11 @@ class Trials:
     """Tries grammars in child processes, and remembers the verdicts."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[bytes, bool] = {}
+        self._verdicts: dict[tuple[Hashable, bytes], bool] = {}
 
-    def require_affordable(self, name: str, grammar: str, library: Path, check: Check) -> None:
+    def require_affordable(self, name: str, grammar: str, library: Path, check: Check, scope: Hashable) -> None:
         """`name` is for the error, and `library` is llguidance's folder."""
-        key = hashlib.sha256(grammar.encode()).digest()
+        key = scope, hashlib.sha256(grammar.encode()).digest()
         affordable = self._verdicts.get(key)
         if affordable is None:
             affordable = _passes_trial(grammar, library, check)

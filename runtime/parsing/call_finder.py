@@ -10,7 +10,7 @@ from .events import Event, merged
 from .literals import has_more, parse_value, read_members, read_value, read_whole_value
 from .markers import ARGUMENTS, CALL_FORMATS, CALL_ID, END_OF_FUNCTION, FUNCTION, ReasoningFormat, unmarked
 from .reasoning import read_reasoning
-from .tools import Function, ToolUse
+from .tools import Conforms, Function, ToolUse
 from .xml_arguments import read_parameters
 
 _OPENERS = tuple({each.opener: None for each in CALL_FORMATS if each.opener})
@@ -24,9 +24,21 @@ _CALL_ID = re.compile(r"\w*")
 class CallFinder:
     """Text is held back only while it may be the start of a call. All that is no call of a known tool stays text."""
 
-    def __init__(self, tools: ToolUse, opened: ReasoningFormat | None = None, is_constrained: bool = False) -> None:
-        """`opened` is the reasoning that the text starts within. A constrained answer is a call only as a whole."""
+    def __init__(
+        self,
+        tools: ToolUse,
+        opened: ReasoningFormat | None = None,
+        is_constrained: bool = False,
+        conforms: Conforms | None = None,
+    ) -> None:
+        """`opened` is the reasoning that the text starts within. A constrained answer is a call only as a whole.
+
+        With `conforms`, a strict tool's call is held back until it is whole, and stays text unless it passes.
+        """
         self.num_calls = 0
+        self.text_spans: list[range] = []  # the parts of the whole text that the last `push` gave as text
+        self._conforms = conforms
+        self._held: tuple[Function, list[str]] | None = None  # a strict call, and its arguments so far
         self._functions = {function.name: function for function in tools.functions}
         self._parallel = tools.parallel
         self._is_constrained = is_constrained
@@ -45,6 +57,7 @@ class CallFinder:
 
     def push(self, text: str, is_last: bool) -> list[Event]:
         """`text` may have marks."""
+        self.text_spans = []
         self._cursor.feed(self._parser, text, is_last)
         events = merged(self._events)
         self._events = []
@@ -70,6 +83,7 @@ class CallFinder:
                 break
         if self._space and not self._call_is_last:
             self._events.append(Event("text", self._space))
+            self.text_spans.append(range(self._given - len(self._space), self._given))
 
     def _read_calls(self) -> Reading[None]:
         """One or more, with their markers and brackets."""
@@ -104,6 +118,7 @@ class CallFinder:
             yield from self._read_object(function)
         else:
             yield from self._read_named_call(self._functions[start])
+        self._release_held()
         self._end_call("end")
         self._given = cursor.at
 
@@ -154,7 +169,8 @@ class CallFinder:
             yield from self._drop(END_OF_FUNCTION)
         else:
             self._begin_call(function)
-            yield from read_parameters(cursor, self._add_arguments, function)
+            follows_grammar = self._is_constrained or self._conforms is not None
+            yield from read_parameters(cursor, self._add_arguments, function, follows_grammar)
 
     def _read_named_call(self, function: Function) -> Reading[None]:
         """Mistral's or Python's, after its name."""
@@ -199,13 +215,31 @@ class CallFinder:
 
     def _begin_call(self, function: Function) -> None:
         self._in_call = True
-        self._add_to_call(Event("name", function.name))
+        if function.strict and self._conforms:
+            self._held = function, []
+        else:
+            self._add_to_call(Event("name", function.name))
 
     def _add_arguments(self, text: str) -> None:
-        self._add_to_call(Event("arguments", text))
+        if self._held:
+            self._held[1].append(text)
+        else:
+            self._add_to_call(Event("arguments", text))
+
+    def _release_held(self) -> None:
+        """Raises Mismatch if its arguments don't meet the schema."""
+        if self._held and self._conforms:
+            function, arguments = self._held[0], "".join(self._held[1])
+            if not self._conforms(function, arguments):
+                raise Mismatch
+            self._held = None
+            self._add_to_call(Event("name", function.name))
+            self._add_arguments(arguments)
 
     def _end_call(self, kind: Literal["end", "broken"]) -> None:
-        self._add_to_call(Event(kind))
+        if not self._held:
+            self._add_to_call(Event(kind))
+        self._held = None
         self._in_call = False
         if kind == "end":
             self.num_calls += 1
@@ -221,6 +255,7 @@ class CallFinder:
         self._give_text(self._cursor.at + len(text))
 
     def _give_text(self, end: int) -> None:
+        start = self._given - len(self._space)
         text = self._space + unmarked(self._cursor.text[self._given : end])
         self._given = end
         words = text.rstrip()
@@ -228,9 +263,11 @@ class CallFinder:
         if not words:
             return
         if self._call_is_last and not self._has_spoken:
+            start += len(words) - len(words.lstrip())
             words = words.lstrip()
         elif self._call_is_last and not words[0].isspace():  # or it would run on from the text before the call
             words = f"\n{words}"
         self._events.append(Event("text", words))
+        self.text_spans.append(range(start, end - len(self._space)))
         self._has_spoken = True
         self._call_is_last = False

@@ -73,6 +73,7 @@ MARKERS = sorted(
 MARKS = {marker: chr(0xD800 + index) for index, marker in enumerate(MARKERS)}
 
 _MARK = re.compile(f"[{''.join(MARKS.values())}]")
+_SPELLED = {MARKS[marker]: marker for each in REASONING_FORMATS for marker in (each.opener, each.closer)}
 
 
 def marks_by_token(tokenizer: Tokenizer) -> dict[int, str]:
@@ -81,4 +82,5 @@ def marks_by_token(tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def unmarked(text: str) -> str:
-    return _MARK.sub("", text)
+    """For a user. The markers of reasoning are spelled out, or it would run into the answer. The others are dropped."""
+    return _MARK.sub(lambda found: _SPELLED.get(found[0], ""), text)

@@ -1,6 +1,6 @@
 """The tools that a call offers, and what their schemas say of each parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
@@ -19,6 +19,7 @@ class Function(Struct, omit_defaults=True):
     name: Annotated[str, Meta(min_length=1, max_length=_LONGEST_NAME)]
     description: str | None = None
     parameters: Schema | None = None
+    strict: bool | None = None  # its calls always meet its schema
 
     @property
     def properties(self) -> dict[str, Any]:
@@ -66,6 +67,13 @@ class ToolUse(NamedTuple):
     formats: Sequence[CallFormat]
     required: bool = False
     parallel: bool = True
+
+    @property
+    def strict_functions(self) -> list[Function]:
+        return [function for function in self.functions if function.strict]
+
+
+Conforms = Callable[[Function, str], bool]  # whether these arguments, as JSON, meet a strict function's schema
 
 
 def is_free_text(schema: Schema) -> bool:

@@ -11,6 +11,7 @@ DEFAULT_BODY = 1_000_000
 NEEDS_PACKAGE = "Serving needs a package that is missing"
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[^\s/A-Z*]+")
+_HOST = re.compile(r"\*|[\w.-]+(:\d+)?", re.ASCII)
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
@@ -18,20 +19,25 @@ App = Callable[[Any, Any, Any], Awaitable[None]]
 def create_app(
     generator: Generator,
     *,
-    api_key: str | None = None,
+    api_key: str | Sequence[str] | None = None,
     name: str | None = None,
     max_body: int = DEFAULT_BODY,
-    separate_reasoning: bool = False,
+    separate_reasoning: bool = True,
     cors_origins: Sequence[str] = (),
+    allowed_hosts: Sequence[str] = (),
 ) -> App:
     """The server as an ASGI application, to run or to mount. Closing the generator is left to its owner.
 
-    `name` is the model's in answers, and `max_body` the bytes of the largest request. With `separate_reasoning`,
-    every chat gets its reasoning apart. Browsers let pages from `cors_origins` call it.
+    `api_key` may be a list, with a key for each client. `name` is the model's in answers, and `max_body` the bytes of
+    the largest request. Without `separate_reasoning`, a chat's reasoning stays in its content. Web pages may call it
+    only from `cors_origins`, and `allowed_hosts` are further names that it answers to.
     """
     if not isinstance(generator, Generator):
         raise ForedraftError(f"create_app was given {generator!r}: expected a Generator, as in Generator('bundle').")
-    if api_key is not None and not (isinstance(api_key, str) and api_key.isascii() and api_key.split() == [api_key]):
+    keys: list[Any] = (
+        [] if api_key is None else list(api_key) if isinstance(api_key, list | tuple) and api_key else [api_key]
+    )
+    if not all(isinstance(key, str) and key.isascii() and key.split() == [key] for key in keys):
         raise ForedraftError("The API key is not valid: expected ASCII text without spaces. Choose another, or none.")
     if name is not None and not (isinstance(name, str) and name and name.isprintable()):
         raise ForedraftError(f"name={name!r} is not valid: expected some printable text.")
@@ -40,9 +46,10 @@ def create_app(
     if not isinstance(separate_reasoning, bool):
         raise ForedraftError(f"separate_reasoning={separate_reasoning!r} is not valid: expected True or False.")
     check_origins(cors_origins)
+    check_hosts(allowed_hosts)
     with importing("serve", NEEDS_PACKAGE):
         from .app import Server
-    return Server(pipeline_of(generator), api_key, name, max_body, separate_reasoning, cors_origins).app
+    return Server(pipeline_of(generator), keys, name, max_body, separate_reasoning, cors_origins, allowed_hosts).app
 
 
 def check_origins(origins: object) -> None:
@@ -51,4 +58,12 @@ def check_origins(origins: object) -> None:
         raise ForedraftError(
             f"The CORS origins {origins!r} are not valid: expected a list of origins such as http://localhost:5173, "
             "in lower case and with no path, or * for all."
+        )
+
+
+def check_hosts(hosts: object) -> None:
+    if not isinstance(hosts, list | tuple) or not all(_HOST.fullmatch(str(host)) for host in hosts):
+        raise ForedraftError(
+            f"The allowed hosts {hosts!r} are not valid: expected a list of names such as llm.example.com, with no "
+            "scheme or path, or * for all."
         )

@@ -1,6 +1,5 @@
 """The server's routes."""
 
-import hmac
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -21,6 +20,7 @@ from ..pipeline import Pipeline
 from ..request_builder import Call
 from ..text.prompt_limits import Check
 from ..text.prompts import LONG_PROMPT
+from .access import PageGuard, key_of
 from .api.chat import read_chat
 from .api.completions import read_completion
 from .api.framing import Framer
@@ -51,11 +51,12 @@ class Server:
     def __init__(
         self,
         pipeline: Pipeline,
-        api_key: str | None,
+        api_keys: Sequence[str],
         name: str | None,
         max_body: int,
         separate_reasoning: bool,
         cors_origins: Sequence[str],
+        allowed_hosts: Sequence[str],
     ) -> None:
         self._pipeline = pipeline
         self._dispatcher = pipeline.dispatcher
@@ -68,7 +69,7 @@ class Server:
         )
         with suppress(ForedraftError):
             self._service.bytes_of(0)  # builds llguidance's table now, since that holds the GIL for tenths of a second
-        self._api_key = api_key
+        self._api_keys = api_keys
         self._max_body = max_body
         self._model = {
             "id": self._service.name,
@@ -88,7 +89,7 @@ class Server:
             Route("/health", self._health),
             Route("/metrics", self._report),
         ]
-        middleware = [Middleware(RequestLog)]
+        middleware = [Middleware(RequestLog), Middleware(PageGuard, cors_origins, allowed_hosts, bool(api_keys))]
         if cors_origins:
             cors = Middleware(CORSMiddleware, cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
             middleware.append(cors)
@@ -119,6 +120,7 @@ class Server:
 
     async def _convert(self, convert: _Convert, request: Request) -> Response:
         """It holds a place in the queue, which bounds the work that can pile up."""
+        self._authorize(request)
         data = await self._read(request)
         with self._dispatcher.reserve(), _refusing():
             return await self._pipeline.preparers.run(
@@ -128,14 +130,15 @@ class Server:
 
     async def _generate(self, read: _Read, request: Request) -> Response:
         try:
+            api_key = self._authorize(request)
             data = await self._read(request)
         except (ApiError, ClientDisconnect, ClosedError) as error:
             self._metrics.count(_failure(error).status)
             raise
-        return Exchange(self._answer(data, read), self._pipeline.preparers, self._metrics.count)
+        return Exchange(self._answer(data, read, api_key), self._pipeline.preparers, self._metrics.count)
 
     @asynccontextmanager
-    async def _answer(self, data: bytes, read: _Read) -> AsyncIterator[Answer]:
+    async def _answer(self, data: bytes, read: _Read, api_key: str | None) -> AsyncIterator[Answer]:
         """The request has its place in the queue before its body is even parsed."""
         jobs: list[Job] = []
 
@@ -143,18 +146,16 @@ class Server:
             jobs.append(read(data, self._service))
             if jobs[0].call.options.get("logprobs") is not None:
                 self._service.bytes_of(0)  # refuses now, if llguidance can't read the tokenizer
-            return jobs[0].call
+            return jobs[0].call_by(api_key)
 
         with self._dispatcher.reserve() as place:
             with _refusing():
                 first, compiled = await self._pipeline.arequest(read_call, len(data) > LONG_PROMPT)
             (job,) = jobs
             choices = Choices(self._pipeline, first, compiled, job.n, place)
-            yield Answer(choices, job.reply(compiled.calls), job.streamed)
+            yield Answer(choices, job.reply(compiled.calls), job.body.stream)
 
     async def _read(self, request: Request) -> bytes:
-        """The body of a request that may be served."""
-        self._authorize(request)
         self._dispatcher.require_open()
         data = bytearray()
         async for part in request.stream():
@@ -163,13 +164,8 @@ class Server:
                 raise ApiError(413, f"The request is larger than this server's {self._max_body} bytes. Shorten it.")
         return bytes(data)
 
-    def _authorize(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self._api_key and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._api_key.encode())
-        ):
-            message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
-            raise ApiError(401, message, code="invalid_api_key")
+    def _authorize(self, request: Request) -> str | None:
+        return key_of(request.headers, self._api_keys)
 
 
 @contextmanager

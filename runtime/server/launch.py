@@ -17,7 +17,7 @@ def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -
     """Returns once it has been told to stop, and has."""
     with _bind(settings.host, settings.port) as listener:  # first, since a model takes seconds to load
         host, port = listener.getsockname()[:2]
-        if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
+        if not settings.api_keys and not ipaddress.ip_address(host).is_loopback:
             announce(f"Warning: anyone who can reach {host} may use this server. Set --api-key to prevent that.")
         ready = f"Serving {settings.bundle} at http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         if replicas:
@@ -26,7 +26,6 @@ def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -
                 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
             with importing("ray", NEEDS_PACKAGE):
                 from .ray_serve import serve_replicas
-            announce("Warning: Ray opens ports on all interfaces that no API key guards. Use a trusted network.")
             serve_replicas(settings, host, port, replicas, lambda: announce(ready))
             return
         with importing("serve", NEEDS_PACKAGE):

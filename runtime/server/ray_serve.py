@@ -20,11 +20,24 @@ _APPLICATION = "foredraft"
 
 
 class Replica:
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, in_cluster: bool) -> None:
+        if not in_cluster:
+            _listen_on_loopback()
         self._app = settings.app_for(settings.load())
 
     def __serve_build_asgi_app__(self) -> App:
         return self._app
+
+
+def _listen_on_loopback() -> None:
+    """Once a replica is made, Ray opens a port for other deployments on all interfaces, and has no setting for that.
+
+    If a later Ray lacks this function, the replica fails to start, and nothing is left open.
+    """
+    from ray.serve._private import replica
+
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
 
 
 def serve_replicas(settings: ServerSettings, host: str, port: int, count: int, ready: Callable[[], None]) -> None:
@@ -61,7 +74,8 @@ def serve_replicas(settings: ServerSettings, host: str, port: int, count: int, r
                 f"{count} replicas need {count * cpus} cores and {count * gpus} GPUs, and Ray has "
                 f"{found.get('CPU', 0):g} and {found.get('GPU', 0):g}. Lower `--replicas` or `--threads`."
             )
-        _run(deployment.bind(replace(settings, bundle=settings.bundle.absolute(), threads=threads)), host, port, ready)
+        settings = replace(settings, bundle=settings.bundle.absolute(), threads=threads)
+        _run(deployment.bind(settings, bool(cluster)), host, port, ready)
     finally:
         ray.shutdown()
 

@@ -1,6 +1,6 @@
 """What `foredraft serve` was asked for, which each replica needs too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..generator import Generator
@@ -15,7 +15,7 @@ class ServerSettings:
     bundle: Path
     host: str
     port: int
-    api_key: str | None
+    api_keys: tuple[str, ...] = field(repr=False)
     name: str | None
     max_batch: int | None
     max_queue: int
@@ -26,6 +26,7 @@ class ServerSettings:
     context: int | None
     separate_reasoning: bool
     cors_origins: tuple[str, ...]
+    allowed_hosts: tuple[str, ...]
     log_level: str
 
     def load(self) -> Generator:
@@ -44,9 +45,10 @@ class ServerSettings:
         log_to_stderr(self.log_level)
         return create_app(
             generator,
-            api_key=self.api_key,
+            api_key=self.api_keys or None,
             name=self.name,
             max_body=self.max_body,
             separate_reasoning=self.separate_reasoning,
             cors_origins=self.cors_origins,
+            allowed_hosts=[*self.allowed_hosts, *([] if ":" in self.host else filter(None, [self.host]))],
         )

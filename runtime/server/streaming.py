@@ -18,7 +18,7 @@ from .request_log import outcome_of
 
 _FEW_LOGPROBS = 32  # tokens whose alternatives take a millisecond to describe
 _FEW_CHARACTERS = 2000  # which take as long to search for tool calls
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 _Described = TypeVar("_Described")
 

@@ -1,5 +1,6 @@
 """Reading a request's body, and the fields that every route that generates takes."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -30,14 +31,22 @@ class Unsupported(Struct, frozen=True):
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     ignored: ClassVar[frozenset[str]] = frozenset(
-        {"model", "user", "metadata", "safety_identifier", "service_tier", "verbosity"}
-        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+        {"model", "metadata", "service_tier", "verbosity", "prompt_cache_options", "prompt_cache_retention"}
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
         "store": Unsupported((False,), "This server stores nothing, so leave it out."),
         "modalities": Unsupported((["text"],)),
         "skip_special_tokens": Unsupported((True,)),
     }
+
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+
+    @property
+    def names(self) -> bytes:
+        """A digest of what the client calls itself. Requests that differ in it share nothing."""
+        return hashlib.sha256(msgspec.json.encode([self.user, self.safety_identifier, self.prompt_cache_key])).digest()
 
 
 class TextPart(Struct):
@@ -86,6 +95,7 @@ class _Options(Body, kw_only=True):
     draft_tokens: int | None = None
     accept: str | None = None
     allow_special_tokens: bool | None = None
+    cache_salt: str | None = None
 
 
 class GeneratingBody(_Options, kw_only=True):
@@ -99,7 +109,9 @@ class GeneratingBody(_Options, kw_only=True):
 
     def options(self, schema: dict[str, Any] | None) -> dict[str, Any]:
         """`schema` is the one that the route's own field gives."""
-        options = {name: getattr(self, name) for name in _Options.__struct_fields__}
+        options = {
+            name: getattr(self, name) for name in _Options.__struct_fields__ if name not in Body.__struct_fields__
+        }
         if self.top_k == -1:
             options["top_k"] = 0
         if self.top_p == 0:  # no probability at all leaves the likeliest token

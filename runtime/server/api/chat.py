@@ -8,13 +8,15 @@ from msgspec import Meta, Struct
 
 from ...decoding.call import CheckedCall
 from ...parsing.events import Event, without_broken
-from ...parsing.tools import Function, ToolUse
+from ...parsing.tools import Function
 from ...results import Chunk, TokenLogprob
 from ..errors import ApiError
+from . import transcripts
+from .answers import AnswerReader
 from .body import Alternatives, ChoicesBody, read_body
 from .framing import Conversation, ToolChoice
 from .reply import ChoicesReply, Json, new_call_id
-from .service import Job, Service, finder_for
+from .service import Job, Service
 
 
 class _Tool(Struct):
@@ -79,34 +81,40 @@ def read_chat(data: bytes, service: Service) -> Job:
         "logprobs": body.top_logprobs if body.logprobs else None,
         "separate_reasoning": service.separates_reasoning or body.reasoning_effort is not None,
     }
-    call = service.framer.frame(body.conversation, options)
-    return Job(call, lambda calls: _ChatReply(service, body, calls[0], call.tools), body.stream, body.n)
+    conversation = body.conversation
+    return Job(
+        service.framer.frame(conversation, options)._replace(asks_for_reasoning=body.reasoning_effort is not None),
+        lambda calls: _ChatReply(service, body, calls[0]),
+        body,
+        lambda: [transcripts.of_conversation(conversation)],
+        body.n,
+    )
 
 
 class _ChatReply(ChoicesReply):
     _prefix = "chatcmpl"
     _objects = ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, service: Service, body: ChatBody, call: CheckedCall, tools: ToolUse | None) -> None:
+    def __init__(self, service: Service, body: ChatBody, call: CheckedCall) -> None:
         super().__init__(service.name, service.bytes_of, body.n, body.wants_usage)
-        self._finders = [finder_for(call, tools) for _ in range(body.n)]
+        self._readers = [AnswerReader(call, choice) for choice in range(body.n)]
         self._calls_begun: dict[int, int] = {}  # by choice, once that has begun
 
     def _choice(self, index: int, chunk: Chunk, streamed: bool) -> Json:
         message: Json = {} if index in self._calls_begun else {"role": "assistant"}
         self._calls_begun.setdefault(index, 0)
-        finder = self._finders[index]
-        events = finder.push(chunk.text, bool(chunk.finish_reason)) if finder else [Event("text", chunk.text)]
+        reader = self._readers[index]
+        events = reader.events(chunk)
         calls = self._calls(index, events if streamed else without_broken(events))
         message["content"] = "".join(event.text for event in events if event.kind == "text") or (None if calls else "")
         if chunk.reasoning:
             message["reasoning_content"] = chunk.reasoning
         if calls:
             message["tool_calls"] = [({"index": n} if streamed else {}) | call for n, call in calls.items()]
-        has_called = finder and finder.num_calls and chunk.finish_reason == "stop"
+        has_called = reader.has_called and chunk.finish_reason == "stop"
         return {
             "delta" if streamed else "message": message,
-            "logprobs": None if chunk.logprobs is None else {"content": [*map(self._logprob, chunk.logprobs)]},
+            "logprobs": None if chunk.logprobs is None else {"content": [*map(self._logprob, reader.logprobs(chunk))]},
             "finish_reason": "tool_calls" if has_called else chunk.finish_reason,
         }
 

@@ -1,5 +1,6 @@
 """`/v1/completions`: continuing texts, and scoring them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -7,6 +8,7 @@ from ...decoding.call import CheckedCall
 from ...request_builder import Call
 from ...results import Chunk, TokenLogprob
 from ..errors import ApiError
+from . import transcripts
 from .body import Alternatives, Body, ChoicesBody, Unsupported, read_body
 from .reply import ChoicesReply, Json
 from .service import Job, Service
@@ -45,7 +47,13 @@ def read_completion(data: bytes, service: Service) -> Job:
         "logprobs": body.logprobs,
         "prompt_logprobs": body.logprobs if body.echo else None,
     }
-    return Job(Call(prompts, options), lambda calls: _TextReply(service, body, calls), body.stream, body.n)
+    return Job(
+        Call(prompts, options),
+        lambda calls: _TextReply(service, body, calls),
+        body,
+        lambda: [*map(transcripts.of_prompt, prompts)],
+        body.n,
+    )
 
 
 class _TextReply(ChoicesReply):
@@ -57,11 +65,18 @@ class _TextReply(ChoicesReply):
         self._spell = service.spell
         self._echoed = body.prompts if body.echo else None
         self._calls = calls
+        self._prompts = body.prompts
+        self._written: dict[int, str] = defaultdict(str)  # by choice, as in a transcript
         self._scored: dict[int, Sequence[TokenLogprob | None]] = {}  # by prompt, from its first choice
         self._offsets: dict[int, int] = {}  # by choice, once it has begun: of its next token's text
 
     def _choice(self, index: int, chunk: Chunk, streamed: bool) -> Json:
-        prompt = index // self._n
+        prompt, choice = divmod(index, self._n)
+        if turn := self._calls[prompt].turn:
+            is_text = isinstance(self._prompts[prompt], str)
+            self._written[index] += chunk.text if is_text else transcripts.of_ids(chunk.token_ids)
+            if chunk.finish_reason:
+                turn.answers[choice] = self._written[index]
         echo = ""
         ids: list[int] = []
         scored: Sequence[TokenLogprob | None] = ()

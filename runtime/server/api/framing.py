@@ -74,7 +74,7 @@ class Framer:
         }
         choice = conversation.choice
         tools = ToolUse(functions, self._formats, choice.mode == "required", choice.parallel) if functions else None
-        return Call([messages], {**options, **framing}, tools)
+        return Call([messages], {**options, **framing}, tools, for_chat_api=True)
 
     @cached_property
     def _formats(self) -> Sequence[CallFormat]:
@@ -158,7 +158,8 @@ def _offered(conversation: Conversation) -> list[Function]:
 
 
 def _described(function: Function) -> dict[str, Any]:
-    fields = {key: value for key, value in msgspec.structs.asdict(function).items() if value is not None}
+    shown = msgspec.structs.replace(function, strict=None)
+    fields = {key: value for key, value in msgspec.structs.asdict(shown).items() if value is not None}
     return {"type": "function", "function": fields}
 
 

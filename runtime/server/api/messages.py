@@ -28,7 +28,7 @@ def text_of(message: Message) -> str:
     content = message.get("content") or ""
     if isinstance(content, str):
         return content
-    if _has_only_text(content):
+    if has_only_text(content):
         return "".join(part["text"] for part in content)
     raise ApiError(400, "A message's content must be text, or a list of text parts.", "messages")
 
@@ -42,7 +42,7 @@ def _normalized(message: Message) -> Message:
         message["role"] = "system"
     if role in ("assistant", "tool"):
         message.setdefault("content", "")
-    if role == "tool" and message["content"] and _has_only_text(message["content"]):
+    if role == "tool" and message["content"] and has_only_text(message["content"]):
         message["content"] = text_of(message)
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list) or not all(map(_is_call, calls)):
@@ -52,7 +52,7 @@ def _normalized(message: Message) -> Message:
     return message
 
 
-def _has_only_text(content: object) -> bool:
+def has_only_text(content: object) -> bool:
     return isinstance(content, list) and all(map(is_text_part, content))
 
 

@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Sequence
 from typing import Literal
 
-from ...parsing.call_finder import CallFinder
 from ...parsing.events import Event, without_broken
 from ...results import Chunk, Stats
 from ..errors import ApiError
+from .answers import AnswerReader
 from .reply import Json, Reply, new_call_id
 
 _Kind = Literal["reasoning", "message", "function_call"]
@@ -52,10 +52,10 @@ class _Item:
 
 
 class ResponseReply(Reply):
-    def __init__(self, head: Json, finder: CallFinder | None) -> None:
+    def __init__(self, head: Json, reader: AnswerReader) -> None:
         """`head` has the fields that a response repeats from its request."""
         self._head = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": int(time.time())} | head
-        self._finder = finder
+        self._reader = reader
         self._items: list[_Item] = []
         self._open: _Item | None = None
         self._status = "in_progress"
@@ -66,11 +66,11 @@ class ResponseReply(Reply):
 
     def whole(self, chunks: Sequence[Chunk]) -> Json:
         (chunk,) = chunks
-        self._add_chunk(chunk, without_broken(self._found(chunk)))
+        self._add_chunk(chunk, without_broken(self._reader.events(chunk)))
         return self._response(chunk.stats)
 
     def events(self, index: int, chunk: Chunk) -> list[Json]:
-        self._add_chunk(chunk, self._found(chunk))
+        self._add_chunk(chunk, self._reader.events(chunk))
         return self._take_events()
 
     def last_events(self, stats: Sequence[Stats]) -> list[Json]:
@@ -87,9 +87,6 @@ class ResponseReply(Reply):
 
     def encode_event(self, event: Json) -> bytes:
         return b"event: %b\n%b" % (event["type"].encode(), super().encode_event(event))
-
-    def _found(self, chunk: Chunk) -> list[Event]:
-        return self._finder.push(chunk.text, bool(chunk.finish_reason)) if self._finder else [Event("text", chunk.text)]
 
     def _add_chunk(self, chunk: Chunk, events: Sequence[Event]) -> None:
         self._add_text("reasoning", chunk.reasoning)

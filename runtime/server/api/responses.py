@@ -7,12 +7,14 @@ from msgspec import Struct
 
 from ...parsing.tools import Function
 from ..errors import ApiError
+from . import transcripts
+from .answers import AnswerReader
 from .body import Body, GeneratingBody, Unsupported, invalid, read_body, schema_of
 from .framing import Conversation, ToolChoice
 from .messages import Message
 from .reply import Json
 from .response_items import ResponseReply
-from .service import Job, Service, finder_for
+from .service import Job, Service
 
 STATELESS = "This server stores nothing, so send the whole conversation in `input`."
 
@@ -107,7 +109,12 @@ def read_response(data: bytes, service: Service) -> Job:
         "text": {"format": form},
         "reasoning": {"effort": effort, "summary": None},
     }
-    return Job(call, lambda calls: ResponseReply(head, finder_for(calls[0], call.tools)), body.stream)
+    return Job(
+        call,
+        lambda calls: ResponseReply(head, AnswerReader(calls[0])),
+        body,
+        lambda: [transcripts.of_conversation(conversation)],
+    )
 
 
 def _function(index: int, tool: Json) -> Function:

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...constraints.constraint import Constraint
 from ...decoding.call import CheckedCall
-from ...parsing.call_finder import CallFinder
-from ...parsing.tools import ToolUse
 from ...request_builder import Call
+from .body import GeneratingBody
 from .framing import Framer
 from .reply import BytesOf, Reply
 
@@ -23,14 +21,12 @@ class Service(NamedTuple):
 class Job(NamedTuple):
     call: Call
     reply: Callable[[Sequence[CheckedCall]], Reply]  # given the call by prompt, once that is checked
-    streamed: bool
+    body: GeneratingBody
+    transcripts: Callable[[], Sequence[str]]  # by prompt: see `Turn`
     n: int = 1
 
-
-def finder_for(call: CheckedCall, tools: ToolUse | None) -> CallFinder | None:
-    """For one choice. None if it can call nothing."""
-    if tools is None:
-        return None
-    is_constrained = Constraint.applies(call.options, tools)
-    has_reasoning = not (is_constrained or call.options.separate_reasoning)
-    return CallFinder(tools, call.opened if has_reasoning else None, is_constrained)
+    def call_by(self, api_key: str | None) -> Call:
+        """With its scope. A client that gives neither a key nor a salt is anonymous, whatever it calls itself."""
+        call = self.call._replace(client=(api_key, self.body.names))
+        is_anonymous = api_key is None and self.body.cache_salt is None
+        return call._replace(transcripts=self.transcripts()) if is_anonymous else call

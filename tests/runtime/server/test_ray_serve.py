@@ -13,6 +13,16 @@ from servers import client_for, serving, wait_until
 from support import HELLO
 
 
+def listening(process):
+    """The addresses on which it or any of its descendants takes connections."""
+    found = set()
+    for each in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            sockets = [one for one in each.net_connections() if one.status == psutil.CONN_LISTEN]
+            found |= {one.laddr.ip.removeprefix("::ffff:") for one in sockets}
+    return found
+
+
 @pytest.mark.slow
 def test_service_goes_on_after_a_replica_is_killed(bundles, tmp_path):
     with Generator(bundles["int8"]) as generator:
@@ -34,13 +44,13 @@ def test_service_goes_on_after_a_replica_is_killed(bundles, tmp_path):
                 return whole == "".join(event.choices[0].delta.content for event in events) == expected
 
         first, second = replicas()
-        (control,) = [child for child in psutil.Process(process.pid).children() if child.name() == "gcs_server"]
-        assert {found.laddr.ip.removeprefix("::ffff:") for found in control.net_connections()} == {"127.0.0.1"}
+        assert listening(process) == {"127.0.0.1"}
         assert all(answers() for _ in range(4))
         os.kill(first, signal.SIGKILL)
         assert sum(bool(answers()) for _ in range(10)) >= 9
         wait_until(lambda: len(replicas() - {first}) == 2)
         assert second in replicas() and answers()
+        assert listening(process) == {"127.0.0.1"}
         children = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
         assert process.wait(90) == 0

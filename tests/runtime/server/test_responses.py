@@ -166,7 +166,7 @@ def test_a_failure_under_way_ends_the_stream_in_its_events(speaking):
             list(client.responses.create(**asked))
 
 
-def test_a_chat_gets_its_reasoning_apart_only_if_it_or_the_server_asks(agent_client, speaking, prompts):
+def test_a_chat_gets_its_reasoning_apart_unless_the_server_is_told_not_to(agent_client, speaking, prompts):
     def said(client, **fields):
         whole = (
             valid(client.chat.completions.create(model="any", messages=HELLO, **fields)).choices[0].message.to_dict()
@@ -176,13 +176,14 @@ def test_a_chat_gets_its_reasoning_apart_only_if_it_or_the_server_asks(agent_cli
         assert {name: "".join(delta.get(name, "") for delta in deltas) for name in whole} == whole
         return whole.get("reasoning_content"), whole["content"]
 
-    assert said(agent_client) == (None, "<think>Easy.</think>At noon, ř.")
+    assert said(agent_client) == ("Easy.", "At noon, ř.")
     assert said(agent_client, reasoning_effort="low") == ("Easy.", "At noon, ř.")
     said(agent_client, reasoning_effort="none")
     said(agent_client, reasoning_effort="high", extra_body={"chat_template_kwargs": {"enable_thinking": False}})
     assert [prompt.split("user")[0] for prompt in prompts] == ["|||", "|low|True|", "|none|False|", "|high|False|"]
-    with client_of(speaking("<think>a</think>b", MARKED_TEMPLATE), separate_reasoning=True) as client:
-        assert said(client) == ("a", "b")
+    with client_of(speaking("<think>a</think>b", MARKED_TEMPLATE), separate_reasoning=False) as client:
+        assert said(client) == (None, "<think>a</think>b")
+        assert said(client, reasoning_effort="low") == ("a", "b")
 
 
 @pytest.mark.slow

@@ -101,7 +101,8 @@ def test_a_required_call_is_made_whatever_the_model_would_say(speaking, choice):
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_a_call_follows_the_reasoning(speaking, choice):
-    with client_of(speaking(f"<think>Not <tool_call>{CALL}.</think>\n<tool_call>{CALL}</tool_call>")) as client:
+    generator = speaking(f"<think>Not <tool_call>{CALL}.</think>\n<tool_call>{CALL}</tool_call>")
+    with client_of(generator, separate_reasoning=False) as client:
         assert both_ways(client, tool_choice=choice, reasoning_effort="low") == ("", [FOUND], "tool_calls")
         said = client.chat.completions.create(**ASKED, tool_choice=choice, reasoning_effort="low").choices[0].message
         assert said.reasoning_content == f"Not <tool_call>{CALL}."

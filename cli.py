@@ -37,11 +37,11 @@ from .runtime.diagnostics.verify.run import verify_bundle
 from .runtime.diagnostics.workload import encode_case, questions_from, tasks_in_turn
 from .runtime.generator import Generator
 from .runtime.options import parse_options
-from .runtime.server import check_origins
+from .runtime.server import check_hosts, check_origins
 from .runtime.server.launch import launch
 from .runtime.server.settings import ServerSettings
-from .runtime.server.stderr_log import LOG_LEVELS
 from .runtime.text.prompt_files import read_lines, read_prompt
+from .version import VERSION
 
 
 class _Commands(click.Group):
@@ -62,7 +62,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="foredraft")
+@click.version_option(VERSION, prog_name="foredraft")
 def main() -> None:
     """Speculative decoding: the target model's own text, sooner.
 
@@ -70,8 +70,7 @@ def main() -> None:
     use, and reused afterwards.
     """
     sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # a service manager may have closed it
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a legacy locale can't print all that a model writes
+    terminal.set_up_output()
 
 
 @main.command()
@@ -157,7 +156,8 @@ def run(
     if not prompt:
         raise ForedraftError("The prompt is empty. Give some text as PROMPT or on standard input.")
     given = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
-    with InstrumentedGenerator(_find(model, draft, backend), backend, threads, context) as generator:
+    bundle = _find(model, draft, backend)
+    with InstrumentedGenerator(bundle, backend, threads, context, raises_draft_faults=False) as generator:
         if trace and as_json:
             answer = generator.record(given, **options)
             terminal.print_json(vars(answer.result) | {"trace": generator.spell(answer)})
@@ -288,13 +288,14 @@ def bench(
     questions = tasks_in_turn(questions_from(prompts), per_task)
     if report:
         check_writable(report, prompts)
+    own_text = [options[name] for name in flags.TEXT_OPTIONS]
     framing = {name: options.pop(name) for name in ("tools", "template_variables", "allow_special_tokens")}
     with InstrumentedGenerator(bundle, backend, threads, context) as generator:
         cases = [encode_case(generator, question, raw, system, **framing) for question in questions]
         found = measure(generator, cases, settings, repeats, options, terminal.progress_bar)
     (terminal.print_json if as_json else print_measurement)(found)
     if report:
-        write_page(found, report)
+        write_page(found, report, is_private=any(map(bool, (prompts, system, *own_text))))
         terminal.note(f"Wrote {report}.")
 
 
@@ -351,7 +352,7 @@ def distill(output: Path, force: bool, **settings: Any) -> None:
         score = train(DistillSettings(**settings), output, force, terminal.progress_bar, terminal.note)
     except KeyboardInterrupt:
         raise ForedraftError("Interrupted. To resume, run the same command, without `--force`.") from None
-    terminal.note(f"Wrote {output}: {score:.2f} tokens a target step on the held-out answers.")
+    terminal.note(f"Wrote {output}: {score}")
     revision = ["--revision", settings["revision"]] if settings["revision"] else []
     terminal.note(
         f"Next: foredraft export {shlex.join([settings['target'], *revision, '--draft', str(output)])} -o BUNDLE"
@@ -361,26 +362,14 @@ def distill(output: Path, force: bool, **settings: Any) -> None:
 @main.command()
 @click.argument("model")
 @flags.draft
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
-@click.option("--api-key", envvar="FOREDRAFT_API_KEY", show_envvar=True, help="What clients must send as a bearer.")
-@click.option("--name", help="The model's name in answers.  [default: the target's]")
-@click.option("--max-batch", type=click.IntRange(min=1), help="Requests run together.  [default: 8 on cpu, else 1]")
-@click.option("--max-queue", type=click.IntRange(min=0), default=64, show_default=True, help="Requests that may wait.")
-@click.option(
-    "--cache-tokens", type=click.IntRange(min=1), help="For all requests together.  [default: by free memory]"
-)
-@click.option("--max-body", type=flags.Size(), default="1MB", show_default=True, help="The largest request.")
-@click.option("--replicas", type=click.IntRange(min=1), help="Run this many copies on Ray Serve.")
-@click.option("--separate-reasoning", is_flag=True, help="Give every chat's reasoning as reasoning_content.")
-@click.option("--cors-origin", "cors_origins", multiple=True, help="Whose web pages may call it. May be repeated.")
-@click.option("--log-level", type=click.Choice(LOG_LEVELS, case_sensitive=False), default="info", show_default=True)
+@flags.serving
 @flags.context
 @flags.device
 def serve(model: str, draft: str | None, replicas: int | None, **settings: Any) -> None:
     """Answer the OpenAI API over HTTP."""
     with _as_wrong_usage():
         check_origins(settings["cors_origins"])
+        check_hosts(settings["allowed_hosts"])
     launch(ServerSettings(_find(model, draft, settings["backend"]), **settings), replicas, terminal.note)
 
 

@@ -35,7 +35,7 @@ def overview(found: Measurement) -> Table:
     plain = found.settings[0]
     lines: dict[str, Callable[[Figures], str]] = {
         "Decoding, tokens/s": lambda each: f"{each.tokens_per_second:.1f}",
-        "Speed-up (range)": lambda each: "" if each is plain else ratio(each.speedup),
+        "Speed-up": lambda each: "" if each is plain else ratio(each.speedup),
         "With the prompt": lambda each: "" if each is plain else ratio(each.end_to_end),
         "First token, s": lambda each: f"{each.first_token_seconds:.3g}",
         "Tokens a step": lambda each: f"{each.tokens_per_step:.2f}",

@@ -14,6 +14,7 @@ from ..exporter.distill.settings import KINDS, DistillSettings
 from ..exporter.settings import DEFAULT_CONTEXT, EXPORT_BACKENDS, ExportSettings
 from ..runtime.diagnostics.bench.run import DEFAULT_TOKENS
 from ..runtime.options import Speculate
+from ..runtime.server.stderr_log import LOG_LEVELS
 from ..runtime.text.prompt_files import read_prompt
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -92,6 +93,8 @@ def _together(*flags: _Flag) -> Callable[[_Command], _Command]:
     return add
 
 
+# The options whose text can show in a prompt, a guess or an answer.
+TEXT_OPTIONS = ("tools", "template_variables", "json_schema", "regex", "choices", "prediction")
 SOURCES = click.Choice(get_args(Speculate))
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -107,7 +110,7 @@ prompts = click.option(
 answer_length = click.option(
     "--max-tokens", type=click.IntRange(min=2), default=DEFAULT_TOKENS, show_default=True, help="New tokens at most."
 )
-_system = click.option("--system", help="A system message to start with.")
+_system = click.option("--system", type=_Text(), help="A system message to start with, or @FILE.")
 _revision = click.option("--revision", help="The target's branch, tag or commit on the Hub.  [default: main]")
 threads = click.option("--threads", type=click.IntRange(min=1), help="[default: the physical cores]")
 device = _together(
@@ -151,6 +154,7 @@ generation = _together(
     click.option("--prompt-logprobs", type=int, help="The same for the prompt's tokens."),
     click.option("--continue-final-message", is_flag=True, help="Leave the last message open, for the model to go on."),
     click.option("--separate-reasoning", is_flag=True, help="Show the model's reasoning apart, on standard error."),
+    click.option("--cache-salt", help="Share cached prefixes only with calls that have the same salt."),
     context,
     device,
 )
@@ -212,4 +216,36 @@ distilling = _together(
     _system,
     _revision,
     click.option("--force", is_flag=True, help="Start over, and replace a drafter that is already there."),
+)
+serving = _together(
+    click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on."),
+    click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one."),
+    click.option(
+        "--api-key",
+        "api_keys",
+        multiple=True,
+        envvar="FOREDRAFT_API_KEY",
+        show_envvar=True,
+        help="What a client must send as a bearer. Repeat it for each client.",
+    ),
+    click.option("--name", help="The model's name in answers.  [default: the target's]"),
+    click.option("--max-batch", type=click.IntRange(min=1), help="Requests run together.  [default: 8 on cpu, else 1]"),
+    click.option(
+        "--max-queue", type=click.IntRange(min=0), default=64, show_default=True, help="Requests that may wait."
+    ),
+    click.option(
+        "--cache-tokens", type=click.IntRange(min=1), help="For all requests together.  [default: by free memory]"
+    ),
+    click.option("--max-body", type=Size(), default="1MB", show_default=True, help="The largest request."),
+    click.option("--replicas", type=click.IntRange(min=1), help="Run this many copies on Ray Serve."),
+    click.option(
+        "--separate-reasoning/--no-separate-reasoning",
+        default=True,
+        help="Give reasoning as reasoning_content, or leave it in content.  [default: separate]",
+    ),
+    click.option("--cors-origin", "cors_origins", multiple=True, help="Whose web pages may call it. May be repeated."),
+    click.option(
+        "--allowed-host", "allowed_hosts", multiple=True, help="A further name that it answers to. May be repeated."
+    ),
+    click.option("--log-level", type=click.Choice(LOG_LEVELS, case_sensitive=False), default="info", show_default=True),
 )

@@ -1,7 +1,10 @@
 """The report of `foredraft bench`: one HTML file, with no scripts and nothing to fetch."""
 
+import dataclasses
 import os
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from ..engines.files import write_atomically
 from ..errors import ForedraftError
@@ -9,6 +12,7 @@ from ..runtime.diagnostics.bench.run import Measurement
 from . import bench, charts
 from .rendering import render
 
+_HIDDEN = "\N{BLACK SMALL SQUARE}"  # in the place of a token
 _REMEDY = "Give `--report` a file name in a folder that you can write to."
 
 
@@ -20,7 +24,11 @@ def check_writable(path: Path, prompts: Path | None) -> None:
         raise ForedraftError(f"Cannot write the report to {path}. {_REMEDY}")
 
 
-def write_page(found: Measurement, path: Path) -> None:
+def write_page(found: Measurement, path: Path, is_private: bool) -> None:
+    """A page is made to be passed on. If the user gave any of the text, its trace shows no word of prompt or answer."""
+    if is_private:
+        steps = [[replace(piece, text=_HIDDEN * len(piece.token_ids)) for piece in step] for step in found.trace.steps]
+        found = dataclasses.replace(found, trace=dataclasses.replace(found.trace, prompt="", steps=steps))
     page = render("page.html.jinja", found=found, words=bench, charts=charts)
     try:
         write_atomically(path.resolve(), page.encode(errors="replace"))

@@ -17,7 +17,9 @@ class Table:
 
 
 def ratio(spread: Spread) -> str:
-    return f"{spread.value:.2f}x ({spread.low:.2f} to {spread.high:.2f})"
+    if spread.answers == 1:
+        return f"{spread.value:.2f}x (1 answer)"
+    return f"{spread.value:.2f}x ({spread.low:.2f} to {spread.high:.2f}, {spread.answers} answers)"
 
 
 def print_table(table: Table) -> None:

@@ -19,6 +19,13 @@ from ..runtime.results import Chunk, FinishReason, Stats
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def set_up_output() -> None:
+    """A pipe or a file gets UTF-8 whatever the locale. A terminal keeps its own, which may lack characters."""
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)
+
+
 def note(message: str, end: str = "\n") -> None:
     print(visible(message), end=end, file=sys.stderr, flush=True)
 

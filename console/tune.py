@@ -12,10 +12,10 @@ def print_ranking(ranking: Ranking) -> None:
             "" if candidate.left_out else str(place),
             candidate.name,
             format_bytes(candidate.memory),
-            f"{candidate.heat.value:.2f}x" if candidate.heat else f"left out: {candidate.left_out}",
+            ratio(candidate.heat) if candidate.heat else f"left out: {candidate.left_out}",
             ratio(candidate.final) if candidate.final else "",
         ]
         for place, candidate in enumerate(ranking.candidates, 1)
     ]
-    print_table(Table(["", "Draft", "Memory in all", "Speed-up: heat", "Final (range)"], rows))
+    print_table(Table(["", "Draft", "Memory in all", "Speed-up: heat", "Final"], rows))
     print(visible(ranking.verdict))

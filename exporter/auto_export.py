@@ -6,19 +6,26 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
-from ..engines.bundle.manifest import FORMAT_VERSION, MANIFEST_FILE
+from ..engines.bundle.manifest import MANIFEST_FILE
 from ..engines.bundle.reader import open_bundle
+from ..engines.kernels.library import has_library
 from ..engines.progress import Announce, Progress
 from ..engines.registry import find_backend
 from ..engines.trt.build import build_engines, check_support_here, choose_target, site_with_engines
 from ..engines.user_cache import cache_folder
 from ..errors import ForedraftError, install_hint
+from ..version import VERSION
 from .settings import ExportSettings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SOURCE_FILES = ("*.json", "*.safetensors", "*.pt", "*.bin", "*.jinja", "*/*.jinja", "*.onnx*", "onnx/*")
+_SOURCE_FILES = (
+    *("*.json", "**/*.safetensors", "*.pt", "*.bin", "*.jinja", "*/*.jinja", "*.onnx*", "onnx/*"),
+    *("README.md", "*LICEN[CS]E*", "NOTICE*"),
+)
+_EXPORTER_FILES = ("exporter/**/*.py", "exporter/calibration/*.txt", "engines/bundle/*.py", "runtime/text/*.py")
 
 
 @contextmanager
@@ -44,12 +51,11 @@ def find_bundle(
         return path
 
     settings = ExportSettings(model, draft, backend or ExportSettings.backend)
-    variant = [] if settings.backend == ExportSettings.backend else [settings.backend]
-    key = repr([FORMAT_VERSION, _identity(model), draft and _identity(draft), *variant])
+    key = repr([_exporter_digest(), _identity(model), draft and _identity(draft), settings.backend])
     label = re.sub(r"[^\w.-]", "_", path.resolve().name, flags=re.ASCII)[:64]
     bundle = cache_folder() / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     kind = find_backend(settings.backend)
-    if not bundle.exists():
+    if not bundle.exists() or (not offline and _has_newer_source(bundle)):
         if offline:
             _require_local(settings)
         if backend is not None:
@@ -59,7 +65,7 @@ def find_bundle(
         with importing_exporter(f"{model} is not a bundle folder, and exporting it as a checkpoint"):
             from .export import export
         announce(f"{model} is not a bundle: exporting it once, to {bundle}")
-        export(settings, bundle, False, progress, announce)
+        export(settings, bundle, bundle.exists(), progress, announce)
     if kind.compiled and not _has_current_engines(bundle):
         build_engines(bundle, progress=progress)
     return bundle
@@ -74,7 +80,7 @@ def _has_current_engines(folder: Path) -> bool:
 def _require_local(settings: ExportSettings) -> None:
     """Raises ForedraftError if exporting would need the Hub."""
     for source in filter(None, [settings.target, None if settings.draft_keyword else settings.draft]):
-        if Path(source, "config.json").is_file() or _has_local_base(Path(source)):
+        if Path(source, "config.json").is_file() or _local_base(Path(source)):
             continue
         found = "is no checkpoint on this machine" if Path(source).exists() else "does not exist"
         raise ForedraftError(
@@ -83,12 +89,13 @@ def _require_local(settings: ExportSettings) -> None:
         )
 
 
-def _has_local_base(adapter: Path) -> bool:
+def _local_base(adapter: Path) -> Path | None:
+    """The folder of the model that an adapter names, if it is one and names a folder."""
     try:
         base = json.loads((adapter / "adapter_config.json").read_bytes())["base_model_name_or_path"]
-        return Path(base).is_dir() or (adapter / base).is_dir()
+        return next((folder for folder in (Path(base), adapter / base) if base and folder.is_dir()), None)
     except (OSError, ValueError, LookupError, TypeError):
-        return False
+        return None
 
 
 def _is_checkpoint(model: str) -> bool:
@@ -103,10 +110,32 @@ def _is_checkpoint(model: str) -> bool:
 
 
 def _identity(source: str) -> object:
-    """A Hub id stands for itself, so that reuse needs no network. A folder changes when its files do."""
-    folder = Path(source)
-    if not folder.is_dir():
+    """A Hub id stands for itself, so that reuse needs no network. A folder changes with its files or its base's."""
+    if not Path(source).is_dir():
         return source
-    files = [path for kind in _SOURCE_FILES for path in folder.glob(kind)]
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
-    return str(folder.resolve()), sorted(stamps)
+    folders = filter(None, [Path(source), _local_base(Path(source))])
+    files = sorted({path for folder in folders for kind in _SOURCE_FILES for path in folder.resolve().glob(kind)})
+    # A copy may keep the size and the time of modification, but not that of the last status change.
+    stamps = {str(path): path.stat() for path in files if path.is_file()}
+    return [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in stamps.items()]
+
+
+@cache
+def _exporter_digest() -> str:
+    """Of all that decides what an export writes. Between two releases, that changes and the version doesn't."""
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256(f"{VERSION} {has_library()}".encode())
+    for path in sorted(path for pattern in _EXPORTER_FILES for path in package.glob(pattern)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _has_newer_source(bundle: Path) -> bool:
+    """True if the Hub's cache has since been given another commit of a model that the bundle was made from."""
+    try:
+        from .checkpoint.hub import cached_commit
+    except ModuleNotFoundError:  # nothing can have been downloaded, or be exported
+        return False
+    manifest = open_bundle(bundle).manifest
+    origins = [each for each in (*manifest.origins.values(), *manifest.adapters.values()) if each.commit]
+    return any(cached_commit(origin.name) not in (None, origin.commit) for origin in origins)

@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    hf_hub_download,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from ...errors import ForedraftError, gguf_refusal
@@ -48,6 +55,15 @@ def fetch_optional(repository: str, snapshot: Path, patterns: list[str]) -> None
     """Whichever small files match, from the same commit."""
     with _no_progress_bars(), _explaining(repository, snapshot.name):
         snapshot_download(repository, revision=snapshot.name, allow_patterns=patterns)
+
+
+def cached_commit(name: str) -> str | None:
+    """The commit that the cache last found at `id` or `id@revision`, without the network."""
+    repository, _, revision = name.partition("@")
+    for file in ("config.json", "adapter_config.json"):
+        if isinstance(path := try_to_load_from_cache(repository, file, revision=revision or None), str):
+            return Path(path).parent.name
+    return None
 
 
 def list_files(repository: str, snapshot: Path) -> list[str]:

@@ -9,7 +9,7 @@ from ...runtime.options import parse_options
 from ...runtime.text.chat_template import ChatTemplate
 from ...runtime.text.prompt_limits import ANY_CONTEXT
 from ...runtime.text.prompts import PromptEncoder
-from ...runtime.text.questions import framed, read_questions
+from ...runtime.text.questions import Question, framed
 from ..checkpoint.tokenizer_files import TextFiles
 from ..layers.basic import Shape
 from .settings import DistillSettings
@@ -27,14 +27,16 @@ class Asked(NamedTuple):
     held_out: bool
 
 
-def read_prompts(settings: DistillSettings, text: TextFiles, shape: Shape, announce: Announce) -> list[Asked]:
+def read_prompts(
+    questions: Sequence[Question], settings: DistillSettings, text: TextFiles, shape: Shape, announce: Announce
+) -> list[Asked]:
     """Each once, shortest first."""
     sources = {name: text.contents[file] for name, file in text.settings.chat_templates.items()}
     template = ChatTemplate(sources, text.settings.special_tokens)
     encoder = PromptEncoder(text.tokenizer, template, text.settings, shape.vocabulary)
     options = parse_options({}, text.settings.sampling)
     found = set()
-    for question in read_questions(settings.prompts):
+    for question in questions:
         prompt = framed(question, "default" in sources, settings.raw, settings.system)
         try:
             found.add(tuple(encoder.encode(prompt, options, ANY_CONTEXT).ids))

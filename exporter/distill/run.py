@@ -5,11 +5,14 @@ import time
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from ...engines.progress import Announce, Progress, no_progress
 from ...errors import ForedraftError
+from ...runtime.text.questions import read_questions
+from .. import trained_prompts
 from ..checkpoint.tokenizer_files import gather_text_files
 from ..errors import UnsupportedError
 from ..native import NativeModel
@@ -30,7 +33,28 @@ STUDENTS: dict[str, type[Eagle3 | Medusa]] = {"eagle3": Eagle3, "medusa": Medusa
 _ANSWERING = 0.5  # of the time, at most
 _COVERED = 0.98  # of the answers' tokens, by those that the drafter can guess
 _LEAST_VOCABULARY = 1024
+_ENOUGH_HELD_OUT = 10  # answers
 _SAMPLED = 32  # texts, for the sizes of the final state
+
+
+class Score(NamedTuple):
+    """Of the checkpoint that did best on the held-out answers."""
+
+    tokens_per_step: float
+    answers: int
+    tokens: int  # in those
+    overlap: int  # how many of them answer a prompt that it was also trained on
+
+    def __str__(self) -> str:
+        said = (
+            f"{self.tokens_per_step:.2f} tokens a target step, on {self.answers} held-out answer(s) of "
+            f"{self.tokens:,} tokens, which also chose the checkpoint."
+        )
+        if self.overlap:
+            said += f" {self.overlap} of them answered a prompt that it was trained on."
+        if self.answers < _ENOUGH_HELD_OUT:
+            said += " That is too few to go by: run `foredraft bench` on other prompts."
+        return said
 
 
 def distill(
@@ -39,13 +63,14 @@ def distill(
     force: bool = False,
     progress: Progress = no_progress,
     announce: Announce = lambda message: None,
-) -> float:
-    """Returns the drafter's tokens a step on the held-out answers. Goes on from an unfinished run."""
+) -> Score:
+    """Goes on from an unfinished run."""
     target = _open_target(settings)
     text = gather_text_files(target.checkpoint, with_defaults=False)
     shape = target.family.shape
     kind = STUDENTS[settings.kind]
-    prompts = read_prompts(settings, text, shape, announce)
+    questions = read_questions(settings.prompts)
+    prompts = read_prompts(questions, settings, text, shape, announce)
     digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
     check_destination(destination, force)  # before the weights download
     plan = Plan(_sampled_digest(target.checkpoint.weight_files()), settings.kind, digest, settings.max_tokens)
@@ -59,7 +84,7 @@ def distill(
             texts, held_out = _split([*state.texts()])
             state.ledger.answered = True
             state.save_ledger()
-            count = sum(len(each.tokens) - each.prompt for each in texts)
+            count = _answer_tokens(texts)
             announce(f"Training on {len(texts)} answers of {count:,} tokens, with {len(held_out)} held out.")
 
             target_info = _target_info(target, teacher, texts)
@@ -73,8 +98,10 @@ def distill(
                 f"{device} is out of memory. Free some and run the same command again, or to distill on the CPU, set "
                 "CUDA_VISIBLE_DEVICES to nothing."
             ) from None
-        state.finish(*student.files())
-    return score
+        config, name, tensors = student.files()
+        state.finish(config, name, tensors, trained_prompts.encode(questions))
+    seen = set(map(_prompt_of, texts))
+    return Score(score, len(held_out), _answer_tokens(held_out), sum(_prompt_of(each) in seen for each in held_out))
 
 
 def _open_target(settings: DistillSettings) -> NativeModel:
@@ -132,6 +159,14 @@ def _answer(
             answers = teacher.answer([prompt.ids for prompt in batch], held_out, settings.max_tokens, go_on)
             state.add(zip(answers, held_out, strict=False), settings.disk, began)
         report(1.0)
+
+
+def _prompt_of(text: Text) -> tuple[int, ...]:
+    return tuple(text.tokens[: text.prompt].tolist())
+
+
+def _answer_tokens(texts: Sequence[Text]) -> int:
+    return sum(len(text.tokens) - text.prompt for text in texts)
 
 
 def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:

@@ -4,7 +4,6 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, NamedTuple
@@ -18,10 +17,12 @@ from torch import Tensor
 
 from ...engines.files import write_atomically
 from ...errors import ForedraftError
+from ...version import VERSION
+from .. import trained_prompts
 from .teacher import Answered
 
 UNFINISHED = "unfinished"
-_RESULTS = ("config.json", "model.safetensors", "medusa_lm_head.safetensors")
+_RESULTS = ("config.json", "model.safetensors", "medusa_lm_head.safetensors", trained_prompts.FILE)
 _START_OVER = "Add `--force` to start over, or name another folder with `-o`."
 
 
@@ -111,15 +112,16 @@ class RunState:
         with _reading(self._training):
             return dict(torch.load(self._training, "cpu", weights_only=True)) if self._training.exists() else {}
 
-    def finish(self, config: dict[str, Any], name: str, tensors: dict[str, Tensor]) -> None:
+    def finish(self, config: dict[str, Any], name: str, tensors: dict[str, Tensor], prompts: bytes) -> None:
         """Only now does an earlier drafter go."""
         stored = {key: value.bfloat16() if value.is_floating_point() else value for key, value in tensors.items()}
         content = save({key: value.detach().cpu().contiguous() for key, value in stored.items()}, {"format": "pt"})
         write_atomically(ready := self._folder / name, content)
         for old in _RESULTS:
             (self._destination / old).unlink(missing_ok=True)
-        signed = config | {"distilled_by": f"foredraft {version('foredraft')}"}
+        signed = config | {"distilled_by": f"foredraft {VERSION}"}
         ready.replace(self._destination / name)
+        write_atomically(self._destination / trained_prompts.FILE, prompts)
         write_atomically(self._destination / "config.json", msgspec.json.format(msgspec.json.encode(signed)) + b"\n")
         self._ledger.unlink()
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -6,7 +6,7 @@ interleaved rounds, so that the machine's drift between them cancels.
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...engines.bundle.memory_plan import check_fits, format_bytes
@@ -21,6 +21,7 @@ from ...runtime.diagnostics.instrumented import InstrumentedGenerator
 from ...runtime.diagnostics.workload import encode_case, tasks_in_turn
 from ...runtime.options import NEURAL_SOURCES
 from ...runtime.text.questions import Question
+from .. import trained_prompts
 from ..atomic_folder import staged
 from ..settings import ExportSettings
 from .candidates import plan_candidates, write_candidates
@@ -57,6 +58,7 @@ def tune(
     find_backend(target.backend).require()
     with staged(destination, force) as folder:
         planned = plan_candidates(target, trial.drafts, trial.precisions)
+        trial, overlap = _without_training_prompts(trial)
         scratch = folder / "candidates"
         entries = []
         for settings, bundle in zip(planned, write_candidates(planned, scratch, progress, announce), strict=True):
@@ -75,7 +77,25 @@ def tune(
         for path in next(entry for entry in entries if entry.candidate is winner).bundle.folder.iterdir():
             path.rename(folder / path.name)
         shutil.rmtree(scratch)
-    return Ranking(str(destination), winner, verdict, ranked(entry.candidate for entry in entries))
+    return Ranking(str(destination), winner, verdict + overlap, ranked(entry.candidate for entry in entries))
+
+
+def _without_training_prompts(trial: Trial) -> tuple[Trial, str]:
+    """A head guesses the answers to those better than any others. Also returns what the verdict must add."""
+    records = {draft: trained_prompts.read(draft) for draft in trial.drafts}
+    fingerprints = [trained_prompts.fingerprint(question) for question in trial.questions]
+    heads = [draft for draft, record in records.items() if not record.isdisjoint(fingerprints)]
+    if not heads:
+        return trial, ""
+    seen = set().union(*records.values())
+    unseen = [question for question, each in zip(trial.questions, fingerprints, strict=True) if each not in seen]
+    trained = f" {' or '.join(heads)} was trained on"
+    if not unseen:
+        return trial, f"{trained} all {len(fingerprints)} prompts, so expect less of it. Tune again on other prompts."
+    left_out = len(fingerprints) - len(unseen)
+    return replace(
+        trial, questions=unseen
+    ), f"{trained} {left_out} of the {len(fingerprints)} prompts, which were left out."
 
 
 class _Entry:

@@ -13,6 +13,7 @@ from ...engines.bundle.manifest import GenerationDefaults
 from ...engines.registry import find_backend
 from ..decoding.draft import NeuralDrafter, Step
 from ..decoding.model_runner import ModelRunner
+from ..decoding.request import Request
 from ..options import Options
 from ..pipeline import Pipeline
 from ..results import Chunk, Result
@@ -38,7 +39,10 @@ class InstrumentedGenerator:
         backend: str | None = None,
         threads: int | None = None,
         context: int | None = None,
+        raises_draft_faults: bool = True,
     ) -> None:
+        """A check or a measurement must not take a drafter that failed for one that had nothing to guess."""
+        self._raises_draft_faults = raises_draft_faults
         self.pipeline = Pipeline(bundle, backend, threads, max_batch=1, context=context)
         self.bundle = self.pipeline.bundle
         self.backend = self.pipeline.backend
@@ -75,7 +79,7 @@ class InstrumentedGenerator:
         return self.pipeline.tokenizer.spell(tokens)
 
     def generate(self, prompt: Prompt, **options: object) -> Result:
-        return self.pipeline.finish(self.pipeline.request(prompt, options))
+        return self._finish(self.pipeline.request(prompt, options))
 
     def stream(self, prompt: Prompt, **options: object) -> Iterator[Chunk]:
         return self.pipeline.dispatcher.chunks(self.pipeline.request(prompt, options), streamed=True)
@@ -88,7 +92,7 @@ class InstrumentedGenerator:
         request = self.pipeline.request(prompt, options)
         request.steps = []
         ids = list(request.tokens)
-        return Answer(ids, self.pipeline.finish(request), request.steps)
+        return Answer(ids, self._finish(request), request.steps)
 
     def spell(self, answer: Answer) -> list[list[Piece]]:
         return list(map(Speller(self.pipeline.tokenizer.spell, answer.prompt).spell, answer.steps))
@@ -133,6 +137,12 @@ class InstrumentedGenerator:
             yield
         finally:
             self.pipeline.dispatcher = own
+
+    def _finish(self, request: Request) -> Result:
+        result = self.pipeline.finish(request)
+        if request.draft_fault and self._raises_draft_faults:
+            raise request.draft_fault
+        return result
 
     def close(self) -> None:
         self.pipeline.close()

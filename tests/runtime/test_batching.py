@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import json
-import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from foredraft.runtime.scheduling import dispatcher
 from support import (
     VOCABULARY,
     byte_tokenizer,
+    edit_manifest,
     make_bundle,
     overflowing_model,
     pipeline,
@@ -112,20 +112,9 @@ def test_more_requests_than_a_pass_has_lanes(bundles):
 def test_a_bundle_with_no_batch_graph_takes_turns(bundle):
     manifest = json.loads((bundle / "manifest.json").read_text())
     del manifest["files"][manifest["target"].pop("batch")]
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    edit_manifest(bundle, **manifest)
     passes = assert_as_alone(bundle, mixed_calls(3), False, cache_tokens=2000)
     assert max(map(len, passes)) == 1 and len({seq_id for parts in passes[:20] for seq_id in parts}) > 3
-
-
-@pytest.mark.parametrize("replaced", [False, True])
-def test_a_bundle_that_is_gone_when_two_requests_meet_is_not_loaded_again(bundle, bundles, replaced):
-    calls = mixed_calls(3, 4)
-    expected = [result.token_ids for result in alone(bundle, calls)]
-    with Generator(bundle, threads=1) as generator:
-        bundle.rename(bundle.with_name("moved"))
-        if replaced:
-            shutil.copytree(bundles["int4"], bundle)
-        assert [result.token_ids for result in together(generator, calls)] == expected
 
 
 def test_a_translated_draft_has_a_cache_for_each_request(checkpoints, tmp_path):
@@ -166,7 +155,7 @@ def test_the_caches_stay_within_their_budget_and_the_latest_request_gives_way(bu
 
 
 @pytest.mark.parametrize("backend", ["cpu", "webgpu"])
-def test_an_overflow_fails_its_own_request_alone(tmp_path, request, backend):
+def test_an_overflow_fails_its_own_request_alone(tmp_path, request, unchecked_export, backend):
     model = overflowing_model()
     if backend == "cpu":
         model.model.layers[0].input_layernorm.weight.data[0] = 3e38

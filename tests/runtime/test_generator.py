@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -279,9 +281,10 @@ def test_ctrl_c_at_any_line_of_drafting_leaves_the_next_call_correct(scripted):
     assert nth > 300
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.draft_faults
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 @pytest.mark.parametrize("role", ["target", "draft"])
-def test_overflow_is_an_error_that_suggests_bf16_and_poisons_nothing(tmp_path, checkpoints, precision, role):
+def test_overflow_suggests_bf16_and_poisons_nothing(tmp_path, checkpoints, unchecked_export, caplog, precision, role):
     model = tiny_model()
     # Only token 7 has anything in channel 0, and the first layer's values multiply that beyond float32.
     model.model.embed_tokens.weight.data[:, 0] = 0
@@ -290,6 +293,11 @@ def test_overflow_is_an_error_that_suggests_bf16_and_poisons_nothing(tmp_path, c
     pair = {"target": checkpoints[0], "draft": checkpoints[1], role: save_checkpoint(tmp_path / "wild", model)}
     with Generator(make_bundle(tmp_path / "out", **pair, precision=precision)) as generator:
         expected = generator.generate([5, 6], max_tokens=5, draft_tokens=2).token_ids
-        with pytest.raises(ForedraftError, match=f"{role} model's logits are not finite.*bf16"):
-            generator.generate([5, 6, 7, 8], max_tokens=5, draft_tokens=2)
+        overflowing = partial(generator.generate, [5, 6, 7, 8], max_tokens=5)
+        if role == "target":
+            with pytest.raises(ForedraftError, match=r"target model's logits are not finite.*bf16"):
+                overflowing(draft_tokens=2)
+        else:
+            assert overflowing(draft_tokens=2).token_ids == overflowing(speculate="off").token_ids
+            assert re.search("draft model's logits are not finite.*bf16", caplog.text)
         assert generator.generate([5, 6], max_tokens=5, draft_tokens=2).token_ids == expected

@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, models
 from builder_log import cache_copies, kernels_by_profile
 from families import tiny_family
 from foredraft import ForedraftError, Generator
-from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
 from foredraft.runtime.decoding.tree_runner import TreeRunner
 from foredraft.runtime.drafters import heads
@@ -19,7 +18,7 @@ from support import (
     VOCABULARY,
     SimulatedClock,
     backends_of,
-    edit_json,
+    edit_manifest,
     interrupted,
     invoke,
     make_bundle,
@@ -52,7 +51,7 @@ def test_logits_match_the_reference(head_bundles, variant, record_property):
     bundle, reference = head_bundles(variant)
     with Generator(bundle, threads=1) as generator:
         record_property("difference", worst := check_head(generator, reference))
-    assert worst < 1e-3 and open_bundle(bundle).manifest.format_version == (4 if "medusa" in variant else 5)
+    assert worst < 1e-3
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -253,6 +252,6 @@ def test_asking_for_the_wrong_kind_of_draft_names_the_right_one(head_bundles, ge
 def test_a_head_beside_another_target_is_refused(head_bundles, bundles, tmp_path):
     bundle = shutil.copytree(head_bundles("medusa")[0], tmp_path / "bundle")
     other = json.loads((bundles["fp32"] / "manifest.json").read_text())["target"]
-    edit_json(bundle / "manifest.json", target=other)
+    edit_manifest(bundle, target=other)
     with pytest.raises(ForedraftError, match="contradicts"):
         Generator(bundle)

@@ -17,7 +17,7 @@ from support import (
     BOS,
     SimulatedClock,
     backends_of,
-    edit_json,
+    edit_manifest,
     encode,
     path_to,
     pipeline,
@@ -53,7 +53,7 @@ def record_depths(generator):
         return forward(passes)
 
     def guess(passes, forward=draft.forward):
-        start, tokens, parents, _, _ = passes[0]
+        start, tokens, parents, *_ = passes[0]
         positions.append(start + len(path_to(len(tokens) - 1, parents)))
         return forward(passes)
 
@@ -134,6 +134,6 @@ def test_only_a_gpus_eagle3_graph_takes_trees_and_one_that_does_not_say_so_runs_
 
     older = shutil.copytree(bundle, tmp_path / "older")
     draft = json.loads((older / "manifest.json").read_text())["draft"]
-    edit_json(older / "manifest.json", draft=draft | {"head": {"kind": "eagle3"}})
+    edit_manifest(older, draft=draft | {"head": {"kind": "eagle3"}})
     with Generator(older, "cpu", threads=1) as generator:
         assert sequence_of(generator).proposer.neural.tree is None and check_head(generator, reference, steps=2) < 1e-3

@@ -18,6 +18,7 @@ class Spread:
     value: float
     low: float
     high: float
+    answers: int  # that it rests on, each timed beside one of `off`
 
 
 @dataclass
@@ -81,7 +82,8 @@ def over_tasks(tasks: Iterable[Spread]) -> Spread:
     """With the range of the tasks, or of a lone task's answers."""
     first, *others = tasks
     values = [first.value, *(task.value for task in others)]
-    return Spread(geometric_mean(values), min(values), max(values)) if others else first
+    answers = first.answers + sum(task.answers for task in others)
+    return Spread(geometric_mean(values), min(values), max(values), answers) if others else first
 
 
 def _decode_rate(stats: Sequence[Stats]) -> float:
@@ -105,7 +107,7 @@ def _by_task(rounds: Sequence[Round], setting: Setting, rate: _Rate) -> dict[str
     spreads = {}
     for task, repeats in tasks.items():
         singles = [ratio([played]) for some in repeats.values() for played in some]
-        spreads[task] = Spread(median(map(ratio, repeats.values())), min(singles), max(singles))
+        spreads[task] = Spread(median(map(ratio, repeats.values())), min(singles), max(singles), len(singles))
     return spreads
 
 

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib.metadata import version
 from statistics import fmean
 
 from ....engines.probabilities import log_softmax
 from ....engines.progress import Progress, no_progress
+from ....version import VERSION
 from ..bundle_report import planned_memory
 from ..instrumented import InstrumentedGenerator
 from ..trace import Piece
@@ -89,7 +89,7 @@ def measure(
         models={role: f"{g.source} in {g.precision}" for role, g in generator.bundle.manifest.graphs.items()},
         backend=generator.backend,
         machine=f"{platform.system()} {platform.machine()}, {os.cpu_count()} logical cores",
-        created_by=f"foredraft {version('foredraft')}",
+        created_by=f"foredraft {VERSION}",
         prompts=len(cases),
         repeats=repeats,
         max_tokens=shared.max_tokens,

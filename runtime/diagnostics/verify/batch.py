@@ -50,7 +50,7 @@ def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: in
             if not passes:
                 return
             for seq_id, scores in target.forward(passes).items():
-                start, _, _, num_logits, _ = passes[seq_id]
+                start, num_logits = passes[seq_id].start, passes[seq_id].num_logits
                 for row in range(num_logits):
                     yield shift(alone[seq_id][start + row], scores.logits(row)), start + row
                 target.commit(seq_id, start, range(num_logits))

@@ -59,6 +59,7 @@ def _answers(
     generator: InstrumentedGenerator, tokens: list[int], length: int
 ) -> Iterator[tuple[tuple[int, ...], float]]:
     """Every answer with its probability, from the logits alone: the sampler is what is being tested."""
+    generator.target.use_rope_for(len(tokens))
     logits = generator.target.score(tokens).logits(0).astype(np.float64)
     likeliest = np.flatnonzero(logits >= np.sort(logits)[-_CHOICES:][0])
     for token, prob in zip(likeliest.tolist(), softmax(logits[likeliest]).tolist(), strict=True):

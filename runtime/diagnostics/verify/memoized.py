@@ -26,7 +26,7 @@ class MemoizedBackend:
         pass
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
-        start, tokens, parents, num_logits, _ = passes[0]
+        start, tokens, parents, num_logits, *_ = passes[0]
         self._slots[start:] = tokens
         sequences = [tuple(self._slots[:start])]
         for token, parent in zip(tokens, parents, strict=True):
@@ -50,6 +50,7 @@ class MemoizedBackend:
 
     def _row(self, sequence: tuple[int, ...]) -> Scores:
         if sequence not in self._rows:
+            self.model.use_rope_for(len(sequence))
             self._rows[sequence] = _copied(self.model.score(list(sequence)))
         return self._rows[sequence]
 
@@ -78,6 +79,7 @@ class MemoizedHead:
 
     def scores(self, tokens: list[int], path: Branch) -> Scores | None:
         if (key := (tuple(tokens), path)) not in self._found:
+            self._target.use_rope_for(len(tokens))
             self._target.prefill(tokens)
             scores = self._head.scores(tokens, path)
             self._found[key] = scores and _copied(scores)

@@ -78,6 +78,7 @@ def _examine(
     """The difference, and whether the speculative pass had the logits that a plain one has there."""
     *before, found = answer.result.token_ids[: position + 1]
     generator.forget()
+    generator.target.use_rope_for(len(case.ids) + len(before))
     logits = generator.target.score([*case.ids, *before]).logits(0)
     sampler = Sampler(generator.options(options), case.ids, len(logits))
     preferences = sampler.preferences(logits, before)

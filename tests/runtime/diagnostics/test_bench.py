@@ -13,9 +13,11 @@ from scipy.special import log_softmax
 from foredraft import Result, Stats
 from foredraft.console import charts
 from foredraft.runtime.decoding.draft import Draft, Step
+from foredraft.runtime.diagnostics import workload
 from foredraft.runtime.diagnostics.bench.metrics import Spread, Tally, summarize
 from foredraft.runtime.diagnostics.bench.rounds import OFF, Round, Setting
 from foredraft.runtime.diagnostics.instrumented import Answer, InstrumentedGenerator
+from foredraft.runtime.text.questions import Question
 from support import BOS, CHECKOUT, edit_json, encode, invoke, make_bundle, reciting, reference_logits, sequence_of
 
 AUTO = Setting("auto")
@@ -42,8 +44,8 @@ def test_a_speed_up_is_the_geometric_mean_of_each_tasks_median():
     rounds = [Round(task, repeat, {OFF: answer(8), AUTO: answer(seconds)}) for task, repeat, seconds in timings]
     rounds.append(Round("c", 0, {OFF: answer(0, tokens=1), AUTO: answer(0, tokens=1)}))
     figures = summarize(rounds, AUTO)
-    assert figures.by_task == {"a": Spread(4, 1, 8), "b": Spread(1, 0.8, pytest.approx(8 / 6))}
-    assert figures.speedup == Spread(pytest.approx(2), 1, 4)
+    assert figures.by_task == {"a": Spread(4, 1, 8, 3), "b": Spread(1, 0.8, pytest.approx(8 / 6), 2)}
+    assert figures.speedup == Spread(pytest.approx(2), 1, 4, 5)
     assert figures.end_to_end.value == pytest.approx(3**0.5)
     assert figures.tokens_per_second == 50 / 27
 
@@ -83,7 +85,7 @@ def test_the_built_in_prompts_give_every_figure(bundles, sampling):
     found = bench(bundles["int8"], "--speculate", "model", "--speculate", "auto", "--repeats", 1, *sampling)
     off, model, auto = found["settings"]
     assert [each["name"] for each in found["settings"]] == ["off", "model", "auto"] and found["prompts"] == 12
-    assert off["speedup"] == {"value": 1, "low": 1, "high": 1} and off["tokens_per_step"] == 1
+    assert off["speedup"] == {"value": 1, "low": 1, "high": 1, "answers": 12} and off["tokens_per_step"] == 1
     assert len(auto["by_task"]) == 6 and model["changed_answers"] == auto["changed_answers"] == 0
     accepted = model["by_source"]["model"]["accepted"]
     assert 0 < accepted == sum(tally["accepted"] for tally in model["by_position"])
@@ -149,13 +151,13 @@ class Page(HTMLParser):
 
 
 def test_the_report_stands_alone_and_text_stays_text_in_it_and_in_the_terminal(
-    scripted, bundle_with_end_tokens, tmp_path
+    scripted, bundle_with_end_tokens, tmp_path, monkeypatch
 ):
     written, guessed = reciting(HOSTILE), reciting(HOSTILE.replace("alert", "<b>i>"))
     skipped = len(encode("<b>&"))
     scripted(lambda tokens: written(tokens[skipped:] or [0]), lambda tokens: guessed(tokens[skipped:] or [0])).close()
-    (tmp_path / "a.jsonl").write_text(json.dumps({"task": HOSTILE, "prompt": "<b>&"}))
-    flags = ["--prompts", tmp_path / "a.jsonl", "--raw", "--speculate", "model", "--report", tmp_path / "a.html"]
+    monkeypatch.setattr(workload, "built_in_questions", lambda: [Question(HOSTILE, "<b>&")])
+    flags = ["--raw", "--speculate", "model", "--report", tmp_path / "a.html"]
     shown = invoke("bench", bundle_with_end_tokens, *flags).stdout
     page, escaped = Page(tmp_path / "a.html"), HOSTILE.replace("\x1b", "\\x1b")
     assert escaped in shown and "\x1b" not in shown
@@ -164,6 +166,18 @@ def test_the_report_stands_alone_and_text_stays_text_in_it_and_in_the_terminal(
     assert not page.attributes & {"src", "href", "onerror"} and "url(" not in page.text
     drawings = re.findall("<svg.*?</svg>", (tmp_path / "a.html").read_text("utf-8"), re.S)
     assert len([ElementTree.fromstring(drawing) for drawing in drawings]) == 2
+
+
+@pytest.mark.parametrize("flag", ["--prompts", "--system", "--prediction", "--regex"])
+def test_the_report_holds_none_of_the_users_own_text(scripted, bundle_with_end_tokens, tmp_path, flag):
+    scripted(lambda tokens: encode("739154")[len(tokens) % 6]).close()
+    (tmp_path / "own.txt").write_text("739154")
+    value = {"--prompts": tmp_path / "own.txt", "--regex": "(739154)+"}.get(flag, "739154")
+    flags = ["--repeats", 1, "--per-task", 1, "--max-tokens", 20, "--report", tmp_path / "a.html"]
+    shown = invoke("bench", bundle_with_end_tokens, flag, value, *flags).stdout
+    page = Page(tmp_path / "a.html")
+    assert page.kept == "\N{BLACK SMALL SQUARE}" * 20 and "739154" not in page.text
+    assert "x (1 answer)" in shown  # and no range
 
 
 @pytest.mark.parametrize("highest", [0.003, 0.07, 0.6, 1.0, 1.21, 3.0, 8.91, 60.0, 136.0, 2500.0])

@@ -19,11 +19,12 @@ from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import record_file
 from foredraft.engines.ort.cpu_backend import CpuBackend
 from foredraft.engines.ort.cpu_batch import BatchGraph
+from foredraft.exporter.layers import float16_fit
 from foredraft.runtime.decoding import acceptance
 from foredraft.runtime.diagnostics.verify import chi_square, distribution
 from foredraft.runtime.diagnostics.verify import run as verifying
 from foredraft.runtime.scheduling import step
-from support import EOS, edit_json, invoke, make_bundle, overflowing_model, save_checkpoint
+from support import EOS, edit_json, edit_manifest, invoke, make_bundle, overflowing_model, save_checkpoint
 
 SAMPLES = distribution.SAMPLES
 
@@ -48,7 +49,7 @@ def named(verdict, status):
 def record_again(bundle, name):
     """As if the file had been damaged before its checksum was taken."""
     files, record = json.loads((bundle / "manifest.json").read_text())["files"], record_file(bundle / name)
-    edit_json(bundle / "manifest.json", files=files | {name: {"size": record.size, "sha256": record.sha256}})
+    edit_manifest(bundle, files=files | {name: {"size": record.size, "sha256": record.sha256}})
 
 
 @pytest.fixture(params=["fp32", "int8", "cuda"])
@@ -117,7 +118,7 @@ def test_a_model_that_ends_its_answers_and_samples_by_default_passes(checkpoint,
 def test_a_bundle_without_reference_values_says_that_it_skipped_them(bundle):
     manifest = json.loads((bundle / "manifest.json").read_text())
     del manifest["target"]["reference"], manifest["files"]["target.reference.json"]
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
+    edit_manifest(bundle, **manifest)
     (bundle / "target.reference.json").unlink()
     shown = " ".join(invoke("verify", bundle).stdout.split())
     assert "skipped reference the bundle has no reference values. Export it again" in shown
@@ -196,7 +197,7 @@ def test_a_cache_that_is_not_rolled_back_is_named(copy, monkeypatch, after):
         """Writes after the last pass, wherever it is told to."""
         if 0 not in passes or len(passes) > 1:
             return forward(self, passes)
-        start, tokens, _, num_logits, _ = passes[0]
+        start, tokens, _, num_logits, *_ = passes[0]
         start = start and min(max(start, getattr(self, "end", 0)), 300)
         self.end = start + len(tokens) if after == "any pass" or num_logits > 1 else 0
         return forward(self, {0: passes[0]._replace(start=start)})
@@ -327,9 +328,10 @@ def test_a_pipe_gets_each_result_before_the_next_check_ends(bundles, flags):
     ]
 
 
-def test_an_overflow_is_a_failure_with_its_remedy(tmp_path):
+def test_an_overflow_is_a_failure_with_its_remedy(tmp_path, monkeypatch, unchecked_export):
     model = overflowing_model()
     model.model.embed_tokens.weight.data[:, 0] = 10
+    monkeypatch.setattr(float16_fit, "rescaling", lambda x: 1)
     bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", model), None, "fp16", backend="cuda")
     assert "bf16" in verify(bundle, "--backend", "cpu", status=1)["cause"]
 

@@ -1,5 +1,7 @@
 """The refusal of a sound checkpoint that no native family can express."""
 
+from collections.abc import Sequence
+
 from ..errors import ForedraftError
 
 
@@ -10,11 +12,13 @@ class UnsupportedError(ForedraftError):
 class PrecisionError(ForedraftError):
     """A target is wrong in this precision. `export` goes on to a finer one, so the message has no remedy."""
 
-    def __init__(self, source: str, precision: str, finding: str, overflowed: bool = False) -> None:
+    def __init__(
+        self, source: str, precision: str, finding: str, overflowed: bool = False, score_spreads: Sequence[float] = ()
+    ) -> None:
         super().__init__(f"{source} is wrong in {precision}: {finding}.")
         self.precision = precision
         self.overflowed = overflowed
-        self.score_spreads: list[float] = []  # of its attention layers
+        self.score_spreads = score_spreads  # of its attention layers
 
 
 class TooLargeError(ForedraftError):

@@ -68,9 +68,10 @@ class NativeModel:
 
     def write(self, files: GraphFiles, plan: Plan, text: TextFiles, report: Report) -> Graph:
         shape = self.family.shape
-        score_spreads: list[float] = []
+        computed: ReferenceLogits | None = None  # of a target
 
         def build(writer: GraphWriter) -> Written:
+            nonlocal computed
             tensors = self.checkpoint.open_tensors(report)
             dialect = DIALECTS[files.backend](writer, shape, plan)
             net: Net = dialect
@@ -81,20 +82,19 @@ class NativeModel:
                 net = NumpyDialect(net, shape, sequences, calibrates=True)
             length = min(REFERENCE_LENGTH, dialect.geometry.short_rope_length or plan.context)
             if not plan.is_draft:
-                net = ReferenceLogits(net, shape, sample_tokens(text, shape.vocabulary, length))
+                net = computed = ReferenceLogits(net, shape, sample_tokens(text, shape.vocabulary, length))
             elif net is dialect and plan.precision != "fp32":  # which fits its attention to float16
                 net = NumpyDialect(net, shape, [sample_tokens(text, shape.vocabulary, min(length, _DRAFT_SAMPLE))])
             with np.errstate(over="ignore", invalid="ignore"):  # an overflow shows in the reference values
                 self.family.build(net, tensors)
-            if isinstance(net, ReferenceLogits):
-                self._check_range(net, plan, dialect)
-                score_spreads.extend(net.score_spreads)
+            if computed:
+                self._check_range(computed, plan, dialect)
 
             if self.checkpoint.quantization and plan.precision.startswith("int"):
                 self._report_rounding(
                     files, plan, self.checkpoint.quantization, tensors.prequantized, writer.kept_weights
                 )
-            reference = net.reference if isinstance(net, ReferenceLogits) else None
+            reference = computed.reference if computed else None
             batched = dialect.per_sequence if isinstance(dialect, CpuDialect) and not plan.is_draft else None
             return Written(
                 dialect.geometry, dialect.opsets, dialect.activations, tensors.parameters, reference, batched
@@ -102,11 +102,7 @@ class NativeModel:
 
         graph = files.write(self.checkpoint, plan.precision, build)
         graph = msgspec.structs.replace(graph, sharing_layers=shape.layers - graph.geometry.all_layers)
-        try:
-            return graph if plan.is_draft else checked_target(files.folder, graph, files.announce)
-        except PrecisionError as fault:
-            fault.score_spreads = score_spreads
-            raise
+        return checked_target(files.folder, graph, computed, files.announce) if computed else graph
 
     def _check_range(self, computed: ReferenceLogits, plan: Plan, dialect: Dialect) -> None:
         """The CPU runs a float16 graph mostly in float32, so running that would miss an overflow."""

@@ -87,7 +87,7 @@ def draft_faults_are_errors(request, monkeypatch):
 @pytest.fixture
 def unchecked_export(monkeypatch):
     """For a test that needs a bundle which export would repair."""
-    monkeypatch.setattr(native, "checked_target", lambda folder, graph, announce: graph)
+    monkeypatch.setattr(native, "checked_target", lambda folder, graph, *others: graph)
     monkeypatch.setattr(native, "_LARGEST_FLOAT16", math.inf)
 
 
@@ -252,7 +252,7 @@ def generator(bundles):
 
 @pytest.fixture(scope="module")
 def shared_generator(bundles):
-    with Generator(bundles["int8"], threads=1) as opened:
+    with Generator(bundles["int6"], threads=1) as opened:
         yield opened
 
 

@@ -31,6 +31,11 @@ class NumpyDialect:
         """The largest activation so far, of those that every GPU holds in its working type."""
         return max(self._sample.peaks, default=0.0)
 
+    @property
+    def cache_error(self) -> float:
+        """The most that a float16 KV cache has cost a layer: see `float16_fit.share_lost`."""
+        return max(self._sample.cache_errors, default=0.0)
+
     def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         stream = self._inner.begin(embedding, norm)
         self._residual: Array = embedding.table[self._tokens].astype(np.float32) * embedding.scale

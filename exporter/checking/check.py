@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from ...engines.backend import Backend, Floats, ForwardInput
@@ -16,26 +15,30 @@ from ...engines.ort.providers import import_onnxruntime
 from ...engines.progress import Announce
 from ...engines.trt.forms import READ_ONLY, graphs_by_form
 from ...errors import ForedraftError
+from ..calibration.reference_logits import ReferenceLogits
 from ..errors import PrecisionError
 from .pieces import PiecewiseSession
 
-_GOOD = 0.25  # of the KL that a precision may have. Beyond it, the float16 KV cache is a suspect
+# Beyond either, the float16 KV cache is a suspect, and the standard operators are run for comparison.
+_GOOD = 0.25  # of the KL that a precision may have
+_HARMLESS_CACHE_ERROR = 0.01  # SmolLM2 and GPT-2 have about 0.001
 _CLEARLY_BETTER = 2  # times less KL
 _VERIFY = "Run `foredraft verify` where it will be used."
 
 
-def checked_target(folder: Path, graph: Graph, announce: Announce) -> Graph:
+def checked_target(folder: Path, graph: Graph, computed: ReferenceLogits, announce: Announce) -> Graph:
     """Returns it, without the kernels if their KV cache harms it. Raises PrecisionError if it is wrong."""
-    assert graph.reference
+    reference = computed.reference
+    assert reference
     if reason := _why_unchecked(graph):
         announce(f"Note: the bundle was not checked, since {reason}. {_VERIFY}")
         return graph
-    reference = msgspec.json.decode((folder / graph.reference).read_bytes(), type=Reference)
     on_kernels = graph.has_kernels and has_library()
     if graph.has_kernels and not on_kernels:
         announce(f"Note: the bundle was checked without Foredraft's kernels, which this install lacks. {_VERIFY}")
     found = _compare(folder, graph.on_kernels() if on_kernels else graph, reference)
-    if on_kernels and not (found and found.passed and found.mean_kl < _GOOD * found.most_kl):
+    is_good = found and found.passed and found.mean_kl < _GOOD * found.most_kl
+    if on_kernels and not (is_good and computed.cache_error < _HARMLESS_CACHE_ERROR):
         standard = _compare(folder, graph, reference)
         if standard and standard.passed and (found is None or found.mean_kl > _CLEARLY_BETTER * standard.mean_kl):
             announce(
@@ -46,7 +49,8 @@ def checked_target(folder: Path, graph: Graph, announce: Announce) -> Graph:
     if found is None:
         raise PrecisionError(graph.source, graph.precision, "its logits are not finite", overflowed=True)
     if not found.passed:
-        raise PrecisionError(graph.source, graph.precision, f"it has a {found}, against the unquantized model")
+        finding = f"it has a {found}, against the unquantized model"
+        raise PrecisionError(graph.source, graph.precision, finding, score_spreads=computed.score_spreads)
     return graph
 
 

@@ -43,10 +43,12 @@ class Attention:
         projected = [linear.compute(x) for linear in self.projections]
         shape = sample.shape.of_layer(self.sliding)
         fitted = self._rescaled(projected, shape)
-        result, block = self._compute_from(projected, x, sample)
-        if fitted is not self:
-            _, block = fitted._compute_from([linear.compute(x) for linear in fitted.projections], x, sample)
-        return result, block
+        if fitted is self:
+            return self._compute_from(projected, x, sample)
+        result, _ = self._compute_from(
+            projected, x, replace(sample, peaks=[], cache_errors=[])
+        )  # so export's check covers the fitting
+        return result, fitted._compute_from([linear.compute(x) for linear in fitted.projections], x, sample)[1]
 
     def _rescaled(self, projected: list[Array], shape: Shape) -> "Attention":
         """The same function, with no projection that is huge, tiny, or drowned in its bias. Usually `self`."""
@@ -95,8 +97,14 @@ class Attention:
                 sample.latest[self.sliding] = keys, values
         else:
             keys, values = sample.latest[self.sliding]
+        cache_errors = []  # by sequence: what float16 keys and values would add to the results
         for rows, own_keys, own_values in zip(sample.sequences, keys, values, strict=True):
-            attended[rows] = self._attend(self._rotated(queries[:, :, rows]), own_keys, own_values)
+            own_queries = self._rotated(queries[:, :, rows])
+            exact = self._attend(own_queries, own_keys, own_values)
+            if own and not sample.calibrates:
+                centred = own_keys if key_centre is None else own_keys - key_centre[:, None, None]
+                cache_errors.append(self._attend(own_queries, *map(float16_fit.rounded, (centred, own_values))) - exact)
+            attended[rows] = exact
         if self.gate:
             attended *= sigmoid(self.gate.compute(x))
 
@@ -111,7 +119,11 @@ class Attention:
             gate=self.gate and reading_x(self.gate),
             output=sample.calibrator(attended)(self.output),
         )
-        return self.output.compute(attended), calibrated
+        result = self.output.compute(attended)
+        if cache_errors:
+            error = replace(self.output, bias=None).compute(np.vstack(cache_errors))
+            sample.cache_errors.append(float16_fit.share_lost(result, error))
+        return result, calibrated
 
     def _heads(self, projected: Array, place: int, shape: Shape) -> Array:
         """Queries, keys or values, by `place`: [kv head, query heads that share it, token, head size]."""

@@ -54,3 +54,14 @@ def rescaling(x: Array) -> float:
     if not 0 < usual < math.inf or (usual > _SMALLEST_USUAL and np.abs(x).max() < _LARGEST):
         return 1.0
     return float(2.0 ** -round(math.log2(usual)))
+
+
+def rounded(x: Array) -> Array:
+    return x.astype(np.float16).astype(np.float32)
+
+
+def share_lost(result: Array, error: Array) -> float:
+    """The size of `error`, against how far `result` varies from token to token. Both are [token, channel]."""
+    variance = result.var(axis=0, dtype=np.float64).mean()
+    share = math.sqrt(np.square(error, dtype=np.float64).mean() / variance) if variance else 0.0
+    return math.inf if math.isnan(share) else share

@@ -24,6 +24,7 @@ class Sample:
     calibrates: bool
     context: int  # of the graph
     peaks: list[float] = field(default_factory=list)  # the largest magnitude in each tensor that a GPU's graph narrows
+    cache_errors: list[float] = field(default_factory=list)  # by attention layer: what float16 keys and values cost it
     # For layers that share them: each sequence's keys and values in the latest layer, by whether that slides.
     latest: dict[bool, tuple[list[Array], list[Array]]] = field(default_factory=dict)
 

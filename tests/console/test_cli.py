@@ -5,10 +5,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from foredraft import Generator, Result, Stats, cli
 from foredraft.console import terminal
+from foredraft.exporter import auto_export
 from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.options import Options
 from support import EOS, HELLO, edit_json, encode, invoke, pipeline
@@ -135,6 +138,55 @@ def test_a_checkpoint_is_exported_on_first_use_and_again_when_it_changes(checkpo
     assert len(list((tmp_path / "cache").iterdir())) == 3
 
 
+@pytest.mark.parametrize("change", ["weights, in disguise", "an adapter's base", "the exporter", "the Hub's commit"])
+def test_a_cached_bundle_does_not_outlive_what_it_was_made_from(checkpoint, tmp_path, monkeypatch, change):
+    model = "someone/model" if "Hub" in change else checkpoint
+    monkeypatch.setattr(hub, "fetch_small_files", lambda *arguments: checkpoint)
+    monkeypatch.setattr(hub, "fetch_optional", lambda *arguments: None)
+    monkeypatch.setattr(hub, "cached_commit", lambda name: checkpoint.name)
+    if "adapter" in change:
+        (model := tmp_path / "adapter").mkdir()
+        (model / "adapter_config.json").write_text(
+            json.dumps({"base_model_name_or_path": str(checkpoint), "lora_alpha": 1})
+        )
+        layer = "base_model.model.model.layers.0.self_attn.o_proj"
+        factors = {f"{layer}.lora_A.weight": np.zeros((1, 64), "f"), f"{layer}.lora_B.weight": np.zeros((64, 1), "f")}
+        save_file(factors, model / "adapter_model.safetensors")
+
+    def exports():
+        return "exporting it once" in invoke("run", model, "a", "--max-tokens", 2).stderr
+
+    assert [exports(), exports()] == [True, False]
+    if "exporter" in change:
+        monkeypatch.setattr(auto_export, "_exporter_digest", lambda: "another")
+    elif "Hub" in change:
+        checkpoint = checkpoint.rename(tmp_path / "later")
+    else:
+        weights = checkpoint / "model.safetensors"
+        before = weights.stat()
+        weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+        os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert [exports(), exports()] == [True, False]
+
+
+def test_a_system_message_can_come_from_a_file(bundles, tmp_path):
+    (tmp_path / "rules.txt").write_text("Be brief, ř.\r\n", "utf-8-sig")
+    from_file, given = (
+        run_json(bundles["int6"], "a", "--system", text) for text in (f"@{tmp_path}/rules.txt", "Be brief, ř.")
+    )
+    assert (from_file["token_ids"], from_file["stats"]["prompt_tokens"]) == (
+        given["token_ids"],
+        given["stats"]["prompt_tokens"],
+    )
+    assert "@FILE" in invoke("run", bundles["int6"], "a", "--system", "@absent", status=2).stderr
+
+
+def test_a_pipe_gets_utf8_under_any_code_page(bundles):
+    command = [sys.executable, "-m", "foredraft", "run", bundles["int6"], "a", "--choices", '["\\u6f22\\u0159"]']
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert done.stdout.decode() == "漢ř\n"
+
+
 def test_a_hub_id_is_reused_without_the_network_or_the_export_extra(checkpoint_on_the_hub, monkeypatch):
     first = run_json("someone/model", "a")
     monkeypatch.setitem(sys.modules, "foredraft.exporter.export", None)
@@ -201,11 +253,11 @@ def test_escape_sequences_from_a_model_do_not_reach_a_terminal(scripted, capsys,
 
 
 def test_inspect(bundles, model, monkeypatch):
-    report = json.loads(invoke("inspect", bundles["int8"], "--json").stdout)
+    report = json.loads(invoke("inspect", bundles["int6"], "--json").stdout)
     target = report["models"]["target"]
     assert (target["precision"], target["context"], target["parameters"]) == ("int8", 384, model.num_parameters())
-    assert target["memory"]["weights"] == (bundles["int8"] / "target.weights").stat().st_size
+    assert target["memory"]["weights"] == (bundles["int6"] / "target.weights").stat().st_size
     assert report["backends"]["cpu"]["available"]
-    assert "cpu: works here" in invoke("inspect", bundles["int8"]).stdout
+    assert "cpu: works here" in invoke("inspect", bundles["int6"]).stdout
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    assert "cpu: unavailable. The cpu backend needs onnxruntime" in invoke("inspect", bundles["int8"]).stdout
+    assert "cpu: unavailable. The cpu backend needs onnxruntime" in invoke("inspect", bundles["int6"]).stdout

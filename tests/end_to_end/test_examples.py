@@ -16,14 +16,14 @@ def output_of(name, *arguments):
 
 
 def test_compare(bundles):
-    output = output_of("compare.py", bundles["int8"], "Hello")
+    output = output_of("compare.py", bundles["int6"], "Hello")
     plain, drafted = re.findall(r"--- speculate='\w+' ---\n(.*?)\n\n200 tokens from \d+ passes", output, re.S)
     assert plain == drafted and re.search(r"Same tokens: yes\nSpeed with speculation: \d+\.\d\dx\n$", output)
 
 
 def test_the_assistant(bundles):
     tickets = re.findall(
-        r"Ticket: \{'topic': '\w+', 'urgent': \w+\} \((\d+) of", output_of("assistant.py", bundles["int8"])
+        r"Ticket: \{'topic': '\w+', 'urgent': \w+\} \((\d+) of", output_of("assistant.py", bundles["int6"])
     )
     assert len(tickets) == 2 and min(map(int, tickets)) > 40
 

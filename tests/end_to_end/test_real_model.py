@@ -43,7 +43,7 @@ def real_bundles(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     return {
         precision: make_bundle(folder / precision, NAME, NAME, precision, draft_precision=draft, context=512)
-        for precision, draft in (("fp32", "int4"), ("int8", "int4"), ("int4", "int8"))
+        for precision, draft in (("fp32", "int4"), ("int8", "int4"), ("int6", "int4"), ("int4", "int8"))
     }
 
 
@@ -59,8 +59,8 @@ def test_fp32_logits_tokens_and_text_match_transformers(real_bundles, reference,
     np.testing.assert_allclose(logits, reference_logits(reference, prompt + expected), atol=1e-3, rtol=0)
 
 
-def test_verify_passes_and_int8_is_well_within_its_limit(real_bundles):
-    checks = {check.name: check for check in verify_bundle(real_bundles["int8"], threads=1).checks}
+def test_verify_passes_and_the_default_precision_is_well_within_its_limit(real_bundles):
+    checks = {check.name: check for check in verify_bundle(real_bundles["int6"], threads=1).checks}
     assert {check.status for name, check in checks.items() if "auto" not in name} == {"passed"}
     assert 0.001 < checks["reference"].figures["mean_kl"] < 0.02
 
@@ -70,7 +70,7 @@ def test_every_node_of_a_tree_matches_transformers(real_bundles, reference):
         assert check_tree_passes(backend, reference, np.random.default_rng(0), nodes=13, rounds=3) < 1e-3
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "top_p": 0.95, "seed": 1}], ids=["greedy", "seeded"])
 def test_speculation_changes_no_bit(real_bundles, precision, sampling):
     """The prompt ends just before slot 256, where attention starts a new block of keys."""
@@ -103,9 +103,10 @@ def test_a_row_off_the_first_branch_keeps_its_bits_only_in_its_own_vector_lane(r
     assert any((chain != beside).any() for chain, beside, _ in rows)
 
 
-def test_int8_stays_close_to_fp32(real_bundles, reference, tokenizer):
+@pytest.mark.parametrize("precision", ["int8", "int6"])
+def test_a_quantized_model_stays_close_to_fp32(real_bundles, reference, tokenizer, precision):
     prompt = tokenizer.apply_chat_template(chat(QUESTIONS[0]), add_generation_prompt=True)["input_ids"]
-    with Generator(real_bundles["int8"], threads=2) as generator:
+    with Generator(real_bundles[precision], threads=2) as generator:
         ids = prompt + generator.generate(prompt, max_tokens=64).token_ids
         ours = log_softmax(generator.logits(ids)[len(prompt) :], axis=1)
     exact = log_softmax(reference_logits(reference, ids)[len(prompt) :], axis=1)

@@ -12,7 +12,9 @@ import zipfile
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
+import foredraft
 from foredraft import ForedraftError, Generator
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.trial import choice
@@ -175,6 +177,30 @@ def test_each_released_format_gives_that_releases_greedy_tokens(
     if draft and backend == "cpu":  # a GPU's draft now grows trees, where it made chains
         assert (after.stats.drafted, after.stats.accepted) == (before.stats.drafted, before.stats.accepted)
     assert {path: path.read_bytes() for path in bundle.iterdir()} == as_written
+
+
+def test_the_second_releases_default_bundle_gives_its_tokens(second_release, checkpoints, tmp_path):
+    settings = second_release("exporter.settings").ExportSettings(*map(str, checkpoints))
+    assert second_release("exporter.export").export(settings, tmp_path / "out").target.precision == "int6"
+    with Generator(tmp_path / "out") as now:
+        assert (
+            now.generate(PROMPT, max_tokens=16, draft_tokens=3).token_ids
+            == now.generate(PROMPT, max_tokens=16, speculate="off").token_ids
+        )
+        with pytest.MonkeyPatch.context() as patch:  # the release's copy has no compiled kernels
+            patch.setenv("FOREDRAFT_KERNELS", "off")
+            with (
+                second_release("runtime.generator").Generator(tmp_path / "out") as then,
+                Generator(tmp_path / "out") as standard,
+            ):
+                assert np.array_equal(standard.logits(PROMPT), then.logits(PROMPT))
+
+
+def test_the_version_is_past_the_last_releases_and_heads_the_changelog():
+    released = subprocess.check_output(["git", "show", f"{SECOND_RELEASE}:pyproject.toml"], cwd=CHECKOUT, text=True)
+    assert Version(foredraft.__version__) > Version(re.search(r'^version = "(.*)"', released, re.M)[1])
+    assert re.search(r"^## (.*)", (CHECKOUT / "CHANGELOG.md").read_text("utf-8"), re.M)[1] == foredraft.__version__
+    assert invoke("--version").stdout.split()[-1] == foredraft.__version__
 
 
 @pytest.mark.parametrize("platform", [*PLATFORMS[:3], PLATFORMS[-1]], ids="-on-".join, indirect=True)

@@ -5,8 +5,10 @@ import errno
 import hashlib
 import json
 import mmap
+import random
 import re
 import socket
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -61,6 +63,18 @@ def test_a_bad_file_is_named(bundle, name, fault):
 def test_a_broken_manifest(bundle, data):
     (bundle / "manifest.json").write_bytes(data)
     assert_refused(bundle, "manifest.json is not a valid bundle manifest")
+
+
+def test_no_flipped_bit_in_the_manifest_goes_unnoticed(bundle):
+    data, intact = (bundle / "manifest.json").read_bytes(), open_bundle(bundle).manifest
+    at_risk = [data.index(b'"checksum"') + 3, re.search(rb'"format_version": ', data).end()]
+    for place in [*at_risk, *random.Random(0).sample(range(len(data)), 60)]:
+        for bit in range(8):
+            (bundle / "manifest.json").write_bytes(data[:place] + bytes([data[place] ^ 1 << bit]) + data[place + 1 :])
+            with suppress(ForedraftError):
+                assert open_bundle(bundle).manifest == intact  # white space for white space
+    (bundle / "manifest.json").write_bytes(data.replace(b"\n", b"\r\n"))
+    assert open_bundle(bundle).manifest == intact
 
 
 def test_a_missing_manifest(bundle):

@@ -124,7 +124,7 @@ def test_cudas_own_graph_matches_transformers(cuda, opened, family_bundles, fami
     assert cuda.sessions[0].path.name == open_bundle(bundle).manifest.target.companions.get("cuda", "target.onnx")
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int4"])
+@pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
 def test_qwen3s_head_norms_match_inside_and_outside_the_attention_node(cuda, tmp_path, precision):
     model = from_config(tiny_config("qwen3", head_dim=32))
     bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", model), None, precision, backend="cuda")

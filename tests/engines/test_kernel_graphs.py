@@ -115,10 +115,11 @@ def lacking(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("lacking", ["switched off", "an old processor", "not built", "unloadable"], indirect=True)
-def test_without_the_kernels_a_bundle_runs_on_standard_operators_and_inspect_says_why(bundles, lacking):
+def test_without_the_kernels_a_bundle_runs_on_standard_operators_and_inspect_says_why(bundles, lacking, caplog):
     said = invoke("inspect", bundles["int6"]).output
     assert said.count("standard operators") == 3 and lacking in said
     with Generator(bundles["int6"], threads=1) as generator:
+        assert ("runs without Foredraft's kernels" in caplog.text and lacking in caplog.text) != (" is off" in lacking)
         assert not target_of(generator).limits.takes_trees
         plain = generator.generate(HELLO, max_tokens=20, logprobs=1, speculate="off")
         drafted = generator.generate(HELLO, max_tokens=20, logprobs=1, draft_tokens=2)

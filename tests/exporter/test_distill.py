@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from families import EACH_KIND, tiny_family
 from foredraft import ForedraftError, Generator
+from foredraft.exporter import trained_prompts
 from foredraft.exporter.checkpoint.reader import Checkpoint
 from foredraft.exporter.distill import prompts, trainer
 from foredraft.exporter.distill import run as distilling
@@ -23,6 +24,7 @@ from foredraft.exporter.distill.student import Batch
 from foredraft.exporter.distill.teacher import Teacher
 from foredraft.exporter.families import FAMILIES
 from foredraft.exporter.native import NativeModel
+from foredraft.runtime.text.questions import Question
 from heads import check_head, eagle3_reference, hidden_states, medusa, medusa_reference, speculators
 from support import edit_json, invoke, make_bundle, reference_tokens, save_checkpoint, tiny_model
 
@@ -306,3 +308,13 @@ def test_bad_input_is_refused_before_any_work(target, pupil, tmp_path):
     ):
         assert "Usage" in refusal(target, *flags, status=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_score_says_what_it_rests_on_and_the_prompts_are_recorded(run, target, tmp_path):
+    settings = DistillSettings(str(target), tmp_path / "prompts.txt", max_tokens=8, raw=True, kind="medusa")
+    score = distilling.distill(settings, tmp_path / "out")
+    assert (score.answers, score.tokens, score.overlap) == (1, 8, 0)
+    assert "on 1 held-out answer(s) of 8 tokens" in str(score) and "too few" in str(score)
+    assert "1 of them answered a prompt that it was trained on" in str(score._replace(overlap=1))
+    expected = {trained_prompts.fingerprint(Question("", text)) for text in texts(0, 12)}
+    assert trained_prompts.read(tmp_path / "out") == expected

@@ -98,7 +98,7 @@ def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, pr
 
 @pytest.mark.matrix(quick=EACH_KIND)
 @every_family
-@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.01), ("int4", 0.2)])
+@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.01), ("int6", 0.03), ("int4", 0.2)])
 def test_the_cpus_quantized_logits_stay_close(family_bundles, family, precision, bound):
     with Generator(family_bundles(family, "cpu", precision)) as generator:
         ours = log_softmax(generator.logits(IDS), axis=1)

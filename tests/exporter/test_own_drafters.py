@@ -82,9 +82,9 @@ def test_each_drafts_on_a_gpu(request, tmp_path, backend, kind):
         assert not any(backend.last_pass().fallback for backend in backends_of(generator))
 
 
-@pytest.mark.matrix(quick="int8")
+@pytest.mark.matrix(quick="int6")
 @pytest.mark.parametrize("kind", ["mtp", "assistant", "dflash, second"])
-@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
 def test_each_leaves_a_quantized_targets_bits_alone(tmp_path, kind, precision):
     checkpoint, draft, _ = checkpoints_with(kind, tmp_path)
     options = {"max_tokens": 16, "logprobs": 1, "temperature": 0.8, "seed": 1}

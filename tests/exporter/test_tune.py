@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -9,12 +10,15 @@ import pytest
 from foredraft.console.flags import Size
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import CpuBackend
+from foredraft.exporter import trained_prompts
 from foredraft.exporter.native import NativeModel
+from foredraft.exporter.tune import run as tuning
 from foredraft.exporter.tune.ranking import Candidate, choose
 from foredraft.runtime import pipeline
 from foredraft.runtime.decoding import request
 from foredraft.runtime.diagnostics.bench.metrics import Spread
 from foredraft.runtime.diagnostics.bundle_report import needed_memory
+from foredraft.runtime.text.questions import Question
 from support import edit_json, invoke, make_bundle, save_checkpoint, tiny_model
 
 
@@ -151,3 +155,31 @@ def test_for_tensorrt_the_targets_engine_is_built_once_and_the_winner_runs(check
     tuned = tune(checkpoints[0], tmp_path / "out", "--draft", checkpoints[1], *flags)
     assert (tuned.stderr.count("Target: "), tuned.stderr.count("Draft: ")) == (2, 2)  # a graph and an engine each
     assert "5 tokens" in invoke("run", tmp_path / "out", "Hi", "--max-tokens", 5).stderr
+
+
+def test_a_draft_is_not_scored_on_the_prompts_that_it_was_trained_on(checkpoints, guess_costs, tmp_path, monkeypatch):
+    draft, asked, encode = shutil.copytree(checkpoints[1], tmp_path / "draft"), set(), tuning.encode_case
+    seen = [Question("a", [{"role": "user", "content": "the  cat"}]), Question("a", "an ant")]
+    (draft / trained_prompts.FILE).write_bytes(trained_prompts.encode(seen))
+    monkeypatch.setattr(tuning, "encode_case", lambda loaded, one: asked.add(one.content) or encode(loaded, one))
+    monkeypatch.setattr(tuning, "_MOST_FINAL_ROUNDS", 1)
+    flags = [
+        "--draft",
+        draft,
+        "--draft-precision",
+        "int8",
+        "--prompts",
+        tmp_path / "p.txt",
+        "--max-tokens",
+        4,
+        "--force",
+    ]
+    (tmp_path / "p.txt").write_text("the cat\nin a hat\n")
+    shown = tune(checkpoints[0], tmp_path / "out", *flags).stdout
+    assert (
+        asked == {"in a hat"}
+        and "trained on 1 of the 2 prompts, which were left out" in shown
+        and "6 answers)" in shown
+    )
+    (tmp_path / "p.txt").write_text("an ant\n")
+    assert "trained on all 1 prompts" in tune(checkpoints[0], tmp_path / "out", *flags).stdout

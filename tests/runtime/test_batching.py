@@ -77,8 +77,8 @@ def assert_as_alone(bundle, calls, every_bit, backend=None, **settings):
     return passes
 
 
-@pytest.mark.matrix(quick="0-int8")
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.matrix(quick="0-int6")
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 @pytest.mark.parametrize("seed", range(2))
 def test_each_request_gets_its_solo_tokens(bundles, precision, seed):
     passes = assert_as_alone(bundles[precision], mixed_calls(seed), precision != "fp32", cache_tokens=8 * 384)
@@ -100,12 +100,12 @@ def test_standard_operators_keep_every_bit_in_a_batch(family_bundles, standard_o
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_keeps_every_bit_in_a_batch(family_bundles, family):
     calls = mixed_calls(0, 5, ("auto", "lookup"))
-    assert max(map(len, assert_as_alone(family_bundles(family, precision="int8"), calls, True, cache_tokens=2000))) > 2
+    assert max(map(len, assert_as_alone(family_bundles(family, precision="int6"), calls, True, cache_tokens=2000))) > 2
 
 
 def test_more_requests_than_a_pass_has_lanes(bundles):
     calls = [([5 + index], {"max_tokens": 30}) for index in range(14)]
-    passes = assert_as_alone(bundles["int8"], calls, False, max_batch=12, cache_tokens=2000)
+    passes = assert_as_alone(bundles["int6"], calls, False, max_batch=12, cache_tokens=2000)
     assert max(map(len, passes)) == 8 and {seq_id for parts in passes[:12] for seq_id in parts} == set(range(12))
 
 
@@ -119,26 +119,26 @@ def test_a_bundle_with_no_batch_graph_takes_turns(bundle):
 
 def test_a_translated_draft_has_a_cache_for_each_request(checkpoints, tmp_path):
     draft = save_checkpoint(tmp_path / "draft", tiny_model(seed=1), byte_tokenizer(reverse=True))
-    bundle = make_bundle(tmp_path / "out", checkpoints[0], draft, "int8")
+    bundle = make_bundle(tmp_path / "out", checkpoints[0], draft, "int6")
     assert_as_alone(bundle, mixed_calls(4, 6, ("model",)), True, cache_tokens=2000)
 
 
 def test_threads_share_passes(bundles):
     calls = [([5 + index], {"max_tokens": 200}) for index in range(6)]
-    with Generator(bundles["int8"], threads=1, cache_tokens=2000) as generator, ThreadPoolExecutor(6) as pool:
+    with Generator(bundles["int6"], threads=1, cache_tokens=2000) as generator, ThreadPoolExecutor(6) as pool:
         passes, start = watch(generator), threading.Barrier(6)
 
         def answer(call):
             start.wait()
             return [token for chunk in generator.stream(call[0], **call[1]) for token in chunk.token_ids]
 
-        assert list(pool.map(answer, calls)) == [result.token_ids for result in alone(bundles["int8"], calls)]
+        assert list(pool.map(answer, calls)) == [result.token_ids for result in alone(bundles["int6"], calls)]
     assert max(map(len, passes)) > 1
 
 
 def test_the_caches_stay_within_their_budget_and_the_latest_request_gives_way(bundles):
     calls = [([5 + index] * 20, {"max_tokens": 200, "logprobs": 0}) for index in range(5)]
-    with Generator(bundles["int8"], threads=1, cache_tokens=384) as generator:
+    with Generator(bundles["int6"], threads=1, cache_tokens=384) as generator:
         scheduler, held = pipeline(generator).dispatcher.scheduler, []
         forward = scheduler.target.forward
 
@@ -149,7 +149,7 @@ def test_the_caches_stay_within_their_budget_and_the_latest_request_gives_way(bu
 
         scheduler.target.forward = measured
         finished = together(generator, calls)
-    assert [r.logprobs for r in finished] == [r.logprobs for r in alone(bundles["int8"], calls)]
+    assert [r.logprobs for r in finished] == [r.logprobs for r in alone(bundles["int6"], calls)]
     assert 300 < max(held) <= 384 + 5 * 64  # a page of this model holds 64 slots
     assert finished[0].stats.decode_seconds < finished[-1].stats.prefill_seconds + finished[-1].stats.decode_seconds
 
@@ -175,17 +175,17 @@ def test_an_overflow_fails_its_own_request_alone(tmp_path, request, unchecked_ex
 
 def test_a_pass_that_fails_is_run_again_for_each_request(bundles):
     calls = [([token] * 3, {"max_tokens": 8, "speculate": "off"}) for token in (5, 6, 9)]
-    with Generator(bundles["int8"], threads=1) as generator:
+    with Generator(bundles["int6"], threads=1) as generator:
         target = target_of(generator)
         forward = target.forward
         target.forward = lambda parts: 1 / 0 if any([*p.tokens] == [6] * 3 for p in parts.values()) else forward(parts)
         first, failed, last = together(generator, calls)
     assert isinstance(failed, ZeroDivisionError)
-    assert [first.token_ids, last.token_ids] == [result.token_ids for result in alone(bundles["int8"], calls[::2])]
+    assert [first.token_ids, last.token_ids] == [result.token_ids for result in alone(bundles["int6"], calls[::2])]
 
 
 def test_the_worker_outlives_a_panic(bundles, monkeypatch):
-    with Generator(bundles["int8"], threads=1) as generator:
+    with Generator(bundles["int6"], threads=1) as generator:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="SystemExit"):
             patch.setattr(target_of(generator), "forward", sys.exit)
             asyncio.run(generator.agenerate([5]))
@@ -208,7 +208,7 @@ def test_a_full_queue_refuses_and_cancelling_frees_a_place(bundles):
         for task, stream in zip(tasks[1:], streams[1:], strict=True):
             assert len([*(await task).token_ids, *[t async for chunk in stream for t in chunk.token_ids]]) == 20
 
-    with Generator(bundles["int8"], threads=1, max_batch=2, max_queue=1) as generator:
+    with Generator(bundles["int6"], threads=1, max_batch=2, max_queue=1) as generator:
         asyncio.run(scenario(generator))
         assert pipeline(generator).dispatcher.counts() == (0, 0)
 
@@ -229,12 +229,12 @@ def test_the_async_calls_mirror_the_plain_ones(generator):
 def test_a_stream_that_nobody_reads_gives_up_its_lane_and_resumes(bundles, monkeypatch):
     monkeypatch.setattr(dispatcher, "PATIENCE", 0)
     calls = [([5, 6], {"max_tokens": 60}), ([9], {"max_tokens": 5})]
-    with Generator(bundles["int8"], threads=1, max_batch=1, max_queue=0) as generator:
+    with Generator(bundles["int6"], threads=1, max_batch=1, max_queue=0) as generator:
         paused = generator.stream(calls[0][0], **calls[0][1])
         tokens = next(paused).token_ids
         other = generator.generate(calls[1][0], **calls[1][1])
         tokens += [token for chunk in paused for token in chunk.token_ids]
-    assert [tokens, other.token_ids] == [result.token_ids for result in alone(bundles["int8"], calls)]
+    assert [tokens, other.token_ids] == [result.token_ids for result in alone(bundles["int6"], calls)]
 
 
 def test_closing_ends_waiting_calls_and_the_worker(bundles):
@@ -249,7 +249,7 @@ def test_closing_ends_waiting_calls_and_the_worker(bundles):
         worker.join(30)
         assert not worker.is_alive()
 
-    asyncio.run(scenario(Generator(bundles["int8"], threads=1)))
+    asyncio.run(scenario(Generator(bundles["int6"], threads=1)))
 
 
 @pytest.mark.parametrize(

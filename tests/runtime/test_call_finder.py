@@ -183,3 +183,69 @@ def test_the_schema_gives_an_xml_parameter_its_type(schema, written, value):
     functions = [Function("f", None, {"properties": {"p": schema}})]
     call = f"<function=f>\n<parameter=p>\n{written}\n</parameter>\n</function>"
     assert found_in(call, functions=functions) == ("", [("f", {"p": value})])
+
+
+TEXT, NULL, WHOLE = {"type": "string"}, {"type": "null"}, {"type": "integer"}
+
+
+def xml_call(body):
+    return f"<tool_call>\n<function=tide>\n{body}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("parameters", "written", "meant"),
+    [
+        *(
+            ({"properties": {"a": schema}, "$defs": {"x/y": TEXT, "list": [WHOLE, TEXT]}}, written, meant)
+            for schema, written, meant in [
+                ({"oneOf": [TEXT, NULL]}, "29200", "29200"),
+                ({"oneOf": [TEXT, NULL]}, "null", None),
+                ({"oneOf": [TEXT, NULL]}, '"hi"', '"hi"'),
+                ({"oneOf": [WHOLE, NULL]}, "7", 7),
+                ({"allOf": [{"$ref": "#/$defs/x~1y"}]}, "true", "true"),
+                ({"allOf": [{"type": ["string", "integer"]}, {"not": WHOLE}]}, "7", "7"),
+                ({"$ref": "#/$defs/list/1", "maxLength": 9}, "[1]", "[1]"),
+                ({"anyOf": [TEXT, NULL], "maxLength": 9}, "3.10", "3.10"),
+                ({"anyOf": [TEXT, WHOLE]}, "007", "007"),
+                ({"anyOf": [TEXT, WHOLE]}, "3.5", "3.5"),
+                ({"anyOf": [TEXT, WHOLE]}, "7", 7),
+                ({"oneOf": [{"const": "1"}, {"const": 2}]}, "1", "1"),
+                ({"enum": ["1", 2]}, "2", 2),
+                ({"type": "string", "nullable": True}, "None", None),
+                ({"pattern": "^[0-9]+$"}, "12", "12"),
+                ({"type": "number"}, "7", 7),
+                ({"$ref": "#/properties/a"}, "7", 7),
+            ]
+        ),
+        ({"allOf": [{"$ref": "#/$defs/all"}], "$defs": {"all": {"properties": {"a": TEXT}}}}, "7", "7"),
+        ({"oneOf": [{"properties": {"b": WHOLE}}, {"properties": {"a": TEXT}}]}, "7", "7"),
+        ({"additionalProperties": TEXT}, "7", "7"),
+        ({"patternProperties": {"^a": TEXT}}, "7", "7"),
+    ],
+    ids=str,
+)
+def test_an_xml_argument_has_a_type_that_its_schema_allows_however_it_says_so(parameters, written, meant):
+    found = found_in(
+        xml_call(f"<parameter=a>\n{written}\n</parameter>\n"), functions=[Function("tide", "", parameters)]
+    )
+    assert found == ("", [("tide", {"a": meant})]) and type(found[1][0][1]["a"]) is type(meant)
+
+
+@pytest.mark.parametrize(
+    ("body", "meant"),
+    [
+        ("<parameter=port>\nBrest\n<parameter=days>\n2\n</parameter>\n", {"port": "Brest", "days": 2}),
+        ("<parameter=days>2<parameter=port>Brest</parameter>", {"days": 2, "port": "Brest"}),
+        ("<parameter=port>\n<parameter=days>\n2\n", {"port": "", "days": 2}),
+        (
+            "<parameter=port>\nA <parameter=x> or\n</function> tag\n</parameter>",
+            {"port": "A <parameter=x> or\n</function> tag"},
+        ),
+        ("<parameter=port>\nBrest\n<parameter=unknown>\n2\n</parameter>\n", None),
+        ("<parameter=port>\nBrest\n<parameter=port>\nHull\n</parameter>\n", None),
+    ],
+)
+def test_without_its_closing_tag_a_value_never_takes_in_what_follows(body, meant):
+    second = xml_call("<parameter=port>\nHull\n</parameter>\n")
+    _, calls = found_in(f"{xml_call(body)}\n{second}")
+    assert calls == [*([("tide", meant)] if meant else []), ("tide", {"port": "Hull"})]

@@ -180,7 +180,7 @@ def mismatched(tmp_path_factory, checkpoints):
     folder = tmp_path_factory.mktemp("mismatched")
     tokenizer = tokenizers.Tokenizer.from_str(trained("spaces", 300)._inner.to_str())
     draft = save_checkpoint(folder / "draft", tiny_model(1, vocab_size=290, max_position_embeddings=48), tokenizer)
-    return draft, make_bundle(folder / "bundle", checkpoints[0], draft, "int8", draft_vocabulary=256)
+    return draft, make_bundle(folder / "bundle", checkpoints[0], draft, "int6", draft_vocabulary=256)
 
 
 @pytest.mark.matrix(quick="{}-auto")

@@ -21,8 +21,8 @@ MODES = {
 }
 
 
-@pytest.mark.matrix(quick="penalized-int8|filtered-fp32")
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.matrix(quick="penalized-int6|filtered-fp32")
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 @pytest.mark.parametrize("mode", MODES)
 def test_every_draft_length_gives_the_plain_tokens_and_logprobs(bundles, precision, mode):
     options = MODES[mode] | {"max_tokens": 70, "logprobs": 2}
@@ -40,8 +40,8 @@ def test_every_draft_length_gives_the_plain_tokens_and_logprobs(bundles, precisi
         assert generator.generate(PROMPT, **options).token_ids == plain.token_ids
 
 
-@pytest.mark.matrix(quick="greedy-fp32|seeded-int8")
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.matrix(quick="greedy-fp32|seeded-int6")
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 @pytest.mark.parametrize("mode", MODES)
 def test_every_source_gives_the_plain_tokens_and_trees_are_verified(bundles, precision, mode):
     options = MODES[mode] | {"max_tokens": 120, "logprobs": 0}
@@ -94,8 +94,8 @@ def test_a_prompt_of_one_repeated_token(generator, model, speculate):
     assert result.token_ids == reference_tokens(model, [1, 1, 1], 20)
 
 
-@pytest.mark.matrix(quick="^(2|64)-int8")
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.matrix(quick="^(2|64)-int6")
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int6"])
 @pytest.mark.parametrize("context", [2, 63, 64, 65, 130])
 def test_drafts_shorten_at_the_end_of_the_context(checkpoints, tmp_path, precision, context):
     with Generator(make_bundle(tmp_path / "out", *checkpoints, precision=precision, context=context)) as generator:
@@ -129,7 +129,7 @@ def test_one_tokenizer_with_differently_padded_vocabularies(tmp_path, target_siz
         assert len(sampled.token_ids) == 40 and max(sampled.token_ids) < target_size
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
 def test_what_earlier_calls_left_in_the_cache_changes_nothing(bundles, precision):
     random = np.random.default_rng(0)
     history = [5]

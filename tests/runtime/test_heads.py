@@ -41,7 +41,8 @@ def lettered(request, tmp_path_factory):
     )
     KINDS[request.param](folder / "head", target)
     return {
-        name: make_bundle(folder / name, folder / "target", folder / "head", name) for name in ("fp32", "int8", "int4")
+        name: make_bundle(folder / name, folder / "target", folder / "head", name)
+        for name in ("fp32", "int8", "int6", "int4")
     }
 
 
@@ -125,9 +126,9 @@ def test_states_beyond_float16_reach_a_head(tmp_path):
         assert check_head(generator, reference, steps=2) < 0.12
 
 
-@pytest.mark.matrix(quick="int8-{}")
+@pytest.mark.matrix(quick="int6-{}")
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 5, "repetition_penalty": 1.3}], ids=str)
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 def test_the_output_is_that_of_plain_decoding_to_the_end_of_the_context(lettered, precision, sampling):
     with Generator(lettered[precision], threads=1) as generator:
         plain = generator.generate(PROMPT, speculate="off", logprobs=1, **sampling)
@@ -195,7 +196,7 @@ def test_after_an_interrupt_anywhere_the_guesses_are_right(head_bundles, kind):
 
 def test_auto_drafts_with_a_cheap_head_and_rests_a_dear_one(lettered):
     def run(head_cost):
-        with Generator(lettered["int8"], threads=1) as generator:
+        with Generator(lettered["int6"], threads=1) as generator:
             clock = SimulatedClock(generator, lambda rows: 1 + 0.02 * rows, lambda rows: head_cost)
             head, passes = backends_of(generator)[1], []
             head.forward = lambda *arguments, forward=head.forward: passes.append(1) or forward(*arguments)
@@ -237,7 +238,7 @@ def test_the_commands_take_a_head(head_bundles, tmp_path, kind):
 @pytest.mark.parametrize("variant", ["eagle3, normed", "dflash", "medusa"])
 def test_verify_checks_a_head(head_bundles, monkeypatch, variant):
     monkeypatch.setattr("foredraft.runtime.diagnostics.verify.distribution.SAMPLES", 400)
-    rows = invoke("verify", head_bundles(variant, precision="int8")[0], "--json").stdout
+    rows = invoke("verify", head_bundles(variant, precision="int6")[0], "--json").stdout
     checks = {check["name"]: check["status"] for check in json.loads(rows)["checks"]}
     assert {checks[name] for name in ("greedy, head", "seeded, head", "distribution, rejection", "batch")} == {"passed"}
 

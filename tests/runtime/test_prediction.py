@@ -100,7 +100,7 @@ def test_the_counts_never_pass_the_lengths_of_prediction_and_output():
 )
 def test_the_output_never_depends_on_it(bundles, options):
     options = options | {"max_tokens": 120, "seed": 1, "logprobs": 0, "regex": "[b-gj-m ]*"}
-    with InstrumentedGenerator(bundles["int8"], threads=1) as generator:
+    with InstrumentedGenerator(bundles["int6"], threads=1) as generator:
         SimulatedClock(generator, lambda rows: 1 + 0.01 * rows, lambda rows: 0.1)
         expected = generator.generate("x", **options)
         text = expected.text

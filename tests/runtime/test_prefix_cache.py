@@ -16,7 +16,7 @@ OPTIONS = {"max_tokens": 10, "logprobs": 1, "speculate": "model"}
 
 @pytest.fixture
 def warm(bundles):
-    with Generator(bundles["int8"], threads=1, cache_tokens=1000) as generator:
+    with Generator(bundles["int6"], threads=1, cache_tokens=1000) as generator:
         yield generator
 
 
@@ -26,7 +26,7 @@ def cold(bundles):
         sequence_of(generator).target.forget()
         return generator.generate(prompt, **OPTIONS | {"speculate": "off"}).logprobs
 
-    with Generator(bundles["int8"], threads=1, max_batch=1) as generator:
+    with Generator(bundles["int6"], threads=1, max_batch=1) as generator:
         yield answer
 
 
@@ -43,9 +43,9 @@ def test_conversations_that_alternate_each_keep_their_history(warm, cold):
 
 @pytest.mark.parametrize(("spare", "kept"), [(10**9, True), (0, False), (None, False)])
 def test_by_default_conversations_are_kept_as_far_as_memory_is_free(bundles, monkeypatch, spare, kept):
-    free = None if spare is None else inspect_bundle(bundles["int8"]).memory_total + spare
+    free = None if spare is None else inspect_bundle(bundles["int6"]).memory_total + spare
     monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], free_memory=lambda: free))
-    with Generator(bundles["int8"], threads=1) as generator:
+    with Generator(bundles["int6"], threads=1) as generator:
         reused = [generator.generate([token] * 150, max_tokens=1).stats.reused_tokens for token in (5, 6, 7) * 2]
     assert reused == [0] * 3 + [149 * kept] * 3
 
@@ -62,7 +62,7 @@ def test_a_system_prompt_is_copied_in_target_and_draft(warm, cold):
 
 
 def test_with_no_room_for_a_copy_the_cache_is_reused_in_place(bundles):
-    with Generator(bundles["int8"], threads=1, cache_tokens=384) as generator:
+    with Generator(bundles["int6"], threads=1, cache_tokens=384) as generator:
         generator.generate([*SYSTEM * 3, *[5] * 20], **OPTIONS)
         assert generator.generate([*SYSTEM * 3, *[6] * 20], **OPTIONS).stats.reused_tokens == 3 * len(SYSTEM)
         assert len(pipeline(generator).dispatcher.scheduler.sequences) == 1
@@ -72,7 +72,7 @@ def test_with_no_room_for_a_copy_the_cache_is_reused_in_place(bundles):
 @pytest.mark.parametrize("seed", range(4))
 def test_any_history_of_calls_gives_cold_output_within_the_budget(bundles, cold, seed):
     random, known, reused = np.random.default_rng(seed), [SYSTEM], 0
-    with Generator(bundles["int8"], threads=1, max_batch=3, cache_tokens=500) as generator:
+    with Generator(bundles["int6"], threads=1, max_batch=3, cache_tokens=500) as generator:
         for _ in range(12):
             starts = [known[random.integers(len(known))][: random.integers(300)] for _ in range(random.integers(1, 5))]
             prompts = [start + random.integers(5, 9, random.integers(1, 40)).tolist() for start in starts]

@@ -52,7 +52,7 @@ def pair(folder, model, precision, draft_tokenizer=None):
 
 @pytest.fixture(scope="module")
 def hybrids(tmp_path_factory):
-    return pair(tmp_path_factory.mktemp("hybrids"), tiny_family("qwen3_5_text"), "int8")
+    return pair(tmp_path_factory.mktemp("hybrids"), tiny_family("qwen3_5_text"), "int6")
 
 
 def count_rows(backend):
@@ -71,7 +71,7 @@ def cold(bundle, prompt, **options):
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2"])
 @pytest.mark.parametrize("temperature", [0, 0.9], ids=["greedy", "seeded"])
 def test_2000_tokens_keep_every_bit_of_plain_decoding(tmp_path, family, temperature):
-    bundle = pair(tmp_path, from_config(tiny_config(family, max_position_embeddings=2048)), "int8")
+    bundle = pair(tmp_path, from_config(tiny_config(family, max_position_embeddings=2048)), "int6")
     options = {"temperature": temperature, "seed": 3, "max_tokens": 2000, "logprobs": 1}
     with Generator(bundle, threads=1) as generator:
         plain = generator.generate(IDS[:20], speculate="off", **options)
@@ -131,7 +131,7 @@ def test_a_system_prompt_is_reused_once_two_prompts_have_shared_it(hybrids):
 
 @pytest.mark.matrix(quick="int4-qwen3_5_moe")
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "lfm2"])
-@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
 def test_a_request_has_the_same_bits_in_a_batch(tmp_path, family, precision):
     bundle = pair(tmp_path, tiny_family(family), precision)
     prompts = [IDS[:90] + IDS[100 + 9 * index : 101 + 12 * index] for index in range(6)]
@@ -270,7 +270,7 @@ def never_restore_a_saved_state(monkeypatch):
 def test_verify_catches_a_state_that_is_not_rolled_back(family_bundles, monkeypatch, fault):
     for stage in ("check_distributions", "check_batch", "check_answers"):  # which come later, and take seconds
         monkeypatch.setattr(f"foredraft.runtime.diagnostics.verify.run.{stage}", lambda *arguments: [])
-    bundle = family_bundles("qwen3_5_text", "cpu", "int8")
+    bundle = family_bundles("qwen3_5_text", "cpu", "int6")
     assert "state" in [check.name for check in verify_bundle(bundle).checks if check.status == "passed"]
     fault(monkeypatch)
     assert verify_bundle(bundle).cause.startswith("The recurrent state or sliding window is not rolled back")

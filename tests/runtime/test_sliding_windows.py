@@ -80,11 +80,11 @@ def test_prefill_trees_a_reused_prefix_and_a_batch_match_transformers(request, t
 @pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text"])
 def test_dropping_tokens_changes_no_bit(tmp_path, monkeypatch, family):
     options = {"max_tokens": 450, "logprobs": 1, "temperature": 0.9, "seed": 2}
-    with Generator(export(tmp_path / "windows", family, "int8", drafted=True), threads=1) as generator:
+    with Generator(export(tmp_path / "windows", family, "int6", drafted=True), threads=1) as generator:
         drafted = generator.generate(IDS[:200], speculate="model", draft_tokens=4, **options)
         assert target_of(generator).states.resumable(0, 400) < 400
     monkeypatch.setattr(geometry, "_SLIDING_COPIES", 99)
-    with Generator(export(tmp_path / "whole", family, "int8"), threads=1) as generator:
+    with Generator(export(tmp_path / "whole", family, "int6"), threads=1) as generator:
         assert generator.generate(IDS[:200], speculate="off", **options).logprobs == drafted.logprobs
     assert 0 < drafted.stats.accepted < drafted.stats.drafted
 

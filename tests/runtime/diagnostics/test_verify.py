@@ -52,15 +52,15 @@ def record_again(bundle, name):
     edit_manifest(bundle, files=files | {name: {"size": record.size, "sha256": record.sha256}})
 
 
-@pytest.fixture(params=["fp32", "int8", "cuda"])
+@pytest.fixture(params=["fp32", "int8", "int6", "cuda"])
 def copy(request, bundles, gpu_bundles, tmp_path):
     """One that verifies trees, one that promises every bit, and a GPU's graph, whose mask is all that it goes by."""
     source = bundles.get(request.param) or gpu_bundles("cuda", "fp16")
     return shutil.copytree(source, tmp_path / "copy")
 
 
-@pytest.mark.matrix(quick="int8")
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int4"])
+@pytest.mark.matrix(quick="int6")
+@pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 def test_a_good_bundle_passes_every_check(bundles, precision):
     verdict = verify(bundles[precision])
     compared = [f"{mode}, {name}" for mode in ("greedy", "seeded") for name in ("auto", "model", "lookup", "recycle")]
@@ -77,13 +77,13 @@ def test_a_good_bundle_passes_every_check(bundles, precision):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_passes_with_no_draft_model(family_bundles, family):
-    verdict = verify(family_bundles(family, precision="int8"))
+    verdict = verify(family_bundles(family, precision="int6"))
     assert {"reference", "seeded, lookup", "distribution, exact"} <= set(named(verdict, "passed"))
     assert "greedy, model" not in verdict["checks"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp16", "int4"])
+@pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
 def test_webgpu_passes(gpu_bundles, software_webgpu, precision):
     verdict = verify(gpu_bundles("webgpu", precision))
     assert (verdict["backend"], verdict["tie_margin"]) == ("webgpu", 0.25) and "reference" in named(verdict, "passed")
@@ -188,7 +188,7 @@ def test_a_mask_that_shows_too_much_is_named(copy, monkeypatch, beyond):
     assert "mask or the positions are wrong" in verify(copy, "--backend", "cpu", status=1)["cause"]
 
 
-@pytest.mark.matrix(quick="int8-a draft")
+@pytest.mark.matrix(quick="int6-a draft")
 @pytest.mark.parametrize("after", ["any pass", "a draft"])
 def test_a_cache_that_is_not_rolled_back_is_named(copy, monkeypatch, after):
     forward = CpuBackend.forward

@@ -18,7 +18,7 @@ def post(client, path, **body):
 def test_n_choices_are_the_calls_of_successive_seeds_and_prefill_their_prompt_once(bundles, max_batch):
     messages = [{"role": "user", "content": "x" * 200}]
     with (
-        Generator(bundles["int8"], threads=1, max_batch=max_batch, max_queue=0) as generator,
+        Generator(bundles["int6"], threads=1, max_batch=max_batch, max_queue=0) as generator,
         client_of(generator) as client,
     ):
         forward, early_rows = target_of(generator).forward, []

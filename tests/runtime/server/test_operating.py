@@ -74,7 +74,7 @@ def test_only_the_origins_that_are_named_may_call_from_a_browser(shared_generato
 
 
 def test_an_origin_that_could_never_match_is_wrong_usage(bundles):
-    assert "with no path" in invoke("serve", bundles["int8"], "--cors-origin", "localhost:5173", status=2).stderr
+    assert "with no path" in invoke("serve", bundles["int6"], "--cors-origin", "localhost:5173", status=2).stderr
 
 
 @pytest.mark.slow
@@ -90,7 +90,7 @@ def test_the_command_exports_a_checkpoint_and_takes_its_flags(checkpoints, tmp_p
 
 @pytest.mark.slow
 def test_a_log_that_nobody_reads_holds_up_neither_requests_nor_the_exit(bundles):
-    command = [sys.executable, "-m", "foredraft", "serve", bundles["int8"], "--port", "0"]
+    command = [sys.executable, "-m", "foredraft", "serve", bundles["int6"], "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             with client_for(process.stderr.readline().split()[-1]) as client:

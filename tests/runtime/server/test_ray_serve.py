@@ -25,10 +25,10 @@ def listening(process):
 
 @pytest.mark.slow
 def test_service_goes_on_after_a_replica_is_killed(bundles, tmp_path):
-    with Generator(bundles["int8"]) as generator:
+    with Generator(bundles["int6"]) as generator:
         expected = generator.generate(HELLO, max_tokens=24).text
     asked = {"model": "any", "messages": HELLO, "max_tokens": 24}
-    with serving(tmp_path / "log", bundles["int8"], "--replicas", 2) as (process, url), client_for(url) as client:
+    with serving(tmp_path / "log", bundles["int6"], "--replicas", 2) as (process, url), client_for(url) as client:
 
         def replicas():
             found = set()

@@ -30,7 +30,7 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @pytest.fixture(scope="module")
 def served(bundles):
-    with Generator(bundles["int8"], threads=1, max_batch=2, max_queue=1) as generator:
+    with Generator(bundles["int6"], threads=1, max_batch=2, max_queue=1) as generator:
         yield generator
 
 
@@ -228,7 +228,7 @@ def test_a_failure_under_way_reaches_its_client(client, served, monkeypatch, str
 
 
 def test_the_command_finishes_its_answers_when_told_to_stop(bundles, served, tmp_path):
-    with serving(tmp_path / "log", bundles["int8"], "--name", "tiny") as (process, url), client_for(url) as client:
+    with serving(tmp_path / "log", bundles["int6"], "--name", "tiny") as (process, url), client_for(url) as client:
         assert url.startswith("http://127.0.0.1:")
         events = client.chat.completions.create(**ASKED | {"max_tokens": 350}, stream=True)
         first = next(events)
@@ -261,7 +261,7 @@ main()
 def test_answers_that_shutdown_cuts_short_end_in_errors(bundles, tmp_path, grace, signals):
     asked = ASKED | {"max_tokens": 350, "extra_body": {"speculate": "off"}}
     with (
-        serving(tmp_path / "log", bundles["int8"], grace, program=[sys.executable, "-c", SLOW_SERVER]) as (
+        serving(tmp_path / "log", bundles["int6"], grace, program=[sys.executable, "-c", SLOW_SERVER]) as (
             process,
             url,
         ),
@@ -325,11 +325,11 @@ def test_a_tools_result_is_text_unless_the_request_allows_tokens(client):
 
 def test_the_command_names_what_stops_it(bundles, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "Choose another" in invoke("serve", bundles["int8"], "--port", taken.getsockname()[1], status=1).stderr
+        assert "Choose another" in invoke("serve", bundles["int6"], "--port", taken.getsockname()[1], status=1).stderr
     monkeypatch.setattr(os, "environ", dict(os.environ))
     for module, flags, extra in (("uvicorn", [], "serve"), ("ray", ["--replicas", 2], "ray")):
         monkeypatch.setitem(sys.modules, module, None)
-        assert f'".[{extra}]"' in invoke("serve", bundles["int8"], "--port", 0, *flags, status=1).stderr
+        assert f'".[{extra}]"' in invoke("serve", bundles["int6"], "--port", 0, *flags, status=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from foredraft.runtime.decoding.request import Request
 
 @pytest.mark.slow
 def test_none_is_lost_and_none_is_kept(bundles):
-    with Generator(bundles["int8"], threads=1, max_queue=4) as generator:
+    with Generator(bundles["int6"], threads=1, max_queue=4) as generator:
         outcomes, _ = soak.soak(generator, 400)
         generator.generate([5], max_tokens=1)
         gc.collect()

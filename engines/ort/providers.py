@@ -117,6 +117,7 @@ def open_session(
     tensor_cores: bool = True,
     weights: Weights | None = None,
     prepacks: bool = True,
+    keeps_memory: bool = True,
 ) -> Any:
     """Never on another provider than the one asked for, which onnxruntime would fall back to by itself.
 
@@ -131,6 +132,7 @@ def open_session(
     if not optimize:  # the exporter has chosen each kernel, and a fusion could change the rounding of one width
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_mem_pattern = False  # one plan is kept for each shape, and shapes vary without end
+    options.enable_cpu_mem_arena = keeps_memory  # from one node and pass to the next
     if not prepacks:  # which takes a copy of each matrix
         options.add_session_config_entry("session.disable_prepacking", "1")
     if on_kernels:

@@ -64,7 +64,7 @@ class PiecewiseSession:
             given = {name: array for name, array in passed.items() if name in reads[index]}
             held = {name: place for name, place in buffers.items() if name in reads[index]}
             if kept or results:
-                session = self._open(nodes, reads[index], given, held, kept, results)
+                session = self._open(nodes, reads[index], given, held, kept, results, is_last=not read_later)
                 passed |= zip(kept, _run(session, given, held, kept, results), strict=True)
                 del session
             passed = {name: array for name, array in passed.items() if name in read_later}
@@ -92,6 +92,7 @@ class PiecewiseSession:
         held: Iterable[str],
         kept: list[str],
         results: Iterable[str],
+        is_last: bool,
     ) -> Any:
         inputs = [self._declared[name] for name in held] + [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
@@ -105,7 +106,12 @@ class PiecewiseSession:
         try:
             self._scratch.write_bytes(model.SerializeToString())
             return open_session(
-                self._scratch, "cpu", None, on_kernels=graph.is_on_kernels, prepacks=graph.quantizes_activations
+                self._scratch,
+                "cpu",
+                None,
+                on_kernels=graph.is_on_kernels,
+                prepacks=graph.quantizes_activations,
+                keeps_memory=not is_last,
             )
         finally:
             self._scratch.unlink(missing_ok=True)

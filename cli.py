@@ -1,6 +1,7 @@
 """The `foredraft` command: parse, call, print."""
 
 import io
+import os
 import shlex
 import sys
 from collections.abc import Iterator
@@ -370,6 +371,8 @@ def serve(model: str, draft: str | None, replicas: int | None, **settings: Any) 
     with _as_wrong_usage():
         check_origins(settings["cors_origins"])
         check_hosts(settings["allowed_hosts"])
+    if not settings["api_keys"] and os.environ.get("FOREDRAFT_API_KEY"):
+        raise click.UsageError("FOREDRAFT_API_KEY has only white space. Set it to a key, or unset it.")
     launch(ServerSettings(_find(model, draft, settings["backend"]), **settings), replicas, terminal.note)
 
 

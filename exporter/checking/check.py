@@ -89,7 +89,8 @@ def _for_few_passes(graph: Graph, tokens: int) -> Graph:
         graph = replace(graph, graph=name)
         if not sizes.sliding:  # it attends to all the KV cache that it is given
             sizes = replace(sizes, capacity=min(sizes.capacity, sizes.capacity_for(tokens)))
-    is_bounded = sizes.sliding or (sizes.recurrence and not sizes.in_cpu_dialect)  # by a window's room, or a chunk's
+    # A window has room for only so many rows, and a GPU's graph counts only so far where it keeps states.
+    is_bounded = sizes.sliding or ((sizes.recurrence or sizes.state_sheets) and not sizes.in_cpu_dialect)
     rows = sizes.widest_prefill if is_bounded else tokens
     return replace(graph, geometry=replace(sizes, widest_pass=rows, widest_prefill=rows))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...engines.backend import Backend, Floats, ForwardInput
 from ...engines.bundle.manifest import Graph
+from ...engines.bundle.reference import Reference, compare
 from ...engines.ort.cpu_backend import CpuBackend
 from ...errors import ForedraftError
 from .reader import AGAIN
@@ -18,14 +19,17 @@ _TOLERANCES = {"fp32": 0.02, "fp16": 0.1}
 _WIDTHS = (7, 1, 4, 1, 1, 2)
 
 
-def check_graph(folder: Path, graph: Graph, sample: list[int], expected: Floats | None) -> None:
+def check_graph(
+    folder: Path, graph: Graph, sample: list[int], expected: Floats | None, reference: Reference | None
+) -> None:
     """In narrow passes with rollbacks it must give what it gives in wide ones, and what transformers `expected`."""
     with closing(CpuBackend(folder, graph, None)) as backend:
         wide = _logits(backend, sample, [backend.limits.widest_pass])
         narrow = _logits(backend, sample, _WIDTHS)
     if _differ(narrow, wide, graph.precision):
         raise ForedraftError(f"its graph scores a token differently beside others, so it can't verify drafts. {AGAIN}")
-    if expected is not None and _differ(wide, expected, graph.precision):
+    fails_verify = reference is not None and not compare(reference, graph.precision, wide).passed
+    if fails_verify or (expected is not None and _differ(wide, expected, graph.precision)):
         raise ForedraftError(
             "Optimum's graph doesn't give the logits that transformers does. Upgrade optimum-onnx, or choose another "
             "model."

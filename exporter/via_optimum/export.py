@@ -97,7 +97,7 @@ class TracedModel:
                 )
             report(0.8)
             graph = msgspec.structs.replace(graph, traced=True)
-            check_graph(files.folder, graph, sample, expected)
+            check_graph(files.folder, graph, sample, expected, reference)
         return graph
 
     def _refuse_misread_rope(self) -> None:

@@ -255,7 +255,7 @@ def test_escape_sequences_from_a_model_do_not_reach_a_terminal(scripted, capsys,
 def test_inspect(bundles, model, monkeypatch):
     report = json.loads(invoke("inspect", bundles["int6"], "--json").stdout)
     target = report["models"]["target"]
-    assert (target["precision"], target["context"], target["parameters"]) == ("int8", 384, model.num_parameters())
+    assert (target["precision"], target["context"], target["parameters"]) == ("int6", 384, model.num_parameters())
     assert target["memory"]["weights"] == (bundles["int6"] / "target.weights").stat().st_size
     assert report["backends"]["cpu"]["available"]
     assert "cpu: works here" in invoke("inspect", bundles["int6"]).stdout

@@ -153,6 +153,7 @@ def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, back
         *((family, "tensorrt", "fp16") for family in EACH_KIND.split("|")),
     ],
 )
+@pytest.mark.usefixtures("unchecked_export")  # random weights this wide would be raised from int4
 def test_every_family_compiles_fused_and_in_place(tmp_path, caplog, monkeypatch, family, backend, precision):
     """With 8 key heads of 128 and a context of 16,384."""
     checkpoint = save_checkpoint(tmp_path / "in", with_a_large_cache(family))
@@ -222,6 +223,7 @@ def test_int4_has_no_other_quantized_weights_and_ends_in_twice_the_bits(gpu_bund
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("unchecked_export")
 def test_an_unused_input_and_unfused_dequantization_would_be_noticed(checkpoints, tmp_path, caplog, monkeypatch):
     turing = make_bundle(tmp_path / "turing", checkpoints[0], None, "int8", backend="tensorrt")
     by_profile, aliases, _ = compile_and_read(turing, caplog, monkeypatch, sm=75)

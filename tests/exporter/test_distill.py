@@ -111,7 +111,7 @@ def test_acceptance_rises_well_above_an_untrained_drafters(target, pupil, tmp_pa
     monkeypatch.setattr(trainer.Training, "_step", lambda *arguments: None)
     record_property("tokens_a_step", (untrained := tokens_a_step("untrained"), trained))
     assert untrained < 1.15 and trained > 1.7
-    assert len([*(tmp_path / "trained").iterdir()]) == 2
+    assert sorted(path.suffix for path in (tmp_path / "trained").iterdir()) == [".json", ".safetensors", ".txt"]
 
 
 def test_a_distilled_eagle3_is_the_same_in_training_in_speculators_and_in_its_graph(

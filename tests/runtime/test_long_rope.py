@@ -14,7 +14,7 @@ from foredraft.runtime.diagnostics.verify.run import verify_bundle
 from heads import KINDS
 from support import VOCABULARY, make_bundle, reference_logits, save_checkpoint, together
 
-ORIGINAL = 100
+ORIGINAL = 260  # the draft's context, which on TensorRT's stand-in must hold the widest bucket
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, size=300).tolist()
 
 

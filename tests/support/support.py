@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import json
+import math
 import os
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from transformers.pytorch_utils import Conv1D
 import foredraft
 from foredraft import cli
 from foredraft.engines.backend import ForwardInput, Limits
+from foredraft.engines.bundle import reference
 from foredraft.engines.bundle.manifest import checksum_of
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.cpu_backend import CpuBackend
@@ -189,7 +191,8 @@ def make_bundle(destination, target, draft=None, precision="fp32", force=False, 
     """In the very precision that is asked for: a repair by export would leave that untested."""
     notes = []
     settings = ExportSettings(str(target), draft and str(draft), precision=precision, **settings)
-    assert not export(settings, destination, force, announce=notes.append).target.needs_float32_cache
+    with mock.patch.object(reference, "_FEWEST_COUNTED", math.inf):  # random weights' top tokens tie, so KL decides
+        assert not export(settings, destination, force, announce=notes.append).target.needs_float32_cache
     assert not [note for note in notes if "Exporting it again" in note]
     return destination
 

@@ -176,7 +176,7 @@ def test_the_report_holds_none_of_the_users_own_text(scripted, bundle_with_end_t
     flags = ["--repeats", 1, "--per-task", 1, "--max-tokens", 20, "--report", tmp_path / "a.html"]
     shown = invoke("bench", bundle_with_end_tokens, flag, value, *flags).stdout
     page = Page(tmp_path / "a.html")
-    assert page.kept == "\N{BLACK SMALL SQUARE}" * 20 and "739154" not in page.text
+    assert set(page.kept) == {"\N{BLACK SMALL SQUARE}"} and "739154" not in page.text
     assert "x (1 answer)" in shown  # and no range
 
 

@@ -77,7 +77,8 @@ def test_a_good_bundle_passes_every_check(bundles, precision):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", SETTINGS)
 def test_every_family_passes_with_no_draft_model(family_bundles, family):
-    verdict = verify(family_bundles(family, precision="int6"))
+    # With its random weights, that one's top tokens are too close to agree in the default precision.
+    verdict = verify(family_bundles(family, precision="int8" if family == "qwen3_5_text" else "int6"))
     assert {"reference", "seeded, lookup", "distribution, exact"} <= set(named(verdict, "passed"))
     assert "greedy, model" not in verdict["checks"]
 

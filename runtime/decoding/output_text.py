@@ -21,7 +21,7 @@ class OutputText:
         self.reasoning_tokens = 0
         self._detokenizer = Detokenizer(tokenizer.decode, [] if call.prompt.starts_message else call.prompt.ids)
         self._special = tokenizer.special_tokens()
-        self._known = tokenizer.size  # a model's vocabulary may be padded beyond it
+        self._knows = tokenizer.knows
         self._marks = marks_by_token(tokenizer)
         self._keeps_marks = call.for_chat_api
         self._stops = StopFilter(call.options.stop)
@@ -51,7 +51,7 @@ class OutputText:
         mark = self._marks.get(token, "")
         self._tokens += 1
         if self._keeps_marks:
-            has_text = unmarked(mark) if token in self._special else token < self._known
+            has_text = unmarked(mark) if token in self._special else self._knows(token)
             self._spans.append(range(self._pushed, self._pushed + max(len(text + mark), 1)) if has_text else range(0))
             self._pushed += len(text + mark)
         self._add(self._stops.push(text, self._special.get(token, ""), mark, may_stop))

@@ -63,6 +63,10 @@ class Tokenizer:
             self._texts[ids[0]] = text
         return text
 
+    def knows(self, token: int) -> bool:
+        """A model's vocabulary may be padded beyond the tokenizer's."""
+        return self._inner.id_to_token(token) is not None
+
     def id_of(self, token: str) -> int | None:
         found: int | None = self._inner.token_to_id(token)
         return found

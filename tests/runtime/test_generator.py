@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from foredraft import ForedraftError, Generator
+from foredraft.runtime.text.tokenizer import Tokenizer
 from support import (
     BOS,
     HELLO,
@@ -301,3 +302,9 @@ def test_overflow_suggests_bf16_and_poisons_nothing(tmp_path, checkpoints, unche
             assert overflowing(draft_tokens=2).token_ids == overflowing(speculate="off").token_ids
             assert re.search("draft model's logits are not finite.*bf16", caplog.text)
         assert generator.generate([5, 6], max_tokens=5, draft_tokens=2).token_ids == expected
+
+
+def test_a_request_does_not_go_through_the_whole_vocabulary(bundles, monkeypatch):
+    with Generator(bundles["int6"]) as generator:
+        monkeypatch.delattr(Tokenizer, "_tokens")
+        assert generator.generate("Hello", max_tokens=3, logprobs=1).token_ids

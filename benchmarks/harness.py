@@ -4,13 +4,11 @@ It fails unless the log-likelihoods agree. It needs `pip install "lm-eval[api]" 
 """
 
 import argparse
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import datasets
 import lm_eval
+from served import serving
 
 from foredraft.engines.bundle.reader import open_bundle
 
@@ -54,13 +52,8 @@ def main() -> None:
     parser.add_argument("bundle")
     bundle = parser.parse_args().bundle
     checkpoint = open_bundle(Path(bundle)).manifest.target.source
-    command = [sys.executable, "-m", "foredraft", "serve", bundle, "--port", "0", "--log-level", "warning"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+/v1", line)))
-            accuracy, served = scores("local-completions", model=checkpoint, base_url=f"{url}/completions")
-        finally:
-            server.terminate()
+    with serving(bundle, "--log-level", "warning") as url:
+        accuracy, served = scores("local-completions", model=checkpoint, base_url=f"{url}/completions")
     expected_accuracy, expected = scores("hf", pretrained=checkpoint, dtype="float32", device="cpu")
     pairs = list(zip(served, expected, strict=True))
     worst = max(abs(ours[0] - theirs[0]) for ours, theirs in pairs)

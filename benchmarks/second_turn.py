@@ -1,14 +1,12 @@
 """How much sooner a conversation's second turn starts than a cold one, on a server with no option set."""
 
 import argparse
-import re
-import subprocess
-import sys
 import time
 from statistics import median
 
 import openai
 from report import print_table
+from served import serving
 
 _SENTENCE = "On day {0} the ferry left at {1} o'clock, and carried {2} passengers to the island. "
 
@@ -47,19 +45,14 @@ def main() -> None:
     parser.add_argument("--sentences", type=int, nargs="+", default=[10, 40, 120], help="in the first turn")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    command = [sys.executable, "-m", "foredraft", "serve", args.bundle, "--port", "0"]
     rows = []
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+/v1", line)))
-            client = openai.OpenAI(base_url=url, api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False))
-            for sentences in args.sentences:
-                runs = [measure(client, sentences, repeat) for repeat in range(args.repeats)]
-                cold, warm, tokens, cached = map(median, zip(*runs, strict=True))
-                sooner = median(run[0] / run[1] for run in runs)
-                rows.append([f"{tokens:,.0f}", f"{cached:,.0f}", f"{cold:.2f}", f"{warm:.2f}", f"{sooner:.0f}x"])
-        finally:
-            server.terminate()
+    with serving(args.bundle) as url:
+        client = openai.OpenAI(base_url=url, api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False))
+        for sentences in args.sentences:
+            runs = [measure(client, sentences, repeat) for repeat in range(args.repeats)]
+            cold, warm, tokens, cached = map(median, zip(*runs, strict=True))
+            sooner = median(run[0] / run[1] for run in runs)
+            rows.append([f"{tokens:,.0f}", f"{cached:,.0f}", f"{cold:.2f}", f"{warm:.2f}", f"{sooner:.0f}x"])
     print_table(["Prompt tokens", "Cached", "Cold, s", "Second turn, s", "Sooner"], rows)
 
 

@@ -1,4 +1,4 @@
-"""The refusal of a sound checkpoint that no native family can express."""
+"""The faults that export catches itself, to try another way or to add a remedy."""
 
 from collections.abc import Sequence
 

@@ -1,14 +1,13 @@
 """Running a target's finished graph on the CPU, and comparing its logits with the reference values."""
 
-from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...engines.backend import Backend, Floats, ForwardInput
 from ...engines.bundle.manifest import KERNELS, KERNELS_BATCH, Graph
 from ...engines.bundle.reference import Comparison, Reference, compare
+from ...engines.finite_passes import NotFiniteError, logits_after_each
 from ...engines.kernels.library import has_library
 from ...engines.ort.cpu_backend import CpuBackend
 from ...engines.ort.providers import import_onnxruntime
@@ -75,9 +74,10 @@ def _compare(folder: Path, graph: Graph, reference: Reference) -> Comparison | N
     """None if the graph overflowed."""
     pieces = PiecewiseSession(folder, graph := _for_few_passes(graph, len(reference.tokens)))
     with closing(CpuBackend(folder, replace(graph, companions={}), None, sessions=pieces)) as backend:
+        rows = logits_after_each(backend, reference.tokens, backend.limits.widest_prefill)
         try:
-            return compare(reference, graph.precision, _logits(backend, reference.tokens))
-        except OverflowError:
+            return compare(reference, graph.precision, rows)
+        except NotFiniteError:
             return None
 
 
@@ -93,14 +93,3 @@ def _for_few_passes(graph: Graph, tokens: int) -> Graph:
     is_bounded = sizes.sliding or ((sizes.recurrence or sizes.state_sheets) and not sizes.in_cpu_dialect)
     rows = sizes.widest_prefill if is_bounded else tokens
     return replace(graph, geometry=replace(sizes, widest_pass=rows, widest_prefill=rows))
-
-
-def _logits(backend: Backend, tokens: list[int]) -> Iterator[Floats]:
-    width = backend.limits.widest_prefill
-    for start in range(0, len(tokens), width):
-        chunk = tokens[start : start + width]
-        scores = backend.forward({0: ForwardInput.chain(start, chunk, len(chunk))})[0]
-        if not scores.finite:
-            raise OverflowError
-        backend.commit(0, start, range(len(chunk)))
-        yield from map(scores.logits, range(len(chunk)))

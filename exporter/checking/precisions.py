@@ -26,7 +26,6 @@ def next_attempt(failed: ExportSettings, fault: PrecisionError) -> tuple[ExportS
                 return replace(failed, floats_from_spread=spread), words
     for precision in _WIDER if fault.overflowed else _FINER.get(fault.precision, ()):
         if precision in EXPORT_BACKENDS[failed.backend] and fault.precision != "fp32":
-            return replace(
-                failed, precision=precision, floats_from_spread=ExportSettings.floats_from_spread
-            ), f"in {precision}"
+            finer = replace(failed, precision=precision, floats_from_spread=ExportSettings.floats_from_spread)
+            return finer, f"in {precision}"
     raise ForedraftError(f"{fault} No precision is finer. Check the checkpoint's weights, or fetch it again.")

@@ -87,16 +87,16 @@ class Projections:
         graph = self._graph
         op = graph.op
 
-        def look_up(own: Rope, positions: int) -> list[Value]:
-            tables = (self._widen(table.T).T[:, None] for table in rotation_factors(*own.tables(positions)))
-            return [op("Gather", graph.floats(table, "float32"), self._positions) for table in tables]
+        def look_up(own: Rope) -> list[Value]:
+            tables = [self._widen(table.T).T for table in rotation_factors(*own.tables(self._sizes.capacity))]
+            return _rows_at(graph, tables, self._positions)
 
         if rope not in self._factors:
-            factors = look_up(rope, self._sizes.capacity)
+            factors = look_up(rope)
             if rope.long and self._sizes.short_rope_length:  # each row takes one of the two, to the last bit
                 is_long = op("Unsqueeze", self._long_rope, graph.constant([2, 3]))
                 is_short = op("Sub", graph.constant(1, "float32"), is_long)
-                pairs = zip(factors, look_up(rope.long, self._sizes.capacity), strict=True)
+                pairs = zip(factors, look_up(rope.long), strict=True)
                 factors = [op("Add", op("Mul", short, is_short), op("Mul", long, is_long)) for short, long in pairs]
             self._factors[rope] = factors
         return self._factors[rope]
@@ -113,8 +113,12 @@ def rotation_factors(cosines: Array, sines: Array) -> tuple[Array, Array]:
 def rotate(graph: GraphWriter, x: Value, rope: Rope, positions: Value, most: int) -> Value:
     """`x` is [B, T, heads, head size], at `positions` [B, T] below `most`."""
     tables = rotation_factors(*rope.tables(most))
-    same, other = (graph.op("Gather", graph.floats(table[:, None], "float32"), positions) for table in tables)
-    return _turn(graph, x, [same, other], tables[0].shape[1])
+    return _turn(graph, x, _rows_at(graph, tables, positions), tables[0].shape[1])
+
+
+def _rows_at(graph: GraphWriter, tables: Sequence[Array], positions: Value) -> list[Value]:
+    """Of each table, as [B, T, 1, head size]."""
+    return [graph.op("Gather", graph.floats(table[:, None], "float32"), positions) for table in tables]
 
 
 def _turn(graph: GraphWriter, x: Value, factors: Sequence[Value], head_size: int) -> Value:

@@ -45,9 +45,8 @@ class Attention:
         fitted = self._rescaled(projected, shape)
         if fitted is self:
             return self._compute_from(projected, x, sample)
-        result, _ = self._compute_from(
-            projected, x, replace(sample, peaks=[], cache_errors=[])
-        )  # so export's check covers the fitting
+        # The result is the unfitted block's, so that export's check covers the fitting.
+        result, _ = self._compute_from(projected, x, replace(sample, peaks=[], cache_errors=[]))
         return result, fitted._compute_from([linear.compute(x) for linear in fitted.projections], x, sample)[1]
 
     def _rescaled(self, projected: list[Array], shape: Shape) -> "Attention":

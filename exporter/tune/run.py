@@ -92,10 +92,8 @@ def _without_training_prompts(trial: Trial) -> tuple[Trial, str]:
     trained = f" {' or '.join(heads)} was trained on"
     if not unseen:
         return trial, f"{trained} all {len(fingerprints)} prompts, so expect less of it. Tune again on other prompts."
-    left_out = len(fingerprints) - len(unseen)
-    return replace(
-        trial, questions=unseen
-    ), f"{trained} {left_out} of the {len(fingerprints)} prompts, which were left out."
+    left_out = f"{trained} {len(fingerprints) - len(unseen)} of the {len(fingerprints)} prompts, which were left out."
+    return replace(trial, questions=unseen), left_out
 
 
 class _Entry:

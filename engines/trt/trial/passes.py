@@ -8,11 +8,12 @@ from statistics import median
 import numpy as np
 
 from ....errors import ForedraftError
-from ...backend import Backend, Floats, ForwardInput, Scores
+from ...backend import Backend, Floats, ForwardInput
 from ...bundle.batch_io import BATCH_LANES
 from ...bundle.geometry import SHORTEST_GPU_SPAN
 from ...bundle.reference import Reference, compare, divergence, read_reference
 from ...cuda import Device
+from ...finite_passes import NotFiniteError, finite_forward, logits_after_each
 from ...probabilities import log_softmax
 from ..buckets import NARROW_ROWS, WIDEST_SHARED
 from ..models import Chosen, open_engines, sequences_that_fit
@@ -38,6 +39,8 @@ def try_engine(site: Site, role: str, records: Mapping[str, EngineRecord]) -> Tr
     """`records` has that role's engine, and for a head its target's too."""
     try:
         return _try(site, role, {name: Chosen(record, {}) for name, record in records.items()})
+    except NotFiniteError:
+        return Trial("wrong", "its logits are not finite, as when a model overflows float16 and needs bf16")
     except _WrongError as error:
         return Trial("wrong", str(error))
     except ForedraftError as error:
@@ -79,13 +82,14 @@ def _check(
         expected.append((ids, log_softmax(logits)[ids]))
         return logits
 
+    wide = logits_after_each(model, tokens, model.limits.widest_pass)
     if reference:
-        comparison = compare(reference, precision, map(noted, _in_wide_passes(model, tokens)))
+        comparison = compare(reference, precision, map(noted, wide))
         if not comparison.passed:
             raise _WrongError(f"its logits are further from the checkpoint's than {precision} explains: {comparison}")
         summary = f"mean KL {comparison.mean_kl:.2g} from the reference values"
     else:
-        for logits in _in_wide_passes(model, tokens):
+        for logits in wide:
             noted(logits)
         summary = "its buckets agree with each other"
 
@@ -103,16 +107,6 @@ def _check(
     return summary
 
 
-def _in_wide_passes(model: Backend, tokens: list[int]) -> Iterator[Floats]:
-    """The logits after each token."""
-    width = model.limits.widest_pass
-    for start in range(0, len(tokens), width):
-        chunk = tokens[start : start + width]
-        scores = _forward(model, {0: ForwardInput.chain(start, chunk, len(chunk))})[0]
-        yield from map(scores.logits, range(len(chunk)))
-        model.commit(0, start, range(len(chunk)))
-
-
 def _in_every_bucket(model: Backend, tokens: list[int], sequences: int) -> Iterator[tuple[str, int, Floats]]:
     """Runs the text in passes of each width in turn. Yields a pass's description, a position and the logits there.
 
@@ -126,7 +120,7 @@ def _in_every_bucket(model: Backend, tokens: list[int], sequences: int) -> Itera
         if max(starts) + width > len(tokens):
             return
         passes = {seq_id: _with_a_decoy(model, start, tokens, width) for seq_id, start in enumerate(starts)}
-        scores = _forward(model, {seq_id: part for seq_id, (part, _) in passes.items()})
+        scores = finite_forward(model, {seq_id: part for seq_id, (part, _) in passes.items()})
         for seq_id, (part, path) in passes.items():
             described = f"a pass of {width} row{'s' * (width > 1)}" + f" for request {seq_id + 1}" * (sequences > 1)
             yield from ((described, part.start + depth, scores[seq_id].logits(row)) for depth, row in enumerate(path))
@@ -153,7 +147,7 @@ def _time(model: Backend, tokens: list[int], sequences: int, cached: int) -> lis
     for _, rows in itertools.product(range(_REPEATS), NARROW_ROWS):
         part = ForwardInput(cached, tokens[-1:] * rows, [-1] * rows, rows, num_guesses=rows if model.states else 0)
         started = Device.clock()
-        _forward(model, dict.fromkeys(range(sequences), part))
+        finite_forward(model, dict.fromkeys(range(sequences), part))
         seconds[rows].append(Device.clock() - started)
     return [Timing(sequences, rows, cached, min(each)) for rows, each in seconds.items()]
 
@@ -163,17 +157,10 @@ def _fill(model: Backend, seq_id: int, tokens: list[int]) -> None:
     width = model.limits.widest_prefill
     for start in range(0, len(tokens), width):
         chunk = tokens[start : start + width]
-        _forward(model, {seq_id: ForwardInput.chain(start, chunk)})
+        finite_forward(model, {seq_id: ForwardInput.chain(start, chunk)})
         model.commit(seq_id, start, range(len(chunk)))
 
 
 def _empty(model: Backend) -> None:
     for seq_id in range(model.limits.sequences):
         model.trim(seq_id, 0)
-
-
-def _forward(model: Backend, passes: Mapping[int, ForwardInput]) -> Mapping[int, Scores]:
-    scores = model.forward(passes)
-    if not all(each.finite for each in scores.values()):
-        raise _WrongError("its logits are not finite, as when a model overflows float16 and needs bf16")
-    return scores

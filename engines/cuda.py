@@ -3,9 +3,10 @@
 import mmap
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 from ..errors import ForedraftError, driver_hint, importing
 from .bundle.memory_plan import format_bytes, free_host_memory
 
+_ALIGNMENT = 256  # of every address that an engine or a kernel is given
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -21,6 +24,14 @@ class Gpu:
     sm: int  # compute capability: 86 is 8.6
     integrated: bool  # shares the host's memory, as on a Jetson
     driver: int  # the newest CUDA that its driver serves: 13000 is 13.0
+
+
+class Chip(NamedTuple):
+    """What launches are shaped by."""
+
+    sm: int
+    processors: int
+    shared_bytes: int  # of each
 
 
 class Box(NamedTuple):
@@ -42,17 +53,16 @@ class Captured(NamedTuple):
     kernels: int
 
 
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
 def find_gpu(extra: str) -> Gpu:
     """The first GPU that CUDA lists. `extra` is the one to install if the bindings are missing."""
     driver, device = _start(extra)
-
-    def attribute(name: str) -> int:
-        return int(_call(driver.cuDeviceGetAttribute, getattr(driver.CUdevice_attribute, name), device))
-
-    major, minor = (attribute(f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     name = _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace").strip()
-    integrated = bool(attribute("CU_DEVICE_ATTRIBUTE_INTEGRATED"))
-    return Gpu(name, 10 * major + minor, integrated, int(_call(driver.cuDriverGetVersion)))
+    integrated = bool(_attribute(driver, device, "INTEGRATED"))
+    return Gpu(name, _compute_capability(driver, device), integrated, int(_call(driver.cuDriverGetVersion)))
 
 
 def free_gpu_memory() -> int | None:
@@ -79,6 +89,7 @@ class Device:
     def __init__(self) -> None:
         self._driver, device = _start("tensorrt")
         driver = self._driver
+        self._handle = device
         self._owned = ExitStack()
         with ExitStack() as context:
             self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
@@ -97,6 +108,12 @@ class Device:
     def __exit__(self, *exception: object) -> None:
         _call(self._driver.cuCtxPopCurrent)
 
+    @cached_property
+    def chip(self) -> Chip:
+        names = "MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"
+        counts = (_attribute(self._driver, self._handle, name) for name in names)
+        return Chip(_compute_capability(self._driver, self._handle), *counts)
+
     def close(self) -> None:
         """Waits for queued work, then frees in reverse order. A call that fails doesn't stop the rest."""
         retained, self._retained = self._retained, None
@@ -112,6 +129,15 @@ class Device:
         address = _call(self._driver.cuMemAlloc, size, wanted=size)
         self._owned.callback(_call, self._driver.cuMemFree, address)
         return int(address)
+
+    @contextmanager
+    def borrow(self, size: int) -> Iterator[int]:
+        """As `allocate`, until the block and all that it has queued have ended."""
+        address = _call(self._driver.cuMemAlloc, size, wanted=size)
+        with ExitStack() as undo:
+            undo.callback(_call, self._driver.cuMemFree, address)
+            undo.callback(self.synchronize)
+            yield int(address)
 
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
         """Host memory that the GPU copies to and from by itself.
@@ -131,6 +157,13 @@ class Device:
     def upload(self, address: int, pinned: NDArray[Any]) -> None:
         _call(self._driver.cuMemcpyHtoDAsync, address, pinned.ctypes.data, pinned.nbytes, self._stream)
 
+    def upload_unpinned(self, address: int, source: int, size: int) -> None:
+        """The driver has read `source` by the time that this returns."""
+        _call(self._driver.cuMemcpyHtoDAsync, address, source, size, self._stream)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        _call(self._driver.cuMemcpyDtoDAsync, destination, source, size, self._stream)
+
     def download(self, pinned: NDArray[Any], address: int) -> None:
         _call(self._driver.cuMemcpyDtoHAsync, pinned.ctypes.data, address, pinned.nbytes, self._stream)
 
@@ -148,15 +181,44 @@ class Device:
         copy.WidthInBytes, copy.Height, copy.Depth = width, heads, sheets
         _call(driver.cuMemcpy3DAsync, copy, self._stream)
 
-    def load_kernel(self, ptx: bytes, name: bytes) -> Any:
-        """The driver compiles it for this GPU."""
-        module = _call(self._driver.cuModuleLoadData, ptx + b"\0")
-        self._owned.callback(_call, self._driver.cuModuleUnload, module)
-        return _call(self._driver.cuModuleGetFunction, module, name)
+    def load_kernel(self, code: bytes, name: bytes, shared_bytes: int = 0) -> Any:
+        """`code` is machine code, or PTX, which the driver compiles. `shared_bytes` is what its launches ask for."""
+        driver = self._driver
+        module = _call(driver.cuModuleLoadData, code + b"\0")
+        self._owned.callback(_call, driver.cuModuleUnload, module)
+        kernel = _call(driver.cuModuleGetFunction, module, name)
+        # Kernels can share a processor only if they agree on how much of its cache is shared memory.
+        settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": shared_bytes, "PREFERRED_SHARED_MEMORY_CARVEOUT": 100}
+        for setting, value in settings.items():
+            attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{setting}")
+            _call(driver.cuFuncSetAttribute, kernel, attribute, value)
+        return kernel
 
-    def run_kernel(self, kernel: Any, blocks: tuple[int, int], threads: int, arguments: int) -> None:
-        """`arguments` is the address of an array that holds the address of each."""
-        _call(self._driver.cuLaunchKernel, kernel, *blocks, 1, threads, 1, 1, 0, self._stream, arguments, 0)
+    def run_kernel(
+        self,
+        kernel: Any,
+        blocks: tuple[int, ...],
+        threads: int,
+        arguments: int,
+        shared_bytes: int = 0,
+        overlaps: bool = False,
+    ) -> None:
+        """`arguments` is the address of an array that holds the address of each.
+
+        If it `overlaps`, it may start before the kernel ahead of it has ended, and must wait for that by itself.
+        """
+        driver = self._driver
+        launch = driver.CUlaunchConfig()
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = (*blocks, 1, 1)[:3]
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = threads, 1, 1
+        launch.sharedMemBytes = shared_bytes
+        launch.hStream = self._stream
+        if overlaps:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            launch.attrs, launch.numAttrs = [attribute], 1
+        _call(driver.cuLaunchKernelEx, launch, kernel, arguments, 0)
 
     def capture(self, enqueue: Callable[[], None]) -> Captured | None:
         """Record what `enqueue` queues, without running it, for `launch`. None if it can't be recorded."""
@@ -204,6 +266,16 @@ def _start(extra: str) -> tuple[Any, Any]:
     if status:
         raise ForedraftError(f"CUDA found no GPU that it can use ({status.name}). {driver_hint()}")
     return driver, _call(driver.cuDeviceGet, 0)
+
+
+def _attribute(driver: Any, device: Any, name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_call(driver.cuDeviceGetAttribute, attribute, device))
+
+
+def _compute_capability(driver: Any, device: Any) -> int:
+    major, minor = (_attribute(driver, device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    return 10 * major + minor
 
 
 def _call(function: Any, *arguments: object, wanted: int = 0) -> Any:

@@ -18,7 +18,7 @@ from ..files import write_atomically
 from . import hints
 from .buckets import profiles
 from .library import LOG, Library, Target, unsupported_hint
-from .pinned import aligned
+from ..cuda import aligned
 
 _REMEDY = "Upgrade TensorRT, or export again in another `--precision`."
 _ON_TURING = " bf16 and int4 need sm 80 or later."

@@ -14,7 +14,7 @@ from ..user_cache import NO_CACHE, cache_folder
 from . import hints
 from .forms import read_only
 from .library import unsupported_hint
-from .pinned import aligned
+from ..cuda import aligned
 from .store import EngineRecord, Site
 
 

@@ -9,12 +9,7 @@ from numpy.typing import NDArray
 
 from ..bundle.geometry import ITEM_BYTES
 from ..bundle.graph_io import Tensor
-
-_ALIGNMENT = 256  # of every address that TensorRT is given
-
-
-def aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
+from ..cuda import aligned
 
 
 def size_of(tensors: Sequence[Tensor], axes: Mapping[str, int]) -> int:

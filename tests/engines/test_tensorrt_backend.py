@@ -53,12 +53,12 @@ def test_a_warm_greedy_step_is_graph_launches_and_copies_back_only_the_summaries
         driver.calls.clear(), driver.copies.clear(), world.calls.clear()
         clock.now = clock.trees = 0
         stats = list(chunks)[-1].stats
-        passes, moves = int(clock.now), driver.calls["cuLaunchKernel"]
+        passes, moves = int(clock.now), driver.calls["cuLaunchKernelEx"]
         assert passes < stats.target_steps + stats.drafted and 0 < moves <= clock.trees
         assert driver.calls == {
             "cuGraphLaunch": passes,
             "cuStreamSynchronize": passes,
-            "cuLaunchKernel": moves,
+            "cuLaunchKernelEx": moves,
             "cuCtxPushCurrent": passes + moves,
             "cuCtxPopCurrent": passes + moves,
         }
@@ -87,7 +87,7 @@ def test_without_the_kernel_rows_move_one_by_one_and_it_is_said(stand_in, built_
     driver.faults["cuModuleLoadData", 1] = RESULT.CUDA_ERROR_JIT_COMPILER_NOT_FOUND
     with Generator(built_bundles()) as generator:
         assert check_tree_passes(target_of(generator), model, np.random.default_rng(5), 9, 3, tie=1e-3) < 1e-3
-    assert driver.calls["cuMemcpy3DAsync"] and not driver.calls["cuLaunchKernel"]
+    assert driver.calls["cuMemcpy3DAsync"] and not driver.calls["cuLaunchKernelEx"]
     assert re.search("one by one.*JIT_COMPILER_NOT_FOUND", caplog.text)
 
 

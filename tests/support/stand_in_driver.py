@@ -8,6 +8,7 @@ import ctypes
 import functools
 import itertools
 import mmap
+import os
 import threading
 from collections import Counter
 
@@ -15,10 +16,12 @@ import numpy as np
 from cuda.bindings import driver
 
 from foredraft.engines.cuda import Device
+from stand_in_kernels import SANITIZE, HostKernel, is_for_the_host
 from stand_in_ptx import Kernel
 
 RESULT = driver.CUresult
 GARBAGE = 0xFF  # NaN in every float type, and -1 as an integer
+SHARED_BYTES = {80: 164 << 10, 87: 164 << 10, 90: 228 << 10}  # of a multiprocessor, where it is not 100 kB
 
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuCtxPushCurrent")
 _BREAK_A_CAPTURE = ("cuStreamSynchronize", "cuMemAlloc", "cuMemFree", "cuMemHostRegister", "cuMemHostUnregister")
@@ -48,6 +51,8 @@ class StandInDriver:
         self.capture_broken = False
         self.retained = 0
         self.version = 13000
+        self.processors = 4
+        self.is_running = False  # a queued operation, so that what it submits runs at once
         self.now = 0.0  # seconds, which pass only as engines compile and run
         self.queue = []
         self.calls = Counter()
@@ -80,7 +85,9 @@ class StandInDriver:
     def submit(self, stream, operation, kernels=0):
         """`operation()` is called when it is queued, or each time its graph is, and returns what is run later."""
         assert int(stream) == self.stream and self.depth
-        if self.capture is not None:
+        if self.is_running:
+            operation()()
+        elif self.capture is not None:
             operation.kernels = kernels
             self.capture.append(operation)
         else:
@@ -139,6 +146,7 @@ class StandInDriver:
 
     def cuDeviceGetAttribute(self, attribute, device):
         values = {"MAJOR": self.sm // 10, "MINOR": self.sm % 10, "INTEGRATED": int(self.integrated)}
+        values |= {"COUNT": self.processors, "MULTIPROCESSOR": SHARED_BYTES.get(self.sm, 100 << 10)}
         return (values[attribute.name.rpartition("_")[2]],)
 
     def cuDevicePrimaryCtxRetain(self, device):
@@ -169,8 +177,12 @@ class StandInDriver:
 
     def cuStreamSynchronize(self, stream):
         assert int(stream) == self.stream
-        while self.queue:
-            self.queue.pop(0)()
+        self.is_running = True
+        try:
+            while self.queue:
+                self.queue.pop(0)()
+        finally:
+            self.is_running = False
 
     def cuMemGetInfo(self):
         return self.memory - sum(map(len, self.device_blocks.values())), self.memory
@@ -182,6 +194,8 @@ class StandInDriver:
             raise Refused(RESULT.CUDA_ERROR_INVALID_VALUE)
         raw = np.full(size + 512, GARBAGE, np.uint8)
         block = raw[(256 - raw.ctypes.data) % 512 :][:size]  # aligned to 256, and to no more
+        if os.environ.get(SANITIZE):  # with nothing around it, so that the sanitizer sees an access beyond it
+            block = np.full(size, GARBAGE, np.uint8)
         self.device_blocks[block.ctypes.data] = block
         return (driver.CUdeviceptr(block.ctypes.data),)
 
@@ -199,11 +213,17 @@ class StandInDriver:
         self.submit(stream, lambda: lambda: self.view(address, size).fill(value))
 
     def cuMemcpyHtoDAsync(self, place, source, size, stream):
+        is_pinned = any(first <= source < first + len(block) for first, block in self.pinned_blocks.items())
+        assert is_pinned or self.capture is None, "a captured copy from memory that is not pinned"
+
+        def read():
+            return np.frombuffer(ctypes.string_at(source, size), np.uint8)
+
         def queue():
-            queued = self.view(source, size, pinned=True).copy()
+            queued = self.view(source, size, pinned=True).copy() if is_pinned else read()
 
             def run():
-                assert np.array_equal(self.view(source, size, pinned=True), queued), "written before a synchronize"
+                assert not is_pinned or np.array_equal(read(), queued), "written before a synchronize"
                 self.view(place, size)[:] = queued
                 self.copies.append(("up", size))
 
@@ -221,6 +241,13 @@ class StandInDriver:
             return run
 
         self.submit(stream, queue)
+
+    def cuMemcpyDtoDAsync(self, place, source, size, stream):
+        def run():
+            self.view(place, size)[:] = self.view(source, size)
+            self.copies.append(("within", size))
+
+        self.submit(stream, lambda: run)
 
     def cuMemcpy3DAsync(self, copy, stream):
         assert copy.srcMemoryType == copy.dstMemoryType == driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
@@ -243,7 +270,8 @@ class StandInDriver:
 
     def cuModuleLoadData(self, image):
         assert image.endswith(b"\0")
-        self.modules[handle := next(self._handles)] = Kernel(image[:-1].decode())
+        kind = HostKernel if is_for_the_host(image) else Kernel
+        self.modules[handle := next(self._handles)] = kind(image[:-1].decode())
         return (driver.CUmodule(handle),)
 
     def cuModuleUnload(self, module):
@@ -255,11 +283,19 @@ class StandInDriver:
             raise Refused(RESULT.CUDA_ERROR_NOT_FOUND)
         return (driver.CUfunction(int(module)),)
 
-    def cuLaunchKernel(self, function, *launch):
-        *sizes, shared_bytes, stream, arguments, extra = launch
-        if 0 in sizes or np.prod(sizes[3:]) > 1024 or max(sizes[1:3]) > 65535 or shared_bytes or extra:
+    def cuFuncSetAttribute(self, function, attribute, value):
+        if "DYNAMIC" in attribute.name:
+            if value > SHARED_BYTES.get(self.sm, 100 << 10) - 1024:
+                raise Refused(RESULT.CUDA_ERROR_INVALID_VALUE)
+            self.modules[int(function)].shared_bytes = value
+
+    def cuLaunchKernelEx(self, launch, function, arguments, extra):
+        sizes = [getattr(launch, f"{level}Dim{axis}") for level in ("grid", "block") for axis in "XYZ"]
+        kernel, stream = self.modules[int(function)], launch.hStream
+        if 0 in sizes or np.prod(sizes[3:]) > 1024 or max(sizes[1:3]) > 65535 or extra:
             raise Refused(RESULT.CUDA_ERROR_INVALID_VALUE)
-        kernel = self.modules[int(function)]
+        if launch.sharedMemBytes > kernel.shared_bytes or (launch.numAttrs and self.sm < 90):
+            raise Refused(RESULT.CUDA_ERROR_INVALID_VALUE)
         argument = ctypes.string_at(ctypes.c_uint64.from_address(arguments).value, kernel.argument_bytes)
 
         def run():

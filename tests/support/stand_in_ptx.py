@@ -16,6 +16,8 @@ _ARITHMETIC = {
 
 
 class Kernel:
+    shared_bytes = 0
+
     def __init__(self, source):
         source = re.sub(r"//.*", "", source)
         head = re.search(r"\.entry (\w+)\(\.param \.align 8 \.b8 (\w+)\[(\d+)\]\)\s*\{(.*)\}", source, re.S)

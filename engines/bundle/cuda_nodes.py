@@ -1,0 +1,161 @@
+"""The operators of a `cuda` graph's variant for `engines/cuda_kernels`, for exporter and runtime alike.
+
+Each class is an operator, and its fields are a node's attributes. Every input and output is optional. Rows may lie
+along any leading axes. "Narrow" is the graph's working type, float16 or bfloat16, and "wide" is float32.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+WORKING_TYPE = "narrow"
+
+# What says where each row is, in its sequence and in the KV cache. See `paging.py`.
+_PLACING = ("row_table", "pages", "positions")
+# `frequencies` is [short or long RoPE, pairs of a head, radians a position and magnitude].
+_TURNING = (*_PLACING, "frequencies", "long_rope", "query_scales", "key_centre")
+
+
+@dataclass(frozen=True)
+class Node:
+    INPUTS: ClassVar[tuple[str, ...]]
+    HOST_INPUTS: ClassVar[tuple[str, ...]] = ()  # after those: weights that are repacked on their way to the GPU
+    OUTPUTS: ClassVar[dict[str, str]]  # and their types
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Layer(Node):
+    """One attention layer's heads, and where its keys and values are."""
+
+    heads: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
+    first_line: int = 0  # in each page
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product(_Layer):
+    """ending(x W' + bias). W is stored as `MatMul` or `MatMulNBits` takes it, or with a first axis for `experts`.
+
+    | Ending                 | Gives |
+    |---|---|
+    | narrow, wide           | The result, in that type |
+    | silu_gate, gelu_gate   | narrow = activation(gate) * value * `output_scales` |
+    | residual               | wide = result + `residual`; narrow = wide * `norm_weights`; the `squares` of wide |
+    | to_heads               | As `Heads` does, where there is no norm |
+
+    A product that is given those `squares` as `x_squares` completes the RMSNorm, and multiplies by `norm_scale`.
+    """
+
+    INPUTS = ("x", "x_squares", "picked", "jobs", "bias", "residual", "norm_weights", "output_scales", *_TURNING)
+    HOST_INPUTS = ("values", "scales", "zeros")
+    OUTPUTS: ClassVar = {"narrow": WORKING_TYPE, "wide": "float32", "squares": "float32"}
+
+    inputs: int
+    outputs: int
+    stored_inputs: int  # with W's padding
+    bits: int = 16
+    block: int = 32  # inputs that share a scale
+    experts: int = 0  # their gates and values alternate. A dense gate is the first half of the outputs
+    repeats: int = 1  # how many of the experts' choices read each row of x
+    ending: str = "narrow"
+    has_bias: int = 0
+    is_normed: int = 0
+    epsilon: float = 0.0
+    norm_scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads(_Layer):
+    """Normalizes and rotates queries and keys, writes keys and values to their pages, and gives the queries."""
+
+    INPUTS = ("projected", "norm_weights", *_TURNING)
+    OUTPUTS: ClassVar = {"narrow": WORKING_TYPE}
+
+    normed_heads: int  # the first so many
+    is_whole: int = 0  # one norm spans all queries, and one all keys
+    epsilon: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(_Layer):
+    """Each row attends to its sequence's cached tokens, its ancestors and itself, or if not causal, to all its rows."""
+
+    INPUTS = ("queries", "output_scales", *_PLACING)
+    OUTPUTS: ClassVar = {"results": WORKING_TYPE, "partials": "float32"}  # the second is scratch memory
+
+    scale: float
+    window: int = 0
+    is_causal: int = 1
+    first_seen: int = 0  # position
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Node):
+    """total = residual + output_norm(scale * x), and normed = norm(total). Both norms are RMSNorm."""
+
+    INPUTS = ("x", "picked", "shares", "output_weights", "residual", "weights")
+    OUTPUTS: ClassVar = {"total": "float32", "normed": WORKING_TYPE}
+
+    width: int
+    is_wide: int = 0  # x
+    chosen: int = 0  # x is the sum of so many experts' rows, each times its share
+    scale: float = 1.0
+    output_epsilon: float = 0.0
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary(Node):
+    """`graph_io.summaries`. With `ids` and `columns`, the logits are of some tokens only, and it spreads them too."""
+
+    INPUTS = ("logits", "ids", "columns")
+    OUTPUTS: ClassVar = dict.fromkeys(("top_logits", "sums", "logsumexp", "all_logits"), "float32") | {
+        "top_ids": "int64"
+    }
+
+    width: int
+    top: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keep(Node):
+    """Writes hidden states to their pages. Its output is empty, and only makes the node a part of the graph."""
+
+    INPUTS = ("states", "row_table", "pages")
+    OUTPUTS: ClassVar = {"kept": "float32"}
+
+    first_line: int
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recall(Node):
+    """[1, T, width]: the hidden states in `slots` of each row's sequence, or without those, in its parent's slot."""
+
+    INPUTS = ("slots", "row_table", "pages")
+    OUTPUTS: ClassVar = {"states": "float32"}
+
+    first_line: int
+    first_channel: int
+    width: int
+    scale: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExactProduct(Node):
+    """`MatMul` in float32, whose order of sums doesn't depend on the number of rows."""
+
+    INPUTS = ("x", "weights")
+    OUTPUTS: ClassVar = {"wide": "float32"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route(Node):
+    """Each row's experts: their `shares`, and the `jobs` for `Product`. `tickets` is scratch memory."""
+
+    INPUTS = ("logits", "row_table")
+    OUTPUTS: ClassVar = {"shares": "float32", "jobs": "int32", "tickets": "int32"}
+
+    experts: int
+    chosen: int
+    renormalizes: int

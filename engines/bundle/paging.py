@@ -1,0 +1,55 @@
+"""A batch as data: rows that lie end to end, and KV caches in pages.
+
+A pass has the rows of any sequences, one sequence after another. The row table says whose each row is and which row it
+continues. The page table has each sequence's pages. A page holds PAGE slots of every layer, in lines of LINE channels.
+"""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+PAGE = 64
+LINE = 32
+MOST_SHARED_ROWS = 128  # a wider pass is a chunk of one prompt
+
+_ITEM_BYTES = 2
+_Count = Annotated[int, msgspec.Meta(ge=1)]
+_Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Row(NamedTuple):
+    """A line of the row table, in int32. A row of padding has all zeros."""
+
+    sequence: int  # its line of the page table
+    start: int  # the slot of its sequence's first row
+    number: int  # among its sequence's rows
+    rows: int  # of its sequence
+    parent: int  # the `number` of the row that it continues, or -1 for the cached tokens
+    is_tree: int  # some row of its sequence doesn't continue the one before it
+
+
+class Paging(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What sets a graph's paged variant apart. No tensor of it depends on the context, so that may be longer."""
+
+    context: _Count
+    lines: _Size  # of a page: keys and values layer by layer, and then any hidden states
+    state_lines: _Size = 0  # the last so many
+    short_rope_length: _Size = 0  # see `Geometry`
+    # The operators of onnxruntime's in it that may round a row differently in another pass.
+    inexact: tuple[str, ...] = ()
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.lines * LINE * _ITEM_BYTES
+
+    @property
+    def first_state_line(self) -> int:
+        return self.lines - self.state_lines
+
+
+def lines_for(channels: int) -> int:
+    return -(-channels // LINE)
+
+
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE)

@@ -1,0 +1,188 @@
+"""`foredraft.Product`: the layout of a matrix on the GPU, and how a product is cut into blocks.
+
+Only `_shares` decides the order of sums. Everything else follows the GPU's size, and changes no bit.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+from ..bundle import cuda_nodes
+from .compiler import Kernel
+from .operator import Inputs, Launch, Operator, Shapes, blocks_for, pages_each
+
+JOB_ROWS = 16  # of an expert's, in one block
+
+_ENDINGS = ("narrow", "wide", "silu_gate", "gelu_gate", "residual", "to_heads")  # as in product.h
+_TILE = 16  # outputs
+_GROUP = 64  # inputs
+_SUMS_BYTES = 512  # of one tile and eight rows
+_RESERVED_BYTES = 2048  # of shared memory, in each block: the driver's, and what a kernel declares itself
+
+_MOST_SHARES = 16
+_MOST_TILES = {1: 5, 2: 3}  # by parts of eight rows: what a thread has registers for
+_AHEAD = {1: 3, 2: 2}
+_RESIDENT = {1: 2, 2: 1}
+_WIDEST_NARROW = 64  # rows
+_MOST_STAGES = 4
+_ROOM = {1: 2, 2: 2}
+_WAVES = 1
+
+
+class _Tiling(NamedTuple):
+    """A block of product_tiled.cu. Each warp has two tiles."""
+
+    output_warps: int
+    row_warps: int
+    parts: int
+    resident: int
+
+    @property
+    def tiles(self) -> int:
+        return 2 * self.output_warps
+
+    @property
+    def rows(self) -> int:
+        return 8 * self.parts * self.row_warps
+
+
+_TILINGS = (_Tiling(4, 2, 8, 1), _Tiling(2, 2, 4, 3))  # the larger first
+
+
+class Product(Operator[cuda_nodes.Product]):
+    @property
+    def kernels(self) -> list[Kernel]:
+        if self.node.experts:
+            return [self._repack, self._narrow(JOB_ROWS // 8)]
+        return [self._repack, self._narrow(1), self._narrow(2), *map(self._tiled, _TILINGS)]
+
+    @property
+    def memory_bytes(self) -> int:
+        return max(self.node.experts, 1) * self._tiles * self._groups * self._record_bytes
+
+    @property
+    def staging_bytes(self) -> int:
+        return sum(self._stored_bytes.values())
+
+    def prepare(self, stage: Callable[[int, int], int], launch: Callable[[Launch], None]) -> None:
+        node = self.node
+        experts = max(node.experts, 1)
+        staged = {name: stage(self.host_inputs[name].address, size) for name, size in self._stored_bytes.items()}
+        stride, strided = self._pairing
+        for expert in range(experts):
+            own = {name: address + expert * self._stored_bytes[name] // experts for name, address in staged.items()}
+            own |= {"records": self.memory + expert * self.memory_bytes // experts}
+            launch(Launch(self._repack, (self._tiles, self._groups), own | {"stride": stride, "strided": strided}))
+
+    def plan(self, given: Inputs) -> tuple[Shapes, Launch]:
+        node = self.node
+        leading = given["picked"].shape if "picked" in given else given["x"].shape[:-1]
+        rows = given["picked"].shape[0] if "picked" in given else given["x"].rows * node.repeats
+        if node.experts:
+            leading = (rows,)
+        width = {"to_heads": node.heads * node.head_size}.get(node.ending, node.outputs // (1 + self._is_gated))
+        shapes = {"narrow": (*leading, width), "wide": (*leading, width), "squares": (*leading, self._tiles)}
+        arguments = {"records": self.memory, "rows": rows} | pages_each(given)
+
+        if rows > _WIDEST_NARROW and not node.experts:
+            filling = (each for each in _TILINGS if self._fills_the_gpu(each, rows))
+            tiling = next(filling, _TILINGS[-1])
+            return shapes, Launch(self._tiled(tiling), self._tiled_blocks(tiling, rows), arguments)
+        parts = JOB_ROWS // 8 if node.experts else 1 if rows <= 8 else 2
+        row_blocks = given["jobs"].shape[0] if node.experts else blocks_for(rows, 8 * parts)
+        blocks = row_blocks, blocks_for(self._tiles, self._narrow_tiles(parts))
+        return shapes, Launch(self._narrow(parts), blocks, arguments)
+
+    def _fills_the_gpu(self, tiling: _Tiling, rows: int) -> bool:
+        across, down = self._tiled_blocks(tiling, rows)
+        return across * down >= 0.7 * self.target.chip.processors
+
+    def _tiled_blocks(self, tiling: _Tiling, rows: int) -> tuple[int, int]:
+        return blocks_for(rows, tiling.rows), blocks_for(self._tiles, tiling.tiles)
+
+    def _tiled(self, tiling: _Tiling) -> Kernel:
+        stage_bytes = tiling.tiles * self._record_bytes + tiling.rows * _GROUP * 2
+        stages = max(min(self._room(tiling.resident) // stage_bytes, _MOST_STAGES), 2)
+        warps = {"OUTPUT_WARPS": tiling.output_warps, "ROW_WARPS": tiling.row_warps}
+        own = {"TILES": 2, "PARTS": tiling.parts, "STAGES": stages, "RESIDENT": tiling.resident} | warps
+        threads = 32 * tiling.output_warps * tiling.row_warps
+        return self.kernel("product_tiled.cu", threads, stages * stage_bytes, **self._macros, **own)
+
+    def _narrow(self, parts: int) -> Kernel:
+        tiles = self._narrow_tiles(parts)
+        turns = blocks_for(self._groups, self._shares)
+        stage_bytes = self._shares * tiles * self._record_bytes
+        stages = max(min(self._room(_ROOM[parts]) // stage_bytes, turns), 1)
+        shared_bytes = max(stages * stage_bytes, self._shares * tiles * parts * _SUMS_BYTES)
+        own = {"TILES": tiles, "PARTS": parts, "STAGES": stages, "AHEAD": min(_AHEAD[parts], turns)}
+        own |= {"RESIDENT": _RESIDENT[parts]}
+        return self.kernel("product_narrow.cu", 32 * self._shares, shared_bytes, **self._macros, **own)
+
+    def _narrow_tiles(self, parts: int) -> int:
+        """The fewest with which all blocks run at once. More tiles read x less often, but leave processors idle."""
+        tile_bytes = self._shares * max(self._record_bytes, parts * _SUMS_BYTES)
+        most = max(min(self._room(_ROOM[parts]) // tile_bytes, self._shares // (2 * parts), _MOST_TILES[parts]), 1)
+        return min(blocks_for(self._tiles * (4 if self.node.experts else 1), _WAVES * self.target.chip.processors), most)
+
+    def _room(self, resident: int) -> int:
+        """Shared memory for each of so many blocks on a processor. With two, the next kernel's fits beside one."""
+        return self.target.chip.shared_bytes // resident - _RESERVED_BYTES
+
+    @cached_property
+    def _repack(self) -> Kernel:
+        is_transposed = self.node.bits == 16 and not self.node.experts
+        return Kernel.of("repack.cu", 32, overlaps=False, IS_TRANSPOSED=is_transposed, **self._format)
+
+    @cached_property
+    def _macros(self) -> dict[str, int]:
+        node = self.node
+        stride, strided = self._pairing
+        matrix = {"INPUTS": node.inputs, "OUTPUTS": node.outputs, "STRIDE": stride, "STRIDED": strided}
+        work = {"ENDING": _ENDINGS.index(node.ending), "HAS_BIAS": node.has_bias, "IS_NORMED": node.is_normed}
+        experts = {"HAS_EXPERTS": node.experts > 0, "REPEATS": node.repeats}
+        heads = {"HEADS": node.heads, "KV_HEADS": node.kv_heads, "HEAD_SIZE": node.head_size or 2}
+        return self._format | matrix | work | experts | heads | {"SHARES": self._shares}
+
+    @property
+    def _format(self) -> dict[str, int]:
+        return {"BITS": self.node.bits, "BLOCK": self.node.block, "HAS_ZEROS": "zeros" in self.host_inputs}
+
+    @property
+    def _pairing(self) -> tuple[int, int]:
+        """The `stride` and `strided` of weights.h."""
+        node = self.node
+        if node.ending == "to_heads":
+            return node.head_size // 2, (node.heads + node.kv_heads) * node.head_size // 2
+        return (node.outputs // 2, node.outputs // 2) if self._is_gated and not node.experts else (1, 0)
+
+    @property
+    def _stored_bytes(self) -> dict[str, int]:
+        """Of the host inputs."""
+        node = self.node
+        outputs = max(node.experts, 1) * node.outputs
+        blocks = node.stored_inputs // node.block
+        each = {"values": node.stored_inputs * node.bits // 8, "scales": 2 * blocks}
+        each["zeros"] = blocks_for(blocks * node.bits, 8)
+        return {name: outputs * each[name] for name in self.host_inputs}
+
+    @property
+    def _is_gated(self) -> bool:
+        return self.node.ending.endswith("_gate")
+
+    @property
+    def _shares(self) -> int:
+        return max(min(self._groups, _MOST_SHARES), 4)
+
+    @property
+    def _tiles(self) -> int:
+        return blocks_for(self.node.outputs, _TILE)
+
+    @property
+    def _groups(self) -> int:
+        return blocks_for(self.node.inputs, _GROUP)
+
+    @cached_property
+    def _record_bytes(self) -> int:
+        node = self.node
+        scales = 0 if node.bits == 16 else 2 * _TILE * _GROUP // node.block * (1 + ("zeros" in self.host_inputs))
+        return _TILE * _GROUP * node.bits // 8 + scales

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +64,12 @@ def find_gpu(extra: str) -> Gpu:
     return Gpu(name, _compute_capability(driver, device), integrated, int(_call(driver.cuDriverGetVersion)))
 
 
+def find_chip() -> Chip:
+    driver, device = _start("cuda")
+    names = "MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"
+    return Chip(_compute_capability(driver, device), *(_attribute(driver, device, name) for name in names))
+
+
 def free_gpu_memory() -> int | None:
     if find_gpu("cuda").integrated:
         return free_host_memory()  # the driver counts file caches as taken, though the system would give them up
@@ -86,10 +91,10 @@ class Device:
 
     clock = staticmethod(time.perf_counter)  # for timing what waits for the GPU
 
-    def __init__(self) -> None:
-        self._driver, device = _start("tensorrt")
+    def __init__(self, extra: str = "tensorrt") -> None:
+        """`extra` is the one to install if the bindings are missing."""
+        self._driver, device = _start(extra)
         driver = self._driver
-        self._handle = device
         self._owned = ExitStack()
         with ExitStack() as context:
             self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
@@ -107,12 +112,6 @@ class Device:
 
     def __exit__(self, *exception: object) -> None:
         _call(self._driver.cuCtxPopCurrent)
-
-    @cached_property
-    def chip(self) -> Chip:
-        names = "MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"
-        counts = (_attribute(self._driver, self._handle, name) for name in names)
-        return Chip(_compute_capability(self._driver, self._handle), *counts)
 
     def close(self) -> None:
         """Waits for queued work, then frees in reverse order. A call that fails doesn't stop the rest."""

@@ -17,6 +17,8 @@ from .kernels.library import manifest_as_run, warn_if_missing
 from .ort import providers
 from .ort.cpu_backend import CpuBackend
 from .ort.gpu_loader import open_gpu_model, with_cuda_workspace
+from .paged.choice import as_run_on_cuda
+from .paged.models import open_paged
 from .trt import loader as trt
 from .trt.library import require_tensorrt
 
@@ -44,15 +46,25 @@ class BackendKind:
     default_precision: str = "int8"
     slow_precisions: tuple[str, ...] = ()  # never a default, even for a checkpoint that is quantized so
     needs_mover: bool = False  # it moves rows of a KV cache by a small graph, which export must write
-    on_host: bool = False  # its KV caches take memory as they fill, where a device's do from the start
+    on_host: bool = False
     needs_nvidia: bool = False
     pads_lanes: bool = False  # a pass for several requests is as wide for each as for the widest
     compiled: bool = False  # it runs engines, which `foredraft build` makes and which share their activations
-    default_batch: int = 1
     # By role, where a compiler counts it. Raises ForedraftError if that has yet to run.
     counted_memory: Callable[[Bundle], Mapping[str, memory_plan.Counted]] = _estimated
     # With the variant of each graph that it runs on this machine, where that changes the memory that is needed.
     as_run: Callable[[Manifest], Manifest] = lambda manifest: manifest
+    # The bundle with the variants that it is to load, where choosing them takes a trial on the device.
+    choose: Callable[[Bundle], Bundle] | None = None
+
+    def caches_grow(self, manifest: Manifest) -> bool:
+        """Whether KV caches take memory as they fill. Otherwise each takes a whole context's from the start."""
+        return self.on_host or manifest.target.geometry.paging is not None
+
+    def batch_for(self, manifest: Manifest) -> int:
+        """The default `max_batch`. A recurrent state takes its memory from the start, even beside pages."""
+        geometry = manifest.target.geometry
+        return BATCH_LANES if self.on_host or (geometry.paging and not geometry.recurrence) else 1
 
 
 @contextmanager
@@ -62,7 +74,11 @@ def _open_sessions(provider: str, bundle: Bundle, threads: int | None, sequences
         warn_if_missing(bundle.manifest.target)
     with ExitStack() as opened:
         with bundle.checking_weights():
+            if bundle.manifest.target.geometry.paging:
+                models |= opened.enter_context(open_paged(bundle, sequences))
             for role, graph in bundle.manifest.graphs.items():
+                if role in models:
+                    continue
                 target = models["target"] if graph.head else None
                 if provider == "cpu":
                     models[role] = CpuBackend(bundle.folder, graph, threads, sequences, target)
@@ -98,7 +114,6 @@ BACKENDS = {
         precisions=("fp32", "int8", "int6", "int4"),
         default_precision="int6",
         on_host=True,
-        default_batch=BATCH_LANES,
         as_run=manifest_as_run,
     ),
     "cuda": BackendKind(
@@ -111,6 +126,7 @@ BACKENDS = {
         needs_nvidia=True,
         pads_lanes=True,
         as_run=with_cuda_workspace,
+        choose=as_run_on_cuda,
     ),
     "tensorrt": _tensorrt("tensorrt", "tensorrt-legacy"),
     "tensorrt-legacy": _tensorrt("tensorrt-legacy"),
@@ -149,11 +165,38 @@ def mismatch(name: str, manifest: Manifest) -> str | None:
     return None
 
 
+def to_load(name: str, bundle: Bundle) -> Bundle:
+    """The bundle, with the variant of each graph that the backend is to `open`."""
+    if choose := find_backend(name).choose:
+        _check_available(name, bundle)
+        return choose(bundle)
+    return bundle
+
+
+def default_context(name: str, bundle: Bundle) -> int:
+    """For a bundle from `to_load`. A paged graph takes its model's whole context, as far as the memory goes."""
+    geometry = bundle.manifest.target.geometry
+    if not geometry.paging:
+        return geometry.context
+    return memory_plan.longest_context(bundle.manifest, find_backend(name).free_memory())
+
+
 def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | None:
     """All that can be checked before loading. Returns the backend's free memory.
 
-    A shorter `context` saves memory only on the host. A device's KV caches have the size that was exported.
+    A shorter `context` saves memory only where KV caches grow. Others have the size that was exported.
     """
+    _check_available(name, bundle)
+    kind = find_backend(name)
+    free = kind.free_memory()
+    context = (context or default_context(name, bundle)) if kind.caches_grow(bundle.manifest) else None
+    memory_plan.check_fits(
+        kind.as_run(bundle.manifest), free, kind.counted_memory(bundle), kind.compiled, context=context
+    )
+    return free
+
+
+def _check_available(name: str, bundle: Bundle) -> None:
     kind = find_backend(name)
     wrong_graph = mismatch(name, bundle.manifest)
     if wrong_graph and bundle.manifest.is_shipped:  # installing that backend here would not help
@@ -164,12 +207,6 @@ def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | N
         raise ForedraftError(f"{error} {wrong_graph}" if wrong_graph else str(error)) from None
     if wrong_graph:
         raise ForedraftError(wrong_graph)
-    free = kind.free_memory()
-    context = (context or bundle.manifest.target.geometry.context) if kind.on_host else None
-    memory_plan.check_fits(
-        kind.as_run(bundle.manifest), free, kind.counted_memory(bundle), kind.compiled, context=context
-    )
-    return free
 
 
 def check_batch_fits(name: str, bundle: Bundle, free: int | None, tokens: int, sequences: int, context: int) -> None:
@@ -177,5 +214,5 @@ def check_batch_fits(name: str, bundle: Bundle, free: int | None, tokens: int, s
     kind = find_backend(name)
     manifest = kind.as_run(bundle.manifest)
     memory_plan.check_caches_fit(manifest, free, tokens, sequences, context)
-    if kind.pads_lanes:
+    if kind.pads_lanes and not manifest.target.geometry.paging:
         memory_plan.check_lanes_fit(manifest, free, sequences)

@@ -1,5 +1,6 @@
 """Exporting a target, and a draft for it, to a bundle."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,9 +27,10 @@ from .checkpoint import lora
 from .checkpoint.licenses import copy_license
 from .checkpoint.reader import Checkpoint
 from .checkpoint.repository import Repository
-from .checkpoint.tokenizer_files import gather_text_files, read_tokenizer
+from .checkpoint.tokenizer_files import TextFiles, gather_text_files, read_tokenizer
 from .cross_tokenizer import measure_translation
 from .errors import PrecisionError, UnsupportedError
+from .graph.dialect import Plan
 from .heads.export import HeadModel, pair_with_head, pair_with_own_head
 from .model_files import GraphFiles, Model
 from .native import NativeModel
@@ -79,31 +81,33 @@ def _export(
             announce(f"Note: {target.source} also holds an adapter. To merge that, add `--adapter {target.source}`.")
         text = gather_text_files(target, with_defaults=not settings.ignore_generation_config)
         context = _context(settings, models["target"])
+        whole_context = settings.context or models["target"].max_positions
         texts = {"target": text}
-        contexts = {"target": context}
+        contexts = {"target": (context, whole_context)}  # of the standard graph, and of a paged variant
         contents = dict(text.contents)
         if isinstance(draft := models.get("draft"), HeadModel):
             texts["draft"] = text
-            contexts["draft"] = context
+            contexts["draft"] = contexts["target"]
             same_target = None  # which keeps no hidden states
         elif draft:
             texts["draft"] = text
-            contexts["draft"] = min(context, draft.max_positions)
+            lengths = contexts["target"]
             tokenizer = read_tokenizer(draft.checkpoint)
             if tokenizer.differs_from(text.tokenizer):
                 contents[_DRAFT_TOKENIZER] = tokenizer.definition
                 texts["draft"] = gather_text_files(draft.checkpoint, with_defaults=False)
                 translation = measure_translation(text.tokenizer, tokenizer)
-                contexts["draft"] = min(translation.draft_context(context), draft.max_positions)
-                announce(translation.note(draft.checkpoint.source, contexts["draft"], context))
-        plans = {role: model.plan(settings, role, contexts[role], texts[role]) for role, model in models.items()}
+                lengths = translation.draft_context(context), translation.draft_context(whole_context)
+                announce(translation.note(draft.checkpoint.source, min(lengths[0], draft.max_positions), context))
+            contexts["draft"] = min(lengths[0], draft.max_positions), min(lengths[1], draft.max_positions)
+        plans = {role: _plan(model, settings, role, contexts[role], texts[role]) for role, model in models.items()}
         for model in reversed(models.values()):  # a head's weights may show that it is for another target
             model.fetch()
         if settings.draft is None and (paired := pair_with_own_head(models["target"])):
             announce(f"Note: {target.source} holds an MTP head, which will draft. `--draft {NO_DRAFT}` leaves it out.")
             models = paired
             texts["draft"] = text
-            plans = {role: model.plan(settings, role, context, text) for role, model in models.items()}
+            plans = {role: _plan(model, settings, role, contexts["target"], text) for role, model in models.items()}
             models["draft"].fetch()
             same_target = None
 
@@ -148,7 +152,7 @@ def _export(
             draft=graphs.get("draft"),
             origins=origins,
             adapters=adapters,
-            text=_within_context(text.settings, context),
+            text=_within_context(text.settings, whole_context if graphs["target"].paging else context),
             files=_record_files(folder, known, progress),
         )
         (folder / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle
@@ -211,6 +215,11 @@ def _within_context(text: TextSettings, context: int) -> TextSettings:
     if (text.generation.max_length or 0) < context:
         return text
     return msgspec.structs.replace(text, generation=msgspec.structs.replace(text.generation, max_length=None))
+
+
+def _plan(model: Model, settings: ExportSettings, role: str, contexts: tuple[int, int], text: TextFiles) -> Plan:
+    standard, paged = (model.plan(settings, role, context, text) for context in contexts)
+    return replace(standard, paged_context=paged.context)
 
 
 def _context(settings: ExportSettings, target: Model) -> int:

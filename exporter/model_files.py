@@ -12,7 +12,8 @@ import numpy as np
 
 from ..engines.bundle import batch_io, companion_io, graph_io
 from ..engines.bundle.geometry import Geometry
-from ..engines.bundle.manifest import KERNELS, KERNELS_BATCH, Activations, Graph, Table
+from ..engines.bundle.manifest import KERNELS, KERNELS_BATCH, PAGED, Activations, Graph, Table
+from ..engines.bundle.paging import Paging
 from ..engines.bundle.reference import Reference
 from ..engines.progress import Announce
 from ..engines.registry import find_backend
@@ -21,9 +22,11 @@ from ..errors import ForedraftError
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
 from .dialects.cpu_batch import PerSequence, batch_graph
+from .dialects.cuda.dialect import CudaDialect
+from .dialects.cuda.nodes import inexact_operators, paged_graph
 from .errors import PrecisionError, TooLargeError
 from .graph import kernel_fusion, kernel_nodes
-from .graph.dialect import Plan
+from .graph.dialect import Dialect, Plan
 from .graph.kv_cache_ops import build_gatherer, build_mover, build_state_copier
 from .graph.writer import GraphWriter
 from .layers.lazy_matrix import Matrix
@@ -45,6 +48,14 @@ class Written:
     parameters: int
     reference: Reference | None = None
     per_sequence: PerSequence | None = None  # if there is to be a batch graph
+    paging: Paging | None = None  # if there is to be a paged variant
+
+    @classmethod
+    def by(
+        cls, dialect: Dialect, parameters: int, reference: Reference | None = None, batched: PerSequence | None = None
+    ) -> "Written":
+        paging = dialect.paging if isinstance(dialect, CudaDialect) else None
+        return cls(dialect.geometry, dialect.opsets, dialect.activations, parameters, reference, batched, paging)
 
 
 class Model(Protocol):
@@ -92,6 +103,8 @@ class GraphFiles:
         companions = self._write_companions(writer, written)
         if KERNELS in writer.variants and precision != "fp32":
             companions |= self._write_for_kernels(writer.variant(KERNELS), written)
+        if paging := written.paging and self._write_paged(writer, written, written.paging):
+            companions[PAGED] = self._paged_name
         needs_mover = find_backend(self.backend).needs_mover
         if needs_mover and sizes.sliding:
             companions[companion_io.SLIDING_MOVER] = self._write_mover(sizes.sliding_geometry)
@@ -120,6 +133,7 @@ class GraphFiles:
             reference=self._write_reference(written.reference) if written.reference else None,
             batch=self._write_batch(writer, written, written.per_sequence) if written.per_sequence else None,
             companions=companions,
+            paging=paging or None,
             table=None if writer.table is None else self._write_table(writer, writer.table, precision),
         )
 
@@ -143,6 +157,19 @@ class GraphFiles:
             graph.rewrite(partial(kernel_fusion.fuse, outputs={tensor.name for tensor in outputs}))
             graph.save(self.folder / files[name], inputs, outputs, written.opsets | {kernel_nodes.DOMAIN: 1})
         return files
+
+    @property
+    def _paged_name(self) -> str:
+        return f"{self.role}.{PAGED}.onnx"
+
+    def _write_paged(self, whole: GraphWriter, written: Written, paging: Paging) -> Paging | None:
+        """None if the model has a layer that only the standard graph can run."""
+        sizes = written.geometry.paged(paging)
+        if not (graph := paged_graph(whole, sizes)):
+            return None
+        opsets = written.opsets | {kernel_nodes.DOMAIN: 1}
+        graph.save(self.folder / self._paged_name, graph_io.inputs(sizes), graph_io.outputs(sizes), opsets)
+        return msgspec.structs.replace(paging, inexact=inexact_operators(graph))
 
     def _write_reference(self, reference: Reference) -> str:
         name = f"{self.role}.reference.json"
@@ -172,7 +199,7 @@ class GraphFiles:
         sizes = written.geometry
         gatherers = companion_io.gatherers(sizes) if sizes.capturable else {}
         copiers = companion_io.state_copiers(sizes) if sizes.capturable else {}
-        providers = [name for name in writer.variants if name != KERNELS]
+        providers = [name for name in writer.variants if name not in (KERNELS, PAGED)]
         files = {name: f"{self.role}.{name}.onnx" for name in (*providers, *gatherers, *copiers)}
         for provider in providers:
             geometry = read_only(sizes) if provider == READ_ONLY else sizes

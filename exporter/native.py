@@ -96,9 +96,7 @@ class NativeModel:
                 )
             reference = computed.reference if computed else None
             batched = dialect.per_sequence if isinstance(dialect, CpuDialect) and not plan.is_draft else None
-            return Written(
-                dialect.geometry, dialect.opsets, dialect.activations, tensors.parameters, reference, batched
-            )
+            return Written.by(dialect, tensors.parameters, reference, batched)
 
         graph = files.write(self.checkpoint, plan.precision, build)
         graph = msgspec.structs.replace(graph, sharing_layers=shape.layers - graph.geometry.all_layers)

@@ -13,7 +13,7 @@ from weakref import WeakSet
 from ..engines.backend import Backend, Floats
 from ..engines.bundle.memory_plan import spare_tokens
 from ..engines.bundle.reader import open_bundle
-from ..engines.registry import check_batch_fits, check_runs, find_backend
+from ..engines.registry import check_batch_fits, check_runs, default_context, find_backend, to_load
 from ..errors import ForedraftError
 from .assembly import WrapHead, assemble
 from .decoding.request import Request
@@ -60,14 +60,17 @@ class Pipeline:
         _check_count("max_queue", max_queue, 0)
         self._max_queue = max_queue
 
-        self.bundle = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's may raise)
+        found = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's may raise)
+        self.backend = found.manifest.backend if backend is None else backend
+        self.bundle = to_load(self.backend, found)
         manifest = self.bundle.manifest
-        self.backend = manifest.backend if backend is None else backend
         self.name = manifest.target.source
-        used = _checked_context(context, manifest.target.geometry.context)
+        used = _checked_context(context, manifest.target.geometry.context) or default_context(self.backend, self.bundle)
+        if context is None and manifest.target.geometry.paging and type(cache_tokens) is int:
+            used = min(used, max(cache_tokens, 2))
         self.free_memory_before = check_runs(self.backend, self.bundle, used)
         kind = find_backend(self.backend)
-        sequences = max_batch or kind.default_batch
+        sequences = max_batch or kind.batch_for(manifest)
         self._cache_tokens = self._cache_budget(used, sequences, cache_tokens)
 
         text = manifest.text
@@ -78,8 +81,8 @@ class Pipeline:
                 )
                 self.models = opened.enter_context(kind.open(self.bundle, threads, sequences))  # by role
                 self.limits = self.models["target"].limits
-                if context is not None:
-                    self.limits = replace(self.limits, context=context)
+                if used != manifest.target.geometry.context:
+                    self.limits = replace(self.limits, context=used)
                 self.decode_with(self.models)
                 neural = self.first_sequence.proposer.neural
                 self.builder = RequestBuilder(self.bundle, self.tokenizer, self.limits, neural.name if neural else None)
@@ -167,12 +170,12 @@ class Pipeline:
         """
         kind = find_backend(self.backend)
         manifest = kind.as_run(self.bundle.manifest)
-        context = used if kind.on_host else manifest.target.geometry.context
+        context = used if kind.caches_grow(manifest) else manifest.target.geometry.context
         if cache_tokens is not None:
             _check_count("cache_tokens", cache_tokens, used)
         budget = sequences * context
         free = self.free_memory_before
-        if kind.on_host:  # there they take memory as they fill, and on a device from the start
+        if kind.caches_grow(manifest):
             spare = spare_tokens(manifest, free, context, sequences) or 0
             budget = min(cache_tokens or context + int(_SHARE_FOR_CACHES * spare), budget)
         if not kind.compiled:  # engines take as many sequences as fit
@@ -192,9 +195,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _checked_context(asked: int | None, exported: int) -> int:
+def _checked_context(asked: int | None, exported: int) -> int | None:
     if asked is None:
-        return exported
+        return None
     _check_count("context", asked, 2)
     if asked > exported:
         raise ForedraftError(

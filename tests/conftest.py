@@ -6,17 +6,20 @@ import os
 import re
 import shutil
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from families import tiny_family
 from foredraft import Generator
+from foredraft.engines.gpu import trial_results
+from foredraft.engines.paged import choice
+from foredraft.engines.paged import trial as kernels_trial
 from foredraft.engines.registry import BACKENDS
 from foredraft.engines.trt import build, forms, hints
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.library import RTX
-from foredraft.engines.trt.trial import results
 from foredraft.exporter import native
 from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.speculation.proposer import Proposer
@@ -30,6 +33,7 @@ from support import (
     edit_json,
     make_bundle,
     save_checkpoint,
+    skip_without_gpu,
     tiny_model,
 )
 
@@ -70,7 +74,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(results, "_unsaved", {})
+    monkeypatch.setattr(trial_results, "_unsaved", {})
 
 
 @pytest.fixture(autouse=True)
@@ -215,11 +219,32 @@ def stand_in(rtx, monkeypatch):
 
 
 @pytest.fixture
-def stand_in_cuda(monkeypatch):
-    """Puts a stand-in in the place of onnxruntime's CUDA provider."""
+def stand_in_kernels(monkeypatch):
+    """Puts stand-ins in the place of the CUDA driver and onnxruntime's CUDA provider. Our kernels run on the CPU."""
     from stand_in_cuda_provider import StandInCudaProvider
 
     return StandInCudaProvider(monkeypatch)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def cuda_kernels(request, tmp_path_factory, monkeypatch, caplog):
+    """`cuda` on Foredraft's kernels, on the stand-ins and on a real GPU. Falling back to other operators fails."""
+    if request.param == "real":
+        skip_without_gpu("cuda")
+        monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+        # In this process, where a child would start onnxruntime again for each tiny bundle.
+        monkeypatch.setattr(kernels_trial, "try_in_child", lambda folder: None)
+    else:
+        request.getfixturevalue("stand_in_kernels")
+    yield request.param
+    assert [each.getMessage() for each in caplog.get_records("call") if each.levelname == "WARNING"] == []
+
+
+@pytest.fixture
+def stand_in_cuda(stand_in_kernels, monkeypatch):
+    """As `stand_in_kernels`, with `cuda` bundles on the standard operators."""
+    monkeypatch.setattr(choice, "library", SimpleNamespace(is_turned_off=lambda: True))
+    return stand_in_kernels
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,7 @@ class Node:
     INPUTS: ClassVar[tuple[str, ...]]
     HOST_INPUTS: ClassVar[tuple[str, ...]] = ()  # after those: weights that are repacked on their way to the GPU
     OUTPUTS: ClassVar[dict[str, str]]  # and their types
+    SCRATCH: ClassVar[str] = ""  # an output that every node has, and that no other reads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +51,8 @@ class Product(_Layer):
     HOST_INPUTS = ("values", "scales", "zeros")
     OUTPUTS: ClassVar = {"narrow": WORKING_TYPE, "wide": "float32", "squares": "float32"}
 
-    inputs: int
-    outputs: int
+    input_width: int
+    output_width: int
     stored_inputs: int  # with W's padding
     bits: int = 16
     block: int = 32  # inputs that share a scale
@@ -81,7 +82,8 @@ class Attention(_Layer):
     """Each row attends to its sequence's cached tokens, its ancestors and itself, or if not causal, to all its rows."""
 
     INPUTS = ("queries", "output_scales", *_PLACING)
-    OUTPUTS: ClassVar = {"results": WORKING_TYPE, "partials": "float32"}  # the second is scratch memory
+    OUTPUTS: ClassVar = {"results": WORKING_TYPE, "partials": "float32"}
+    SCRATCH = "partials"
 
     scale: float
     window: int = 0
@@ -119,12 +121,11 @@ class Summary(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Keep(Node):
-    """Writes hidden states to their pages. Its output is empty, and only makes the node a part of the graph."""
+    """Writes hidden states to their pages. Its output is never written, and only makes the node a part of the graph."""
 
     INPUTS = ("states", "row_table", "pages")
     OUTPUTS: ClassVar = {"kept": "float32"}
 
-    first_line: int
     scale: float
 
 
@@ -135,10 +136,10 @@ class Recall(Node):
     INPUTS = ("slots", "row_table", "pages")
     OUTPUTS: ClassVar = {"states": "float32"}
 
-    first_line: int
     first_channel: int
     width: int
     scale: float
+    is_bfloat16: int  # the model that kept them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,10 +152,11 @@ class ExactProduct(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Route(Node):
-    """Each row's experts: their `shares`, and the `jobs` for `Product`. `tickets` is scratch memory."""
+    """Each row's experts: their `shares`, and the `jobs` for `Product`."""
 
     INPUTS = ("logits", "row_table")
     OUTPUTS: ClassVar = {"shares": "float32", "jobs": "int32", "tickets": "int32"}
+    SCRATCH = "tickets"
 
     experts: int
     chosen: int

@@ -5,6 +5,8 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
+from .paging import Paging
+
 SLIDING = "sliding."  # in the names of the sliding layers' tensors
 SPAN_BUCKET = 64
 WIDEST_PASS = 64
@@ -16,7 +18,7 @@ _SLIDING_SLACK = 128  # tokens that are decoded, at least, before a sliding laye
 _SLIDING_COPIES = 3  # of a lone sequence's windows: the live ones, and those that are saved
 
 FloatType = Literal["float32", "float16", "bfloat16"]
-ITEM_BYTES = {"int64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+ITEM_BYTES = {"int64": 8, "int32": 4, "float32": 4, "float16": 2, "bfloat16": 2}
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -85,10 +87,17 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     short_rope_length: _Size = 0
     # Never in a manifest. Keys and values are float16, and each SPAN_BUCKET slots' keys are stored transposed.
     kernel_attention: bool = False
+    paging: Paging | None = None  # never in a manifest either, where it is the graph's
 
     def for_kernels(self) -> "Geometry":
         """Of the graph's variant for `engines/kernels`. A DFlash head's has their products, and not their attention."""
         return msgspec.structs.replace(self, kernel_attention=self.in_cpu_dialect)
+
+    def paged(self, paging: Paging) -> "Geometry":
+        """Of the graph's variant for `engines/cuda_kernels`, whose pages hold the sliding layers too."""
+        own = {"context": paging.context, "capacity": self.capacity_for(paging.context)}
+        own |= {"short_rope_length": paging.short_rope_length}
+        return msgspec.structs.replace(self, paging=paging, sliding=None, capturable=False, **own)
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
@@ -141,6 +150,8 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def slot_bytes(self) -> int:
         """What one token takes in the KV cache."""
+        if self.paging:
+            return self.paging.slot_bytes
         states = self.state_sheets * self.head_size * ITEM_BYTES[self.cache_type]
         return self.kv_heads * (2 * self.layers * self.row_bytes + states)
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .geometry import MOST_UNSETTLED, SPAN_BUCKET, Geometry
+from .paging import Row
 
 TOKENS = "tokens"
 POSITIONS = "positions"
@@ -30,6 +31,11 @@ SLIDING_INDEX = "sliding_index"
 LOOKED_UP = "looked_up"
 LONG_ROPE = "long_rope"
 FEATURES = "features"
+# Of a paged graph: see `paging.py`.
+ROW_TABLE = "row_table"
+PAGES = "pages"
+TARGET_PAGES = "target.pages"
+KEPT = "kept"
 
 RESIZING_PROVIDERS = ("webgpu",)  # their variant attends to the whole KV cache, which must be as long as the mask
 
@@ -42,6 +48,9 @@ MOVED = "P"
 TARGET_BATCH = "L"  # the target's B, in a head's graph
 BLOCKS = "N"  # S, in blocks of SPAN_BUCKET slots
 RECURRING = "Q"  # the rows that recurrent layers run: those that are replayed, and then T
+SEQUENCES = "sequences"  # this and the next two are the page tables'
+PAGES_EACH = "pages_each"
+TARGET_PAGES_EACH = "target.pages_each"
 
 # Added to the score of a slot that a row must not see. Finite, so that no kernel meets inf - inf.
 HIDDEN = -1e30
@@ -135,11 +144,13 @@ def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     mask = Tensor(MASK, "float32", (BATCH, 1, ROWS, SPAN))
     if geometry.tree_mask:  # the pass's own columns. Every row sees the slots before them, and none sees those after
         mask = Tensor(TREE_MASK, "float32", (BATCH, 1, ROWS, ROWS))
+    placing = [mask, Tensor(WRITE_INDEX, "int64", (BATCH,))]
+    if geometry.paging:
+        placing = [Tensor(ROW_TABLE, "int32", (BATCH, ROWS, len(Row._fields)))]
     tensors = [
         Tensor(TOKENS, "int64", (BATCH, ROWS)),
         Tensor(POSITIONS, "int64", (BATCH, ROWS)),
-        mask,
-        Tensor(WRITE_INDEX, "int64", (BATCH,)),
+        *placing,
         Tensor(LOGIT_ROWS, "int64", (SCORED,)),  # indices into the flattened [B * T] rows
     ]
     if geometry.flags_guesses:  # 1 for a row whose hidden state the target has yet to compute, else 0
@@ -202,12 +213,23 @@ def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
     return tuple(tensor for tensor in step_outputs(geometry) if tensor not in summaries(geometry))
 
 
+def page_tables(geometry: Geometry) -> tuple[Tensor, ...]:
+    """A paged graph's own, and for a head its target's. They hold addresses in the GPU's memory."""
+    target = (Tensor(TARGET_PAGES, "int64", (SEQUENCES, TARGET_PAGES_EACH)),) if geometry.target_states else ()
+    return Tensor(PAGES, "int64", (SEQUENCES, PAGES_EACH)), *target
+
+
 def inputs(geometry: Geometry) -> tuple[Tensor, ...]:
+    if geometry.paging:
+        return step_inputs(geometry) + page_tables(geometry) + state_pasts(geometry)
     lane = (Tensor(TARGET_LANE, "int64", (1,)),) if geometry.target_states else ()  # an index along TARGET_BATCH
     return step_inputs(geometry) + pasts(geometry) + target_states(geometry) + lane + state_pasts(geometry)
 
 
 def outputs(geometry: Geometry) -> tuple[Tensor, ...]:
+    if geometry.paging:
+        kept = (Tensor(KEPT, "float32", (1,)),) if geometry.state_sheets else ()
+        return step_outputs(geometry) + kept + state_presents(geometry)
     packed = (packed_summaries(geometry),) if geometry.capturable else ()
     return step_outputs(geometry) + presents(geometry) + packed + state_presents(geometry)
 

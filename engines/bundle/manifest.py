@@ -9,6 +9,7 @@ import msgspec
 from . import graph_io
 from .geometry import Geometry
 from .graph_io import Tensor
+from .paging import Paging
 
 MANIFEST_FILE = "manifest.json"
 LICENSES_FOLDER = "licenses"
@@ -19,6 +20,7 @@ CHECKSUM_SINCE = 6
 # Among a `cpu` graph's companions: itself and its batch graph, on the operators of `engines/kernels`.
 KERNELS = "kernels"
 KERNELS_BATCH = "kernels.batch"
+PAGED = "paged"  # among a `cuda` graph's: itself on the operators of `engines/cuda_kernels`
 
 
 def checksum_of(fields: dict[str, Any]) -> str:
@@ -90,6 +92,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     table: Table | None = None  # per-layer embeddings, or DFlash 2's codebooks
     sharing_layers: int = 0  # they attend to another's KV cache, and so are not in the geometry
     needs_float32_cache: bool = False  # export found that, and so wrote no graphs for the kernels
+    paging: Paging | None = None  # of its PAGED variant, if it has one
 
     @property
     def quantizes_activations(self) -> bool:
@@ -97,19 +100,28 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.precision.startswith("int") and self.geometry.in_cpu_dialect
 
     @property
+    def keeps_bits(self) -> bool:
+        """Whether a token's logits are the same to the last bit in every pass of this variant."""
+        paging = self.geometry.paging
+        return not paging.inexact if paging else self.quantizes_activations
+
+    @property
     def has_kernels(self) -> bool:
         return KERNELS in self.companions
 
     def on_kernels(self) -> "Graph":
-        sizes = self.geometry.for_kernels()
-        return msgspec.structs.replace(
-            self,
-            graph=self.companions[KERNELS],
-            batch=self.companions.get(KERNELS_BATCH),
-            geometry=sizes,
-            inputs=graph_io.inputs(sizes),
-            outputs=graph_io.outputs(sizes),
-        )
+        variant = self._variant(KERNELS, self.geometry.for_kernels())
+        return msgspec.structs.replace(variant, batch=self.companions.get(KERNELS_BATCH))
+
+    def on_cuda_kernels(self) -> "Graph":
+        """Its attention keeps no scores, so no activation grows with the context."""
+        assert self.paging
+        variant = self._variant(PAGED, self.geometry.paged(self.paging))
+        return msgspec.structs.replace(variant, activations=Activations(self.activations.fixed))
+
+    def _variant(self, name: str, geometry: Geometry) -> "Graph":
+        tensors = {"inputs": graph_io.inputs(geometry), "outputs": graph_io.outputs(geometry)}
+        return msgspec.structs.replace(self, graph=self.companions[name], geometry=geometry, **tensors)
 
     @property
     def is_on_kernels(self) -> bool:

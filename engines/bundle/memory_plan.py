@@ -2,6 +2,7 @@
 
 import re
 import sys
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from .geometry import SPAN_BUCKET, Geometry
 from .manifest import Graph, Manifest
 
 _FLOAT_BYTES = 4
+_SHORTEST_DEFAULT_CONTEXT = 2048
 _MEMINFO = Path("/proc/meminfo")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -57,12 +59,13 @@ def plan_memory(
         counted = (compiled or {}).get(role, Counted())
         slots = sizes.capacity if context is None else min(sizes.capacity, sizes.capacity_for(context))
         new_rows = sizes.widest_prefill * sizes.slot_bytes * sizes.returned_sheets // max(sizes.sheets, 1)
-        mask = sizes.widest_prefill * (sizes.widest_prefill if sizes.tree_mask else slots)
+        mask = sizes.widest_prefill * (0 if sizes.paging else sizes.widest_prefill if sizes.tree_mask else slots)
         spare_sheet = slots * sizes.slot_bytes // max(sizes.sheets, 1) if sizes.cache_in_blocks else 0  # for resizing
         new_state = sizes.state_bytes if sizes.tree_mask and sizes.recurrence else 0  # beside the old one
         new_rows += sizes.widest_prefill * sizes.sliding_geometry.slot_bytes if sizes.read_only_cache else 0
         looked_up = sizes.widest_prefill * sizes.lookup_width
-        logits = sizes.widest_pass * sizes.vocabulary * (2 if sizes.capturable else 1)  # for 1, 2, 4, ... rows
+        # A buffer for each of 1, 2, 4, ... rows, or one for the rows of a batch.
+        logits = sizes.widest_pass * sizes.vocabulary * (2 if sizes.capturable or sizes.paging else 1)
         return MemoryPlan(
             weights=counted.weights or manifest.record(graph.weights).size,
             cache=slots * sizes.slot_bytes + state_bytes(sizes, 1),
@@ -118,6 +121,19 @@ def check_fits(
     raise ForedraftError(
         f"The bundle needs {format_bytes(needed(context))} of memory ({parts}), and {limit} again with {remedy}."
     )
+
+
+def longest_context(manifest: Manifest, free: int | None) -> int:
+    """The target's, or as much of it as fits with a tenth of the memory to spare. A useless one is never chosen."""
+    whole = manifest.target.geometry.context
+
+    def is_too_long(tokens: int) -> bool:
+        return free is not None and total_memory(plan_memory(manifest, tokens), shared=False) > 0.9 * free
+
+    if not is_too_long(whole):
+        return whole
+    lengths = range(SPAN_BUCKET, whole, SPAN_BUCKET)
+    return min(max(SPAN_BUCKET * bisect_left(lengths, True, key=is_too_long), _SHORTEST_DEFAULT_CONTEXT), whole)
 
 
 def spare_tokens(manifest: Manifest, free: int | None, context: int, sequences: int) -> int | None:

@@ -32,8 +32,7 @@ class Paging(msgspec.Struct, frozen=True, omit_defaults=True):
     """What sets a graph's paged variant apart. No tensor of it depends on the context, so that may be longer."""
 
     context: _Count
-    lines: _Size  # of a page: keys and values layer by layer, and then any hidden states
-    state_lines: _Size = 0  # the last so many
+    lines: _Size  # of a page: any hidden states, and then keys and values, layer by layer
     short_rope_length: _Size = 0  # see `Geometry`
     # The operators of onnxruntime's in it that may round a row differently in another pass.
     inexact: tuple[str, ...] = ()
@@ -41,10 +40,6 @@ class Paging(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def slot_bytes(self) -> int:
         return self.lines * LINE * _ITEM_BYTES
-
-    @property
-    def first_state_line(self) -> int:
-        return self.lines - self.state_lines
 
 
 def lines_for(channels: int) -> int:

@@ -22,6 +22,7 @@ from .manifest import (
     FORMAT_VERSION,
     LICENSES_FOLDER,
     MANIFEST_FILE,
+    PAGED,
     FileRecord,
     Manifest,
     checksum_of,
@@ -174,6 +175,8 @@ def _check_consistent(folder: Path, manifest: Manifest) -> None:
             or graph.outputs != graph_io.outputs(sizes)
             or sizes.capacity_for(sizes.context) != sizes.capacity
             or sizes.target_states != (graph.head and manifest.target.geometry.states)
+            or sizes.paging
+            or bool(graph.paging) != (PAGED in graph.companions)
             or sizes.lookup_width not in (0, graph.table and graph.table.width)
         ):
             raise ForedraftError(

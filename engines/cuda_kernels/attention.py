@@ -54,7 +54,9 @@ class Attention(Operator[cuda_nodes.Attention]):
         wide_bytes = _FLOAT_BYTES * 32 * _WIDE_WARPS * (width // 2 + 4)
         resident = _RESIDENT if is_small else 1
         return [
-            self.kernel("attention_narrow.cu", 32 * _SHARES, narrow_bytes, **macros, TREE_ROWS=_TREE_ROWS, RESIDENT=resident),
+            self.kernel(
+                "attention_narrow.cu", 32 * _SHARES, narrow_bytes, **macros, TREE_ROWS=_TREE_ROWS, RESIDENT=resident
+            ),
             self.kernel("attention_wide.cu", 32 * _WIDE_WARPS, wide_bytes, **macros, RESIDENT=_WIDE_RESIDENT),
         ]
 

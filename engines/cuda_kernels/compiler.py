@@ -16,7 +16,7 @@ from ..user_cache import NO_CACHE, cache_folder
 
 _HEADERS = ("hardware.h", "common.h")
 # Without the first, two kernels could fuse the same source's multiplications and additions differently.
-_OPTIONS = ("--fmad=false", "--std=c++17", "--disable-warnings")
+_OPTIONS = ("--fmad=false", "--std=c++17", "--disable-warnings", "--ptxas-options=--verbose")
 _DIGEST_BYTES = 32
 
 
@@ -30,8 +30,8 @@ class Kernel(NamedTuple):
     overlaps: bool = True  # it may start while the kernel before it runs
 
     @classmethod
-    def of(cls, file: str, threads: int, shared_bytes: int = 0, overlaps: bool = True, **macros: int) -> "Kernel":
-        return cls(file, tuple((name, int(value)) for name, value in macros.items()), threads, shared_bytes, overlaps)
+    def of(cls, file: str, threads: int, shared_bytes: int = 0, /, **macros: int) -> "Kernel":
+        return cls(file, tuple((name, int(value)) for name, value in macros.items()), threads, shared_bytes)
 
     @property
     def definitions(self) -> list[str]:
@@ -79,10 +79,24 @@ def compile_all(kernels: Iterable[Kernel], sm: int) -> dict[Kernel, bytes]:
         return dict(zip(wanted, pool.map(lambda kernel: _cached(kernel, sm), wanted), strict=True))
 
 
-def compile_kernel(kernel: Kernel, sm: int, *options: str) -> tuple[bytes, str]:
+def compile_kernel(kernel: Kernel, sm: int) -> tuple[bytes, int]:
+    """Its machine code, and the bytes that a thread keeps in memory for want of registers.
+
+    The macro RESIDENT asks that so many blocks fit a processor at once. It is lowered where registers would spill.
+    """
+    code, said = _compile(kernel, sm)
+    spilled = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", said)))
+    macros = dict(kernel.macros)
+    if spilled and macros.get("RESIDENT", 1) > 1:
+        macros["RESIDENT"] -= 1
+        return compile_kernel(kernel._replace(macros=tuple(macros.items())), sm)
+    return code, spilled
+
+
+def _compile(kernel: Kernel, sm: int) -> tuple[bytes, str]:
     """Its machine code, and what the compiler said."""
     nvrtc = import_nvrtc()
-    given = [option.encode() for option in (f"-arch=sm_{sm}", *_OPTIONS, *kernel.definitions, *options)]
+    given = [option.encode() for option in (f"-arch=sm_{sm}", *_OPTIONS, *kernel.definitions)]
     _, program = nvrtc.nvrtcCreateProgram(_whole_source(kernel).encode(), kernel.file.encode(), 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(given), given)

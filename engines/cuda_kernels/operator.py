@@ -63,7 +63,7 @@ class Operator(ABC, Generic[_Node]):
         """What `prepare` needs on the GPU while it runs."""
         return 0
 
-    def prepare(self, stage: Callable[[int, int], int], launch: Callable[[Launch], None]) -> None:  # noqa: B027
+    def prepare(self, stage: Callable[[int, int], int], launch: Callable[[Launch], None]) -> None:
         """Fills its `memory`. `stage(host address, bytes)` copies to the GPU, and returns the address there."""
 
     def kernel(self, file: str, threads: int, shared_bytes: int = 0, **macros: int) -> Kernel:

@@ -80,7 +80,7 @@ class Product(Operator[cuda_nodes.Product]):
         rows = given["picked"].shape[0] if "picked" in given else given["x"].rows * node.repeats
         if node.experts:
             leading = (rows,)
-        width = {"to_heads": node.heads * node.head_size}.get(node.ending, node.outputs // (1 + self._is_gated))
+        width = {"to_heads": node.heads * node.head_size}.get(node.ending, node.output_width // (1 + self._is_gated))
         shapes = {"narrow": (*leading, width), "wide": (*leading, width), "squares": (*leading, self._tiles)}
         arguments = {"records": self.memory, "rows": rows} | pages_each(given)
 
@@ -122,7 +122,9 @@ class Product(Operator[cuda_nodes.Product]):
         """The fewest with which all blocks run at once. More tiles read x less often, but leave processors idle."""
         tile_bytes = self._shares * max(self._record_bytes, parts * _SUMS_BYTES)
         most = max(min(self._room(_ROOM[parts]) // tile_bytes, self._shares // (2 * parts), _MOST_TILES[parts]), 1)
-        return min(blocks_for(self._tiles * (4 if self.node.experts else 1), _WAVES * self.target.chip.processors), most)
+        return min(
+            blocks_for(self._tiles * (4 if self.node.experts else 1), _WAVES * self.target.chip.processors), most
+        )
 
     def _room(self, resident: int) -> int:
         """Shared memory for each of so many blocks on a processor. With two, the next kernel's fits beside one."""
@@ -131,13 +133,13 @@ class Product(Operator[cuda_nodes.Product]):
     @cached_property
     def _repack(self) -> Kernel:
         is_transposed = self.node.bits == 16 and not self.node.experts
-        return Kernel.of("repack.cu", 32, overlaps=False, IS_TRANSPOSED=is_transposed, **self._format)
+        return Kernel.of("repack.cu", 32, IS_TRANSPOSED=is_transposed, **self._format)._replace(overlaps=False)
 
     @cached_property
     def _macros(self) -> dict[str, int]:
         node = self.node
         stride, strided = self._pairing
-        matrix = {"INPUTS": node.inputs, "OUTPUTS": node.outputs, "STRIDE": stride, "STRIDED": strided}
+        matrix = {"INPUTS": node.input_width, "OUTPUTS": node.output_width, "STRIDE": stride, "STRIDED": strided}
         work = {"ENDING": _ENDINGS.index(node.ending), "HAS_BIAS": node.has_bias, "IS_NORMED": node.is_normed}
         experts = {"HAS_EXPERTS": node.experts > 0, "REPEATS": node.repeats}
         heads = {"HEADS": node.heads, "KV_HEADS": node.kv_heads, "HEAD_SIZE": node.head_size or 2}
@@ -153,13 +155,13 @@ class Product(Operator[cuda_nodes.Product]):
         node = self.node
         if node.ending == "to_heads":
             return node.head_size // 2, (node.heads + node.kv_heads) * node.head_size // 2
-        return (node.outputs // 2, node.outputs // 2) if self._is_gated and not node.experts else (1, 0)
+        return (node.output_width // 2, node.output_width // 2) if self._is_gated and not node.experts else (1, 0)
 
     @property
     def _stored_bytes(self) -> dict[str, int]:
         """Of the host inputs."""
         node = self.node
-        outputs = max(node.experts, 1) * node.outputs
+        outputs = max(node.experts, 1) * node.output_width
         blocks = node.stored_inputs // node.block
         each = {"values": node.stored_inputs * node.bits // 8, "scales": 2 * blocks}
         each["zeros"] = blocks_for(blocks * node.bits, 8)
@@ -175,11 +177,11 @@ class Product(Operator[cuda_nodes.Product]):
 
     @property
     def _tiles(self) -> int:
-        return blocks_for(self.node.outputs, _TILE)
+        return blocks_for(self.node.output_width, _TILE)
 
     @property
     def _groups(self) -> int:
-        return blocks_for(self.node.inputs, _GROUP)
+        return blocks_for(self.node.input_width, _GROUP)
 
     @cached_property
     def _record_bytes(self) -> int:

@@ -33,7 +33,7 @@ class Program:
     def __init__(self, launcher: Launcher, is_bfloat16: bool) -> None:
         self.operators: list[Operator[Any]] = []
         self._launcher = launcher
-        self._target = Target(launcher.device.chip, is_bfloat16)
+        self._target = Target(launcher.chip, is_bfloat16)
         self._attributes: list[dict[str, Any]] = []
 
     def add(self, node: cuda_nodes.Node, host_inputs: Inputs) -> int:

@@ -45,13 +45,13 @@ class Keep(Operator[cuda_nodes.Keep]):
     def plan(self, given: Inputs) -> tuple[Shapes, Launch]:
         states = given["states"]
         blocks = states.rows, blocks_for(states.shape[-1], _STATE_THREADS)
-        return {"kept": (0,)}, Launch(self.kernels[0], blocks, {"width": states.shape[-1]} | pages_each(given))
+        return {"kept": (1,)}, Launch(self.kernels[0], blocks, {"width": states.shape[-1]} | pages_each(given))
 
 
 class Recall(Operator[cuda_nodes.Recall]):
     @cached_property
     def kernels(self) -> list[Kernel]:
-        return [self.kernel("hidden_states.cu", _STATE_THREADS, RECALLS=True)]
+        return [Kernel.of("hidden_states.cu", _STATE_THREADS, RECALLS=True, BFLOAT16=self.node.is_bfloat16)]
 
     def plan(self, given: Inputs) -> tuple[Shapes, Launch]:
         rows = given["slots"].shape[0] if "slots" in given else given["row_table"].rows
@@ -76,7 +76,7 @@ class Route(Operator[cuda_nodes.Route]):
     def kernels(self) -> list[Kernel]:
         node = self.node
         macros = {"EXPERTS": node.experts, "CHOSEN": node.chosen, "RENORMALIZES": node.renormalizes}
-        return [Kernel.of("route.cu", 512, 0, True, JOB_ROWS=JOB_ROWS, **macros)]
+        return [Kernel.of("route.cu", 512, JOB_ROWS=JOB_ROWS, **macros)]
 
     def plan(self, given: Inputs) -> tuple[Shapes, Launch]:
         logits = given["logits"]

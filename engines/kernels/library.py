@@ -42,9 +42,13 @@ def has_library() -> bool:
         return False
 
 
+def is_turned_off() -> bool:
+    return os.environ.get(VARIABLE) == _OFF
+
+
 def choose() -> Choice:
     wanted = os.environ.get(VARIABLE)
-    if wanted == _OFF:
+    if is_turned_off():
         return Choice(None, f"{VARIABLE} is {_OFF}.")
     try:
         offered = variants()
@@ -79,7 +83,7 @@ def choose_for(graph: Graph) -> Choice:
 
 def warn_if_missing(graph: Graph) -> None:
     """For a graph that is being loaded, unless the user or the exporter chose the standard operators."""
-    is_chosen = graph.needs_float32_cache or os.environ.get(VARIABLE) == _OFF
+    is_chosen = graph.needs_float32_cache or is_turned_off()
     if graph.quantizes_activations and not is_chosen and (reason := choose_for(graph).reason):
         logging.getLogger("foredraft").warning(
             "%s runs without Foredraft's kernels: up to four times slower, and its text may differ. %s",
@@ -103,6 +107,18 @@ def register(options: Any) -> None:
     with _registering:
         library.foredraft_choose_variant(ctypes.c_size_t(offered.index(choose().variant or offered[0])))
         options.register_custom_ops_library(str(FOLDER / LIBRARY))
+
+
+def register_hosted(options: Any, host: int) -> None:
+    """As `register`, for the operators of the `Host` at this address. See hosted_operators.c."""
+    with _registering:
+        loaded().foredraft_choose_host(ctypes.c_void_p(host))
+        options.register_custom_ops_library(str(FOLDER / LIBRARY))
+
+
+def loaded() -> ctypes.CDLL:
+    """Raises OSError if the library can't be loaded."""
+    return _load()[0]
 
 
 @cache

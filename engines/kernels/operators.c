@@ -3,16 +3,11 @@
 
 #include <string.h>
 
-#ifdef _WIN32
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT __attribute__((visibility("default")))
-#endif
-
 enum { LEAST_SHARED_WORK = 8192 };
 
 const Function *ort;
 static const Variant *_Atomic chosen;
+static Host *chosen_host;
 
 const Variant *chosen_variant(void) { return chosen ? chosen : variant_at(0); }
 
@@ -75,16 +70,18 @@ bool has_shape(const Tensor *tensor, size_t rank, const size_t *shape) {
 
 #define DEFINITION ((const Definition *)op)
 static const char *name(const Operator *op) { return DEFINITION->name; }
-static const char *provider(const Operator *op) { return (void)op, NULL; }  // the CPU
+static const char *provider(const Operator *op) { return DEFINITION->provider; }
 static size_t input_count(const Operator *op) { return DEFINITION->input_count; }
 static size_t output_count(const Operator *op) { return DEFINITION->output_count; }
 static ElementType input_type(const Operator *op, size_t i) { return DEFINITION->inputs[i].type; }
 static ElementType output_type(const Operator *op, size_t i) { return DEFINITION->outputs[i].type; }
 static Presence input_presence(const Operator *op, size_t i) { return DEFINITION->inputs[i].presence; }
 static Presence output_presence(const Operator *op, size_t i) { return DEFINITION->outputs[i].presence; }
-static int input_memory(const Operator *op, size_t i) { return (void)op, (void)i, 0; }  // the default
+static int input_memory(const Operator *op, size_t i) {
+    return i + DEFINITION->host_input_count < DEFINITION->input_count ? PROVIDER_MEMORY : HOST_MEMORY;
+}
 
-static Status *add_operator(Domain *domain, Definition *definition) {
+Status *add_operator(Domain *domain, Definition *definition) {
     Operator *op = &definition->callbacks;
     op->version = OPERATOR_VERSION;
     op->name = name;
@@ -102,8 +99,15 @@ static Status *add_operator(Domain *domain, Definition *definition) {
 // onnxruntime calls it for each session. Calls must not overlap, since the first makes the domain that all share.
 EXPORT Status *RegisterCustomOps(SessionOptions *options, const ApiBase *api) {
     static Domain *domain;
+    if (!ort) ort = api->table(ORT_API_VERSION);
+    if (chosen_host) {
+        if (!chosen_host->domain) {
+            TRY(CreateCustomOpDomain("foredraft", &chosen_host->domain));
+            TRY(add_hosted_operators(chosen_host->domain, chosen_host));
+        }
+        return AddCustomOpDomain(options, chosen_host->domain);
+    }
     if (!domain) {
-        ort = api->table(ORT_API_VERSION);
         TRY(CreateCustomOpDomain("foredraft", &domain));
         TRY(add_operator(domain, &product_operator));
         TRY(add_operator(domain, &attention_operator));
@@ -113,4 +117,8 @@ EXPORT Status *RegisterCustomOps(SessionOptions *options, const ApiBase *api) {
 
 EXPORT const char *foredraft_variant_name(size_t index) { return variant_at(index) ? variant_at(index)->name : NULL; }
 
-EXPORT void foredraft_choose_variant(size_t index) { chosen = variant_at(index); }
+// The next session gets this variant of the CPU's operators.
+EXPORT void foredraft_choose_variant(size_t index) { chosen = variant_at(index), chosen_host = NULL; }
+
+// The next session gets this host's operators instead.
+EXPORT void foredraft_choose_host(Host *host) { chosen_host = host; }

@@ -4,6 +4,12 @@
 #include "kernels.h"
 #include "ort.h"
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
 #define TRY(call)                  \
     do {                           \
         Status *status = (call);   \
@@ -30,9 +36,31 @@ typedef struct {
     const char *name;
     size_t input_count, output_count;
     const Parameter *inputs, *outputs;
+    const char *provider;     // NULL for the CPU
+    size_t host_input_count;  // the last so many inputs stay in the host's memory
 } Definition;
 
 extern Definition product_operator, attention_operator;
+
+Status *add_operator(Domain *domain, Definition *definition);
+
+// What Python tells hosted_operators.c. Each callback leaves its result alone if it fails.
+typedef struct {
+    const char *name;
+    size_t inputs, host_inputs, outputs;
+    const ElementType *output_types;
+} Signature;
+
+typedef struct {
+    const char *provider;
+    size_t count;
+    const Signature *signatures;
+    void (*create)(size_t signature, const NodeInfo *, const Tensor *host_inputs, int64_t *node);
+    void (*compute)(int64_t node, Context *, const Tensor *inputs, bool *succeeded);
+    Domain *domain;  // NULL until its first session
+} Host;
+
+Status *add_hosted_operators(Domain *domain, const Host *host);
 
 // The one that nodes made from now on are to use.
 const Variant *chosen_variant(void);

@@ -8,6 +8,7 @@
 
 enum { ORT_API_VERSION = 24, ORT_INVALID_ARGUMENT = 2 };
 typedef enum { ANY_TYPE = 0, FLOAT32 = 1, UINT8 = 2, INT8 = 3, INT32 = 6, INT64 = 7, FLOAT16 = 10 } ElementType;
+enum { PROVIDER_MEMORY = 0, HOST_MEMORY = -2 };
 typedef enum { REQUIRED, OPTIONAL } Presence;
 
 typedef struct Status Status;  // NULL is success

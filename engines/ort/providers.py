@@ -4,7 +4,7 @@ import mmap
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -123,15 +123,7 @@ def open_session(
 
     With `capture`, every run must be given `run_options`. onnxruntime then refuses a graph that computes on the host.
     """
-    onnxruntime = import_onnxruntime(backend)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = (threads or _default_threads()) if backend == "cpu" else 1
-    options.log_severity_level = 4  # failures arrive as exceptions
-    # Target and draft each have a thread pool. One that spins on after its pass slows the other's.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    if not optimize:  # the exporter has chosen each kernel, and a fusion could change the rounding of one width
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_pattern = False  # one plan is kept for each shape, and shapes vary without end
+    options = _session_options(backend, threads, optimize)
     options.enable_cpu_mem_arena = keeps_memory  # from one node and pass to the next
     if not prepacks:  # which takes a copy of each matrix
         options.add_session_config_entry("session.disable_prepacking", "1")
@@ -148,11 +140,48 @@ def open_session(
         providers = [(PROVIDERS["cuda"], settings)]
         for key, value in _cuda_session_entries(tensor_cores).items():
             options.add_session_config_entry(key, value)
-        if _installed("nvidia-cudnn-cu13"):
-            onnxruntime.preload_dlls()  # the loader doesn't look where pip puts NVIDIA's libraries
     elif backend == "webgpu":
         providers = None
         options.add_provider_for_devices([webgpu_device()], {"enableGraphCapture": f"{capture:d}"})
+    session = _start_session(graph, backend, options, providers)
+    if on_kernels:
+        session.weights_in_use = weights  # onnxruntime doesn't keep them alive
+    return session
+
+
+def open_on_stream(graph: Path, stream: int, register: Callable[[Any], None]) -> Any:
+    """A CUDA session that queues its work on this stream. `register` gives operators to its `SessionOptions`."""
+    options = _session_options("cuda", None, optimize=False)
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    register(options)
+    settings = {"use_tf32": "0", "user_compute_stream": str(stream)}
+    return _start_session(graph, "cuda", options, [(PROVIDERS["cuda"], settings)])
+
+
+def run_options_without_waiting() -> Any:
+    """For a session from `open_on_stream`, whose runs can then be captured."""
+    options = import_onnxruntime().RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    return options
+
+
+def _session_options(backend: str, threads: int | None, optimize: bool) -> Any:
+    onnxruntime = import_onnxruntime(backend)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = (threads or _default_threads()) if backend == "cpu" else 1
+    options.log_severity_level = 4  # failures arrive as exceptions
+    # Target and draft each have a thread pool. One that spins on after its pass slows the other's.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimize:  # the exporter has chosen each kernel, and a fusion could change the rounding of one width
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # one plan is kept for each shape, and shapes vary without end
+    return options
+
+
+def _start_session(graph: Path | bytes, backend: str, options: Any, providers: list[Any] | None) -> Any:
+    onnxruntime = import_onnxruntime(backend)
+    if backend == "cuda" and _installed("nvidia-cudnn-cu13"):
+        onnxruntime.preload_dlls()  # the loader doesn't look where pip puts NVIDIA's libraries
     source, action = (graph, "load a graph") if isinstance(graph, bytes) else (str(graph), f"load {graph}")
     try:
         session = onnxruntime.InferenceSession(source, options, providers=providers, enable_fallback=False)
@@ -160,8 +189,6 @@ def open_session(
         raise failure(action, backend, error) from error
     if PROVIDERS[backend] not in session.get_providers():
         raise failure(action, backend, f"{PROVIDERS[backend]} did not start")
-    if on_kernels:
-        session.weights_in_use = weights  # onnxruntime doesn't keep them alive
     return session
 
 

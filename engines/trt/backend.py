@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 
-import numpy as np
-
-from ..backend import IDLE, Execution, Floats, ForwardInput, Limits, PassScores, moves, run_with_states
+from ..backend import IDLE, ForwardInput, Limits, PassScores, moves
 from ..bundle import graph_io
 from ..bundle.geometry import Geometry
 from ..bundle.held_file import TokenTable
 from ..cuda import Box, Device
+from ..gpu.backend import GpuBackend
+from ..gpu.contexts import Arrays, Bound
+from ..gpu.engine import Axes, Bucket, Widths
+from ..gpu.pinned import size_of
+from ..inputs import BatchInputs, PassInputs
 from ..states.kinds import sliding_offset, states_of
 from ..states.saved import Resumed
 from . import buckets
-from .buckets import SPAN_STEP, WIDEST_SHARED, Bucket, Widths
-from .cache.kv_cache import KvCache
-from .contexts import Bound, Contexts
+from .buckets import SPAN_STEP, WIDEST_SHARED
+from .contexts import FlexibleContexts
 from .engine import Engine
+from .kv_cache import KvCache
 
 NAMES = ("tensorrt", "tensorrt-legacy")
 
@@ -26,11 +28,13 @@ NAMES = ("tensorrt", "tensorrt-legacy")
 _PASSES_OF_A_LONE_DRAFT = 32
 
 
-class TensorRtBackend:
+class TensorRtBackend(GpuBackend):
     """Only the sequences that have a part in a pass are in its batch. Prefill and wide trees run by themselves.
 
     A lone sequence moves to the first lane, whose buckets are all captured.
     """
+
+    _contexts: FlexibleContexts
 
     def __init__(
         self,
@@ -42,16 +46,13 @@ class TensorRtBackend:
         target: "TensorRtBackend | None" = None,
         table: TokenTable | None = None,
     ) -> None:
-        """`device` owns all that this allocates. `batched` sequences share their passes.
-
-        A head is given the `target` whose states it reads.
-        """
+        """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
         sizes = engine.sizes
+        super().__init__(device, sizes.vocabulary)
         self.limits = Limits.of(sizes, sequences, copies=True)
         self.per_pass = sequences if batched else 1
         self.cache = KvCache(device, sizes, sequences)
         self.states = states_of(sizes, self.cache)
-        self._device = device
         self._engine = engine
         self._sizes = sizes
         self._widths = widths
@@ -61,13 +62,15 @@ class TensorRtBackend:
         self._returns_rows = sizes.returned_sheets > 0
         self._returns_sliding_rows = self._sliding.returned_sheets > 0
         self._target_cache: KvCache | None = target.cache if target else None
-        self._contexts = Contexts(device, engine, self.cache, self._target_cache, table)
-        self._row = device.allocate_pinned(4 * sizes.vocabulary).view(np.float32)
+        self._table = table
+        largest = graph_io.largest_axes(sizes)
+        batch = Bucket(range(sequences), WIDEST_SHARED, WIDEST_SHARED, sizes.capacity).axes
+        self._contexts = FlexibleContexts(device, engine, self._layout, [largest, batch], regions=sequences)
+        new_rows = graph_io.new_rows(sizes) + graph_io.new_rows(self._sliding)
+        self._new_rows = {tensor.name: device.allocate(size_of([tensor], largest)) for tensor in new_rows}
         self._by_kind: dict[tuple[int, ...], tuple[Bound, PassScores]] = {}  # so that a step works nothing out
         self._patience = 0 if batched else _PASSES_OF_A_LONE_DRAFT
         self._streak = (0, 0)  # the last sequence to run alone, and how many such passes it has had in a row
-        self._in_flight = False
-        self._last = Execution()
 
     @property
     def lone_buckets(self) -> list[Bucket]:
@@ -99,17 +102,6 @@ class TensorRtBackend:
             self._device.synchronize()
         self._engine.save_kernels()
 
-    def open(self, seq_id: int) -> None:
-        """Every KV cache is allocated from the start."""
-
-    def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
-        with self._device:
-            if self._in_flight:  # an interrupted pass may still be reading what is written next
-                self._device.synchronize()
-            if self.cache.pending:
-                self.cache.finish()
-            return run_with_states(self.states, passes, self._forward)
-
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         if pairs := moves(start, rows):
             with self._device:
@@ -127,12 +119,28 @@ class TensorRtBackend:
         if self.states:
             self.states.trim(seq_id, slots)
 
-    def last_pass(self) -> Execution:
-        return self._last
-
     def close(self) -> None:
         self._by_kind = {}
-        self._contexts.close()
+        super().close()
+
+    def _settle(self) -> None:
+        if self.cache.pending:
+            self.cache.finish()
+
+    def _layout(self, bucket: Bucket, arrays: Arrays) -> tuple[PassInputs | BatchInputs, Axes, dict[str, int]]:
+        sizes = self._sizes
+        cache = self.cache
+        lanes = bucket.lanes
+        addresses = dict(self._new_rows)
+        for tensors in (graph_io.pasts(sizes), graph_io.presents(sizes)):
+            addresses.update(zip((tensor.name for tensor in tensors), cache.addresses(lanes.start), strict=False))
+        if sizes.state_bytes:
+            addresses |= cache.states.addresses(lanes.start)
+        if self._target_cache:
+            names = [tensor.name for tensor in graph_io.target_states(sizes)]
+            addresses.update(zip(names, self._target_cache.addresses(0)[-len(names) :], strict=True))
+        inputs = PassInputs(arrays, self._table) if len(lanes) == 1 else BatchInputs(arrays, lanes, self._table)
+        return inputs, {graph_io.TARGET_BATCH: len(cache.lanes)}, addresses
 
     def _lay_out(self, bucket: Bucket) -> None:
         """Of an empty KV cache, so that there is nothing to move."""
@@ -211,13 +219,10 @@ class TensorRtBackend:
         found = {}
         first = 0
         for seq_id, part in passes.items():
-            own = slice(first, first + part.num_logits)
-            finite = math.isfinite(sum(bound.logit_sums[own]))
-            if not finite:
+            found[seq_id] = self._scores(bound, slice(first, first + part.num_logits), cold)
+            if not found[seq_id].finite:
                 cache.clear(seq_id)
-            fetch = partial(self._logits, self._contexts.logits_of(0) + first * self._row.nbytes)
-            found[seq_id] = PassScores.of(bound.received.arrays, own, finite, cold, fetch)
-            first = own.stop
+            first += part.num_logits
         return found
 
     def _fit(self, passes: Mapping[int, ForwardInput], rows: int) -> None:
@@ -227,12 +232,7 @@ class TensorRtBackend:
 
     def _run(self, bound: Bound, parts: Sequence[tuple[int, ForwardInput, Resumed | None]]) -> None:
         """Runs what has been written to its inputs, and waits for the summaries."""
-        device = self._device
-        self._in_flight = True
-        if bound.graph is not None:
-            device.launch(bound.graph)
-        else:
-            self._contexts.enqueue(bound)
+        self._start(bound)
         for seq_id, part, resumed in parts:
             self.cache.ends[seq_id] = part.start + len(part.tokens)
             if self._returns_rows:
@@ -242,10 +242,7 @@ class TensorRtBackend:
                 self.cache.states.store(self.cache.lanes[seq_id], resumed.sliding_index, len(part.tokens), rows)
         if self._sizes.recurrence:
             self.cache.states.advance(bound.bucket.lanes)
-        device.synchronize()
-        self._in_flight = False
-        bound.warm = True
-        self._last = bound.execution
+        self._finish(bound)
 
     def _rows_of(self, sizes: Geometry, bucket: Bucket, seq_id: int) -> Box:
         """Where a sequence's part of `graph_io.new_rows` is."""
@@ -253,16 +250,10 @@ class TensorRtBackend:
         lane_bytes = sizes.kv_heads * head_pitch
         place = bucket.lanes.index(self.cache.lanes[seq_id])
         return Box(
-            self._contexts.new_rows[sizes.prefix + graph_io.NEW_ROWS] + place * lane_bytes,
+            self._new_rows[sizes.prefix + graph_io.NEW_ROWS] + place * lane_bytes,
             len(bucket.lanes) * lane_bytes,
             head_pitch,
         )
-
-    def _logits(self, first: int, row: int) -> Floats:
-        with self._device as device:
-            device.download(self._row, first + row * self._row.nbytes)
-            device.synchronize()
-        return self._row.copy()
 
     def _find(self, kind: tuple[int, ...]) -> tuple[Bound, PassScores]:
         lane, stretch, count, num_logits, span = kind
@@ -272,8 +263,7 @@ class TensorRtBackend:
         bucket = Bucket(range(lane, lane + 1), rows, scored_rows, span)
         captured = self._contexts.captured.get(bucket)
         bound = captured or self._contexts.flexible(bucket)
-        fetch = partial(self._logits, self._contexts.logits_of(lane))
-        found = bound, PassScores.of(bound.received.arrays, slice(num_logits), True, False, fetch)
+        found = bound, self._scores(bound, slice(0, num_logits), cold=False)
         if captured:
             self._by_kind[kind] = found
         return found

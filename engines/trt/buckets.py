@@ -1,11 +1,11 @@
 """The shapes that an engine is compiled for, and the few of them that passes are padded to."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from ..bundle import graph_io
 from ..bundle.batch_io import BATCH_LANES
 from ..bundle.geometry import SHORTEST_GPU_SPAN, Geometry, power_of_two
+from ..gpu.engine import Axes, Bucket, Widths
 
 SPAN_STEP = 64  # passes of one width that start within one such stretch of slots share a bucket
 WIDEST_SHARED = 16  # rows of a sequence in a pass for several. A wider part runs by itself
@@ -13,29 +13,6 @@ WIDEST_SHARED = 16  # rows of a sequence in a pass for several. A wider part run
 # Each bucket costs an execution context and a CUDA graph, and tensor cores take 16 rows at a time.
 NARROW_ROWS = (1, 4, WIDEST_SHARED)
 _USUAL_SPAN = 1024
-
-Axes = dict[str, int]
-# By the number of sequences in a pass: those of NARROW_ROWS that are fast on this GPU. An entry also serves fewer
-# sequences, down to the next entry.
-Widths = Mapping[int, Sequence[int]]
-
-
-class Bucket(NamedTuple):
-    """The padded shape of a pass, for the sequences whose KV caches lie in `lanes`."""
-
-    lanes: range
-    rows: int
-    num_logits: int  # of each sequence
-    span: int
-
-    @property
-    def is_prefill(self) -> bool:
-        return self.num_logits < self.rows
-
-    @property
-    def axes(self) -> Axes:
-        count = len(self.lanes)
-        return graph_io.axes(self.rows, self.span, count * self.num_logits) | {graph_io.BATCH: count}
 
 
 def most_sequences(sizes: Geometry) -> int:

@@ -13,12 +13,11 @@ from ...errors import ForedraftError
 from ..bundle import graph_io
 from ..bundle.geometry import Geometry
 from ..bundle.memory_plan import Counted
-from ..cuda import Device, Gpu
+from ..cuda import Device, Gpu, aligned
 from ..files import write_atomically
 from . import hints
 from .buckets import profiles
 from .library import LOG, Library, Target, unsupported_hint
-from ..cuda import aligned
 
 _REMEDY = "Upgrade TensorRT, or export again in another `--precision`."
 _ON_TURING = " bf16 and int4 need sm 80 or later."

@@ -6,15 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 from ...errors import ForedraftError
-from ..bundle.graph_io import NEW_ROWS
+from ..bundle import graph_io
 from ..bundle.held_file import HeldFile
-from ..cuda import Device
+from ..cuda import Device, aligned
 from ..files import write_atomically
+from ..gpu.engine import Axes, Bucket
 from ..user_cache import NO_CACHE, cache_folder
 from . import hints
+from .buckets import profile_for
 from .forms import read_only
 from .library import unsupported_hint
-from ..cuda import aligned
 from .store import EngineRecord, Site
 
 
@@ -56,7 +57,7 @@ class Engine:
         self._queries: dict[str, int] = {}  # outputs that only the engine reads, and their offsets in the activations
         count = self._engine.num_io_tensors
         names = [self._checked(self._engine.get_tensor_name(index), "list the tensors of") for index in range(count)]
-        returns_rows = any(name.endswith(NEW_ROWS) for name in names)
+        returns_rows = any(name.endswith(graph_io.NEW_ROWS) for name in names)
         self.sizes = read_only(sizes) if returns_rows else sizes  # of the graph that it was compiled from
         for name in names:
             if name.startswith(hints.QUERIES):
@@ -67,18 +68,21 @@ class Engine:
         if library.is_rtx:
             self._configure_rtx(strategy)
 
-    def add_context(self, profile: int, captured: bool) -> int:
-        """Returns the number by which the other methods take the context."""
+    def add_context(self, bucket: Bucket, captured: bool) -> int:
+        profile = profile_for(self.sizes, bucket)
         contexts = self._contexts
         contexts.append(self._checked(self._engine.create_execution_context(self._settings[captured]), "prepare"))
         self._checked(contexts[-1].set_optimization_profile_async(profile, self._stream), "select a profile of")
         contexts[-1].set_device_memory(self.activations, self._workspace_bytes)
-        self.bind(len(contexts) - 1, {}, {name: self.activations + at for name, at in self._queries.items()})
+        self._set_addresses(len(contexts) - 1, {name: self.activations + at for name, at in self._queries.items()})
         return len(contexts) - 1
 
-    def bind(self, context: int, shapes: Mapping[str, tuple[int, ...]], addresses: Mapping[str, int]) -> None:
-        for name, shape in shapes.items():
+    def bind(self, context: int, axes: Axes, addresses: Mapping[str, int]) -> None:
+        for name, shape in ((tensor.name, tensor.sized(axes)) for tensor in graph_io.inputs(self.sizes)):
             self._checked(self._contexts[context].set_input_shape(name, shape), f"give {name} the shape {shape} in")
+        self._set_addresses(context, addresses)
+
+    def _set_addresses(self, context: int, addresses: Mapping[str, int]) -> None:
         for name, address in addresses.items():
             self._checked(self._contexts[context].set_tensor_address(name, address), f"bind {name} in")
 

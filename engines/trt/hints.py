@@ -7,7 +7,7 @@ import numpy as np
 
 from ..bundle.geometry import Geometry
 from ..bundle.graph_io import Tensor
-from .pinned import size_of
+from ..gpu.pinned import size_of
 
 QUERIES = "queries."  # begins the name of each output that `expose_queries` adds
 

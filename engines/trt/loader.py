@@ -8,7 +8,8 @@ from ..backend import Backend
 from ..bundle.memory_plan import Counted
 from ..bundle.reader import Bundle
 from ..cuda import Device, free_gpu_memory
-from .buckets import Bucket, most_sequences
+from ..gpu.engine import Bucket
+from .buckets import most_sequences
 from .models import open_engines, sequences_that_fit
 from .store import find_site
 from .trial.choice import choose_engines, likely_engines

@@ -8,8 +8,9 @@ from ..bundle.held_file import open_table
 from ..bundle.memory_plan import plan_memory, total_memory
 from ..bundle.reader import Bundle
 from ..cuda import Device, free_gpu_memory
+from ..gpu.engine import Widths
 from .backend import TensorRtBackend
-from .buckets import Widths, most_sequences
+from .buckets import most_sequences
 from .engine import Engine
 from .store import EngineRecord, Site
 

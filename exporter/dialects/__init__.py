@@ -3,15 +3,15 @@
 from ..graph.dialect import Dialect
 from .cpu import CpuDialect
 from .cpu_noncausal import CpuNoncausalDialect
-from .ort_gpu import OrtGpuDialect
+from .cuda.dialect import CudaDialect
 from .tensorrt import LegacyTensorRtDialect, TensorRtDialect
 
 DIALECTS: dict[str, type[Dialect]] = {
     "cpu": CpuDialect,
-    "cuda": OrtGpuDialect,
+    "cuda": CudaDialect,
     "tensorrt": TensorRtDialect,
     "tensorrt-legacy": LegacyTensorRtDialect,
-    "webgpu": OrtGpuDialect,
+    "webgpu": CudaDialect,
 }
 # For a head whose attention is not causal.
 NONCAUSAL_DIALECTS: dict[str, type[Dialect]] = DIALECTS | {"cpu": CpuNoncausalDialect}

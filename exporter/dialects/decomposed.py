@@ -138,12 +138,11 @@ class DecomposedDialect(ABC):
     def score(self, x: Value, linear: Linear, common: Array | None = None) -> tuple[Value, Value]:
         graph = self._graph
         graph.scope = "head"
-        x = graph.op("Reshape", x, graph.constant([-1, linear.weight.shape[1]]))
-        x = graph.op("Gather", x, graph_io.LOGIT_ROWS)
-        logits = self.widen(self._score(x, trim(linear, self._plan.draft_vocabulary)))
+        x = self._scored_rows(x, linear.weight.shape[1])
+        logits = self._logits(x, trim(linear, self._plan.draft_vocabulary))
         x = self.widen(x)
         if common is not None:
-            logits = add_common(graph, logits, x, common)
+            logits = self._add_common(logits, x, common)
         return x, capped(graph, logits, self._shape.logit_cap)
 
     def end(self, logits: Value, features: Value = "") -> None:
@@ -281,12 +280,15 @@ class DecomposedDialect(ABC):
 
     def _mlp(self, x: Value, block: Mlp) -> Value:
         if block.gate:
-            both = self._linear(x, join(block.gate, block.up))
-            gated, x = self._parts(both, 2, len(block.up.weight))
-            x = self._graph.op("Mul", self.activate(gated, block.activation), x)
+            x = self._gated(self._linear(x, join(block.gate, block.up)), block)
         else:
             x = self.activate(self._linear(x, block.up), block.activation)
         return self._linear(x, block.down)
+
+    def _gated(self, both: Value, block: Mlp) -> Value:
+        """From the gate's and the up projection's outputs side by side."""
+        gate, up = self._parts(both, 2, len(block.up.weight))
+        return self._graph.op("Mul", self.activate(gate, block.activation), up)
 
     def _experts(self, x: Value, block: Experts) -> Value:
         graph = self._graph
@@ -311,9 +313,20 @@ class DecomposedDialect(ABC):
     def _extend_cache(self, past: str, present: str, new: Value, group: CacheGroup) -> Value:
         """Record this pass's keys or values, and return those that the columns of the mask stand for."""
 
+    def _scored_rows(self, x: Value, width: int) -> Value:
+        graph = self._graph
+        return graph.op("Gather", graph.op("Reshape", x, graph.constant([-1, width])), graph_io.LOGIT_ROWS)
+
+    def _logits(self, x: Value, linear: Linear) -> Value:
+        """The output layer, from [R, width] to float32."""
+        return self.widen(self._score(x, linear))
+
     def _score(self, x: Value, linear: Linear) -> Value:
-        """The output layer, on [R, width]."""
+        """The output layer in the working type."""
         return self._biased(self._multiply(x, linear), linear)
+
+    def _add_common(self, logits: Value, x: Value, common: Array) -> Value:
+        return add_common(self._graph, logits, x, common)
 
     def _prepare(self) -> None:  # noqa: B027  (optional)
         """Compute what all layers share."""

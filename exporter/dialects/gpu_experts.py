@@ -17,7 +17,7 @@ from ..quantization.gpu_matmul import CUDA_TILE
 Activate = Callable[[Value], Value]
 
 
-class _Weights(NamedTuple):
+class ExpertWeights(NamedTuple):
     """Of one layer's experts, with each gate's row before its up projection's, as CUDA's operators want."""
 
     first: stacked.Stack
@@ -32,7 +32,7 @@ class _ExpertsWriter:
         self._precision = precision
         self._type = dtype
 
-    def _store(self, store: stacked.Store) -> _Weights:
+    def _store(self, store: stacked.Store) -> ExpertWeights:
         block = self._block
         interleaved = np.arange(2 * block.inner).reshape(2, -1).T.reshape(-1)
         factors = None
@@ -45,7 +45,7 @@ class _ExpertsWriter:
         scales = block.input_scales
         if factors is not None:
             scales = (1 if scales is None else scales) / factors
-        return _Weights(stacks[0], stacks[1], scales)
+        return ExpertWeights(stacks[0], stacks[1], scales)
 
     def _cast(self, x: Value, dtype: str) -> Value:
         """Between the working type and float32."""
@@ -103,11 +103,14 @@ class OrtExperts(_ExpertsWriter):
         if weights.input_scales is not None:
             x = graph.op("Mul", x, graph.floats(weights.input_scales, self._type))
         result = self._gathered(x, logits, weights, activate)
-        if block.width % CUDA_TILE == block.inner % CUDA_TILE == 0:
-            graph.add_variant("cuda", [result], [self._fused(x, self._cast(logits, self._type), weights)])
+        self._add_variants(x, logits, weights, result)
         return result
 
-    def _fused(self, x: Value, logits: Value, weights: _Weights) -> Value:
+    def _add_variants(self, x: Value, logits: Value, weights: ExpertWeights, result: Value) -> None:
+        if self._block.width % CUDA_TILE == self._block.inner % CUDA_TILE == 0:
+            self._graph.add_variant("cuda", [result], [self._fused(x, self._cast(logits, self._type), weights)])
+
+    def _fused(self, x: Value, logits: Value, weights: ExpertWeights) -> Value:
         block = self._block
         first, second, _ = weights
         settings = {
@@ -122,7 +125,7 @@ class OrtExperts(_ExpertsWriter):
         inputs = [x, logits, first.values, first.scales, "", second.values, second.scales]
         return self._graph.op("com.microsoft.QMoE", *inputs, **settings)
 
-    def _gathered(self, x: Value, logits: Value, weights: _Weights, activate: Activate) -> Value:
+    def _gathered(self, x: Value, logits: Value, weights: ExpertWeights, activate: Activate) -> Value:
         graph = self._graph
         op = graph.op
         block = self._block

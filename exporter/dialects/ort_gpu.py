@@ -11,7 +11,7 @@ from ..graph.dialect import Plan, Stream
 from ..graph.sliding_window import within_window_on_device
 from ..graph.writer import GraphWriter, Value
 from ..layers.attention import Attention
-from ..layers.basic import Linear, Norm, Shape, join
+from ..layers.basic import Array, Linear, Norm, Shape, join
 from ..layers.delta_net import DeltaNet
 from ..layers.experts import BesideExperts, WithSharedExpert
 from ..layers.grid import Grid
@@ -88,11 +88,9 @@ class OrtGpuDialect(DecomposedDialect):
     def _mlp(self, x: Value, block: Mlp) -> Value:
         if block.gate is None or block.activation != "silu":
             return super()._mlp(x, block)
-        graph = self._graph
         both = self._first_linear(x, join(block.gate, block.up))
-        gate, up = self._parts(both, 2, len(block.up.weight))
-        x = graph.op("Mul", self.activate(gate, block.activation), up)
-        graph.add_variant("cuda", [x], [graph.op("com.microsoft.SwiGLU", both)])
+        x = self._gated(both, block)
+        self._graph.add_variant("cuda", [x], [self._graph.op("com.microsoft.SwiGLU", both)])
         return self._linear(x, block.down)
 
     def _beside_experts(self, x: Value, block: BesideExperts) -> Value:
@@ -119,9 +117,14 @@ class OrtGpuDialect(DecomposedDialect):
             return self._linear(x, linear)
         factors = quantize.balance(linear)
         if factors is not None:
-            last.node.input[2] = self._graph.floats(last.norm.weight / factors, last.dtype)
+            self._reweigh_norm(x, last.norm.weight / factors)
         self._widest_layer = max(self._widest_layer, len(linear.weight))
         return self._biased(n_bits(self._graph, x, linear, self._type, 4, factors), linear)
+
+    def _reweigh_norm(self, normed: Value, weight: Array) -> None:
+        """The last norm, whose result is `normed`, gets these weights."""
+        assert self._last_norm
+        self._last_norm.node.input[2] = self._graph.floats(weight, self._last_norm.dtype)
 
     def _kept_product(self, x: Value, grid: Grid) -> Value | None:
         return kept_matmul.on_gpu(self._graph, x, grid, self._type)

@@ -26,6 +26,7 @@ class Plan:
 
     precision: str
     context: int
+    paged_context: int = 0  # of a `cuda` graph's paged variant, if that is longer
     is_draft: bool = False  # it only guesses, so speed counts for more than the last bit
     draft_vocabulary: Array | None = None  # the ids that its output layer covers, if not all
     state_width: int = 0  # of the hidden states that it keeps for each token

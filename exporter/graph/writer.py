@@ -38,6 +38,10 @@ class GraphWriter:
     def nodes(self) -> Sequence[onnx.NodeProto]:
         return self._nodes
 
+    @property
+    def initializers(self) -> Sequence[onnx.TensorProto]:
+        return self._initializers
+
     def fork(self) -> "GraphWriter":
         """A graph with these weights and no nodes, which may include any of this one's."""
         other = copy.copy(self)
@@ -113,6 +117,8 @@ class GraphWriter:
         """Give `name` to `x`, which no node has read yet."""
         outputs = next(node.output for node in reversed(self._nodes) if x in node.output)
         outputs[list(outputs).index(x)] = name
+        for names in self.variants.values():
+            names.update({own: name for own, usual in names.items() if usual == x})
         return name
 
     def include(self, nodes: Iterable[onnx.NodeProto], initializers: Iterable[onnx.TensorProto]) -> None:

@@ -11,10 +11,10 @@ from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Head
 from ...errors import ForedraftError
 from ..checkpoint.weights import Tensors
+from ..dialects.cuda.dialect import CudaDialect
 from ..graph.capture_states import Tap
 from ..graph.dialect import Dialect
 from ..graph.hidden_states import SHRINK, from_sheets
-from ..graph.logits import write_scores
 from ..graph.writer import GraphWriter, Value
 from ..layers.basic import Array, Linear, Shape
 
@@ -95,7 +95,10 @@ class HeadBuilder:
 
     def target_states(self, slots: Value, width: int, first: int = 0) -> Value:
         sheets = graph_io.target_states(self.net.geometry)
-        return from_sheets(self.graph, sheets, slots, width, graph_io.TARGET_LANE, first)
+        states = from_sheets(self.graph, sheets, slots, width, graph_io.TARGET_LANE, first)
+        if isinstance(self.net, CudaDialect):
+            self.net.recall_states(states, width, slots, first)
+        return states
 
     def embedded(self) -> Value:
         """The target's embedding of each token, looked up on the host. The head's shape needs a `lookup_width`."""
@@ -107,6 +110,8 @@ class HeadBuilder:
         sizes = self.net.geometry
         parents = self.slots(back=1) if sizes.in_cpu_dialect or not sizes.layers else self._parent_slots()
         own = from_sheets(self.graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, width)
+        if isinstance(self.net, CudaDialect):
+            self.net.recall_states(own, width)
         return self.graph.op("Where", self.is_guess(), own, from_target)
 
     def hide_first_slot(self) -> None:
@@ -117,6 +122,8 @@ class HeadBuilder:
         span = graph.op("Shape", graph_io.MASK, start=3)
         visible = graph.op("Slice", graph.weight(hidden), graph.constant([0]), span)
         self.net.use_mask(graph.op("Min", graph_io.MASK, visible))
+        if isinstance(self.net, CudaDialect):
+            self.net.hide_first_slot()
 
     def project(self, states: Value, linear: Linear) -> Value:
         """A layer with no bias on raw states, which may be beyond float16."""
@@ -131,7 +138,7 @@ class HeadBuilder:
         constant = self.graph.constant
         rows = op("Squeeze", op("Concat", *logits, axis=1), constant([0]))
         scored = op("Gather", rows, op("Min", graph_io.LOGIT_ROWS, constant(len(logits) - 1)))
-        write_scores(self.graph, scored, self.tokens, self.net.geometry)
+        self.net.end(scored)
 
     def _parent_slots(self) -> Value:
         """[T]: the last slot that each row sees before its own, or 0. In float32, which every device can reduce."""

@@ -126,7 +126,7 @@ class HeadModel:
             dialects = DIALECTS if spec.causal else NONCAUSAL_DIALECTS
             net = dialects[files.backend](writer, spec.shape, plan)
             self._architecture.build(HeadBuilder(writer, net, self, ids), tensors, rows)
-            return Written(net.geometry, net.opsets, net.activations, tensors.parameters)
+            return Written.by(net, tensors.parameters)
 
         graph = files.write(self.checkpoint, plan.precision, build)
         takes_trees = spec.head.takes_trees and not graph.geometry.in_cpu_dialect

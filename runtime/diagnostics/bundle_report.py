@@ -7,13 +7,13 @@ from ...engines.bundle.manifest import GenerationDefaults, Origin, SamplingDefau
 from ...engines.bundle.memory_plan import Counted, MemoryPlan, check_fits, plan_memory, total_memory
 from ...engines.bundle.reader import ENGINES_FOLDER, Bundle, open_bundle
 from ...engines.devices import Needs
+from ...engines.gpu.engine import Widths
+from ...engines.gpu.trial_results import Timing
 from ...engines.kernels.library import choose_for
 from ...engines.registry import BACKENDS, check_runs, find_backend, mismatch
-from ...engines.trt.buckets import Widths
 from ...engines.trt.build import site_with_engines
 from ...engines.trt.store import EngineRecord, EngineStore
 from ...engines.trt.trial.choice import fastest, known_trials
-from ...engines.trt.trial.results import Timing
 from ...errors import ForedraftError
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from ...engines.bundle.batch_io import BATCH_LANES
 from ...engines.bundle.reader import open_bundle
 from ...engines.registry import find_backend
 from ...errors import ForedraftError
@@ -44,7 +45,7 @@ def serve_replicas(settings: ServerSettings, host: str, port: int, count: int, r
     """On the cluster that RAY_ADDRESS names, or else on one of this machine alone. Returns after a signal."""
     manifest = open_bundle(settings.bundle).manifest
     kind = find_backend(settings.backend or manifest.backend)
-    if count > 1 and settings.cache_tokens is None:  # each would count on the same free memory
+    if count > 1 and kind.on_host and settings.cache_tokens is None:  # each would count on the same free memory
         settings = replace(settings, cache_tokens=settings.context or manifest.target.geometry.context)
     cluster = os.environ.get("RAY_ADDRESS")
     gpus = int(kind.needs_nvidia)
@@ -58,7 +59,7 @@ def serve_replicas(settings: ServerSettings, host: str, port: int, count: int, r
         num_replicas=count,
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
         # Beyond what a replica takes, so that the app refuses the excess, as it does without Ray.
-        max_ongoing_requests=2 * ((settings.max_batch or kind.default_batch) + settings.max_queue),
+        max_ongoing_requests=2 * ((settings.max_batch or BATCH_LANES) + settings.max_queue),
         max_constructor_retry_count=1,
         graceful_shutdown_timeout_s=GRACE,
         logging_config={"log_level": "WARNING", "enable_access_log": False},

@@ -8,8 +8,8 @@ import pytest
 from foredraft import ForedraftError
 from foredraft.engines import cuda
 from foredraft.engines.bundle.geometry import plan_geometry, power_of_two
-from foredraft.engines.trt.cache.kv_cache import KvCache
-from foredraft.engines.trt.cache.row_mover import RowMover
+from foredraft.engines.gpu.row_mover import RowMover
+from foredraft.engines.trt.kv_cache import KvCache
 
 HEADS, HEAD_SIZE, SEQUENCES = 2, 16, 3
 SLOT = 2 * HEAD_SIZE  # bytes

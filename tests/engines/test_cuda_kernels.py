@@ -156,7 +156,9 @@ class Layer:
         (heads, kv_heads), size, count = self._counts, self._size, len(x)
         projected = (x.astype("f8") @ self._matrix.T).reshape(count, -1, size)
         parts = np.split(projected, [heads, heads + kv_heads], axis=1)
-        for part, weights in zip(parts[: self._norms], np.split(self._norm_weights, [heads, heads + kv_heads])):
+        for part, weights in zip(
+            parts[: self._norms], np.split(self._norm_weights, [heads, heads + kv_heads]), strict=False
+        ):
             flat = part.reshape(count, 1, -1) if self._whole else part
             part[:] = rms_normed(flat, 1, 0.01).reshape(part.shape) * weights
         frequencies, magnitudes = self._turning["frequencies"][0].T
@@ -195,7 +197,9 @@ def test_attention_is_right_and_a_row_has_the_same_bits_in_any_chunk_tree_or_bat
     whole = layer.run(prompt, [(0, 0, chain(cached))], padding=3)
     expected = layer.expected(prompt)
     assert np.abs(whole.astype("f8") - expected).max() < (0.3 if kind == "bf16" else 0.04)
-    assert np.linalg.norm(whole.astype("f8") - expected) < (0.02 if kind == "bf16" else 0.003) * np.linalg.norm(expected)
+    assert np.linalg.norm(whole.astype("f8") - expected) < (0.02 if kind == "bf16" else 0.003) * np.linalg.norm(
+        expected
+    )
 
     # Another sequence reads the same prompt in other chunks, the last of them beside the first one's tree.
     cut = cached - 5
@@ -269,10 +273,10 @@ def test_a_summary_spreads_a_draft_s_logits_over_the_vocabulary(rig, random):
 
 
 def test_hidden_states_are_recalled_by_slot_or_by_parent(rig, random):
-    pages, states = rig.put(rig.page_table(2, 70, 12)), random.standard_normal((7, 300), np.float32)
+    pages, states = rig.put(rig.page_table(2, 70, 10)), random.standard_normal((7, 300), np.float32)
     row_table = describe([(1, 62, [-1, 0, 0, 2]), (0, 0, chain(2))], padding=1)["row_table"]
-    rig.load(cuda_nodes.Keep(first_line=2, scale=0.25))(states=states, row_table=row_table, pages=pages)
-    recall = rig.load(cuda_nodes.Recall(first_line=2, first_channel=10, width=280, scale=4.0))
+    rig.load(cuda_nodes.Keep(scale=0.25))(states=states, row_table=row_table, pages=pages)
+    recall = rig.load(cuda_nodes.Recall(first_channel=10, width=280, scale=4.0, is_bfloat16=0))
     found = recall("states", row_table=row_table, pages=pages, slots=np.array([65, 62, 63, 128, 1, 0, 0]))[0]
     assert_close(found[[0, 1, 2, 4, 5]], states[[3, 0, 1, 5, 4], 10:290], "float16")
     assert not found[[3, 6]].any()  # a slot with no page, and a row of padding
@@ -325,6 +329,9 @@ def test_no_kernel_reads_or_writes_out_of_bounds():
     quick = "stand-in and (24 or 1240 and int8 and points or small or silu or 2500 or not (product or attention or "
     quick += "split or however or bounds))"
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", __file__, *options, "-k", quick], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "pytest", __file__, *options, "-k", quick],
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

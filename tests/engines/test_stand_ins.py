@@ -9,10 +9,9 @@ import pytest
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.cuda import Device
+from foredraft.engines.gpu import pinned, row_mover
 from foredraft.engines.trt import backend as trt_backend
-from foredraft.engines.trt import pinned
 from foredraft.engines.trt.build import build_engines
-from foredraft.engines.trt.cache import row_mover
 from foredraft.engines.trt.engine import Engine
 from placeholder_libraries import write_placeholders
 from support import target_of

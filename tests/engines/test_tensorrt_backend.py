@@ -342,7 +342,7 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_correct(stand_in, built_bundles
                     "engines/trt/backend.py",
                     "engines/trt/contexts.py",
                     "engines/inputs.py",
-                    "engines/trt/cache/kv_cache.py",
+                    "engines/trt/kv_cache.py",
                 ),
                 nth,
             ):

@@ -12,11 +12,12 @@ import pytest
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import ForwardInput
 from foredraft.engines.files import try_lock
+from foredraft.engines.gpu import trial_child, trial_results
+from foredraft.engines.gpu.row_mover import RowMover
+from foredraft.engines.gpu.trial_results import Timing, Trial
 from foredraft.engines.trt.build import build_engines
-from foredraft.engines.trt.cache.row_mover import RowMover
 from foredraft.engines.trt.engine import Engine
-from foredraft.engines.trt.trial import child, choice, results
-from foredraft.engines.trt.trial.results import Timing, Trial
+from foredraft.engines.trt.trial import child, choice
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from support import invoke, make_bundle, reference_tokens, run_chain, skip_without_gpu, target_of, together
 
@@ -52,7 +53,9 @@ def in_children(monkeypatch, tmp_path):
 def frozen(monkeypatch):
     """As in PyInstaller's applications. Call it after the stand-in is in place."""
     monkeypatch.setattr(sys, "frozen", True, raising=False)
-    monkeypatch.setattr(child.subprocess, "run", lambda *_, **__: pytest.fail("the application was started again"))
+    monkeypatch.setattr(
+        trial_child.subprocess, "run", lambda *_, **__: pytest.fail("the application was started again")
+    )
     return lambda: monkeypatch.setattr(choice, "try_in_child", child.try_in_child)
 
 
@@ -198,7 +201,7 @@ def test_without_a_cache_folder_it_loads_and_tries_once_a_process(
         raise RuntimeError("Could not determine home directory.")
 
     if home == "missing":
-        monkeypatch.setattr(results, "cache_folder", no_home)
+        monkeypatch.setattr(trial_results, "cache_folder", no_home)
     (tmp_path / "cache").touch()  # root ignores a folder's mode
     world = ada(wrong=("in-place",))
     assert [form_in_use(both_forms, model) for _ in range(2)] == ["read-only"] * 2
@@ -244,9 +247,9 @@ def test_where_no_child_starts_the_trial_runs_in_place(tmp_path, monkeypatch, pr
     ],
 )
 def test_each_way_that_a_child_ends(tmp_path, monkeypatch, ending, outcome, detail):
-    script = f"import os, time; os.write(1, b'noise' + {child._STARTED!r}); {ending}"
-    monkeypatch.setattr(child, "_BOOTSTRAP", script)
-    monkeypatch.setattr(child, "_PATIENCE", 0.2 if "sleep" in ending else 60)
+    script = f"import os, time; os.write(1, b'noise' + {trial_child._STARTED!r}); {ending}"
+    monkeypatch.setattr(trial_child, "_BOOTSTRAP", script)
+    monkeypatch.setattr(trial_child, "_PATIENCE", 0.2 if "sleep" in ending else 60)
     monkeypatch.chdir(tmp_path)  # for any core file
     trial = child.try_in_child(tmp_path, "target", {})
     assert trial.outcome == outcome and detail in trial.detail
@@ -263,7 +266,7 @@ def test_a_process_waits_for_anothers_trial_and_takes_its_result(ada, both_forms
     finished = folder.rename(tmp_path / "finished")
     folder.mkdir()
     world, waiting = ada(), threading.Event()
-    monkeypatch.setattr(choice, "try_lock", lambda file: try_lock(file) or waiting.set())
+    monkeypatch.setattr(trial_results, "try_lock", lambda file: try_lock(file) or waiting.set())
     with (folder / "lock").open("ab") as lock:
         assert try_lock(lock)
         loading = threading.Thread(target=lambda: Generator(both_forms).close())

@@ -72,7 +72,7 @@ class Rig:
 def stored_matrix(random, dtype, outputs, inputs, bits=16, block=32, zeros=False, experts=0):
     """A random matrix as the standard operators take it. Returns a `Product`'s attributes, its weights and values."""
     rows = max(experts, 1) * outputs
-    attributes = {"inputs": inputs, "outputs": outputs, "bits": bits, "block": block, "experts": experts}
+    attributes = {"input_width": inputs, "output_width": outputs, "bits": bits, "block": block, "experts": experts}
     if bits == 16:
         values = (random.standard_normal((rows, inputs), np.float32) / inputs**0.5).astype(dtype)
         return attributes | {"stored_inputs": inputs}, {"values": values if experts else values.T}, values.astype("f8")

@@ -9,9 +9,10 @@ from cuda.bindings import driver
 
 from foredraft.engines.bundle.memory_plan import Counted
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.gpu.trial_results import Timing, Trial
 from foredraft.engines.trt.library import Target
 from foredraft.engines.trt.store import EngineStore, find_site
-from foredraft.engines.trt.trial.results import Timing, Trial, save_trial
+from foredraft.engines.trt.trial.results import save_trial
 
 CONTEXT_METHODS = (
     "set_optimization_profile_async",

@@ -6,8 +6,10 @@
 - A graph belongs to the thread that captured it.
 - With tensor cores, a quantized product whose inputs are no multiple of 64 fails from 16 rows on, as on an H100.
 - Attention takes a workspace from an arena, which adds a region for each request that fits no other.
+- A session on the caller's stream only queues its work, and takes device buffers only.
 
-It shows that the backend keeps those rules. It says nothing of CUDA's kernels.
+It shows that the backend keeps those rules. It says nothing of onnxruntime's CUDA kernels. Foredraft's own are run from
+their source: see stand_in_kernels.py.
 """
 
 import ctypes
@@ -22,9 +24,13 @@ import onnx
 import onnxruntime
 from onnx import helper
 
+from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.cuda_kernels import hosting
+from foredraft.engines.paged import trial
 from stand_in_driver import StandInDriver
+from stand_in_kernels import compile_for_the_host
 
-CUDA = "CUDAExecutionProvider"
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 # The inputs that CUDA's kernels read on the host.
 HOST_INPUTS = {
     "GroupQueryAttention": {6},
@@ -101,6 +107,7 @@ class StandInCudaProvider:
         self.sessions = []
         self.failing = None  # "load" or "capture"
         self.error = None  # what every run raises
+        self.runs_trials, self.trials = False, 0
         self.driver = StandInDriver(monkeypatch)
         create = onnxruntime.OrtValue.ortvalue_from_shape_and_type
 
@@ -114,14 +121,26 @@ class StandInCudaProvider:
         def open_session(path, options, providers, **keywords):
             if providers == ["CPUExecutionProvider"] or providers is None:
                 return Session(path, options, providers=providers, **keywords)
-            self.sessions.append(_Session(self, Path(path), options, *providers[0]))
+            kind = _SessionOnStream if "user_compute_stream" in providers[0][1] else _Session
+            self.sessions.append(kind(self, Path(path), options, *providers[0]))
             return self.sessions[-1]
 
         monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_shape_and_type", allocate)
         monkeypatch.setattr(onnxruntime, "InferenceSession", open_session)
         monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, "CPUExecutionProvider"])
+        compile_for_the_host(monkeypatch)
+        register = hosting.register
+        monkeypatch.setattr(hosting, "register", lambda options, provider, **rest: register(options, CPU, **rest))
+        monkeypatch.setattr(trial, "try_in_child", lambda folder: self.try_kernels(open_bundle(folder)))
+
+    def try_kernels(self, bundle):
+        """A child process would have none of the stand-ins. On the CPU a trial takes long, so most tests pass it by."""
+        self.trials += 1
+        return trial.try_kernels(bundle) if self.runs_trials else trial.Trial("passed", "it was not run")
 
     def holds(self, address):
+        if any(0 <= address - first < len(block) for first, block in self.driver.device_blocks.items()):
+            return True
         return any(0 <= address - buffer.data_ptr() < buffer.tensor_size_in_bytes() for buffer in self.buffers)
 
     def session(self, file):
@@ -183,6 +202,31 @@ class _Session:
             for name, bound in side.items():
                 bind(name, "cpu", 0, bound.element_type, bound.shape, bound.address)
         self._inner.run_with_iobinding(binding)
+
+
+class _SessionOnStream(_Session):
+    def __init__(self, world, path, options, provider, settings):
+        assert provider == CUDA
+        self.path, self.settings, self._world = path, settings, world
+        graph = onnx.load(path, load_external_data=False).graph
+        self._copies = host_copies(graph)
+        self._launches = sum(node.op_type not in ("Reshape", "Shape", "Squeeze", "Unsqueeze") for node in graph.node)
+        self._inner = Session(path, options, providers=[CPU])
+
+    def run_with_iobinding(self, binding, options):
+        driver, program = self._world.driver, hosting._current.program
+        assert options.get_run_config_entry("disable_synchronize_execution_providers") == "1"
+        assert not self._copies, "a copy between host and device can't be captured"
+        if self._world.error:
+            raise RuntimeError(self._world.error)
+        inputs, outputs = map(dict, binding.sides)
+        assert all(bound.kept is None for bound in inputs.values()), "an input is on the host"
+
+        def run():
+            with hosting.serving(program):
+                self._run(inputs, outputs)
+
+        driver.submit(int(self.settings["user_compute_stream"]), lambda: run, kernels=self._launches)
 
 
 class _Binding:

@@ -7,9 +7,10 @@ import signal
 import pytest
 
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.gpu import trial_child
+from foredraft.engines.gpu.trial_results import Trial
 from foredraft.engines.trt.store import find_site
 from foredraft.engines.trt.trial import child, choice, passes
-from foredraft.engines.trt.trial.results import Trial
 from stand_in_driver import StandInDriver
 from stand_in_tensorrt import StandInTensorRt
 
@@ -65,7 +66,7 @@ def try_in_children(monkeypatch, world, folder):
         return child.try_in_child(bundle, role, records)
 
     prelude = f"import pathlib, stand_in_trials; stand_in_trials.resume(pathlib.Path({str(folder)!r})); from "
-    monkeypatch.setattr(child, "_BOOTSTRAP", _BOOTSTRAP.replace("from ", prelude))
+    monkeypatch.setattr(trial_child, "_BOOTSTRAP", _BOOTSTRAP.replace("from ", prelude))
     monkeypatch.setattr(choice, "try_in_child", try_in_child)
 
 
@@ -75,4 +76,4 @@ def resume(folder):
     world.crash = lambda: os.kill(os.getpid(), signal.SIGSEGV)
 
 
-_BOOTSTRAP = child._BOOTSTRAP
+_BOOTSTRAP = trial_child._BOOTSTRAP

@@ -1,25 +1,15 @@
-"""Running a trial in a child process, where a crash in TensorRT or the driver harms nothing."""
+"""The trial of an engine, in a child process."""
 
 import os
-import re
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import msgspec
 
-from ....errors import ForedraftError
 from ...bundle.reader import open_bundle
+from ...gpu import trial_child
+from ...gpu.trial_results import Trial
 from ..store import EngineRecord, find_site
 from .passes import try_engine
-from .results import Trial
-
-_PATIENCE = 1200  # seconds. A large model on a slow GPU compiles kernels for minutes
-_STARTED = b"\nforedraft-trial:"  # on the child's standard output, before the result
-_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
-_CRASH_SIGNALS = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV")
-_WINDOWS_CRASHES = 0xC0000000  # exit statuses from this one on are exceptions that nothing caught
 
 
 class _Task(msgspec.Struct):
@@ -29,56 +19,15 @@ class _Task(msgspec.Struct):
 
 
 def try_in_child(folder: Path, role: str, records: dict[str, EngineRecord]) -> Trial | None:
-    """As `try_engine`. None if this program can start no Python that has Foredraft, as a frozen application can't."""
-    if not (python := _python()):
-        return None
-    command = [python, "-c", _BOOTSTRAP, *(entry for entry in sys.path if isinstance(entry, str))]
-    task = msgspec.json.encode(_Task(os.fsencode(folder), role, records))
-    try:
-        done = subprocess.run(command, input=task, capture_output=True, timeout=_PATIENCE)
-    except subprocess.TimeoutExpired:
-        return Trial("failed", f"It had not ended after {_PATIENCE // 60} minutes. Check that the GPU is free.")
-    except OSError:
-        return None
-    _, started, result = done.stdout.partition(_STARTED)
-    if not started:
-        return None
-    if crash := _crash(done.returncode):  # even after a result: the application would crash as it closes the engine
-        return Trial("crashed", f"it ended its process with {crash}")
-    try:
-        return msgspec.json.decode(result, type=Trial)
-    except msgspec.DecodeError:
-        said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return Trial("failed", f"Its process ended with status {done.returncode}. {said or 'Check the free memory.'}")
+    """As `try_engine`. None where there can be no child."""
+    return trial_child.run(__name__, msgspec.json.encode(_Task(os.fsencode(folder), role, records)))
 
 
 def main() -> None:
-    """The child's side: a task on standard input, and its result on standard output."""
-    if sys.platform != "win32":
-        import resource
+    """The child's side."""
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the whole engine
-    task = msgspec.json.decode(sys.stdin.buffer.read(), type=_Task)
-    with os.fdopen(os.dup(1), "wb") as results:
-        os.dup2(2, 1)  # for whatever a library prints
-        results.write(_STARTED)
-        results.flush()
-        try:
-            trial = try_engine(find_site(open_bundle(Path(os.fsdecode(task.folder)))), task.role, task.records)
-        except ForedraftError as error:
-            trial = Trial("failed", str(error))
-        results.write(msgspec.json.encode(trial))
+    def work(encoded: bytes) -> Trial:
+        task = msgspec.json.decode(encoded, type=_Task)
+        return try_engine(find_site(open_bundle(Path(os.fsdecode(task.folder)))), task.role, task.records)
 
-
-def _python() -> str | None:
-    """In an application that is frozen or embeds Python, `sys.executable` would start that application again."""
-    is_frozen = getattr(sys, "frozen", False) or "__compiled__" in globals()  # the second is Nuitka's mark
-    is_python = re.match(r"python|pypy", Path(sys.executable or "").name, re.IGNORECASE)
-    return sys.executable if is_python and not is_frozen else None
-
-
-def _crash(status: int) -> str | None:
-    """What an exit status stands for, if it is a crash. A process that was killed from outside has not crashed."""
-    if status >= _WINDOWS_CRASHES:
-        return f"exception {status:#x}"
-    return next((name for name in _CRASH_SIGNALS if -status == getattr(signal, name, None)), None)
+    trial_child.answer(work)

@@ -1,23 +1,19 @@
 """Choosing each model's engine: the fastest of those that have passed their trial on this device."""
 
 import logging
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
 
 from ....errors import ForedraftError
-from ...files import try_lock
+from ...gpu.trial_results import UNFINISHED, Trial, one_at_a_time
 from ...progress import PROGRESS
-from ...user_cache import NO_CACHE
 from ..models import Chosen
 from ..store import EngineRecord, Site
 from .child import try_in_child
 from .passes import try_engine
-from .results import Trial, forget_trial, read_trial, save_trial, trials_folder
+from .results import forget_trial, read_trial, save_trial
 
 Trials = dict[EngineRecord, Trial]
 
-_UNFINISHED = Trial("failed", "The application ended while it was being tried.")
 _UNSAFE = Trial(
     "failed",
     "It may crash, and this application has no Python in which to try it safely. Run `foredraft verify --quick` on "
@@ -55,7 +51,7 @@ def run_trials(site: Site, again: bool = False) -> dict[str, Trials]:
     beside: dict[str, EngineRecord] = {}
     for role, graph in site.store.bundle.manifest.graphs.items():
         if again or _next_due(site, role, set()):
-            with _one_at_a_time():
+            with one_at_a_time():
                 _try_all(site, role, beside if graph.head else {}, again)
         found[role] = known_trials(site, role)
         if not (record := fastest(found[role])):
@@ -102,12 +98,7 @@ def _try_all(site: Site, role: str, beside: Mapping[str, EngineRecord], again: b
         PROGRESS.info("Trying %s on %s. That is done once, and can take a minute or two.", record, site.gpu.name)
         records = {**beside, role: record}
         trial = try_in_child(site.store.bundle.folder, role, records) or _try_here(site, role, records)
-        if not save_trial(site, record, trial):
-            logging.getLogger("foredraft").warning(
-                "The cache folder can't be written, so every start will try %s again. Set FOREDRAFT_CACHE to a "
-                "folder that can be.",
-                record,
-            )
+        save_trial(site, record, trial, warns=True)
     trials = known_trials(site, role)
     if chosen := fastest(trials):
         for record in [record for record in tried if not trials[record].passed]:
@@ -130,20 +121,8 @@ def _try_here(site: Site, role: str, records: dict[str, EngineRecord]) -> Trial:
     record = records[role]
     if record.form is None:
         return _UNSAFE
-    save_trial(site, record, _UNFINISHED)
+    save_trial(site, record, UNFINISHED)
     try:
         return try_engine(site, role, records)
     finally:
         forget_trial(site, record)
-
-
-@contextmanager
-def _one_at_a_time() -> Iterator[None]:
-    """Processes that start together would spoil each other's timings. All but the first find the results."""
-    with ExitStack() as held:
-        with suppress(*NO_CACHE):
-            trials_folder().mkdir(parents=True, exist_ok=True)
-            lock = held.enter_context((trials_folder() / "lock").open("ab"))
-            while not try_lock(lock):
-                time.sleep(0.2)
-        yield

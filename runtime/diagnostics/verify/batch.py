@@ -25,11 +25,11 @@ def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: in
     manifest = generator.bundle.manifest
     if kind.on_host and not manifest.target.batch:
         return []
-    count = BATCH_LANES if kind.on_host else _ON_A_DEVICE
+    count = BATCH_LANES if kind.caches_grow(manifest) else _ON_A_DEVICE
     texts = [sample[seq_id % len(sample) :][:_LENGTH] for seq_id in range(count)]
     alone = [[likeliest(row) for row in generator.logits(text)] for text in texts]
     generator.close()
-    if not kind.on_host:
+    if not kind.caches_grow(manifest):
         try:
             free = check_runs(generator.backend, generator.bundle)
             context = manifest.target.geometry.context

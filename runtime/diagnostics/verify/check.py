@@ -45,7 +45,8 @@ def float_type(graph: Graph) -> str:
 
 def tie_margin(graph: Graph) -> float:
     """In logits: how far the shape of a pass may move two likely tokens against each other."""
+    if graph.keeps_bits:
+        return 0.0
     if graph.precision == "fp32" and graph.geometry.in_cpu_dialect:
         return 0.002  # a tree's rows are summed in another order
-    # A GPU may multiply float32 as TF32. The CPU's quantized graphs keep every bit.
-    return {"fp32": 0.05, "fp16": 0.25, "bf16": 1.0}.get(float_type(graph), 0.0)
+    return {"fp32": 0.05, "fp16": 0.25, "bf16": 1.0}[float_type(graph)]  # a GPU may multiply float32 as TF32

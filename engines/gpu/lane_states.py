@@ -4,9 +4,9 @@ import math
 import weakref
 from collections.abc import Iterator, Sequence
 
-from ...bundle import graph_io
-from ...bundle.geometry import ITEM_BYTES, Geometry
-from ...cuda import Box, Device
+from ..bundle import graph_io
+from ..bundle.geometry import ITEM_BYTES, Geometry
+from ..cuda import Box, Device
 from .row_mover import RowMover
 
 
@@ -21,7 +21,8 @@ class SavedState:
 class LaneStates:
     """Each tensor has a lane for every sequence. Tensors of one shape lie one after another, as sheets of one box."""
 
-    def __init__(self, device: Device, sizes: Geometry, lanes: int, mover: RowMover) -> None:
+    def __init__(self, device: Device, sizes: Geometry, lanes: int, mover: RowMover | None = None) -> None:
+        """Sliding layers need the `mover`."""
         self._device = device
         self._sizes = sizes
         self._sliding = sizes.sliding_geometry
@@ -33,7 +34,9 @@ class LaneStates:
             self._sheets[tensor.shape] = self._sheets.get(tensor.shape, (0,))[0] + 1, width
         size = lanes * sizes.state_bytes
         self._pasts = device.allocate(size)
-        self._presents = device.allocate(size) if sizes.recurrence else self._pasts  # no such output may be an input
+        self._presents = self._pasts
+        if sizes.recurrence and not sizes.paging:  # TensorRT lets no such output be an input
+            self._presents = device.allocate(size)
         self._free: list[int] = []
 
     @property
@@ -89,6 +92,7 @@ class LaneStates:
         self._copy_rows(self._slots(lane, index), rows, count)
 
     def move(self, lane: int, pairs: Sequence[tuple[int, int]]) -> None:
+        assert self._mover
         sliding = self._sliding
         self._mover.move(self._slots(lane, 0), sliding.sheets, sliding.kv_heads, sliding.row_bytes, pairs)
 

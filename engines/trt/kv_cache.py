@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from ...bundle.geometry import Geometry
-from ...cuda import Box, Device
-from ..buckets import SPAN_STEP
-from .lane_states import LaneStates, SavedState
-from .row_mover import RowMover
+from ..bundle.geometry import Geometry
+from ..cuda import Box, Device
+from ..gpu.lane_states import LaneStates, SavedState
+from ..gpu.row_mover import RowMover
+from .buckets import SPAN_STEP
 
 
 class _Region(NamedTuple):

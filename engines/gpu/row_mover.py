@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ....errors import ForedraftError
-from ...bundle.geometry import WIDEST_GPU_PREFILL
-from ...cuda import Box, Device
+from ...errors import ForedraftError
+from ..bundle.geometry import WIDEST_GPU_PREFILL
+from ..cuda import Box, Device
 
 _WORD = 4  # bytes
 

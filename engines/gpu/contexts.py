@@ -1,0 +1,105 @@
+"""One engine's execution contexts, each bound to a bucket's buffers and captured as a CUDA graph."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backend import Execution
+from ..bundle import graph_io
+from ..cuda import Device
+from .engine import Axes, Bucket, Engine
+from .pinned import PinnedBlock, size_of
+
+_NOT_CAPTURED = "A pass could not be captured as a CUDA graph, so its kernels are launched one by one"
+
+Arrays = Mapping[str, NDArray[Any]]
+# Given a bucket and its inputs' pinned arrays: what fills those, further axes, and the addresses of all other tensors.
+Layout = Callable[[Bucket, Arrays], tuple[Any, Axes, Mapping[str, int]]]
+
+
+@dataclass
+class Bound:
+    """An execution context that is bound to one bucket's shapes and lanes, and its pinned memory."""
+
+    bucket: Bucket
+    context: int
+    sent: PinnedBlock
+    received: PinnedBlock
+    inputs: Any  # what writes to `sent`
+    logits: int  # their address
+    logit_sums: memoryview
+    warm: bool = False  # its shapes have been run
+    graph: Any = None
+    execution: Execution = field(default_factory=Execution)
+
+
+class Contexts:
+    """A pass is one upload, the engine's kernels, and one small download. Whole logits stay on the GPU."""
+
+    def __init__(self, device: Device, engine: Engine, layout: Layout, largest: Sequence[Axes], regions: int) -> None:
+        """`largest` are the axes of the largest passes. Results lie in the region of their bucket's first lane.
+
+        So passes that run one after another for different lanes overwrite none of each other's. A batch may fill all.
+        """
+        sizes = engine.sizes
+        self._device = device
+        self._engine = engine
+        self._layout = layout
+        self._sent_tensors = graph_io.step_inputs(sizes) + tuple(
+            tensor for tensor in graph_io.inputs(sizes) if tensor.name == graph_io.TARGET_LANE
+        )
+        self._summaries = graph_io.summaries(sizes)
+        self._region_bytes = 4 * largest[0][graph_io.SCORED] * sizes.vocabulary
+        self._logits = device.allocate(regions * self._region_bytes)
+        self._most_sent = max(size_of(self._sent_tensors, axes) for axes in largest)
+        received = max(size_of(self._summaries, axes) for axes in largest)
+        self._sent_address = device.allocate(self._most_sent)
+        self._received_address = device.allocate(received)
+        self._received = [device.allocate_pinned(received) for _ in range(regions)]
+        self.captured: dict[Bucket, Bound] = {}
+        self._warned = False
+
+    def add(self, bucket: Bucket) -> Bound:
+        """A context for this bucket alone. Run it once, and then `capture` it."""
+        pinned = self._device.allocate_pinned(size_of(self._sent_tensors, bucket.axes))
+        return self._bind(self._engine.add_context(bucket, captured=True), bucket, pinned)
+
+    def capture(self, bound: Bound) -> None:
+        """An engine settles a new shape and allocates on its first run, which therefore can't be the captured one."""
+        capturable = self._engine.can_capture(bound.context)
+        if capturable and (found := self._device.capture(partial(self.enqueue, bound))):
+            bound.execution = Execution(captured=True, kernels=found.kernels)
+            bound.graph = found.executable
+        else:
+            bound.execution = Execution(fallback=_NOT_CAPTURED)
+            if not self._warned:
+                self._warned = True
+                logging.getLogger("foredraft").warning(
+                    "%s. Decoding is slower, and its results are the same.", _NOT_CAPTURED
+                )
+        self.captured[bound.bucket] = bound
+
+    def enqueue(self, bound: Bound) -> None:
+        self._device.upload(bound.sent.address, bound.sent.block)
+        self._engine.enqueue(bound.context)
+        self._device.download(bound.received.block, bound.received.address)
+
+    def close(self) -> None:
+        """Lets go of the host memory. What is on the GPU is the device's to free."""
+        self.captured = {}
+        self._received = []
+
+    def _bind(self, context: int, bucket: Bucket, pinned: NDArray[np.uint8]) -> Bound:
+        region = bucket.lanes.start % len(self._received)
+        logits = self._logits + region * self._region_bytes
+        sent = PinnedBlock(self._sent_tensors, bucket.axes, pinned, self._sent_address)
+        received = PinnedBlock(self._summaries, bucket.axes, self._received[region], self._received_address)
+        inputs, axes, addresses = self._layout(bucket, sent.arrays)
+        own = sent.addresses | received.addresses | {graph_io.LOGITS: logits}
+        self._engine.bind(context, bucket.axes | axes, own | {**addresses})
+        return Bound(bucket, context, sent, received, inputs, logits, received.arrays[graph_io.LOGIT_SUMS].data)

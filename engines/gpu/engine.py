@@ -1,0 +1,48 @@
+"""What the GPU runtime asks of whatever launches a graph's kernels: TensorRT, or onnxruntime with our operators."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from ..bundle import graph_io
+from ..bundle.geometry import MOST_UNSETTLED, Geometry
+
+Axes = dict[str, int]
+# By the number of sequences in a pass: the narrow widths that are fast on this GPU. An entry also serves fewer
+# sequences, down to the next entry.
+Widths = Mapping[int, Sequence[int]]
+
+
+class Bucket(NamedTuple):
+    """The padded shape of a pass, for the sequences in `lanes`."""
+
+    lanes: range
+    rows: int  # of each lane
+    num_logits: int  # of each lane
+    span: int = 0  # of the KV cache, where a shape depends on that
+    replayed: int = MOST_UNSETTLED  # rows that recurrent layers have room for, beside the pass's own
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.num_logits < self.rows
+
+    @property
+    def axes(self) -> Axes:
+        count = len(self.lanes)
+        own = {graph_io.BATCH: count, graph_io.RECURRING: self.replayed + self.rows}
+        return graph_io.axes(self.rows, self.span, count * self.num_logits) | own
+
+
+class Engine(Protocol):
+    """It queues its work on the device's stream, and never waits for it. A context keeps what it is bound to."""
+
+    @property
+    def sizes(self) -> Geometry: ...
+
+    def add_context(self, bucket: Bucket, captured: bool) -> int:
+        """For this bucket, or if it is not to be `captured`, for any like it. Returns the context's number."""
+
+    def bind(self, context: int, axes: Axes, addresses: Mapping[str, int]) -> None: ...
+
+    def enqueue(self, context: int) -> None: ...
+
+    def can_capture(self, context: int) -> bool: ...

@@ -1,0 +1,220 @@
+"""The `cuda` backend on Foredraft's kernels. One graph serves any batch, at any length of its sequences."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+
+from ..backend import ForwardInput, Limits, PassScores
+from ..bundle import graph_io
+from ..bundle.geometry import MOST_UNSETTLED, power_of_two
+from ..bundle.held_file import TokenTable
+from ..bundle.paging import MOST_SHARED_ROWS
+from ..cuda_kernels.launcher import Launcher
+from ..gpu.backend import GpuBackend
+from ..gpu.contexts import Arrays, Bound, Contexts
+from ..gpu.engine import Axes, Bucket, Engine
+from ..gpu.lane_states import LaneStates, SavedState
+from ..states.kinds import states_of
+from ..states.saved import Resumed
+from .inputs import PagedInputs
+from .kv_cache import PagedKvCache
+
+_Parts = Mapping[int, ForwardInput]  # by sequence
+
+_ONE_LANE = range(1)
+_REPLAY_BUCKETS = (0, 4, MOST_UNSETTLED)  # few, since each has graphs of its own
+
+
+def padded_rows(rows: int) -> int:
+    """1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, and from there in steps of 128."""
+    if rows <= 32:
+        return power_of_two(rows)
+    return rows + -rows % (16 if rows <= 64 else 32 if rows <= 128 else 64 if rows <= 256 else 128)
+
+
+class PagedBackend(GpuBackend):
+    """Parts share a launch as far as they fit `MOST_SHARED_ROWS`, and a longer chunk of a prompt has its own.
+
+    Recurrent layers need a lane for each sequence. So their graph's rows are padded to the widest part, lane by lane.
+    """
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        engine: Engine,
+        sequences: int,
+        batched: bool,
+        target: "PagedBackend | None" = None,
+        table: TokenTable | None = None,
+    ) -> None:
+        """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
+        sizes = self._sizes = engine.sizes
+        assert sizes.paging
+        device = launcher.device
+        super().__init__(device, sizes.vocabulary)
+        self.limits = Limits.of(sizes, sequences, copies=True)
+        self.per_pass = sequences if batched else 1
+        self.cache = PagedKvCache(launcher, sizes.paging, sizes.capacity, sequences)
+        self.states = states_of(sizes, self)
+        self._lane_states = LaneStates(device, sizes, sequences) if sizes.recurrence else None
+        if self._lane_states:
+            self._lane_states.zero()
+        self._target_cache: PagedKvCache | None = target.cache if target else None
+        self._table = table
+        self._kept = device.allocate(4)
+        self._most_logits = MOST_SHARED_ROWS if self.per_pass > 1 else sizes.widest_pass
+        widest = Bucket(_ONE_LANE, sizes.widest_prefill, self._most_logits)
+        tallest = Bucket(range(min(self.per_pass, MOST_SHARED_ROWS)), 1, 1)
+        self._contexts = Contexts(device, engine, self._layout, [widest.axes, tallest.axes], regions=1)
+
+    def make_ready(self) -> None:
+        """Captures every bucket of sequence 0, and of batches. Call it first. The widest goes first, for the arena."""
+        widths = sorted({padded_rows(rows) for rows in range(1, self._sizes.widest_prefill + 1)}, reverse=True)
+        replays = _REPLAY_BUCKETS[::-1] if self._lane_states else (MOST_UNSETTLED,)
+        buckets = [
+            Bucket(_ONE_LANE, rows, self._padded_logits(rows), replayed=replayed)
+            for rows in widths
+            for replayed in replays
+        ]
+        with self._device:
+            for bucket in buckets:
+                bound = self._contexts.add(bucket)
+                bound.inputs.write(())
+                bound.inputs.write_resumed({0: Resumed()} if self._lane_states else {})
+                self._run(bound)
+
+    def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
+        if rows and rows[-1] != len(rows) - 1:
+            with self._device:
+                self.cache.move(seq_id, start, rows)
+
+    def copy(self, source: int, place: int, slots: int) -> None:
+        self.cache.share(source, place, slots)
+        if self.states:
+            self.states.share(source, place, slots)
+
+    def trim(self, seq_id: int, slots: int) -> None:
+        """The pages are kept for other sequences."""
+        self.cache.trim(seq_id, slots)
+        if self.states:
+            self.states.trim(seq_id, slots)
+
+    def save(self, seq_id: int, rows: range) -> SavedState:
+        """This, `restore` and `slide` make it the `StateBuffers` of its recurrent states."""
+        assert self._lane_states
+        with self._device:
+            return self._lane_states.save(seq_id)
+
+    def restore(self, seq_id: int, saved: SavedState | None) -> None:
+        assert self._lane_states
+        self._lane_states.restore(seq_id, saved)
+
+    def slide(self, seq_id: int, rows: range) -> None:
+        raise ValueError("sliding layers keep their keys and values in the pages")
+
+    def _forward(self, passes: _Parts, resumed: Mapping[int, Resumed]) -> Mapping[int, PassScores]:
+        for seq_id, part in passes.items():
+            self.cache.make_writable(seq_id, part.start, part.start + len(part.tokens))
+        self._in_flight = True
+        self.cache.upload_table()
+        if self._target_cache:
+            self._target_cache.upload_table()
+        if len(passes) == 1:
+            return self._launch(passes, resumed)
+        found: dict[int, PassScores] = {}
+        latest: dict[int, PassScores] = {}
+        resumed = dict(resumed)
+        for group in self._groups(passes):
+            found |= {seq_id: _copied(scores) for seq_id, scores in latest.items()}
+            latest = self._launch(group, resumed)
+            for seq_id in group.keys() & resumed.keys():  # from now on its lane holds what it has left unsettled
+                end = group[seq_id].start + len(group[seq_id].tokens)
+                resumed[seq_id] = resumed[seq_id]._replace(replayed=end - resumed[seq_id].settled)
+        return found | latest
+
+    def _groups(self, passes: _Parts) -> Iterator[_Parts]:
+        """Those that share a launch. The one with the most logits goes last, where they need not be copied."""
+        groups: list[dict[int, ForwardInput]] = []
+        for seq_id, part in sorted(passes.items()):
+            if group := next((each for each in groups if self._fits(each | {seq_id: part})), None):
+                group[seq_id] = part
+            else:
+                groups.append({seq_id: part})
+        return iter(sorted(groups, key=lambda group: sum(part.num_logits for part in group.values())))
+
+    def _fits(self, parts: _Parts) -> bool:
+        widths = [len(part.tokens) for part in parts.values()]
+        if self._lane_states:
+            return len(self._lanes_for(parts)) * padded_rows(max(widths)) <= MOST_SHARED_ROWS
+        return sum(widths) <= MOST_SHARED_ROWS
+
+    def _lanes_for(self, parts: _Parts) -> range:
+        """There are few choices, since each has graphs of its own."""
+        last = max(parts)
+        return range(last, last + 1) if len(parts) == 1 else range(min(power_of_two(last + 1), self.limits.sequences))
+
+    def _padded_logits(self, rows: int) -> int:
+        """Each row of a shared launch may need logits. A longer chunk of a prompt needs its last row's alone."""
+        return min(rows, self._most_logits) if rows <= MOST_SHARED_ROWS else 1
+
+    def _launch(self, parts: _Parts, resumed: Mapping[int, Resumed]) -> dict[int, PassScores]:
+        bound = self._write_in_lanes(parts, resumed) if self._lane_states else self._write_end_to_end(parts)
+        cold = not bound.warm
+        self._run(bound)
+        found = {}
+        first = 0
+        for seq_id, part in parts.items():
+            found[seq_id] = self._scores(bound, slice(first, first + part.num_logits), cold)
+            first += part.num_logits
+        return found
+
+    def _write_end_to_end(self, parts: _Parts) -> Bound:
+        placed = []
+        rows = 0
+        for seq_id, part in parts.items():
+            placed.append((rows, seq_id, part))
+            rows += len(part.tokens)
+        rows = padded_rows(rows)
+        bound = self._bound(Bucket(_ONE_LANE, rows, self._padded_logits(rows)))
+        bound.inputs.write(placed)
+        return bound
+
+    def _write_in_lanes(self, parts: _Parts, resumed: Mapping[int, Resumed]) -> Bound:
+        assert self.states
+        lanes = self._lanes_for(parts)
+        rows = padded_rows(max(len(part.tokens) for part in parts.values()))
+        by_lane = [resumed.get(lane) or self.states.idle(lane) for lane in lanes]
+        by_lane = [own if lane in parts else own._replace(folded=0) for lane, own in zip(lanes, by_lane, strict=True)]
+        room = next(room for room in _REPLAY_BUCKETS if room >= max(each.replayed for each in by_lane))
+        bound = self._bound(Bucket(lanes, rows, self._padded_logits(rows), replayed=room))
+        bound.inputs.write([(lanes.index(seq_id) * rows, seq_id, part) for seq_id, part in parts.items()])
+        bound.inputs.write_resumed(dict(enumerate(by_lane)))
+        return bound
+
+    def _bound(self, bucket: Bucket) -> Bound:
+        return self._contexts.captured.get(bucket) or self._contexts.add(bucket)
+
+    def _run(self, bound: Bound) -> None:
+        """A new bucket's first pass is a real one, and it is captured afterwards."""
+        is_new = not bound.warm
+        self._start(bound)
+        self._finish(bound)
+        if is_new:
+            self._contexts.capture(bound)
+
+    def _layout(self, bucket: Bucket, arrays: Arrays) -> tuple[PagedInputs, Axes, dict[str, int]]:
+        sequences, pages_each = self.cache.shape
+        axes = {graph_io.SEQUENCES: sequences, graph_io.PAGES_EACH: pages_each}
+        addresses = {graph_io.PAGES: self.cache.address, graph_io.KEPT: self._kept}
+        if self._target_cache:
+            axes[graph_io.TARGET_PAGES_EACH] = self._target_cache.shape[1]
+            addresses[graph_io.TARGET_PAGES] = self._target_cache.address
+        if self._lane_states:
+            addresses |= self._lane_states.addresses(bucket.lanes.start)
+        return PagedInputs(arrays, self._table), axes, addresses
+
+
+def _copied(scores: PassScores) -> PassScores:
+    """On the host, where the next launch doesn't overwrite them."""
+    logits = [scores.logits(row) for row in range(len(scores.top_ids))]
+    return deepcopy(replace(scores, fetch=lambda row: logits[row]))

@@ -1,0 +1,58 @@
+"""Putting a bundle's paged graphs on the GPU, with their KV caches."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from msgspec.structs import replace
+
+from ..bundle.held_file import open_table
+from ..bundle.manifest import Graph
+from ..bundle.reader import Bundle
+from ..cuda import Chip, Device
+from ..cuda_kernels.launcher import Launcher
+from .backend import PagedBackend
+from .engine import OrtEngine
+
+_WIDEST_PREFILL = 1024
+_PROCESSORS_FOR_WIDEST = 64
+
+
+def on_kernels(bundle: Bundle, chip: Chip) -> Bundle:
+    """With the paged variant of each graph that has one. A large GPU takes a prompt in longer chunks."""
+
+    def variant(graph: Graph) -> Graph:
+        graph = graph.on_cuda_kernels()
+        sizes = graph.geometry
+        if chip.processors < _PROCESSORS_FOR_WIDEST or sizes.recurrence:  # whose nodes count only so many rows
+            return graph
+        activations = replace(
+            graph.activations, fixed=graph.activations.fixed * _WIDEST_PREFILL // sizes.widest_prefill
+        )
+        sizes = replace(sizes, widest_prefill=_WIDEST_PREFILL)
+        return replace(
+            graph, geometry=replace(sizes, capacity=sizes.capacity_for(sizes.context)), activations=activations
+        )
+
+    graphs = {role: variant(graph) for role, graph in bundle.manifest.graphs.items() if graph.paging}
+    return Bundle(bundle.folder, replace(bundle.manifest, **graphs), bundle.stamps)
+
+
+@contextmanager
+def open_paged(bundle: Bundle, sequences: int) -> Iterator[dict[str, PagedBackend]]:
+    """By role, for a bundle from `on_kernels`. Target and draft take turns on one stream."""
+    models: dict[str, PagedBackend] = {}
+    with closing(Device("cuda")) as device:
+        launcher = Launcher(device)
+        try:
+            with device:
+                for role, graph in bundle.manifest.graphs.items():
+                    if graph.geometry.paging:
+                        engine = OrtEngine(bundle.folder, graph, launcher)
+                        target = models["target"] if graph.head else None
+                        table = open_table(bundle.folder, graph)
+                        models[role] = PagedBackend(launcher, engine, sequences, role == "target", target, table)
+                        models[role].make_ready()
+            yield models
+        finally:
+            for model in models.values():
+                model.close()

@@ -1,1 +1,0 @@
-"""What TensorRT's engines keep in the GPU's memory between passes."""

@@ -1,0 +1,79 @@
+"""Attention on our operators, and each layer's place in the pages."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ....engines.bundle import cuda_nodes, graph_io
+from ....engines.bundle.paging import lines_for
+from ...graph.writer import GraphWriter, Value
+from ...layers.attention import Attention
+from ...layers.basic import Shape, join
+from ...layers.rope import Rope
+from .nodes import Call
+from .products import INPUTS_MULTIPLE, Products
+
+_PLACING = {"row_table": graph_io.ROW_TABLE, "pages": graph_io.PAGES, "positions": graph_io.POSITIONS}
+
+
+class PagedAttention:
+    def __init__(self, graph: GraphWriter, products: Products, first_line: int, has_long_rope: bool) -> None:
+        self.lines = first_line  # of a page, so far
+        self.first_seen = 0  # position
+        self._graph = graph
+        self._products = products
+        self._has_long_rope = has_long_rope
+        self._latest: dict[bool, int] = {}  # the first line of the latest layer, by whether that slides
+        self._frequencies: dict[Rope, Value] = {}
+
+    def add(self, projection: Call, block: Attention, shape: Shape, result: Value) -> None:
+        """`projection` gives the queries, keys and values side by side. `result` is the standard graph's."""
+        if shape.head_size % INPUTS_MULTIPLE:
+            return
+        if not block.shares_cache:
+            self._latest[block.sliding] = self.lines
+            self.lines += 2 * shape.kv_heads * lines_for(shape.head_size)
+        layer = {"heads": shape.heads, "head_size": shape.head_size, "first_line": self._latest[block.sliding]}
+        if block.key_centre is not None:  # the standard graph adds such a layer's bias apart
+            projection = self._products.with_bias(projection, join(*block.projections))
+        queries = self._queries(projection, block, layer | {"kv_heads": 0 if block.shares_cache else shape.kv_heads})
+        seen = {"window": block.window or 0, "is_causal": int(block.causal), "first_seen": self.first_seen}
+        node = cuda_nodes.Attention(**layer, **seen, kv_heads=shape.kv_heads, scale=float(block.scale))
+        self._products.add_scalable(Call(node, {"queries": queries, **_PLACING}), "results", result)
+
+    def _queries(self, projection: Call, block: Attention, layer: dict[str, int]) -> Value:
+        """Its node also writes the keys and values. Without norms, that is the product itself."""
+        graph = self._graph
+        turning = _PLACING | self._turning(block)
+        norms = block.whole_norms or block.norms
+        if not norms:
+            return projection.given(**turning).changed(ending="to_heads", **layer).write(graph, "narrow")[0]
+        (projected,) = projection.changed(ending="wide").write(graph, "wide")
+        counts = layer["heads"], layer["kv_heads"], layer["kv_heads"]
+        weights = np.concatenate(
+            [
+                np.resize(norm.weight.astype(np.float32), count * layer["head_size"])
+                for norm, count in zip(norms, counts, strict=False)
+            ]
+        )
+        normed = {"normed_heads": sum(counts[: len(norms)]), "is_whole": int(bool(block.whole_norms))}
+        node = cuda_nodes.Heads(**layer, **normed, epsilon=norms[0].epsilon)
+        given = {"projected": projected, "norm_weights": graph.floats(weights, "float32")}
+        return Call(node, given | turning).write(graph, "narrow")[0]
+
+    def _turning(self, block: Attention) -> dict[str, Value]:
+        tables = {"query_scales": block.query_scales, "key_centre": block.key_centre}
+        inputs = {name: self._graph.floats(table, "float32") for name, table in tables.items() if table is not None}
+        if rope := block.rope:
+            if not self._has_long_rope:
+                rope = replace(rope, long=None)
+            if rope not in self._frequencies:
+                kinds = [
+                    [(frequency, own.magnitude) for frequency in own.frequencies] + [(0, 1)] * own.still_pairs
+                    for own in filter(None, [rope, rope.long])
+                ]
+                self._frequencies[rope] = self._graph.floats(np.array(kinds), "float32")
+            inputs |= {"frequencies": self._frequencies[rope]} | (
+                {"long_rope": graph_io.LONG_ROPE} if rope.long else {}
+            )
+        return inputs

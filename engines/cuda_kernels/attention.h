@@ -113,22 +113,27 @@ struct Tree {
             for (int node = first_number + thread, depth = depths[thread]; node >= 0; node = parents[node]) ancestors[thread][depth--] = node;
         block_barrier();
     }
-    DEVICE const Half *slot_of(const Tile &tile, int row, int position) const {
+    DEVICE Half *slot_of(const Tile &tile, int row, int position) const {
         const int depth = min(position - tile.start, depths[row]), slot = tile.start + (depth < 0 ? depth : ancestors[row][depth]);
         return in_page(pages[slot / PAGE - tile.start / PAGE], 0, slot, 0);
     }
 };
 
-DEVICE Chunk chunk_of_head(const Half *slot, int channel) {
-    return channel < HEAD_SIZE ? *(const Chunk *)in_page((Half *)slot, 0, 0, channel) : Chunk{};
+// The eight channels of a head from `channel` on, which lie at `from`. Those beyond the head are zeros.
+DEVICE Chunk chunk_of_head(const Half *from, int channel) {
+    Chunk chunk = {};
+    if (HEAD_SIZE % 8 == 0 && channel < HEAD_SIZE) chunk = *(const Chunk *)from;
+    if (HEAD_SIZE % 8) EACH(i, 4) if (channel + 2 * i < HEAD_SIZE) chunk.at[i] = ((const Pair *)from)[i];
+    return chunk;
 }
+DEVICE Chunk cached_chunk(Half *slot, int first_line, int channel) { return chunk_of_head(in_page(slot, first_line, 0, channel), channel); }
 
 // Adds the run that starts at position `first`. `slots[n]` is where line 0 of the page has position first + 8 n + quad.
 // A position that is not seen must still hold numbers. With `only_row`, the tile's other rows see nothing.
-DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &partial, int first, const Half *const (&slots)[RUN / 8], int only_row) {
+DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &partial, int first, Half *const (&slots)[RUN / 8], int only_row) {
     const int t = index_in_quad();
     Chunk values[RUN / 8][VALUE_LINES];
-    EACH(n, RUN / 8) EACH(line, VALUE_LINES) values[n][line] = chunk_of_head(slots[n] + tile.value_line * PAGE * LINE, tile.first_channel + LINE * line + 8 * t);
+    EACH(n, RUN / 8) EACH(line, VALUE_LINES) values[n][line] = cached_chunk(slots[n], tile.value_line, tile.first_channel + LINE * line + 8 * t);
 
     float scores[RUN / 8][4] = {};
     _Pragma("unroll 1") for (int first_line = 0; first_line < HEAD_LINES; first_line += KEY_LINES_AT_ONCE) EACH(line, KEY_LINES_AT_ONCE) {
@@ -136,10 +141,10 @@ DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &par
         Chunk queries[2];
         EACH(query, 2) {
             const Half *own = given.queries + tile.head_of(quad_index() + 8 * query) * HEAD_SIZE + channel;
-            queries[query] = tile.own_last[query] >= 0 && channel < HEAD_SIZE ? *(const Chunk *)own : Chunk{};
+            queries[query] = tile.own_last[query] >= 0 ? chunk_of_head(own, channel) : Chunk{};
         }
         EACH(n, RUN / 8) {
-            const Chunk key = chunk_of_head(slots[n] + tile.key_line * PAGE * LINE, channel);
+            const Chunk key = cached_chunk(slots[n], tile.key_line, channel);
             EACH(step, 2) {
                 const Pair a[4] = {queries[0].at[2 * step], queries[1].at[2 * step], queries[0].at[2 * step + 1], queries[1].at[2 * step + 1]};
                 mma(scores[n], a, key.at[2 * step], key.at[2 * step + 1]);
@@ -182,7 +187,7 @@ DEVICE Partial attend_to_share(const Arguments &given, const Tile &tile, int spl
         Half *page = tile.pages[first / PAGE];
         for (int row = 0; row < (is_by_row ? tile.rows : 1); row++) {
             if (is_by_row && first > tile.start + tree->depths[row]) continue;
-            const Half *slots[RUN / 8];
+            Half *slots[RUN / 8];
             EACH(n, RUN / 8) {
                 const int position = first + 8 * n + quad_index();
                 slots[n] = is_by_row ? tree->slot_of(tile, row, position) : in_page(page, 0, min(position, tile.last), 0);

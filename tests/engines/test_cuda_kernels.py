@@ -181,7 +181,7 @@ LAYERS = {  # heads, key heads, head size; the cached tokens, at whose end a tre
     "normed heads of 128": (2, 1, 128, 253, {"norms": 2}),
     "heads of 96 in a window": (1, 1, 96, 253, {"window": 9, "norms": 2, "whole": 1}),
     "heads of 256 with normed values": (2, 1, 256, 141, {"norms": 3}),
-    "more than 16 heads to a key": (18, 1, 16, 141, {}),
+    "more than 16 heads to a key": (18, 1, 10, 141, {}),
     "bf16": (2, 2, 32, 253, {}),
 }
 

@@ -11,7 +11,7 @@ from ...layers.attention import Attention
 from ...layers.basic import Shape, join
 from ...layers.rope import Rope
 from .nodes import Call
-from .products import INPUTS_MULTIPLE, Products
+from .products import Products
 
 _PLACING = {"row_table": graph_io.ROW_TABLE, "pages": graph_io.PAGES, "positions": graph_io.POSITIONS}
 
@@ -28,7 +28,7 @@ class PagedAttention:
 
     def add(self, projection: Call, block: Attention, shape: Shape, result: Value) -> None:
         """`projection` gives the queries, keys and values side by side. `result` is the standard graph's."""
-        if shape.head_size % INPUTS_MULTIPLE:
+        if shape.head_size % 2:
             return
         if not block.shares_cache:
             self._latest[block.sliding] = self.lines

@@ -42,7 +42,7 @@ def print_report(report: Report) -> None:
     table.add_row("tokenizer", *("its own: translated" if model.translated else "the target's" for model in models))
     table.add_row("parameters", *(f"{model.parameters:,}" for model in models))
     table.add_row("precision", *(model.precision for model in models))
-    if report.backend == "cpu":
+    if report.backend in ("cpu", "cuda"):
         table.add_row("kernels", *(model.kernels or "standard operators" for model in models))
     table.add_row("vocabulary", *(str(model.vocabulary) for model in models))
     table.add_row("context", *(str(model.context) for model in models))
@@ -59,12 +59,14 @@ def print_report(report: Report) -> None:
                 exactly = f"commit {origin.commit}" if origin.commit else f"digest {origin.digest}"
                 line(f"The {part}: {origin.name}, {exactly}, licence {origin.license or 'not stated'}")
 
-    if report.backend == "cpu":
+    if report.backend in ("cpu", "cuda"):
         for reason in dict.fromkeys(filter(None, (model.why_no_kernels for model in models))):
             line(f"Why standard operators: {reason}")
 
     sampling = ", ".join(f"{name} {value}" for name, value in msgspec.structs.asdict(report.sampling).items())
-    line(f"Memory with the context full: {format_bytes(report.memory_total)}")
+    is_full = report.memory_context == report.models["target"].context
+    cached = "the context full" if is_full else f"{report.memory_context} tokens cached"
+    line(f"Memory with {cached}: {format_bytes(report.memory_total)}")
     line(f"Chat template: {'yes' if report.chat_template else 'none, so prompts must be raw text'}")
     line(f"End tokens: {', '.join(map(str, report.end_tokens)) or 'none'}")
     line(f"Default sampling: {sampling if report.sampling.temperature else 'greedy'}")

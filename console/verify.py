@@ -29,6 +29,7 @@ def print_summary(verdict: Verdict) -> None:
     lines = [""]
     if verdict.tie_margin:
         lines.append(f"A difference passes as a rounding tie below a margin of {verdict.tie_margin:g} in the logits.")
+        lines += filter(None, [verdict.why_inexact])
     elif verdict.tie_margin is not None:
         lines.append("No difference passes as a rounding tie: this bundle promises the same bits.")
     counts = ", ".join(f"{n} {status}" for status, n in Counter(check.status for check in verdict.checks).items())

@@ -16,8 +16,8 @@ from .bundle.reader import Bundle
 from .kernels.library import manifest_as_run, warn_if_missing
 from .ort import providers
 from .ort.cpu_backend import CpuBackend
-from .ort.gpu_loader import open_gpu_model, with_cuda_workspace
-from .paged.choice import as_run_on_cuda
+from .ort.gpu_loader import open_gpu_model
+from .paged.choice import as_planned, as_run_on_cuda
 from .paged.models import open_paged
 from .trt import loader as trt
 from .trt.library import require_tensorrt
@@ -125,7 +125,7 @@ BACKENDS = {
         needs_mover=True,
         needs_nvidia=True,
         pads_lanes=True,
-        as_run=with_cuda_workspace,
+        as_run=as_planned,
         choose=as_run_on_cuda,
     ),
     "tensorrt": _tensorrt("tensorrt", "tensorrt-legacy"),
@@ -173,14 +173,6 @@ def to_load(name: str, bundle: Bundle) -> Bundle:
     return bundle
 
 
-def default_context(name: str, bundle: Bundle) -> int:
-    """For a bundle from `to_load`. A paged graph takes its model's whole context, as far as the memory goes."""
-    geometry = bundle.manifest.target.geometry
-    if not geometry.paging:
-        return geometry.context
-    return memory_plan.longest_context(bundle.manifest, find_backend(name).free_memory())
-
-
 def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | None:
     """All that can be checked before loading. Returns the backend's free memory.
 
@@ -189,10 +181,9 @@ def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | N
     _check_available(name, bundle)
     kind = find_backend(name)
     free = kind.free_memory()
-    context = (context or default_context(name, bundle)) if kind.caches_grow(bundle.manifest) else None
-    memory_plan.check_fits(
-        kind.as_run(bundle.manifest), free, kind.counted_memory(bundle), kind.compiled, context=context
-    )
+    manifest = kind.as_run(bundle.manifest)
+    context = (context or memory_plan.default_context(manifest, free)) if kind.caches_grow(manifest) else None
+    memory_plan.check_fits(manifest, free, kind.counted_memory(bundle), kind.compiled, context=context)
     return free
 
 

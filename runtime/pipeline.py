@@ -11,9 +11,9 @@ from pathlib import Path
 from weakref import WeakSet
 
 from ..engines.backend import Backend, Floats
-from ..engines.bundle.memory_plan import spare_tokens
+from ..engines.bundle.memory_plan import default_context, spare_tokens
 from ..engines.bundle.reader import open_bundle
-from ..engines.registry import check_batch_fits, check_runs, default_context, find_backend, to_load
+from ..engines.registry import check_batch_fits, check_runs, find_backend, to_load
 from ..errors import ForedraftError
 from .assembly import WrapHead, assemble
 from .decoding.request import Request
@@ -65,10 +65,12 @@ class Pipeline:
         self.bundle = to_load(self.backend, found)
         manifest = self.bundle.manifest
         self.name = manifest.target.source
-        used = _checked_context(context, manifest.target.geometry.context) or default_context(self.backend, self.bundle)
-        if context is None and manifest.target.geometry.paging and type(cache_tokens) is int:
-            used = min(used, max(cache_tokens, 2))
+        used = _checked_context(context, manifest.target.geometry.context)
         self.free_memory_before = check_runs(self.backend, self.bundle, used)
+        if used is None:
+            used = default_context(manifest, self.free_memory_before)
+            if manifest.target.geometry.paging and type(cache_tokens) is int:  # then a smaller one is no mistake
+                used = min(used, max(cache_tokens, 2))
         kind = find_backend(self.backend)
         sequences = max_batch or kind.batch_for(manifest)
         self._cache_tokens = self._cache_budget(used, sequences, cache_tokens)

@@ -237,13 +237,13 @@ def cuda_kernels(request, tmp_path_factory, monkeypatch, caplog):
     else:
         request.getfixturevalue("stand_in_kernels")
     yield request.param
-    assert [each.getMessage() for each in caplog.get_records("call") if each.levelname == "WARNING"] == []
+    assert [each.getMessage() for each in caplog.get_records("call") if each.name == "foredraft"] == []
 
 
 @pytest.fixture
 def stand_in_cuda(stand_in_kernels, monkeypatch):
     """As `stand_in_kernels`, with `cuda` bundles on the standard operators."""
-    monkeypatch.setattr(choice, "library", SimpleNamespace(is_turned_off=lambda: True))
+    monkeypatch.setattr(choice, "library", SimpleNamespace(is_turned_off=lambda: True, TURNED_OFF="They are off."))
     return stand_in_kernels
 
 

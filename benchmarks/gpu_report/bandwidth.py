@@ -19,7 +19,7 @@ _WEBGPU_BYTES = 120 << 20
 _SIMULATED_BYTES = 4 << 20
 _COPIES = 16
 _TRIES = 5
-_LOOK_UPS = ("Gather", "RotaryEmbedding", "GroupQueryAttention")  # the last two, in tables of angles
+_LOOK_UPS = ("Gather", "Norm", "RotaryEmbedding", "GroupQueryAttention")  # the last two, in tables of angles
 
 
 def measure_bandwidth(backend: str, simulated: bool) -> float:
@@ -42,17 +42,13 @@ def weight_bytes(graph_file: Path) -> int:
 
 
 def _time_cuda_copy(size: int) -> float:
-    from cuda.bindings import driver
-
     with closing(cuda.Device()) as device, device:
         source = device.allocate(size)
         place = device.allocate(size)
 
         def copy() -> None:
             for _ in range(_COPIES):
-                (status,) = driver.cuMemcpyDtoDAsync(place, source, size, device.stream)
-                if status:
-                    raise RuntimeError(f"cuMemcpyDtoDAsync failed with {status.name}")
+                device.copy(place, source, size)
             device.synchronize()
 
         return _fastest(copy) / _COPIES

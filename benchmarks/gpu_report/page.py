@@ -31,6 +31,9 @@ _GOALS = (
     _Goal("`auto` against `off`, for eight clients", 0.97, rests_on_acceptance=True),
     _Goal("A first answer against a warm one", 0.8),
     _Goal("The slowest pass after a second load", 0.2, is_most=True, unit=" s"),
+    _Goal("A pass after the longest cache against the shortest", 1.25, is_most=True),
+    _Goal("Prompt processing against the peer, at its worst length", 1),
+    _Goal("A second load", 3, is_most=True, unit=" s"),
 )
 
 
@@ -89,6 +92,7 @@ def _blocks(report: Data) -> Iterator[str]:
         yield from _trials(each)
         yield from _start(each["timing"]["found"])
         yield from _passes(each["timing"]["found"])
+        yield from _prompts(each["timing"]["found"])
         yield from _answers(each["timing"]["found"], report)
         yield from _clients(each["clients"]["found"])
 
@@ -113,6 +117,8 @@ def _goals(steps: Data, random_weights: bool) -> list[str]:
     seconds = found["passes"][0]["seconds"] if found.get("passes") else None  # the target's, with the shortest cache
     answer = found.get("first_answer")
     gains = [pair["auto"]["tokens_per_second"] / pair["off"]["tokens_per_second"] for pair in crowd.get("pairs", [])]
+    lengths = [each["seconds"]["1"] for each in found.get("passes", []) if each["role"] == "target"]
+    prompts = [each["seconds"] for each in found.get("prompts", [])]
     figures = [
         speed_ratio(rounds, "greedy", "off", "peer"),
         seconds and seconds["16"] / seconds["1"],
@@ -122,6 +128,9 @@ def _goals(steps: Data, random_weights: bool) -> list[str]:
         median(gains) if gains else None,
         answer and answer["first"] / answer["warm"],
         max((each["slowest_pass"] for each in (found, crowd) if "slowest_pass" in each), default=None),
+        lengths[-1] / lengths[0] if len(lengths) > 1 else None,
+        min((each["peer"] / each["off"] for each in prompts if "peer" in each), default=None),
+        found.get("load_seconds"),
     ]
 
     def cell(goal: _Goal, figure: float | None) -> str:
@@ -162,6 +171,8 @@ def _checks(steps: Data) -> Iterator[str]:
 
 
 def _trials(steps: Data) -> Iterator[str]:
+    if seconds := steps.get("trial", {}).get("found", {}).get("load_seconds"):
+        yield f"The first load, with its compiling and its trials, took {seconds:.1f} s."
     rows = []
     for trial in steps["trial"]["found"].get("trials", []) if "trial" in steps else ():
         lone = [each for each in trial["timings"] if each["sequences"] == 1]
@@ -209,7 +220,7 @@ def _passes(found: Data) -> Iterator[str]:
     else:
         yield f"The memory bandwidth could not be measured: {found['bandwidth']['message']}"
     rows = []
-    for each in sorted(found["passes"], key=lambda each: each["role"] != "target"):
+    for each in sorted(found["passes"], key=lambda each: not each["role"].startswith("target")):
         times = [f"{1e3 * seconds:.3g}" for seconds in each["seconds"].values()]
         against = [_NOT_MEASURED] * 2
         if bandwidth:
@@ -223,6 +234,18 @@ def _passes(found: Data) -> Iterator[str]:
         kernels = "not counted" if each["kernels"] is None else each["kernels"]
         rows.append([each["role"], each["rows"], kernels, "yes" if each["captured"] else "no", each["fallback"] or ""])
     yield _table(["Model", "Rows", "Kernels a pass", "Captured as a graph", "Why not"], rows)
+
+
+def _prompts(found: Data) -> Iterator[str]:
+    rows = [
+        [
+            each["tokens"],
+            *(f"{1e3 * each['seconds'][way]:.3g}" if way in each["seconds"] else "" for way in ("off", "peer")),
+        ]
+        for each in found.get("prompts", [])
+    ]
+    if rows:
+        yield _table(["Prompt tokens", "Milliseconds to the first token", "The peer's"], rows)
 
 
 def _answers(found: Data, report: Data) -> Iterator[str]:

@@ -57,14 +57,14 @@ class Peer:
         threading.Thread(target=self._read_replies, daemon=True).start()
 
     def answer(self, ids: list[int], tokens: int, options: dict[str, Any]) -> dict[str, Any]:
-        """Its new `ids`, and the seconds that it took to `decode` them. After a PeerError it is closed."""
+        """Its new `ids`, and the seconds that it took to `prefill` and to `decode`. After a PeerError it is closed."""
         search = {"do_sample": True, **options} if options["temperature"] else {}
         with suppress(OSError, queue.Empty):
             request = json.dumps({"ids": ids, "max_tokens": tokens, "search": search})
             print(request, file=self._process.stdin, flush=True)
             if line := self._replies.get(timeout=_PATIENCE):
                 reply = json.loads(line)
-                return {"ids": reply["ids"], "decode": reply["decode"], "steps": len(reply["ids"]) - 1}
+                return {"steps": len(reply["ids"]) - 1} | reply
         self._log.seek(0)
         said = _last_line(self._log.read())
         self.close()

@@ -112,8 +112,8 @@ class Report:
         elif subject == PEER:
             planned = ["probe", "export", "trial"]
         else:
-            built = ["build", "trial"] if self.found(subject, "probe")["compiled"] else []
-            planned = ["probe", "suite", "export", *built, "verify", "timing", "clients"]
+            built = ["build"] * self.found(subject, "probe")["compiled"]
+            planned = ["probe", "suite", "export", *built, "trial", "verify", "timing", "clients"]
         missing = Step("left out", "It needs a step that was not done, or the time ran out before it.")
         return {name: asdict(steps.get(name, missing)) for name in planned}
 

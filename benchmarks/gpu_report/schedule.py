@@ -75,7 +75,7 @@ def _measure(runner: Runner, backend: str, end: float) -> None:
     compiled = report.found(backend, "probe")["compiled"]
     if compiled and report.state(backend, "build") in (None, "cut short"):
         runner.run(backend, "build", _share(end, _BUILD))
-    if not compiled or (report.is_done(backend, "build") and runner.run(backend, "trial", _share(end, _TRIAL))):
+    if (not compiled or report.is_done(backend, "build")) and runner.run(backend, "trial", _share(end, _TRIAL)):
         runner.run(backend, "verify", _share(end, _VERIFY))
         runner.run(backend, "timing", _share(end, _TIMING))
         runner.run(backend, "clients", end)

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-import numpy as np
-
 from foredraft.runtime.diagnostics.verify import distribution
 
 from .findings import LeftOutError
@@ -34,15 +32,10 @@ def simulating(settings: Settings, backend: str) -> Iterator[None]:
 
     with pytest.MonkeyPatch.context() as patch:
         if backend == "cuda":
-            driver = StandInCudaProvider(patch).driver
+            StandInCudaProvider(patch)
         else:
-            driver = StandInDriver(patch)
-            world = StandInTensorRt(patch, driver, classic="10.3.0" if backend == "tensorrt-legacy" else None)
+            world = StandInTensorRt(
+                patch, StandInDriver(patch), classic="10.3.0" if backend == "tensorrt-legacy" else None
+            )
             try_in_children(patch, world, settings.scratch / f"{backend}.engines")
-
-        def copy(place: int, source: int, size: int, stream: int) -> tuple[int]:
-            driver.submit(stream, lambda: lambda: np.copyto(driver.view(place, size), driver.view(source, size)))
-            return (0,)
-
-        patch.setattr("cuda.bindings.driver.cuMemcpyDtoDAsync", copy)  # for `bandwidth`
         yield

@@ -6,7 +6,6 @@ A process can also load only one TensorRT. This side needs nothing but the stand
 import json
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -16,7 +15,6 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -135,8 +133,3 @@ def _make_importable(site: Path) -> None:
     """Let `site` on PYTHONPATH provide this checkout as `foredraft`, whether or not pip has installed it."""
     with suppress(OSError):  # Windows may allow no link, and then the installed package serves
         (site / "foredraft").symlink_to(CHECKOUT, target_is_directory=True)
-    if not any(distributions(name="foredraft")):
-        version = re.search(r'^version = "(.*)"', (CHECKOUT / "pyproject.toml").read_text("utf-8"), re.M)[1]
-        metadata = site / f"foredraft-{version}.dist-info"
-        metadata.mkdir()
-        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: foredraft\nVersion: {version}\n")

@@ -1,12 +1,15 @@
 """Timing one backend: its load and first answer, single passes, and then whole answers in turn with the peer's."""
 
 import itertools
+import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
+from statistics import median
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -25,7 +28,10 @@ MODES: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "sampled": {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
 }
-_CACHED = (128, 1024, 2000)
+STANDARD = ", on standard operators"  # after a role
+_CACHED = (128, 1024, 1792)
+_PROMPT_TOKENS = (128, 1792)
+_PROMPT_REPEATS = 5
 _WIDEST = 16  # of `time_passes`
 _PASS_REPEATS = 9
 _FIRST_ROUNDS = 6  # one for each task
@@ -39,7 +45,7 @@ def time_backend(settings: Settings, backend: str, simulated: bool, findings: Fi
     except Exception as error:  # onnxruntime's share no base class, and the times are worth having without a floor
         findings.add(bandwidth={"message": str(error)})
     started = time.perf_counter()
-    with InstrumentedGenerator(settings.folder_of(backend)) as bench:
+    with InstrumentedGenerator(settings.folder_of(backend)) as bench, ExitStack() as others:
         findings.add(load_seconds=time.perf_counter() - started)
         slowest = SlowestPass(bench.lend_backends())
         findings.add(first_answer=_first_answer(bench, settings))
@@ -47,17 +53,22 @@ def time_backend(settings: Settings, backend: str, simulated: bool, findings: Fi
         shortest, *longer = sorted({min(count, room) for count in _CACHED})
         repeats = 1 if simulated else _PASS_REPEATS
         executions = _executions(bench.lend_backends())
+        benches = {"": bench}
+        if bench.bundle.manifest.target.geometry.paging:
+            with mock.patch.dict(os.environ, FOREDRAFT_KERNELS="off"):
+                benches[STANDARD] = others.enter_context(InstrumentedGenerator(settings.folder_of(backend)))
 
         # What the goals need comes first, since the time may run out.
-        passes = _time_passes(bench, shortest, repeats)
+        passes = _time_passes(benches, shortest, repeats)
         findings.add(passes=passes, executions=executions)
         with closing(_Answers(bench, settings, findings)) as answers:
             answers.warm_up()
             answers.play_until(min(settings.rounds, _FIRST_ROUNDS))
             findings.add(slowest_pass=slowest.seconds)
             for cached in longer:
-                passes += _time_passes(bench, cached, repeats)
+                passes += _time_passes(benches, cached, repeats)
                 findings.add(passes=passes)
+            answers.time_prompts(sorted({min(count, room) for count in _PROMPT_TOKENS}), min(repeats, _PROMPT_REPEATS))
             answers.play_until(settings.rounds)
             findings.add(slowest_pass=slowest.seconds)
 
@@ -90,16 +101,18 @@ def _first_answer(bench: InstrumentedGenerator, settings: Settings) -> dict[str,
     return {"first": rates[0], "warm": rates[-1]}
 
 
-def _time_passes(bench: InstrumentedGenerator, cached: int, repeats: int) -> list[dict[str, Any]]:
-    """For each model: seconds by rows, and the bytes that one pass must read."""
-    (costs,) = time_passes(bench.lend_backends(), [cached], repeats)
+def _time_passes(benches: Mapping[str, InstrumentedGenerator], cached: int, repeats: int) -> list[dict[str, Any]]:
+    """For each model of each, interleaved: seconds by rows, and the bytes that one pass must read."""
+    models = {role + kind: model for kind, bench in benches.items() for role, model in bench.lend_backends().items()}
+    (costs,) = time_passes(models, [cached], repeats)
     return [
         {
-            "role": role,
+            "role": role + kind,
             "cached": cached,
             "bytes": weight_bytes(bench.bundle.folder / graph.graph) + cached * graph.geometry.slot_bytes,
-            "seconds": costs[role],
+            "seconds": costs[role + kind],
         }
+        for kind, bench in benches.items()
         for role, graph in bench.bundle.manifest.graphs.items()
     ]
 
@@ -141,6 +154,18 @@ class _Answers:
             self._played += self._round(self._cases[number % len(self._cases)], number)
             self._findings.add(rounds=self._played)
 
+    def time_prompts(self, lengths: list[int], repeats: int) -> None:
+        """Median seconds to the first token, with nothing cached."""
+        ids = list(itertools.islice(itertools.cycle(self._cases[0].ids), max(lengths)))
+        found = []
+        for length in lengths:
+            seconds: dict[str, list[float]] = {"off": [], "peer": []}
+            for _, way in itertools.product(range(repeats), seconds):
+                if answer := self._answer(way, Case("prompt", ids[:length]), MODES["greedy"], 0, tokens=2):
+                    seconds[way].append(answer["prefill"])
+            found.append({"tokens": length, "seconds": {way: median(each) for way, each in seconds.items() if each}})
+        self._findings.add(prompts=found)
+
     def close(self) -> None:
         if self._peer:
             self._peer.close()
@@ -161,14 +186,17 @@ class _Answers:
             played.append({"task": case.task, "mode": mode, "answers": answers})
         return played
 
-    def _answer(self, way: str, case: Case, options: dict[str, Any], seed: int) -> dict[str, Any] | None:
+    def _answer(
+        self, way: str, case: Case, options: dict[str, Any], seed: int, tokens: int = 0
+    ) -> dict[str, Any] | None:
         """None if the peer has failed."""
-        tokens = min(self._settings.tokens, self._bench.target.limits.context - len(case.ids))
+        tokens = min(tokens or self._settings.tokens, self._bench.target.limits.context - len(case.ids))
         if way != "peer":
             self._bench.forget()
             result = self._bench.generate(case.ids, speculate=way, max_tokens=tokens, seed=seed, **options)
             stats = result.stats
-            return {"ids": result.token_ids, "decode": stats.decode_seconds, "steps": stats.target_steps}
+            times = {"prefill": stats.prefill_seconds, "decode": stats.decode_seconds}
+            return {"ids": result.token_ids, "steps": stats.target_steps} | times
         try:
             return self._peer and self._peer.answer(case.ids, tokens, options)
         except PeerError as error:

@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 from pathlib import Path
 
 from .findings import FailedError, Findings, LeftOutError
@@ -81,7 +82,7 @@ def build(settings: Settings, backend: str, findings: Findings) -> None:
 
 
 def trial(settings: Settings, backend: str, findings: Findings) -> None:
-    """A first load, which tries the engines."""
+    """A first load, which tries the engines or the kernels."""
     import msgspec
 
     from foredraft import Generator
@@ -91,7 +92,9 @@ def trial(settings: Settings, backend: str, findings: Findings) -> None:
 
     bundle = open_bundle(settings.folder_of(backend))
     try:
-        Generator(bundle.folder).close()
+        started = time.perf_counter()
+        with Generator(bundle.folder):
+            findings.add(load_seconds=time.perf_counter() - started)
     finally:
         trials = report_trials(bundle)
         tried = [record for record in EngineStore(bundle).records if record.engine in trials]

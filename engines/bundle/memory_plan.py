@@ -123,14 +123,14 @@ def check_fits(
     )
 
 
-def longest_context(manifest: Manifest, free: int | None) -> int:
-    """The target's, or as much of it as fits with a tenth of the memory to spare. A useless one is never chosen."""
+def default_context(manifest: Manifest, free: int | None) -> int:
+    """The target's. A paged one's is cut to what fits with a tenth of the memory to spare, within reason."""
     whole = manifest.target.geometry.context
 
     def is_too_long(tokens: int) -> bool:
         return free is not None and total_memory(plan_memory(manifest, tokens), shared=False) > 0.9 * free
 
-    if not is_too_long(whole):
+    if not (manifest.target.geometry.paging and is_too_long(whole)):
         return whole
     lengths = range(SPAN_BUCKET, whole, SPAN_BUCKET)
     return min(max(SPAN_BUCKET * bisect_left(lengths, True, key=is_too_long), _SHORTEST_DEFAULT_CONTEXT), whole)

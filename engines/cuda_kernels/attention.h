@@ -133,7 +133,10 @@ DEVICE Chunk cached_chunk(Half *slot, int first_line, int channel) { return chun
 DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &partial, int first, Half *const (&slots)[RUN / 8], int only_row) {
     const int t = index_in_quad();
     Chunk values[RUN / 8][VALUE_LINES];
-    EACH(n, RUN / 8) EACH(line, VALUE_LINES) values[n][line] = cached_chunk(slots[n], tile.value_line, tile.first_channel + LINE * line + 8 * t);
+    auto read_values = [&] {
+        EACH(n, RUN / 8) EACH(line, VALUE_LINES) values[n][line] = cached_chunk(slots[n], tile.value_line, tile.first_channel + LINE * line + 8 * t);
+    };
+    if (HEAD_LINES <= KEY_LINES_AT_ONCE) read_values();  // along with the keys, where there are registers for both
 
     float scores[RUN / 8][4] = {};
     _Pragma("unroll 1") for (int first_line = 0; first_line < HEAD_LINES; first_line += KEY_LINES_AT_ONCE) EACH(line, KEY_LINES_AT_ONCE) {
@@ -151,6 +154,7 @@ DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &par
             }
         }
     }
+    if (HEAD_LINES > KEY_LINES_AT_ONCE) read_values();
 
     Pair weights[RUN / 16][4];
     EACH(query, 2) {

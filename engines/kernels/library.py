@@ -17,6 +17,7 @@ from .compiler import FOLDER, LIBRARY, has_variants
 VARIABLE = "FOREDRAFT_KERNELS"
 
 _OFF = "off"
+TURNED_OFF = f"{VARIABLE} is {_OFF}."
 _REFERENCE = "scalar"  # slower than the standard operators, so it runs only if it is asked for
 _registering = threading.Lock()
 
@@ -49,7 +50,7 @@ def is_turned_off() -> bool:
 def choose() -> Choice:
     wanted = os.environ.get(VARIABLE)
     if is_turned_off():
-        return Choice(None, f"{VARIABLE} is {_OFF}.")
+        return Choice(None, TURNED_OFF)
     try:
         offered = variants()
     except OSError as error:

@@ -2,12 +2,15 @@
 
 import logging
 
+from msgspec.structs import replace
+
 from ...errors import ForedraftError, install_hint
 from ..bundle.manifest import Manifest
 from ..bundle.reader import Bundle
 from ..cuda import find_chip, find_gpu
 from ..cuda_kernels.compiler import import_nvrtc
 from ..kernels import library
+from ..ort.gpu_loader import with_cuda_workspace
 from .models import on_kernels
 from .trial import trial_of
 
@@ -17,8 +20,10 @@ _VERBS = {"wrong": "gave wrong results", "crashed": "crashed", "failed": "could 
 
 
 def why_no_kernels(manifest: Manifest) -> str | None:
-    """What rules them out on any machine."""
+    """What rules them out on any GPU."""
     target, draft = manifest.target, manifest.draft
+    if library.is_turned_off():
+        return library.TURNED_OFF
     if target.traced:
         return "Its graph is Optimum's."
     if target.precision == "fp32":
@@ -28,6 +33,18 @@ def why_no_kernels(manifest: Manifest) -> str | None:
     if draft and draft.head and not draft.paging:
         return f"They can't run its {draft.head.kind} head in {draft.precision}, which shares the target's KV cache."
     return None
+
+
+def as_planned(manifest: Manifest) -> Manifest:
+    """For estimating memory, with no GPU at hand. A paged graph is given the context that export was asked for."""
+    if not manifest.target.geometry.paging and not why_no_kernels(manifest):
+        graphs = {
+            role: replace(graph, paging=replace(graph.paging, context=graph.geometry.context)).on_cuda_kernels()
+            for role, graph in manifest.graphs.items()
+            if graph.paging
+        }
+        manifest = replace(manifest, **graphs)
+    return with_cuda_workspace(manifest)
 
 
 def as_run_on_cuda(bundle: Bundle) -> Bundle:
@@ -43,8 +60,13 @@ def as_run_on_cuda(bundle: Bundle) -> Bundle:
             target.geometry.context,
             reason,
         )
-        return bundle
+        return on_standard_operators(bundle)
     return on_kernels(bundle, find_chip())
+
+
+def on_standard_operators(bundle: Bundle) -> Bundle:
+    graphs = {role: replace(graph, paging=None) for role, graph in bundle.manifest.graphs.items()}
+    return Bundle(bundle.folder, replace(bundle.manifest, **graphs), bundle.stamps)
 
 
 def _why_not_here(bundle: Bundle) -> str | None:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...engines.bundle.manifest import GenerationDefaults, Origin, SamplingDefaults
+from ...engines.bundle.manifest import GenerationDefaults, Graph, Manifest, Origin, SamplingDefaults
 from ...engines.bundle.memory_plan import Counted, MemoryPlan, check_fits, plan_memory, total_memory
 from ...engines.bundle.reader import ENGINES_FOLDER, Bundle, open_bundle
 from ...engines.devices import Needs
 from ...engines.gpu.engine import Widths
 from ...engines.gpu.trial_results import Timing
-from ...engines.kernels.library import choose_for
+from ...engines.kernels.library import Choice, choose_for
+from ...engines.paged import choice
 from ...engines.registry import BACKENDS, check_runs, find_backend, mismatch
 from ...engines.trt.build import site_with_engines
 from ...engines.trt.store import EngineRecord, EngineStore
@@ -31,7 +32,7 @@ class ModelReport:
     translated: bool  # a draft with its own tokenizer
     origin: Origin | None
     adapter: Origin | None
-    kernels: str | None  # the variant of our own operators that the CPU runs it on
+    kernels: str | None  # of our own operators: the variant that this CPU runs, or "cuda"
     why_no_kernels: str | None
 
 
@@ -77,6 +78,7 @@ class Report:
     shipped: bool  # it has engines in place of its ONNX files
     models: dict[str, ModelReport]  # by role
     memory_total: int
+    memory_context: int  # the tokens that the models' `memory` and that total are for
     chat_template: bool
     end_tokens: tuple[int, ...]
     sampling: SamplingDefaults
@@ -96,6 +98,7 @@ def inspect_bundle(folder: Path, sm: int | None = None, memory: int | None = Non
     store = EngineStore(bundle)
     store.check_all()
     plans = planned_memory(bundle)
+    kernels = {role: _kernels_of(manifest, graph) for role, graph in manifest.graphs.items()}
     files = manifest.files | {f"{ENGINES_FOLDER}/{record.engine}": record.file for record in store.records}
     return Report(
         path=str(bundle.folder),
@@ -112,18 +115,19 @@ def inspect_bundle(folder: Path, sm: int | None = None, memory: int | None = Non
                 precision=graph.precision,
                 layers=graph.geometry.all_layers + graph.sharing_layers,
                 vocabulary=graph.geometry.vocabulary,
-                context=graph.geometry.context,
+                context=graph.paging.context if graph.paging and kernels[role].variant else graph.geometry.context,
                 memory=plans[role],
                 traced=graph.traced,
                 translated=graph.tokenizer is not None,
                 origin=manifest.origins.get(role),
                 adapter=manifest.adapters.get(role),
-                kernels=choose_for(graph).variant,
-                why_no_kernels=choose_for(graph).reason,
+                kernels=kernels[role].variant,
+                why_no_kernels=kernels[role].reason,
             )
             for role, graph in manifest.graphs.items()
         },
         memory_total=needed_memory(bundle),
+        memory_context=manifest.target.geometry.context,
         chat_template="default" in manifest.text.chat_templates,
         end_tokens=manifest.text.end_tokens,
         sampling=manifest.text.sampling,
@@ -162,11 +166,20 @@ def needed_memory(bundle: Bundle) -> int:
     return total_memory(planned_memory(bundle), shared=kind is not None and kind.compiled)
 
 
+def _kernels_of(manifest: Manifest, graph: Graph) -> Choice:
+    if manifest.backend != "cuda":
+        return choose_for(graph)
+    if reason := choice.why_no_kernels(manifest):
+        return Choice(None, reason)
+    return Choice("cuda") if graph.paging else Choice(None, "The draft has no graph for Foredraft's kernels.")
+
+
 def _judge_device(bundle: Bundle, sm: int | None, memory: int | None) -> DeviceReport:
     try:
         kind = find_backend(bundle.manifest.backend)
         needs = Needs() if sm is None else kind.needs_on(bundle, sm)
-        manifest = kind.as_run(bundle.manifest)
+        is_too_old = (sm or choice.OLDEST_SM) < choice.OLDEST_SM
+        manifest = kind.as_run((choice.on_standard_operators(bundle) if is_too_old else bundle).manifest)
         counted = needs.counted or _largest_engines(bundle)
         check_fits(manifest, memory, counted, kind.compiled, allowed_by="export")
     except ForedraftError as error:

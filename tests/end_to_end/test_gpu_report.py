@@ -68,8 +68,9 @@ def test_the_command_tests_and_times_each_simulated_backend(rtx, software_webgpu
         greedy = timing["rounds"][0]["answers"]
         assert {way: answer["same"] for way, answer in greedy.items()} == {"off": True, "auto": True, "model": True}
         assert greedy["model"]["steps"] < greedy["off"]["steps"] == 7
-    assert text.count("| not measured | not measured | not measured |\n") == 2  # the goals that need the peer
-    assert len(re.findall(r"(\| [\d.]+(x| s), simulated ){3}\|", text)) == 6
+    assert text.count("| not measured | not measured | not measured |\n") == 3  # the goals that need the peer
+    assert len(re.findall(r"(\| [\d.]+(x| s), simulated ){3}\|", text)) == 8
+    assert "| target, on standard operators | 128 |" in text and text.count("The first load, with") == 3
     assert "| the read-only target engine | passed, chosen | mean KL" in text
     assert states(data, PEER) == {"probe": "left out"} and "says nothing of a real pair" in text
 
@@ -108,7 +109,7 @@ def test_a_crash_and_a_hang_cost_only_their_own_steps(settings, tmp_path, monkey
     with steps.Runner(settings, report) as runner:
         run_all(runner, 32)
     text, data = read(tmp_path / "report.md")
-    done = dict.fromkeys(["probe", "suite", "export", "verify", "timing", "clients"], "done")
+    done = dict.fromkeys(["probe", "suite", "export", "trial", "verify", "timing", "clients"], "done")
     left_out = dict.fromkeys(["trial", "verify", "timing", "clients"], "left out")
     assert states(data, "tensorrt") == done | {"build": "failed"} | left_out
     assert (
@@ -162,7 +163,9 @@ def test_the_goals_are_judged_on_geometric_means_of_interleaved_rounds():
 
     rounds = [played("a", off=rate, auto=100, peer=100) for rate in (10, 45, 400)]
     rounds += [played("b", off=18, auto=90, peer=10), played("b", off=1, auto=1)]  # by then the peer had failed
-    timing = {"rounds": rounds, "passes": [{"seconds": {"1": 0.004, "4": 0.002, "16": 0.005}}]}
+    timing = {"rounds": rounds, "passes": [{"role": "target", "seconds": {"1": 0.004, "4": 0.002, "16": 0.005}}]}
+    timing["passes"] += [{"role": "target", "seconds": {"1": 0.0048}}, {"role": "draft", "seconds": {"1": 0.1}}]
+    timing |= {"prompts": [{"seconds": {"off": 2, "peer": peer}} for peer in (6, 1)], "load_seconds": 2}
     timing |= {"first_answer": {"first": 100, "warm": 600}, "slowest_pass": 0.1}
     pairs = [{"auto": {"tokens_per_second": rate}, "off": {"tokens_per_second": 100}} for rate in (50, 98, 99)]
     backend = {"probe": {"found": {"simulated": None}}, "verify": {"state": "done"}, "timing": {"found": timing}}
@@ -170,6 +173,7 @@ def test_the_goals_are_judged_on_geometric_means_of_interleaved_rounds():
     assert page._goals(backend, random_weights=False) == [
         *("0.90x, missed", "1.25x, met", "3.00x, met", "2.00x, missed"),
         *("2.58x, met", "0.98x, met", "0.17x, missed", "0.50 s, missed"),
+        *("1.20x, met", "0.50x, missed", "2.00 s, met"),
     ]
     backend["verify"]["state"] = "failed"
     assert page._goals(backend, random_weights=True)[2] == "3.00x, met, at a made-up acceptance, unverified"

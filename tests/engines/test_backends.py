@@ -101,7 +101,7 @@ def platform(request, tmp_path_factory, monkeypatch):
     elif chosen.runs_on == "webgpu":
         request.getfixturevalue("software_webgpu")
     elif chosen.runs_on == "cuda":
-        request.getfixturevalue("stand_in_cuda")
+        request.getfixturevalue("stand_in_cuda")  # test_paged_models.py has the kernels on their stand-in
     elif chosen.runs_on != "cpu":
         world = request.getfixturevalue("stand_in")(classic="10.3.0" if "10.3" in chosen.simulated else None)
     yield chosen

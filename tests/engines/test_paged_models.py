@@ -13,7 +13,7 @@ from foredraft.engines.backend import ForwardInput
 from foredraft.engines.bundle.manifest import PAGED
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.runtime.diagnostics.verify.run import verify_bundle
-from heads import KINDS, VARIANTS, check_head, with_mtp
+from heads import KINDS, check_head, with_mtp
 from support import (
     BOUNDS,
     VOCABULARY,
@@ -33,6 +33,7 @@ from support import (
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=384).tolist()
 TREE = [-1, 0, 0, 1, 2, 2, -1, 6, 3]
 RECURRENT = ("lfm2", "qwen3_5_text", "qwen3_5_moe_text")
+HEADS = [*KINDS, "eagle3, two qwen3 layers", "dflash, second of two"]
 # Every family in one precision, and every other precision on a family for each kind of block.
 CASES = [(family, "fp16") for family in SETTINGS]
 CASES += [(family, precision) for family in ("llama", "qwen3_moe") for precision in ("bf16", "int8", "int4")]
@@ -119,10 +120,8 @@ def test_speculation_and_other_clients_change_no_bit(cuda_kernels, gpu_bundles, 
 
 
 @pytest.mark.matrix(quick="stand-in-eagle3-fp16|real")
-@pytest.mark.parametrize(("variant", "precision"), [*((name, "fp16") for name in VARIANTS), ("eagle3", "bf16")])
+@pytest.mark.parametrize(("variant", "precision"), [*((name, "fp16") for name in HEADS), ("eagle3", "bf16")])
 def test_a_head_reads_its_target_s_pages(cuda_kernels, head_bundles, variant, precision):
-    if cuda_kernels == "stand-in" and variant not in (*KINDS, "dflash, second"):
-        variant = "eagle3, normed"  # the others differ in nothing that is ours
     bundle, reference = head_bundles(variant, "cuda", precision)
     with Generator(bundle) as generator:
         assert all(backend.limits.copies for backend in backends_of(generator))

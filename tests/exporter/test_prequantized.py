@@ -98,6 +98,14 @@ def test_a_backend_keeps_the_integers_or_says_that_it_cannot(quantized, tmp_path
     assert error < (0.15 if backend == "cpu" else 0.03)
 
 
+@pytest.mark.matrix(quick=f"stand-in-{QUICK}$|real")
+@pytest.mark.parametrize("name", INTEGERS)
+def test_the_cuda_kernels_multiply_the_kept_integers(cuda_kernels, quantized, tmp_path, name):
+    folder, model = quantized(name)
+    bundle = make_bundle(tmp_path / "out", folder, precision=None, backend="cuda")
+    assert not open_bundle(bundle).manifest.target.paging.inexact and error_of(bundle, model) < 0.03
+
+
 @pytest.mark.matrix(quick=QUICK)
 @pytest.mark.parametrize("name", [QUICK, "gptq", "compressed, w8a16", "gptq, int8 asymmetric by channel"])
 @pytest.mark.parametrize("kernels", ["", "off"])

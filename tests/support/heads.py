@@ -296,6 +296,10 @@ VARIANTS = KINDS | {
     "dflash, capped": functools.partial(dflash, extras={"mask_token_id": 3, "final_logit_softcapping": 2.0}),
     "dflash, causal": functools.partial(dflash, extras={"mask_token_id": 3, "causal_head": True}),
     "dflash, second": functools.partial(dflash, second=_SECOND, is_causal=False, **_SLIDING),
+    # With so few candidates, float16 chooses the same ones.
+    "dflash, second of two": functools.partial(
+        dflash, second=_SECOND | {"selector_top_k": 2}, is_causal=False, **_SLIDING
+    ),
     "dflash, speculators": dflash_speculators,
     "dflash, from the anchor": functools.partial(dflash_speculators, reduced=False, sample_from_anchor=True),
     "medusa, with its target": functools.partial(medusa, layers=2, prefix="medusa_head."),

@@ -50,3 +50,13 @@ def tie_margin(graph: Graph) -> float:
     if graph.precision == "fp32" and graph.geometry.in_cpu_dialect:
         return 0.002  # a tree's rows are summed in another order
     return {"fp32": 0.05, "fp16": 0.25, "bf16": 1.0}[float_type(graph)]  # a GPU may multiply float32 as TF32
+
+
+def why_inexact(graph: Graph) -> str | None:
+    """For a graph as `cuda` runs it."""
+    paging = graph.geometry.paging
+    if paging is None:
+        return "It runs on onnxruntime's standard operators, whose rounding depends on the shape of a pass."
+    if paging.inexact:
+        return f"Foredraft's kernels leave these to onnxruntime, whose rounding may vary: {', '.join(paging.inexact)}."
+    return None

@@ -12,7 +12,7 @@ from ..instrumented import InstrumentedGenerator
 from ..workload import built_in_questions, encode_case, tasks_in_turn
 from . import mask_and_cache
 from .batch import check_batch
-from .check import Check, tie_margin
+from .check import Check, tie_margin, why_inexact
 from .distribution import check_distributions
 from .reference import check_reference
 from .same_tokens import MODES, check_answers
@@ -30,6 +30,7 @@ class Verdict:
     cause: str | None  # that of the first check to fail
     tie_margin: float | None
     checks: list[Check]
+    why_inexact: str | None = None  # on `cuda`, where the margin is not 0
 
 
 def verify_bundle(
@@ -58,7 +59,8 @@ def verify_bundle(
                 checks.append(check)
                 show(check)
     cause = next((check.cause for check in checks if check.cause), None)
-    return Verdict(str(folder), generator.backend, cause is None, cause, None if quick else margin, checks)
+    inexact = why_inexact(generator.bundle.manifest.target) if generator.backend == "cuda" else None
+    return Verdict(str(folder), generator.backend, cause is None, cause, None if quick else margin, checks, inexact)
 
 
 def _stages(generator: InstrumentedGenerator, threads: int | None, margin: float) -> dict[str, _Stage]:

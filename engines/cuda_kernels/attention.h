@@ -26,7 +26,7 @@ enum {
     VALUE_PARTS = (HEAD_LINES + VALUE_LINES - 1) / VALUE_LINES,
     COLUMNS = HEADS / TOGETHER * VALUE_PARTS,  // the tiles that one row is in
     TILE_ROWS = 16 / TOGETHER,
-    KEY_LINES_AT_ONCE = HEAD_LINES < 4 ? HEAD_LINES : 4,
+    KEY_LINES_AT_ONCE = HEAD_LINES <= 4 ? HEAD_LINES : 2,
     WIDEST_TREE = 64,
 };
 constexpr float NO_PEAK = -1e30f, UNSEEN = -3e38f;

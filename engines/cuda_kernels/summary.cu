@@ -12,10 +12,10 @@ struct Arguments {
     double left_out;
 };
 
-enum { THREADS = 1024, GROUPS = 128, TURNS = (WIDTH + THREADS - 1) / THREADS, AT_ONCE = TURNS < 16 ? TURNS : 16 };
+enum { THREADS = 1024, GROUPS = 128, TURNS = (WIDTH + THREADS - 1) / THREADS, AT_ONCE = TURNS < 12 ? TURNS : 12 };
 
 template <class Visit> DEVICE void each_logit(const float *logits, Visit visit) {
-    for (int first = threadIdx.x; first < WIDTH; first += AT_ONCE * THREADS) {
+    _Pragma("unroll 1") for (int first = threadIdx.x; first < WIDTH; first += AT_ONCE * THREADS) {
         float own[AT_ONCE];
         EACH(i, AT_ONCE) own[i] = logits[min(first + i * THREADS, WIDTH - 1)];
         EACH(i, AT_ONCE) if (first + i * THREADS < WIDTH) visit(own[i], first + i * THREADS);

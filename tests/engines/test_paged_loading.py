@@ -98,7 +98,7 @@ def test_a_trial_runs_once_and_leaves_nothing_on_the_gpu(stand_in_kernels, short
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "finding"),
     [
-        ("heads.h", "b * to.sine - ", "-b * to.sine - ", "further from the checkpoint's"),
+        ("heads.h", "to.cosine - b", "to.cosine + b", "further from the checkpoint's"),
         (
             "product_tiled.cu",
             "+= sums[tile][part][i],",

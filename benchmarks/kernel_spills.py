@@ -83,7 +83,7 @@ def nodes_of(model: Model, bits: int) -> Iterator[nodes.Node]:
     yield product(model.inner, width, ending=block_ending)
     yield product(width, model.vocabulary, is_normed=is_fused, ending="wide")
     yield from (nodes.Norm(width=width), nodes.Summary(width=model.vocabulary, top=64), nodes.Keep(scale=1))
-    yield nodes.Recall(first_channel=0, width=width, scale=1, is_bfloat16=0)
+    yield nodes.Recall(width=width, scale=1, is_bfloat16=0)
     if model.experts:
         count, chosen, inner = model.experts
         yield from (nodes.ExactProduct(), nodes.Route(experts=count, chosen=chosen, renormalizes=1))

@@ -63,8 +63,8 @@ class BackendKind:
 
     def batch_for(self, manifest: Manifest) -> int:
         """The default `max_batch`. A recurrent state takes its memory from the start, even beside pages."""
-        geometry = manifest.target.geometry
-        return BATCH_LANES if self.on_host or (geometry.paging and not geometry.recurrence) else 1
+        is_all_paged = all(each.geometry.paging and not each.geometry.recurrence for each in manifest.graphs.values())
+        return BATCH_LANES if self.on_host or is_all_paged else 1
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A model whose graph its family writes, one layer at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
 from .dialects import DIALECTS
 from .dialects.cpu import CpuDialect
+from .dialects.cuda.dialect import CudaDialect
 from .dialects.ort_gpu import OrtGpuDialect
 from .errors import PrecisionError
 from .families import read_family
@@ -40,6 +41,7 @@ class NativeModel:
             self.family = read_family(checkpoint.config)
         self.max_positions = self.family.shape.max_positions
         self._taps = taps
+        self.last_layers: Mapping[bool, int] = {}  # once it is written with a paged variant: see `PagedAttention`
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
         quantization = self.checkpoint.quantization
@@ -52,6 +54,7 @@ class NativeModel:
                 precision,
                 context,
                 state_width=width,
+                copied_widths=tuple(tap_width(tap, shape) for tap in self._taps if not isinstance(tap, int)),
                 keeps_last_state=last,
                 floats_from_spread=settings.floats_from_spread,
             )
@@ -94,6 +97,8 @@ class NativeModel:
                 self._report_rounding(
                     files, plan, self.checkpoint.quantization, tensors.prequantized, writer.kept_weights
                 )
+            if isinstance(dialect, CudaDialect) and not plan.is_draft:
+                self.last_layers = dialect.last_layers
             reference = computed.reference if computed else None
             batched = dialect.per_sequence if isinstance(dialect, CpuDialect) and not plan.is_draft else None
             return Written.by(dialect, tensors.parameters, reference, batched)

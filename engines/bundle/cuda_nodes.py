@@ -31,6 +31,7 @@ class _Layer(Node):
     kv_heads: int = 0
     head_size: int = 0
     first_line: int = 0  # in each page
+    computes_positions: int = 0  # the graph does, so they can't be read while the nodes before this one run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +137,6 @@ class Recall(Node):
     INPUTS = ("slots", "row_table", "pages")
     OUTPUTS: ClassVar = {"states": "float32"}
 
-    first_channel: int
     width: int
     scale: float
     is_bfloat16: int  # the model that kept them

@@ -189,6 +189,7 @@ DEVICE Partial attend_to_share(const Arguments &given, const Tile &tile, int spl
         if (first + RUN <= tile.first) continue;
         const bool is_by_row = tree && first + RUN > tile.start;
         Half *page = tile.pages[first / PAGE];
+        if (!page) continue;  // a head may look further than its target has come
         for (int row = 0; row < (is_by_row ? tile.rows : 1); row++) {
             if (is_by_row && first > tile.start + tree->depths[row]) continue;
             Half *slots[RUN / 8];

@@ -85,8 +85,8 @@ KERNEL(THREADS, RESIDENT)(Arguments given) {
     if (worker >= workers) return;
 
     if (const int slot = (tile.first / SPAN + worker) * SPAN + 2 * threadIdx.x; 2 * threadIdx.x < SPAN && slot < tile.start && !first_number) {
-        Half *page = tile.pages[slot / PAGE];
-        EACH(line, HEAD_LINES) prefetch(in_page(page, tile.key_line + line, slot, 0)), prefetch(in_page(page, tile.value_line + line, slot, 0));
+        if (Half *page = tile.pages[slot / PAGE])
+            EACH(line, HEAD_LINES) prefetch(in_page(page, tile.key_line + line, slot, 0)), prefetch(in_page(page, tile.value_line + line, slot, 0));
     }
     if (own.is_tree) tree.read(given, tile, first_number, own.rows);
 

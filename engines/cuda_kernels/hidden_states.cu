@@ -5,7 +5,7 @@ struct Arguments {
     const Row *row_table;
     Half *const *pages;
     const Long *slots;  // to recall. Without them, each row's parent's
-    Long width, first_channel, pages_each;
+    Long width, pages_each;
     double scale;
 };
 
@@ -19,6 +19,6 @@ KERNEL(256, 1)(Arguments given) {
     // A guess may ask for a state that the target has no page for yet. The head's graph discards what it gets.
     Half *page = own.rows && slot / PAGE < given.pages_each ? given.pages[own.sequence * given.pages_each + slot / PAGE] : nullptr;
     float &state = given.states[row * given.width + channel];
-    if (RECALLS) state = page ? low(*in_page(page, 0, slot, given.first_channel + channel)) * (float)given.scale : 0;
+    if (RECALLS) state = page ? low(*in_page(page, 0, slot, channel)) * (float)given.scale : 0;
     else if (page) *in_page(page, 0, slot, channel) = pack(state * (float)given.scale, 0);
 }

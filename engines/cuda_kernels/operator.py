@@ -67,7 +67,8 @@ class Operator(ABC, Generic[_Node]):
         """Fills its `memory`. `stage(host address, bytes)` copies to the GPU, and returns the address there."""
 
     def kernel(self, file: str, threads: int, shared_bytes: int = 0, **macros: int) -> Kernel:
-        return Kernel.of(file, threads, shared_bytes, BFLOAT16=self.target.is_bfloat16, **macros)
+        kernel = Kernel.of(file, threads, shared_bytes, BFLOAT16=self.target.is_bfloat16, **macros)
+        return kernel._replace(overlaps=not getattr(self.node, "computes_positions", 0))
 
 
 def blocks_for(count: int, each: int) -> int:

@@ -15,7 +15,7 @@ from ..cuda import Device
 from .engine import Axes, Bucket, Engine
 from .pinned import PinnedBlock, size_of
 
-_NOT_CAPTURED = "A pass could not be captured as a CUDA graph, so its kernels are launched one by one"
+_NOT_CAPTURED = "Foredraft could not capture a pass as a CUDA graph, so its kernels are launched one by one"
 
 Arrays = Mapping[str, NDArray[Any]]
 # Given a bucket and its inputs' pinned arrays: what fills those, further axes, and the addresses of all other tensors.

@@ -28,8 +28,8 @@ class Bucket(NamedTuple):
     @property
     def axes(self) -> Axes:
         count = len(self.lanes)
-        own = {graph_io.BATCH: count, graph_io.RECURRING: self.replayed + self.rows}
-        return graph_io.axes(self.rows, self.span, count * self.num_logits) | own
+        axes = graph_io.axes(self.rows, self.span, count * self.num_logits) | {graph_io.BATCH: count}
+        return axes if self.replayed == MOST_UNSETTLED else axes | {graph_io.RECURRING: self.replayed + self.rows}
 
 
 class Engine(Protocol):

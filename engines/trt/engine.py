@@ -74,15 +74,15 @@ class Engine:
         contexts.append(self._checked(self._engine.create_execution_context(self._settings[captured]), "prepare"))
         self._checked(contexts[-1].set_optimization_profile_async(profile, self._stream), "select a profile of")
         contexts[-1].set_device_memory(self.activations, self._workspace_bytes)
-        self._set_addresses(len(contexts) - 1, {name: self.activations + at for name, at in self._queries.items()})
+        self._set_tensors(len(contexts) - 1, {}, {name: self.activations + at for name, at in self._queries.items()})
         return len(contexts) - 1
 
     def bind(self, context: int, axes: Axes, addresses: Mapping[str, int]) -> None:
-        for name, shape in ((tensor.name, tensor.sized(axes)) for tensor in graph_io.inputs(self.sizes)):
-            self._checked(self._contexts[context].set_input_shape(name, shape), f"give {name} the shape {shape} in")
-        self._set_addresses(context, addresses)
+        self._set_tensors(context, {each.name: each.sized(axes) for each in graph_io.inputs(self.sizes)}, addresses)
 
-    def _set_addresses(self, context: int, addresses: Mapping[str, int]) -> None:
+    def _set_tensors(self, context: int, shapes: Mapping[str, tuple[int, ...]], addresses: Mapping[str, int]) -> None:
+        for name, shape in shapes.items():
+            self._checked(self._contexts[context].set_input_shape(name, shape), f"give {name} the shape {shape} in")
         for name, address in addresses.items():
             self._checked(self._contexts[context].set_tensor_address(name, address), f"bind {name} in")
 

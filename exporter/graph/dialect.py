@@ -30,6 +30,7 @@ class Plan:
     is_draft: bool = False  # it only guesses, so speed counts for more than the last bit
     draft_vocabulary: Array | None = None  # the ids that its output layer covers, if not all
     state_width: int = 0  # of the hidden states that it keeps for each token
+    copied_widths: tuple[int, ...] = ()  # of the first of those, which are copies of keys and values
     keeps_last_state: bool = False  # one of them is from the last layer, which must then run for every row
     target_states: HiddenStateCache | None = None  # what a head reads
     flags_guesses: bool = False  # a head that takes `graph_io.IS_GUESS`

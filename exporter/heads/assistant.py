@@ -15,6 +15,7 @@ from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Head
 from ...errors import ForedraftError
 from ..checkpoint.weights import Tensors
+from ..dialects.cuda.dialect import CudaDialect
 from ..families.gemma4_text import Gemma4
 from ..families.loading import Size, Weights
 from ..graph.capture_states import KeysAndValues, Tap, tap_width
@@ -132,8 +133,9 @@ class Assistant:
         net = builder.net
         shape = self._target.of_layer(block.sliding)
         heads, size = self._family.shape.heads, shape.head_size
+        window = self._family.config.sliding_window + 1 if block.sliding else None
         if block.sliding not in seen.layers:
-            slots, bias = seen.slots(self._family.config.sliding_window + 1 if block.sliding else None)
+            slots, bias = seen.slots(window)
             both = op(
                 "Reshape", self._read(builder, block.sliding, slots), graph.constant([-1, 2 * shape.kv_heads, size])
             )
@@ -150,7 +152,12 @@ class Assistant:
         queries = op("Reshape", op("Transpose", queries, perm=[0, 2, 1, 3]), graph.constant([shape.kv_heads, -1, size]))
         weights = op("Softmax", op("Add", op("MatMul", queries, keys), bias), axis=-1)
         attended = op("Reshape", op("MatMul", weights, values), graph.constant([1, heads, -1, size]))
-        return op("Reshape", op("Transpose", attended, perm=[0, 2, 1, 3]), graph.constant([0, 0, heads * size]))
+        result = op("Reshape", op("Transpose", attended, perm=[0, 2, 1, 3]), graph.constant([0, 0, heads * size]))
+        if isinstance(net, CudaDialect):
+            block = replace(block, window=window)
+            line = builder.target.last_layers().get(block.sliding)
+            net.attend_to_target(block, replace(shape, heads=heads), line, seen.anchors, result)
+        return result
 
     def _within_clusters(
         self, builder: HeadBuilder, weights: Weights, x: Value, logits: Value, rows: Array | slice

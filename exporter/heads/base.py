@@ -1,6 +1,6 @@
 """What export asks of each kind of head, and what it gives one to build its graph with."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -64,7 +64,10 @@ class HeadSpec:
 
 
 class Borrowed(Protocol):
-    """The target's own weights."""
+    """The target's own weights, and where its keys and values are."""
+
+    def last_layers(self) -> Mapping[bool, int]:
+        """In the pages of a paged variant: the first line of its last layer that slides, and of its last other one."""
 
     def embedding(self) -> Array: ...
 
@@ -94,10 +97,11 @@ class HeadBuilder:
         return op("Max", op("Sub", positions, constant(back)), constant(0)) if back else positions
 
     def target_states(self, slots: Value, width: int, first: int = 0) -> Value:
+        """`first` skips copies of keys and values. Pages have none of those, since a head can attend to the pages."""
         sheets = graph_io.target_states(self.net.geometry)
         states = from_sheets(self.graph, sheets, slots, width, graph_io.TARGET_LANE, first)
         if isinstance(self.net, CudaDialect):
-            self.net.recall_states(states, width, slots, first)
+            self.net.recall_states(states, width, slots)
         return states
 
     def embedded(self) -> Value:

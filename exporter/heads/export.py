@@ -1,6 +1,6 @@
 """A head on its way into a bundle, beside the target that it reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -132,6 +132,9 @@ class HeadModel:
         takes_trees = spec.head.takes_trees and not graph.geometry.in_cpu_dialect
         head = msgspec.structs.replace(spec.head, takes_trees=takes_trees)
         return msgspec.structs.replace(graph, family=head.kind, head=head)
+
+    def last_layers(self) -> Mapping[bool, int]:
+        return self._target.last_layers
 
     def embedding(self) -> Array:
         shape = self._target.family.shape

@@ -90,7 +90,7 @@ def test_the_folder_map_has_every_folder():
     packages = [
         *CHECKOUT.glob("[a-z]*/__init__.py"),
         *CHECKOUT.glob("[a-z]*/*/__init__.py"),
-        CHECKOUT / "runtime/server/api/__init__.py",
+        *CHECKOUT.glob("[a-z]*/*/*/__init__.py"),
     ]
     folders = {path.parent.name for path in packages if not path.is_relative_to(CHECKOUT / "benchmarks")}
     assert set(re.findall(r"(\w+)/", folder_map)) == folders

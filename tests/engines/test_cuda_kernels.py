@@ -276,11 +276,11 @@ def test_hidden_states_are_recalled_by_slot_or_by_parent(rig, random):
     pages, states = rig.put(rig.page_table(2, 70, 10)), random.standard_normal((7, 300), np.float32)
     row_table = describe([(1, 62, [-1, 0, 0, 2]), (0, 0, chain(2))], padding=1)["row_table"]
     rig.load(cuda_nodes.Keep(scale=0.25))(states=states, row_table=row_table, pages=pages)
-    recall = rig.load(cuda_nodes.Recall(first_channel=10, width=280, scale=4.0, is_bfloat16=0))
+    recall = rig.load(cuda_nodes.Recall(width=280, scale=4.0, is_bfloat16=0))
     found = recall("states", row_table=row_table, pages=pages, slots=np.array([65, 62, 63, 128, 1, 0, 0]))[0]
-    assert_close(found[[0, 1, 2, 4, 5]], states[[3, 0, 1, 5, 4], 10:290], "float16")
+    assert_close(found[[0, 1, 2, 4, 5]], states[[3, 0, 1, 5, 4], :280], "float16")
     assert not found[[3, 6]].any()  # a slot with no page, and a row of padding
-    assert_close(recall("states", row_table=row_table, pages=pages)[0, 1:6], states[[0, 0, 2, 4, 4], 10:290], "float16")
+    assert_close(recall("states", row_table=row_table, pages=pages)[0, 1:6], states[[0, 0, 2, 4, 4], :280], "float16")
 
 
 @pytest.mark.matrix(quick="4-1")

@@ -238,8 +238,8 @@ def test_onnxruntime_gpu_knows_every_key_that_it_is_given(cuda_environment, gpu_
     assert unknown == {"ep.cuda.fpa_intb"}
 
 
-def test_onnxruntimes_own_switch_can_turn_tensor_cores_off(gpu_bundles, monkeypatch):
-    world = StandInCudaProvider(monkeypatch)
+def test_onnxruntimes_own_switch_can_turn_tensor_cores_off(stand_in_cuda, gpu_bundles, monkeypatch):
+    world = stand_in_cuda
     Generator(gpu_bundles("cuda", "int4")).close()
     assert world.session("target.cuda.onnx").options.get_session_config_entry("ep.cuda.fpa_intb_gemm") == "1"
     monkeypatch.setenv("ORT_FPA_INTB_GEMM", "0")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import stand_in_kernels as on_the_host
-from families import from_config, tiny_config, tiny_family
+from families import from_config, tiny_config
 from foredraft import ForedraftError, Generator
 from foredraft.engines import cuda
 from foredraft.engines.bundle.paging import PAGE, Paging
@@ -23,7 +23,7 @@ from foredraft.engines.paged import choice, trial
 from foredraft.engines.paged.backend import PagedBackend
 from foredraft.engines.paged.kv_cache import MOVE, PagedKvCache
 from foredraft.exporter import export
-from heads import assistant
+from heads import medusa
 from support import (
     BOUNDS,
     backends_of,
@@ -185,14 +185,12 @@ def test_a_draft_in_fp32_runs_on_standard_operators_beside_a_target_on_the_kerne
         assert result.stats.accepted and result.token_ids == generator.generate(PROMPT[:5], max_tokens=8).token_ids
 
 
-@pytest.mark.slow
-def test_a_head_that_they_cannot_run_keeps_its_target_off_them(tmp_path):
-    model = tiny_family("gemma4_text")
-    assistant(tmp_path / "head", model)
+def test_a_head_that_they_cannot_run_keeps_its_target_off_them(checkpoints, tmp_path):
+    medusa(tmp_path / "head", tiny_model())
     bundle = make_bundle(
-        tmp_path / "out", save_checkpoint(tmp_path / "in", model), tmp_path / "head", "fp16", backend="cuda"
+        tmp_path / "out", checkpoints[0], tmp_path / "head", "fp16", backend="cuda", draft_precision="fp32"
     )
-    assert "Why standard operators: They can't run its assistant head" in invoke("inspect", bundle).stdout
+    assert "Why standard operators: They can't run its medusa head in fp32" in invoke("inspect", bundle).stdout
 
 
 def test_an_error_or_ctrl_c_inside_a_node_reaches_the_caller_as_itself(stand_in_kernels, int8, monkeypatch):

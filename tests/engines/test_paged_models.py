@@ -13,7 +13,7 @@ from foredraft.engines.backend import ForwardInput
 from foredraft.engines.bundle.manifest import PAGED
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.runtime.diagnostics.verify.run import verify_bundle
-from heads import KINDS, check_head, with_mtp
+from heads import KINDS, assistant, check_head, with_mtp
 from support import (
     BOUNDS,
     VOCABULARY,
@@ -126,6 +126,22 @@ def test_a_head_reads_its_target_s_pages(cuda_kernels, head_bundles, variant, pr
     with Generator(bundle) as generator:
         assert all(backend.limits.copies for backend in backends_of(generator))
         assert check_head(generator, reference, steps=3) < BOUNDS[precision]
+
+
+@pytest.mark.slow
+def test_gemma_s_assistant_attends_to_its_target_s_pages(cuda_kernels, tmp_path):
+    model = tiny_family("gemma4_text", ties=False)
+    reference = assistant(tmp_path / "head", model, use_ordered_embeddings=False, tie_word_embeddings=False)
+    target = save_checkpoint(tmp_path / "in", model)
+    with Generator(make_bundle(tmp_path / "out", target, tmp_path / "head", "fp16", backend="cuda")) as generator:
+        assert all(backend.limits.copies for backend in backends_of(generator))
+        assert check_head(generator, reference, steps=3) < BOUNDS["fp16"]
+    assistant(tmp_path / "clustered", model)
+    with Generator(
+        make_bundle(tmp_path / "other", target, tmp_path / "clustered", "int4", backend="cuda")
+    ) as generator:
+        result = generator.generate(IDS[:9], max_tokens=5, speculate="head", draft_tokens=2)
+        assert result.stats.drafted and result.token_ids == generator.generate(IDS[:9], max_tokens=5).token_ids
 
 
 @pytest.mark.slow

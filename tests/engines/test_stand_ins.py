@@ -8,9 +8,11 @@ import sys
 import pytest
 
 from foredraft import ForedraftError, Generator
+from foredraft.engines import cuda
 from foredraft.engines.cuda import Device
-from foredraft.engines.gpu import pinned, row_mover
+from foredraft.engines.gpu import row_mover
 from foredraft.engines.trt import backend as trt_backend
+from foredraft.engines.trt.buckets import profile_for
 from foredraft.engines.trt.build import build_engines
 from foredraft.engines.trt.engine import Engine
 from placeholder_libraries import write_placeholders
@@ -25,14 +27,14 @@ MEMBERS = (
 
 def edited_binding(edit):
     def mistake(monkeypatch):
-        bind = Engine.bind
+        bind = Engine._set_tensors
 
         def wrong(self, context, shapes, addresses):
             if shapes:
                 edit(shapes, addresses)
             bind(self, context, shapes, addresses)
 
-        monkeypatch.setattr(Engine, "bind", wrong)
+        monkeypatch.setattr(Engine, "_set_tensors", wrong)
 
     return mistake
 
@@ -44,8 +46,8 @@ def replaced(owner, name, value):
 def one_context_for_every_graph(monkeypatch):
     add, made = Engine.add_context, {}
 
-    def shared(self, profile, captured):
-        return made.setdefault((self, profile, captured), add(self, profile, captured))
+    def shared(self, bucket, captured):
+        return made.setdefault((self, profile_for(self.sizes, bucket), captured), add(self, bucket, captured))
 
     monkeypatch.setattr(Engine, "add_context", shared)
 
@@ -59,7 +61,7 @@ def no_first_run(monkeypatch):
 
 MISTAKES = {
     "outside profile": edited_binding(lambda shapes, _: shapes.update(tokens=(1, 257))),
-    "not aligned": replaced(pinned, "_ALIGNMENT", 128),
+    "not aligned": replaced(cuda, "_ALIGNMENT", 128),
     "not set.*logit_sums": edited_binding(lambda _, addresses: addresses.pop("logit_sums")),
     "not set.*tree_mask": edited_binding(lambda shapes, _: shapes.pop("tree_mask")),
     "aliased output": edited_binding(lambda _, at: at.update({"present.0.key": at["past.1.key"]})),

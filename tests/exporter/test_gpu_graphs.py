@@ -72,7 +72,8 @@ def test_graphs_are_valid_and_tensorrts_are_standard(gpu_bundles, backend, opset
             assert model.opset_import[0].version in (21, opset, 24)
         else:
             assert model.opset_import[0].version == opset
-        assert {node.domain for node in model.graph.node} <= ({"", "com.microsoft"} if backend == "cuda" else {""})
+        domains = {""} if backend != "cuda" else {"", "com.microsoft", *["foredraft"] * (".paged." in path.name)}
+        assert {node.domain for node in model.graph.node} <= domains
 
 
 def test_cuda_and_webgpu_get_the_same_files(gpu_bundles):

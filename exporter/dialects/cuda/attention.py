@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+from onnx import TensorProto
 
 from ....engines.bundle import cuda_nodes, graph_io
 from ....engines.bundle.paging import lines_for
@@ -23,7 +24,7 @@ class PagedAttention:
         self._graph = graph
         self._products = products
         self._has_long_rope = has_long_rope
-        self._latest: dict[bool, int] = {}  # the first line of the latest layer, by whether that slides
+        self.last_layers: dict[bool, int] = {}  # the first line of the latest layer, by whether that slides
         self._frequencies: dict[Rope, Value] = {}
 
     def add(self, projection: Call, block: Attention, shape: Shape, result: Value) -> None:
@@ -31,9 +32,9 @@ class PagedAttention:
         if shape.head_size % 2:
             return
         if not block.shares_cache:
-            self._latest[block.sliding] = self.lines
+            self.last_layers[block.sliding] = self.lines
             self.lines += 2 * shape.kv_heads * lines_for(shape.head_size)
-        layer = {"heads": shape.heads, "head_size": shape.head_size, "first_line": self._latest[block.sliding]}
+        layer = {"heads": shape.heads, "head_size": shape.head_size, "first_line": self.last_layers[block.sliding]}
         if block.key_centre is not None:  # the standard graph adds such a layer's bias apart
             projection = self._products.with_bias(projection, join(*block.projections))
         queries = self._queries(projection, block, layer | {"kv_heads": 0 if block.shares_cache else shape.kv_heads})
@@ -41,10 +42,25 @@ class PagedAttention:
         node = cuda_nodes.Attention(**layer, **seen, kv_heads=shape.kv_heads, scale=float(block.scale))
         self._products.add_scalable(Call(node, {"queries": queries, **_PLACING}), "results", result)
 
-    def _queries(self, projection: Call, block: Attention, layer: dict[str, int]) -> Value:
+    def to_target(self, projection: Call, block: Attention, shape: Shape, first_line: int, anchors: Value) -> Value:
+        """Queries at the positions `anchors`, which see the target's tokens before those."""
+        graph = self._graph
+        anchors = graph.op("Cast", anchors, to=TensorProto.INT64)
+        before = graph.op("Max", graph.op("Sub", anchors, graph.constant(1)), graph.constant(0))
+        layer = {"heads": shape.heads, "head_size": shape.head_size, "first_line": first_line, "computes_positions": 1}
+        queries = self._queries(projection, block, layer | {"kv_heads": 0}, anchors)
+        node = cuda_nodes.Attention(
+            **layer, kv_heads=shape.kv_heads, scale=float(block.scale), window=block.window or 0
+        )
+        given = _PLACING | {"queries": queries, "pages": graph_io.TARGET_PAGES, "positions": before}
+        return Call(node, given).write(graph, "results")[0]
+
+    def _queries(
+        self, projection: Call, block: Attention, layer: dict[str, int], positions: Value = graph_io.POSITIONS
+    ) -> Value:
         """Its node also writes the keys and values. Without norms, that is the product itself."""
         graph = self._graph
-        turning = _PLACING | self._turning(block)
+        turning = _PLACING | self._turning(block) | {"positions": positions}
         norms = block.whole_norms or block.norms
         if not norms:
             return projection.given(**turning).changed(ending="to_heads", **layer).write(graph, "narrow")[0]

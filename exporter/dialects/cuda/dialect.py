@@ -6,9 +6,10 @@ same weights. What has no such node stays onnxruntime's there too. A Llama layer
     Product (norm, RoPE, KV cache) > Attention > Product (residual) > Product (norm, gate) > Product (residual)
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from ....engines.bundle import cuda_nodes, graph_io
 from ....engines.bundle.manifest import PAGED
@@ -36,9 +37,8 @@ class CudaDialect(OrtGpuDialect):
         self._short_rope_length = shape.short_rope_length if shape.short_rope_length < self.context else 0
         may_exceed_float16 = self._type == "float16" and not self.narrows_residual  # otherwise export checks it
         self._own = Products(graph, 1 / SHRINK if may_exceed_float16 else 1.0)
-        self._paged_attention = PagedAttention(
-            graph, self._own, lines_for(plan.state_width), self._short_rope_length > 0
-        )
+        state_lines = lines_for(plan.state_width - sum(plan.copied_widths))
+        self._paged_attention = PagedAttention(graph, self._own, state_lines, self._short_rope_length > 0)
         self._table = ""  # of the embedding
 
     @property
@@ -47,6 +47,10 @@ class CudaDialect(OrtGpuDialect):
         if self._type == "float32":
             return None
         return Paging(self.context, self._paged_attention.lines, self._short_rope_length)
+
+    @property
+    def last_layers(self) -> Mapping[bool, int]:
+        return self._paged_attention.last_layers
 
     def embed(self, embedding: Embedding) -> Value:
         first = len(self._graph.nodes)
@@ -82,22 +86,32 @@ class CudaDialect(OrtGpuDialect):
     def keep_states(self, states: Sequence[Value]) -> None:
         super().keep_states(states)
         graph = self._graph
+        states = states[len(self._plan.copied_widths) :]
         x = graph.op("Concat", *states, axis=2) if len(states) > 1 else states[0]
         given = {"states": x, "row_table": graph_io.ROW_TABLE, "pages": graph_io.PAGES}
         scale = 1 / SHRINK if self._type == "float16" else 1.0
         Call(cuda_nodes.Keep(scale=scale), given).write_for(graph, kept=graph_io.KEPT)
 
-    def recall_states(self, result: Value, width: int, target_slots: Value = "", first: int = 0) -> None:
-        """`result` is the target's states in those slots, from channel `first` on, or else each row's parent's own."""
+    def recall_states(self, result: Value, width: int, target_slots: Value = "") -> None:
+        """`result` is the target's states in those slots, or else each row's parent's own."""
         target = self._plan.target_states
         assert target
         dtype = target.dtype if target_slots else self._type
         stored = {"scale": SHRINK if dtype == "float16" else 1.0, "is_bfloat16": int(dtype == "bfloat16")}
-        node = cuda_nodes.Recall(first_channel=first, width=width, **stored)  # type: ignore[arg-type]
+        node = cuda_nodes.Recall(width=width, **stored)  # type: ignore[arg-type]
         pages = graph_io.TARGET_PAGES if target_slots else graph_io.PAGES
         Call(node, {"slots": target_slots, "row_table": graph_io.ROW_TABLE, "pages": pages}).write_for(
             self._graph, states=result
         )
+
+    def attend_to_target(
+        self, block: Attention, shape: Shape, first_line: int | None, anchors: Value, result: Value
+    ) -> None:
+        """`result` is what the latest product's queries find in the target's tokens before the `anchors`."""
+        target = self._plan.target_states
+        if first_line is not None and target and target.dtype == self._type:
+            own = self._paged_attention.to_target(self._own.latest, block, shape, first_line, anchors)
+            self._graph.add_variant(PAGED, [result], [self._graph.op("Cast", own, to=TensorProto.FLOAT)])
 
     def hide_first_slot(self) -> None:
         self._paged_attention.first_seen = 1
@@ -131,8 +145,7 @@ class CudaDialect(OrtGpuDialect):
 
     def _attend_to(self, x: Value, block: Attention, group: CacheGroup) -> Value:
         result = super()._attend_to(x, block, group)
-        projection = next(reversed(self._own.calls.values()))
-        self._paged_attention.add(projection, block, group.shape, result)
+        self._paged_attention.add(self._own.latest, block, group.shape, result)
         return result
 
     def _scored_rows(self, x: Value, width: int) -> Value:
@@ -142,7 +155,7 @@ class CudaDialect(OrtGpuDialect):
 
     def _logits(self, x: Value, linear: Linear) -> Value:
         logits = super()._logits(x, linear)
-        next(reversed(self._own.calls.values())).changed(ending="wide").write_for(self._graph, wide=logits)
+        self._own.latest.changed(ending="wide").write_for(self._graph, wide=logits)
         return logits
 
     def _add_common(self, logits: Value, x: Value, common: Array) -> Value:

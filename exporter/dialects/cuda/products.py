@@ -47,6 +47,10 @@ class Products:
         self._half_normed: dict[Value, HalfNormed] = {}
         self._sum: Sum | None = None  # the latest, while the weights of its norm may yet change
 
+    @property
+    def latest(self) -> Call:
+        return next(reversed(self.calls.values()))
+
     def add(self, standard: NodeProto, result: Value, linear: Linear) -> None:
         """For a `MatMul` or `MatMulNBits`. `result` is with the bias."""
         self.write_sum()

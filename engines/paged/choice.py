@@ -32,8 +32,8 @@ def why_no_kernels(manifest: Manifest) -> str | None:
         return "The bundle has no graph for them. If an earlier release exported it, export it again."
     if draft and draft.head and not draft.paging:
         return (
-            f"They can't run its {draft.head.kind} head in {draft.precision}, which reads the target's KV cache. Export "
-            "it again without `--draft-precision`."
+            f"They can't run its {draft.head.kind} head in {draft.precision}, which reads the target's KV cache. "
+            "Export it again without `--draft-precision`."
         )
     return None
 

@@ -219,10 +219,14 @@ class Device:
             launch.attrs, launch.numAttrs = [attribute], 1
         _call(driver.cuLaunchKernelEx, launch, kernel, arguments, 0)
 
-    def capture(self, enqueue: Callable[[], None]) -> Captured | None:
-        """Record what `enqueue` queues, without running it, for `launch`. None if it can't be recorded."""
+    def capture(self, enqueue: Callable[[], None], may_allocate: bool = False) -> Captured | None:
+        """Record what `enqueue` queues, without running it, for `launch`. None if it can't be recorded.
+
+        Other threads may go on using CUDA meanwhile.
+        """
         driver = self._driver
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL  # other threads may go on using CUDA
+        modes = driver.CUstreamCaptureMode
+        mode = modes.CU_STREAM_CAPTURE_MODE_RELAXED if may_allocate else modes.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         _call(driver.cuStreamBeginCapture, self._stream, mode)
         whole = False
         with ExitStack() as recording:

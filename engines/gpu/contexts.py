@@ -72,7 +72,7 @@ class Contexts:
     def capture(self, bound: Bound) -> None:
         """An engine settles a new shape and allocates on its first run, which therefore can't be the captured one."""
         capturable = self._engine.can_capture(bound.context)
-        if capturable and (found := self._device.capture(partial(self.enqueue, bound))):
+        if capturable and (found := self._device.capture(partial(self.enqueue, bound), self._engine.has_arena)):
             bound.execution = Execution(captured=True, kernels=found.kernels)
             bound.graph = found.executable
         else:

@@ -35,6 +35,8 @@ class Bucket(NamedTuple):
 class Engine(Protocol):
     """It queues its work on the device's stream, and never waits for it. A context keeps what it is bound to."""
 
+    has_arena: bool  # which may grow while a pass is captured, and keeps that memory for good
+
     @property
     def sizes(self) -> Geometry: ...
 

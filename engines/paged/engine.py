@@ -20,6 +20,8 @@ class OrtEngine:
     The weights are read while it loads, and never again. So no later change to their file reaches it.
     """
 
+    has_arena = True
+
     def __init__(self, folder: Path, graph: Graph, launcher: Launcher) -> None:
         self.sizes = graph.geometry
         device = launcher.device

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from ..backend import ForwardInput
 from ..bundle import graph_io
+from ..bundle.geometry import WIDEST_PASS
 from ..bundle.held_file import TokenTable
 from ..bundle.paging import Row
 from ..gpu.contexts import Arrays
@@ -45,6 +46,8 @@ class PagedInputs:
                 row_table += _PADDING * gap
             start, count = part.start, len(part.tokens)
             depths, is_tree = _depths(tuple(part.parents))
+            if is_tree and count > WIDEST_PASS:
+                raise ValueError(f"a tree has {count} rows")
             tokens += part.tokens
             positions += [start + depth for depth in depths]
             for number, parent in enumerate(part.parents):

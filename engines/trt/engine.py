@@ -25,6 +25,8 @@ class Engine:
     No local variable holds one of TensorRT's objects: a traceback would keep it alive after its CUDA context.
     """
 
+    has_arena = False
+
     def __init__(self, site: Site, device: Device, record: EngineRecord) -> None:
         store, library, gpu = site
         sizes = store.bundle.manifest.graphs[record.role].geometry

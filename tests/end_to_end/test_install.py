@@ -54,7 +54,8 @@ def wheel(repository):
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
-    tracked = run("git", "ls-files", "*.py", "py.typed", "*.txt", "*.jsonl", "*.jinja", cwd=repository).split()
+    kinds = "*.py", "py.typed", "*.txt", "*.jsonl", "*.jinja", "engines/cuda_kernels/*"
+    tracked = run("git", "ls-files", *kinds, cwd=repository).split()
     expected = {f"foredraft/{name}" for name in tracked if not name.startswith(NOT_SHIPPED)}
     expected.add(f"foredraft/engines/kernels/{LIBRARY}")
     assert "-py3-none-" in wheel.name and not wheel.name.endswith("-any.whl")

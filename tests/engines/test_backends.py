@@ -36,9 +36,11 @@ class Platform:
     runs_on: str
     simulated: str | None = None  # what takes the GPU's place
     precision: str = "fp32"
+    kernels: bool = True  # else FOREDRAFT_KERNELS is off
 
     def __str__(self):
-        return f"{self.exported_for} on {self.simulated or 'a real GPU'} in {self.precision}"
+        operators = "" if self.kernels else " on standard operators"
+        return f"{self.exported_for} on {self.simulated or 'a real GPU'} in {self.precision}{operators}"
 
     def bound(self, precision=None):
         """The largest difference in a logit that rounding explains."""
@@ -83,6 +85,7 @@ PLATFORMS = [
         for name, shipped in SHIPPED_PRECISIONS.items()
         for precision in (*shipped, "fp32")
     ),
+    pytest.param(Platform("cuda", "cuda", None, "int8", kernels=False), marks=pytest.mark.gpu),
 ]
 IN_FP32 = pytest.mark.parametrize(  # for a test that chooses its own precision
     "platform",
@@ -97,6 +100,7 @@ def platform(request, tmp_path_factory, monkeypatch):
     chosen, world = request.param, None
     if chosen.simulated is None:
         skip_without_gpu(chosen.runs_on)
+        monkeypatch.setenv("FOREDRAFT_KERNELS", "" if chosen.kernels else "off")
         monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))  # so a trial runs once
     elif chosen.runs_on == "webgpu":
         request.getfixturevalue("software_webgpu")

@@ -14,17 +14,19 @@ import onnx
 import onnxruntime
 import pytest
 
-from families import EACH_KIND, NEWER_KINDS
+from families import EACH_KIND, NEWER_KINDS, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import Execution
-from foredraft.engines.bundle import companion_io
+from foredraft.engines.bundle import companion_io, cuda_nodes
 from foredraft.engines.bundle.geometry import TOP_K
+from foredraft.engines.bundle.manifest import PAGED
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort import providers as ort_providers
 from foredraft.exporter.families import FAMILIES
+from foredraft.exporter.graph.writer import onnx_type
 from foredraft.exporter.settings import EXPORT_BACKENDS
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
-from heads import KINDS
+from heads import KINDS, assistant
 from placeholder_libraries import write_placeholders
 from stand_in_cuda_provider import StandInCudaProvider, host_copies
 from support import CHECKOUT, backends_of, make_bundle, reference_tokens, save_checkpoint, tiny_model
@@ -134,11 +136,24 @@ def tensor_types(model):
             model.graph.value_info.append(onnx.helper.make_tensor_value_info(name, number, None))
 
 
+def with_our_types(model, working_type):
+    for node in model.graph.node:
+        types = getattr(cuda_nodes, node.op_type).OUTPUTS.values() if node.domain == "foredraft" else ()
+        for name, dtype in zip(node.output, types, strict=False):
+            if name and name not in {output.name for output in model.graph.output}:
+                number = onnx_type(working_type if dtype == cuda_nodes.WORKING_TYPE else dtype)
+                model.graph.value_info.append(onnx.helper.make_tensor_value_info(name, number, None))
+    return model
+
+
 def without_cuda_kernel(path, kernels, schemas):
-    model = onnx.load(path)
+    graph = open_bundle(path.parent).manifest.graphs[path.name.partition(".")[0]]
+    model = with_our_types(onnx.load(path), graph.geometry.cache_type)
     types, opsets = tensor_types(model), {opset.domain: opset.version for opset in model.opset_import}
     lacking = set()
     for node in model.graph.node:
+        if node.domain == "foredraft":
+            continue
         if node.domain:
             version, (*formal, attributes) = opsets[node.domain], schemas[node.op_type]
             assert {attribute.name for attribute in node.attribute} <= set(attributes)
@@ -164,24 +179,27 @@ def without_cuda_kernel(path, kernels, schemas):
 
 
 def run_by_cuda(bundle):
-    """Its files: each model's graph, mover and picker."""
+    """Its files: each model's graphs, mover and picker."""
+    others = companion_io.PICKER, PAGED
     return [
         bundle / name
         for graph in open_bundle(bundle).manifest.graphs.values()
-        for name in (graph.companions.get("cuda", graph.graph), graph.mover, graph.companions[companion_io.PICKER])
+        for name in (graph.companions.get("cuda", graph.graph), graph.mover, *map(graph.companions.get, others))
         if name
     ]
 
 
 @pytest.fixture(scope="module")
 def cuda_environment(tmp_path_factory):
-    """A fresh environment with the `cuda` extra's packages, which reads Foredraft from the checkout."""
+    """A fresh environment with the `cuda` extra, less NVIDIA's gigabyte of libraries. It reads Foredraft in place."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         pytest.skip("needs onnxruntime-gpu for x86-64 Linux")
     folder = tmp_path_factory.mktemp("cuda") / "environment"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install", "--quiet", "--no-compile"]
-    subprocess.run([*pip, "--editable", f"{CHECKOUT}[cuda]"], check=True, capture_output=True)
+    (extra,) = [line for line in (CHECKOUT / "pyproject.toml").read_text().splitlines() if line.startswith("cuda = ")]
+    packages = json.loads(extra.removeprefix("cuda = ").replace("[cuda,cudnn]", ""))
+    subprocess.run([*pip, "--editable", CHECKOUT, *packages], check=True, capture_output=True)
     return folder
 
 
@@ -205,8 +223,13 @@ def test_cuda_has_a_kernel_for_every_operator_and_type(
     bundles += [
         head_bundles(kind, "cuda", p)[0] for kind in [*KINDS, "dflash, second"] for p in ("fp32", "bf16", "int4")
     ]
+    assistant(tmp_path / "head", gemma := tiny_family("gemma4_text"))
+    gemma = save_checkpoint(tmp_path / "gemma", gemma)
+    bundles += [
+        make_bundle(tmp_path / f"{p} gemma", gemma, tmp_path / "head", p, backend="cuda") for p in ("fp16", "bf16")
+    ]
     graphs = [path for bundle in bundles for path in run_by_cuda(bundle)]
-    assert {path.name for path in graphs} >= {"target.cuda.onnx", "target.onnx", "draft.cuda.onnx", "draft.mover.onnx"}
+    assert {path.name for path in graphs} >= {"target.cuda.onnx", "target.onnx", "draft.paged.onnx", "draft.mover.onnx"}
     assert set().union(*(without_cuda_kernel(path, kernels, schemas) for path in graphs)) == set()
     assert [path for path in graphs if host_copies(onnx.load(path, load_external_data=False).graph)] == []
 
@@ -221,14 +244,22 @@ def test_cuda_has_a_kernel_for_every_operator_and_type(
 @pytest.mark.install
 def test_onnxruntime_gpu_knows_every_key_that_it_is_given(cuda_environment, gpu_bundles, monkeypatch):
     """It ignores a session key that it doesn't know, so each must be a string in its binaries."""
-    keys, add = {ort_providers.GRAPH_ID_KEY}, onnxruntime.SessionOptions.add_session_config_entry
+    keys = {ort_providers.GRAPH_ID_KEY, "disable_synchronize_execution_providers"}
+    add = onnxruntime.SessionOptions.add_session_config_entry
     monkeypatch.setattr(
         onnxruntime.SessionOptions, "add_session_config_entry", lambda *given: (keys.add(given[1]), add(*given))
     )
     world = StandInCudaProvider(monkeypatch)
-    Generator(gpu_bundles("cuda", "int4")).close()
+    for kernels in ("", "off"):
+        monkeypatch.setenv("FOREDRAFT_KERNELS", kernels)
+        Generator(gpu_bundles("cuda", "int4")).close()
     keys.update(*(session.settings for session in world.sessions))
-    assert keys >= {"ep.cuda.fpa_intb_gemm", "ep.cuda.gemm_tactic_cache_dir", "enable_cuda_graph"}
+    assert keys >= {
+        "ep.cuda.fpa_intb_gemm",
+        "ep.cuda.gemm_tactic_cache_dir",
+        "enable_cuda_graph",
+        "user_compute_stream",
+    }
 
     unknown = keys | {"ep.cuda.fpa_intb"}  # which shows that a part of a key doesn't count
     for pattern in ("*providers_cuda.so", "*pybind11_state*.so"):

@@ -314,7 +314,7 @@ def test_every_failure_is_reported_and_frees_everything(stand_in, built_bundles,
                 # Passes are then queued call by call, or rows moved copy by copy, to the same effect.
                 spared = "cuModuleGetFunction" if name == "cuModuleLoadData" else "cuGraphInstantiate"
                 fell_back = world.driver.calls[spared] < clean.driver.calls[spared]
-                assert fell_back or (name == "cuModuleGetFunction" and "one by one" in caplog.text), name
+                assert fell_back or ("Func" in name and "one by one" in caplog.text), name
                 caplog.clear()
             except ForedraftError as error:
                 assert "CUDA_ERROR_UNKNOWN" in str(error)

@@ -18,20 +18,20 @@ BUILT_FROM := pyproject.toml setup.py version.py engines/kernels/compiler.py $(w
 # The environment in use, or else the one that `make` built. The report installs nothing in either.
 REPORT_PYTHON := $(or $(if $(VIRTUAL_ENV)$(filter-out file,$(origin PYTHON)),,$(wildcard .venv/bin/python)),$(PYTHON))
 
-# With more threads, numpy's idle ones spin against the other worker.
-PYTEST := OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
+# With more threads, numpy's idle ones spin against the other worker. Files go in the order of their folders, so that
+# the longest, which are in end_to_end, are not left for last.
+PYTEST := OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+MARKERS := not slow
+test-all: MARKERS := not exhaustive
+test-matrix: MARKERS :=
 
-.PHONY: demo test test-all lint gpu-report
+.PHONY: demo test test-all test-matrix lint gpu-report
 
 demo: $(DEMO)/manifest.json .venv/.runtime
 	.venv/bin/python examples/compare.py $(DEMO) "$$PROMPT"
 
-test: .venv/.references
-	$(PYTEST) -m "not slow"
-
-# In the order of the folders, so that the longest files, which are in end_to_end, are not left for last.
-test-all: test
-	$(PYTEST) -m slow --no-loadscope-reorder
+test test-all test-matrix: .venv/.references
+	$(PYTEST) -m "$(MARKERS)"
 
 # The checkout is the package, so mypy reads it through a link that has the package's name.
 lint: .venv/.dev

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from filelock import FileLock
 
 from families import tiny_family
 from foredraft import Generator
@@ -43,15 +44,17 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Marks as `slow` all that `make test` leaves to `make test-all`."""
+    """Marks as `slow` all that `make test` leaves out, and as `exhaustive` the combinations that CI does."""
     quick_cases = {}
     for item in items:
         is_slow = any(item.get_closest_marker(name) for name in ("real", "install"))
         if matrix := item.get_closest_marker("matrix"):
             is_slow = not re.search(matrix.kwargs["quick"], item.callspec.id)
+            if is_slow and not re.search(matrix.kwargs.get("ci", ""), item.callspec.id):
+                item.add_marker("exhaustive")
             test = item.nodeid.partition("[")[0]
             quick_cases[test] = quick_cases.get(test, 0) + (not is_slow)
-        if is_slow:
+        if is_slow or item.get_closest_marker("exhaustive"):
             item.add_marker("slow")
     unmatched = [test for test, count in quick_cases.items() if not count]
     if unmatched and not any("[" in argument for argument in config.args):  # unless single cases were asked for
@@ -123,9 +126,23 @@ def checkpoints(tmp_path_factory, model):
 
 
 @pytest.fixture(scope="session")
-def bundles(tmp_path_factory, checkpoints):
-    folder = tmp_path_factory.mktemp("bundles")
-    return {name: make_bundle(folder / name, *checkpoints, precision=name) for name in BACKENDS["cpu"].precisions}
+def exported_once(tmp_path_factory):
+    """Gives the bundle of a name, which all workers share. The first to ask has `export(folder)` write it."""
+    root = tmp_path_factory.getbasetemp()
+    root = (root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root) / "shared"
+
+    def bundle(name, export):
+        folder = root / name
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            return folder if folder.exists() else export(folder)
+
+    return bundle
+
+
+@pytest.fixture(scope="session")
+def bundles(gpu_bundles):
+    return {name: gpu_bundles("cpu", name) for name in BACKENDS["cpu"].precisions}
 
 
 @pytest.fixture
@@ -135,25 +152,27 @@ def standard_operators(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def gpu_bundles(tmp_path_factory, checkpoints):
+def gpu_bundles(exported_once, checkpoints):
     """Exports on first use. Tests that add engines take a copy."""
 
-    @functools.cache
     def bundle(backend, precision):
-        return make_bundle(tmp_path_factory.mktemp(backend) / precision, *checkpoints, precision, backend=backend)
+        return exported_once(
+            f"{backend}/{precision}", lambda folder: make_bundle(folder, *checkpoints, precision, backend=backend)
+        )
 
     return bundle
 
 
 @pytest.fixture(scope="session")
-def family_bundles(tmp_path_factory):
+def family_bundles(exported_once):
     """Exports on first use."""
 
-    @functools.cache
     def bundle(family, backend="cpu", precision="fp32", ties=True):
-        folder = tmp_path_factory.mktemp(family)
-        checkpoint = save_checkpoint(folder / "checkpoint", tiny_family(family, ties))
-        return make_bundle(folder / "bundle", checkpoint, None, precision, backend=backend)
+        def export(folder):
+            checkpoint = save_checkpoint(folder.with_name("checkpoint"), tiny_family(family, ties))
+            return make_bundle(folder, checkpoint, None, precision, backend=backend)
+
+        return exported_once(f"{family}-{backend}-{precision}-{ties}/bundle", export)
 
     return bundle
 

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from scipy.special import log_softmax
 
-from families import SETTINGS
+from families import family_cases
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.kernels import compiler, library
@@ -30,7 +30,7 @@ from support import (
 )
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
-CASES = [(family, precision) for family in SETTINGS for precision in ("int8", "int4")] + [("gemma4_text", "int6")]
+CASES = family_cases(["int6"], ["int8"], ["int4"])
 
 
 @pytest.mark.matrix(quick="llama-int4|gemma4_text-int6|qwen3_5_moe_text-int8")
@@ -46,7 +46,7 @@ def test_the_kernels_compute_what_the_standard_operators_do(family_bundles, monk
     assert 0 < np.median((np.exp(standard) * (standard - ours)).sum(axis=1)) < 0.003
 
 
-@pytest.mark.matrix(quick="llama-int8|gemma4_text-int6|granitemoe-int4")
+@pytest.mark.matrix(quick="llama-int8|gemma4_text-int6|qwen3_5_moe_text-int4")
 @pytest.mark.parametrize(("family", "precision"), CASES)
 def test_a_token_has_the_same_bits_in_any_pass_and_any_place_of_a_tree(family_bundles, family, precision):
     random = np.random.default_rng(1)

@@ -218,8 +218,10 @@ def test_cuda_has_a_kernel_for_every_operator_and_type(
     odd = save_checkpoint(tmp_path / "odd", tiny_model(hidden_size=40, intermediate_size=51, mlp_bias=True))
     bundles = [gpu_bundles("cuda", precision) for precision in EXPORT_BACKENDS["cuda"]]
     bundles += [make_bundle(tmp_path / p, odd, odd, p, backend="cuda", draft_vocabulary=200) for p in ("int4", "bf16")]
-    bundles += [family_bundles(f, "cuda", p) for f in FAMILIES for p in ("fp32", "fp16", "bf16")]
-    bundles += [family_bundles(family, "cuda", "int4") for family in NEWER_KINDS]
+    bundles += [
+        family_bundles(f, "cuda", p) for f in FAMILIES for p in ("bf16", "fp32")
+    ]  # which have the fewest kernels
+    bundles += [family_bundles(family, "cuda", p) for family in NEWER_KINDS for p in ("fp16", "int4")]
     bundles += [
         head_bundles(kind, "cuda", p)[0] for kind in [*KINDS, "dflash, second"] for p in ("fp32", "bf16", "int4")
     ]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from families import NEWER_KINDS, SETTINGS, from_config, tiny_config, tiny_family
+from families import NEWER_KINDS, family_cases, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import ForwardInput
 from foredraft.engines.bundle.manifest import PAGED
@@ -34,9 +34,7 @@ IDS = np.random.default_rng(0).integers(VOCABULARY, size=384).tolist()
 TREE = [-1, 0, 0, 1, 2, 2, -1, 6, 3]
 RECURRENT = ("lfm2", "qwen3_5_text", "qwen3_5_moe_text")
 HEADS = [*KINDS, "eagle3, two qwen3 layers", "dflash, second of two"]
-# Every family in one precision, and every other precision on a family for each kind of block.
-CASES = [(family, "fp16") for family in SETTINGS]
-CASES += [(family, precision) for family in ("llama", "qwen3_moe") for precision in ("bf16", "int8", "int4")]
+CASES = family_cases(["fp16"], ["int4"], ["int8"], ["bf16"])
 
 
 def logits_of(backend, passes):
@@ -75,7 +73,7 @@ def check_bits(backend):
     check(logits_of(backend, {0: ForwardInput.chain(199, IDS[199:200])})[0], [199])
 
 
-@pytest.mark.matrix(quick="stand-in-llama-int4|real")
+@pytest.mark.matrix(quick="stand-in-llama-int4|real", ci="fp16|llama|moe_text-int4")
 @pytest.mark.parametrize(("family", "precision"), CASES)
 def test_each_family_matches_transformers_and_keeps_every_bit(cuda_kernels, family_bundles, family, precision):
     model, bundle = tiny_family(family, ties=False), family_bundles(family, "cuda", precision, ties=False)
@@ -104,7 +102,7 @@ def test_a_layer_is_five_launches_or_six_with_norms_of_heads(tmp_path, family, p
     assert counts[1] - counts[0] == launches
 
 
-@pytest.mark.matrix(quick="stand-in-int8|real")
+@pytest.mark.matrix(quick="stand-in-int8|real", ci="bf16")
 @pytest.mark.parametrize("precision", ["int8", "int4", "fp16", "bf16"])
 def test_speculation_and_other_clients_change_no_bit(cuda_kernels, gpu_bundles, precision):
     options = {"max_tokens": 10, "temperature": 0.9, "seed": 3, "logprobs": 2}

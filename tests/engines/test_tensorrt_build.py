@@ -18,7 +18,7 @@ import pytest
 from click.testing import CliRunner
 
 from builder_log import cache_copies, kernels_by_profile
-from families import EACH_KIND, LONG_CONTEXT, SETTINGS, family_cases, with_a_large_cache
+from families import LONG_CONTEXT, SETTINGS, family_cases, with_a_large_cache
 from foredraft import ForedraftError, cli
 from foredraft.engines import cuda
 from foredraft.engines.bundle import graph_io
@@ -148,10 +148,7 @@ def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, back
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "backend", "precision"),
-    [
-        *family_cases(("tensorrt", "int4"), ("tensorrt-legacy", "fp16"), ("tensorrt", "bf16")),
-        *((family, "tensorrt", "fp16") for family in EACH_KIND.split("|")),
-    ],
+    family_cases(("tensorrt", "int4"), ("tensorrt-legacy", "fp16"), ("tensorrt", "bf16"), ("tensorrt", "fp16")),
 )
 @pytest.mark.usefixtures("unchecked_export")  # random weights this wide would be raised from int4
 def test_every_family_compiles_fused_and_in_place(tmp_path, caplog, monkeypatch, family, backend, precision):
@@ -239,7 +236,14 @@ def test_an_unused_input_and_unfused_dequantization_would_be_noticed(checkpoints
 
 @pytest.mark.real
 @pytest.mark.parametrize(
-    ("backend", "precision"), [("tensorrt", "fp16"), ("tensorrt", "int4"), ("tensorrt-legacy", "fp16")]
+    ("backend", "precision"),
+    [
+        ("tensorrt", "fp16"),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [("tensorrt", "int4"), ("tensorrt-legacy", "fp16")]
+        ),
+    ],
 )
 def test_real_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, backend, precision):
     bundle = make_bundle(tmp_path / "out", REAL, None, precision, backend=backend)

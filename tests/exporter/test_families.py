@@ -9,7 +9,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
-from families import EACH_KIND, NEWER_KINDS, SETTINGS, WINDOW, from_config, tiny_config, tiny_family
+from families import EACH_KIND, NEWER_KINDS, SETTINGS, WINDOW, family_cases, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.gpu_backend import OrtGpuBackend
@@ -77,9 +77,8 @@ def test_a_reused_prefix_and_a_batch_match_transformers(family_bundles, family):
     check_a_reused_prefix_and_a_batch(family_bundles(family), tiny_family(family))
 
 
-@pytest.mark.matrix(quick="int4-gemma3")
-@every_family
-@pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
+@pytest.mark.matrix(quick="gemma3_text-int4")
+@pytest.mark.parametrize(("family", "precision"), family_cases(["int4"], ["fp16"], ["int8"]))
 @pytest.mark.parametrize("backend", GPU_DIALECTS)
 def test_a_gpus_narrow_precisions_match_transformers_with_the_same_weights(family_bundles, family, backend, precision):
     with closing(open_target(family_bundles(family, backend, precision, ties=False))) as target:
@@ -87,8 +86,7 @@ def test_a_gpus_narrow_precisions_match_transformers_with_the_same_weights(famil
 
 
 @pytest.mark.slow
-@every_family
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
+@pytest.mark.parametrize(("family", "precision"), family_cases(["fp16"], ["fp32"], ["int8"], ["int4"]))
 def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, precision):
     ties, bound = precision == "fp32", BOUNDS[precision]
     bundle, model = family_bundles(family, "webgpu", precision, ties), tiny_family(family, ties)
@@ -97,8 +95,7 @@ def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, pr
 
 
 @pytest.mark.matrix(quick=EACH_KIND)
-@every_family
-@pytest.mark.parametrize(("precision", "bound"), [("int8", 0.01), ("int6", 0.03), ("int4", 0.2)])
+@pytest.mark.parametrize(("family", "precision", "bound"), family_cases(("int6", 0.03), ("int8", 0.01), ("int4", 0.2)))
 def test_the_cpus_quantized_logits_stay_close(family_bundles, family, precision, bound):
     with Generator(family_bundles(family, "cpu", precision)) as generator:
         ours = log_softmax(generator.logits(IDS), axis=1)

@@ -7,12 +7,11 @@ import onnx
 import onnxruntime
 import pytest
 
-from families import EACH_KIND, from_config, tiny_config
+from families import EACH_KIND, family_cases, from_config, tiny_config
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle import graph_io
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.registry import GPU_PRECISIONS
-from foredraft.exporter.families import FAMILIES
 from support import (
     FP16,
     VOCABULARY,
@@ -104,8 +103,7 @@ def test_a_layer_of_qwen3_has_few_nodes(tmp_path, precision, head_size, on_cuda)
 
 
 @pytest.mark.matrix(quick=EACH_KIND)
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "precision"), family_cases(["fp16"], ["fp32"]))
 def test_onnxruntimes_graphs_only_append_to_the_cache_and_attend_to_it(family_bundles, family, precision):
     for graph in graphs_of(family_bundles(family, "cuda", precision)).values():
         readers = {

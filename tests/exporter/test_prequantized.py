@@ -68,7 +68,7 @@ def test_the_weights_are_the_librarys_to_the_last_bit(quantized, tmp_path, name)
     assert error_of(make_bundle(tmp_path / "out", folder), model) < 1e-3
 
 
-@pytest.mark.matrix(quick=f"{QUICK}-(cpu|cuda)")
+@pytest.mark.matrix(quick=f"{QUICK}-(cpu|cuda)", ci=f"{QUICK}-|-(cpu|cuda|tensorrt)$")
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "webgpu", "tensorrt", "tensorrt-legacy"])
 @pytest.mark.parametrize("name", INTEGERS)
 def test_a_backend_keeps_the_integers_or_says_that_it_cannot(quantized, tmp_path, request, monkeypatch, name, backend):

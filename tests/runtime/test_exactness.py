@@ -21,7 +21,7 @@ MODES = {
 }
 
 
-@pytest.mark.matrix(quick="penalized-int6|filtered-fp32")
+@pytest.mark.matrix(quick="penalized-int6|filtered-fp32", ci="int6|greedy")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 @pytest.mark.parametrize("mode", MODES)
 def test_every_draft_length_gives_the_plain_tokens_and_logprobs(bundles, precision, mode):
@@ -40,7 +40,7 @@ def test_every_draft_length_gives_the_plain_tokens_and_logprobs(bundles, precisi
         assert generator.generate(PROMPT, **options).token_ids == plain.token_ids
 
 
-@pytest.mark.matrix(quick="greedy-fp32|seeded-int6")
+@pytest.mark.matrix(quick="greedy-fp32|seeded-int6", ci="int6|seeded")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 @pytest.mark.parametrize("mode", MODES)
 def test_every_source_gives_the_plain_tokens_and_trees_are_verified(bundles, precision, mode):

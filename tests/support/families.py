@@ -4,6 +4,7 @@ import copy
 import functools
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -105,13 +106,15 @@ NEWER_KINDS = ["gemma4_text", "lfm2", "qwen3_5_moe_text"]  # between them, every
 
 
 EACH_KIND = "|".join(["llama", *NEWER_KINDS])  # the families of a `matrix` that are `quick`
-# Each is made of blocks that another family has too.
-_REPEATING = ["granite", "granitemoe", "ministral3", "olmo3", "qwen3_5_text", "qwen3_moe"]
 
 
 def family_cases(*cases):
-    """For a test that is slow: every family with each of the cases, or if it has no block of its own, the first."""
-    return [(family, *case) for family in SETTINGS for case in (cases[:1] if family in _REPEATING else cases)]
+    """Every family with each of the cases. CI has the first case for all, and the others for `EACH_KIND`."""
+    return [
+        pytest.param(family, *case, marks=[pytest.mark.exhaustive] * bool(index and family not in EACH_KIND.split("|")))
+        for family in SETTINGS
+        for index, case in enumerate(cases)
+    ]
 
 
 def tiny_config(family, **changes):

@@ -84,7 +84,9 @@ def test_every_family_passes_with_no_draft_model(family_bundles, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
+@pytest.mark.parametrize(
+    "precision", ["int4", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("fp16", "int8"))]
+)
 def test_webgpu_passes(gpu_bundles, software_webgpu, precision):
     verdict = verify(gpu_bundles("webgpu", precision))
     assert (verdict["backend"], verdict["tie_margin"]) == ("webgpu", 0.25) and "reference" in named(verdict, "passed")

@@ -61,10 +61,13 @@ class BackendKind:
         """Whether KV caches take memory as they fill. Otherwise each takes a whole context's from the start."""
         return self.on_host or manifest.target.geometry.paging is not None
 
-    def batch_for(self, manifest: Manifest) -> int:
-        """The default `max_batch`. A recurrent state takes its memory from the start, even beside pages."""
-        is_all_paged = all(each.geometry.paging and not each.geometry.recurrence for each in manifest.graphs.values())
-        return BATCH_LANES if self.on_host or is_all_paged else 1
+    def batch_for(self, manifest: Manifest, free: int | None, context: int) -> int:
+        """The default `max_batch`."""
+        if self.on_host:
+            return BATCH_LANES
+        if all(graph.geometry.paging for graph in manifest.graphs.values()):
+            return memory_plan.sequences_with_room(manifest, free, context, BATCH_LANES)
+        return 1
 
 
 @contextmanager

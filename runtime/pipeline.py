@@ -72,7 +72,7 @@ class Pipeline:
             if manifest.target.geometry.paging and type(cache_tokens) is int:  # then a smaller one is no mistake
                 used = min(used, max(cache_tokens, 2))
         kind = find_backend(self.backend)
-        sequences = max_batch or kind.batch_for(manifest)
+        sequences = max_batch or kind.batch_for(manifest, self.free_memory_before, used)
         self._cache_tokens = self._cache_budget(used, sequences, cache_tokens)
 
         text = manifest.text

@@ -93,11 +93,16 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
         """Of the graph's variant for `engines/kernels`. A DFlash head's has their products, and not their attention."""
         return msgspec.structs.replace(self, kernel_attention=self.in_cpu_dialect)
 
-    def paged(self, paging: Paging) -> "Geometry":
-        """Of the graph's variant for `engines/cuda_kernels`, whose pages hold the sliding layers too."""
-        own = {"context": paging.context, "capacity": self.capacity_for(paging.context)}
-        own |= {"short_rope_length": paging.short_rope_length}
-        return msgspec.structs.replace(self, paging=paging, sliding=None, capturable=False, **own)
+    def paged(self, paging: Paging, widest_prefill: int = 0) -> "Geometry":
+        """Of the graph's variant for `engines/cuda_kernels`. Its prefill may be made wider than the standard one's."""
+        own = {"widest_prefill": widest_prefill or self.widest_prefill, "short_rope_length": paging.short_rope_length}
+        sizes = msgspec.structs.replace(self, paging=paging, context=paging.context, capturable=False, **own)
+        capacity = sizes.capacity_for(paging.context)
+        sliding = None
+        if paging.sliding:
+            layers = SlidingLayers(*paging.sliding)
+            sliding = SlidingCache(*layers, min(layers.kept(sizes.widest_prefill), capacity), capacity)
+        return msgspec.structs.replace(sizes, capacity=capacity, sliding=sliding)
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
@@ -169,7 +174,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     def sliding_geometry(self) -> "Geometry":
         """As if the sliding layers' KV cache were the only one. Without those, it has no layers."""
         bare = {"state_sheets": 0, "target_states": None, "tree_mask": False, "recurrence": None, "sliding": None}
-        sizes = msgspec.structs.replace(self, layers=0, prefix=SLIDING, **bare)
+        sizes = msgspec.structs.replace(self, layers=0, prefix=SLIDING, paging=None, **bare)
         if not (own := self.sliding):
             return sizes
         heads = {"kv_heads": own.kv_heads, "head_size": own.head_size}
@@ -199,6 +204,13 @@ class SlidingLayers(NamedTuple):
     head_size: int
     window: int
 
+    def kept(self, widest_prefill: int) -> int:
+        """The slots that take memory, if they drop what lies before the window."""
+        return span_for(self.window + WIDEST_PASS + widest_prefill + _SLIDING_SLACK)
+
+    def should_drop(self, widest_prefill: int, capacity: int) -> bool:
+        return _SLIDING_COPIES * self.kept(widest_prefill) < capacity
+
 
 def plan_geometry(
     *,
@@ -226,8 +238,7 @@ def plan_geometry(
     capacity = span_for(context + widest_prefill)
     apart = None
     if sliding:
-        kept = span_for(sliding.window + WIDEST_PASS + widest_prefill + _SLIDING_SLACK)
-        kept = kept if _SLIDING_COPIES * kept < capacity else capacity
+        kept = sliding.kept(widest_prefill) if sliding.should_drop(widest_prefill, capacity) else capacity
         if kept < capacity or (sliding.kv_heads, sliding.head_size) != (kv_heads, head_size):
             apart = SlidingCache(*sliding, kept=kept, capacity=kept if gpu_type else capacity)
     return Geometry(

@@ -36,6 +36,8 @@ ROW_TABLE = "row_table"
 PAGES = "pages"
 TARGET_PAGES = "target.pages"
 KEPT = "kept"
+SLIDING_PAGES = "sliding.pages"
+TARGET_SLIDING_PAGES = "target.sliding.pages"
 
 RESIZING_PROVIDERS = ("webgpu",)  # their variant attends to the whole KV cache, which must be as long as the mask
 
@@ -115,11 +117,11 @@ def recurrent_presents(geometry: Geometry) -> tuple[Tensor, ...]:
 
 def state_pasts(geometry: Geometry) -> tuple[Tensor, ...]:
     """What can't simply be rolled back, and so is saved: the recurrent tensors, or the sliding layers' KV cache."""
-    return recurrent_pasts(geometry) + pasts(geometry.sliding_geometry)
+    return recurrent_pasts(geometry) + (() if geometry.paging else pasts(geometry.sliding_geometry))
 
 
 def state_presents(geometry: Geometry) -> tuple[Tensor, ...]:
-    return recurrent_presents(geometry) + presents(geometry.sliding_geometry)
+    return recurrent_presents(geometry) + (() if geometry.paging else presents(geometry.sliding_geometry))
 
 
 def pasts(geometry: Geometry) -> tuple[Tensor, ...]:
@@ -158,7 +160,7 @@ def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     if geometry.recurrence:
         tensors.append(Tensor(REPLAYED, "int64", (BATCH,)))
         tensors.append(Tensor(FOLDS, "float32", (BATCH, RECURRING)))  # 1 for each row that is settled, and then 0
-    if geometry.sliding and not geometry.in_cpu_dialect:
+    if geometry.sliding and not (geometry.in_cpu_dialect or geometry.paging):
         tensors.append(Tensor(SLIDING_INDEX, "int64", (BATCH,)))
     if geometry.lookup_width:  # each token's row of the graph's table, which stays on the host
         tensors.append(Tensor(LOOKED_UP, "float32", (BATCH, ROWS, geometry.lookup_width)))
@@ -214,9 +216,14 @@ def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def page_tables(geometry: Geometry) -> tuple[Tensor, ...]:
-    """A paged graph's own, and for a head its target's. They hold addresses in the GPU's memory."""
-    target = (Tensor(TARGET_PAGES, "int64", (SEQUENCES, TARGET_PAGES_EACH)),) if geometry.target_states else ()
-    return Tensor(PAGES, "int64", (SEQUENCES, PAGES_EACH)), *target
+    """A paged graph's own, and for a head its target's. They hold addresses in the GPU's memory.
+
+    Where a model's sliding layers have no pages of their own, both of its tables are the same.
+    """
+    tables = {PAGES: PAGES_EACH, SLIDING_PAGES: PAGES_EACH}
+    if geometry.target_states:
+        tables |= {TARGET_PAGES: TARGET_PAGES_EACH, TARGET_SLIDING_PAGES: TARGET_PAGES_EACH}
+    return tuple(Tensor(name, "int64", (SEQUENCES, width)) for name, width in tables.items())
 
 
 def inputs(geometry: Geometry) -> tuple[Tensor, ...]:

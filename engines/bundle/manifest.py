@@ -113,11 +113,12 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
         variant = self._variant(KERNELS, self.geometry.for_kernels())
         return msgspec.structs.replace(variant, batch=self.companions.get(KERNELS_BATCH))
 
-    def on_cuda_kernels(self) -> "Graph":
+    def on_cuda_kernels(self, widest_prefill: int = 0) -> "Graph":
         """Its attention keeps no scores, so no activation grows with the context."""
         assert self.paging
-        variant = self._variant(PAGED, self.geometry.paged(self.paging))
-        return msgspec.structs.replace(variant, activations=Activations(self.activations.fixed))
+        sizes = self.geometry.paged(self.paging, widest_prefill)
+        activations = Activations(self.activations.fixed * sizes.widest_prefill // self.geometry.widest_prefill)
+        return msgspec.structs.replace(self._variant(PAGED, sizes), activations=activations)
 
     def _variant(self, name: str, geometry: Geometry) -> "Graph":
         tensors = {"inputs": graph_io.inputs(geometry), "outputs": graph_io.outputs(geometry)}

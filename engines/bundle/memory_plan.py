@@ -140,9 +140,8 @@ def spare_tokens(manifest: Manifest, free: int | None, context: int, sequences: 
     """For how many tokens beyond one `context` the KV caches of so many sequences have memory. None if not known."""
     if free is None:
         return None
-    spare = max(free - total_memory(plan_memory(manifest, context), shared=False), 0)
-    geometries = [graph.geometry for graph in manifest.graphs.values()]
-    states = sum(state_bytes(sizes, sequences) - state_bytes(sizes, 1) for sizes in geometries)
+    spare = _spare_bytes(manifest, free, context)
+    states = _further_states(manifest, sequences)
     if states > spare:
         raise ForedraftError(
             f"The recurrent states or sliding windows of {sequences} requests take {format_bytes(states)} more than "
@@ -150,6 +149,22 @@ def spare_tokens(manifest: Manifest, free: int | None, context: int, sequences: 
         )
     slot = _slot_bytes(manifest)
     return (spare - states) // slot if slot else sys.maxsize
+
+
+def sequences_with_room(manifest: Manifest, free: int | None, context: int, most: int) -> int:
+    """Up to `most`, as far as their recurrent states or sliding windows take at most half of the spare memory."""
+    spare = sys.maxsize if free is None else _spare_bytes(manifest, free, context)
+    return max(count for count in range(1, most + 1) if 2 * _further_states(manifest, count) <= spare)
+
+
+def _spare_bytes(manifest: Manifest, free: int, context: int) -> int:
+    return max(free - total_memory(plan_memory(manifest, context), shared=False), 0)
+
+
+def _further_states(manifest: Manifest, sequences: int) -> int:
+    """Their bytes, beyond one sequence's."""
+    geometries = [graph.geometry for graph in manifest.graphs.values()]
+    return sum(state_bytes(sizes, sequences) - state_bytes(sizes, 1) for sizes in geometries)
 
 
 def check_caches_fit(

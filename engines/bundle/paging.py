@@ -10,9 +10,9 @@ import msgspec
 
 PAGE = 64
 LINE = 32
+LINE_BYTES = 2 * LINE  # in one slot
 MOST_SHARED_ROWS = 128  # a wider pass is a chunk of one prompt
 
-_ITEM_BYTES = 2
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -34,12 +34,19 @@ class Paging(msgspec.Struct, frozen=True, omit_defaults=True):
     context: _Count
     lines: _Size  # of a page: any hidden states, and then keys and values, layer by layer
     short_rope_length: _Size = 0  # see `Geometry`
+    # Where sliding layers have pages of their own, which go back as the window moves on: `geometry.SlidingLayers`.
+    sliding: tuple[_Count, _Count, _Count, _Count] | None = None
     # The operators of onnxruntime's in it that may round a row differently in another pass.
     inexact: tuple[str, ...] = ()
 
     @property
     def slot_bytes(self) -> int:
-        return self.lines * LINE * _ITEM_BYTES
+        return self.lines * LINE_BYTES
+
+    @property
+    def sliding_lines(self) -> int:
+        layers, kv_heads, head_size, _ = self.sliding or (0, 0, 0, 0)
+        return 2 * layers * kv_heads * lines_for(head_size)
 
 
 def lines_for(channels: int) -> int:

@@ -54,12 +54,16 @@ class PagedBackend(GpuBackend):
         super().__init__(device, sizes.vocabulary)
         self.limits = Limits.of(sizes, sequences, copies=True)
         self.per_pass = sequences if batched else 1
-        self.cache = PagedKvCache(launcher, sizes.paging, sizes.capacity, sequences)
-        self.states = states_of(sizes, self)
+        self.cache = self.sliding_cache = PagedKvCache(launcher, sizes.paging.lines, sizes.capacity, sequences)
+        if sizes.sliding:
+            self.sliding_cache = PagedKvCache(launcher, sizes.paging.sliding_lines, sizes.capacity, sequences)
+        self.caches = list(dict.fromkeys([self.cache, self.sliding_cache]))
         self._lane_states = LaneStates(device, sizes, sequences) if sizes.recurrence else None
         if self._lane_states:
             self._lane_states.zero()
-        self._target_cache: PagedKvCache | None = target.cache if target else None
+        self.states = states_of(sizes, self if sizes.recurrence else self.sliding_cache)
+        self._target: PagedBackend | None = target
+        self._read_caches: list[PagedKvCache] = self.caches + (target.caches if target else [])
         self._table = table
         self._kept = device.allocate(4)
         self._most_logits = MOST_SHARED_ROWS if self.per_pass > 1 else sizes.widest_pass
@@ -86,16 +90,18 @@ class PagedBackend(GpuBackend):
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         if rows and rows[-1] != len(rows) - 1:
             with self._device:
-                self.cache.move(seq_id, start, rows)
+                for cache in self.caches:
+                    cache.move(seq_id, start, rows)
 
     def copy(self, source: int, place: int, slots: int) -> None:
-        self.cache.share(source, place, slots)
+        self.cache.restore(place, self.cache.save(source, range(slots)))
         if self.states:
             self.states.share(source, place, slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
         """The pages are kept for other sequences."""
-        self.cache.trim(seq_id, slots)
+        for cache in self.caches:
+            cache.slide(seq_id, range(slots))
         if self.states:
             self.states.trim(seq_id, slots)
 
@@ -110,15 +116,15 @@ class PagedBackend(GpuBackend):
         self._lane_states.restore(seq_id, saved)
 
     def slide(self, seq_id: int, rows: range) -> None:
-        raise ValueError("sliding layers keep their keys and values in the pages")
+        raise ValueError("a recurrent state has no window")
 
     def _forward(self, passes: _Parts, resumed: Mapping[int, Resumed]) -> Mapping[int, PassScores]:
-        for seq_id, part in passes.items():
-            self.cache.make_writable(seq_id, part.start, part.start + len(part.tokens))
+        for cache in self.caches:
+            for seq_id, part in passes.items():
+                cache.make_writable(seq_id, part.start, part.start + len(part.tokens))
         self._in_flight = True
-        self.cache.upload_table()
-        if self._target_cache:
-            self._target_cache.upload_table()
+        for cache in self._read_caches:
+            cache.upload_table()
         if len(passes) == 1:
             return self._launch(passes, resumed)
         found: dict[int, PassScores] = {}
@@ -127,7 +133,7 @@ class PagedBackend(GpuBackend):
         for group in self._groups(passes):
             found |= {seq_id: _copied(scores) for seq_id, scores in latest.items()}
             latest = self._launch(group, resumed)
-            for seq_id in group.keys() & resumed.keys():  # from now on its lane holds what it has left unsettled
+            for seq_id in group if self._lane_states else ():  # from now on its lane holds what it has left unsettled
                 end = group[seq_id].start + len(group[seq_id].tokens)
                 resumed[seq_id] = resumed[seq_id]._replace(replayed=end - resumed[seq_id].settled)
         return found | latest
@@ -205,10 +211,12 @@ class PagedBackend(GpuBackend):
     def _layout(self, bucket: Bucket, arrays: Arrays) -> tuple[PagedInputs, Axes, dict[str, int]]:
         sequences, pages_each = self.cache.shape
         axes = {graph_io.SEQUENCES: sequences, graph_io.PAGES_EACH: pages_each}
-        addresses = {graph_io.PAGES: self.cache.address, graph_io.KEPT: self._kept}
-        if self._target_cache:
-            axes[graph_io.TARGET_PAGES_EACH] = self._target_cache.shape[1]
-            addresses[graph_io.TARGET_PAGES] = self._target_cache.address
+        addresses = {graph_io.PAGES: self.cache.address, graph_io.SLIDING_PAGES: self.sliding_cache.address}
+        addresses[graph_io.KEPT] = self._kept
+        if target := self._target:
+            axes[graph_io.TARGET_PAGES_EACH] = target.cache.shape[1]
+            addresses[graph_io.TARGET_PAGES] = target.cache.address
+            addresses[graph_io.TARGET_SLIDING_PAGES] = target.sliding_cache.address
         if self._lane_states:
             addresses |= self._lane_states.addresses(bucket.lanes.start)
         return PagedInputs(arrays, self._table), axes, addresses

@@ -21,17 +21,9 @@ def on_kernels(bundle: Bundle, chip: Chip) -> Bundle:
     """With the paged variant of each graph that has one. A large GPU takes a prompt in longer chunks."""
 
     def variant(graph: Graph) -> Graph:
-        graph = graph.on_cuda_kernels()
-        sizes = graph.geometry
-        if chip.processors < _PROCESSORS_FOR_WIDEST or sizes.recurrence:  # whose nodes count only so many rows
-            return graph
-        activations = replace(
-            graph.activations, fixed=graph.activations.fixed * _WIDEST_PREFILL // sizes.widest_prefill
-        )
-        sizes = replace(sizes, widest_prefill=_WIDEST_PREFILL)
-        return replace(
-            graph, geometry=replace(sizes, capacity=sizes.capacity_for(sizes.context)), activations=activations
-        )
+        # The nodes of a recurrent layer count only as many rows as the standard graph takes.
+        is_widened = chip.processors >= _PROCESSORS_FOR_WIDEST and not graph.geometry.recurrence
+        return graph.on_cuda_kernels(_WIDEST_PREFILL if is_widened else 0)
 
     graphs = {role: variant(graph) for role, graph in bundle.manifest.graphs.items() if graph.paging}
     return Bundle(bundle.folder, replace(bundle.manifest, **graphs), bundle.stamps)

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import stand_in_kernels as on_the_host
-from families import from_config, tiny_config
 from foredraft import ForedraftError, Generator
 from foredraft.engines import cuda
-from foredraft.engines.bundle.paging import PAGE, Paging
+from foredraft.engines.bundle.paging import PAGE
 from foredraft.engines.cuda_kernels import compiler, hosting, product
 from foredraft.engines.cuda_kernels.launcher import Launcher
 from foredraft.engines.gpu.trial_results import Trial
@@ -206,9 +205,7 @@ def test_an_error_or_ctrl_c_inside_a_node_reaches_the_caller_as_itself(stand_in_
 def long_bundle(tmp_path_factory):
     """Its standard graph has a context of 128, and its model one of 2^20."""
     folder = tmp_path_factory.mktemp("long")
-    model = from_config(
-        tiny_config("mistral", max_position_embeddings=1 << 20, sliding_window=150, num_hidden_layers=1)
-    )
+    model = tiny_model(max_position_embeddings=1 << 20, num_hidden_layers=2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(export, "DEFAULT_CONTEXT", 128)
         return make_bundle(folder / "out", save_checkpoint(folder / "in", model), None, "fp16", backend="cuda"), model
@@ -226,12 +223,12 @@ def test_the_kernels_take_the_model_s_whole_context_and_memory_follows_what_is_u
 
 
 def test_a_default_context_is_cut_to_the_memory_and_one_that_is_asked_for_is_refused(stand_in_kernels, long_bundle):
-    stand_in_kernels.driver.memory = 100_000_000  # a token takes 256 bytes
+    stand_in_kernels.driver.memory = 100_000_000  # a token takes 512 bytes
     with Generator(long_bundle[0]) as generator:
-        assert 300_000 < pipeline(generator).limits.context < 360_000
+        assert 150_000 < pipeline(generator).limits.context < 180_000
     with Generator(long_bundle[0], cache_tokens=5000) as generator:
         assert pipeline(generator).limits.context == 5000
-    with pytest.raises(ForedraftError, match=r"load or export again with `--context 3\d{5}`"):
+    with pytest.raises(ForedraftError, match=r"load or export again with `--context 1\d{5}`"):
         Generator(long_bundle[0], context=500_000)
 
 
@@ -247,7 +244,7 @@ def test_pages_hold_what_each_sequence_wrote_through_any_sharing_and_trimming(st
     random, driver = np.random.default_rng(seed), stand_in_kernels.driver
     held = [[] for _ in range(4)]
     with closing(cuda.Device()) as device, device:
-        cache = PagedKvCache(Launcher(device), Paging(context=400, lines=1), 448, len(held))
+        cache = PagedKvCache(Launcher(device), 1, 448, len(held))
 
         def slot(seq_id, index):
             table = driver.view(cache.address, 8 * np.prod(cache.shape)).view(np.int64).reshape(cache.shape)
@@ -257,10 +254,10 @@ def test_pages_hold_what_each_sequence_wrote_through_any_sharing_and_trimming(st
             seq_id, other = random.permutation(len(held))[:2].tolist()
             action, kept = random.integers(4), int(random.integers(len(held[seq_id]) + 1))
             if action == 0:
-                cache.share(seq_id, other, kept)
+                cache.restore(other, cache.save(seq_id, range(kept)))
                 held[other] = held[seq_id][:kept]
             elif action == 1:
-                cache.trim(seq_id, kept)
+                cache.slide(seq_id, range(kept))
                 del held[seq_id][kept:]
             else:
                 held[seq_id][kept:] = [number] * min(int(random.integers(1, 150)), 448 - kept)
@@ -272,7 +269,7 @@ def test_pages_hold_what_each_sequence_wrote_through_any_sharing_and_trimming(st
             for each, values in enumerate(held):
                 assert [slot(each, index)[0] for index in range(0, len(values), 7)] == values[::7]
         for seq_id in range(len(held)):
-            cache.trim(seq_id, 0)
+            cache.restore(seq_id, None)
         assert len(set(cache._free)) == len(cache._free) <= 4 * 8 and not cache.pages_in_use
 
 

@@ -12,6 +12,7 @@ from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import ForwardInput
 from foredraft.engines.bundle.manifest import PAGED
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.engines.paged import models
 from foredraft.runtime.diagnostics.verify.run import verify_bundle
 from heads import KINDS, assistant, check_head, with_mtp
 from support import (
@@ -181,3 +182,31 @@ def test_an_overflow_fails_its_own_request_alone_and_poisons_no_page(cuda_kernel
 def test_verify_demands_equal_bits_and_passes(cuda_kernels, gpu_bundles, precision):
     verdict = verify_bundle(gpu_bundles("cuda", precision))
     assert verdict.passed and verdict.tie_margin == 0, verdict.cause
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4_text", "mistral"])
+def test_sliding_layers_give_back_the_pages_before_their_window(cuda_kernels, tmp_path, family, monkeypatch):
+    """With a head that reads them, trees across the drop, and prefixes that are reused from saved windows."""
+    monkeypatch.setattr(models, "_PROCESSORS_FOR_WIDEST", 1000)  # so that a large GPU drops as early
+    fewer = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0}
+    changes = fewer | {"enable_moe_block": False} if family == "gemma4_text" else {"num_hidden_layers": 1}
+    model = from_config(tiny_config(family, max_position_embeddings=4096, **changes))
+    head = reference = None
+    if family == "gemma4_text":
+        head = tmp_path / "head"
+        reference = assistant(head, model, use_ordered_embeddings=False, tie_word_embeddings=False)
+    bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", model), head, "fp16", backend="cuda")
+    prompt, options = (IDS * 2)[:700], {"max_tokens": 4, "logprobs": 0}
+    with Generator(bundle) as generator:
+        backend, bound = target_of(generator), BOUNDS["fp16"]
+        assert check_tree_passes(backend, model, np.random.default_rng(2), 9, 4, tie=bound, prompt=500) < bound
+        assert backend.sliding_cache.pages_in_use <= 4
+        pipeline(generator).forget()
+        plain = generator.generate(prompt, speculate="off", **options)
+        longer = [*prompt, *plain.token_ids[:2]]
+        again, other = together(generator, [(longer, options | {"max_tokens": 2}), ([*prompt[:-4], 5, 6], options)])
+        assert again.logprobs == plain.logprobs[2:] and min(each.stats.reused_tokens for each in (again, other)) > 690
+        rows = reference_logits(model, [*prompt[:-4], 5, 6, *other.token_ids])[-5:-1]
+        assert (rows.max(axis=1) - rows[range(4), other.token_ids]).max() < bound
+        assert not reference or check_head(generator, reference, steps=2, pause=400) < bound

@@ -14,12 +14,19 @@ from ...layers.rope import Rope
 from .nodes import Call
 from .products import Products
 
-_PLACING = {"row_table": graph_io.ROW_TABLE, "pages": graph_io.PAGES, "positions": graph_io.POSITIONS}
+
+def _placing(block: Attention) -> dict[str, Value]:
+    pages = graph_io.SLIDING_PAGES if block.sliding else graph_io.PAGES
+    return {"row_table": graph_io.ROW_TABLE, "pages": pages, "positions": graph_io.POSITIONS}
 
 
 class PagedAttention:
-    def __init__(self, graph: GraphWriter, products: Products, first_line: int, has_long_rope: bool) -> None:
-        self.lines = first_line  # of a page, so far
+    def __init__(
+        self, graph: GraphWriter, products: Products, first_line: int, has_long_rope: bool, slides_apart: bool
+    ) -> None:
+        """If it `slides_apart`, the sliding layers have pages of their own."""
+        self.lines = {False: first_line, True: 0}  # of a page so far, by whether it is one of those
+        self._slides_apart = slides_apart
         self.first_seen = 0  # position
         self._graph = graph
         self._products = products
@@ -31,16 +38,17 @@ class PagedAttention:
         """`projection` gives the queries, keys and values side by side. `result` is the standard graph's."""
         if shape.head_size % 2:
             return
+        is_apart = block.sliding and self._slides_apart
         if not block.shares_cache:
-            self.last_layers[block.sliding] = self.lines
-            self.lines += 2 * shape.kv_heads * lines_for(shape.head_size)
+            self.last_layers[block.sliding] = self.lines[is_apart]
+            self.lines[is_apart] += 2 * shape.kv_heads * lines_for(shape.head_size)
         layer = {"heads": shape.heads, "head_size": shape.head_size, "first_line": self.last_layers[block.sliding]}
         if block.key_centre is not None:  # the standard graph adds such a layer's bias apart
             projection = self._products.with_bias(projection, join(*block.projections))
         queries = self._queries(projection, block, layer | {"kv_heads": 0 if block.shares_cache else shape.kv_heads})
         seen = {"window": block.window or 0, "is_causal": int(block.causal), "first_seen": self.first_seen}
         node = cuda_nodes.Attention(**layer, **seen, kv_heads=shape.kv_heads, scale=float(block.scale))
-        self._products.add_scalable(Call(node, {"queries": queries, **_PLACING}), "results", result)
+        self._products.add_scalable(Call(node, {"queries": queries, **_placing(block)}), "results", result)
 
     def to_target(self, projection: Call, block: Attention, shape: Shape, first_line: int, anchors: Value) -> Value:
         """Queries at the positions `anchors`, which see the target's tokens before those."""
@@ -52,7 +60,8 @@ class PagedAttention:
         node = cuda_nodes.Attention(
             **layer, kv_heads=shape.kv_heads, scale=float(block.scale), window=block.window or 0
         )
-        given = _PLACING | {"queries": queries, "pages": graph_io.TARGET_PAGES, "positions": before}
+        pages = graph_io.TARGET_SLIDING_PAGES if block.sliding else graph_io.TARGET_PAGES
+        given = _placing(block) | {"queries": queries, "pages": pages, "positions": before}
         return Call(node, given).write(graph, "results")[0]
 
     def _queries(
@@ -60,7 +69,7 @@ class PagedAttention:
     ) -> Value:
         """Its node also writes the keys and values. Without norms, that is the product itself."""
         graph = self._graph
-        turning = _PLACING | self._turning(block) | {"positions": positions}
+        turning = _placing(block) | self._turning(block) | {"positions": positions}
         norms = block.whole_norms or block.norms
         if not norms:
             return projection.given(**turning).changed(ending="to_heads", **layer).write(graph, "narrow")[0]

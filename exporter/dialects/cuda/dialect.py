@@ -37,16 +37,22 @@ class CudaDialect(OrtGpuDialect):
         self._short_rope_length = shape.short_rope_length if shape.short_rope_length < self.context else 0
         may_exceed_float16 = self._type == "float16" and not self.narrows_residual  # otherwise export checks it
         self._own = Products(graph, 1 / SHRINK if may_exceed_float16 else 1.0)
+        is_worth_dropping = shape.sliding and shape.sliding.should_drop(self.geometry.widest_prefill, self.context)
+        self._sliding = shape.sliding if is_worth_dropping and not plan.target_states else None
         state_lines = lines_for(plan.state_width - sum(plan.copied_widths))
-        self._paged_attention = PagedAttention(graph, self._own, state_lines, self._short_rope_length > 0)
+        self._paged_attention = PagedAttention(
+            graph, self._own, state_lines, self._short_rope_length > 0, bool(self._sliding)
+        )
         self._table = ""  # of the embedding
 
     @property
     def paging(self) -> Paging | None:
-        """Once the graph has ended. The kernels have no fp32."""
+        """Once the graph has ended. None in fp32, or if a sliding layer could not be written."""
         if self._type == "float32":
             return None
-        return Paging(self.context, self._paged_attention.lines, self._short_rope_length)
+        lines = self._paged_attention.lines
+        paging = Paging(self.context, lines[False], self._short_rope_length, self._sliding)
+        return paging if paging.sliding_lines == lines[True] else None
 
     @property
     def last_layers(self) -> Mapping[bool, int]:

@@ -146,6 +146,8 @@ def run(
     backend: str | None,
     threads: int | None,
     context: int | None,
+    prompt_cache: Path | None,
+    prompt_cache_bytes: int | None,
     **options: Any,
 ) -> None:
     """Answer PROMPT, or the text on standard input."""
@@ -157,8 +159,16 @@ def run(
     if not prompt:
         raise ForedraftError("The prompt is empty. Give some text as PROMPT or on standard input.")
     given = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
-    bundle = _find(model, draft, backend)
-    with InstrumentedGenerator(bundle, backend, threads, context, raises_draft_faults=False) as generator:
+    bundle = _find(model, draft, backend, context)
+    with InstrumentedGenerator(
+        bundle,
+        backend,
+        threads,
+        context,
+        raises_draft_faults=False,
+        prompt_cache=prompt_cache,
+        prompt_cache_bytes=prompt_cache_bytes,
+    ) as generator:
         if trace and as_json:
             answer = generator.record(given, **options)
             terminal.print_json(vars(answer.result) | {"trace": generator.spell(answer)})
@@ -180,11 +190,21 @@ def chat(
     backend: str | None,
     threads: int | None,
     context: int | None,
+    prompt_cache: Path | None,
+    prompt_cache_bytes: int | None,
     **options: Any,
 ) -> None:
     """Hold a conversation in the terminal."""
     _check_usage(options)
-    with Generator(_find(model, draft, backend), backend, threads, max_batch=1, context=context) as generator:
+    with Generator(
+        _find(model, draft, backend, context),
+        backend,
+        threads,
+        max_batch=1,
+        context=context,
+        prompt_cache=prompt_cache,
+        prompt_cache_bytes=prompt_cache_bytes,
+    ) as generator:
         messages = _opening(system)
         # A model or an option that can never answer is refused now, not after each message.
         generator.generate(
@@ -373,11 +393,15 @@ def serve(model: str, draft: str | None, replicas: int | None, **settings: Any) 
         check_hosts(settings["allowed_hosts"])
     if not settings["api_keys"] and os.environ.get("FOREDRAFT_API_KEY"):
         raise click.UsageError("FOREDRAFT_API_KEY has only white space. Set it to a key, or unset it.")
-    launch(ServerSettings(_find(model, draft, settings["backend"]), **settings), replicas, terminal.note)
+    launch(
+        ServerSettings(_find(model, draft, settings["backend"], settings["context"]), **settings),
+        replicas,
+        terminal.note,
+    )
 
 
-def _find(model: str, draft: str | None, backend: str | None) -> Path:
-    return find_bundle(model, draft, backend, terminal.progress_bar, terminal.note)
+def _find(model: str, draft: str | None, backend: str | None, context: int | None) -> Path:
+    return find_bundle(model, draft, backend, terminal.progress_bar, terminal.note, context=context)
 
 
 def _check_usage(

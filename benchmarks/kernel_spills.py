@@ -16,7 +16,7 @@ from foredraft.engines.cuda import Chip
 from foredraft.engines.cuda_kernels.compiler import Kernel, compile_kernel
 from foredraft.engines.cuda_kernels.operator import Buffer, Target
 from foredraft.engines.cuda_kernels.program import OPERATORS
-from foredraft.engines.paged.kv_cache import MOVE
+from foredraft.engines.paged.gpu_pages import MOVE
 
 CHIPS = {  # an A100, an Orin NX, an RTX 4060, an H100 and an RTX 5090
     80: Chip(80, 108, 164 << 10),

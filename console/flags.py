@@ -119,6 +119,12 @@ device = _together(
 context = click.option(
     "--context", type=click.IntRange(min=2), help="Tokens of prompt and output together.  [default: the bundle's]"
 )
+prompt_cache = _together(
+    click.option("--prompt-cache", metavar="FOLDER", type=Path, help="Keep prompts' KV caches here, across restarts."),
+    click.option(
+        "--prompt-cache-size", "prompt_cache_bytes", type=Size(), help="[default: 10GB, or half of the free disk]"
+    ),
+)
 # The generation options that choose no drafter, acceptance rule or length.
 sampling = _together(
     _system,
@@ -156,6 +162,7 @@ generation = _together(
     click.option("--separate-reasoning", is_flag=True, help="Show the model's reasoning apart, on standard error."),
     click.option("--cache-salt", help="Share cached prefixes only with calls that have the same salt."),
     context,
+    prompt_cache,
     device,
 )
 exporting = _together(
@@ -229,13 +236,14 @@ serving = _together(
         help="What a client must send as a bearer. Repeat it for each client.",
     ),
     click.option("--name", help="The model's name in answers.  [default: the target's]"),
-    click.option("--max-batch", type=click.IntRange(min=1), help="Requests run together.  [default: 8 on cpu, else 1]"),
+    click.option("--max-batch", type=click.IntRange(min=1), help="Requests run together.  [default: up to 8]"),
     click.option(
         "--max-queue", type=click.IntRange(min=0), default=64, show_default=True, help="Requests that may wait."
     ),
     click.option(
         "--cache-tokens", type=click.IntRange(min=1), help="For all requests together.  [default: by free memory]"
     ),
+    prompt_cache,
     click.option("--max-body", type=Size(), default="1MB", show_default=True, help="The largest request."),
     click.option("--replicas", type=click.IntRange(min=1), help="Run this many copies on Ray Serve."),
     click.option(

@@ -13,6 +13,7 @@ from .states.saved import Resumed, SavedStates
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,17 @@ class Limits:
     takes_trees: bool  # False where rows off the first branch could change the output
     widest_prefill: int = WIDEST_PASS  # for a pass that scores one row
     is_head: bool = False  # it reads the target's states
-    guess_offset: int = 0  # for a head of format version 4, which knows a guess by this much added to its token id
-    sequences: int = 1  # each has a KV cache of its own
+    guess_offset: int = 0  # see `Geometry`
+    sequences: int = 1  # that run at once. Each has a KV cache of its own
+    spare_sequences: int = 0  # further ones, which cost nothing until they hold tokens
     copies: bool = False  # whether `Backend.copy` may be called
     cheap_rows: bool = False  # a pass of 16 rows costs little more than one of a single row
     short_rope_length: int = 0  # see `Geometry`
 
     @classmethod
-    def of(cls, sizes: Geometry, sequences: int, takes_trees: bool = True, copies: bool = False) -> "Limits":
+    def of(
+        cls, sizes: Geometry, sequences: int, takes_trees: bool = True, copies: bool = False, spare_sequences: int = 0
+    ) -> "Limits":
         return cls(
             vocabulary=sizes.vocabulary,
             context=sizes.context,
@@ -40,8 +44,9 @@ class Limits:
             takes_trees=takes_trees and not sizes.recurrence,
             widest_prefill=sizes.widest_prefill,
             is_head=sizes.target_states is not None,
-            guess_offset=sizes.vocabulary if sizes.target_states and not sizes.flags_guesses else 0,
+            guess_offset=sizes.guess_offset,
             sequences=sequences,
+            spare_sequences=spare_sequences,
             copies=copies,
             cheap_rows=not sizes.in_cpu_dialect,
             short_rope_length=sizes.short_rope_length,
@@ -139,6 +144,16 @@ class Execution:
     kernels: int | None = None  # where they can be counted
 
 
+class Storage(Protocol):
+    """A way to the bytes of some slots of a sequence's cache, for keeping them elsewhere."""
+
+    def read(self, seq_id: int, slots: range) -> list[Bytes]:
+        """In parts, which are valid until the next pass."""
+
+    def write(self, seq_id: int, slots: range, content: Bytes) -> None:
+        """`content` is what `read` gave for the same slots, end to end."""
+
+
 class Backend(Protocol):
     """One model, with a KV cache for each sequence. Token i of a sequence is in slot i of its KV cache.
 
@@ -156,6 +171,14 @@ class Backend(Protocol):
     def per_pass(self) -> int:
         """How many sequences one pass can serve. At 1 they take turns."""
 
+    @property
+    def storage(self) -> Storage | None:
+        """For whole pages of its KV caches. If it has one, the buffers of its `states` are one too."""
+
+    @property
+    def cache_bytes(self) -> int | None:
+        """What all its sequences take now, where they share pages. None elsewhere."""
+
     def open(self, seq_id: int) -> None:
         """Make sure that it has a KV cache, or raise ForedraftError. Sequences are opened in order; 0 always is."""
 
@@ -168,8 +191,8 @@ class Backend(Protocol):
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         """Keep `rows` of the sequence's last pass, which began at `start`. They are a path from its root."""
 
-    def copy(self, source: int, place: int, slots: int) -> None:
-        """Give sequence `place` the first `slots` of another's KV cache."""
+    def copy(self, source: int, destination: int, slots: int) -> None:
+        """Give sequence `destination` the first `slots` of another's KV cache."""
 
     def trim(self, seq_id: int, slots: int) -> None:
         """Nothing after the first `slots` is needed, so its memory may go back to the system."""

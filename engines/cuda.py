@@ -166,6 +166,11 @@ class Device:
     def download(self, pinned: NDArray[Any], address: int) -> None:
         _call(self._driver.cuMemcpyDtoHAsync, pinned.ctypes.data, address, pinned.nbytes, self._stream)
 
+    def download_unpinned(self, array: NDArray[Any], address: int) -> None:
+        """Waits for queued work."""
+        self.synchronize()
+        _call(self._driver.cuMemcpyDtoH, array.ctypes.data, address, array.nbytes)
+
     def copy_box(self, place: Box, source: Box, width: int, heads: int, sheets: int) -> None:
         """Copy `width` bytes of each row, within the GPU. A sheet's pitch must be a multiple of a head's."""
         driver = self._driver

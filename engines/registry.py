@@ -1,23 +1,29 @@
 """The backends that this version has: one row each in `BACKENDS`."""
 
+import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from ..errors import ForedraftError
+from ..version import VERSION
 from . import cuda, devices
 from .backend import Backend
 from .bundle import memory_plan
-from .bundle.batch_io import BATCH_LANES
+from .bundle.geometry import BATCH_LANES
 from .bundle.manifest import Manifest
 from .bundle.reader import Bundle
-from .kernels.library import manifest_as_run, warn_if_missing
+from .cuda_kernels.compiler import fingerprint
+from .kernels import library
 from .ort import providers
-from .ort.cpu_backend import CpuBackend
+from .ort.cpu_sessions import open_cpu_session
 from .ort.gpu_loader import open_gpu_model
 from .paged.choice import as_planned, as_run_on_cuda
+from .paged.host_models import host_backend
 from .paged.models import open_paged
 from .trt import loader as trt
 from .trt.library import require_tensorrt
@@ -54,7 +60,7 @@ class BackendKind:
     counted_memory: Callable[[Bundle], Mapping[str, memory_plan.Counted]] = _estimated
     # With the variant of each graph that it runs on this machine, where that changes the memory that is needed.
     as_run: Callable[[Manifest], Manifest] = lambda manifest: manifest
-    # The bundle with the variants that it is to load, where choosing them takes a trial on the device.
+    # The bundle with the variants that it is to load, which may take a trial on the device.
     choose: Callable[[Bundle], Bundle] | None = None
 
     def caches_grow(self, manifest: Manifest) -> bool:
@@ -74,17 +80,19 @@ class BackendKind:
 def _open_sessions(provider: str, bundle: Bundle, threads: int | None, sequences: int) -> Iterator[dict[str, Backend]]:
     models: dict[str, Any] = {}
     if provider == "cpu":
-        warn_if_missing(bundle.manifest.target)
+        library.warn_if_missing(bundle.manifest.target)
     with ExitStack() as opened:
         with bundle.checking_weights():
-            if bundle.manifest.target.geometry.paging:
+            if provider == "cuda" and bundle.manifest.target.geometry.paging:
                 models |= opened.enter_context(open_paged(bundle, sequences))
             for role, graph in bundle.manifest.graphs.items():
                 if role in models:
                     continue
                 target = models["target"] if graph.head else None
                 if provider == "cpu":
-                    models[role] = CpuBackend(bundle.folder, graph, threads, sequences, target)
+                    session = open_cpu_session(bundle.folder, graph, threads, bundle.manifest.files)
+                    models[role] = host_backend(bundle.folder, graph, session, sequences, target)
+                    del session  # which is the backend's to free
                 else:
                     models[role] = open_gpu_model(bundle.folder, graph, provider, sequences, role == "target", target)
                 opened.enter_context(closing(models[role]))
@@ -117,7 +125,8 @@ BACKENDS = {
         precisions=("fp32", "int8", "int6", "int4"),
         default_precision="int6",
         on_host=True,
-        as_run=manifest_as_run,
+        as_run=library.as_planned,
+        choose=lambda bundle: replace(bundle, manifest=library.manifest_as_run(bundle.manifest)),
     ),
     "cuda": BackendKind(
         ("cuda", "webgpu"),
@@ -174,6 +183,20 @@ def to_load(name: str, bundle: Bundle) -> Bundle:
         _check_available(name, bundle)
         return choose(bundle)
     return bundle
+
+
+def cache_identity(name: str, manifest: Manifest) -> bytes:
+    """All that decides the bytes of the target's KV cache, but for the tokens. `manifest` is from `to_load`."""
+    target = manifest.target
+    software = [
+        VERSION,
+        name,
+        platform.machine(),
+        providers.import_onnxruntime().__version__ if name in providers.PROVIDERS else None,
+    ]
+    if name == "cuda" and target.geometry.paging:
+        software += [fingerprint(), cuda.find_gpu("cuda").name]
+    return msgspec.json.encode([software, target, [manifest.record(file) for file in target.files]])
 
 
 def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | None:

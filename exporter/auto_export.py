@@ -6,7 +6,8 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from ..engines.bundle.manifest import MANIFEST_FILE
@@ -17,8 +18,9 @@ from ..engines.registry import find_backend
 from ..engines.trt.build import build_engines, check_support_here, choose_target, site_with_engines
 from ..engines.user_cache import cache_folder
 from ..errors import ForedraftError, install_hint
+from ..runtime.diagnostics.bundle_report import inspect_bundle
 from ..version import VERSION
-from .settings import ExportSettings
+from .settings import DEFAULT_CONTEXT, ExportSettings
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SOURCE_FILES = (
@@ -37,9 +39,18 @@ def importing_exporter(purpose: str) -> Iterator[None]:
 
 
 def find_bundle(
-    model: str, draft: str | None, backend: str | None, progress: Progress, announce: Announce, offline: bool = False
+    model: str,
+    draft: str | None,
+    backend: str | None,
+    progress: Progress,
+    announce: Announce,
+    offline: bool = False,
+    context: int | None = None,
 ) -> Path:
-    """If `offline`, a Hub id stands only for a bundle that has been exported from it before."""
+    """If `offline`, a Hub id stands only for a bundle that has been exported from it before.
+
+    One that is exported here holds the `context` that is asked for.
+    """
     path = Path(model)
     if not _is_checkpoint(model):
         if draft is not None:
@@ -51,14 +62,29 @@ def find_bundle(
         return path
 
     settings = ExportSettings(model, draft, backend or ExportSettings.backend)
-    key = repr([_exporter_digest(), _identity(model), draft and _identity(draft), settings.backend])
-    label = re.sub(r"[^\w.-]", "_", path.resolve().name, flags=re.ASCII)[:64]
+    is_long = context is not None and context > DEFAULT_CONTEXT
+    export_once = partial(
+        _exported, progress=progress, announce=announce, offline=offline, is_backend_named=bool(backend)
+    )
+    if not is_long or find_backend(settings.backend).choose:  # which may take a variant with the whole context
+        bundle = export_once(settings)
+        if not (context and is_long) or context <= inspect_bundle(bundle).models["target"].context:
+            return bundle
+    return export_once(replace(settings, context=context))
+
+
+def _exported(
+    settings: ExportSettings, progress: Progress, announce: Announce, offline: bool, is_backend_named: bool
+) -> Path:
+    model, draft = settings.target, settings.draft
+    key = repr([_exporter_digest(), _identity(model), draft and _identity(draft), settings.backend, settings.context])
+    label = re.sub(r"[^\w.-]", "_", Path(model).resolve().name, flags=re.ASCII)[:64]
     bundle = cache_folder() / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     kind = find_backend(settings.backend)
     if not bundle.exists() or (not offline and _has_newer_source(bundle)):
         if offline:
             _require_local(settings)
-        if backend is not None:
+        if is_backend_named:
             kind.require()  # before minutes go into a bundle that can't run here
         if kind.compiled:
             check_support_here(*choose_target(()))

@@ -3,16 +3,15 @@
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 import numpy as np
 
-from ..engines.bundle import batch_io, companion_io, graph_io
+from ..engines.bundle import companion_io, graph_io
 from ..engines.bundle.geometry import Geometry
-from ..engines.bundle.manifest import KERNELS, KERNELS_BATCH, PAGED, Activations, Graph, Table
+from ..engines.bundle.manifest import KERNELS, PAGED, Activations, Graph, Table
 from ..engines.bundle.paging import Paging
 from ..engines.bundle.reference import Reference
 from ..engines.progress import Announce
@@ -21,13 +20,12 @@ from ..engines.trt.forms import READ_ONLY, read_only
 from ..errors import ForedraftError
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
-from .dialects.cpu_batch import PerSequence, batch_graph
-from .dialects.cuda.dialect import CudaDialect
 from .dialects.cuda.nodes import inexact_operators, paged_graph
 from .errors import PrecisionError, TooLargeError
 from .graph import kernel_fusion, kernel_nodes
 from .graph.dialect import Dialect, Plan
 from .graph.kv_cache_ops import build_gatherer, build_mover, build_state_copier
+from .graph.paged_variant import finished
 from .graph.writer import GraphWriter
 from .layers.lazy_matrix import Matrix
 from .settings import ExportSettings
@@ -47,15 +45,12 @@ class Written:
     activations: Activations
     parameters: int
     reference: Reference | None = None
-    per_sequence: PerSequence | None = None  # if there is to be a batch graph
     paging: Paging | None = None  # if there is to be a paged variant
 
     @classmethod
-    def by(
-        cls, dialect: Dialect, parameters: int, reference: Reference | None = None, batched: PerSequence | None = None
-    ) -> "Written":
-        paging = dialect.paging if isinstance(dialect, CudaDialect) else None
-        return cls(dialect.geometry, dialect.opsets, dialect.activations, parameters, reference, batched, paging)
+    def by(cls, dialect: Dialect, parameters: int, reference: Reference | None = None) -> "Written":
+        paging = dialect.paged.paging if dialect.paged else None
+        return cls(dialect.geometry, dialect.opsets, dialect.activations, parameters, reference, paging)
 
 
 class Model(Protocol):
@@ -101,10 +96,11 @@ class GraphFiles:
         inputs = graph_io.inputs(sizes)
         outputs = graph_io.outputs(sizes)
         companions = self._write_companions(writer, written)
-        if KERNELS in writer.variants and precision != "fp32":
-            companions |= self._write_for_kernels(writer.variant(KERNELS), written)
-        if paging := written.paging and self._write_paged(writer, written, written.paging):
-            companions[PAGED] = self._paged_name
+        paging = written.paging
+        if paging and paging.on_host and precision == "fp32" and not sizes.target_states:
+            paging = None  # its KV cache is to be float32 too. A head's pages follow its target's
+        if paging := paging and self._write_paged(writer, written, paging):
+            companions[_variant_name(paging)] = self._paged_file(paging)
         needs_mover = find_backend(self.backend).needs_mover
         if needs_mover and sizes.sliding:
             companions[companion_io.SLIDING_MOVER] = self._write_mover(sizes.sliding_geometry)
@@ -131,45 +127,27 @@ class GraphFiles:
             activations=written.activations,
             mover=self._write_mover(sizes) if needs_mover and sizes.sheets else None,
             reference=self._write_reference(written.reference) if written.reference else None,
-            batch=self._write_batch(writer, written, written.per_sequence) if written.per_sequence else None,
             companions=companions,
             paging=paging or None,
             table=None if writer.table is None else self._write_table(writer, writer.table, precision),
         )
 
-    def _write_batch(self, alone: GraphWriter, written: Written, per_sequence: PerSequence) -> str:
-        name = f"{self.role}.batch.onnx"
-        sizes = written.geometry
-        graph = batch_graph(alone, sizes, per_sequence)
-        graph.save(self.folder / name, batch_io.batch_inputs(sizes), batch_io.batch_outputs(sizes), written.opsets)
-        return name
-
-    def _write_for_kernels(self, alone: GraphWriter, written: Written) -> dict[str, str]:
-        """Returns the files by name."""
-        sizes = written.geometry.for_kernels()
-        alone.prune(tensor.name for tensor in graph_io.outputs(sizes))
-        graphs = {KERNELS: (alone, graph_io.inputs(sizes), graph_io.outputs(sizes))}
-        if written.per_sequence:
-            batch = batch_graph(alone, sizes, written.per_sequence)
-            graphs[KERNELS_BATCH] = batch, batch_io.batch_inputs(sizes), batch_io.batch_outputs(sizes)
-        files = {name: f"{self.role}.{name}.onnx" for name in graphs}
-        for name, (graph, inputs, outputs) in graphs.items():
-            graph.rewrite(partial(kernel_fusion.fuse, outputs={tensor.name for tensor in outputs}))
-            graph.save(self.folder / files[name], inputs, outputs, written.opsets | {kernel_nodes.DOMAIN: 1})
-        return files
-
-    @property
-    def _paged_name(self) -> str:
-        return f"{self.role}.{PAGED}.onnx"
+    def _paged_file(self, paging: Paging) -> str:
+        return f"{self.role}.{_variant_name(paging)}.onnx"
 
     def _write_paged(self, whole: GraphWriter, written: Written, paging: Paging) -> Paging | None:
         """None if the model has a layer that only the standard graph can run."""
         sizes = written.geometry.paged(paging)
-        if not (graph := paged_graph(whole, sizes)):
+        outputs = graph_io.outputs(sizes)
+        if not (graph := finished(whole.variant(KERNELS), sizes) if paging.on_host else paged_graph(whole, sizes)):
             return None
+        if paging.on_host:
+            graph.rewrite(lambda nodes: kernel_fusion.fuse(nodes, {tensor.name for tensor in outputs}))
+        else:
+            paging = msgspec.structs.replace(paging, inexact=inexact_operators(graph))
         opsets = written.opsets | {kernel_nodes.DOMAIN: 1}
-        graph.save(self.folder / self._paged_name, graph_io.inputs(sizes), graph_io.outputs(sizes), opsets)
-        return msgspec.structs.replace(paging, inexact=inexact_operators(graph))
+        graph.save(self.folder / self._paged_file(paging), graph_io.inputs(sizes), outputs, opsets)
+        return paging
 
     def _write_reference(self, reference: Reference) -> str:
         name = f"{self.role}.reference.json"
@@ -220,3 +198,7 @@ class GraphFiles:
             build_state_copier(small, name, sizes)
             small.save(self.folder / files[name], copier.inputs, copier.outputs, _SMALL_OPSETS)
         return files
+
+
+def _variant_name(paging: Paging) -> str:
+    return KERNELS if paging.on_host else PAGED

@@ -17,8 +17,6 @@ from .checkpoint.prequantized import Quantization
 from .checkpoint.reader import Checkpoint
 from .checkpoint.tokenizer_files import TextFiles
 from .dialects import DIALECTS
-from .dialects.cpu import CpuDialect
-from .dialects.cuda.dialect import CudaDialect
 from .dialects.ort_gpu import OrtGpuDialect
 from .errors import PrecisionError
 from .families import read_family
@@ -41,7 +39,7 @@ class NativeModel:
             self.family = read_family(checkpoint.config)
         self.max_positions = self.family.shape.max_positions
         self._taps = taps
-        self.last_layers: Mapping[bool, int] = {}  # once it is written with a paged variant: see `PagedAttention`
+        self.last_layers: Mapping[bool, int] = {}  # once it is written with a paged variant: see `PageLines`
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
         quantization = self.checkpoint.quantization
@@ -97,11 +95,10 @@ class NativeModel:
                 self._report_rounding(
                     files, plan, self.checkpoint.quantization, tensors.prequantized, writer.kept_weights
                 )
-            if isinstance(dialect, CudaDialect) and not plan.is_draft:
-                self.last_layers = dialect.last_layers
+            if dialect.paged and not plan.is_draft:
+                self.last_layers = dialect.paged.last_layers
             reference = computed.reference if computed else None
-            batched = dialect.per_sequence if isinstance(dialect, CpuDialect) and not plan.is_draft else None
-            return Written.by(dialect, tensors.parameters, reference, batched)
+            return Written.by(dialect, tensors.parameters, reference)
 
         graph = files.write(self.checkpoint, plan.precision, build)
         graph = msgspec.structs.replace(graph, sharing_layers=shape.layers - graph.geometry.all_layers)

@@ -13,8 +13,10 @@ from .drafters.draft_model import ModelDrafter
 from .drafters.heads import HEAD_DRAFTERS
 from .drafters.lookup import LookupDrafter
 from .drafters.recycle import RecycleDrafter
+from .scheduling.prefix_cache import CacheBudget
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence_slot import SequenceSlot
+from .scheduling.stored_prompt import PromptStore
 from .speculation.lessons import Lessons
 from .speculation.proposer import Proposer
 from .text.tokenizer import Tokenizer
@@ -23,7 +25,12 @@ WrapHead = Callable[[NeuralDrafter], NeuralDrafter]
 
 
 def assemble(
-    bundle: Bundle, tokenizer: Tokenizer, models: Mapping[str, Backend], cache_tokens: int, wrap_head: WrapHead | None
+    bundle: Bundle,
+    tokenizer: Tokenizer,
+    models: Mapping[str, Backend],
+    budget: CacheBudget,
+    store: PromptStore | None,
+    wrap_head: WrapHead | None,
 ) -> Scheduler:
     limits = models["target"].limits
     draft = bundle.manifest.draft
@@ -48,6 +55,6 @@ def assemble(
         neural = None
         if "draft" in models:
             runners["draft"], neural = open_draft(seq_id)
-        return SequenceSlot(seq_id, models, runners, Proposer(LookupDrafter(), neural, limits, lessons))
+        return SequenceSlot(seq_id, models, runners, Proposer(LookupDrafter(), neural, limits, lessons), store)
 
-    return Scheduler(models["target"], open_sequence, cache_tokens)
+    return Scheduler(models, open_sequence, budget)

@@ -20,7 +20,8 @@ class Generator:
 
     `backend` defaults to the one that the bundle was exported for, and `threads` to the physical cores. Up to
     `max_batch` requests run together, within KV caches of `cache_tokens` in all, and `max_queue` more may wait.
-    `context` may be less than the bundle's, to save memory.
+    `context` may be less than the bundle's, to save memory. `prompt_cache` is a folder that keeps prompts across
+    restarts, in at most `prompt_cache_bytes`.
     Every error that a caller can cause is a `ForedraftError`, after which the generator still works.
     """
 
@@ -34,8 +35,12 @@ class Generator:
         cache_tokens: int | None = None,
         max_queue: int = DEFAULT_QUEUE,
         context: int | None = None,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        prompt_cache_bytes: int | None = None,
     ) -> None:
-        self._pipeline = Pipeline(bundle, backend, threads, max_batch, cache_tokens, max_queue, context)
+        self._pipeline = Pipeline(
+            bundle, backend, threads, max_batch, cache_tokens, max_queue, context, prompt_cache, prompt_cache_bytes
+        )
 
     @property
     def name(self) -> str:

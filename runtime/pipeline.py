@@ -11,18 +11,23 @@ from pathlib import Path
 from weakref import WeakSet
 
 from ..engines.backend import Backend, Floats
-from ..engines.bundle.memory_plan import default_context, spare_tokens
+from ..engines.bundle.memory_plan import SHARE_FOR_CACHES, bytes_to_keep, default_context, spare_tokens
+from ..engines.bundle.paging import SPARE_SEQUENCES
 from ..engines.bundle.reader import open_bundle
-from ..engines.registry import check_batch_fits, check_runs, find_backend, to_load
+from ..engines.registry import cache_identity, check_batch_fits, check_runs, find_backend, to_load
 from ..errors import ForedraftError
 from .assembly import WrapHead, assemble
+from .decoding.passes import Clock
 from .decoding.request import Request
 from .request_builder import Call, Checked, Compiled, RequestBuilder
 from .results import Result
 from .scheduling.dispatcher import Dispatcher
+from .scheduling.prefix_cache import CacheBudget
 from .scheduling.preparation import Preparers
+from .scheduling.prompt_folder import PromptFolder
 from .scheduling.sequence_slot import SequenceSlot
-from .speculation.verify_cost import Clock, VerifyCost
+from .scheduling.stored_prompt import PromptStore
+from .speculation.verify_cost import VerifyCost
 from .text.prompt_limits import Check
 from .text.prompts import Prompt, checked_ids, count_ids
 from .text.tokenizer import Tokenizer
@@ -31,7 +36,10 @@ DEFAULT_QUEUE = 1024
 
 _MOST_THREADS = 1024
 _MOST_SEQUENCES = 256
-_SHARE_FOR_CACHES = 0.5  # of the memory that is left after loading. The application needs some too
+_NO_PROMPT_CACHE = (
+    "`prompt_cache` works on `cpu`, and on the CUDA kernels for a model without recurrent layers. Leave it out for "
+    "this bundle and backend."
+)
 _FORKED = (
     "This generator came through `fork` from a process that was in the middle of a pass, or that ran it on a GPU. "
     "Create the generator after the fork, or start processes with `spawn`."
@@ -50,6 +58,9 @@ class Pipeline:
         cache_tokens: int | None = None,
         max_queue: int = DEFAULT_QUEUE,
         context: int | None = None,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        prompt_cache_bytes: int | None = None,
+        spare_sequences: int = SPARE_SEQUENCES,
     ) -> None:
         if not isinstance(bundle, str | os.PathLike):
             raise ForedraftError(f"The bundle is {bundle!r}: expected the path of a bundle folder.")
@@ -59,6 +70,10 @@ class Pipeline:
             _check_count("max_batch", max_batch, 1, _MOST_SEQUENCES)
         _check_count("max_queue", max_queue, 0)
         self._max_queue = max_queue
+        if not isinstance(prompt_cache, str | os.PathLike | None) or prompt_cache == "":
+            raise ForedraftError(f"prompt_cache={prompt_cache!r} is not valid: expected the path of a folder.")
+        if prompt_cache_bytes is not None:
+            _check_count("prompt_cache_bytes", prompt_cache_bytes, 1)
 
         found = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's may raise)
         self.backend = found.manifest.backend if backend is None else backend
@@ -73,7 +88,12 @@ class Pipeline:
                 used = min(used, max(cache_tokens, 2))
         kind = find_backend(self.backend)
         sequences = max_batch or kind.batch_for(manifest, self.free_memory_before, used)
-        self._cache_tokens = self._cache_budget(used, sequences, cache_tokens)
+        self._budget = self._cache_budget(used, sequences, cache_tokens)._replace(spare_sequences=spare_sequences)
+        self._store = None
+        if prompt_cache is not None:
+            self._store = PromptStore(
+                PromptFolder(prompt_cache, prompt_cache_bytes), cache_identity(self.backend, manifest)
+            )
 
         text = manifest.text
         with ExitStack() as opened:
@@ -83,6 +103,8 @@ class Pipeline:
                 )
                 self.models = opened.enter_context(kind.open(self.bundle, threads, sequences))  # by role
                 self.limits = self.models["target"].limits
+                if self._store and not self.models["target"].storage:
+                    raise ForedraftError(_NO_PROMPT_CACHE)
                 if used != manifest.target.geometry.context:
                     self.limits = replace(self.limits, context=used)
                 self.decode_with(self.models)
@@ -94,14 +116,14 @@ class Pipeline:
 
     @property
     def first_sequence(self) -> SequenceSlot:
-        """The only one, where `max_batch` is 1."""
+        """The only one, where `max_batch` is 1 and there are no `spare_sequences`."""
         return self.dispatcher.scheduler.sequences[0]
 
     def decode_with(
         self, models: Mapping[str, Backend], clock: Clock | None = None, wrap_head: WrapHead | None = None
     ) -> None:
         """Start a new `dispatcher`, which has learned nothing, on these models or on wrappers around them."""
-        scheduler = assemble(self.bundle, self.tokenizer, models, self._cache_tokens, wrap_head)
+        scheduler = assemble(self.bundle, self.tokenizer, models, self._budget, self._store, wrap_head)
         verify_cost = VerifyCost(self.limits.widest_pass, clock or time.perf_counter)
         self.dispatcher = Dispatcher(scheduler, verify_cost, self._max_queue)
 
@@ -165,8 +187,8 @@ class Pipeline:
         self.dispatcher.after_fork(find_backend(self.backend).on_host, _FORKED)
         self.preparers = Preparers(self.dispatcher.require_open)
 
-    def _cache_budget(self, used: int, sequences: int, cache_tokens: int | None) -> int:
-        """The tokens that all KV caches may hold together, where a request may have `used`.
+    def _cache_budget(self, used: int, sequences: int, cache_tokens: int | None) -> CacheBudget:
+        """What all KV caches may hold together, where a request may have `used`.
 
         Raises ForedraftError if the memory isn't there.
         """
@@ -179,10 +201,11 @@ class Pipeline:
         free = self.free_memory_before
         if kind.caches_grow(manifest):
             spare = spare_tokens(manifest, free, context, sequences) or 0
-            budget = min(cache_tokens or context + int(_SHARE_FOR_CACHES * spare), budget)
+            wanted = cache_tokens or context + int(SHARE_FOR_CACHES * spare)
+            budget = wanted if manifest.target.geometry.paging and cache_tokens else min(wanted, budget)
         if not kind.compiled:  # engines take as many sequences as fit
             check_batch_fits(self.backend, self.bundle, free, budget, sequences, context)
-        return budget
+        return CacheBudget(budget, bytes_to_keep(manifest, free, sequences, cache_tokens))
 
 
 _LOADED: WeakSet[Pipeline] = WeakSet()

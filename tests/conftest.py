@@ -8,13 +8,16 @@ import shutil
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import onnx
 import pytest
 import torch
 from filelock import FileLock
+from onnx import helper, numpy_helper
 
 from families import tiny_family
 from foredraft import Generator
 from foredraft.engines.gpu import trial_results
+from foredraft.engines.ort.providers import calling, open_session
 from foredraft.engines.paged import choice
 from foredraft.engines.paged import trial as kernels_trial
 from foredraft.engines.registry import BACKENDS
@@ -383,3 +386,28 @@ def scripted(bundle_with_end_tokens, monkeypatch):
         return Generator(bundle)
 
     return open_generator
+
+
+@pytest.fixture
+def run_node(tmp_path):
+    """Runs one of the CPU's operators by itself."""
+
+    def run(kind, order, outputs, tensors, constants=(), **attributes):
+        given = {name: array for name, array in tensors.items() if array is not None}
+        fed = {name: array for name, array in given.items() if name not in constants}
+        node = helper.make_node(
+            kind, [name if name in given else "" for name in order], outputs, domain="foredraft", **attributes
+        )
+        graph = helper.make_graph(
+            [node],
+            kind,
+            [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), None) for n, a in fed.items()],
+            [helper.make_empty_tensor_value_info(name) for name in outputs],
+            [numpy_helper.from_array(array, name) for name, array in given.items() if name in constants],
+        )
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("foredraft", 1)]
+        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), tmp_path / "node.onnx")
+        with calling("run", kind):
+            return open_session(tmp_path / "node.onnx", "cpu", 2, on_kernels=True).run(None, fed)
+
+    return run

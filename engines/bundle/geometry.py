@@ -5,9 +5,10 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from .paging import Paging
+from .paging import LINE_BYTES, PageLayout, Paging
 
 SLIDING = "sliding."  # in the names of the sliding layers' tensors
+BATCH_LANES = 8  # the default `max_batch`, and the most lanes that an engine is built for
 SPAN_BUCKET = 64
 WIDEST_PASS = 64
 WIDEST_GPU_PREFILL = 256  # a GPU spends most of a narrower pass reading weights
@@ -58,7 +59,7 @@ class SlidingCache(msgspec.Struct, frozen=True):
 
 
 class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The sizes from which a graph's inputs and outputs follow. The defaults describe the CPU's graph."""
+    """The sizes from which a graph's inputs and outputs follow."""
 
     vocabulary: _Count
     layers: _Size  # with attention
@@ -70,6 +71,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     top_k: _Count
     widest_prefill: _Count = WIDEST_PASS  # a pass that scores one row may be this wide
     cache_type: FloatType = "float32"
+    in_cpu_dialect: bool = False  # the CPU's own graph: not one for a GPU, Optimum's or a DFlash head's
     sums_logits: bool = False
     read_only_cache: bool = False  # a pass returns its keys and values, and the caller stores them
     state_sheets: _Size = 0  # in its own KV cache, after the keys and values
@@ -78,6 +80,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     tree_mask: bool = False  # it takes TREE_MASK in place of MASK, so no shape depends on the sequence's length
     capturable: bool = False  # onnxruntime can capture a pass as one graph. It also returns PACKED_SUMMARIES
     flags_guesses: bool = False  # a head that takes IS_GUESS
+    guess_offset: _Size = 0  # a head that knows a guess by this much added to its token id instead
     recurrence: Recurrence | None = None
     sliding: SlidingCache | None = None  # its layers are not among `layers`
     prefix: str = ""  # SLIDING, in the `sliding_geometry` alone
@@ -86,15 +89,11 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     # Under long RoPE, the longest sequence that has the short factors, if the context is longer. It takes LONG_ROPE.
     short_rope_length: _Size = 0
     # Never in a manifest. Keys and values are float16, and each SPAN_BUCKET slots' keys are stored transposed.
-    kernel_attention: bool = False
+    transposes_keys: bool = False
     paging: Paging | None = None  # never in a manifest either, where it is the graph's
 
-    def for_kernels(self) -> "Geometry":
-        """Of the graph's variant for `engines/kernels`. A DFlash head's has their products, and not their attention."""
-        return msgspec.structs.replace(self, kernel_attention=self.in_cpu_dialect)
-
     def paged(self, paging: Paging, widest_prefill: int = 0) -> "Geometry":
-        """Of the graph's variant for `engines/cuda_kernels`. Its prefill may be made wider than the standard one's."""
+        """Of the graph's paged variant. Its prefill may be made wider than the standard one's."""
         own = {"widest_prefill": widest_prefill or self.widest_prefill, "short_rope_length": paging.short_rope_length}
         sizes = msgspec.structs.replace(self, paging=paging, context=paging.context, capturable=False, **own)
         capacity = sizes.capacity_for(paging.context)
@@ -103,6 +102,18 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
             layers = SlidingLayers(*paging.sliding)
             sliding = SlidingCache(*layers, min(layers.kept(sizes.widest_prefill), capacity), capacity)
         return msgspec.structs.replace(sizes, capacity=capacity, sliding=sliding)
+
+    @property
+    def page_layouts(self) -> list[PageLayout]:
+        """Of a paged variant's groups: its own, and then any that its sliding layers have apart."""
+        assert self.paging
+        whole = PageLayout(self.paging.lines, self.head_size, self.paging.state_width)
+        return [whole, PageLayout(self.paging.sliding_lines, self.sliding.head_size)] if self.sliding else [whole]
+
+    @property
+    def pads_recurrent_lanes(self) -> bool:
+        """Its recurrent layers take their states as tensors, with a lane for each sequence."""
+        return bool(self.recurrence) and not (self.paging and self.paging.on_host)
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
@@ -121,11 +132,6 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
         return spans
 
     @property
-    def in_cpu_dialect(self) -> bool:
-        """True for the CPU's own graphs. Those for a GPU, Optimum's and a DFlash head's all sum their logits."""
-        return not self.sums_logits
-
-    @property
     def cache_in_blocks(self) -> bool:
         """The graph reads all the keys and values that it is given, which may be fewer than the capacity."""
         return self.read_only_cache and self.tree_mask
@@ -133,7 +139,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def kv_type(self) -> FloatType:
         """Of keys and values. Hidden states always have the `cache_type`."""
-        return "float16" if self.kernel_attention else self.cache_type
+        return "float16" if self.transposes_keys else self.cache_type
 
     @property
     def states(self) -> HiddenStateCache | None:
@@ -150,7 +156,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
         """The last so many, which a pass doesn't write. It returns their new rows, for the caller to store."""
         if self.read_only_cache:
             return self.sheets
-        return self.state_sheets if self.in_cpu_dialect else 0
+        return self.state_sheets if self.in_cpu_dialect and not self.paging else 0
 
     @property
     def slot_bytes(self) -> int:
@@ -184,7 +190,8 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     def state_bytes(self) -> int:
         """What one sequence's `graph_io.state_pasts` take."""
         if self.sliding:
-            return self.sliding.kept * self.sliding_geometry.slot_bytes
+            slot_bytes = self.paging.sliding_lines * LINE_BYTES if self.paging else self.sliding_geometry.slot_bytes
+            return self.sliding.kept * slot_bytes
         if not (own := self.recurrence):
             return 0
         values = (own.history + MOST_UNSETTLED) * own.width + (math.prod(own.state) if own.state else 0)
@@ -252,6 +259,7 @@ def plan_geometry(
         top_k=min(TOP_K, vocabulary),
         widest_prefill=widest_prefill,
         cache_type=gpu_type or "float32",
+        in_cpu_dialect=gpu_type is None,
         sums_logits=gpu_type is not None,
         read_only_cache=read_only_cache,
         state_sheets=-(-state_width // (kv_heads * head_size)),

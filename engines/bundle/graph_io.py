@@ -36,6 +36,7 @@ ROW_TABLE = "row_table"
 PAGES = "pages"
 TARGET_PAGES = "target.pages"
 KEPT = "kept"
+RESUMED = "resumed"
 SLIDING_PAGES = "sliding.pages"
 TARGET_SLIDING_PAGES = "target.sliding.pages"
 
@@ -50,8 +51,9 @@ MOVED = "P"
 TARGET_BATCH = "L"  # the target's B, in a head's graph
 BLOCKS = "N"  # S, in blocks of SPAN_BUCKET slots
 RECURRING = "Q"  # the rows that recurrent layers run: those that are replayed, and then T
-SEQUENCES = "sequences"  # this and the next two are the page tables'
+SEQUENCES = "sequences"  # this and the next three are the page tables'
 PAGES_EACH = "pages_each"
+TARGET_SEQUENCES = "target.sequences"
 TARGET_PAGES_EACH = "target.pages_each"
 
 # Added to the score of a slot that a row must not see. Finite, so that no kernel meets inf - inf.
@@ -157,7 +159,7 @@ def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     ]
     if geometry.flags_guesses:  # 1 for a row whose hidden state the target has yet to compute, else 0
         tensors.append(Tensor(IS_GUESS, "float32", (BATCH, ROWS)))
-    if geometry.recurrence:
+    if geometry.pads_recurrent_lanes:
         tensors.append(Tensor(REPLAYED, "int64", (BATCH,)))
         tensors.append(Tensor(FOLDS, "float32", (BATCH, RECURRING)))  # 1 for each row that is settled, and then 0
     if geometry.sliding and not (geometry.in_cpu_dialect or geometry.paging):
@@ -216,19 +218,21 @@ def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def page_tables(geometry: Geometry) -> tuple[Tensor, ...]:
-    """A paged graph's own, and for a head its target's. They hold addresses in the GPU's memory.
+    """A paged graph's own, and for a head its target's. They hold the addresses of pages.
 
     Where a model's sliding layers have no pages of their own, both of its tables are the same.
     """
-    tables = {PAGES: PAGES_EACH, SLIDING_PAGES: PAGES_EACH}
+    tables = dict.fromkeys((PAGES, SLIDING_PAGES), (SEQUENCES, PAGES_EACH))
     if geometry.target_states:
-        tables |= {TARGET_PAGES: TARGET_PAGES_EACH, TARGET_SLIDING_PAGES: TARGET_PAGES_EACH}
-    return tuple(Tensor(name, "int64", (SEQUENCES, width)) for name, width in tables.items())
+        tables |= dict.fromkeys((TARGET_PAGES, TARGET_SLIDING_PAGES), (TARGET_SEQUENCES, TARGET_PAGES_EACH))
+    return tuple(Tensor(name, "int64", shape) for name, shape in tables.items())
 
 
 def inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     if geometry.paging:
-        return step_inputs(geometry) + page_tables(geometry) + state_pasts(geometry)
+        # For each sequence: the address of its recurrent states, the rows that it replays, and those that it folds.
+        resumed = (Tensor(RESUMED, "int64", (SEQUENCES, 3)),) if geometry.recurrence and geometry.paging.on_host else ()
+        return step_inputs(geometry) + page_tables(geometry) + state_pasts(geometry) + resumed
     lane = (Tensor(TARGET_LANE, "int64", (1,)),) if geometry.target_states else ()  # an index along TARGET_BATCH
     return step_inputs(geometry) + pasts(geometry) + target_states(geometry) + lane + state_pasts(geometry)
 
@@ -249,7 +253,7 @@ def resizable(tensors: Iterable[Tensor], geometry: Geometry) -> tuple[Tensor, ..
 
 
 def _recurrent(side: int, geometry: Geometry) -> tuple[Tensor, ...]:
-    if not (sizes := geometry.recurrence):
+    if not ((sizes := geometry.recurrence) and geometry.pads_recurrent_lanes):
         return ()
     recent = (BATCH, sizes.history + MOST_UNSETTLED, sizes.width)
     tensors = [Tensor(recent_names(layer)[side], "float32", recent) for layer in range(sizes.layers)]

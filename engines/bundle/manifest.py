@@ -17,9 +17,7 @@ FORMAT = "foredraft-bundle"
 FORMAT_VERSION = 6  # that is written. Every earlier one is read too
 CHECKSUM = "checksum"  # the key of the manifest's own
 CHECKSUM_SINCE = 6
-# Among a `cpu` graph's companions: itself and its batch graph, on the operators of `engines/kernels`.
-KERNELS = "kernels"
-KERNELS_BATCH = "kernels.batch"
+KERNELS = "kernels"  # among a `cpu` graph's companions: itself on the operators of `engines/kernels`
 PAGED = "paged"  # among a `cuda` graph's: itself on the operators of `engines/cuda_kernels`
 
 
@@ -86,13 +84,12 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     traced: bool = False  # by Optimum: it ignores the mask, and so takes chains alone
     tokenizer: str | None = None  # a draft's own, where it is not the target's
     reference: str | None = None  # a target's: see `reference.Reference`
-    batch: str | None = None  # a `cpu` target's second graph, on the same weights: see `batch_io.batch_inputs`
     head: Head | None = None  # a draft's, if it is no model of its own
     companions: dict[str, str] = {}  # by name: its variants for providers or kernels, and a GPU's small graphs
     table: Table | None = None  # per-layer embeddings, or DFlash 2's codebooks
     sharing_layers: int = 0  # they attend to another's KV cache, and so are not in the geometry
     needs_float32_cache: bool = False  # export found that, and so wrote no graphs for the kernels
-    paging: Paging | None = None  # of its PAGED variant, if it has one
+    paging: Paging | None = None  # of its KERNELS or PAGED variant. Format version 5 has the former without pages
 
     @property
     def quantizes_activations(self) -> bool:
@@ -103,22 +100,39 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     def keeps_bits(self) -> bool:
         """Whether a token's logits are the same to the last bit in every pass of this variant."""
         paging = self.geometry.paging
-        return not paging.inexact if paging else self.quantizes_activations
+        return not paging.inexact if paging and not paging.on_host else self.quantizes_activations
+
+    @property
+    def mixes_rows(self) -> bool:
+        """A row reads others by their place in the pass, so no second sequence can share that."""
+        return self.head is not None and (self.head.kind == "medusa" or self.head.candidates > 0)
 
     @property
     def has_kernels(self) -> bool:
         return KERNELS in self.companions
 
+    def at_exported_context(self) -> "Graph":
+        """For estimating memory: a paged variant that is yet to be chosen gets the standard graph's context."""
+        if not self.paging or self.geometry.paging:
+            return self
+        return msgspec.structs.replace(self, paging=msgspec.structs.replace(self.paging, context=self.geometry.context))
+
     def on_kernels(self) -> "Graph":
-        variant = self._variant(KERNELS, self.geometry.for_kernels())
-        return msgspec.structs.replace(variant, batch=self.companions.get(KERNELS_BATCH))
+        if self.paging:
+            return self._paged(KERNELS)
+        return self._variant(
+            KERNELS, msgspec.structs.replace(self.geometry, transposes_keys=self.geometry.in_cpu_dialect)
+        )
 
     def on_cuda_kernels(self, widest_prefill: int = 0) -> "Graph":
+        return self._paged(PAGED, widest_prefill)
+
+    def _paged(self, name: str, widest_prefill: int = 0) -> "Graph":
         """Its attention keeps no scores, so no activation grows with the context."""
         assert self.paging
         sizes = self.geometry.paged(self.paging, widest_prefill)
         activations = Activations(self.activations.fixed * sizes.widest_prefill // self.geometry.widest_prefill)
-        return msgspec.structs.replace(self._variant(PAGED, sizes), activations=activations)
+        return msgspec.structs.replace(self._variant(name, sizes), activations=activations)
 
     def _variant(self, name: str, geometry: Geometry) -> "Graph":
         tensors = {"inputs": graph_io.inputs(geometry), "outputs": graph_io.outputs(geometry)}
@@ -131,7 +145,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def onnx_files(self) -> list[str]:
         """Its graphs and their weights, which an engine takes the place of."""
-        return [self.graph, self.weights, *filter(None, [self.mover, self.batch]), *self.companions.values()]
+        return [self.graph, self.weights, *filter(None, [self.mover]), *self.companions.values()]
 
     @property
     def large_files(self) -> list[str]:

@@ -13,7 +13,10 @@ from ...errors import ForedraftError
 from .geometry import SPAN_BUCKET, Geometry
 from .manifest import Graph, Manifest
 
+SHARE_FOR_CACHES = 0.5  # of the memory that is left after loading. The application needs some too
+
 _FLOAT_BYTES = 4
+_KEPT_BLINDLY = 8192  # tokens, where there is no telling how much memory is free
 _SHORTEST_DEFAULT_CONTEXT = 2048
 _MEMINFO = Path("/proc/meminfo")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -149,6 +152,34 @@ def spare_tokens(manifest: Manifest, free: int | None, context: int, sequences: 
         )
     slot = _slot_bytes(manifest)
     return (spare - states) // slot if slot else sys.maxsize
+
+
+def bytes_to_keep(manifest: Manifest, free: int | None, sequences: int, tokens: int | None) -> dict[str, int]:
+    """By role, what a paged cache may take before finished requests are evicted: so many `tokens`, or what is free."""
+    kept = {
+        role: (tokens or _KEPT_BLINDLY) * graph.geometry.slot_bytes + state_bytes(graph.geometry, sequences)
+        for role, graph in manifest.graphs.items()
+        if graph.geometry.paging
+    }
+    if tokens or free is None:
+        return kept
+    return {
+        role: _room_for_caches(manifest, free) * share // max(sum(kept.values()), 1) for role, share in kept.items()
+    }
+
+
+def tokens_for_each(manifest: Manifest, free: int | None, processes: int) -> int:
+    """The `cache_tokens` of so many processes on one machine, or 0 if that can't be told. At most a context."""
+    if free is None or not (manifest.target.geometry.paging and _slot_bytes(manifest)):
+        return 0
+    return min(
+        _room_for_caches(manifest, free) // (processes * _slot_bytes(manifest)), manifest.target.geometry.context
+    )
+
+
+def _room_for_caches(manifest: Manifest, free: int) -> int:
+    loaded = sum(plan.total - plan.cache for plan in plan_memory(manifest).values())
+    return int(SHARE_FOR_CACHES * max(free - loaded, 0))
 
 
 def sequences_with_room(manifest: Manifest, free: int | None, context: int, most: int) -> int:

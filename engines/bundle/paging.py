@@ -11,7 +11,8 @@ import msgspec
 PAGE = 64
 LINE = 32
 LINE_BYTES = 2 * LINE  # in one slot
-MOST_SHARED_ROWS = 128  # a wider pass is a chunk of one prompt
+MOST_SHARED_ROWS = 128  # a wider pass is a chunk of one prompt, on a GPU
+SPARE_SEQUENCES = 256  # beside those that run. They keep prefixes, as far as there is memory
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -28,6 +29,14 @@ class Row(NamedTuple):
     is_tree: int  # some row of its sequence doesn't continue the one before it
 
 
+class PageLayout(NamedTuple):
+    """What the pages of one group hold. On a GPU only `lines` counts, since all that is there lies slot by slot."""
+
+    lines: int
+    head_size: int
+    state_width: int = 0
+
+
 class Paging(msgspec.Struct, frozen=True, omit_defaults=True):
     """What sets a graph's paged variant apart. No tensor of it depends on the context, so that may be longer."""
 
@@ -38,6 +47,8 @@ class Paging(msgspec.Struct, frozen=True, omit_defaults=True):
     sliding: tuple[_Count, _Count, _Count, _Count] | None = None
     # The operators of onnxruntime's in it that may round a row differently in another pass.
     inexact: tuple[str, ...] = ()
+    on_host: bool = False  # it is for `engines/kernels`, and not for `engines/cuda_kernels`
+    state_width: _Size = 0  # of the hidden states in a page on the host, which are float32
 
     @property
     def slot_bytes(self) -> int:
@@ -51,6 +62,11 @@ class Paging(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def lines_for(channels: int) -> int:
     return -(-channels // LINE)
+
+
+def state_lines(width: int) -> int:
+    """For so many channels of float32."""
+    return 2 * lines_for(width)
 
 
 def pages_for(slots: int) -> int:

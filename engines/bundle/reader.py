@@ -20,6 +20,7 @@ from .manifest import (
     CHECKSUM_SINCE,
     FORMAT,
     FORMAT_VERSION,
+    KERNELS,
     LICENSES_FOLDER,
     MANIFEST_FILE,
     PAGED,
@@ -27,6 +28,7 @@ from .manifest import (
     Manifest,
     checksum_of,
 )
+from .upgrade import upgrade
 
 ENGINES_FOLDER = "engines"
 
@@ -159,7 +161,7 @@ def _read_manifest(folder: Path) -> Manifest:
         is_sealed = CHECKSUM in fields or header.format_version >= CHECKSUM_SINCE
         if is_sealed and fields.get(CHECKSUM) != checksum_of(fields):
             raise ForedraftError(f"{path} is damaged or was edited: its checksum is not the one recorded. {_RESTORE}")
-        return msgspec.json.decode(data, type=Manifest)
+        return upgrade(msgspec.json.decode(data, type=Manifest))
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ForedraftError(f"{path} is not a valid bundle manifest ({error}). {_RESTORE}") from None
 
@@ -176,7 +178,7 @@ def _check_consistent(folder: Path, manifest: Manifest) -> None:
             or sizes.capacity_for(sizes.context) != sizes.capacity
             or sizes.target_states != (graph.head and manifest.target.geometry.states)
             or sizes.paging
-            or bool(graph.paging) != (PAGED in graph.companions)
+            or (graph.paging and (KERNELS if graph.paging.on_host else PAGED) not in graph.companions)
             or sizes.lookup_width not in (0, graph.table and graph.table.width)
         ):
             raise ForedraftError(

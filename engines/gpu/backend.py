@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ..backend import Execution, Floats, ForwardInput, PassScores, run_with_states
+from ..backend import Execution, Floats, ForwardInput, PassScores, Storage, run_with_states
 from ..cuda import Device
 from ..states.saved import Resumed, SavedStates
 from .contexts import Bound, Contexts
@@ -17,6 +17,7 @@ class GpuBackend(ABC):
     """A subclass decides where the KV caches are, and how a pass is laid out. `device` owns all that they allocate."""
 
     states: SavedStates | None
+    storage: Storage | None = None
     _contexts: Contexts
 
     def __init__(self, device: Device, vocabulary: int) -> None:
@@ -24,6 +25,10 @@ class GpuBackend(ABC):
         self._row = device.allocate_pinned(4 * vocabulary).view(np.float32)
         self._in_flight = False
         self._last = Execution()
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return None
 
     def open(self, seq_id: int) -> None:  # noqa: B027
         """Every sequence is open from the start."""

@@ -27,8 +27,15 @@ _ARM = {"arm_dot": ["-march=armv8.2-a+dotprod"]}
 _IN_ZIG = {"-march=armv8.2-a+dotprod": "-mcpu=baseline+dotprod"}
 _VARIANTS = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
 _FLAGS = ["-std=c11", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden"]
-_FOR_EACH_VARIANT = ("product.c", "attention.c")
-_OPERATORS = ("operators.c", "product_operator.c", "attention_operator.c", "hosted_operators.c", "memory.c")
+_FOR_EACH_VARIANT = ("product.c", "attention.c", "recurrence.c", "masked_attention.c")
+_OPERATORS = (
+    "operators.c",
+    "product_operator.c",
+    "batch_operators.c",
+    "masked_attention_operator.c",
+    "hosted_operators.c",
+    "memory.c",
+)
 
 
 def has_variants() -> bool:

@@ -1,10 +1,9 @@
 // Which variants this processor runs.
 #include "kernels.h"
 
-#define OFFER(name, runs)                                                                                      \
-    DECLARE_VARIANT(name);                                                                                     \
-    static const Variant name = {                                                                              \
-        #name, name##_pack, name##_quantize_segment, name##_multiply_strip, name##_store_head, name##_attend}; \
+#define OFFER(name, runs)                                             \
+    DECLARE_VARIANT(name);                                            \
+    static const Variant name = {#name, name##_pack, TASKS_OF(name)}; \
     if ((runs) && !index--) return &name
 
 #if defined(__x86_64__)

@@ -14,8 +14,16 @@ enum {
     SEGMENT = 128,       // inputs that one task quantizes. No block or rotation is wider
     STRIP = 32,          // outputs that one task of a product computes
     WIDEST_HEAD = 1024,  // channels
-    KEY_BLOCK = 64,      // slots whose keys are stored together
-    QUERIES = 4,         // that one task of attention serves
+    WIDEST_KEY = 256,    // channels, of the delta rule
+    QUERIES = 4,         // that attention keeps in registers
+    // One task of attention has at most so many queries, with so many channels together.
+    MOST_TASK_QUERIES = 32,
+    TASK_CHANNELS = QUERIES * WIDEST_HEAD,
+    // As in engines/bundle:
+    PAGE = 64,
+    LINE = 32,
+    MOST_PARTS = 256,
+    MOST_UNSETTLED = 32,
 };
 
 typedef uint16_t Half;
@@ -62,6 +70,59 @@ typedef struct {
     float *row_factors;        // see `set_row_factors`
 } Product;
 
+// A line of the row table: see engines/bundle/paging.py.
+typedef struct {
+    int32_t sequence, start, number, rows, parent, is_tree;
+} Row;
+
+// One sequence's rows of a pass.
+typedef struct {
+    size_t first, rows, start;
+    bool is_tree;
+    const int64_t *line;  // the sequence's, of a table: the addresses of its pages, or its `Resumed`
+    size_t width;         // of that line
+} Part;
+
+typedef struct {
+    const Row *rows;
+    size_t row_count;
+    Part *parts;
+    size_t count;
+} Batch;
+
+// From `first_line` on, a page has for each KV head its keys [channels, PAGE] and its values [PAGE, channels]. Those
+// channels are the head's, in whole lines.
+typedef struct {
+    Batch batch;
+    size_t heads, kv_heads, head_size, first_line;
+    size_t window, first_seen;
+    bool is_causal;
+    float scale;
+    const float *x;  // [rows, width]: queries, and then any keys and values
+    size_t width;
+    const int64_t *positions;
+    const float *cosines, *sines;  // [rows, head_size]: the factors of a head, and of the head with its halves swapped
+    float *result;                 // [rows, heads * head_size]
+    size_t task_queries;
+} Attention;
+
+typedef struct {
+    int64_t memory, replayed, folded;  // see engines/states/saved.py
+} Resumed;
+
+// From `offset` on, a sequence's memory has the layer's recent inputs [history + MOST_UNSETTLED, recent_width], and then
+// any state [value_heads, key_size, value_size]. Without key heads the layer is a convolution alone.
+typedef struct {
+    Batch batch;
+    size_t offset, recent_width, history;
+    size_t key_heads, key_size, value_heads, value_size;
+    const float *x;  // [rows, width]: the channels to convolve, and then any logarithms of decays and any rates
+    size_t width, channels;
+    const float *taps, *bias;
+    float *result;
+    float *convolved;  // scratch: [replayed and own rows, width]
+} Recurrence;
+
 // Row n is stored in slot start + n, and attends to the slots up to that one which its mask lets it see.
 typedef struct {
     size_t rows, start;
@@ -74,11 +135,11 @@ typedef struct {
     const float *cosines, *sines;  // [positions, pairs]
     size_t pairs;
     const int64_t *positions;
-    Half *keys;     // [kv_heads, capacity / KEY_BLOCK, head_size, KEY_BLOCK]
+    Half *keys;     // [kv_heads, capacity / PAGE, head_size, PAGE]
     Half *values;   // [kv_heads, capacity, head_size]
     float *result;  // [rows, heads * head_size]
     _Atomic bool out_of_memory;
-} Attention;
+} MaskedAttention;
 
 // Tasks of one kind may run at the same time.
 typedef void Task(void *arguments, size_t index);
@@ -88,6 +149,8 @@ typedef struct {
     void (*pack)(const Matrix *, const Stored *);
     Task *quantize_segment, *multiply_strip;  // of a Product, with `set_row_factors` in between
     Task *store_head, *attend;                // of an Attention, in this order
+    Task *convolve, *normalize, *recur;       // of a Recurrence, likewise
+    Task *store_masked, *attend_masked;       // of a MaskedAttention, likewise
 } Variant;
 
 // The variants that this processor runs, fastest first. NULL after the last, which is the scalar one.
@@ -117,7 +180,23 @@ static inline void set_row_factors(const Product *p, float epsilon) {
     }
 }
 
-static inline size_t tasks_for_a_kv_head(const Attention *a) {
+static inline size_t in_lines(size_t channels) { return ceil_div(channels, LINE) * LINE; }
+
+// NULL if the sequence has none for that slot.
+static inline void *page_of(const Part *part, size_t slot) {
+    return slot / PAGE < part->width ? (void *)(uintptr_t)part->line[slot / PAGE] : NULL;
+}
+
+static inline size_t tasks_for_a_kv_head(const Attention *a, const Part *part) {
+    return ceil_div(part->rows * (a->heads / a->kv_heads), a->task_queries);
+}
+
+static inline const Resumed *resumed_of(const Part *part) { return (const Resumed *)part->line; }
+static inline float *memory_of(const Recurrence *r, const Part *part) {
+    return (float *)(uintptr_t)resumed_of(part)->memory + r->offset;
+}
+
+static inline size_t masked_tasks(const MaskedAttention *a) {
     return ceil_div(a->rows * (a->heads / a->kv_heads), QUERIES);
 }
 
@@ -125,6 +204,10 @@ static inline size_t tasks_for_a_kv_head(const Attention *a) {
 #define JOIN_(a, b) a##_##b
 #define JOIN(a, b) JOIN_(a, b)
 #define OWN(name) JOIN(VARIANT, name)
+#define TASKS_OF(name)                                                                                    \
+    JOIN(name, quantize_segment), JOIN(name, multiply_strip), JOIN(name, store_head), JOIN(name, attend), \
+        JOIN(name, convolve), JOIN(name, normalize), JOIN(name, recur), JOIN(name, store_masked),         \
+        JOIN(name, attend_masked)
 #define DECLARE_VARIANT(name)                              \
     void JOIN(name, pack)(const Matrix *, const Stored *); \
-    Task JOIN(name, quantize_segment), JOIN(name, multiply_strip), JOIN(name, store_head), JOIN(name, attend)
+    Task TASKS_OF(name)

@@ -1,9 +1,12 @@
 """Loading the compiled kernels, and choosing between them and onnxruntime's standard operators."""
 
 import ctypes
+import hashlib
 import logging
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import count, takewhile
 from typing import Any, NamedTuple
@@ -93,13 +96,20 @@ def warn_if_missing(graph: Graph) -> None:
         )
 
 
-def as_run(graph: Graph) -> Graph:
-    """The graph that the CPU is given on this machine."""
-    return graph.on_kernels() if choose_for(graph).variant else graph
-
-
 def manifest_as_run(manifest: Manifest) -> Manifest:
-    return msgspec.structs.replace(manifest, **{role: as_run(graph) for role, graph in manifest.graphs.items()})
+    """With the graphs that the CPU is given on this machine. A head has pages only if its target has."""
+    graphs: dict[str, Graph] = {}
+    for role, graph in manifest.graphs.items():
+        is_left_out = graph.head and graph.paging and not graphs["target"].geometry.paging
+        is_chosen = not (graph.is_on_kernels or is_left_out) and choose_for(graph).variant
+        graphs[role] = graph.on_kernels() if is_chosen else graph
+    return msgspec.structs.replace(manifest, **graphs)
+
+
+def as_planned(manifest: Manifest) -> Manifest:
+    """As `manifest_as_run`, for estimating memory."""
+    graphs = {role: graph.at_exported_context() for role, graph in manifest.graphs.items()}
+    return manifest_as_run(msgspec.structs.replace(manifest, **graphs))
 
 
 def register(options: Any) -> None:
@@ -108,6 +118,21 @@ def register(options: Any) -> None:
     with _registering:
         library.foredraft_choose_variant(ctypes.c_size_t(offered.index(choose().variant or offered[0])))
         options.register_custom_ops_library(str(FOLDER / LIBRARY))
+
+
+@contextmanager
+def with_packing_hook(hook: object) -> Iterator[None]:
+    """Around opening a session on this thread. See `Packing` in operators.h."""
+    try:
+        loaded().foredraft_set_packing_hook(hook)
+        yield
+    finally:
+        loaded().foredraft_set_packing_hook(None)
+
+
+def fingerprint() -> str:
+    """Of the compiled kernels and their chosen variant, which decide how a matrix is packed."""
+    return f"{hashlib.sha256((FOLDER / LIBRARY).read_bytes()).hexdigest()} {choose().variant}"
 
 
 def register_hosted(options: Any, host: int) -> None:

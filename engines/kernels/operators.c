@@ -8,6 +8,7 @@ enum { LEAST_SHARED_WORK = 8192 };
 const Function *ort;
 static const Variant *_Atomic chosen;
 static Host *chosen_host;
+_Thread_local void (*packing_hook)(Packing *);
 
 const Variant *chosen_variant(void) { return chosen ? chosen : variant_at(0); }
 
@@ -109,8 +110,9 @@ EXPORT Status *RegisterCustomOps(SessionOptions *options, const ApiBase *api) {
     }
     if (!domain) {
         TRY(CreateCustomOpDomain("foredraft", &domain));
-        TRY(add_operator(domain, &product_operator));
-        TRY(add_operator(domain, &attention_operator));
+        Definition *all[] = {&product_operator, &attention_operator,  &rotation_operator,        &keep_operator,
+                             &recall_operator,  &recurrence_operator, &masked_attention_operator};
+        for (size_t i = 0; i < sizeof all / sizeof *all; i++) TRY(add_operator(domain, all[i]));
     }
     return AddCustomOpDomain(options, domain);
 }
@@ -122,3 +124,6 @@ EXPORT void foredraft_choose_variant(size_t index) { chosen = variant_at(index),
 
 // The next session gets this host's operators instead.
 EXPORT void foredraft_choose_host(Host *host) { chosen_host = host; }
+
+// For the sessions that this thread opens from now on.
+EXPORT void foredraft_set_packing_hook(void (*hook)(Packing *)) { packing_hook = hook; }

@@ -36,11 +36,13 @@ typedef struct {
     const char *name;
     size_t input_count, output_count;
     const Parameter *inputs, *outputs;
+    const char *const *attributes;  // up to a NULL, for a `create` that several operators share
     const char *provider;     // NULL for the CPU
     size_t host_input_count;  // the last so many inputs stay in the host's memory
 } Definition;
 
-extern Definition product_operator, attention_operator;
+extern Definition product_operator, masked_attention_operator;
+extern Definition attention_operator, rotation_operator, keep_operator, recall_operator, recurrence_operator;
 
 Status *add_operator(Domain *domain, Definition *definition);
 
@@ -79,6 +81,15 @@ bool has_shape(const Tensor *tensor, size_t rank, const size_t *shape);
 
 enum { CACHE_LINE = 64 };
 static inline uint8_t *aligned(void *address, size_t to) { return (uint8_t *)address + -(uintptr_t)address % to; }
+
+// A matrix on its way to being packed. A hook is called before, when it may give `packed`, and otherwise after too.
+typedef struct {
+    uint8_t *packed;
+    size_t size;
+    void *stored[3];  // its values, any low bits and its scales, which nothing else reads
+    size_t sizes[3];
+} Packing;
+extern _Thread_local void (*packing_hook)(Packing *);
 
 typedef struct Region Region;
 // NULL if there is no memory. The bytes last until their `owner` is released.

@@ -101,14 +101,18 @@ static Status *read_gains(const Tensor *given, Node *node) {
 }
 
 static Status *pack(Node *node, const Tensor *given) {
-    node->matrix.packed = reserve(strips_of(&node->matrix) * strip_bytes(&node->matrix), &node->region);
-    REQUIRE(node->matrix.packed, "out of memory");
+    Packing packing = {
+        .size = strips_of(&node->matrix) * strip_bytes(&node->matrix),
+        .stored = {given[VALUES].data, given[LOW_BITS].data, given[SCALES].data},
+        .sizes = {given[VALUES].count, given[LOW_BITS].count, given[SCALES].count * sizeof(float)},
+    };
+    if (packing_hook) packing_hook(&packing);
+    if ((node->matrix.packed = packing.packed)) return NULL;
+    REQUIRE(node->matrix.packed = packing.packed = reserve(packing.size, &node->region), "out of memory");
     Stored stored = {given[VALUES].data, given[LOW_BITS].data, given[SCALES].data, given[ZERO_POINTS].data};
     node->variant->pack(&node->matrix, &stored);
-    // They belong to this node alone, and onnxruntime would keep them in memory beside the packed ones.
-    discard(given[VALUES].data, given[VALUES].count);
-    discard(given[LOW_BITS].data, given[LOW_BITS].count);
-    discard(given[SCALES].data, given[SCALES].count * sizeof(float));
+    if (packing_hook) packing_hook(&packing);
+    for (size_t i = 0; i < 3; i++) discard(packing.stored[i], packing.sizes[i]);  // onnxruntime would keep them
     return NULL;
 }
 

@@ -1,4 +1,4 @@
-"""The backend for onnxruntime's CPU provider, with KV caches in host memory."""
+"""The `cpu` backend for graphs with a mask and a KV cache in one piece: standard operators, and earlier bundles."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,23 +7,20 @@ from typing import Any
 import numpy as np
 
 from ..backend import Execution, ForwardInput, Limits, PassScores, moves, run_with_states
-from ..bundle import batch_io, graph_io
+from ..bundle import graph_io
 from ..bundle.geometry import Geometry, span_for
 from ..bundle.held_file import TokenTable, open_table
 from ..bundle.manifest import Graph
 from ..inputs import PassInputs
-from ..kernels.library import as_run
 from ..states.kinds import sliding_offset, states_of
 from ..states.saved import Resumed
-from .cpu_batch import BatchGraph
-from .cpu_sessions import CpuSessions, Sessions
-from .host_buffers import HostBuffers, finish_on_host
-from .host_kv_cache import HostKvCache, HostStateBuffers
+from .host_buffers import HostBuffers, scores_of
+from .host_kv_cache import HostKvCache, HostStateBuffers, HostStorage
 from .providers import calling
 
 
 class _Binding:
-    """One sequence's buffers on the graph for a lone sequence. They are allocated once."""
+    """One sequence's buffers on the graph."""
 
     def __init__(self, session: Any, sizes: Geometry, cache: HostKvCache, table: TokenTable | None) -> None:
         self._table = table
@@ -32,8 +29,8 @@ class _Binding:
         self._cache = cache
         self._binding = session.io_binding()
         cache.bind(self._binding)
-        self._sent = HostBuffers(graph_io.step_inputs(sizes), graph_io.largest_axes(sizes))
-        self._received = HostBuffers(graph_io.step_outputs(sizes), graph_io.largest_axes(sizes))
+        self._sent = HostBuffers(graph_io.step_inputs(sizes))
+        self._received = HostBuffers(graph_io.step_outputs(sizes))
         self._axes: dict[str, int] = {}
 
     def read_states(self, target: HostKvCache) -> None:
@@ -52,7 +49,11 @@ class _Binding:
         if resumed:
             self._inputs.write_resumed(resumed)
         self._session.run_with_iobinding(self._binding)
-        return finish_on_host(self._received.arrays, [(part, resumed, self._cache)], cold=False)[0]
+        self._cache.store(self._received.arrays, part.start, resumed.sliding_index if resumed else 0)
+        scores = scores_of(self._received.arrays, slice(None))
+        if not scores.finite:
+            self._cache.clear(span_for(part.start + rows))
+        return scores
 
     def _reshape(self, axes: dict[str, int]) -> None:
         self._axes = {}  # an interrupt below must not leave a stale match
@@ -65,47 +66,32 @@ class _Binding:
 
 
 class CpuBackend:
-    """Starts on the graph for one sequence, which is a little faster, and changes to the batch graph when two meet.
+    """Its sequences take turns."""
 
-    That is for good: each session packs its own copy of the weights, so the two are never open together. A model
-    with no batch graph has its sequences take turns.
-    """
+    per_pass = 1
+    cache_bytes = None
 
     def __init__(
-        self,
-        folder: Path,
-        graph: Graph,
-        threads: int | None,
-        sequences: int = 1,
-        target: "CpuBackend | None" = None,
-        sessions: Sessions | None = None,
+        self, folder: Path, graph: Graph, session: Any, sequences: int = 1, target: "CpuBackend | None" = None
     ) -> None:
         """A head is given the `target` whose states it reads."""
-        graph = as_run(graph)
         # The standard attention sums slot i in vector lane i mod 8, so a tree's rows are rounded differently.
-        takes_trees = graph.geometry.kernel_attention or not (graph.quantizes_activations or graph.traced)
+        takes_trees = graph.geometry.transposes_keys or not (graph.quantizes_activations or graph.traced)
         self.limits = Limits.of(graph.geometry, sequences, takes_trees, copies=True)
         self.caches: list[HostKvCache] = []
         self.states = states_of(graph.geometry, HostStateBuffers(self.caches))
+        self.storage = HostStorage(self.caches)
         self._table = open_table(folder, graph)
         self._graph = graph
         self._target = target
         self._bindings: dict[int, _Binding] = {}
-        self._batch: BatchGraph | None = None
-        self._sessions: Sessions | None = sessions or CpuSessions(folder, graph, threads)  # until the batch graph opens
-        self._session = self._sessions.open_lone()
+        self._session = session
         self.open(0)
-
-    @property
-    def per_pass(self) -> int:
-        if self._session and self._sessions and not self._sessions.can_open_batch:
-            return 1
-        return min(self.limits.sequences, batch_io.BATCH_LANES)
 
     def open(self, seq_id: int) -> None:
         if seq_id == len(self.caches):
             self.caches.append(HostKvCache(self._graph))
-        if self._session and seq_id not in self._bindings:
+        if seq_id not in self._bindings:
             with calling("load", self._graph.source):
                 binding = _Binding(self._session, self._graph.geometry, self.caches[seq_id], self._table)
                 if self._target:
@@ -120,10 +106,10 @@ class CpuBackend:
         if pairs := moves(start, rows):
             self.caches[seq_id].move(pairs, sliding_offset(self.states, seq_id))
 
-    def copy(self, source: int, place: int, slots: int) -> None:
-        self.caches[place].copy_from(self.caches[source], slots)
+    def copy(self, source: int, destination: int, slots: int) -> None:
+        self.caches[destination].copy_from(self.caches[source], slots)
         if self.states:
-            self.states.share(source, place, slots)
+            self.states.share(source, destination, slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
         self.caches[seq_id].trim(slots)
@@ -134,26 +120,13 @@ class CpuBackend:
         return Execution()
 
     def close(self) -> None:
-        self._close_session()
-        self._sessions = None
-        self._batch = None
-        self._table = None
+        self._session = self._table = None
+        self._bindings = {}
         self.caches.clear()
         if self.states:
             self.states.close()
 
     def _forward(self, passes: Mapping[int, ForwardInput], resumed: Mapping[int, Resumed]) -> Mapping[int, PassScores]:
-        if self._session and len(passes) == 1:
-            ((seq_id, part),) = passes.items()
-            with calling("run", self._graph.source):
-                return {seq_id: self._bindings[seq_id].run(part, resumed.get(seq_id))}
-        if self._batch is None:
-            assert self._sessions
-            self._close_session()
-            self._batch = BatchGraph(self._sessions.open_batch(), self._graph, self.caches[0], self._table)
-            self._sessions = None
-        return self._batch.forward(passes, resumed, self.caches)
-
-    def _close_session(self) -> None:
-        self._session = None
-        self._bindings = {}
+        ((seq_id, part),) = passes.items()
+        with calling("run", self._graph.source):
+            return {seq_id: self._bindings[seq_id].run(part, resumed.get(seq_id))}

@@ -45,6 +45,8 @@ class _Batch:
 class OrtGpuBackend:
     """Pads a pass to a bucket's shape, and replays its captured graph. A wide prefill runs kernel by kernel."""
 
+    storage = cache_bytes = None
+
     def __init__(
         self,
         folder: Path,
@@ -76,7 +78,7 @@ class OrtGpuBackend:
             path = folder / graph.companions.get(provider, graph.graph)
             self._session = self._open_session(path, graph.traced, tensor_cores)
             self._device = Device(folder, graph, provider, self._session)
-            self._plain = PlainRun(self._device, self._sizes, self._session, self.per_pass)
+            self._plain = PlainRun(self._device, self._sizes, self._session)
         self.open(0)
 
     def reserve_memory(self) -> None:
@@ -120,7 +122,7 @@ class OrtGpuBackend:
                 if self._sizes.sliding:
                     batch.cache.move(lane, moves(start - sliding_offset(self.states, seq_id), rows), sliding=True)
 
-    def copy(self, source: int, place: int, slots: int) -> None:
+    def copy(self, source: int, destination: int, slots: int) -> None:
         raise ValueError("the mover copies within a sequence only")
 
     def trim(self, seq_id: int, slots: int) -> None:

@@ -60,14 +60,13 @@ def span_bucket(span: int, capacity: int) -> int:
 class PlainRun:
     """Takes any shape. Its inputs and summaries are in host memory, and onnxruntime copies them."""
 
-    def __init__(self, device: Device, sizes: Geometry, session: Any, lanes: int) -> None:
+    def __init__(self, device: Device, sizes: Geometry, session: Any) -> None:
         self._device = device
         self._sizes = sizes
         self._session = session
         self._options = run_options(None)
-        largest = graph_io.largest_axes(sizes) | {graph_io.BATCH: lanes, graph_io.SCORED: lanes * sizes.widest_pass}
-        self._sent = HostBuffers(graph_io.step_inputs(sizes), largest)
-        self._summaries = HostBuffers(graph_io.summaries(sizes), largest)
+        self._sent = HostBuffers(graph_io.step_inputs(sizes))
+        self._summaries = HostBuffers(graph_io.summaries(sizes))
         self.logits: Any = None
 
     def run(self, binding: Any, shape: PassShape, lanes: Lanes) -> Summaries:

@@ -3,14 +3,15 @@
 import math
 import mmap
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ForedraftError
-from ..bundle import batch_io, graph_io
+from ..backend import Bytes
+from ..bundle import graph_io
 from ..bundle.geometry import ITEM_BYTES, SLIDING, SPAN_BUCKET, Geometry
 from ..bundle.manifest import Graph
 
@@ -31,7 +32,7 @@ class HostKvCache:
         """In the order of `graph_io.pasts`."""
         return [*self._layers.array, *self._hidden.array]
 
-    def bind(self, binding: Any, named: Callable[[str], str] = str) -> None:
+    def bind(self, binding: Any) -> None:
         """Past and present get one buffer, which makes a pass append in place."""
         states = [*self.recurrent, *self._sliding.array]
         for tensors, arrays, bind in (
@@ -42,21 +43,29 @@ class HostKvCache:
         ):
             for tensor, part in zip(tensors, arrays, strict=False):
                 shape = tensor.sized(graph_io.largest_axes(self._sizes))
-                bind(named(tensor.name), "cpu", 0, part.dtype.type, shape, part.ctypes.data)
+                bind(tensor.name, "cpu", 0, part.dtype.type, shape, part.ctypes.data)
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
         """To a head's graph."""
         for tensor, part in zip(tensors, self._hidden.array, strict=True):
             binding.bind_input(tensor.name, "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)
 
-    def store(self, outputs: Mapping[str, NDArray[Any]], rows: slice, start: int, sliding_index: int) -> None:
-        """Takes these `rows` of a pass's `graph_io.new_rows`."""
+    def store(self, outputs: Mapping[str, NDArray[Any]], start: int, sliding_index: int) -> None:
+        """Takes a pass's `graph_io.new_rows`."""
         if (new := outputs.get(graph_io.NEW_ROWS)) is not None:
             layers = len(new) - self._sizes.state_sheets
-            self._layers.write(start, new[:layers, ..., rows, :])
-            self._hidden.write(start, new[layers:, ..., rows, :])
+            self._layers.write(start, new[:layers])
+            self._hidden.write(start, new[layers:])
         if (new := outputs.get(SLIDING + graph_io.NEW_ROWS)) is not None:
-            self._sliding.write(sliding_index, new[..., rows, :])
+            self._sliding.write(sliding_index, new)
+
+    def of_slots(self, slots: range) -> list[NDArray[Any]]:
+        """Views of their keys, values and hidden states."""
+        return [sheets.around(slots) for sheets in self._whole]
+
+    def of_state(self, rows: range) -> list[NDArray[Any]]:
+        """Views of the recurrent tensors, and of these slots of the sliding layers."""
+        return [*self.recurrent, self._sliding.around(rows)]
 
     def move(self, pairs: Sequence[tuple[int, int]], sliding_offset: int) -> None:
         for sheets, offset in ((self._layers, 0), (self._hidden, 0), (self._sliding, sliding_offset)):
@@ -98,11 +107,29 @@ class HostKvCache:
 _Saved = tuple[list[NDArray[Any]], range, NDArray[Any]]  # the recurrent tensors; the sliding layers' slots and rows
 
 
-class HostStateBuffers:
-    """The `StateBuffers` of these caches, which are by sequence."""
+class HostStorage:
+    """The `Storage` of these caches, which are by sequence."""
 
     def __init__(self, caches: Sequence[HostKvCache]) -> None:
         self._caches = caches
+
+    def read(self, seq_id: int, slots: range) -> list[Bytes]:
+        return [np.frombuffer(view.tobytes(), np.uint8) for view in self._views(seq_id, slots)]
+
+    def write(self, seq_id: int, slots: range, content: Bytes) -> None:
+        for view in self._views(seq_id, slots):
+            view[...] = content[: view.nbytes].view(view.dtype).reshape(view.shape)
+            content = content[view.nbytes :]
+
+    def _views(self, seq_id: int, slots: range) -> list[NDArray[Any]]:
+        return self._caches[seq_id].of_slots(slots)
+
+
+class HostStateBuffers(HostStorage):
+    """The `StateBuffers` of the same."""
+
+    def _views(self, seq_id: int, slots: range) -> list[NDArray[Any]]:
+        return self._caches[seq_id].of_state(slots)
 
     def save(self, seq_id: int, rows: range) -> _Saved:
         return self._caches[seq_id].save_state(rows)
@@ -120,7 +147,7 @@ class _Sheets:
     def __init__(self, sizes: Geometry, source: str, of_states: bool = False) -> None:
         """For its keys and values, or its hidden states."""
         count, dtype = (sizes.state_sheets, sizes.cache_type) if of_states else (2 * sizes.layers, sizes.kv_type)
-        shape = (count, *batch_io.lane_cache_shape(sizes))  # [sheet, B, head, slot, head size]
+        shape = (count, 1, sizes.kv_heads, sizes.capacity, sizes.head_size)  # [sheet, B, head, slot, head size]
         try:
             self._memory = mmap.mmap(-1, max(math.prod(shape) * ITEM_BYTES[dtype], 1), access=mmap.ACCESS_COPY)
         except OSError as error:
@@ -131,7 +158,7 @@ class _Sheets:
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # a huge page would commit a head's whole context for its first token
             self._advise(mmap.MADV_NOHUGEPAGE, 0, len(self._memory))
         self.array = np.ndarray(shape, dtype, self._memory)
-        self._block = SPAN_BUCKET if sizes.kernel_attention and not of_states else 1  # slots whose keys are transposed
+        self._block = SPAN_BUCKET if sizes.transposes_keys and not of_states else 1  # slots whose keys are transposed
         self._keys = self.array[0::2].reshape(
             len(self.array[0::2]), sizes.kv_heads, sizes.capacity // self._block, sizes.head_size, self._block
         )

@@ -1,6 +1,5 @@
 """onnxruntime's execution providers: whether each can run here, and opening a session on it."""
 
-import mmap
 import os
 import re
 import threading
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ...errors import ForedraftError, importing, install_hint, memory_hint
 from .. import cuda
+from ..backend import Bytes
 from ..kernels import library
 from ..user_cache import NO_CACHE, cache_folder
 
@@ -42,7 +42,7 @@ class Weights(NamedTuple):
     """What a graph is to read in place of its weights file."""
 
     name: str  # of that file
-    content: mmap.mmap
+    content: Bytes
 
 
 def turn_on(backend: str) -> AbstractContextManager[object]:

@@ -42,7 +42,7 @@ def as_planned(manifest: Manifest) -> Manifest:
     """For estimating memory, with no GPU at hand. A paged graph is given the context that export was asked for."""
     if not manifest.target.geometry.paging and not why_no_kernels(manifest):
         graphs = {
-            role: replace(graph, paging=replace(graph.paging, context=graph.geometry.context)).on_cuda_kernels()
+            role: graph.at_exported_context().on_cuda_kernels()
             for role, graph in manifest.graphs.items()
             if graph.paging
         }

@@ -10,8 +10,8 @@ from ..bundle.manifest import Graph
 from ..bundle.reader import Bundle
 from ..cuda import Chip, Device
 from ..cuda_kernels.launcher import Launcher
-from .backend import PagedBackend
 from .engine import OrtEngine
+from .gpu_backend import GpuPagedBackend
 
 _WIDEST_PREFILL = 1024
 _PROCESSORS_FOR_WIDEST = 64
@@ -30,9 +30,9 @@ def on_kernels(bundle: Bundle, chip: Chip) -> Bundle:
 
 
 @contextmanager
-def open_paged(bundle: Bundle, sequences: int) -> Iterator[dict[str, PagedBackend]]:
+def open_paged(bundle: Bundle, sequences: int) -> Iterator[dict[str, GpuPagedBackend]]:
     """By role, for a bundle from `on_kernels`. Target and draft take turns on one stream."""
-    models: dict[str, PagedBackend] = {}
+    models: dict[str, GpuPagedBackend] = {}
     with closing(Device("cuda")) as device:
         launcher = Launcher(device)
         try:
@@ -42,7 +42,7 @@ def open_paged(bundle: Bundle, sequences: int) -> Iterator[dict[str, PagedBacken
                         engine = OrtEngine(bundle.folder, graph, launcher)
                         target = models["target"] if graph.head else None
                         table = open_table(bundle.folder, graph)
-                        models[role] = PagedBackend(launcher, engine, sequences, role == "target", target, table)
+                        models[role] = GpuPagedBackend(launcher, engine, sequences, not graph.mixes_rows, target, table)
                         models[role].make_ready()
             yield models
         finally:

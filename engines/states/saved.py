@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..bundle.geometry import Geometry
 
@@ -50,6 +53,7 @@ class Reach(NamedTuple):
     settled: int
     end: int
     saved: Any = None
+    is_anchor: bool = False
 
 
 class SavedStates(ABC):
@@ -79,32 +83,53 @@ class SavedStates(ABC):
         """The latest start for a pass that is no later than `slots`."""
         return min(self._best(seq_id, slots).end, slots)
 
-    def save(self, seq_id: int, slots: int) -> None:
-        """Keep the live state, if a pass can start from it at `slots` and from none that is kept."""
+    def save(self, seq_id: int, slots: int, is_anchor: bool = False) -> None:
+        """Keep the live state, if a pass can start from it at `slots` and from none that is kept.
+
+        A sequence has one anchor at most, which is evicted last.
+        """
         live = self._live.get(seq_id)
         saved = self._saved.setdefault(seq_id, [])
         if live and live.settled <= slots <= live.end and not any(s.settled <= slots <= s.end for s in saved):
             with self._turn:
+                if is_anchor:
+                    saved[:] = [each._replace(is_anchor=False) for each in saved]
                 self._make_room()
-                saved.append(self._copy_of(seq_id, live))
+                saved.append(self._copy_of(seq_id, live)._replace(is_anchor=is_anchor))
 
-    def share(self, source: int, place: int, slots: int) -> None:
-        """Gives `place` the state that goes with the first `slots` of another's KV cache."""
-        self.trim(place, -1)
+    def share(self, source: int, destination: int, slots: int) -> None:
+        """Gives `destination` the state that goes with the first `slots` of another's KV cache."""
+        self.trim(destination, -1)
         best = self._best(source, slots)
         if best.end:
-            self._saved[place] = []
+            self._saved[destination] = []
             self._make_room()
-            self._saved[place] = _up_to([best if best.saved else self._copy_of(source, best)], slots)
+            self._saved[destination] = _up_to([best if best.saved is not None else self._copy_of(source, best)], slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
         """The tokens after the first `slots` are gone."""
         if seq_id in self._saved:
             with self._turn:
                 self._saved[seq_id] = _up_to(self._saved[seq_id], slots)
+                if not self._saved[seq_id]:  # or it would keep its room
+                    del self._saved[seq_id]
         live = self._live.pop(seq_id, None)
         if live and live.settled <= slots:
             self._live[seq_id] = live._replace(end=min(live.end, slots))
+
+    def dump(self, seq_id: int, slots: int) -> list[NDArray[np.uint8]]:
+        """The live state, which has just reached `slots`, as bytes. The buffers must be a `Storage`."""
+        live = self._live[seq_id]._replace(end=slots)
+        header = np.array([live.settled], np.int64).view(np.uint8)
+        return [header, *cast(Any, self._buffers).read(seq_id, self._rows(live))]
+
+    def load(self, seq_id: int, slots: int, content: NDArray[np.uint8]) -> None:
+        """Makes what `dump` gave for `slots`, end to end, the live state."""
+        live = Reach(int(content[:8].view(np.int64)[0]), slots)
+        self._live.pop(seq_id, None)
+        self._buffers.restore(seq_id, None)
+        cast(Any, self._buffers).write(seq_id, self._rows(live), content[8:])
+        self._live[seq_id] = live
 
     def close(self) -> None:
         with self._turn:
@@ -137,11 +162,12 @@ class SavedStates(ABC):
         return max((each for each in found if each.settled <= slots), key=lambda each: each.end)
 
     def _make_room(self) -> None:
-        """The sequence with the most saved states loses the one that spares it the least prefill."""
+        """The sequence with the most saved states loses the one that saves it the least prefill, but not its anchor."""
         while sum(map(len, self._saved.values())) >= len(self._saved) + self._sizes.spare_saves:
             saved = max(self._saved.values(), key=len)
             gains = [later - earlier for earlier, later in pairwise([0, *(each.end for each in saved[:-1])])]
-            del saved[gains.index(min(gains))]
+            dispensable = [index for index, each in enumerate(saved[:-1]) if not each.is_anchor]
+            del saved[min(dispensable, key=gains.__getitem__, default=-1)]
 
 
 def _up_to(saved: list[Reach], slots: int) -> list[Reach]:

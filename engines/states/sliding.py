@@ -43,9 +43,9 @@ class SlidingWindows(SavedStates):
         super().finish(seq_id, part, resumed)
         self._unfinished.discard(seq_id)
 
-    def save(self, seq_id: int, slots: int) -> None:
+    def save(self, seq_id: int, slots: int, is_anchor: bool = False) -> None:
         if self._drops:
-            super().save(seq_id, slots)
+            super().save(seq_id, slots, is_anchor)
 
     def offset(self, seq_id: int) -> int:
         live = self._live.get(seq_id)

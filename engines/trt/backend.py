@@ -107,11 +107,11 @@ class TensorRtBackend(GpuBackend):
             with self._device:
                 self.cache.move(seq_id, pairs, sliding_offset(self.states, seq_id))
 
-    def copy(self, source: int, place: int, slots: int) -> None:
+    def copy(self, source: int, destination: int, slots: int) -> None:
         with self._device:
-            self.cache.copy(source, place, slots)
+            self.cache.copy(source, destination, slots)
         if self.states:
-            self.states.share(source, place, slots)
+            self.states.share(source, destination, slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
         """The memory stays allocated, but those slots need no longer be moved."""

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..bundle import graph_io
-from ..bundle.batch_io import BATCH_LANES
-from ..bundle.geometry import SHORTEST_GPU_SPAN, Geometry, power_of_two
+from ..bundle.geometry import BATCH_LANES, SHORTEST_GPU_SPAN, Geometry, power_of_two
 from ..gpu.engine import Axes, Bucket, Widths
 
 SPAN_STEP = 64  # passes of one width that start within one such stretch of slots share a bucket

@@ -120,12 +120,12 @@ class KvCache:
             box = self._box(region, self.lanes[seq_id])
             self._mover.move(box, region.sheets, self._sizes.kv_heads, self._slot, pairs)
 
-    def copy(self, source: int, place: int, slots: int) -> None:
+    def copy(self, source: int, destination: int, slots: int) -> None:
         self.finish()
         for region in self._regions:
-            ends = self._box(region, self.lanes[place]), self._box(region, self.lanes[source])
+            ends = self._box(region, self.lanes[destination]), self._box(region, self.lanes[source])
             self._device.copy_box(*ends, slots * self._slot, self._sizes.kv_heads, region.sheets)
-        self.ends[place] = slots
+        self.ends[destination] = slots
 
     def zero(self) -> None:
         """Every lane. A hidden slot is still multiplied by 0, so it must hold no NaN."""

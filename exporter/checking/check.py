@@ -5,12 +5,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ...engines.bundle.manifest import KERNELS, KERNELS_BATCH, Graph
+from ...engines.bundle.manifest import KERNELS, Graph
 from ...engines.bundle.reference import Comparison, Reference, compare
 from ...engines.finite_passes import NotFiniteError, logits_after_each
 from ...engines.kernels.library import has_library
-from ...engines.ort.cpu_backend import CpuBackend
 from ...engines.ort.providers import import_onnxruntime
+from ...engines.paged.host_models import host_backend
 from ...engines.progress import Announce
 from ...engines.trt.forms import READ_ONLY, graphs_by_form
 from ...errors import ForedraftError
@@ -65,15 +65,14 @@ def _why_unchecked(graph: Graph) -> str | None:
 
 def _without_kernels(folder: Path, graph: Graph) -> Graph:
     companions = dict(graph.companions)
-    for name in companions.keys() & {KERNELS, KERNELS_BATCH}:
-        (folder / companions.pop(name)).unlink()
-    return replace(graph, companions=companions, needs_float32_cache=True)
+    (folder / companions.pop(KERNELS)).unlink()
+    return replace(graph, companions=companions, paging=None, needs_float32_cache=True)
 
 
 def _compare(folder: Path, graph: Graph, reference: Reference) -> Comparison | None:
     """None if the graph overflowed."""
     pieces = PiecewiseSession(folder, graph := _for_few_passes(graph, len(reference.tokens)))
-    with closing(CpuBackend(folder, replace(graph, companions={}), None, sessions=pieces)) as backend:
+    with closing(host_backend(folder, graph, pieces)) as backend:
         rows = logits_after_each(backend, reference.tokens, backend.limits.widest_prefill)
         try:
             return compare(reference, graph.precision, rows)

@@ -10,7 +10,6 @@ from onnx import helper
 
 from ...engines.bundle.manifest import Graph
 from ...engines.ort.providers import open_session
-from ..graph.writer import read_by
 from ..layers.basic import Array
 
 _PIECE_BYTES = 32 << 20  # of weights. A piece ends with the layer that passes this
@@ -31,9 +30,7 @@ class _Binding:
 
 
 class PiecewiseSession:
-    """Stands in for a session on the CPU, and is its own `Sessions`. Each run loads one piece after another."""
-
-    can_open_batch = False
+    """Stands in for a session on the CPU. Each run loads one piece after another."""
 
     def __init__(self, folder: Path, graph: Graph) -> None:
         self._graph = graph
@@ -42,18 +39,12 @@ class PiecewiseSession:
         self._weights = {tensor.name: tensor for tensor in self._model.graph.initializer}
         self._declared = {each.name: each for each in (*self._model.graph.input, *self._model.graph.output)}
 
-    def open_lone(self) -> "PiecewiseSession":
-        return self
-
-    def open_batch(self) -> Any:
-        raise ValueError("there is only one sequence")
-
     def io_binding(self) -> _Binding:
         return _Binding()
 
     def run_with_iobinding(self, bound: _Binding) -> None:
         pieces = list(self._pieces())
-        reads = [{name for node in nodes for name in read_by(node)} for nodes in pieces]
+        reads = [{name for node in nodes for name in node.input} for nodes in pieces]
         buffers = dict(bound.inputs)
         passed: dict[str, Array] = {}  # from one piece to later ones
         for index, nodes in enumerate(pieces):
@@ -75,7 +66,7 @@ class PiecewiseSession:
         piece: list[onnx.NodeProto] = []
         for _, nodes in groupby(self._model.graph.node, lambda node: node.name.partition("/")[0]):
             piece += nodes
-            if self._bytes_of({name for node in piece for name in read_by(node)}) > _PIECE_BYTES:
+            if self._bytes_of({name for node in piece for name in node.input}) > _PIECE_BYTES:
                 yield piece
                 piece = []
         yield piece

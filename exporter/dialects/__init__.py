@@ -1,8 +1,8 @@
 """Each backend's choice of ONNX operators for the same layers: one row each in `DIALECTS`."""
 
 from ..graph.dialect import Dialect
-from .cpu import CpuDialect
-from .cpu_noncausal import CpuNoncausalDialect
+from .cpu.dialect import CpuDialect
+from .cpu.noncausal import CpuNoncausalDialect
 from .cuda.dialect import CudaDialect
 from .tensorrt import LegacyTensorRtDialect, TensorRtDialect
 

@@ -14,6 +14,7 @@ from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writ
 from ..graph.hidden_states import into_lines
 from ..graph.kv_cache_ops import count_along_mask
 from ..graph.logits import add_common, capped, trim, write_scores
+from ..graph.paged_variant import PagedVariant
 from ..graph.per_layer import end_layer, per_layer_inputs
 from ..graph.projections import Projections, rotation_factors
 from ..graph.sliding_window import within_window
@@ -179,6 +180,10 @@ class DecomposedDialect(ABC):
         return self.widen(writer_for(self._feed_forwards, block)(self.narrow(x), block))
 
     @property
+    def paged(self) -> PagedVariant | None:
+        return None
+
+    @property
     def positions(self) -> Value:
         return graph_io.POSITIONS
 
@@ -240,7 +245,7 @@ class DecomposedDialect(ABC):
             x = self._graph.op("Concat", *(self.narrow(self.norm(part, norm)) for part, norm in parts), axis=1)
         if rope := block.rope:
             if rope not in self._angles:
-                self._angles[rope] = self._look_up_angles(*rope.tables(self.context))
+                self._angles[rope] = self._look_up_angles(*rope.tables(self.geometry.context))
             cosines, sines = self._angles[rope]
             x = self._rotate(x, cosines, sines, shape.head_size)
         return x

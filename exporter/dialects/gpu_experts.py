@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from ..graph.routing import as_int32, route
 from ..graph.writer import GraphWriter, Value, onnx_type
 from ..layers.basic import Array, Linear
 from ..layers.experts import Experts
 from ..quantization import quantize, stacked
 from ..quantization.exact_matmul import exact_product
 from ..quantization.gpu_matmul import CUDA_TILE
+from .routing import as_int32, route
 
 Activate = Callable[[Value], Value]
 

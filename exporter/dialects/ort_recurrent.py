@@ -26,23 +26,6 @@ class _Factors(NamedTuple):
     rates: Value
 
 
-class ReplayBounds(NamedTuple):
-    """Each is [1]."""
-
-    replayed: Value
-    folded: Value
-    read: Value  # of the recent inputs: the history, and those that are replayed
-    kept_to: Value  # the end of the rows that become the recent inputs
-
-
-def replay_bounds(graph: GraphWriter, history: int, replayed: Value, folds: Value) -> ReplayBounds:
-    """For one sequence."""
-    op = graph.op
-    folded = op("Cast", op("ReduceSum", folds, graph.constant([1]), keepdims=0), to=TensorProto.INT64)
-    kept_to = op("Add", folded, graph.constant(history + MOST_UNSETTLED))
-    return ReplayBounds(replayed, folded, op("Add", replayed, graph.constant(history)), kept_to)
-
-
 def gated_norm(graph: GraphWriter, x: Value, gate: Value, block: DeltaNet) -> Value:
     """Both are float32."""
     weight = graph.floats(block.norm.weight, "float32")
@@ -54,24 +37,30 @@ class CpuRecurrent(RecurrentWriter):
 
     def __init__(self, graph: GraphWriter, geometry: Geometry) -> None:
         super().__init__(graph, geometry)
-        self.bounds = replay_bounds(graph, self._sizes.history, graph_io.REPLAYED, graph_io.FOLDS)
+        op, history = graph.op, self._sizes.history
+        # Each is [1]: the rows that are folded; the recent inputs that are read; the end of those that are kept.
+        self._folded = op(
+            "Cast", op("ReduceSum", graph_io.FOLDS, graph.constant([1]), keepdims=0), to=TensorProto.INT64
+        )
+        self._read = op("Add", graph_io.REPLAYED, graph.constant(history))
+        self._kept_to = op("Add", self._folded, graph.constant(history + MOST_UNSETTLED))
 
     def _with_recent(self, x: Value, layer: int) -> Value:
         graph = self._graph
         past, present = graph_io.recent_names(layer)
-        x = graph.op("Concat", self._slice(past, 0, self.bounds.read), x, axis=1)
-        graph.node("TensorScatter", [past, self._slice(x, self.bounds.folded, self.bounds.kept_to)], [present])
+        x = graph.op("Concat", self._slice(past, 0, self._read), x, axis=1)
+        graph.node("TensorScatter", [past, self._slice(x, self._folded, self._kept_to)], [present])
         return x
 
     def _own_rows(self, x: Value, width: int) -> Value:
-        return self._slice(x, self.bounds.replayed, TO_THE_END)
+        return self._slice(x, graph_io.REPLAYED, TO_THE_END)
 
     def _recur(self, heads: Value, decays: Value, rates: Value, block: DeltaNet, layer: int) -> Value:
         graph = self._graph
         past, present = graph_io.recurrent_names(layer)
         factors = _factors(graph, heads, decays, rates, block)
-        settled = _Factors(*(self._slice(each, 0, self.bounds.folded) for each in factors))
-        unsettled = _Factors(*(self._slice(each, self.bounds.folded, TO_THE_END) for each in factors))
+        settled = _Factors(*(self._slice(each, 0, self._folded) for each in factors))
+        unsettled = _Factors(*(self._slice(each, self._folded, TO_THE_END) for each in factors))
         results = _attend(graph, settled, block, past, present), _attend(graph, unsettled, block, present, None)
         return graph.op("Concat", *results, axis=1)
 

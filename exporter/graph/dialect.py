@@ -10,6 +10,7 @@ from ...engines.bundle.manifest import Activations
 from ...errors import ForedraftError
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape
 from ..layers.layer import Activation, FeedForward, Layer, Mixer
+from .paged_variant import PagedVariant
 from .writer import GraphWriter, Value
 
 # By the type of a block. A writer takes its input and the block. A mixer's stops before the output projection and
@@ -26,7 +27,7 @@ class Plan:
 
     precision: str
     context: int
-    paged_context: int = 0  # of a `cuda` graph's paged variant, if that is longer
+    paged_context: int = 0  # of its paged variant, if that is longer
     is_draft: bool = False  # it only guesses, so speed counts for more than the last bit
     draft_vocabulary: Array | None = None  # the ids that its output layer covers, if not all
     state_width: int = 0  # of the hidden states that it keeps for each token
@@ -78,6 +79,9 @@ class Dialect(Net, Protocol):
     @property
     def activations(self) -> Activations:
         """An estimate, once the graph has ended."""
+
+    @property
+    def paged(self) -> PagedVariant | None: ...
 
     def embed(self, embedding: Embedding) -> Value: ...
 

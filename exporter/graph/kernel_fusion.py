@@ -1,12 +1,12 @@
 """Folding the small operators around each `Product` into it, which leaves a Llama layer five nodes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from onnx import NodeProto, helper
 
 from .kernel_nodes import NORM_WEIGHTS, RESIDUAL, X
-from .writer import Value, read_by
+from .writer import Value
 
 _GATES = {"QuickGelu": "silu", "Gelu": "gelu"}  # as the CPU's dialect writes them
 
@@ -28,7 +28,7 @@ class _Links:
         self._writers = {name: node for node in nodes for name in node.output}
         self.readers: dict[Value, list[NodeProto]] = defaultdict(list, {name: [NodeProto()] for name in outputs})
         for node in nodes:
-            for name in read_by(node):
+            for name in node.input:
                 self.readers[name].append(node)
 
     def only_reader(self, name: Value) -> NodeProto:
@@ -80,19 +80,12 @@ def _without_identities(nodes: Iterable[NodeProto], outputs: Collection[Value]) 
     sources: dict[Value, Value] = {}
     kept = []
     for node in nodes:
-        _rename_inputs(node, sources)
+        node.input[:] = [sources.get(name, name) for name in node.input]
         if node.op_type == "Identity" and node.output[0] not in outputs:
             sources[node.output[0]] = node.input[0]
         else:
             kept.append(node)
     return kept
-
-
-def _rename_inputs(node: NodeProto, names: Mapping[Value, Value]) -> None:
-    node.input[:] = [names.get(name, name) for name in node.input]
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            _rename_inputs(inner, names)
 
 
 def _set(node: NodeProto, **values: object) -> None:

@@ -1,7 +1,5 @@
 """The nodes of a `cpu` graph's variant for `engines/kernels`. Each follows the standard ones that it replaces."""
 
-from collections.abc import Sequence
-
 from ...engines.bundle.manifest import KERNELS
 from .writer import GraphWriter, Value
 
@@ -34,8 +32,3 @@ def product(
     own = graph.op(f"{DOMAIN}.Product", *given, K=inputs, rotation=rotation, epsilon=0.0, gate="none")
     graph.add_variant(KERNELS, [result], [own])
     return result
-
-
-def attention(graph: GraphWriter, results: Sequence[Value], inputs: Sequence[Value], heads: int, scale: float) -> None:
-    own = graph.node(f"{DOMAIN}.Attention", inputs, [None] * len(results), heads=heads, scale=float(scale))
-    graph.add_variant(KERNELS, results, own)

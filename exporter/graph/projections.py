@@ -26,8 +26,13 @@ class Projections:
         long_rope: Value,
         normalize: Callable[[Value, Norm], Value],
         widen: Callable[[Array], Array] = lambda array: array,
+        add_variant: Callable[[Rope, list[Value]], None] | None = None,
     ) -> None:
-        """`positions` and `long_rope` are [B, T]. `widen` pads the heads on an array's first axis to the graph's."""
+        """`positions` and `long_rope` are [B, T]. `widen` pads the heads on an array's first axis to the graph's.
+
+        `add_variant` is told each RoPE's factors, to give a variant its own.
+        """
+        self._add_variant = add_variant
         self._graph = graph
         self._sizes = sizes
         self._positions = positions
@@ -99,6 +104,8 @@ class Projections:
                 pairs = zip(factors, look_up(rope.long), strict=True)
                 factors = [op("Add", op("Mul", short, is_short), op("Mul", long, is_long)) for short, long in pairs]
             self._factors[rope] = factors
+            if self._add_variant:
+                self._add_variant(rope, factors)
         return self._factors[rope]
 
     def _floats(self, by_channel: Array) -> Value:

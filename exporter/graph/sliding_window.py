@@ -7,9 +7,7 @@ from .kv_cache_ops import count_along_mask
 from .writer import GraphWriter, Value
 
 
-def within_window(
-    graph: GraphWriter, mask: Value, positions: Value, window: int, write_index: Value = graph_io.WRITE_INDEX
-) -> Value:
+def within_window(graph: GraphWriter, mask: Value, positions: Value, window: int) -> Value:
     """`mask` [B, 1, T, S], in which a row also loses the columns that are `window` or more positions behind it.
 
     Columns count slots, and a tree's branches share positions. So the pass's own columns look their positions up,
@@ -18,7 +16,7 @@ def within_window(
     op = graph.op
     constant = graph.constant
     slots = op("Range", constant(0), graph.size(mask, 3), constant(1))
-    rows = op("Sub", slots, op("Unsqueeze", write_index, constant([1])))  # [B, S], negative in the KV cache
+    rows = op("Sub", slots, op("Unsqueeze", graph_io.WRITE_INDEX, constant([1])))  # [B, S], negative in the KV cache
     padded = op("Concat", positions, rows, axis=1)  # anything will do for the columns after the pass, which are hidden
     own = op("GatherElements", padded, op("Max", rows, constant(0)), axis=1)
     columns = op("Add", own, op("Min", rows, constant(0)))

@@ -1,7 +1,7 @@
 """Writing an ONNX graph node by node, with its weights streamed to a file beside it."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -68,27 +68,13 @@ class GraphWriter:
                 other._nodes.append(renamed)
         return other
 
-    def branch(self, build: Callable[[], Sequence[Value]], like: Sequence[Tensor | None]) -> onnx.GraphProto:
-        """The nodes that `build` adds, as a graph for `If`. An output that is `like` None is float32 of any shape."""
-        first = len(self._nodes)
-        outputs = [
-            helper.make_tensor_value_info(name, onnx_type(other.dtype), other.shape)
-            if other
-            else helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
-            for name, other in zip(build(), like, strict=True)
-        ]
-        nodes = self._nodes[first:]
-        self._nodes = self._nodes[:first]
-        self._elsewhere += len(nodes)
-        return helper.make_graph(nodes, f"{nodes[-1].name}/branch", [], outputs)
-
     def prune(self, outputs: Iterable[Value]) -> None:
         """Drop what these don't depend on."""
         needed = set(outputs)
         kept = []
         for node in reversed(self._nodes):
             if needed.intersection(filter(None, node.output)):
-                needed.update(read_by(node))
+                needed.update(node.input)
                 kept.append(node)
         self._elsewhere += len(self._nodes) - len(kept)
         self._nodes = kept[::-1]
@@ -188,13 +174,6 @@ class GraphWriter:
 
 def onnx_type(dtype: str) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
-
-
-def read_by(node: onnx.NodeProto) -> Iterator[Value]:
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from read_by(inner)
 
 
 def _declare(tensors: Iterable[Tensor]) -> list[onnx.ValueInfoProto]:

@@ -15,7 +15,6 @@ from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Head
 from ...errors import ForedraftError
 from ..checkpoint.weights import Tensors
-from ..dialects.cuda.dialect import CudaDialect
 from ..families.gemma4_text import Gemma4
 from ..families.loading import Size, Weights
 from ..graph.capture_states import KeysAndValues, Tap, tap_width
@@ -145,18 +144,18 @@ class Assistant:
         keys, values, bias = seen.layers[block.sliding]
 
         assert block.rope
-        queries = net.norm(
+        normed = net.norm(
             op("Reshape", net.linear(x, block.query), graph.constant([0, 0, heads, size])), block.norms[0]
         )
-        queries = rotate(graph, queries, block.rope, seen.anchors, net.geometry.capacity)
+        queries = rotate(graph, normed, block.rope, seen.anchors, net.geometry.capacity)
         queries = op("Reshape", op("Transpose", queries, perm=[0, 2, 1, 3]), graph.constant([shape.kv_heads, -1, size]))
         weights = op("Softmax", op("Add", op("MatMul", queries, keys), bias), axis=-1)
         attended = op("Reshape", op("MatMul", weights, values), graph.constant([1, heads, -1, size]))
         result = op("Reshape", op("Transpose", attended, perm=[0, 2, 1, 3]), graph.constant([0, 0, heads * size]))
-        if isinstance(net, CudaDialect):
+        if net.paged:
             block = replace(block, window=window)
             line = builder.target.last_layers().get(block.sliding)
-            net.attend_to_target(block, replace(shape, heads=heads), line, seen.anchors, result)
+            net.paged.attend_to_target(block, replace(shape, heads=heads), line, seen.anchors, normed, result)
         return result
 
     def _within_clusters(

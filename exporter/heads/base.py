@@ -11,7 +11,6 @@ from ...engines.bundle import graph_io
 from ...engines.bundle.manifest import Head
 from ...errors import ForedraftError
 from ..checkpoint.weights import Tensors
-from ..dialects.cuda.dialect import CudaDialect
 from ..graph.capture_states import Tap
 from ..graph.dialect import Dialect
 from ..graph.hidden_states import SHRINK, from_sheets
@@ -100,8 +99,8 @@ class HeadBuilder:
         """`first` skips copies of keys and values. Pages have none of those, since a head can attend to the pages."""
         sheets = graph_io.target_states(self.net.geometry)
         states = from_sheets(self.graph, sheets, slots, width, graph_io.TARGET_LANE, first)
-        if isinstance(self.net, CudaDialect):
-            self.net.recall_states(states, width, slots)
+        if self.net.paged:
+            self.net.paged.recall_states(states, width, slots)
         return states
 
     def embedded(self) -> Value:
@@ -114,8 +113,8 @@ class HeadBuilder:
         sizes = self.net.geometry
         parents = self.slots(back=1) if sizes.in_cpu_dialect or not sizes.layers else self._parent_slots()
         own = from_sheets(self.graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, width)
-        if isinstance(self.net, CudaDialect):
-            self.net.recall_states(own, width)
+        if self.net.paged:
+            self.net.paged.recall_states(own, width)
         return self.graph.op("Where", self.is_guess(), own, from_target)
 
     def hide_first_slot(self) -> None:
@@ -126,8 +125,8 @@ class HeadBuilder:
         span = graph.op("Shape", graph_io.MASK, start=3)
         visible = graph.op("Slice", graph.weight(hidden), graph.constant([0]), span)
         self.net.use_mask(graph.op("Min", graph_io.MASK, visible))
-        if isinstance(self.net, CudaDialect):
-            self.net.hide_first_slot()
+        if self.net.paged:
+            self.net.paged.hide_first_slot()
 
     def project(self, states: Value, linear: Linear) -> Value:
         """A layer with no bias on raw states, which may be beyond float16."""

@@ -25,7 +25,7 @@ def wrap(graph: GraphWriter, inner: reader.ForeignGraph, vocabulary: int, contex
         head_size=inner.head_size,
         context=context,
     )
-    sizes = msgspec.structs.replace(sizes, cache_type=inner.float_type, sums_logits=True)
+    sizes = msgspec.structs.replace(sizes, cache_type=inner.float_type, in_cpu_dialect=False, sums_logits=True)
     op = graph.op
     constant = graph.constant
     rows = op("Unsqueeze", graph.size(graph_io.TOKENS, 1), constant([0]))

@@ -11,6 +11,7 @@ from ...engines.backend import Backend, Floats, ForwardInput
 from ...engines.bundle.manifest import Graph
 from ...engines.bundle.reference import Reference, compare
 from ...engines.ort.cpu_backend import CpuBackend
+from ...engines.ort.cpu_sessions import open_cpu_session
 from ...errors import ForedraftError
 from .reader import AGAIN
 
@@ -23,7 +24,7 @@ def check_graph(
     folder: Path, graph: Graph, sample: list[int], expected: Floats | None, reference: Reference | None
 ) -> None:
     """In narrow passes with rollbacks it must give what it gives in wide ones, and what transformers `expected`."""
-    with closing(CpuBackend(folder, graph, None)) as backend:
+    with closing(CpuBackend(folder, graph, open_cpu_session(folder, graph, None))) as backend:
         wide = _logits(backend, sample, [backend.limits.widest_pass])
         narrow = _logits(backend, sample, _WIDTHS)
     if _differ(narrow, wide, graph.precision):

@@ -8,6 +8,7 @@ import msgspec
 from ...engines.backend import Scores
 from ..sampling.candidates import Candidates, DraftProbs
 from ..sampling.sampler import Branch, Sampler
+from .passes import Passes
 
 
 class Draft(msgspec.Struct, frozen=True):
@@ -59,7 +60,7 @@ class DepthScorer(Protocol):
     def clear(self) -> None:
         """Call it at the start of each step."""
 
-    def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Scores | None:
+    def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Passes[Scores | None]:
         """A row for what follows `tokens` and each of `paths`. They are longer than the last, and all equally long."""
 
 
@@ -88,10 +89,10 @@ class NeuralDrafter(Protocol):
     def num_to_run(self, tokens: list[int]) -> int | None:
         """How many of `tokens` its next guess must run, the last included. None if they are more than it can hold."""
 
-    def prefill(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> Passes[None]:
         """Cache all but the last of `tokens`. Here and in `scores`, the target has cached those already."""
 
-    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         """For the token after `tokens` and `path`, from one pass that also runs a few uncached tokens."""
 
     def forget(self) -> None:

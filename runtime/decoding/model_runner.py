@@ -7,10 +7,12 @@ import numpy as np
 from ...engines.backend import Backend, Floats, ForwardInput, Scores
 from ...errors import ForedraftError
 from .draft import Draft
+from .passes import Passes, Wanted, run
 from .save_points import SavePoints
 from .token_sequence import Bookmark
 
 _NO_DRAFT = Draft()
+_COMPARED_AT_ONCE = 128  # tokens
 
 
 class ModelRunner:
@@ -18,6 +20,9 @@ class ModelRunner:
 
     That one rule covers prefill, rollback, a drafter's catching up, and recovery after an abandoned call. The
     record is shortened before a pass and extended after it, so it is true wherever an interrupt lands.
+
+    A pass is planned, run and recorded. The step does that for the target. The methods that return `Passes` do all
+    three, for drafts and for checks.
     """
 
     def __init__(self, backend: Backend, role: str, seq_id: int = 0) -> None:
@@ -26,13 +31,14 @@ class ModelRunner:
         self.cold_passes = 0
         self.long_rope = False  # of all that is cached
         self._backend = backend
-        self._seq_id = seq_id
+        self.seq_id = seq_id
         self._role = role
         self._cached: list[int] = []
         self._agreed = Bookmark()  # the tokens before it are in the KV cache
         self._states = backend.states
         self._save_points = self._states and SavePoints(self._states, seq_id)
         self._settles_to: int | None = None
+        self._stops: Sequence[int] = ()
 
     @property
     def num_cached(self) -> int:
@@ -46,7 +52,7 @@ class ModelRunner:
     def reusable(self, tokens: list[int]) -> int:
         """How many leading tokens need not be run again. The last always is, for its logits."""
         shared = self.shared_prefix(tokens)
-        return self._states.resumable(self._seq_id, shared) if self._states else shared
+        return self._states.resumable(self.seq_id, shared) if self._states else shared
 
     def shared_prefix(self, tokens: list[int]) -> int:
         """As `reusable`, if a pass could start anywhere, as it can without recurrent or sliding layers."""
@@ -67,8 +73,12 @@ class ModelRunner:
         last = len(tokens) - 1
         return len(self._cached) > last and self._cached[last] == tokens[last] and self.reusable(tokens) == last
 
-    def admit(self, tokens: list[int], shared: int = 0) -> int:
-        """As `roll_back`, for a new prompt. An earlier text, in any sequence, began with `shared` of its tokens."""
+    def admit(self, tokens: list[int], shared: int = 0, stops: Sequence[int] = ()) -> int:
+        """As `roll_back`, for a new prompt. An earlier text, in any sequence, began with `shared` of its tokens.
+
+        A chunk of its prefill ends at each of `stops`.
+        """
+        self._stops = stops
         shared = max(shared, self.shared_prefix(tokens))
         start = self.roll_back(tokens)
         if self._save_points:
@@ -83,30 +93,26 @@ class ModelRunner:
         """True if all that is not cached, the last token too, is one chunk of prefill."""
         return self._chunk_end(self.reusable(tokens), len(tokens)) == len(tokens)
 
-    def prefill_chunk(self, tokens: list[int]) -> ForwardInput:
-        """The input for as many uncached tokens as one pass takes. Whoever runs it must `record` it."""
+    def plan_prefill(self, tokens: list[int]) -> ForwardInput:
+        """For as many uncached tokens as one pass takes, but never the last."""
         start = self.roll_back(tokens)
-        return self._with_unsettled(ForwardInput.chain(start, tokens[start : self._chunk_end(start, len(tokens) - 1)]))
+        return self._plan(ForwardInput.chain(start, tokens[start : self._chunk_end(start, len(tokens) - 1)]))
 
-    def scoring_chunk(self, tokens: list[int], first: int) -> ForwardInput:
-        """As `prefill_chunk`, with logits for every row. It starts at `first`, and the KV cache holds all before."""
+    def plan_scoring(self, tokens: list[int], first: int) -> ForwardInput:
+        """As `plan_prefill`, with logits for every row. It starts at `first`, and the KV cache holds all before."""
         self.roll_back(tokens[: first + 1])
         end = self._chunk_end(first, min(len(tokens) - 1, first + self.limits.widest_pass))
-        return self._with_unsettled(ForwardInput.chain(first, tokens[first:end], end - first))
+        return self._plan(ForwardInput.chain(first, tokens[first:end], end - first))
 
-    def verify_input(self, tokens: list[int], draft: Draft) -> ForwardInput:
-        """The input for the pass of `score`, where the uncached tokens fit beside the draft. `record` it likewise."""
+    def plan_draft(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> ForwardInput:
+        """For the last of `tokens` in row 0 and node n of `draft` in row n + 1, where the uncached tokens fit too."""
         start = self.roll_back(tokens)
         new = tokens[start:]
         if not draft.tokens:
-            return self._with_unsettled(ForwardInput.chain(start, new))
+            return self._plan(ForwardInput.chain(start, new))
         parents = [*range(-1, len(new) - 1), *[len(new) + parent for parent in draft.parents]]
         guesses = len(draft.tokens)
-        return self._with_unsettled(ForwardInput(start, [*new, *draft.tokens], parents, 1 + guesses, guesses))
-
-    def with_rope(self, planned: ForwardInput) -> ForwardInput:
-        """As the backend must be given it."""
-        return planned._replace(long_rope=True) if self.long_rope else planned
+        return self._plan(ForwardInput(start, [*new, *draft.tokens], parents, 1 + guesses, guesses))
 
     def record(self, done: ForwardInput, scores: Scores, has_draft: bool) -> None:
         """A pass with no draft is committed whole. One with a draft waits for `keep`."""
@@ -120,54 +126,57 @@ class ModelRunner:
             trunk = len(self._last.tokens) - len(draft.tokens)
             self._commit([*range(trunk), *[trunk + node for node in nodes]])
 
-    def prefill(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> Passes[None]:
         """Cache all but the last of `tokens`."""
         while self.roll_back(tokens) < len(tokens) - 1:
-            self._run(self.prefill_chunk(tokens))
+            yield from self._run(self.plan_prefill(tokens))
 
-    def score(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> Scores:
-        """Scores the last of `tokens` in row 0, and node n of `draft` in row n + 1."""
+    def score(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> Passes[Scores]:
+        """As `plan_draft` has it, after any prefill. A draft waits for `keep`."""
         widest = self.limits.widest_pass if draft.tokens else self.limits.widest_prefill
         while self.num_uncached(tokens) + len(draft.tokens) >= widest:
-            self._run(self.prefill_chunk(tokens))
-        return self._run(self.verify_input(tokens, draft))
+            yield from self._run(self.plan_prefill(tokens))
+        return (yield from self._run(self.plan_draft(tokens, draft), kept=0 if draft.tokens else None))
 
-    def score_path(self, tokens: list[int], path: Sequence[int]) -> Scores:
+    def score_path(self, tokens: list[int], path: Sequence[int]) -> Passes[Scores]:
         """Scores the token that ends `tokens` and then `path`. The path stays cached, for a longer one to build on."""
-        if self._states:
-            return self._score_path_from_state(tokens, path)
+        if self._states:  # the last of `tokens` stays unsettled with the path, since it is run again if that is empty
+            whole = [*tokens, *path]
+            while self.num_uncached(whole) >= self.limits.widest_prefill:
+                yield from self._run(self._plan(self.plan_prefill(whole), settled=len(tokens) - 1))
+            return (yield from self._run(self._plan(self.plan_draft(whole), settled=len(tokens) - 1)))
         start = self.reusable(tokens)
         if len(tokens) - start + len(path) > self.limits.widest_prefill:
-            self.prefill(tokens)
+            yield from self.prefill(tokens)
             start = len(tokens) - 1
         new = [*tokens[start:], *path]
         kept = common_prefix(self._cached[start : start + len(new) - 1], new)
         del self._cached[start + kept :]
-        return self._run(ForwardInput.chain(start + kept, new[kept:]))
+        return (yield from self._run(ForwardInput.chain(start + kept, new[kept:])))
 
-    def score_tree(self, tokens: list[int], nodes: Sequence[int], parents: Sequence[int], num_logits: int) -> Scores:
+    def score_tree(
+        self, tokens: list[int], nodes: Sequence[int], parents: Sequence[int], num_logits: int
+    ) -> Passes[Scores]:
         """Scores the last `num_logits` nodes of a tree that follows `tokens`, in one pass with a few uncached ones.
 
         Node n runs in slot `len(tokens) + n`. None of them is committed.
         """
         if self.holds(tokens):
             del self._cached[len(tokens) :]
-            return self._forward(ForwardInput(len(tokens), tuple(nodes), tuple(parents), num_logits, len(nodes)))
-        if self.num_uncached(tokens) + len(nodes) >= self.limits.widest_pass:
-            self.prefill(tokens)
-        planned = self.verify_input(tokens, Draft(nodes, parents))
-        scores = self._forward(planned._replace(num_logits=num_logits))
-        self._commit(range(len(tokens) - planned.start))
-        return scores
+            planned = ForwardInput(len(tokens), tuple(nodes), tuple(parents), num_logits, len(nodes))
+        else:
+            if self.num_uncached(tokens) + len(nodes) >= self.limits.widest_pass:
+                yield from self.prefill(tokens)
+            planned = self.plan_draft(tokens, Draft(nodes, parents))._replace(num_logits=num_logits)
+        return (yield from self._run(planned, kept=len(tokens) - planned.start))
 
     def score_each(self, tokens: list[int], first: int = 0) -> Iterator[tuple[Scores, int]]:
         """The scores and row that follow each of `tokens` from index `first` on. Each is valid until the next."""
         self.use_rope_for(len(tokens))
-        self.prefill(tokens[: first + 1])
+        run(self.prefill(tokens[: first + 1]))
         for start in range(first, len(tokens), self.limits.widest_pass):
             chunk = tokens[start : start + self.limits.widest_pass]
-            scores = self._forward(ForwardInput.chain(start, chunk, len(chunk)))
-            self._commit(range(len(chunk)))
+            scores = run(self._run(ForwardInput.chain(start, chunk, len(chunk))._replace(long_rope=self.long_rope)))
             yield from ((scores, row) for row in range(len(chunk)))
 
     def all_logits(self, tokens: list[int]) -> Floats:
@@ -203,39 +212,30 @@ class ModelRunner:
         self.forget()
         self._cached = tokens
 
-    def _score_path_from_state(self, tokens: list[int], path: Sequence[int]) -> Scores:
-        """The last of `tokens` stays unsettled with the path, since it is run again when the path is empty."""
-        whole = [*tokens, *path]
-        while self.num_uncached(whole) >= self.limits.widest_prefill:
-            self._run(self._with_unsettled(self.prefill_chunk(whole), settled=len(tokens) - 1))
-        return self._run(self._with_unsettled(self.verify_input(whole, _NO_DRAFT), settled=len(tokens) - 1))
-
     def _chunk_end(self, start: int, end: int) -> int:
-        end = min(end, start + self.limits.widest_prefill)
+        end = min([end, start + self.limits.widest_prefill, *(stop for stop in self._stops if stop > start)])
         return self._save_points.chunk_end(start, end) if self._save_points else end
 
-    def _with_unsettled(self, planned: ForwardInput, settled: int | None = None) -> ForwardInput:
-        """Tells a recurrent model what it must not fold into its state: at least all after the first `settled`."""
+    def _plan(self, part: ForwardInput, settled: int | None = None) -> ForwardInput:
+        """Tells the model its RoPE, and what it must not fold into a state: at least all after the first `settled`."""
+        if self.long_rope:
+            part = part._replace(long_rope=True)
         if not self._save_points:
-            return planned
-        end = planned.start + len(planned.tokens)
-        limits = (end - planned.num_guesses, settled, self._settles_to, self._save_points.first_ahead)
-        return planned._replace(num_guesses=end - min(limit for limit in limits if limit is not None))
+            return part
+        end = part.start + len(part.tokens)
+        limits = (end - part.num_guesses, settled, self._settles_to, self._save_points.first_ahead)
+        return part._replace(num_guesses=end - min(limit for limit in limits if limit is not None))
 
-    def _run(self, planned: ForwardInput) -> Scores:
-        scores = self._forward(planned)
-        if planned.num_logits == 1:
-            self._commit(range(len(planned.tokens)))
-        return scores
-
-    def _forward(self, planned: ForwardInput) -> Scores:
-        scores = self._backend.forward({self._seq_id: self._for_graph(planned)})[self._seq_id]
+    def _run(self, planned: ForwardInput, kept: int | None = None) -> Passes[Scores]:
+        """Commits the first `kept` rows, or by default all."""
+        scores = yield Wanted(self._backend, self.seq_id, self._for_graph(planned))
         self._check(planned, scores)
+        if kept != 0:
+            self._commit(range(kept or len(planned.tokens)))
         return scores
 
     def _for_graph(self, planned: ForwardInput) -> ForwardInput:
         """A draft's vocabulary may be the shorter. Any id will do for a token it lacks, since the target checks."""
-        planned = self.with_rope(planned)
         size = self.limits.vocabulary
         if max(planned.tokens) < size:
             return planned
@@ -254,7 +254,7 @@ class ModelRunner:
 
     def _commit(self, rows: Sequence[int]) -> None:
         last = self._last
-        self._backend.commit(self._seq_id, last.start, rows)
+        self._backend.commit(self.seq_id, last.start, rows)
         self._cached += [last.tokens[row] for row in rows]
         if self._save_points:
             self._save_points.reached(len(self._cached))
@@ -264,6 +264,11 @@ def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
     """How many leading tokens the two share."""
     length = 0
     most = min(len(one), len(other))
+    while (
+        length + _COMPARED_AT_ONCE < most
+        and one[length : length + _COMPARED_AT_ONCE] == other[length : length + _COMPARED_AT_ONCE]
+    ):
+        length += _COMPARED_AT_ONCE
     while length < most and one[length] == other[length]:
         length += 1
     return length

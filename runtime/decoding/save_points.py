@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ...engines.bundle.geometry import MOST_UNSETTLED
 from ...engines.states.saved import SavedStates
 
-_REWRITTEN = 8  # tokens at a prompt's end that a template may write otherwise in the next turn, such as `<think>`
+REWRITTEN = 8  # tokens at a prompt's end that a template may write otherwise in the next turn, such as `<think>`
 _WORTH_SAVING = 32  # tokens of prefill that a saved state must spare
 
 
@@ -14,6 +14,7 @@ class _Point(NamedTuple):
 
     first: int
     last: int
+    is_anchor: bool = False
 
 
 class SavePoints:
@@ -23,16 +24,22 @@ class SavePoints:
         self._states = states
         self._seq_id = seq_id
         self._ahead: list[_Point] = []
+        self._last_ending: int | None = None  # of the last prompt
 
     def plan(self, cached: int, shared: int, length: int) -> None:
         """For a prompt of `length` tokens. It has `shared` in common with an earlier text, and `cached` can be reused.
 
         Where the two part is the end of the last answer, or of a system prompt.
+
+        A template drops the reasoning of a run of tool calls at the next question, back to the question before them.
+        So the end of a prompt that doesn't merely extend the last one is an anchor.
         """
         self._ahead = []
         if cached >= _WORTH_SAVING:
             self._states.save(self._seq_id, cached)
-        ending = _Point(max(length - 1 - _REWRITTEN, 0), length - 1)
+        is_new = self._last_ending is None or shared < self._last_ending
+        ending = _Point(max(length - 1 - REWRITTEN, 0), length - 1, is_anchor=is_new)
+        self._last_ending = ending.first
         if cached + _WORTH_SAVING <= shared < ending.first:
             self._ahead.append(_Point(shared, shared))
         if ending.last > cached:
@@ -53,7 +60,9 @@ class SavePoints:
     def reached(self, cached: int) -> None:
         """Call it after each commit."""
         while self._ahead and self._ahead[0].last <= cached:
-            self._states.save(self._seq_id, self._ahead.pop(0).last)
+            point = self._ahead.pop(0)
+            self._states.save(self._seq_id, point.last, point.is_anchor)
 
     def clear(self) -> None:
+        self._last_ending = None
         self._ahead = []

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ...engines.backend import Scores
 from ..sampling.sampler import Branch
 from .model_runner import ModelRunner
+from .passes import Passes
 
 
 class TreeRunner:
@@ -24,11 +25,11 @@ class TreeRunner:
         self._tokens: list[int] = []
         self._parents: list[int] = []
 
-    def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Scores | None:
+    def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Passes[Scores | None]:
         """A row for what follows each of `paths`, which have one length. None if the draft has no room for them."""
         if len(tokens) + len(paths[0]) > self._limits.context:
             return None
-        if self._limits.is_head and not self._leave_states(tokens, paths):
+        if self._limits.is_head and not (yield from self._leave_states(tokens, paths)):
             return None
         for path in paths:
             if path[:-1] not in self._nodes:  # a depth was left to the other drafters. The scored rows go last
@@ -37,16 +38,16 @@ class TreeRunner:
             self._add(path)
         if len(self._tokens) >= self._limits.widest_pass:
             return None
-        return self._model.score_tree(tokens, self._tokens, self._parents, len(paths))
+        return (yield from self._model.score_tree(tokens, self._tokens, self._parents, len(paths)))
 
-    def _leave_states(self, tokens: list[int], paths: Sequence[Branch]) -> bool:
+    def _leave_states(self, tokens: list[int], paths: Sequence[Branch]) -> Passes[bool]:
         """A head's row reads what an earlier pass left for its parent. False if that can't be run."""
         if len(tokens) < 2:
             return False
         if not self._tokens and not self._model.holds(tokens):
-            self._model.score(tokens)
+            yield from self._model.score(tokens)
         missing = {path[:-1]: None for path in paths if path[:-1] not in self._nodes}
-        return not missing or self.scores(tokens, list(missing)) is not None
+        return not missing or (yield from self.scores(tokens, list(missing))) is not None
 
     def _add(self, path: Branch) -> None:
         if path[:-1] not in self._nodes:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -40,10 +41,21 @@ class InstrumentedGenerator:
         threads: int | None = None,
         context: int | None = None,
         raises_draft_faults: bool = True,
+        prompt_cache: Path | None = None,
+        prompt_cache_bytes: int | None = None,
     ) -> None:
         """A check or a measurement must not take a drafter that failed for one that had nothing to guess."""
         self._raises_draft_faults = raises_draft_faults
-        self.pipeline = Pipeline(bundle, backend, threads, max_batch=1, context=context)
+        self.pipeline = Pipeline(
+            bundle,
+            backend,
+            threads,
+            max_batch=1,
+            context=context,
+            prompt_cache=prompt_cache,
+            prompt_cache_bytes=prompt_cache_bytes,
+            spare_sequences=0,
+        )
         self.bundle = self.pipeline.bundle
         self.backend = self.pipeline.backend
 

@@ -10,6 +10,7 @@ from ...engines.backend import Floats, Ids, PassScores, Scores
 from ...engines.bundle.graph_io import LEFT_OUT
 from ..decoding.draft import Draft
 from ..decoding.model_runner import ModelRunner
+from ..decoding.passes import Passes
 from ..sampling.sampler import Branch, largest, softmax
 from ..text.tokenizer import Tokenizer
 from .retokenizer import Retokenizer
@@ -63,16 +64,16 @@ class CrossTokenizerDrafter:
         ids = self._ids(tokens)
         return len(ids) - self._model.reusable(ids) if ids else None
 
-    def prefill(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> Passes[None]:
         if ids := self._ids(tokens):
-            self._model.prefill(ids)
+            yield from self._model.prefill(ids)
 
-    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         if not (ids := self._ids(tokens, path)):
             return None
         self._model.expect_changes_from(len(ids) - 2 * len(path) - _OPEN_IDS)
         chances: dict[int, float] = defaultdict(float)
-        for text, chance in self._continuations(ids):
+        for text, chance in (yield from self._continuations(ids)):
             while text and text not in self._target_ids:
                 text = text[:-1]
             if text and chance:
@@ -89,11 +90,11 @@ class CrossTokenizerDrafter:
         ids = self._retokenizer.ids(tokens, path)
         return ids if len(ids) <= self._model.limits.context else []
 
-    def _continuations(self, ids: list[int]) -> list[tuple[str, float]]:
+    def _continuations(self, ids: list[int]) -> Passes[list[tuple[str, float]]]:
         """Texts that may follow, with chances that are in proportion."""
         ending = self._pieces.get(ids[-1], "")
         longer = self._starting_with(ending) if len(ids) > 1 and ending else self._split_ids[:0]
-        before, after = self._run(ids, both=len(longer) > 0)
+        before, after = yield from self._run(ids, both=len(longer) > 0)
         found = []
         ended = 1.0
         if before is not None:
@@ -108,17 +109,17 @@ class CrossTokenizerDrafter:
         first, last = (bisect_left(self._split_pieces, text + more) for more in ("\0", _LAST_CHARACTER))
         return self._split_ids[first:last]
 
-    def _run(self, ids: list[int], both: bool) -> tuple[Floats | None, Floats]:
+    def _run(self, ids: list[int], both: bool) -> Passes[tuple[Floats | None, Floats]]:
         """From one pass, the probabilities after `ids`, and with `both` those before the last of them too."""
         before = self._latest[1] if both and self._latest and self._latest[0] == ids[:-1] else None
         if both and before is None:
             last = Draft.chain(ids[-1:])
-            scores = self._model.score(ids[:-1], last)
+            scores = yield from self._model.score(ids[:-1], last)
             before = softmax(scores.logits(0))
             after = softmax(scores.logits(1))
             self._model.keep(last, [0])
         else:
-            after = softmax(self._model.score(ids).logits(0))
+            after = softmax((yield from self._model.score(ids)).logits(0))
         self._latest = ids, after
         return before, after
 

@@ -2,6 +2,7 @@
 
 from ...engines.backend import Scores
 from ..decoding.model_runner import ModelRunner
+from ..decoding.passes import Passes
 from ..decoding.tree_runner import TreeRunner
 from ..sampling.sampler import Branch
 
@@ -29,13 +30,13 @@ class ModelDrafter:
             return None
         return len(tokens) - self.runner.reusable(tokens)
 
-    def prefill(self, tokens: list[int]) -> None:
-        self.runner.prefill(tokens)
+    def prefill(self, tokens: list[int]) -> Passes[None]:
+        return self.runner.prefill(tokens)
 
-    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         if len(tokens) + len(path) > self._context:
             return None
-        return self.runner.score_path(tokens, path)
+        return (yield from self.runner.score_path(tokens, path))
 
     def forget(self) -> None:
         self.runner.forget()

@@ -13,6 +13,7 @@ from ...engines.bundle.held_file import TokenTable
 from ...engines.bundle.manifest import Head
 from ..decoding.head_runner import HeadRunner
 from ..decoding.model_runner import common_prefix
+from ..decoding.passes import Passes
 from ..decoding.token_sequence import Bookmark
 from ..sampling.sampler import Branch
 from .draft_model import ModelDrafter
@@ -32,10 +33,10 @@ class _HeadDrafter(ModelDrafter):
 
 
 class Eagle3Drafter(_HeadDrafter):
-    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         if len(tokens) < 2:  # the first token has no state before it
             return None
-        return super().scores(tokens, path)
+        return (yield from super().scores(tokens, path))
 
 
 class _ParallelDrafter(_HeadDrafter, ABC):
@@ -44,17 +45,17 @@ class _ParallelDrafter(_HeadDrafter, ABC):
     guesses_at_once = True
     _guessed: tuple[Bookmark, Scores] | None = None  # where the text ended, and the guesses from there
 
-    def prefill(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> Passes[None]:
         self._guessed = None
-        super().prefill(tokens)
+        return super().prefill(tokens)
 
-    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         depth = len(path)
         if len(tokens) < 2 or depth >= self._num_guesses(tokens):
             return None
         if self._guessed is None or self._guessed[0].place_in(tokens) != len(tokens):
             self._guessed = None  # an interrupt below must not leave a stale match
-            self._guessed = (Bookmark(tokens, len(tokens)), self._guess(tokens))
+            self._guessed = (Bookmark(tokens, len(tokens)), (yield from self._guess(tokens)))
         every = self._guessed[1]
         row = slice(depth, depth + 1)
         features = None if every.features is None else every.features[row]
@@ -70,14 +71,14 @@ class _ParallelDrafter(_HeadDrafter, ABC):
         return min(self._head.guesses, self._context - len(tokens))
 
     @abstractmethod
-    def _guess(self, tokens: list[int]) -> Scores:
+    def _guess(self, tokens: list[int]) -> Passes[Scores]:
         """A row for each depth."""
 
 
 class DFlashDrafter(_ParallelDrafter):
-    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         """DFlash 2 keeps a few candidates, and adds to each how well it follows the token before."""
-        scores = super().scores(tokens, path)
+        scores = yield from super().scores(tokens, path)
         if scores is None or scores.features is None or self._table is None:
             return scores
         rank = scores.features.shape[1]
@@ -93,7 +94,7 @@ class DFlashDrafter(_ParallelDrafter):
 
         return PassScores(ids[None, order], logits[None, order], True, False, whole)
 
-    def _guess(self, tokens: list[int]) -> Scores:
+    def _guess(self, tokens: list[int]) -> Passes[Scores]:
         guesses = self._num_guesses(tokens)
         masks = [self._head.mask_token] * (guesses - self._head.guesses_from_anchor)
         return self.runner.score_block(tokens, [tokens[-1], *masks], guesses)
@@ -108,26 +109,27 @@ class _WithoutPrefill(_HeadDrafter):
     def num_to_run(self, tokens: list[int]) -> int | None:
         return 1
 
-    def prefill(self, tokens: list[int]) -> None:
-        pass
+    def prefill(self, tokens: list[int]) -> Passes[None]:
+        yield from ()
 
 
 class MedusaDrafter(_WithoutPrefill, _ParallelDrafter):
-    def _guess(self, tokens: list[int]) -> Scores:
-        return self.runner.score_state(len(tokens) - 2, self._head.guesses)
+    def _guess(self, tokens: list[int]) -> Passes[Scores]:
+        return self.runner.score_rows(len(tokens) - 2, [0] * self._head.guesses)
 
 
 class AssistantDrafter(_WithoutPrefill):
     _run: tuple[Bookmark, Branch] = (Bookmark(), ())  # where the text ended, and the rows that have run from there
 
-    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         if len(tokens) < 2 or len(tokens) + len(path) > self._context:
             return None
         rows = (tokens[-1], *path)
         end, earlier = self._run
         first = common_prefix(earlier, rows[:-1]) if end.place_in(tokens) == len(tokens) else 0
         self._run = (Bookmark(), ())  # an interrupt below must not leave a stale match
-        scores = self.runner.score_rows(len(tokens) - 1, rows, first)
+        for depth in range(first, len(rows)):  # each reads the state that the one before it left
+            scores = yield from self.runner.score_rows(len(tokens) - 1 + depth, [rows[depth]], int(depth > 0))
         self._run = (Bookmark(tokens, len(tokens)), rows)
         return scores
 

@@ -1,35 +1,38 @@
-"""Continuous batching: admission, prefix reuse, chunked prefill, and preemption when the KV caches are full."""
+"""Continuous batching: admission, chunked prefill, and preemption when the KV caches are full."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from ...engines.backend import Backend
+from ...engines.bundle.paging import PAGE
 from ..decoding.model_runner import ModelRunner
 from ..decoding.request import Request
+from .prefix_cache import CacheBudget, PrefixCache
 from .sequence_slot import SequenceSlot
 
-_REWRITTEN = 4  # tokens at a prompt's end that a template may write differently in the next turn
 _HEADROOM = 32  # a request is admitted only with this fraction of the context to grow into
+_MOST_HEADROOM = 256
 
 
 class Scheduler:
-    """Sequence slots are opened as they are needed."""
-
-    def __init__(self, target: Backend, open_sequence: Callable[[int], SequenceSlot], budget: int) -> None:
-        """`budget` is in tokens of the target's KV caches, and at least a context."""
-        self.target = target
-        self.limits = target.limits
-        self.sequences = [open_sequence(0)]
-        self._open_sequence = open_sequence
-        self._budget = budget
+    def __init__(
+        self, models: Mapping[str, Backend], open_sequence: Callable[[int], SequenceSlot], budget: CacheBudget
+    ) -> None:
+        self.target = models["target"]
+        self.limits = self.target.limits
+        self._cache = PrefixCache(models, open_sequence, budget)
+        self.sequences = self._cache.sequences
+        self._budget = budget.tokens
+        self._unit = PAGE if self._cache.shares_pages else 1  # slots that are taken at a time
+        self._admitted: list[SequenceSlot] = []  # all that have a request, and some that had
         self._turns = 0
         self._oldest_first = False
 
     @property
     def running(self) -> dict[Request, SequenceSlot]:
-        return {seq.request: seq for seq in self.sequences if seq.request}
+        return {seq.request: seq for seq in self._admitted if seq.request}
 
     def release_all_but(self, requests: Collection[Request]) -> None:
-        for seq in self.sequences:
+        for seq in self._admitted:
             if seq.request and seq.request not in requests:
                 seq.release()
 
@@ -37,38 +40,38 @@ class Scheduler:
         """Whether there is a sequence slot and KV-cache room for it beside these."""
         if len(others) >= self.limits.sequences:
             return False
-        headroom = self.limits.context // _HEADROOM
-        claimed = sum(len(each.tokens) + min(each.room, headroom) for each in (*others, request))
-        return not others or claimed <= self._budget
+        headroom = min(self.limits.context // _HEADROOM, _MOST_HEADROOM)
+        return not others or self._claimed([*others, request], headroom) <= self._budget
 
     def admit(self, request: Request) -> bool:
         """Gives the request a sequence slot. False if it must wait."""
-        if not self.fits(request, self.running):
+        running = self.running
+        if not self.fits(request, running):
             return False
         shared = max(seq.target.shared_prefix(seq.comparable(request)) for seq in self.sequences)
-        seq = self._sequence_for(request)
+        seq = self._cache.sequence_for(request)
+        self._admitted = sorted({*running.values(), seq}, key=lambda each: each.seq_id)
         seq.admit(request, shared)
+        if self._cache.shares_pages:
+            seq.trim()
         self._turns += 1
         seq.used_at = self._turns
         return True
 
     def borrow(self, num_tokens: int) -> ModelRunner:
         """A KV cache to fill until the next pass. A request that it is taken from is admitted again."""
-        seq = self._least_missed()
+        seq = self._cache.least_missed(may_open=self._cache.shares_pages)
         runner = seq.lend()
         seq.filled = max(seq.filled, num_tokens)
         seq.last_prompt = num_tokens
-        self._evict_idle(spared=[seq])
+        self._cache.evict(spared=[seq])
         return runner
 
     def keep_within_budget(self) -> None:
         """Preempts the latest requests if need be. They wait, and then prefill their tokens again."""
-        if not self._is_over_budget():
-            return
-        self._evict_idle()
-        while self._is_over_budget() and len(running := self.running) > 1:
-            latest = max(running, key=lambda request: request.called_at)
-            running[latest].empty()
+        while len(running := self.running) > 1 and self._claimed(running, 0) > self._budget:
+            running[max(running, key=lambda request: request.called_at)].empty()
+        self._cache.evict()
 
     def next_batch(self) -> dict[Request, SequenceSlot]:
         """All that decode, and about one chunk of prefill. They take turns at drafting first."""
@@ -101,49 +104,7 @@ class Scheduler:
             rows += uncached[request]
         return []
 
-    def _sequence_for(self, request: Request) -> SequenceSlot:
-        """A free slot, which is given the longest prefix of its tokens that the request may reuse."""
-        prefixes = {seq: seq.target.reusable(seq.comparable(request)) for seq in self.sequences}
-        source = max(self.sequences, key=lambda seq: (prefixes[seq], not seq.request))
-        prefix = prefixes[source]
-        if not source.request and self._may_overwrite(source, prefix, len(request.up_to_next_logits)):
-            return source
-        place = self._least_missed()
-        if (place.request or place.target.num_cached) and len(self.sequences) < self.limits.sequences:
-            place = self._open_sequence(len(self.sequences))
-            self.sequences.append(place)
-        if self.limits.copies and prefix > prefixes.get(place, 0):
-            place.filled = max(place.filled, prefix)
-            self._evict_idle(spared=(source, place))
-            place.copy_from(source, request)
-        return place
-
-    def _may_overwrite(self, idle: SequenceSlot, prefix: int, num_tokens: int) -> bool:
-        """True for the next turn of the slot's own conversation, or if its prefix can't be copied to another."""
-        cached = idle.target.num_cached
-        if prefix >= min(cached, max(idle.last_prompt - _REWRITTEN, idle.last_prompt / 2)):
-            return True
-        in_use = sum(len(request.tokens) for request in self.running)
-        if in_use + cached + num_tokens > self._budget:
-            return True
-        return not self.limits.copies and 2 * prefix > cached
-
-    def _least_missed(self) -> SequenceSlot:
-        return min(self.sequences, key=lambda seq: (bool(seq.request), bool(seq.target.num_cached), seq.used_at))
-
-    def _evict_idle(self, spared: Collection[SequenceSlot] = ()) -> None:
-        if not self._is_over_budget():
-            return
-        for seq in self.sequences:
-            if seq.filled > seq.needed and seq not in spared:
-                seq.trim()
-        for seq in sorted(self.sequences, key=lambda seq: seq.used_at):
-            if seq.filled and not seq.request and seq not in spared and self._is_over_budget():
-                seq.empty()
-
-    def _is_over_budget(self) -> bool:
-        total = 0
-        for seq in self.sequences:
-            seq.filled = max(seq.filled, seq.needed)
-            total += seq.filled
-        return total > self._budget
+    def _claimed(self, requests: Collection[Request], headroom: int) -> int:
+        """Slots, as if the requests shared none."""
+        lengths = (len(request.tokens) + min(request.room, headroom) for request in requests)
+        return sum(length + -length % self._unit for length in lengths)

@@ -8,6 +8,7 @@ from ..decoding.model_runner import ModelRunner
 from ..decoding.request import Request
 from ..decoding.scope import Scope, Turn
 from ..speculation.proposer import Proposer
+from .stored_prompt import PromptStore, StoredPrompt
 
 _MOST_TURNS = 8  # of an anonymous conversation, so many of the latest can be gone back to
 
@@ -24,7 +25,12 @@ class SequenceSlot:
     """After its request has left, it keeps the KV caches for one that has the same prefix and may read it."""
 
     def __init__(
-        self, seq_id: int, models: Mapping[str, Backend], runners: Mapping[str, ModelRunner], proposer: Proposer
+        self,
+        seq_id: int,
+        models: Mapping[str, Backend],
+        runners: Mapping[str, ModelRunner],
+        proposer: Proposer,
+        store: PromptStore | None,
     ) -> None:
         """`models` and `runners` are by role."""
         self.seq_id = seq_id
@@ -34,6 +40,10 @@ class SequenceSlot:
         self.last_prompt = 0  # its length
         self.used_at = 0
         self.filled = 0  # slots of the target's KV cache that take memory
+        self.floor = 0  # of its `priority`
+        self.borrowed = 0  # leading slots whose pages it took from another
+        self.stored: StoredPrompt | None = None  # its request's prompt on disk
+        self._store = store
         self._models = models
         self._runners = runners
         self._scope = Scope()  # of all that it holds
@@ -43,6 +53,11 @@ class SequenceSlot:
     def needed(self) -> int:
         """Slots of the KV cache, for its request or for what that left."""
         return len(self.request.tokens) if self.request else self.target.num_cached
+
+    @property
+    def priority(self) -> int:
+        """See `PrefixCache`."""
+        return self.floor + max(self.target.num_cached - self.borrowed, 0)
 
     def comparable(self, request: Request) -> list[int]:
         """The start of the request's tokens that may be compared with what this slot holds.
@@ -64,7 +79,11 @@ class SequenceSlot:
         """See `ModelRunner.admit` for `shared`."""
         self._hand_to(request)
         tokens = request.up_to_next_logits
-        reused = self.target.admit(tokens, shared)
+        self.stored = None
+        if self._store and not request.scope.call:  # no later call could name an anonymous one's files
+            self.stored = StoredPrompt(self._store, request, self._models["target"], self.target)
+            self.stored.load()
+        reused = self.target.admit(tokens, shared, self.stored.stops if self.stored else ())
         self._turns = _up_to(self._turns, reused)
         request.begin(reused)
         self.proposer.admit(request)

@@ -1,15 +1,22 @@
-"""One step of decoding for a batch: propose, verify, accept, commit."""
+"""One step of decoding for a batch: plan a pass of the target, run it, and finish each request's part."""
 
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 from ...engines.backend import Backend, ForwardInput, Scores
 from ..decoding.acceptance import accept_exact, accept_rejection, accept_relaxed
 from ..decoding.draft import Draft, Step
+from ..decoding.passes import Passes, run_together
 from ..decoding.request import Request
 from ..speculation.proposer import Proposal
 from ..speculation.verify_cost import PassCost, VerifyCost
 from .sequence_slot import SequenceSlot
+
+
+class _Plan(NamedTuple):
+    part: ForwardInput
+    proposal: Proposal | None = None  # None for a chunk of prefill, unless it ends a prompt and so yields a token
 
 
 def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: VerifyCost) -> None:
@@ -17,43 +24,65 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
     uncached = {request: seq.target.num_uncached(request.tokens) for request, seq in batch.items()}
     cost = verify_cost.begin_pass(len(batch), prefilling=any(uncached.values()))
 
-    proposals: dict[Request, Proposal | None] = {}
-    inputs: dict[int, ForwardInput] = {}
-    for request, seq in batch.items():
-        try:
-            proposals[request], planned = _propose(request, seq, uncached[request], cost)
-            inputs[seq.seq_id] = seq.target.with_rope(planned)
-        except Exception as error:
-            request.error = error
+    # Plan. The requests share their draft model's passes.
+    plans: dict[Request, _Plan] = {}
+    planning = {request: _plan(request, seq, uncached[request], cost) for request, seq in batch.items()}
+    for request, outcome in run_together(planning, cost.clock).items():
+        if isinstance(outcome, Exception):
+            request.error = outcome
+        else:
+            plans[request] = outcome
 
+    # Run.
     started = cost.clock()
     try:
-        scores = target.forward(inputs) if inputs else {}
+        scores = target.forward({batch[request].seq_id: plan.part for request, plan in plans.items()}) if plans else {}
     except Exception as error:  # whose fault that is shows when each runs alone
-        for request, proposal in proposals.items():
-            if len(proposals) > 1:
+        for request, plan in plans.items():
+            if len(plans) > 1:
                 step({request: batch[request]}, target, verify_cost)
             else:
-                _pass_failed(request, batch[request], proposal, error)
+                _pass_failed(request, batch[request], plan.proposal, error)
         return
-    if len(inputs) == len(batch) and not any(each.cold for each in scores.values()):
+    if len(plans) == len(batch) and not any(each.cold for each in scores.values()):
         cost.observe(cost.clock() - started)
 
-    for request, proposal in proposals.items():
+    # Finish.
+    for request, plan in plans.items():
         seq = batch[request]
-        done = inputs[seq.seq_id]
-        try:
-            seq.target.record(done, scores[seq.seq_id], has_draft=bool(proposal and proposal.draft.tokens))
-        except Exception as error:
-            _pass_failed(request, seq, proposal, error)
-            continue
-        try:
-            if proposal is not None:
-                _finish(request, seq, proposal, scores[seq.seq_id], cost)
-            elif request.unscored and done.start == len(request.up_to_next_logits) - 1:
-                request.score_prompt(scores[seq.seq_id], done.num_logits)
-        except Exception as error:
-            request.error = error
+        _finish(request, seq, plan, scores[seq.seq_id], cost)
+
+
+def _plan(request: Request, seq: SequenceSlot, uncached: int, cost: PassCost) -> Passes[_Plan]:
+    target = seq.target
+    if request.unscored:
+        scored = request.up_to_next_logits
+        if target.num_uncached(scored):  # it has been preempted
+            return _Plan(target.plan_prefill(scored))
+        return _Plan(target.plan_scoring(request.tokens, len(scored) - 1))
+    if uncached and not (request.new_tokens == 0 and target.fits_one_pass(request.tokens)):
+        return _Plan(target.plan_prefill(request.tokens))
+    proposal = yield from seq.proposer.propose(request, cost)
+    cost.add_draft(len(proposal.draft.tokens))
+    return _Plan(target.plan_draft(request.tokens, proposal.draft), proposal)
+
+
+def _finish(request: Request, seq: SequenceSlot, plan: _Plan, scores: Scores, cost: PassCost) -> None:
+    part, proposal = plan
+    try:
+        seq.target.record(part, scores, has_draft=bool(proposal and proposal.draft.tokens))
+    except Exception as error:
+        _pass_failed(request, seq, proposal, error)
+        return
+    try:
+        if seq.stored and not request.new_tokens:
+            seq.stored.save()
+        if proposal is not None:
+            _commit(request, seq, proposal, scores, cost)
+        elif request.unscored and part.start == len(request.up_to_next_logits) - 1:
+            request.score_prompt(scores, part.num_logits)
+    except Exception as error:
+        request.error = error
 
 
 def _pass_failed(request: Request, seq: SequenceSlot, proposal: Proposal | None, error: Exception) -> None:
@@ -64,22 +93,7 @@ def _pass_failed(request: Request, seq: SequenceSlot, proposal: Proposal | None,
         request.error = error
 
 
-def _propose(
-    request: Request, seq: SequenceSlot, uncached: int, cost: PassCost
-) -> tuple[Proposal | None, ForwardInput]:
-    """A chunk of prefill has no proposal, unless it ends a prompt: then it yields the first token."""
-    if request.unscored:
-        scored = request.up_to_next_logits
-        if seq.target.num_uncached(scored):  # it has been preempted
-            return None, seq.target.prefill_chunk(scored)
-        return None, seq.target.scoring_chunk(request.tokens, len(scored) - 1)
-    if uncached and not (request.new_tokens == 0 and seq.target.fits_one_pass(request.tokens)):
-        return None, seq.target.prefill_chunk(request.tokens)
-    proposal = seq.proposer.propose(request, cost)
-    return proposal, seq.target.verify_input(request.tokens, proposal.draft)
-
-
-def _finish(request: Request, seq: SequenceSlot, proposal: Proposal, scores: Scores, cost: PassCost) -> None:
+def _commit(request: Request, seq: SequenceSlot, proposal: Proposal, scores: Scores, cost: PassCost) -> None:
     draft = proposal.draft
     nodes, own_token = _accept(request, draft, scores)
     tokens = [draft.tokens[node] for node in nodes]

@@ -10,8 +10,10 @@ from typing import Any
 import ray
 from ray import serve
 
-from ...engines.bundle.batch_io import BATCH_LANES
+from ...engines.bundle.geometry import BATCH_LANES
+from ...engines.bundle.memory_plan import tokens_for_each
 from ...engines.bundle.reader import open_bundle
+from ...engines.kernels.library import manifest_as_run
 from ...engines.registry import find_backend
 from ...errors import ForedraftError
 from . import App
@@ -46,7 +48,8 @@ def serve_replicas(settings: ServerSettings, host: str, port: int, count: int, r
     manifest = open_bundle(settings.bundle).manifest
     kind = find_backend(settings.backend or manifest.backend)
     if count > 1 and kind.on_host and settings.cache_tokens is None:  # each would count on the same free memory
-        settings = replace(settings, cache_tokens=settings.context or manifest.target.geometry.context)
+        share = tokens_for_each(manifest_as_run(manifest), kind.free_memory(), count)
+        settings = replace(settings, cache_tokens=max(share, settings.context or manifest.target.geometry.context))
     cluster = os.environ.get("RAY_ADDRESS")
     gpus = int(kind.needs_nvidia)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

@@ -24,6 +24,8 @@ class ServerSettings:
     backend: str | None
     threads: int | None
     context: int | None
+    prompt_cache: Path | None
+    prompt_cache_bytes: int | None
     separate_reasoning: bool
     cors_origins: tuple[str, ...]
     allowed_hosts: tuple[str, ...]
@@ -38,6 +40,8 @@ class ServerSettings:
             cache_tokens=self.cache_tokens,
             max_queue=self.max_queue,
             context=self.context,
+            prompt_cache=self.prompt_cache,
+            prompt_cache_bytes=self.prompt_cache_bytes,
         )
 
     def app_for(self, generator: Generator) -> App:

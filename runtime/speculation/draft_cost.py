@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from ...engines.backend import Scores
 from ..decoding.draft import NeuralDrafter
+from ..decoding.passes import SHORT_PREFILL, Passes
 from ..sampling.sampler import Branch
 from .draft_budget import ExplorationBudget
 from .verify_cost import PassCost
-
-SHORT_PREFILL = 16  # tokens: about what one step can leave uncached. A guess's own pass takes so many
 
 _REMEMBERED_GUESSES = 7
 _PROBES_A_PROMPT = 3
@@ -94,25 +93,25 @@ class TimedDrafter:
         """Of each guess after a step's first."""
         return 0.0 if self.drafter.guesses_at_once else self.guess_cost
 
-    def prefill(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> Passes[None]:
         before = self._before(tokens)
-        self.drafter.prefill(tokens)
+        yield from self.drafter.prefill(tokens)
         self._after(*before, ran=True)
 
-    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         before = self._before(tokens)
-        scores = self.drafter.scores(tokens, path)
+        scores = yield from self.drafter.scores(tokens, path)
         is_free = self._has_guessed and self.drafter.guesses_at_once
         self._after(*before, ran=scores is not None and not is_free)
         self._has_guessed = True
         return scores
 
-    def depth_scores(self, tokens: list[int], paths: list[Branch]) -> Scores | None:
+    def depth_scores(self, tokens: list[int], paths: list[Branch]) -> Passes[Scores | None]:
         """As `scores`, with a row for each path. A pass has one cost, however many they are."""
         if self.drafter.tree is None:
             return None
         before = self._before(tokens)
-        scores = self.drafter.tree.scores(tokens, paths)
+        scores = yield from self.drafter.tree.scores(tokens, paths)
         self._after(*before, ran=scores is not None)
         return scores
 

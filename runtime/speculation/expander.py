@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from ..decoding.draft import Drafter
+from ..decoding.passes import Passes
 from ..decoding.request import Request
 from ..sampling.candidates import Candidates, DraftProbs
 from ..sampling.sampler import Branch
@@ -54,7 +55,7 @@ class Expander:
         self._only_probed = False
         self._by_depth = False
 
-    def expand(self, path: Branch, path_prob: float) -> tuple[Ranking, DraftProbs | None]:
+    def expand(self, path: Branch, path_prob: float) -> Passes[tuple[Ranking, DraftProbs | None]]:
         """The tokens that may follow `path`, and the distribution if the first of them was drawn."""
         candidates = self._model_free_candidates(path)
         forced = self._forced(path)
@@ -67,7 +68,7 @@ class Expander:
 
         pays = self._pays_to_ask(self.model, path_prob, model_free)
         probes = self._use.probe and not path
-        scores = self.model.scores(self._tokens, path) if pays or probes else None
+        scores = (yield from self.model.scores(self._tokens, path)) if pays or probes else None
         if scores is None:
             return model_free, None
         guesses, probs = self._sampler.candidates(scores, 0, path)
@@ -82,11 +83,11 @@ class Expander:
         drawn = guesses[0][0]
         return [(prob, token) for prob, token in ranking if token == drawn], probs
 
-    def expand_depth(self, paths: list[Branch], total_prob: float) -> list[Ranking]:
+    def expand_depth(self, paths: list[Branch], total_prob: float) -> Passes[list[Ranking]]:
         """A ranking for each of `paths`, likeliest first. The model is asked about all in one pass, or about none."""
         if not paths[0]:
             self._by_depth = True
-            return [self.expand((), total_prob)[0]]
+            return [(yield from self.expand((), total_prob))[0]]
         rankings: list[Ranking] = []
         scores = None
         for row, path in enumerate(paths):
@@ -100,7 +101,7 @@ class Expander:
                 ranking = expansion.without_model = self.stats.without_model.rank(candidates)
                 # The likeliest node decides for all.
                 if row == 0 and self.model and self._pays_to_ask(self.model, total_prob, ranking):
-                    scores = self.model.depth_scores(self._tokens, paths)
+                    scores = yield from self.model.depth_scores(self._tokens, paths)
             if scores is not None:
                 candidates.append(self._sampler.candidates(scores, row, path)[0])
                 ranking = expansion.with_model = self.stats.with_model.rank(candidates)

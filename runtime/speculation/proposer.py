@@ -13,11 +13,12 @@ import msgspec
 from ...engines.backend import Limits, Scores
 from ...errors import SchemaError
 from ..decoding.draft import Draft, Drafter, NeuralDrafter
+from ..decoding.passes import SHORT_PREFILL, Passes, run
 from ..decoding.prediction import Prediction
 from ..decoding.request import Request
 from ..decoding.scope import Scope
 from .draft_budget import DraftBudget, best_run
-from .draft_cost import SHORT_PREFILL, TimedDrafter
+from .draft_cost import TimedDrafter
 from .ensemble import EnsembleStats
 from .expander import GRAMMAR, Expander, ModelUse
 from .lessons import RESERVE, Lessons, Rates
@@ -76,8 +77,8 @@ class Proposer:
     def admit(self, request: Request) -> None:
         self._policy = self._policy_for(request)
 
-    def propose(self, request: Request, cost: PassCost) -> Proposal:
-        """The draft for the request's next pass, which `cost` then counts. The end of a prompt gets none."""
+    def propose(self, request: Request, cost: PassCost) -> Passes[Proposal]:
+        """The draft for the request's next pass. The end of a prompt gets none."""
         policy = self._policy
         if request.new_tokens == 0:
             cost.expect_a_jump()
@@ -87,12 +88,10 @@ class Proposer:
         if policy is None or request.room < 2:  # the last token is always the target's own
             return _NO_DRAFT
         try:
-            proposal = self._predicted(request, policy, cost) or self._draft(request, policy, cost)
+            return self._predicted(request, policy, cost) or (yield from self._draft(request, policy, cost))
         except Exception as error:
             self.give_up(request, error)
             return _NO_DRAFT
-        cost.add_draft(len(proposal.draft.tokens))
-        return proposal
 
     def update(
         self, request: Request, proposal: Proposal, scores: Scores, tokens: Sequence[int], cost: PassCost
@@ -180,7 +179,7 @@ class Proposer:
         length = best_run(chances, cost.long_costs(len(tokens) + 1), policy.stats.token_worth)
         return Proposal(Draft.chain(tokens[:length]), [PREDICTION] * length) if length else None
 
-    def _draft(self, request: Request, policy: _Policy, cost: PassCost) -> Proposal:
+    def _draft(self, request: Request, policy: _Policy, cost: PassCost) -> Passes[Proposal]:
         shared = self._shared
         grammar = request.sampler.grammar
         forced: Sequence[int] = ()
@@ -195,17 +194,19 @@ class Proposer:
 
         started = cost.clock()
         is_due = cost.timed_passes % _HOPEFUL_INTERVAL == _HOPEFUL_INTERVAL - 1
-        hopeful = is_due and shared.widths.balance > 0 and policy.fixed_length is None
+        hopeful = is_due and shared.widths.balance > 0 and policy.fixed_length is None and not cost.is_explored
+        usual_costs = cost.relative_costs() if hopeful else []  # now, since the others' drafts change them
+        cost.is_explored |= hopeful
         budget = self._budget(request, policy, len(forced), cost, hopeful)
         model = TimedDrafter(policy.neural, shared.draft_cost, cost) if policy.neural else None
         use = self._model_use(request, policy, model, cost)
         expander = Expander(request, policy.drafters, model, use, policy.stats, budget)
-        draft = self._grow(request, expander)
+        draft = yield from self._grow(request, expander)
         seconds = cost.clock() - started
 
         self._used_model = expander.used_model
         if hopeful:
-            shared.widths.spend(budget.regret(cost.relative_costs(), seconds / cost.unit_seconds), RESERVE)
+            shared.widths.spend(budget.regret(usual_costs, seconds / cost.unit_seconds), RESERVE)
         routine = not (policy.fixed_length or hopeful or use.probe or (model and model.did_extra_work))
         sources = () if request.steps is None else [expander.source_of(path) for path in draft.paths()]
         return Proposal(draft, sources, expander, seconds, routine)
@@ -231,7 +232,7 @@ class Proposer:
         may_ask = num_tokens <= SHORT_PREFILL or prefill_cost < _model_saving(request, policy, model, cost)
         return ModelUse(may_ask, draft_cost.afford_probe(prefill_cost, model.guess_cost, self._used_model))
 
-    def _grow(self, request: Request, expander: Expander) -> Draft:
+    def _grow(self, request: Request, expander: Expander) -> Passes[Draft]:
         sampler = request.sampler
         branches = self._target.takes_trees and not (sampler.by_rejection or sampler.needs_fixed_drafts)
         neural = expander.model.drafter if expander.model else None
@@ -260,7 +261,7 @@ class Proposer:
             saving = 0.0  # a batch is still forming while its prompts are read, so a later step decides
         prefill_cost = draft_cost.of_prefill(num_tokens, cost)
         if prefill_cost < saving or draft_cost.afford_prefill(prefill_cost, model.guess_cost):
-            model.prefill(request.tokens)
+            run(model.prefill(request.tokens))
 
     def _settle_accounts(
         self, policy: _Policy, expander: Expander, seconds: float, num_tokens: int, cost: PassCost

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from heapq import heappop, heappush
 
 from ..decoding.draft import Draft
+from ..decoding.passes import Passes
 from ..sampling.candidates import DraftProbs
 from ..sampling.sampler import Branch
 from .acceptance_model import Ranking
@@ -12,14 +13,14 @@ from .draft_budget import DraftBudget
 # Its probability is negated, so that the likeliest sorts first, and a parent before its child.
 Node = tuple[float, Branch]
 # Given a path and its probability: the tokens that may follow, and the distribution if the first of them was drawn.
-Expand = Callable[[Branch, float], tuple[Ranking, DraftProbs | None]]
+Expand = Callable[[Branch, float], Passes[tuple[Ranking, DraftProbs | None]]]
 # Given the paths of one depth, likeliest first, and the sum of their probabilities: the tokens that may follow each.
-ExpandDepth = Callable[[list[Branch], float], list[Ranking]]
+ExpandDepth = Callable[[list[Branch], float], Passes[list[Ranking]]]
 
 _LIKELY_CHILD = 0.6  # its probability, as a share of its parent's
 
 
-def grow(expand: Expand, budget: DraftBudget, branches: bool, end_tokens: Collection[int]) -> Draft:
+def grow(expand: Expand, budget: DraftBudget, branches: bool, end_tokens: Collection[int]) -> Passes[Draft]:
     """A child is no likelier than its parent, so the first n nodes are the best tree of n, for every n."""
     paths: list[Branch] = []
     drawn_from: dict[int, DraftProbs] = {}
@@ -29,7 +30,7 @@ def grow(expand: Expand, budget: DraftBudget, branches: bool, end_tokens: Collec
     most = len(budget.costs) - 1
     while len(paths) < most:
         if not path or (prob >= budget.least_to_expand and path[-1] not in end_tokens):
-            ranking, probs = expand(path, prob)
+            ranking, probs = yield from expand(path, prob)
             for accept_prob, token in ranking if branches else ranking[:1]:
                 heappush(candidates, (-prob * accept_prob, (*path, token)))
             if probs is not None:
@@ -48,7 +49,7 @@ def grow(expand: Expand, budget: DraftBudget, branches: bool, end_tokens: Collec
     return Draft([path[-1] for path in paths], range(-1, len(paths) - 1), drawn_from)
 
 
-def grow_by_depth(expand: ExpandDepth, budget: DraftBudget, end_tokens: Collection[int]) -> Draft:
+def grow_by_depth(expand: ExpandDepth, budget: DraftBudget, end_tokens: Collection[int]) -> Passes[Draft]:
     """Expands each depth once, for a draft that scores a depth in one pass, and then takes the best nodes found.
 
     While the tree grows, `budget` sees each depth as one node with their summed probability, and so prices passes.
@@ -58,7 +59,7 @@ def grow_by_depth(expand: ExpandDepth, budget: DraftBudget, end_tokens: Collecti
     frontier: list[Node] = [(-1.0, ())]
     total = 1.0
     for depth in range(1, most + 1):
-        rankings = expand([path for _, path in frontier], total)
+        rankings = yield from expand([path for _, path in frontier], total)
         floor = budget.least_prob if len(best) >= budget.least else 0.0
         if len(best) == most:
             floor = max(floor, -best[-1][0])

@@ -4,11 +4,8 @@ Costs are relative: 1 is the time that an accepted token saves its request. For 
 a draft. In a batch it is about one request's share of such a pass, so the fuller the batch, the more a row costs.
 """
 
-from collections.abc import Callable
-
-from .estimators import CostCurve
-
-Clock = Callable[[], float]
+from ..decoding.passes import Clock, OwnClock
+from .estimators import CostCurve, Mean
 
 _WIDEST_CHOSEN = 16  # rows of one request: a GPU's bucket, and about as many as Python can choose without holding it up
 _WIDEST_SHARED = 32  # drafted rows of a whole batch
@@ -29,6 +26,7 @@ class VerifyCost:
         # By batch size: the latencies, and the count of timed passes at which a plain one is due again.
         self.curves = {1: CostCurve(self.widest)}
         self.plain_due: dict[int, int] = {}
+        self.usual_rows: dict[int, Mean] = {}  # of one request's draft
         self._last_size = 1
 
     def begin_pass(self, batch_size: int, prefilling: bool) -> "PassCost":
@@ -41,15 +39,18 @@ class VerifyCost:
 
 
 class PassCost:
-    """The costs of one pass. Its requests choose their drafts in turn, and each sees what the earlier ones took."""
+    """The costs of one pass. Its requests draft side by side, and each expects the usual of the others."""
 
     def __init__(self, learned: VerifyCost, batch_size: int, prefilling: bool) -> None:
-        self.clock = learned.clock
+        self.clock = OwnClock(learned.clock)
         self.batch_size = batch_size
+        self.is_explored = False  # one of its requests drafts more than seems to pay, which is enough
         self._learned = learned
         self._curve = learned.curves[batch_size]
         self._prefilling = prefilling
         self._drafted = 0  # rows, by the requests that have chosen so far
+        self._undecided = batch_size
+        self._usual_rows = learned.usual_rows.setdefault(batch_size, Mean(0.0, weight=1, memory=6))
         saved = max(1 - _UNSAVED_FOR_EACH_OTHER * (batch_size - 1), _LEAST_SAVED)
         self._units_in_a_pass = batch_size / saved
         # A prefill has no width to spare.
@@ -68,14 +69,19 @@ class PassCost:
     @property
     def reach(self) -> int:
         """The rows that a request may try. Little is known of widths not yet timed, so they grow by doubling."""
-        return max(2 * self._curve.widest_timed - self._drafted, 1)
+        return max(2 * self._curve.widest_timed - self._others, 1)
+
+    @property
+    def _others(self) -> int:
+        """The rows that the other requests are expected to draft."""
+        return self._drafted + round(self._usual_rows.value * max(self._undecided - 1, 0))
 
     def relative_costs(self, hopeful: bool = False) -> list[float]:
         """By the next request's rows, from 1. It pays all that they add to the pass."""
         whole = self._curve.relative_costs(hopeful)
         if self.batch_size == 1:
             return whole
-        left = whole[min(self._drafted, len(whole) - 2) :][: self._learned.widest]
+        left = whole[min(self._others, len(whole) - 2) :][: self._learned.widest]
         return [1 + self._units_in_a_pass * (cost - left[0]) for cost in left]
 
     def long_costs(self, rows: int) -> list[float]:
@@ -85,7 +91,9 @@ class PassCost:
         return costs + [costs[-1] + each * further for further in range(1, rows - len(costs) + 1)]
 
     def add_draft(self, rows: int) -> None:
+        """Call it once for each request."""
         self._drafted += rows
+        self._undecided -= 1
 
     def expect_a_jump(self) -> None:
         """Passes may suddenly take longer or less long, as they do with a new prompt."""
@@ -96,6 +104,8 @@ class PassCost:
         if self._prefilling:
             return
         self._curve.observe(1 + self._drafted, seconds)
+        if not self.wants_plain:
+            self._usual_rows.observe(self._drafted / self.batch_size)
 
         # Beside a request that always drafts, the others would wait for a plain pass for good.
         counts_as_plain = not self._drafted or (self.wants_plain and self.batch_size > 1)

@@ -1,4 +1,5 @@
 import dataclasses
+import importlib
 import itertools
 import json
 import os
@@ -192,6 +193,18 @@ def test_a_hub_id_is_reused_without_the_network_or_the_export_extra(checkpoint_o
     monkeypatch.setitem(sys.modules, "foredraft.exporter.export", None)
     assert run_json("someone/model", "a")["token_ids"] == first["token_ids"]
     assert 'pip install ".[export]"' in invoke("run", "someone/other", "a", status=1).stderr
+
+
+@pytest.mark.parametrize(("kernels", "bundles_made"), [("", 1), ("off", 2)])
+def test_a_hub_id_gets_the_context_that_is_asked_for(
+    checkpoint_on_the_hub, tmp_path, monkeypatch, kernels, bundles_made
+):
+    for module in ("auto_export", "export"):
+        monkeypatch.setattr(importlib.import_module(f"foredraft.exporter.{module}"), "DEFAULT_CONTEXT", 64)
+    monkeypatch.setenv("FOREDRAFT_KERNELS", kernels)
+    assert run_json("someone/model", "ab " * 40, "--context", 300)["stats"]["prompt_tokens"] > 100
+    assert len(list((tmp_path / "cache").glob("model-*"))) == bundles_made
+    assert "more than the 384 positions" in invoke("run", "someone/model", "a", "--context", 999, status=1).stderr
 
 
 def test_only_a_command_that_takes_a_hub_id_uses_the_network(

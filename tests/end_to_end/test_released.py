@@ -196,6 +196,29 @@ def test_the_second_releases_default_bundle_gives_its_tokens(second_release, che
                 assert np.array_equal(standard.logits(PROMPT), then.logits(PROMPT))
 
 
+@pytest.mark.slow
+def test_the_second_releases_bundle_has_its_bits_on_the_kernels(checkpoints, tmp_path):
+    release = import_release(SECOND_RELEASE, "compiled_release", tmp_path / "source")
+    compiler = release("engines.kernels.compiler")
+    compiler._VARIANTS = {
+        name: {own: flags[own] for own in flags if own in ("avx2", "arm_dot")}
+        for name, flags in compiler._VARIANTS.items()
+    }
+    dispatch = compiler.FOLDER / "dispatch.c"  # one variant compiles sooner, and all have the same bits
+    dispatch.write_text(re.sub(r"OFFER\(avx(?!2).*", "", dispatch.read_text()))
+    compiler.build_library(compiler.FOLDER / compiler.LIBRARY, ["cc"])
+    release("exporter.export").export(
+        release("exporter.settings").ExportSettings(*map(str, checkpoints)), tmp_path / "out"
+    )
+    assert inspect_bundle(tmp_path / "out").models["target"].kernels
+    calls = [(PROMPT * count, {"max_tokens": 12, "logprobs": 0, "temperature": 1, "seed": 0}) for count in (1, 4)]
+    with release("runtime.generator").Generator(tmp_path / "out") as then, Generator(tmp_path / "out") as now:
+        assert np.array_equal(now.logits(PROMPT * 4), then.logits(PROMPT * 4))
+        assert [each.token_ids for each in together(now, calls)] == [
+            then.generate(prompt, **own).token_ids for prompt, own in calls
+        ]
+
+
 def test_the_version_is_past_the_last_releases_and_heads_the_changelog():
     released = subprocess.check_output(["git", "show", f"{SECOND_RELEASE}:pyproject.toml"], cwd=CHECKOUT, text=True)
     assert Version(foredraft.__version__) > Version(re.search(r'^version = "(.*)"', released, re.M)[1])

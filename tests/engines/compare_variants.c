@@ -6,7 +6,7 @@
 
 #include "kernels.h"
 
-enum { CASES = 150 };
+enum { CASES = 250 };
 
 static uint64_t state;
 static void *buffers[32];
@@ -72,12 +72,12 @@ static uint64_t run_product(const Variant *variant) {
 }
 
 // Several passes fill a cache, some under a window, and some with hidden rows as in a tree.
-static uint64_t run_attention(const Variant *variant) {
-    Attention a = {.scale = 0.2};
+static uint64_t run_masked_attention(const Variant *variant) {
+    MaskedAttention a = {.scale = 0.2};
     a.kv_heads = 1 + below(2);
     a.heads = a.kv_heads * (1 + below(3));
     a.head_size = GROUP * (1 + below(6));
-    a.span = a.capacity = KEY_BLOCK * (1 + below(3));
+    a.span = a.capacity = PAGE * (1 + below(3));
     a.width = (a.heads + 2 * a.kv_heads) * a.head_size;
     a.pairs = below(a.head_size / 2 + 1);
     a.cosines = random_floats(a.capacity * a.pairs, 1);
@@ -101,17 +101,80 @@ static uint64_t run_attention(const Variant *variant) {
         a.mask = mask;
         a.positions = positions;
         a.result = allocate(a.rows * a.heads * a.head_size * sizeof(float));
-        for (size_t head = 0; head < a.kv_heads; head++) variant->store_head(&a, head);
-        for (size_t task = 0; task < a.kv_heads * tasks_for_a_kv_head(&a); task++) variant->attend(&a, task);
+        for (size_t head = 0; head < a.kv_heads; head++) variant->store_masked(&a, head);
+        for (size_t task = 0; task < a.kv_heads * masked_tasks(&a); task++) variant->attend_masked(&a, task);
         hash = digest(hash, a.result, a.rows * a.heads * a.head_size * sizeof(float));
         while (buffer_count > kept) free(buffers[--buffer_count]);
     }
     return digest(digest(hash, a.keys, cache_bytes), a.values, cache_bytes);
 }
 
+// Trees and chains fill the pages of one sequence.
+static uint64_t run_attention(const Variant *variant) {
+    enum { PAGES = 3 };
+    Attention a = {.scale = 0.2, .kv_heads = 1 + below(2), .is_causal = true};
+    a.heads = a.kv_heads * (1 + below(3));
+    a.head_size = 2 * (1 + below(50));
+    a.width = (a.heads + 2 * a.kv_heads) * a.head_size;
+    a.window = below(2) ? below(100) : 0;
+    a.first_seen = below(2);
+    int64_t *pages = allocate(PAGES * sizeof(int64_t));
+    for (int i = 0; i < PAGES; i++) pages[i] = (uintptr_t)allocate(2 * a.kv_heads * PAGE * in_lines(a.head_size) * sizeof(Half));
+    uint64_t hash = 1;
+    for (size_t kept = buffer_count, start = 0, rows; start < PAGES * PAGE; start += rows) {
+        rows = 1 + below(below(4) ? 13 : PAGE);
+        rows = least(rows, PAGES * PAGE - start);
+        Part part = {0, rows, start, below(2), pages, PAGES};
+        Row *table = allocate(rows * sizeof(Row));
+        int64_t *positions = allocate(rows * sizeof(int64_t));
+        for (int row = 0; row < (int)rows; row++) {
+            int parent = table[row].parent = row - 1 - (part.is_tree ? (int)below(least(row + 1, 3)) : 0);
+            positions[row] = parent < 0 ? (int64_t)start : positions[parent] + 1;
+        }
+        a.batch = (Batch){table, rows, &part, 1};
+        a.positions = positions;
+        a.x = random_floats(rows * a.width, 3);
+        a.cosines = random_floats(rows * a.head_size, 1);
+        a.sines = random_floats(rows * a.head_size, 1);
+        a.result = allocate(rows * a.heads * a.head_size * sizeof(float));
+        a.task_queries = QUERIES * (1 + below(MOST_TASK_QUERIES / QUERIES));
+        for (size_t head = 0; head < a.kv_heads; head++) variant->store_head(&a, head);
+        for (size_t task = 0; task < a.kv_heads * tasks_for_a_kv_head(&a, &part); task++) variant->attend(&a, task);
+        hash = digest(hash, a.result, rows * a.heads * a.head_size * sizeof(float));
+        while (buffer_count > kept) free(buffers[--buffer_count]);
+    }
+    return hash;
+}
+
+static uint64_t run_recurrence(const Variant *variant) {
+    Recurrence r = {.history = below(4), .key_heads = below(3)};
+    r.key_size = 1 + below(20);
+    r.value_heads = r.key_heads * (1 + below(2));
+    r.value_size = 1 + below(90);
+    r.channels = r.key_heads ? 2 * r.key_heads * r.key_size + r.value_heads * r.value_size : 1 + below(300);
+    r.recent_width = r.width = r.channels + 2 * r.value_heads;
+    size_t floats = (r.history + MOST_UNSETTLED) * r.width + r.value_heads * r.key_size * r.value_size;
+    size_t rows = 1 + below(20), results = rows * (r.key_heads ? r.value_heads * r.value_size : r.width);
+    float *memory = random_floats(floats, 1);
+    Resumed resumed = {(uintptr_t)memory, below(12), 0};
+    resumed.folded = below(resumed.replayed + rows + 1);
+    Part part = {0, rows, 0, false, (int64_t *)&resumed, 3};
+    r.batch = (Batch){NULL, rows, &part, 1};
+    r.x = random_floats(rows * r.width, 1);
+    r.taps = random_floats((r.history + 1) * r.channels, 1);
+    r.bias = perhaps_floats(r.channels);
+    r.result = allocate(results * sizeof(float));
+    r.convolved = allocate((resumed.replayed + rows) * r.width * sizeof(float));
+    for (size_t task = 0; task < ceil_div(r.width, SEGMENT); task++) variant->convolve(&r, task);
+    for (size_t task = 0; task < 2 * r.key_heads; task++) variant->normalize(&r, task);
+    for (size_t task = 0; task < r.value_heads; task++) variant->recur(&r, task);
+    return digest(digest(1, r.result, results * sizeof(float)), memory, floats * sizeof(float));
+}
+
 static uint64_t run_case(const Variant *variant, size_t seed) {
     state = seed;
-    uint64_t hash = seed % 3 ? run_product(variant) : run_attention(variant);
+    uint64_t (*const kinds[])(const Variant *) = {run_product, run_product, run_masked_attention, run_attention, run_recurrence};
+    uint64_t hash = kinds[seed % 5](variant);
     while (buffer_count) free(buffers[--buffer_count]);
     return hash;
 }

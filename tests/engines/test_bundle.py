@@ -24,7 +24,6 @@ from support import HELLO, edit_manifest, make_bundle, open_target
 FILES = [
     "target.onnx",
     "target.weights",
-    "target.batch.onnx",
     "target.reference.json",
     "draft.onnx",
     "draft.weights",
@@ -124,9 +123,10 @@ def test_a_moved_read_only_bundle_under_an_awkward_path_works_offline(bundle, ge
 
 def test_a_version_1_manifest_needs_no_key_that_came_with_version_2(bundle, generator):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    del manifest["target"]["reference"], manifest["target"]["batch"]
+    del manifest["target"]["reference"]
+    manifest["format_version"] = 1
     for role in ("target", "draft"):
-        del manifest[role]["activations"]
+        del manifest[role]["activations"], manifest[role]["geometry"]["in_cpu_dialect"]
         assert len(manifest[role]) == 9 and len(manifest[role]["geometry"]) == 8
     edit_manifest(bundle, **manifest)
     assert inspect_bundle(bundle).backends["cpu"].available

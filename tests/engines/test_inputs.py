@@ -19,6 +19,7 @@ from foredraft.engines.trt.buckets import (
 )
 from foredraft.runtime.decoding.draft import Draft
 from foredraft.runtime.decoding.model_runner import ModelRunner
+from foredraft.runtime.decoding.passes import run
 from support import ScriptedBackend, path_to
 
 
@@ -81,13 +82,13 @@ def test_the_cache_holds_the_sequence_as_lists_grow_and_take_turns(seed):
         guessed = random.integers(2, size=random.integers(3)).tolist()
         action = random.integers(5)
         if action == 0:
-            model.prefill(tokens)
+            run(model.prefill(tokens))
         if action in (0, 2):
-            model.score_path(tokens, random.integers(2, size=random.integers(4)).tolist())
-            model.score_path(tokens, guessed)
+            run(model.score_path(tokens, random.integers(2, size=random.integers(4)).tolist()))
+            run(model.score_path(tokens, guessed))
         else:
             draft = Draft.chain(guessed)
-            model.score(tokens, draft)
+            run(model.score(tokens, draft))
             model.keep(draft, range(random.integers(len(guessed) + 1)))
         assert seen[-1] == tokens + guessed
         if action == 1:

@@ -1,5 +1,6 @@
 """Bundles on the kernels, and on standard operators where those are missing."""
 
+import dataclasses
 import json
 from collections import Counter
 from contextlib import closing
@@ -13,6 +14,8 @@ from families import family_cases
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.kernels import compiler, library
+from foredraft.engines.registry import BACKENDS
+from foredraft.exporter import export
 from foredraft.runtime.diagnostics.bundle_report import inspect_bundle
 from support import (
     HELLO,
@@ -23,10 +26,13 @@ from support import (
     open_target,
     overflowing_model,
     path_to,
+    pipeline,
+    reference_logits,
     run_chain,
     run_pass,
     save_checkpoint,
     target_of,
+    tiny_model,
 )
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
@@ -81,19 +87,29 @@ def test_every_variant_gives_the_same_text_and_logprobs_on_any_number_of_threads
 @pytest.mark.parametrize("file", ["target.kernels.onnx", "draft.kernels.onnx"])
 def test_a_layer_is_four_products_and_attention(bundles, file):
     nodes = onnx.load(bundles["int4"] / file, load_external_data=False).graph.node
-    assert Counter(node.op_type for node in nodes if node.name.startswith("layer.0/")) == {"Product": 4, "Attention": 1}
+    counts = Counter(node.op_type for node in nodes if node.name.startswith("layer.0/"))
+    assert counts == {"Product": 4, "PagedAttention": 1, "Rotation": 1}  # the last serves every layer
 
 
-def test_the_kernels_halve_the_cache(bundles, monkeypatch):
-    def sizes():
-        with closing(open_target(bundles["int8"])) as backend:
-            allocated = sum(sheet.nbytes for sheet in backend.caches[0].sheets)
-        assert inspect_bundle(bundles["int8"]).models["target"].memory.cache == allocated
-        return allocated
-
-    ours = sizes()
+def test_the_kernels_take_the_model_s_whole_context_and_memory_follows_what_is_used(tmp_path, monkeypatch):
+    model = tiny_model(max_position_embeddings=1 << 20)
+    monkeypatch.setattr(export, "DEFAULT_CONTEXT", 128)
+    bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", model), None, "int8")
+    assert inspect_bundle(bundle).models["target"].context == 1 << 20
+    with Generator(bundle, threads=1) as generator:
+        assert generator.context == 1 << 20 and target_of(generator).cache_bytes == 0
+        found, expected = (
+            log_softmax(each, axis=1) for each in (generator.logits(IDS * 6), reference_logits(model, IDS * 6))
+        )
+        assert np.median((np.exp(expected) * (expected - found)).sum(axis=1)[-100:]) < 0.003
+        slot_bytes = pipeline(generator).bundle.manifest.target.geometry.slot_bytes
+        assert target_of(generator).cache_bytes == 15 * 64 * slot_bytes
+    monkeypatch.setitem(BACKENDS, "cpu", dataclasses.replace(BACKENDS["cpu"], free_memory=lambda: 100_000_000))
+    with Generator(bundle) as generator:
+        assert 80e6 < generator.context * slot_bytes < 90e6
     monkeypatch.setenv(library.VARIABLE, "off")
-    assert sizes() == 2 * ours
+    with Generator(bundle) as generator:
+        assert generator.context == 128
 
 
 @pytest.fixture
@@ -133,7 +149,7 @@ def test_inspect_names_the_variant_or_says_why_a_bundle_has_none(bundles, bundle
 
     older = make_bundle(tmp_path / "older", checkpoints[0], precision="int8")
     target = json.loads((older / "manifest.json").read_text())["target"]
-    edit_manifest(older, target=target | {"companions": {}})
+    edit_manifest(older, target=target | {"companions": {}, "paging": None})
     assert "Export it again to gain them" in invoke("inspect", older).output
 
 

@@ -7,44 +7,18 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
-from onnx import helper, numpy_helper
 from scipy.special import softmax
 
 from foredraft import ForedraftError
 from foredraft.engines.bundle.graph_io import HIDDEN
 from foredraft.engines.kernels import compiler, library
-from foredraft.engines.ort.providers import calling, open_session
 from foredraft.exporter.quantization import quantize
 from support import path_to
 
 PRODUCT_INPUTS = ("x", "residual", "values", "scales", "low_bits", "zero_points", "input_scales", "norm_weights")
 ATTENTION_INPUTS = ("x", "keys", "values", "last_slot", "mask", "cosines", "sines", "positions")
 COMPARER = Path(__file__).with_name("compare_variants.c")
-
-
-@pytest.fixture
-def run_node(tmp_path):
-    def run(kind, order, outputs, tensors, constants=(), **attributes):
-        given = {name: array for name, array in tensors.items() if array is not None}
-        fed = {name: array for name, array in given.items() if name not in constants}
-        node = helper.make_node(
-            kind, [name if name in given else "" for name in order], outputs, domain="foredraft", **attributes
-        )
-        graph = helper.make_graph(
-            [node],
-            kind,
-            [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), None) for n, a in fed.items()],
-            [helper.make_empty_tensor_value_info(name) for name in outputs],
-            [numpy_helper.from_array(array, name) for name, array in given.items() if name in constants],
-        )
-        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("foredraft", 1)]
-        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), tmp_path / "node.onnx")
-        with calling("run", kind):
-            return open_session(tmp_path / "node.onnx", "cpu", 2, on_kernels=True).run(None, fed)
-
-    return run
 
 
 @pytest.fixture

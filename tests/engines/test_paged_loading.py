@@ -12,15 +12,15 @@ import pytest
 import stand_in_kernels as on_the_host
 from foredraft import ForedraftError, Generator
 from foredraft.engines import cuda
-from foredraft.engines.bundle.paging import PAGE
+from foredraft.engines.bundle.paging import PAGE, PageLayout
 from foredraft.engines.cuda_kernels import compiler, hosting, product
 from foredraft.engines.cuda_kernels.launcher import Launcher
 from foredraft.engines.gpu.trial_results import Trial
 from foredraft.engines.kernels import library
 from foredraft.engines.ort.gpu_backend import OrtGpuBackend
 from foredraft.engines.paged import choice, trial
-from foredraft.engines.paged.backend import PagedBackend
-from foredraft.engines.paged.kv_cache import MOVE, PagedKvCache
+from foredraft.engines.paged.gpu_backend import GpuPagedBackend
+from foredraft.engines.paged.gpu_pages import MOVE, GpuPages
 from foredraft.exporter import export
 from heads import medusa
 from support import (
@@ -87,7 +87,7 @@ def test_a_trial_runs_once_and_leaves_nothing_on_the_gpu(stand_in_kernels, short
     stand_in_kernels.runs_trials = True
     for _ in range(2):
         with Generator(short) as generator:
-            assert kinds_of(generator) == [PagedBackend]
+            assert kinds_of(generator) == [GpuPagedBackend]
     assert stand_in_kernels.trials == 1 and not stand_in_kernels.driver.leaks and not caplog.messages
     (result,) = (tmp_path / "cache" / "trials").glob("kernels-*.json")
     assert json.loads(result.read_text())["detail"].startswith("mean KL")
@@ -171,7 +171,7 @@ def test_a_trial_that_could_not_run_is_repeated_and_damage_gets_its_own_error(
         with pytest.raises(ForedraftError, match=r"target\.weights is damaged"):
             Generator(bundle)
     with Generator(int8) as generator:
-        assert kinds_of(generator) == [PagedBackend] * 2
+        assert kinds_of(generator) == [GpuPagedBackend] * 2
 
 
 def test_a_draft_in_fp32_runs_on_standard_operators_beside_a_target_on_the_kernels(
@@ -179,7 +179,7 @@ def test_a_draft_in_fp32_runs_on_standard_operators_beside_a_target_on_the_kerne
 ):
     bundle = make_bundle(tmp_path / "out", *checkpoints, "fp16", backend="cuda", draft_precision="fp32")
     with Generator(bundle, max_batch=1) as generator:
-        assert kinds_of(generator) == [PagedBackend, OrtGpuBackend]
+        assert kinds_of(generator) == [GpuPagedBackend, OrtGpuBackend]
         result = generator.generate(PROMPT[:5], max_tokens=8, speculate="model", draft_tokens=2)
         assert result.stats.accepted and result.token_ids == generator.generate(PROMPT[:5], max_tokens=8).token_ids
 
@@ -217,7 +217,7 @@ def test_the_kernels_take_the_model_s_whole_context_and_memory_follows_what_is_u
     with Generator(bundle) as generator:
         assert pipeline(generator).limits.context == 1 << 20 and pipeline(generator).limits.sequences == 8
         np.testing.assert_allclose(generator.logits(ids), reference_logits(model, ids), atol=BOUNDS["fp16"], rtol=0)
-        assert target_of(generator).cache.pages_in_use == 4
+        assert target_of(generator).cache.whole.pages_in_use == 4
     report = json.loads(invoke("inspect", bundle, "--json").stdout)
     assert report["models"]["target"]["context"] == 1 << 20 and report["memory_context"] == 128
 
@@ -236,7 +236,7 @@ def test_requests_with_a_common_prefix_share_its_pages(stand_in_kernels, int8):
     with Generator(int8) as generator:
         for ending in ([5] * 9, [6] * 9, [7] * 9):
             generator.generate([*PROMPT, *PROMPT, *ending], max_tokens=1, speculate="off")
-        assert target_of(generator).cache.pages_in_use == 2 + 3
+        assert target_of(generator).cache.whole.pages_in_use == 2 + 3
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -244,7 +244,7 @@ def test_pages_hold_what_each_sequence_wrote_through_any_sharing_and_trimming(st
     random, driver = np.random.default_rng(seed), stand_in_kernels.driver
     held = [[] for _ in range(4)]
     with closing(cuda.Device()) as device, device:
-        cache = PagedKvCache(Launcher(device), 1, 448, len(held))
+        cache = GpuPages(Launcher(device), (len(held), 8), PageLayout(1, 32))
 
         def slot(seq_id, index):
             table = driver.view(cache.address, 8 * np.prod(cache.shape)).view(np.int64).reshape(cache.shape)
@@ -262,7 +262,7 @@ def test_pages_hold_what_each_sequence_wrote_through_any_sharing_and_trimming(st
             else:
                 held[seq_id][kept:] = [number] * min(int(random.integers(1, 150)), 448 - kept)
                 cache.make_writable(seq_id, kept, len(held[seq_id]))
-            cache.upload_table()
+            cache.update_table()
             device.synchronize()
             for index in range(kept, len(held[seq_id])) if action > 1 else ():
                 slot(seq_id, index)[0] = number

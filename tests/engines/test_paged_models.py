@@ -201,7 +201,7 @@ def test_sliding_layers_give_back_the_pages_before_their_window(cuda_kernels, tm
     with Generator(bundle) as generator:
         backend, bound = target_of(generator), BOUNDS["fp16"]
         assert check_tree_passes(backend, model, np.random.default_rng(2), 9, 4, tie=bound, prompt=500) < bound
-        assert backend.sliding_cache.pages_in_use <= 4
+        assert backend.cache.sliding.pages_in_use <= 4
         pipeline(generator).forget()
         plain = generator.generate(prompt, speculate="off", **options)
         longer = [*prompt, *plain.token_ids[:2]]

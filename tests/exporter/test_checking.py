@@ -10,7 +10,7 @@ from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.bundle.reference import read_reference
 from foredraft.engines.trt.build import build_engines
 from foredraft.exporter.checking import check, pieces
-from foredraft.exporter.dialects.cpu import CpuDialect
+from foredraft.exporter.dialects.cpu.dialect import CpuDialect
 from foredraft.exporter.export import export
 from foredraft.exporter.layers import float16_fit
 from foredraft.exporter.settings import ExportSettings

@@ -12,13 +12,11 @@ from tokenizers import models
 
 from families import EACH_KIND, tiny_family
 from foredraft import Generator
-from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.ort.cpu_backend import CpuBackend
 from foredraft.exporter.calibration.activations import calibration_tokens
 from foredraft.exporter.calibration.numpy_dialect import NumpyDialect
 from foredraft.exporter.checkpoint.reader import Checkpoint
 from foredraft.exporter.checkpoint.tokenizer_files import gather_text_files
-from foredraft.exporter.dialects.cpu import CpuDialect
+from foredraft.exporter.dialects.cpu.dialect import CpuDialect
 from foredraft.exporter.families import FAMILIES, read_family
 from foredraft.exporter.families.gpt2 import levelled
 from foredraft.exporter.graph import logits as scores
@@ -26,7 +24,17 @@ from foredraft.exporter.graph.dialect import Plan
 from foredraft.exporter.graph.writer import GraphWriter
 from foredraft.exporter.quantization import quantize
 from foredraft.runtime.text.tokenizer import Tokenizer
-from support import VOCABULARY, edit_json, encode, make_bundle, reference_logits, run_pass, save_checkpoint, tiny_model
+from support import (
+    VOCABULARY,
+    edit_json,
+    encode,
+    make_bundle,
+    open_target,
+    reference_logits,
+    run_pass,
+    save_checkpoint,
+    tiny_model,
+)
 
 TEXT = encode("A text that the calibration has not seen: 42 owls, one barn, and a long winter.")
 
@@ -124,7 +132,7 @@ def test_likely_tokens_are_the_first_and_also_characters_and_end_tokens_numbered
 @pytest.mark.parametrize("backend", ["cpu", "tensorrt", "cuda"])
 def test_a_trimmed_head_scores_its_tokens_as_the_whole_head_does(checkpoints, tmp_path, model, backend):
     bundle = make_bundle(tmp_path / "out", checkpoints[0], checkpoints[0], backend=backend, draft_vocabulary=120)
-    with closing(CpuBackend(bundle, open_bundle(bundle).manifest.draft, 1)) as draft:
+    with closing(open_target(bundle, "draft")) as draft:
         result = run_pass(draft, 0, TEXT[:9], range(-1, 8), 9)
         logits = np.array([result.logits(row) for row in range(9)])
         assert result.top_ids.tolist() == np.argsort(-logits, axis=1)[:, :64].tolist()

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from foredraft.console.flags import Size
+from foredraft.engines import registry
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.ort.cpu_backend import CpuBackend
 from foredraft.exporter import trained_prompts
 from foredraft.exporter.native import NativeModel
 from foredraft.exporter.tune import run as tuning
@@ -31,18 +31,20 @@ def useless(tmp_path_factory):
 def guess_costs(monkeypatch):
     """A draft's pass by its precision, where the target's takes 1 and a little for each row."""
     costs, now = {"int4": 0.4, "int8": 0.02, "fp32": 0.3}, [0.0]
-    start, forward = CpuBackend.__init__, CpuBackend.forward
+    open_backend = registry.host_backend
 
-    def starting(self, folder, graph, *rest, **named):
-        self.cost = costs[graph.precision] if graph.graph == "draft.onnx" else None
-        start(self, folder, graph, *rest, **named)
+    def timed_backend(folder, graph, *rest):
+        backend = open_backend(folder, graph, *rest)
+        forward, cost = backend.forward, costs[graph.precision] if graph.graph.startswith("draft.") else None
 
-    def timed(self, passes):
-        now[0] += self.cost or 1 + 0.05 * len(passes[0].tokens)
-        return forward(self, passes)
+        def timed(passes):
+            now[0] += cost or 1 + 0.05 * len(passes[0].tokens)
+            return forward(passes)
 
-    monkeypatch.setattr(CpuBackend, "__init__", starting)
-    monkeypatch.setattr(CpuBackend, "forward", timed)
+        backend.forward = timed
+        return backend
+
+    monkeypatch.setattr(registry, "host_backend", timed_backend)
     for module in (pipeline, request):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     return costs

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import json
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,15 +14,14 @@ from families import SETTINGS
 from foredraft import ForedraftError, Generator, QueueFullError
 from foredraft.engines.registry import BACKENDS
 from foredraft.runtime.scheduling import dispatcher
+from heads import VARIANTS
 from support import (
     VOCABULARY,
     byte_tokenizer,
-    edit_manifest,
     make_bundle,
     overflowing_model,
     pipeline,
     save_checkpoint,
-    sequence_of,
     target_of,
     tiny_model,
     together,
@@ -54,7 +52,7 @@ def alone(bundle, calls, backend=None):
     with Generator(bundle, backend, threads=1, max_batch=1) as generator:
         results = []
         for prompt, options in calls:
-            sequence_of(generator).target.forget()
+            pipeline(generator).forget()
             results.append(generator.generate(prompt, **options | {"speculate": "off"}))
         return results
 
@@ -78,10 +76,10 @@ def assert_as_alone(bundle, calls, every_bit, backend=None, **settings):
 
 
 @pytest.mark.matrix(quick="0-int6")
-@pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
+@pytest.mark.parametrize("precision", ["int8", "int6", "int4"])
 @pytest.mark.parametrize("seed", range(2))
 def test_each_request_gets_its_solo_tokens(bundles, precision, seed):
-    passes = assert_as_alone(bundles[precision], mixed_calls(seed), precision != "fp32", cache_tokens=8 * 384)
+    passes = assert_as_alone(bundles[precision], mixed_calls(seed), True, cache_tokens=8 * 384)
     assert max(map(len, passes)) >= 5
     assert any(sum(part.num_logits > 1 for part in parts.values()) > 1 for parts in passes)  # a batch carries drafts
 
@@ -90,10 +88,12 @@ def test_each_request_gets_its_solo_tokens(bundles, precision, seed):
 @pytest.mark.parametrize(
     ("family", "precision"), [("llama", "int6"), ("gemma4_text", "int8"), ("qwen3_5_moe_text", "int4")]
 )
-def test_standard_operators_keep_every_bit_in_a_batch(family_bundles, standard_operators, family, precision):
+def test_standard_operators_keep_every_bit_for_requests_that_take_turns(
+    family_bundles, standard_operators, family, precision
+):
     calls = mixed_calls(0, 5, ("auto", "lookup"))
     passes = assert_as_alone(family_bundles(family, "cpu", precision), calls, True, cache_tokens=2000)
-    assert max(map(len, passes)) > 2
+    assert len({seq_id for parts in passes[:20] for seq_id in parts}) > 2
 
 
 @pytest.mark.matrix(quick="qwen3|gpt2")
@@ -103,16 +103,48 @@ def test_every_family_keeps_every_bit_in_a_batch(family_bundles, family):
     assert max(map(len, assert_as_alone(family_bundles(family, precision="int6"), calls, True, cache_tokens=2000))) > 2
 
 
-def test_more_requests_than_a_pass_has_lanes(bundles):
-    calls = [([5 + index], {"max_tokens": 30}) for index in range(14)]
-    passes = assert_as_alone(bundles["int6"], calls, False, max_batch=12, cache_tokens=2000)
-    assert max(map(len, passes)) == 8 and {seq_id for parts in passes[:12] for seq_id in parts} == set(range(12))
+def test_one_pass_takes_any_number_of_requests(bundles):
+    calls = [([5 + index], {"max_tokens": 30}) for index in range(22)]
+    passes = assert_as_alone(bundles["int6"], calls, False, max_batch=20, cache_tokens=2000)
+    assert max(map(len, passes)) == 20
 
 
-def test_a_bundle_with_no_batch_graph_takes_turns(bundle):
-    manifest = json.loads((bundle / "manifest.json").read_text())
-    del manifest["files"][manifest["target"].pop("batch")]
-    edit_manifest(bundle, **manifest)
+@pytest.mark.matrix(quick="model|eagle3")
+@pytest.mark.parametrize("draft", ["model", "eagle3", "dflash"])
+def test_requests_share_their_drafter_s_passes_and_get_the_guesses_that_they_get_alone(
+    checkpoints, model, tmp_path, draft
+):
+    source = checkpoints[1] if draft == "model" else tmp_path / "head"
+    if draft != "model":
+        VARIANTS[draft](source, model)
+    bundle = make_bundle(tmp_path / "out", checkpoints[0], source, "int8")
+    calls = [([5 + index] * (3 + 30 * index), {"max_tokens": 20, "draft_tokens": 3}) for index in range(4)]
+
+    def guesses(max_batch):
+        """The draft's likeliest tokens after each of its rows that ends a pass, and its widest batch."""
+        with Generator(bundle, threads=1, max_batch=max_batch) as generator:
+            backend, found, widths = pipeline(generator).models["draft"], set(), []
+            forward = backend.forward
+
+            def watched(passes):
+                scores = forward(passes)
+                widths.append(len(passes))
+                found.update(
+                    (part.start + len(part.tokens), scores[seq_id].top_logits[-1].tobytes())
+                    for seq_id, part in passes.items()
+                )
+                return scores
+
+            backend.forward = watched
+            results = together(generator, calls)
+            return [(each.token_ids, each.stats.drafted, each.stats.accepted) for each in results], found, max(widths)
+
+    alone, shared = guesses(1), guesses(4)
+    assert (alone[2], shared[2]) == (1, 4) and shared[0] == alone[0]
+    assert draft == "dflash" or shared[1] == alone[1]  # whose norms are onnxruntime's reductions
+
+
+def test_fp32_takes_turns(bundle):
     passes = assert_as_alone(bundle, mixed_calls(3), False, cache_tokens=2000)
     assert max(map(len, passes)) == 1 and len({seq_id for parts in passes[:20] for seq_id in parts}) > 3
 
@@ -143,14 +175,13 @@ def test_the_caches_stay_within_their_budget_and_the_latest_request_gives_way(bu
         forward = scheduler.target.forward
 
         def measured(parts):
-            # Pages that were given back read as zeros.
-            held.append(sum(int(cache.sheets[1][0, 0].any(axis=-1).sum()) for cache in scheduler.target.caches))
+            held.append(64 * scheduler.target.cache.whole.pages_in_use)
             return forward(parts)
 
         scheduler.target.forward = measured
         finished = together(generator, calls)
     assert [r.logprobs for r in finished] == [r.logprobs for r in alone(bundles["int6"], calls)]
-    assert 300 < max(held) <= 384 + 5 * 64  # a page of this model holds 64 slots
+    assert 300 < max(held) <= 384 + 2 * 64  # a draft may reach into a further page
     assert finished[0].stats.decode_seconds < finished[-1].stats.prefill_seconds + finished[-1].stats.decode_seconds
 
 

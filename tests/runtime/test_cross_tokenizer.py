@@ -13,6 +13,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from foredraft import ForedraftError, Generator, cli
 from foredraft.exporter.calibration.activations import conversations
 from foredraft.runtime.decoding.model_runner import ModelRunner
+from foredraft.runtime.decoding.passes import run
 from foredraft.runtime.decoding.token_sequence import TokenSequence
 from foredraft.runtime.drafters.cross_tokenizer import CrossTokenizerDrafter
 from foredraft.runtime.drafters.retokenizer import Retokenizer
@@ -118,7 +119,7 @@ def guesses(text, predict, context=99):
         return {draft.id_of(piece): 20 + np.log(chance) for piece, chance in predict.get(draft.decode(ids), {}).items()}
 
     drafter = CrossTokenizerDrafter(ModelRunner(ScriptedBackend(logits, context), "draft"), draft, target, VOCABULARY)
-    if (scores := drafter.scores(target.encode(text, add_special_tokens=False), ())) is None:
+    if (scores := run(drafter.scores(target.encode(text, add_special_tokens=False), ()))) is None:
         return None
     chances = np.exp(scores.logits(0).astype(float))
     assert scores.top_ids[0, 0] == chances.argmax()

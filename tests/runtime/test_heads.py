@@ -11,6 +11,7 @@ from builder_log import cache_copies, kernels_by_profile
 from families import tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.trt.build import build_engines
+from foredraft.runtime.decoding.passes import run
 from foredraft.runtime.decoding.tree_runner import TreeRunner
 from foredraft.runtime.drafters import heads
 from heads import BLOCK, KINDS, VARIANTS, check_head, deep_model, dflash, difference, eagle3, medusa
@@ -154,12 +155,12 @@ def test_each_request_of_a_batch_is_drafted_from_its_own_states(head_bundles, re
     scores = drafter.scores
 
     def checked(self, tokens, path):
-        if found := scores(self, tokens, path):
+        if found := (yield from scores(self, tokens, path)):
             differences.append(difference(found, reference(tokens, path)))
         return found
 
     def checked_by_depth(self, tokens, paths, scores=TreeRunner.scores):
-        if found := scores(self, tokens, paths):
+        if found := (yield from scores(self, tokens, paths)):
             differences.extend(difference(found, reference(tokens, path), row) for row, path in enumerate(paths))
         return found
 
@@ -182,13 +183,13 @@ def test_after_an_interrupt_anywhere_the_guesses_are_right(head_bundles, kind):
         target, drafter = sequence_of(generator).target, sequence_of(generator).proposer.neural
         for nth in range(1, 1000, 3):
             tokens = [nth % 200, *PROMPT]
-            target.prefill(tokens)
+            run(target.prefill(tokens))
             stopped = interrupted(
-                lambda t=tokens: drafter.scores(t, (5, 6)),
+                lambda t=tokens: run(drafter.scores(t, (5, 6))),
                 ("runtime/drafters/heads.py", "runtime/decoding/model_runner.py", "runtime/decoding/head_runner.py"),
                 nth,
             )
-            assert difference(drafter.scores(tokens, (5,)), reference(tokens, (5,))) < 1e-3
+            assert difference(run(drafter.scores(tokens, (5,))), reference(tokens, (5,))) < 1e-3
             if not stopped:
                 break
     assert 10 < nth < 900

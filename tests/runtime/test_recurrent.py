@@ -16,8 +16,7 @@ from foredraft.engines.backend import ForwardInput
 from foredraft.engines.bundle import memory_plan
 from foredraft.engines.bundle.geometry import MOST_UNSETTLED
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.inputs import PassInputs
-from foredraft.engines.ort.host_kv_cache import HostStateBuffers
+from foredraft.engines.paged.host_pages import HostRecurrentStates
 from foredraft.engines.states.recurrent import RecurrentStates
 from foredraft.runtime.diagnostics.bench.forward_latency import time_passes
 from foredraft.runtime.diagnostics.verify.run import verify_bundle
@@ -144,7 +143,7 @@ def test_a_request_has_the_same_bits_in_a_batch(tmp_path, family, precision):
 
 def test_after_an_interrupt_anywhere_the_next_answer_is_right(hybrids):
     files = ("engines/states/*.py", "engines/backend.py", "runtime/decoding/save_points.py")
-    files += ("engines/ort/host_kv_cache.py", "runtime/decoding/model_runner.py")
+    files += ("engines/paged/*.py", "runtime/decoding/model_runner.py")
     prompts = [IDS[:40] + IDS[first : first + 12] for first in (50, 70)]
     options = {"max_tokens": 4, "speculate": "model", "draft_tokens": 2, "logprobs": 1}
     expected = [cold(hybrids, prompt, max_tokens=4) for prompt in prompts]
@@ -205,10 +204,10 @@ def test_the_memory_plan_counts_the_states_and_closing_frees_them(hybrids):
     sizes = manifest.target.geometry
     with Generator(hybrids, threads=1) as generator:
         generator.generate(IDS[:50], max_tokens=2)
-        arrays = target_of(generator).caches[0].recurrent
-        assert sum(array.nbytes for array in arrays) == sizes.state_bytes > 0
-        watched = weakref.ref(arrays[0])
-        del arrays
+        (state,) = target_of(generator)._recurrent.read(0, range(0))
+        assert state.nbytes == sizes.state_bytes > 0
+        watched = weakref.ref(state)
+        del state
     gc.collect()
     assert watched() is None
     plans = memory_plan.plan_memory(manifest)
@@ -245,8 +244,18 @@ def test_passes_are_timed_after_each_length(hybrids):
 
 
 def fold_everything(monkeypatch):
-    write = PassInputs.write_resumed
-    monkeypatch.setattr(PassInputs, "write_resumed", lambda self, replay: write(self, replay._replace(folded=999)))
+    resume = HostRecurrentStates.resume
+
+    def folding(self, seq_id, resumed):
+        resume(self, seq_id, resumed._replace(folded=resumed.folded + rows[seq_id] - resumed.settled))
+
+    def noting(self, seq_id, part, begin=RecurrentStates.begin):
+        rows[seq_id] = part.start + len(part.tokens)
+        return begin(self, seq_id, part)
+
+    rows = {}
+    monkeypatch.setattr(RecurrentStates, "begin", noting)
+    monkeypatch.setattr(HostRecurrentStates, "resume", folding)
 
 
 def lose_accepted_guesses(monkeypatch):
@@ -255,15 +264,19 @@ def lose_accepted_guesses(monkeypatch):
     def forgetful(self, seq_id, part):
         replay = begin(self, seq_id, part)
         if replay.replayed:
-            self._buffers._caches[seq_id].recurrent[0][:, 3:] = 0
+            layers = self._sizes.recurrence
+            recent = self._buffers.read(seq_id, range(0))[0].view(np.float32)
+            recent[layers.history * layers.width : (layers.history + MOST_UNSETTLED) * layers.width] = 0
         return replay
 
     monkeypatch.setattr(RecurrentStates, "begin", forgetful)
 
 
 def never_restore_a_saved_state(monkeypatch):
-    restore = HostStateBuffers.restore
-    monkeypatch.setattr(HostStateBuffers, "restore", lambda self, seq_id, saved: saved or restore(self, seq_id, None))
+    restore = HostRecurrentStates.restore
+    monkeypatch.setattr(
+        HostRecurrentStates, "restore", lambda self, seq_id, saved: saved is None and restore(self, seq_id, None)
+    )
 
 
 @pytest.mark.parametrize("fault", [fold_everything, lose_accepted_guesses, never_restore_a_saved_state])

@@ -5,6 +5,7 @@ import operator
 import pytest
 
 from foredraft.runtime.decoding.model_runner import ModelRunner
+from foredraft.runtime.decoding.passes import run
 from foredraft.runtime.decoding.token_sequence import Bookmark, TokenSequence
 from support import ScriptedBackend
 
@@ -37,7 +38,7 @@ def test_a_bookmark_holds_in_its_own_sequence_alone():
 
 def test_a_plain_list_that_was_changed_is_not_taken_for_cached():
     runner, tokens = ModelRunner(ScriptedBackend(lambda tokens: tokens[0], 64), "target"), [5, 6, 7, 8]
-    runner.score(tokens)
+    run(runner.score(tokens))
     assert runner.reusable(tokens) == 3
     tokens[0] = 9
-    assert runner.score(tokens).top_ids[0, 0] == 9
+    assert run(runner.score(tokens)).top_ids[0, 0] == 9

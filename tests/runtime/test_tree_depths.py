@@ -11,6 +11,7 @@ from test_proposer import counting
 
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
+from foredraft.runtime.decoding.passes import run
 from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from heads import check_depths, check_head, deep_model
 from support import (
@@ -103,7 +104,7 @@ def test_a_draft_models_tree_has_the_scores_of_its_chains(request, bundles, gpu_
         chains = sequence_of(other).proposer.neural
 
         def reference(tokens, path):
-            return chains.scores(tokens, path).logits(0)
+            return run(chains.scores(tokens, path)).logits(0)
 
         for step, tokens in enumerate([PROMPT, [*PROMPT, 5, 6, 7], list(range(100, 190))]):
             assert check_depths(drafter.tree, tokens, reference, random, skips=step == 1) < 1e-3

@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 
+from foredraft.runtime.decoding.passes import run
 from foredraft.runtime.speculation.acceptance_model import AcceptanceModel
 from foredraft.runtime.speculation.draft_budget import DraftBudget
 from foredraft.runtime.speculation.tree import grow, grow_by_depth
@@ -35,6 +36,14 @@ def all_chances(expand, depth, branches, path=(), chance=1.0):
     return found
 
 
+def grown_by(grow, expand, *arguments):
+    def with_no_pass(*given):
+        yield from ()
+        return expand(*given)
+
+    return run(grow(with_no_pass, *arguments))
+
+
 def paths_of(draft):
     return [tuple(draft.tokens[n] for n in path_to(node, draft.parents)) for node in range(len(draft.tokens))]
 
@@ -44,7 +53,7 @@ def test_the_tree_is_the_most_profitable_of_all_sizes_and_shapes(seed):
     choose, expand, branches, most = random.Random(seed), expander(seed), seed % 3 > 0, 6
     rows = [choose.choice([0, 0.02, 0.1, 0.4]) for _ in range(most)]  # some are free after a dear one
     costs, worth = list(itertools.accumulate(rows, initial=1.0)), choose.uniform(0.3, 1)
-    draft = grow(expand, DraftBudget(costs, worth, least=1), branches, {END})
+    draft = grown_by(grow, expand, DraftBudget(costs, worth, least=1), branches, {END})
 
     chances = all_chances(expand, most, branches)
     ranked = sorted(chances.values(), reverse=True)[:most]
@@ -66,8 +75,8 @@ def test_each_depth_is_expanded_once_and_the_tree_is_nearly_the_best():
             depths.append({len(path) for path in paths})
             return [expand(path)[0] for path in paths]
 
-        draft = grow_by_depth(expand_depth, DraftBudget([1.0] * (size + 1), 1.0, least=size), {END})
-        best = grow(expand, DraftBudget([1.0] * (size + 1), 1.0, least=size), True, {END})
+        draft = grown_by(grow_by_depth, expand_depth, DraftBudget([1.0] * (size + 1), 1.0, least=size), {END})
+        best = grown_by(grow, expand, DraftBudget([1.0] * (size + 1), 1.0, least=size), True, {END})
         assert depths == [{depth} for depth in range(len(depths))] and len(depths) <= size
         assert len(set(paths_of(draft))) == len(best.tokens)
         assert all(parent < node for node, parent in enumerate(draft.parents))
@@ -78,7 +87,9 @@ def test_each_depth_is_expanded_once_and_the_tree_is_nearly_the_best():
 
 def test_a_draft_that_promises_too_little_is_not_made():
     def length(chance, **settings):
-        return len(grow(lambda *_: ([(chance, 0)], None), DraftBudget([1, 1.2], 1.0, **settings), True, ()).tokens)
+        return len(
+            grown_by(grow, lambda *_: ([(chance, 0)], None), DraftBudget([1, 1.2], 1.0, **settings), True, ()).tokens
+        )
 
     assert (length(0.21), length(0.4), length(0.4, caution=0.3), length(0.01, least=1)) == (0, 1, 0, 1)
 
@@ -87,7 +98,9 @@ def test_where_rows_are_free_a_node_must_repay_the_time_of_choosing_it():
     def grown(**settings):
         asked = []
         budget = DraftBudget([1.0] * 16, 0.5, **settings)
-        draft = grow(lambda path, chance: asked.append(path) or ([(0.5, 0), (0.1, 1)], None), budget, True, ())
+        draft = grown_by(
+            grow, lambda path, chance: asked.append(path) or ([(0.5, 0), (0.1, 1)], None), budget, True, ()
+        )
         return paths_of(draft), asked
 
     assert len(grown()[0]) == 15
@@ -101,7 +114,7 @@ def test_a_drawn_token_is_verified_however_unlikely_and_so_is_the_path_to_it():
     def expand(path, chance):
         return ([(0.9, 1)], None) if not path else ([(0.001, 0)], probs if len(path) == 1 else None)
 
-    draft = grow(expand, DraftBudget([1, 1.3, 1.6, 1.9], 1.0), False, ())
+    draft = grown_by(grow, expand, DraftBudget([1, 1.3, 1.6, 1.9], 1.0), False, ())
     assert draft.tokens == [1, 0] and list(draft.drawn_from) == [1]
 
 

@@ -16,6 +16,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from foredraft.runtime.decoding.draft import Draft
+from foredraft.runtime.decoding.passes import run
 from foredraft.runtime.decoding.token_sequence import TokenSequence
 from support import path_to, save_checkpoint, sequence_of, tiny_model
 
@@ -320,7 +321,7 @@ def check_depths(tree, tokens, reference, random, skips):
     for depth, width in enumerate([3, 4, 1, 2], start=1):
         paths = [(*paths[random.integers(len(paths))], int(token)) for token in random.permutation(200)[:width]]
         if depth != 2 or not skips:
-            scores = tree.scores(tokens, paths)
+            scores = run(tree.scores(tokens, paths))
             worst = max(worst, *(difference(scores, reference(tokens, path), row) for row, path in enumerate(paths)))
     return worst
 
@@ -339,17 +340,17 @@ def check_head(generator, reference, steps=5, pause=70, parents=(-1, 0, -1, 2, 1
     tokens, worst = TokenSequence(draw(9)), 0.0
     for step in range(steps):
         tokens += draw(pause) if step == steps // 2 else []
-        target.prefill(tokens)
+        run(target.prefill(tokens))
         draft = Draft(draw(len(parents)), parents)
         for node in range(-1, len(parents)) if step % 2 else [len(parents) - 1, -1]:  # also out of order
             path = tuple(draft.tokens[each] for each in path_to(node, parents))
-            worst = max(worst, difference(drafter.scores(tokens, path), reference(tokens, path)))
+            worst = max(worst, difference(run(drafter.scores(tokens, path)), reference(tokens, path)))
         if drafter.tree:
             worst = max(worst, check_depths(drafter.tree, tokens, reference, random, skips=step % 2 == 0))
         accepted = path_to([len(parents) - 2, -1, len(parents) - 1][step % 3], parents)
         if target.keeps_states and not target.limits.takes_trees:  # which verifies chains
             draft, accepted = Draft.chain([*(draft.tokens[node] for node in accepted), 9]), range(len(accepted))
-        target.score(tokens, draft)
+        run(target.score(tokens, draft))
         target.keep(draft, accepted)
         tokens += [*(draft.tokens[node] for node in accepted), *draw(1)]
     return worst

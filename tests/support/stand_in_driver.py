@@ -242,6 +242,9 @@ class StandInDriver:
 
         self.submit(stream, queue)
 
+    def cuMemcpyDtoH(self, place, source, size):
+        ctypes.memmove(place, self.view(source, size).ctypes.data, size)
+
     def cuMemcpyDtoDAsync(self, place, source, size, stream):
         def run():
             self.view(place, size)[:] = self.view(source, size)

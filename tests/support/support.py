@@ -27,7 +27,9 @@ from foredraft.engines.backend import ForwardInput, Limits
 from foredraft.engines.bundle import reference
 from foredraft.engines.bundle.manifest import checksum_of
 from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.ort.cpu_backend import CpuBackend
+from foredraft.engines.kernels.library import manifest_as_run
+from foredraft.engines.ort.cpu_sessions import open_cpu_session
+from foredraft.engines.paged.host_models import host_backend
 from foredraft.engines.registry import BACKENDS
 from foredraft.engines.states.recurrent import RecurrentStates
 from foredraft.engines.trt.build import check_support_here, choose_target
@@ -197,8 +199,9 @@ def make_bundle(destination, target, draft=None, precision="fp32", force=False, 
     return destination
 
 
-def open_target(bundle):
-    return CpuBackend(bundle, open_bundle(bundle).manifest.target, threads=2)
+def open_target(bundle, role="target", sequences=1):
+    graph = manifest_as_run(open_bundle(bundle).manifest).graphs[role]
+    return host_backend(bundle, graph, open_cpu_session(bundle, graph, threads=2), sequences)
 
 
 def reference_logits(model, ids):
@@ -304,7 +307,7 @@ class ScriptedBackend:
     """
 
     per_pass = 1
-    states = None
+    states = storage = cache_bytes = None
 
     def __init__(self, predict, context, sequences=1):
         self.limits = Limits(VOCABULARY, context, 64, takes_trees=True, sequences=sequences)
@@ -475,7 +478,7 @@ class _TimedBackend:
     """For one sequence."""
 
     def __init__(self, backend, clock, role, cost):
-        self.limits = replace(backend.limits, sequences=1)
+        self.limits = replace(backend.limits, sequences=1, spare_sequences=0)
         self._backend, self._clock, self._role, self._cost = backend, clock, role, cost
 
     def __getattr__(self, name):

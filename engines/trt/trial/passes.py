@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from ...backend import Backend, ForwardInput
-from ...bundle.batch_io import BATCH_LANES
-from ...bundle.geometry import SHORTEST_GPU_SPAN
+from ...bundle.geometry import BATCH_LANES, SHORTEST_GPU_SPAN
 from ...bundle.reference import read_reference
 from ...cuda import Device
 from ...finite_passes import finite_forward

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ....engines.bundle import cuda_nodes, graph_io
-from ....engines.bundle.paging import lines_for
+from ...graph.paged_variant import PageLines, pages_of
 from ...graph.writer import GraphWriter, Value
 from ...layers.attention import Attention
 from ...layers.basic import Shape, join
@@ -16,33 +16,24 @@ from .products import Products
 
 
 def _placing(block: Attention) -> dict[str, Value]:
-    pages = graph_io.SLIDING_PAGES if block.sliding else graph_io.PAGES
-    return {"row_table": graph_io.ROW_TABLE, "pages": pages, "positions": graph_io.POSITIONS}
+    return {"row_table": graph_io.ROW_TABLE, "pages": pages_of(block), "positions": graph_io.POSITIONS}
 
 
 class PagedAttention:
-    def __init__(
-        self, graph: GraphWriter, products: Products, first_line: int, has_long_rope: bool, slides_apart: bool
-    ) -> None:
-        """If it `slides_apart`, the sliding layers have pages of their own."""
-        self.lines = {False: first_line, True: 0}  # of a page so far, by whether it is one of those
-        self._slides_apart = slides_apart
+    def __init__(self, graph: GraphWriter, products: Products, lines: PageLines, has_long_rope: bool) -> None:
+        self._lines = lines
         self.first_seen = 0  # position
         self._graph = graph
         self._products = products
         self._has_long_rope = has_long_rope
-        self.last_layers: dict[bool, int] = {}  # the first line of the latest layer, by whether that slides
         self._frequencies: dict[Rope, Value] = {}
 
     def add(self, projection: Call, block: Attention, shape: Shape, result: Value) -> None:
         """`projection` gives the queries, keys and values side by side. `result` is the standard graph's."""
         if shape.head_size % 2:
             return
-        is_apart = block.sliding and self._slides_apart
-        if not block.shares_cache:
-            self.last_layers[block.sliding] = self.lines[is_apart]
-            self.lines[is_apart] += 2 * shape.kv_heads * lines_for(shape.head_size)
-        layer = {"heads": shape.heads, "head_size": shape.head_size, "first_line": self.last_layers[block.sliding]}
+        first_line = self._lines.enter(block, shape.kv_heads, shape.head_size)
+        layer = {"heads": shape.heads, "head_size": shape.head_size, "first_line": first_line}
         if block.key_centre is not None:  # the standard graph adds such a layer's bias apart
             projection = self._products.with_bias(projection, join(*block.projections))
         queries = self._queries(projection, block, layer | {"kv_heads": 0 if block.shares_cache else shape.kv_heads})
@@ -60,8 +51,7 @@ class PagedAttention:
         node = cuda_nodes.Attention(
             **layer, kv_heads=shape.kv_heads, scale=float(block.scale), window=block.window or 0
         )
-        pages = graph_io.TARGET_SLIDING_PAGES if block.sliding else graph_io.TARGET_PAGES
-        given = _placing(block) | {"queries": queries, "pages": pages, "positions": before}
+        given = _placing(block) | {"queries": queries, "pages": pages_of(block, of_target=True), "positions": before}
         return Call(node, given).write(graph, "results")[0]
 
     def _queries(

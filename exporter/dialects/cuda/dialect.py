@@ -17,6 +17,7 @@ from ....engines.bundle.paging import Paging, lines_for
 from ...graph.cache_groups import CacheGroup
 from ...graph.dialect import Plan, Stream
 from ...graph.hidden_states import SHRINK
+from ...graph.paged_variant import PagedVariant, PageLines
 from ...graph.writer import GraphWriter, Value
 from ...layers.attention import Attention
 from ...layers.basic import Array, Embedding, Linear, Norm, Shape
@@ -38,25 +39,23 @@ class CudaDialect(OrtGpuDialect):
         may_exceed_float16 = self._type == "float16" and not self.narrows_residual  # otherwise export checks it
         self._own = Products(graph, 1 / SHRINK if may_exceed_float16 else 1.0)
         is_worth_dropping = shape.sliding and shape.sliding.should_drop(self.geometry.widest_prefill, self.context)
-        self._sliding = shape.sliding if is_worth_dropping and not plan.target_states else None
-        state_lines = lines_for(plan.state_width - sum(plan.copied_widths))
-        self._paged_attention = PagedAttention(
-            graph, self._own, state_lines, self._short_rope_length > 0, bool(self._sliding)
-        )
+        sliding = shape.sliding if is_worth_dropping and not plan.target_states else None
+        self._lines = PageLines(lines_for(plan.state_width - sum(plan.copied_widths)), sliding)
+        self._paged_attention = PagedAttention(graph, self._own, self._lines, self._short_rope_length > 0)
         self._table = ""  # of the embedding
 
     @property
+    def paged(self) -> PagedVariant:
+        return self
+
+    @property
     def paging(self) -> Paging | None:
-        """Once the graph has ended. None in fp32, or if a sliding layer could not be written."""
-        if self._type == "float32":
-            return None
-        lines = self._paged_attention.lines
-        paging = Paging(self.context, lines[False], self._short_rope_length, self._sliding)
-        return paging if paging.sliding_lines == lines[True] else None
+        """The kernels have no fp32."""
+        return None if self._type == "float32" else self._lines.paging(self.context, self._short_rope_length)
 
     @property
     def last_layers(self) -> Mapping[bool, int]:
-        return self._paged_attention.last_layers
+        return self._lines.last_layers
 
     def embed(self, embedding: Embedding) -> Value:
         first = len(self._graph.nodes)
@@ -99,7 +98,6 @@ class CudaDialect(OrtGpuDialect):
         Call(cuda_nodes.Keep(scale=scale), given).write_for(graph, kept=graph_io.KEPT)
 
     def recall_states(self, result: Value, width: int, target_slots: Value = "") -> None:
-        """`result` is the target's states in those slots, or else each row's parent's own."""
         target = self._plan.target_states
         assert target
         dtype = target.dtype if target_slots else self._type
@@ -111,9 +109,9 @@ class CudaDialect(OrtGpuDialect):
         )
 
     def attend_to_target(
-        self, block: Attention, shape: Shape, first_line: int | None, anchors: Value, result: Value
+        self, block: Attention, shape: Shape, first_line: int | None, anchors: Value, queries: Value, result: Value
     ) -> None:
-        """`result` is what the latest product's queries find in the target's tokens before the `anchors`."""
+        """It takes the queries' product, which is the latest, and normalizes them itself."""
         target = self._plan.target_states
         if first_line is not None and target and target.dtype == self._type:
             own = self._paged_attention.to_target(self._own.latest, block, shape, first_line, anchors)

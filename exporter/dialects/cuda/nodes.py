@@ -1,7 +1,6 @@
 """Writing Foredraft's CUDA operators beside the standard nodes that they replace, and making a graph of them."""
 
-import graphlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from ....engines.bundle import cuda_nodes, graph_io
 from ....engines.bundle.geometry import Geometry
 from ....engines.bundle.manifest import PAGED
 from ...graph.kernel_nodes import DOMAIN
+from ...graph.paged_variant import finished
 from ...graph.writer import GraphWriter, Value
 
 # onnxruntime's operators that give a row the same bits in any pass: they move data, or work on each element or row.
@@ -50,14 +50,11 @@ class Call:
 
 
 def paged_graph(whole: GraphWriter, geometry: Geometry) -> GraphWriter | None:
-    """`geometry` is the paged one. None if some node still needs the standard graph's mask or KV cache."""
+    """As `finished` returns it."""
     graph = whole.variant(PAGED)
     constants = {tensor.name: tensor for tensor in graph.initializers}
-    graph.rewrite(lambda nodes: _in_order([_translated(node, constants) for node in nodes]))
-    graph.prune(tensor.name for tensor in graph_io.outputs(geometry))
-    known = {"", *constants, *(tensor.name for tensor in graph_io.inputs(geometry))}
-    known.update(name for node in graph.nodes for name in node.output)
-    return graph if all(known.issuperset(node.input) for node in graph.nodes) else None
+    graph.rewrite(lambda nodes: [_translated(node, constants) for node in nodes])
+    return finished(graph, geometry)
 
 
 def inexact_operators(graph: GraphWriter) -> tuple[str, ...]:
@@ -72,10 +69,3 @@ def _translated(node: NodeProto, constants: Mapping[Value, TensorProto]) -> Node
     if node.op_type == "Shape" and node.input[0] == graph_io.MASK and axes == {"start": 2, "end": 3}:
         return helper.make_node("Shape", [graph_io.TOKENS], node.output, node.name, start=1, end=2)
     return node
-
-
-def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """Each after those that it reads. One of ours may have been written after a standard node that now reads it."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = {index: [makers[name] for name in node.input if name in makers] for index, node in enumerate(nodes)}
-    return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ....engines.backend import Backend, ForwardInput
-from ....engines.bundle.batch_io import BATCH_LANES
+from ....engines.bundle.geometry import BATCH_LANES
 from ....engines.registry import check_batch_fits, check_runs, find_backend
 from ....errors import ForedraftError
 from ..instrumented import InstrumentedGenerator
@@ -14,7 +14,7 @@ _LENGTH = 12  # tokens of each request
 _ON_A_DEVICE = 3  # requests, since each takes a whole KV cache there
 
 _WRONG_BATCH = (
-    "The batch graph is wrong: a request's logits depend on the others in its pass. Export the bundle again, and "
+    "The graph is wrong for batches: a request's logits depend on the others in its pass. Export the bundle again, and "
     "until this check passes, use `max_batch=1` or `--max-batch 1`."
 )
 
@@ -23,7 +23,7 @@ def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: in
     """No check where requests take turns. Closes `generator`, so that the weights are never held twice."""
     kind = find_backend(generator.backend)
     manifest = generator.bundle.manifest
-    if kind.on_host and not manifest.target.batch:
+    if kind.on_host and not manifest.target.geometry.paging:
         return []
     count = BATCH_LANES if kind.caches_grow(manifest) else _ON_A_DEVICE
     texts = [sample[seq_id % len(sample) :][:_LENGTH] for seq_id in range(count)]

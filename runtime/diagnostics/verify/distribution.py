@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...decoding.passes import run
 from ...sampling.sampler import softmax
 from ..instrumented import InstrumentedGenerator
 from .check import Check
@@ -60,7 +61,7 @@ def _answers(
 ) -> Iterator[tuple[tuple[int, ...], float]]:
     """Every answer with its probability, from the logits alone: the sampler is what is being tested."""
     generator.target.use_rope_for(len(tokens))
-    logits = generator.target.score(tokens).logits(0).astype(np.float64)
+    logits = run(generator.target.score(tokens)).logits(0).astype(np.float64)
     likeliest = np.flatnonzero(logits >= np.sort(logits)[-_CHOICES:][0])
     for token, prob in zip(likeliest.tolist(), softmax(logits[likeliest]).tolist(), strict=True):
         if length == 1 or token in generator.bundle.manifest.text.end_tokens:

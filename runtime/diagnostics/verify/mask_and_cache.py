@@ -11,6 +11,7 @@ import numpy as np
 from ....engines.backend import Floats
 from ...decoding.draft import Draft
 from ...decoding.model_runner import ModelRunner
+from ...decoding.passes import run
 from ...sampling.sampler import largest
 from .check import Check
 
@@ -77,7 +78,7 @@ class PassChecks:
         self._row(tokens[: middle + 1])
         for end in range(middle + 2, len(tokens), 4):
             rejected = Draft.chain([tokens[end - 1], self._wrong(end)])
-            target.score(tokens[: end - 1], rejected)
+            run(target.score(tokens[: end - 1], rejected))
             target.keep(rejected, [0])
             yield shift(self._alone[end], self._row(tokens[: end + 1])), end
         yield shift(self._alone[middle], self._row(tokens[: middle + 1])), middle
@@ -92,7 +93,7 @@ class PassChecks:
         yield from self._walk((min(right, target.limits.widest_pass - 1), 0, False) for right in _CHAINS)
         for start in {1, len(tokens) // 2, max(len(tokens) - 4, 1)} if target.limits.takes_trees else ():
             target.forget()
-            target.prefill(tokens[:start])
+            run(target.prefill(tokens[:start]))
             yield from self._verify(tokens[:start], 3, 2, branches=True)
 
     def _after_rejections(self) -> Iterator[Shift]:
@@ -125,13 +126,13 @@ class PassChecks:
             tokens += guesses
             parents += [parent] * len(guesses)
         draft = Draft(tokens, parents)
-        scores = self._target.score(committed, draft)
+        scores = run(self._target.score(committed, draft))
         for position, node in enumerate(path, start - 1):
             yield shift(self._alone[position], scores.logits(node + 1)), position
         self._target.keep(draft, path[1:])
 
     def _row(self, tokens: list[int]) -> Floats:
-        return self._target.score(tokens).logits(0)
+        return run(self._target.score(tokens)).logits(0)
 
     def _wrong(self, position: int) -> int:
         return (self._tokens[position] + 1) % self._target.limits.vocabulary

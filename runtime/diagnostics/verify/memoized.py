@@ -7,6 +7,7 @@ import numpy as np
 from ....engines.backend import Backend, Execution, ForwardInput, PassScores, Scores
 from ...decoding.draft import NeuralDrafter
 from ...decoding.model_runner import ModelRunner
+from ...decoding.passes import Passes, run
 from ...sampling.sampler import Branch
 
 
@@ -14,7 +15,7 @@ class MemoizedBackend:
     """For one sequence."""
 
     per_pass = 1
-    states = None
+    states = storage = cache_bytes = None
 
     def __init__(self, backend: Backend, role: str) -> None:
         self.limits = backend.limits
@@ -36,7 +37,7 @@ class MemoizedBackend:
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
         self._slots[start:] = [self._slots[start + row] for row in rows]
 
-    def copy(self, source: int, place: int, slots: int) -> None:
+    def copy(self, source: int, destination: int, slots: int) -> None:
         raise ValueError("there is only one sequence")
 
     def trim(self, seq_id: int, slots: int) -> None:
@@ -51,7 +52,7 @@ class MemoizedBackend:
     def _row(self, sequence: tuple[int, ...]) -> Scores:
         if sequence not in self._rows:
             self.model.use_rope_for(len(sequence))
-            self._rows[sequence] = _copied(self.model.score(list(sequence)))
+            self._rows[sequence] = _copied(run(self.model.score(list(sequence))))
         return self._rows[sequence]
 
 
@@ -74,14 +75,15 @@ class MemoizedHead:
     def num_to_run(self, tokens: list[int]) -> int | None:
         return 1
 
-    def prefill(self, tokens: list[int]) -> None:
+    def prefill(self, tokens: list[int]) -> Passes[None]:
         """`scores` does."""
+        yield from ()
 
-    def scores(self, tokens: list[int], path: Branch) -> Scores | None:
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         if (key := (tuple(tokens), path)) not in self._found:
             self._target.use_rope_for(len(tokens))
-            self._target.prefill(tokens)
-            scores = self._head.scores(tokens, path)
+            run(self._target.prefill(tokens))
+            scores = yield from self._head.scores(tokens, path)
             self._found[key] = scores and _copied(scores)
         return self._found[key]
 

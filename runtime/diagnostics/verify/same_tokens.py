@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ....engines.probabilities import log_softmax
+from ...decoding.passes import run
 from ...sampling.sampler import Sampler
 from ...sampling.whole_row import edge_of
 from ..instrumented import Answer, InstrumentedGenerator
@@ -79,7 +80,7 @@ def _examine(
     *before, found = answer.result.token_ids[: position + 1]
     generator.forget()
     generator.target.use_rope_for(len(case.ids) + len(before))
-    logits = generator.target.score([*case.ids, *before]).logits(0)
+    logits = run(generator.target.score([*case.ids, *before])).logits(0)
     sampler = Sampler(generator.options(options), case.ids, len(logits))
     preferences = sampler.preferences(logits, before)
     lead = float(abs(preferences[expected] - preferences[found]))

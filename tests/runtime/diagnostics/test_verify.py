@@ -16,9 +16,10 @@ from scipy.stats import chisquare
 from families import SETTINGS
 from foredraft.engines import inputs
 from foredraft.engines.bundle import graph_io
-from foredraft.engines.bundle.reader import record_file
+from foredraft.engines.bundle.reader import open_bundle, record_file
 from foredraft.engines.ort.cpu_backend import CpuBackend
-from foredraft.engines.ort.cpu_batch import BatchGraph
+from foredraft.engines.paged.host_backend import HostPagedBackend
+from foredraft.engines.paged.inputs import PagedInputs
 from foredraft.exporter.layers import float16_fit
 from foredraft.runtime.decoding import acceptance
 from foredraft.runtime.diagnostics.verify import chi_square, distribution
@@ -65,7 +66,8 @@ def test_a_good_bundle_passes_every_check(bundles, precision):
     verdict = verify(bundles[precision])
     compared = [f"{mode}, {name}" for mode in ("greedy", "seeded") for name in ("auto", "model", "lookup", "recycle")]
     distributions = ["distribution, exact", "distribution, rejection"]
-    assert list(verdict["checks"]) == ["checksums", "cache", "mask", "reference", *compared, *distributions, "batch"]
+    batch = ["batch"] * (precision != "fp32")  # whose requests take turns
+    assert list(verdict["checks"]) == ["checksums", "cache", "mask", "reference", *compared, *distributions, *batch]
     assert set(named(verdict, "skipped")) <= {
         "greedy, auto",
         "seeded, auto",
@@ -174,6 +176,7 @@ def plant_mask(monkeypatch, alter):
         self._unsettled = (0, self._span)
 
     monkeypatch.setattr(inputs.PassInputs, "write", wrong)
+    monkeypatch.setenv("FOREDRAFT_KERNELS", "off")  # which have no mask
 
 
 @pytest.mark.matrix(quick="fp32")
@@ -181,6 +184,16 @@ def test_a_mask_that_hides_a_guesss_parent_is_named(copy, monkeypatch):
     plant_mask(monkeypatch, lambda mask, start, rows: mask[1:rows, start].fill(graph_io.HIDDEN))
     verdict = verify(copy, "--backend", "cpu", status=1)
     assert named(verdict, "failed")[0] == "mask" and "mask or the positions are wrong" in verdict["cause"]
+
+
+def test_a_row_table_that_makes_a_chain_of_a_tree_is_named(bundles, monkeypatch):
+    write = PagedInputs.write
+
+    def chained(self, parts):
+        write(self, [(*placed, part._replace(parents=range(-1, len(part.tokens) - 1))) for *placed, part in parts])
+
+    monkeypatch.setattr(PagedInputs, "write", chained)
+    assert "mask or the positions are wrong" in verify(bundles["int6"], status=1)["cause"]
 
 
 @pytest.mark.slow
@@ -194,7 +207,8 @@ def test_a_mask_that_shows_too_much_is_named(copy, monkeypatch, beyond):
 @pytest.mark.matrix(quick="int6-a draft")
 @pytest.mark.parametrize("after", ["any pass", "a draft"])
 def test_a_cache_that_is_not_rolled_back_is_named(copy, monkeypatch, after):
-    forward = CpuBackend.forward
+    kind = HostPagedBackend if open_bundle(copy).manifest.target.has_kernels else CpuBackend
+    forward = kind.forward
 
     def appending(self, passes):
         """Writes after the last pass, wherever it is told to."""
@@ -205,7 +219,7 @@ def test_a_cache_that_is_not_rolled_back_is_named(copy, monkeypatch, after):
         self.end = start + len(tokens) if after == "any pass" or num_logits > 1 else 0
         return forward(self, {0: passes[0]._replace(start=start)})
 
-    monkeypatch.setattr(CpuBackend, "forward", appending)
+    monkeypatch.setattr(kind, "forward", appending)
     verdict = verify(copy, "--backend", "cpu", status=1)
     assert named(verdict, "failed")[0] == "cache" and "cache is not rolled back" in verdict["cause"]
     assert "greedy, model" in named(verdict, "failed")
@@ -219,10 +233,14 @@ def test_a_trees_rejected_rows_left_in_place_are_named(bundles, monkeypatch):
 
 @pytest.mark.slow
 def test_requests_that_share_a_cache_are_named(bundles, monkeypatch):
-    forward = BatchGraph.forward
-    monkeypatch.setattr(BatchGraph, "forward", lambda self, *given: forward(self, *given[:2], given[2][:4] * 2))
+    write = PagedInputs.write
+
+    def shared(self, parts):
+        write(self, [(first, seq_id - 4 * (seq_id >= 4 and len(parts) == 8), part) for first, seq_id, part in parts])
+
+    monkeypatch.setattr(PagedInputs, "write", shared)
     verdict = verify(bundles["int8"], status=1)
-    assert named(verdict, "failed") == ["batch"] and "batch graph is wrong" in verdict["cause"]
+    assert named(verdict, "failed") == ["batch"] and "wrong for batches" in verdict["cause"]
 
 
 @pytest.mark.slow
@@ -269,7 +287,7 @@ def test_a_rejection_rule_that_favours_the_draft_is_caught_by_the_distribution_a
 @pytest.mark.parametrize(("noise", "status"), [(0.1, 0), (1.5, 1)])
 def test_a_difference_passes_only_below_the_margin(bundles, monkeypatch, noise, status):
     """Rounding is simulated in the passes that verify a draft, and the margin is that of fp16."""
-    forward, random = CpuBackend.forward, np.random.default_rng(0)
+    forward, random = HostPagedBackend.forward, np.random.default_rng(0)
 
     def rounding(self, passes):
         found = forward(self, passes)
@@ -281,7 +299,7 @@ def test_a_difference_passes_only_below_the_margin(bundles, monkeypatch, noise, 
             scores.top_ids[row, 0] = scores.logits(row).argmax()
         return found
 
-    monkeypatch.setattr(CpuBackend, "forward", rounding)
+    monkeypatch.setattr(HostPagedBackend, "forward", rounding)
     monkeypatch.setattr(verifying, "tie_margin", lambda graph: 0.25)
     checks = verify(bundles["int8"], status=status)["checks"].values()
     differences = [difference for check in checks for difference in check["differences"]]

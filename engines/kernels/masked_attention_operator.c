@@ -1,4 +1,4 @@
-// foredraft.Attention: see docs/bundle-format.md.
+// foredraft.Attention, which format version 5 has: see docs/bundle-format.md.
 #define OPERATOR "foredraft.Attention"
 
 #include <stdlib.h>
@@ -32,7 +32,7 @@ static Status *create(const Operator *op, const Function *table, const NodeInfo 
     return NULL;
 }
 
-static Status *read_sizes(const Tensor *given, Attention *a) {
+static Status *read_sizes(const Tensor *given, MaskedAttention *a) {
     const Tensor *keys = &given[KEYS], *x = &given[X], *mask = &given[MASK];
     REQUIRE(keys->rank == 4 && keys->shape[0] == 1 && keys->count, "keys must be [1, kv heads, capacity, head size]");
     a->kv_heads = keys->shape[1];
@@ -42,7 +42,7 @@ static Status *read_sizes(const Tensor *given, Attention *a) {
     REQUIRE(a->heads % a->kv_heads == 0, "`heads` must be a multiple of the kv heads");
     REQUIRE(a->head_size % GROUP == 0 && a->head_size <= WIDEST_HEAD,
             "a head's size must be a multiple of 16, up to 1024");
-    REQUIRE(a->capacity % KEY_BLOCK == 0, "the capacity must be a multiple of 64");
+    REQUIRE(a->capacity % PAGE == 0, "the capacity must be a multiple of 64");
 
     REQUIRE(x->rank == 3 && x->shape[0] == 1 && x->count, "x must be [1, rows, width]");
     a->rows = x->shape[1];
@@ -50,7 +50,7 @@ static Status *read_sizes(const Tensor *given, Attention *a) {
     REQUIRE(a->width == a->heads * a->head_size || a->width == (a->heads + 2 * a->kv_heads) * a->head_size,
             "x must hold the queries alone, or with keys and values");
     a->span = mask->count / a->rows;
-    REQUIRE(HAS_SHAPE(mask, 1, 1, a->rows, a->span) && a->span % KEY_BLOCK == 0,
+    REQUIRE(HAS_SHAPE(mask, 1, 1, a->rows, a->span) && a->span % PAGE == 0,
             "the mask must be [1, 1, rows, a multiple of 64]");
     REQUIRE(given[LAST_SLOT].count == 1, "there must be one last slot");
     int64_t end = (int64_t)*(const int32_t *)given[LAST_SLOT].data + 1;
@@ -60,7 +60,7 @@ static Status *read_sizes(const Tensor *given, Attention *a) {
     return NULL;
 }
 
-static Status *read_rotation(const Tensor *given, Attention *a) {
+static Status *read_rotation(const Tensor *given, MaskedAttention *a) {
     const Tensor *cosines = &given[COSINES];
     if (!cosines->given) return NULL;
     REQUIRE(cosines->rank == 2 && 2 * (size_t)cosines->shape[1] <= a->head_size,
@@ -90,7 +90,7 @@ static Status *compute(void *kernel, Context *context) {
     const Node *node = kernel;
     Tensor given[INPUT_COUNT], result;
     TRY(read_inputs(context, INPUT_COUNT, given));
-    Attention a = {.heads = node->heads, .scale = node->scale, .x = given[X].data, .mask = given[MASK].data};
+    MaskedAttention a = {.heads = node->heads, .scale = node->scale, .x = given[X].data, .mask = given[MASK].data};
     TRY(read_sizes(given, &a));
     TRY(read_rotation(given, &a));
     TRY(make_output(context, 0, 3, (int64_t[]){1, a.rows, a.heads * a.head_size}, &result));
@@ -101,15 +101,15 @@ static Status *compute(void *kernel, Context *context) {
     if (a.width > a.heads * a.head_size) {
         REQUIRE(a.keys && a.values, "new keys and values need both presents");
         size_t work = a.kv_heads * a.head_size * (a.rows + GROUP);  // a key's channels lie in a cache line each
-        TRY(run_tasks(context, node->variant->store_head, a.kv_heads, &a, work));
+        TRY(run_tasks(context, node->variant->store_masked, a.kv_heads, &a, work));
     } else {
         a.keys = given[KEYS].data;
         a.values = given[VALUES].data;
     }
-    TRY(run_tasks(context, node->variant->attend, a.kv_heads * tasks_for_a_kv_head(&a), &a, result.count * a.span));
+    TRY(run_tasks(context, node->variant->attend_masked, a.kv_heads * masked_tasks(&a), &a, result.count * a.span));
     REQUIRE(!a.out_of_memory, "out of memory");
     return NULL;
 }
 
-Definition attention_operator = {
+Definition masked_attention_operator = {
     {.create = create, .compute = compute, .destroy = free}, "Attention", INPUT_COUNT, 3, inputs, outputs};

@@ -3,21 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 from ..backend import ForwardInput, Limits, PassScores
 from ..bundle import graph_io
 from ..bundle.geometry import MOST_UNSETTLED, power_of_two
 from ..bundle.held_file import TokenTable
-from ..bundle.paging import MOST_SHARED_ROWS
+from ..bundle.paging import MOST_SHARED_ROWS, SPARE_SEQUENCES
 from ..cuda_kernels.launcher import Launcher
 from ..gpu.backend import GpuBackend
 from ..gpu.contexts import Arrays, Bound, Contexts
 from ..gpu.engine import Axes, Bucket, Engine
 from ..gpu.lane_states import LaneStates, SavedState
-from ..states.kinds import states_of
 from ..states.saved import Resumed
+from .gpu_pages import GpuPages
 from .inputs import PagedInputs
-from .kv_cache import PagedKvCache
+from .pages import PagedCache, table_shape
 
 _Parts = Mapping[int, ForwardInput]  # by sequence
 
@@ -32,7 +33,7 @@ def padded_rows(rows: int) -> int:
     return rows + -rows % (16 if rows <= 64 else 32 if rows <= 128 else 64 if rows <= 256 else 128)
 
 
-class PagedBackend(GpuBackend):
+class GpuPagedBackend(GpuBackend):
     """Parts share a launch as far as they fit `MOST_SHARED_ROWS`, and a longer chunk of a prompt has its own.
 
     Recurrent layers need a lane for each sequence. So their graph's rows are padded to the widest part, lane by lane.
@@ -44,7 +45,7 @@ class PagedBackend(GpuBackend):
         engine: Engine,
         sequences: int,
         batched: bool,
-        target: "PagedBackend | None" = None,
+        target: "GpuPagedBackend | None" = None,
         table: TokenTable | None = None,
     ) -> None:
         """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
@@ -52,18 +53,17 @@ class PagedBackend(GpuBackend):
         assert sizes.paging
         device = launcher.device
         super().__init__(device, sizes.vocabulary)
-        self.limits = Limits.of(sizes, sequences, copies=True)
+        spare = 0 if sizes.recurrence else SPARE_SEQUENCES  # a lane's state takes memory from the start
+        self.limits = Limits.of(sizes, sequences, copies=True, spare_sequences=spare)
         self.per_pass = sequences if batched else 1
-        self.cache = self.sliding_cache = PagedKvCache(launcher, sizes.paging.lines, sizes.capacity, sequences)
-        if sizes.sliding:
-            self.sliding_cache = PagedKvCache(launcher, sizes.paging.sliding_lines, sizes.capacity, sequences)
-        self.caches = list(dict.fromkeys([self.cache, self.sliding_cache]))
         self._lane_states = LaneStates(device, sizes, sequences) if sizes.recurrence else None
         if self._lane_states:
             self._lane_states.zero()
-        self.states = states_of(sizes, self if sizes.recurrence else self.sliding_cache)
-        self._target: PagedBackend | None = target
-        self._read_caches: list[PagedKvCache] = self.caches + (target.caches if target else [])
+        new_group = partial(GpuPages, launcher, table_shape(sizes, sequences + spare))
+        self.cache: PagedCache = PagedCache(sizes, new_group, self if sizes.recurrence else None)
+        self.states = self.cache.states
+        self.storage = None if sizes.recurrence else self.cache.whole
+        self._read_caches: list[PagedCache] = [self.cache, *([target.cache] if target else [])]
         self._table = table
         self._kept = device.allocate(4)
         self._most_logits = MOST_SHARED_ROWS if self.per_pass > 1 else sizes.widest_pass
@@ -87,23 +87,18 @@ class PagedBackend(GpuBackend):
                 bound.inputs.write_resumed({0: Resumed()} if self._lane_states else {})
                 self._run(bound)
 
-    def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
-        if rows and rows[-1] != len(rows) - 1:
-            with self._device:
-                for cache in self.caches:
-                    cache.move(seq_id, start, rows)
+    @property
+    def cache_bytes(self) -> int:
+        return self.cache.page_bytes_in_use
 
-    def copy(self, source: int, place: int, slots: int) -> None:
-        self.cache.restore(place, self.cache.save(source, range(slots)))
-        if self.states:
-            self.states.share(source, place, slots)
+    def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
+        self.cache.commit(seq_id, start, rows)
+
+    def copy(self, source: int, destination: int, slots: int) -> None:
+        self.cache.copy(source, destination, slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
-        """The pages are kept for other sequences."""
-        for cache in self.caches:
-            cache.slide(seq_id, range(slots))
-        if self.states:
-            self.states.trim(seq_id, slots)
+        self.cache.trim(seq_id, slots)
 
     def save(self, seq_id: int, rows: range) -> SavedState:
         """This, `restore` and `slide` make it the `StateBuffers` of its recurrent states."""
@@ -119,12 +114,10 @@ class PagedBackend(GpuBackend):
         raise ValueError("a recurrent state has no window")
 
     def _forward(self, passes: _Parts, resumed: Mapping[int, Resumed]) -> Mapping[int, PassScores]:
-        for cache in self.caches:
-            for seq_id, part in passes.items():
-                cache.make_writable(seq_id, part.start, part.start + len(part.tokens))
+        self.cache.make_writable(passes)
         self._in_flight = True
         for cache in self._read_caches:
-            cache.upload_table()
+            cache.update_tables()
         if len(passes) == 1:
             return self._launch(passes, resumed)
         found: dict[int, PassScores] = {}
@@ -209,14 +202,12 @@ class PagedBackend(GpuBackend):
             self._contexts.capture(bound)
 
     def _layout(self, bucket: Bucket, arrays: Arrays) -> tuple[PagedInputs, Axes, dict[str, int]]:
-        sequences, pages_each = self.cache.shape
-        axes = {graph_io.SEQUENCES: sequences, graph_io.PAGES_EACH: pages_each}
-        addresses = {graph_io.PAGES: self.cache.address, graph_io.SLIDING_PAGES: self.sliding_cache.address}
-        addresses[graph_io.KEPT] = self._kept
-        if target := self._target:
-            axes[graph_io.TARGET_PAGES_EACH] = target.cache.shape[1]
-            addresses[graph_io.TARGET_PAGES] = target.cache.address
-            addresses[graph_io.TARGET_SLIDING_PAGES] = target.sliding_cache.address
+        groups = [group for cache in self._read_caches for group in (cache.whole, cache.sliding)]
+        axes: Axes = {}
+        addresses = {graph_io.KEPT: self._kept}
+        for tensor, group in zip(graph_io.page_tables(self._sizes), groups, strict=True):
+            axes.update(zip(map(str, tensor.shape), group.shape, strict=True))
+            addresses[tensor.name] = group.address
         if self._lane_states:
             addresses |= self._lane_states.addresses(bucket.lanes.start)
         return PagedInputs(arrays, self._table), axes, addresses

@@ -9,15 +9,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..graph.dialect import Plan
-from ..graph.kernel_nodes import bypass
-from ..graph.routing import route
-from ..graph.writer import GraphWriter, Value
-from ..layers.basic import Array, Linear
-from ..layers.experts import Experts
-from ..quantization import kept_matmul
-from ..quantization.cpu_matmul import Product
-from ..quantization.exact_matmul import exact_product
+from ...graph.dialect import Plan
+from ...graph.kernel_nodes import bypass
+from ...graph.writer import GraphWriter, Value
+from ...layers.basic import Array, Linear
+from ...layers.experts import Experts
+from ...quantization import kept_matmul
+from ...quantization.cpu_matmul import Product
+from ...quantization.exact_matmul import exact_product
+from ..routing import route
 
 
 class CpuExperts:

@@ -3,18 +3,30 @@
 from collections.abc import Callable
 
 import numpy as np
+from onnx import TensorProto
 
-from ..graph import kernel_nodes
-from ..graph.cache_groups import CacheGroup
-from ..graph.projections import Projections
-from ..graph.sliding_window import within_window
-from ..graph.writer import GraphWriter, Value
-from ..layers.attention import Attention
-from ..layers.basic import Array, Linear, Norm
-from ..layers.rope import Rope
-from .cpu_batch import PerSequence
+from ....engines.bundle import graph_io
+from ...graph.cache_groups import CacheGroup
+from ...graph.projections import Projections
+from ...graph.sliding_window import within_window
+from ...graph.writer import GraphWriter, Value
+from ...layers.attention import Attention
+from ...layers.basic import Array, Linear, Norm
+from ...layers.rope import Rope
+from .paged import HostPaged
 
-HEAD_MULTIPLE = 16  # what the operator's rotary embedding takes. Narrower heads are widened with zeros
+
+class PassTensors:
+    """What every layer's `GroupQueryAttention` is told of the pass."""
+
+    def __init__(self, graph: GraphWriter, positions: Value, mask: Value) -> None:
+        self.positions = positions
+        self.masks: dict[int | None, Value] = {None: mask}  # by window
+        end = graph.op("Add", graph_io.WRITE_INDEX, graph.size(positions, 1))
+        # The last slot to write, and S. That always exceeds T, which keeps the kernel off its first-prompt path, where
+        # positions are ignored.
+        bounds = graph.op("Sub", end, graph.constant(1)), graph.size(graph_io.MASK, 3)
+        self.bounds = [graph.op("Cast", each, to=TensorProto.INT32) for each in bounds]
 
 
 class CpuAttention:
@@ -24,7 +36,8 @@ class CpuAttention:
         self,
         graph: GraphWriter,
         group: CacheGroup,
-        sequence: PerSequence,
+        sequence: PassTensors,
+        paged: HostPaged,
         long_rope: Value,
         norm: Callable[[Value, Norm], Value],
     ) -> None:
@@ -32,10 +45,19 @@ class CpuAttention:
         self._group = group
         self._sequence = sequence
         self._norm = norm
+        self._paged = paged
         self._own_size = group.shape.head_size
         self._wide_size = group.sizes.head_size
         self._rope_tables: dict[Rope, list[Value]] = {}
-        self.projections = Projections(graph, group.sizes, sequence.positions, long_rope, self._normalize, self._widen)
+        self.projections = Projections(
+            graph,
+            group.sizes,
+            sequence.positions,
+            long_rope,
+            self._normalize,
+            self._widen,
+            lambda rope, factors: paged.replace_factors(rope, self._wide_size, factors),
+        )
 
     def attend(self, x: Value, block: Attention) -> Value:
         """From the block's widened projections, side by side, to [1, T, heads * widened head size]."""
@@ -59,7 +81,6 @@ class CpuAttention:
             cache, presents, others = group.presents, [], [graph.constant(np.zeros((1, 0, widths[1])), "float32")] * 2
         rotation = [*self._tables(block.rope), sequence.positions] if block.rope else ["", "", ""]
         mask = self._mask(block.window)
-        first = len(graph.nodes)
         x, *_ = graph.node(
             "com.microsoft.GroupQueryAttention",
             [*heads, *others, *cache, *sequence.bounds, *rotation, mask],
@@ -70,9 +91,7 @@ class CpuAttention:
             do_rotary=int(block.rope is not None),
         )
         joined = graph.op("Concat", *heads, axis=2) if len(heads) > 1 else heads[0]
-        inputs = [joined, *cache, sequence.bounds[0], mask, *rotation]
-        kernel_nodes.attention(graph, [x, *presents], inputs, shape.heads, block.scale)
-        sequence.add(graph.nodes[first:], heads, x)
+        self._paged.attend(joined, block, shape, self._wide_size, x)
         return x
 
     def with_wide_outputs(self, linear: Linear) -> Linear:

@@ -2,8 +2,8 @@
 
 from onnx import TensorProto
 
+from ..graph.writer import GraphWriter, Value
 from ..layers.experts import Experts
-from .writer import GraphWriter, Value
 
 
 def route(graph: GraphWriter, logits: Value, block: Experts) -> tuple[Value, Value]:

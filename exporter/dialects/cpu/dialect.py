@@ -6,30 +6,30 @@ from functools import partial
 
 import onnx
 
-from ...engines.bundle import graph_io
-from ...engines.bundle.geometry import Geometry, plan_geometry
-from ...engines.bundle.manifest import Activations
-from ..graph.cache_groups import CacheGroups
-from ..graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
-from ..graph.hidden_states import into_lines
-from ..graph.kernel_nodes import bypass
-from ..graph.logits import add_common, capped, trim, write_scores
-from ..graph.per_layer import end_layer, per_layer_inputs
-from ..graph.writer import GraphWriter, Value
-from ..layers.attention import Attention
-from ..layers.basic import Array, Embedding, Linear, Norm, Shape, join
-from ..layers.convolution import GatedConvolution
-from ..layers.delta_net import DeltaNet
-from ..layers.experts import BesideExperts, Experts, WithSharedExpert
-from ..layers.layer import Activation, FeedForward, Layer, Mixer
-from ..layers.mlp import Mlp
-from ..quantization import kept_matmul
-from ..quantization.cpu_matmul import PRODUCTS, Product
-from ..quantization.exact_matmul import exact_product
-from .cpu_attention import HEAD_MULTIPLE, CpuAttention
-from .cpu_batch import PerSequence, cache_bounds
-from .cpu_experts import CpuExperts
-from .ort_recurrent import CpuRecurrent, gated_norm
+from ....engines.bundle import graph_io
+from ....engines.bundle.geometry import Geometry, plan_geometry
+from ....engines.bundle.manifest import Activations
+from ...graph.cache_groups import CacheGroups
+from ...graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
+from ...graph.hidden_states import into_lines
+from ...graph.kernel_nodes import bypass
+from ...graph.logits import add_common, capped, trim, write_scores
+from ...graph.per_layer import end_layer, per_layer_inputs
+from ...graph.writer import GraphWriter, Value
+from ...layers.attention import Attention
+from ...layers.basic import Array, Embedding, Linear, Norm, Shape, join
+from ...layers.convolution import GatedConvolution
+from ...layers.delta_net import DeltaNet
+from ...layers.experts import BesideExperts, Experts, WithSharedExpert
+from ...layers.layer import Activation, FeedForward, Layer, Mixer
+from ...layers.mlp import Mlp
+from ...quantization import kept_matmul
+from ...quantization.cpu_matmul import PRODUCTS, Product
+from ...quantization.exact_matmul import exact_product
+from ..ort_recurrent import CpuRecurrent, gated_norm
+from .attention import CpuAttention, PassTensors
+from .experts import CpuExperts
+from .paged import HostPaged, widened
 
 _ACTIVATIONS: dict[Activation, Callable[[GraphWriter, Value], Value]] = {
     "silu": lambda graph, x: graph.op("com.microsoft.QuickGelu", x, alpha=1.0),
@@ -54,7 +54,8 @@ class CpuDialect:
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
         self.opsets = {"": 23, "com.microsoft": 1}
         self.geometry = self.plan_geometry(shape, plan)
-        self.context = plan.context
+        self.paged = HostPaged(graph, shape, plan, self.geometry)
+        self.context = self.paged.context
         self._mixers: MixerWriters = {
             Attention: self._attention,
             DeltaNet: self._delta_net,
@@ -86,22 +87,16 @@ class CpuDialect:
             self._tokens = self._layer_rows(self._tokens)
             positions = self._padded(positions, self._padding.attention)
             mask = self._padded(mask, self._padding.attention, axis=2)
-        bounds = cache_bounds(graph, graph_io.WRITE_INDEX, positions, graph_io.MASK)
-        replay: Sequence[Value] = ()
         if shape.recurrence:
             self._recurrent = CpuRecurrent(graph, self.geometry)
-            replay = self._recurrent.bounds
-        self.per_sequence = PerSequence(positions, {None: mask}, bounds, replay)
+        self._pass = PassTensors(graph, positions, mask)
         self._attention_writers = {
-            group: CpuAttention(graph, group, self.per_sequence, long_rope, self.norm)
+            group: CpuAttention(graph, group, self._pass, self.paged, long_rope, self.norm)
             for group in self._groups.distinct
         }
 
     @classmethod
     def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
-        def widened(size: int) -> int:
-            return size + -size % HEAD_MULTIPLE
-
         return plan_geometry(
             vocabulary=shape.vocabulary,
             layers=shape.cached_layers,
@@ -182,7 +177,7 @@ class CpuDialect:
         if embedding.scale != 1:
             x = op("Mul", x, graph.constant(embedding.scale, "float32"))
         if embedding.positions is not None:
-            learned = op("Gather", self._floats(embedding.positions), self.per_sequence.positions)
+            learned = op("Gather", self._floats(embedding.positions), self._pass.positions)
             x = op("Add", x, self._layer_rows(learned))
         return x
 
@@ -205,7 +200,7 @@ class CpuDialect:
 
     @property
     def positions(self) -> Value:
-        return self._layer_rows(self.per_sequence.positions)
+        return self._layer_rows(self._pass.positions)
 
     def narrow(self, x: Value) -> Value:
         return x
@@ -222,9 +217,10 @@ class CpuDialect:
             lines = graph.op("Slice", lines, graph.constant([0]), rows, graph.constant([1]))
         sheets = graph.op("Reshape", lines, graph.constant([0, 0, -1, sizes.kv_heads, sizes.head_size]))
         graph.node("Transpose", [sheets], [graph_io.NEW_ROWS], perm=[2, 0, 3, 1, 4])
+        self.paged.keep_states(states)
 
     def use_mask(self, mask: Value) -> None:
-        self.per_sequence.masks[None] = mask
+        self._pass.masks[None] = mask
 
     def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm | None) -> Stream:
         if output_norm:
@@ -258,18 +254,16 @@ class CpuDialect:
         graph = self._graph
         self._widest_layer = max(self._widest_layer, 2 * len(block.heads.weight))
         projected = [self._linear(x, block.heads, self._products.sensitive), exact_product(graph, x, block.rates)]
-        first = len(graph.nodes)
         results = self._recurrent.delta_rule(projected[0], projected[1], block)
-        self.per_sequence.add(graph.nodes[first:], projected, results)
+        self.paged.delta_rule(projected[0], projected[1], block, results)
         return gated_norm(graph, self._layer_rows(results), self._linear(x, block.gate), block), block.output
 
     def _gated_convolution(self, x: Value, block: GatedConvolution) -> tuple[Value, Linear]:
         graph = self._graph
         before, after, x = graph.node("Split", [self._linear(x, block.input)], [None] * 3, axis=2, num_outputs=3)
         x = graph.op("Mul", before, x)
-        first = len(graph.nodes)
         results = self._recurrent.convolution(x, block.convolution)
-        self.per_sequence.add(graph.nodes[first:], [x], results)
+        self.paged.convolve(x, block.convolution, results)
         return graph.op("Mul", after, self._layer_rows(results)), block.output
 
     def _mlp(self, x: Value, block: Mlp) -> Value:

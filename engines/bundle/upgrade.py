@@ -1,0 +1,26 @@
+"""Turning the manifest of an earlier format version into today's, which says outright what that one implied."""
+
+from msgspec.structs import replace
+
+from .manifest import FORMAT_VERSION, Graph, Manifest
+
+_BATCH_GRAPH = "kernels.batch"
+
+
+def upgrade(manifest: Manifest) -> Manifest:
+    """It keeps its `format_version`, for `inspect`. No other code needs to ask for that."""
+    if manifest.format_version == FORMAT_VERSION:
+        return manifest
+    return replace(manifest, **{role: _upgraded(graph) for role, graph in manifest.graphs.items()})
+
+
+def _upgraded(graph: Graph) -> Graph:
+    """Up to version 5, only the CPU's graphs didn't sum their logits, and a target had a second graph for batches.
+
+    A head of version 4 has no input that marks its guesses.
+    """
+    geometry = graph.geometry
+    guess_offset = geometry.vocabulary if geometry.target_states and not geometry.flags_guesses else 0
+    geometry = replace(geometry, in_cpu_dialect=not geometry.sums_logits, guess_offset=guess_offset)
+    companions = {name: file for name, file in graph.companions.items() if name != _BATCH_GRAPH}
+    return replace(graph, geometry=geometry, companions=companions)

@@ -85,7 +85,7 @@ def compile_kernel(kernel: Kernel, sm: int) -> tuple[bytes, int]:
     The macro RESIDENT asks that so many blocks fit a processor at once. It is lowered where registers would spill.
     """
     code, said = _compile(kernel, sm)
-    spilled = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", said)))
+    spilled = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", said)), default=0)
     macros = dict(kernel.macros)
     if spilled and macros.get("RESIDENT", 1) > 1:
         macros["RESIDENT"] -= 1

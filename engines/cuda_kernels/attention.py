@@ -14,7 +14,7 @@ _MOST_VALUE_LINES = 4  # what a thread has registers for
 _TREE_ROWS = 8
 _RESIDENT = 2
 _BLOCKS_A_PROCESSOR = 2
-_WIDE_RESIDENT = 2
+_WIDE_RESIDENT = 3
 _RUN = 32
 _FLOAT_BYTES = 4
 

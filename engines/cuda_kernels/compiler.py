@@ -16,7 +16,8 @@ from ..user_cache import NO_CACHE, cache_folder
 
 _HEADERS = ("hardware.h", "common.h")
 # Without the first, two kernels could fuse the same source's multiplications and additions differently.
-_OPTIONS = ("--fmad=false", "--std=c++17", "--disable-warnings", "--ptxas-options=--verbose")
+# From its own cache, NVRTC gives the code without ptxas's report of spills.
+_OPTIONS = ("--fmad=false", "--no-cache", "--std=c++17", "--disable-warnings", "--ptxas-options=--verbose")
 _DIGEST_BYTES = 32
 
 

@@ -15,27 +15,23 @@ struct Destination {
 };
 
 template <class Arguments> DEVICE Destination destination_of(const Arguments &given, int row, int pair) {
+    // Choices are between values, not branches, so that the reads for several rows overlap.
     const int head = pair / HEAD_PAIRS, in_head = pair % HEAD_PAIRS, position = given.positions[row];
-    Destination found = {nullptr, 1, 0, {0, 0}};
-    if (given.frequencies && pair < TURNED_PAIRS) {
-        const bool is_long = given.long_rope && given.long_rope[row] > 0;
-        const float *frequency = given.frequencies + 2 * (is_long * HEAD_PAIRS + in_head);  // and the magnitude
-        const float angle = position * frequency[0], turns = rintf(angle * 0.159154943f);
-        const float rest = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.28318548f, angle));  // 2 pi, in two parts
-        found.cosine = cosine(rest) * frequency[1], found.sine = sine(rest) * frequency[1];
-    }
-    if (head < HEADS) {
-        if (given.query_scales) found.cosine *= given.query_scales[position], found.sine *= given.query_scales[position];
-        found.address = (Pair *)given.narrow + row * HEADS * HEAD_PAIRS + pair;
-        return found;
-    }
-    if (given.key_centre && pair < TURNED_PAIRS)
-        EACH(which, 2) found.centre[which] = given.key_centre[(head - HEADS) * HEAD_SIZE + which * HEAD_PAIRS + in_head];
-    if (const Row own = given.row_table[row]; own.rows) {
-        const int slot = own.start + own.number;
-        Half *page = given.pages[own.sequence * given.pages_each + slot / PAGE];
-        found.address = (Pair *)in_page(page, given.first_line + (head - HEADS) * HEAD_LINES, slot, 2 * in_head);
-    }
+    const bool is_query = head < HEADS, turns = given.frequencies && pair < TURNED_PAIRS;
+    const bool is_long = (given.long_rope ? given.long_rope[row] : 0) > 0;
+    const float *frequency = given.frequencies + 2 * (is_long * HEAD_PAIRS + in_head);  // and the magnitude
+    const float angle = position * (turns ? frequency[0] : 0), circles = rintf(angle * 0.159154943f);
+    const float rest = fmaf(circles, 1.7484555e-7f, fmaf(circles, -6.28318548f, angle));  // 2 pi, in two parts
+    const float magnitude = turns ? frequency[1] : 1, scale = is_query && given.query_scales ? given.query_scales[position] : 1;
+    Destination found = {nullptr, turns ? cosine(rest) * magnitude * scale : scale, turns ? sine(rest) * magnitude * scale : 0};
+
+    const bool is_centred = given.key_centre && !is_query && pair < TURNED_PAIRS;
+    EACH(which, 2) found.centre[which] = is_centred ? given.key_centre[(head - HEADS) * HEAD_SIZE + which * HEAD_PAIRS + in_head] : 0;
+    const Row own = given.row_table[row];
+    const int slot = own.start + own.number;
+    Half *page = own.rows && !is_query ? given.pages[own.sequence * given.pages_each + slot / PAGE] : nullptr;
+    Pair *cached = page ? (Pair *)in_page(page, given.first_line + (head - HEADS) * HEAD_LINES, slot, 2 * in_head) : nullptr;
+    found.address = is_query ? (Pair *)given.narrow + row * HEADS * HEAD_PAIRS + pair : cached;
     return found;
 }
 

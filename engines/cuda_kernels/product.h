@@ -33,17 +33,9 @@ DEVICE int row_of_x(const Arguments &given, int row) { return given.picked ? giv
 // The chunk of a row that this lane multiplies, in one half of a group.
 DEVICE int chunk_of_x(int group, int half) { return 8 * group + 4 * half + index_in_quad(); }
 
-// Adds a group to the sums of TILE_COUNT tiles, for PART_COUNT times eight rows. `x(part, half)` is the lane's chunk.
-template <int TILE_COUNT, int PART_COUNT, class Inputs>
-DEVICE void multiply(float (*sums)[PART_COUNT][4], const Chunk *records, Inputs x) {
-    EACH(half, 2) {
-        Pair fragments[TILE_COUNT][2][4];
-        EACH(tile, TILE_COUNT) unpack(fragments[tile], records + tile * RECORD, half);
-        EACH(part, PART_COUNT) {
-            const Chunk own = x(part, half);
-            EACH(step, 2) EACH(tile, TILE_COUNT) mma(sums[tile][part], fragments[tile][step], own.at[2 * step], own.at[2 * step + 1]);
-        }
-    }
+// Adds half a group to one part of eight rows, in so many tiles. `x` is the lane's chunk.
+template <int COUNT> DEVICE void multiply(float (*sums)[PARTS][4], int part, const Fragments *weights, const Chunk x) {
+    EACH(step, 2) EACH(tile, COUNT) mma(sums[tile][part], weights[tile][step], x.at[2 * step], x.at[2 * step + 1]);
 }
 
 // What RMSNorm multiplies a row of x by. A whole warp calls it.
@@ -54,6 +46,8 @@ DEVICE float norm_factor(const Arguments &given, int row) {
     return rsqrtf(sum_of_lanes(sum) * (1.f / INPUTS) + (float)given.epsilon) * (float)given.norm_scale;
 }
 
+struct __align__(8) Sums { float a, b; };  // of a pair
+
 // What finishes one pair of outputs in one row.
 struct Finisher {
     int row, pair;
@@ -61,36 +55,39 @@ struct Finisher {
     float bias[2], factors[2], residual[2];
     Destination destination;
 
-    // `row` is -1 where there is none. It reads nothing that the pass computes.
-    DEVICE Finisher(const Arguments &given, int row, int pair) : row(row), pair(pair), exists(row >= 0 && 2 * pair < OUTPUTS) {
+    Finisher() = default;
+    // It reads nothing that the pass computes. Where the row or the pair doesn't exist, it reads another's.
+    DEVICE Finisher(const Arguments &given, int own_row, int own_pair)
+        : row(min((unsigned)own_row, (unsigned)given.rows - 1)), pair(min(own_pair, (OUTPUTS - 1) / 2)), exists(row == own_row && pair == own_pair) {
         EACH(which, 2) {
             const int output = min(output_of(pair, which, STRIDE, STRIDED), OUTPUTS - 1);
             bias[which] = HAS_BIAS ? given.bias[output] : 0;
             factors[which] = ENDING == RESIDUAL ? given.norm_weights[output] : 1;
         }
-        if ((ENDING == SILU_GATE || ENDING == GELU_GATE) && given.output_scales && exists) factors[0] = low(given.output_scales[pair]);
-        if (ENDING == TO_HEADS && exists) destination = destination_of(given, row, pair);
+        if ((ENDING == SILU_GATE || ENDING == GELU_GATE) && given.output_scales) factors[0] = low(given.output_scales[pair]);
+        if (ENDING == TO_HEADS) destination = destination_of(given, row, pair);
     }
 
     DEVICE void read_residual(const Arguments &given) {
-        if (ENDING == RESIDUAL) EACH(which, 2) residual[which] = exists ? given.residual[row * OUTPUTS + 2 * pair + which] : 0;
+        if (ENDING == RESIDUAL) EACH(which, 2) residual[which] = given.residual[row * OUTPUTS + 2 * pair + which];
     }
 
-    // A whole warp calls it, for one tile.
-    DEVICE void finish(const Arguments &given, float a, float b, float norm_factor) const {
+    // A whole warp calls it. A tile's eight pairs are in lanes that are APART.
+    template <int APART> DEVICE void finish(const Arguments &given, Sums sums, float norm_factor) const {
+        float a = sums.a, b = sums.b;
         if (IS_NORMED) a *= norm_factor, b *= norm_factor;
         if (HAS_BIAS) a += bias[0], b += bias[1];
         if (ENDING == RESIDUAL) {  // with the first half of the norm that follows: its weights, and the squares
             a += residual[0], b += residual[1];
-            const float squares = sum_of_lanes<4>(exists ? a * a + b * b : 0);
-            if (exists && quad_index() == 0) given.squares[row * ALL_TILES + pair / 8] = squares;
+            const float squares = sum_of_lanes<APART, 8 * APART>(exists ? a * a + b * b : 0);
+            if (exists && pair % 8 == 0) given.squares[row * ALL_TILES + pair / 8] = squares;
         }
         if (!exists) return;
         const Long first = (Long)row * OUTPUTS + 2 * pair;
         const bool has_both = OUTPUTS % 2 == 0 || 2 * pair + 1 < OUTPUTS;
         if (ENDING == WIDE || ENDING == RESIDUAL) {
-            given.wide[first] = a;
-            if (has_both) given.wide[first + 1] = b;
+            if (OUTPUTS % 2 == 0) *(Sums *)(given.wide + first) = {a, b};
+            else EACH(which, 2) if (which == 0 || has_both) given.wide[first + which] = which ? b : a;
         }
         if (ENDING == NARROW || ENDING == RESIDUAL) {
             const Pair both = pack(a * factors[0], b * factors[1]);

@@ -20,33 +20,37 @@ _SUMS_BYTES = 512  # of one tile and eight rows
 _RESERVED_BYTES = 2048  # of shared memory, in each block: the driver's, and what a kernel declares itself
 
 _MOST_SHARES = 16
-_MOST_TILES = {1: 5, 2: 3}  # by parts of eight rows: what a thread has registers for
+_MOST_TILES = 5  # of a narrow block: what a thread has registers for
 _AHEAD = {1: 3, 2: 2}
-_RESIDENT = {1: 2, 2: 1}
+_RESIDENT = {1: 2, 2: 2}
 _WIDEST_NARROW = 64  # rows
-_MOST_STAGES = 4
 _ROOM = {1: 2, 2: 2}
-_WAVES = 1
+_WAVES = {1: 2, 2: 1}
+_OVERLAPS = True
+_FILL = 0.7
 
 
 class _Tiling(NamedTuple):
-    """A block of product_tiled.cu. Each warp has two tiles."""
+    """A block of product_tiled.cu."""
 
     output_warps: int
     row_warps: int
+    warp_tiles: int
     parts: int
     resident: int
+    most_stages: int
 
     @property
     def tiles(self) -> int:
-        return 2 * self.output_warps
+        return self.warp_tiles * self.output_warps
 
     @property
     def rows(self) -> int:
         return 8 * self.parts * self.row_warps
 
 
-_TILINGS = (_Tiling(4, 2, 8, 1), _Tiling(2, 2, 4, 3))  # the larger first
+_TILINGS = (_Tiling(4, 2, 2, 8, 1, 5), _Tiling(4, 2, 1, 4, 2, 6), _Tiling(4, 2, 1, 2, 2, 8))  # the largest first
+_LEAST_STAGES = 3
 
 
 class Product(Operator[cuda_nodes.Product]):
@@ -95,18 +99,21 @@ class Product(Operator[cuda_nodes.Product]):
 
     def _fills_the_gpu(self, tiling: _Tiling, rows: int) -> bool:
         across, down = self._tiled_blocks(tiling, rows)
-        return across * down >= 0.7 * self.target.chip.processors
+        return across * down >= _FILL * self.target.chip.processors
 
     def _tiled_blocks(self, tiling: _Tiling, rows: int) -> tuple[int, int]:
         return blocks_for(rows, tiling.rows), blocks_for(self._tiles, tiling.tiles)
 
     def _tiled(self, tiling: _Tiling) -> Kernel:
         stage_bytes = tiling.tiles * self._record_bytes + tiling.rows * _GROUP * 2
-        stages = max(min(self._room(tiling.resident) // stage_bytes, _MOST_STAGES), 2)
+        stages = max(min(self._room(tiling.resident) // stage_bytes, tiling.most_stages), _LEAST_STAGES)
+        shared_bytes = max(stages * stage_bytes, tiling.rows * (tiling.tiles * _TILE + 4) * 4)
         warps = {"OUTPUT_WARPS": tiling.output_warps, "ROW_WARPS": tiling.row_warps}
-        own = {"TILES": 2, "PARTS": tiling.parts, "STAGES": stages, "RESIDENT": tiling.resident} | warps
+        own = {"TILES": tiling.warp_tiles, "PARTS": tiling.parts, "STAGES": stages, "RESIDENT": tiling.resident} | warps
         threads = 32 * tiling.output_warps * tiling.row_warps
-        return self.kernel("product_tiled.cu", threads, stages * stage_bytes, **self._macros, **own)
+        return self.kernel("product_tiled.cu", threads, shared_bytes, **self._macros, **own)._replace(
+            overlaps=_OVERLAPS
+        )
 
     def _narrow(self, parts: int) -> Kernel:
         tiles = self._narrow_tiles(parts)
@@ -121,10 +128,9 @@ class Product(Operator[cuda_nodes.Product]):
     def _narrow_tiles(self, parts: int) -> int:
         """The fewest with which all blocks run at once. More tiles read x less often, but leave processors idle."""
         tile_bytes = self._shares * max(self._record_bytes, parts * _SUMS_BYTES)
-        most = max(min(self._room(_ROOM[parts]) // tile_bytes, self._shares // (2 * parts), _MOST_TILES[parts]), 1)
-        return min(
-            blocks_for(self._tiles * (4 if self.node.experts else 1), _WAVES * self.target.chip.processors), most
-        )
+        most = max(min(self._room(_ROOM[parts]) // tile_bytes, self._shares // parts, _MOST_TILES), 1)
+        at_once = _WAVES[parts] * self.target.chip.processors
+        return min(blocks_for(self._tiles * (4 if self.node.experts else 1), at_once), most)
 
     def _room(self, resident: int) -> int:
         """Shared memory for each of so many blocks on a processor. With two, the next kernel's fits beside one."""

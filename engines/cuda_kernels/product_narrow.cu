@@ -4,12 +4,12 @@
 // to shared memory, the first of them while the kernel before it still runs, and reads AHEAD groups of x in advance.
 #include "product.h"
 
-enum { TURNS = (GROUPS + SHARES - 1) / SHARES, ROWS = 8 * PARTS };
+// A slice is the even or the odd rows of one part in one tile, which one warp finishes.
+enum { TURNS = (GROUPS + SHARES - 1) / SHARES, ROWS = 8 * PARTS, SLICES = TILES * PARTS * 2, FINISHES = (SLICES + SHARES - 1) / SHARES };
 
-struct __align__(8) Sums { float a, b; };  // of a pair
 union OfWarp {
     Chunk records[STAGES][TILES * RECORD];
-    Sums sums[TILES * PARTS * 2][32];
+    Sums sums[SLICES][32];
 };
 
 KERNEL(32 * SHARES, RESIDENT)(Arguments given) {
@@ -39,10 +39,11 @@ KERNEL(32 * SHARES, RESIDENT)(Arguments given) {
     };
     EACH(turn, STAGES) fetch_weights(turn);
 
-    // Two warps finish each tile of each part: one its even rows, and one its odd ones.
-    const bool finishes = warp < TILES * PARTS * 2;
-    const int own_index = warp / 2 % PARTS * 8 + 2 * index_in_quad() + warp % 2;
-    Finisher finisher(given, finishes ? row_at(own_index) : -1, 8 * (first_tile + warp / 2 / PARTS) + quad_index());
+    auto slice_at = [&](int i) { return i * SHARES + warp; };
+    auto index_in = [&](int slice) { return slice / 2 % PARTS * 8 + 2 * index_in_quad() + slice % 2; };
+    Finisher finishers[FINISHES];
+    EACH(i, FINISHES) if (const int slice = slice_at(i); slice < SLICES)
+        finishers[i] = Finisher(given, row_at(index_in(slice)), 8 * (first_tile + slice / 2 / PARTS) + quad_index());
     int x_rows[PARTS];
     EACH(part, PARTS) {
         const int row = row_at(8 * part + quad_index());
@@ -58,7 +59,7 @@ KERNEL(32 * SHARES, RESIDENT)(Arguments given) {
         }
     };
     EACH(turn, AHEAD) fetch_x(turn);
-    finisher.read_residual(given);
+    EACH(i, FINISHES) if (slice_at(i) < SLICES) finishers[i].read_residual(given);
     if (IS_NORMED)
         for (int index = SHARES - 1 - warp; index < ROWS; index += SHARES)  // the last warps have the fewest groups
             if (const int row = row_at(index); row >= 0) {
@@ -70,8 +71,11 @@ KERNEL(32 * SHARES, RESIDENT)(Arguments given) {
     EACH(turn, TURNS) {
         await_copies_but<STAGES - 1>();
         warp_barrier();
-        if (turn * SHARES + warp < GROUPS) EACH(tile, TILES)
-            multiply<1, PARTS>(sums + tile, own.records[turn % STAGES] + tile * RECORD, [&](int part, int half) { return x[turn % AHEAD][part][half]; });
+        if (turn * SHARES + warp < GROUPS) EACH(tile, TILES) EACH(half, 2) {
+            Fragments weights;
+            unpack(weights, own.records[turn % STAGES] + tile * RECORD, half);
+            EACH(part, PARTS) multiply<1>(sums + tile, part, &weights, x[turn % AHEAD][part][half]);
+        }
         warp_barrier();
         fetch_weights(turn + STAGES);
         if (turn + AHEAD < TURNS) fetch_x(turn + AHEAD);
@@ -79,12 +83,13 @@ KERNEL(32 * SHARES, RESIDENT)(Arguments given) {
     EACH(tile, TILES) EACH(part, PARTS) EACH(r, 2)
         own.sums[(tile * PARTS + part) * 2 + r][lane_index()] = {sums[tile][part][r], sums[tile][part][2 + r]};
     block_barrier();
-    if (!finishes) return;
 
-    float a = 0, b = 0;
-    EACH(share, SHARES) {
-        const Sums of_share = of_warps[share].sums[warp][lane_index()];
-        a += of_share.a, b += of_share.b;
+    EACH(i, FINISHES) if (const int slice = slice_at(i); slice < SLICES) {
+        Sums total = {};
+        EACH(share, SHARES) {
+            const Sums of_share = of_warps[share].sums[slice][lane_index()];
+            total.a += of_share.a, total.b += of_share.b;
+        }
+        finishers[i].finish<4>(given, total, IS_NORMED ? norm_factors[index_in(slice)] : 1);
     }
-    finisher.finish(given, a, b, IS_NORMED ? norm_factors[own_index] : 1);
 }

@@ -24,9 +24,11 @@ DEVICE void start_copy_of_record(Chunk *to, const Chunk *from) {
     if (lane < RECORD - 32 * PIECES) start_copy(to + 32 * PIECES + lane, from + 32 * PIECES + lane);
 }
 
+typedef Pair Fragments[2][4];  // by step of mma, and register
+
 // The lane's fragments for one half of a group, where it has the inputs 8 t to 8 t + 7 for t = `index_in_quad`.
 // Register r of a step belongs to output r % 2 of the pair, and to the inputs of Pair 2 step + r / 2.
-DEVICE void unpack(Pair (&fragments)[2][4], const Chunk *record, int half) {
+DEVICE void unpack(Fragments &fragments, const Chunk *record, int half) {
     const Chunk *own = record + lane_index();
     if (BITS == 16) {
         EACH(step, 2) {

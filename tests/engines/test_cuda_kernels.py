@@ -3,6 +3,7 @@
 The stand-in runs their own source on the CPU, with blocks and warps in shuffled orders. `-m gpu` runs them on a GPU.
 """
 
+import itertools
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from foredraft import ForedraftError
 from foredraft.engines import cuda
 from foredraft.engines.bundle import cuda_nodes, graph_io
 from foredraft.engines.bundle.paging import lines_for
+from foredraft.engines.cuda_kernels import product as product_module
 from stand_in_driver import StandInDriver
 from stand_in_kernels import SANITIZE, compile_for_the_host
 
@@ -41,6 +43,13 @@ def rig(request, monkeypatch, tmp_path_factory):
 @pytest.fixture
 def random():
     return np.random.default_rng(0)
+
+
+def each_tiling(monkeypatch):
+    """Small matrices would get the smallest alone."""
+    for wanted in product_module._TILINGS:
+        monkeypatch.setattr(product_module.Product, "_fills_the_gpu", lambda _, each, rows, own=wanted: each == own)
+        yield
 
 
 def assert_close(found, expected, dtype):
@@ -71,7 +80,9 @@ FORMATS = {
 @pytest.mark.matrix(quick="int4 with.*-24|fp16-45")
 @pytest.mark.parametrize(("outputs", "inputs"), [(45, 24), (150, 1240)])
 @pytest.mark.parametrize("stored", FORMATS)
-def test_a_product_is_right_and_gives_a_row_the_same_bits_at_every_width(rig, random, stored, outputs, inputs):
+def test_a_product_is_right_and_gives_a_row_the_same_bits_at_every_width(
+    rig, random, monkeypatch, stored, outputs, inputs
+):
     rig.dtype, *form = FORMATS[stored]
     attributes, weights, matrix = stored_matrix(random, rig.dtype, outputs, inputs, *form)
     bias, x = random.standard_normal(outputs, np.float32), rig.narrow(random.standard_normal((140, inputs)))
@@ -80,13 +91,15 @@ def test_a_product_is_right_and_gives_a_row_the_same_bits_at_every_width(rig, ra
     assert_close(whole, x.astype("f8") @ matrix.T + bias, "float32")
     for rows in (slice(7, 8), slice(3, 11), slice(90, 109), slice(70, 137)):
         assert_same_bits(product("wide", x=x[rows], bias=bias), whole[rows])
+    for _ in each_tiling(monkeypatch):
+        assert_same_bits(product("wide", x=x[5:], bias=bias), whole[5:])
     picked = np.array([139, 0, 5], np.int64)
     assert_same_bits(product("wide", x=x, picked=picked, bias=bias), whole[picked])
 
 
 @pytest.mark.matrix(quick="silu")
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
-def test_a_norm_is_split_between_the_product_before_it_and_the_one_after(rig, random, activation):
+def test_a_norm_is_split_between_the_product_before_it_and_the_one_after(rig, random, monkeypatch, activation):
     width, inner, rows = 88, 52, 70
     attributes, weights, first = stored_matrix(random, rig.dtype, width, 40)
     before = rig.load(cuda_nodes.Product(**attributes, ending="residual"), **weights)
@@ -106,7 +119,7 @@ def test_a_norm_is_split_between_the_product_before_it_and_the_one_after(rig, ra
     gate, value = np.split(rms_normed(total, 4 * norm_weights, 0.1) @ second.T, 2, axis=1)
     logit = gate if activation == "silu" else np.sqrt(8 / np.pi) * (gate + 0.044715 * gate**3)
     np.testing.assert_allclose(hidden, gate * expit(logit) * value * scales, rtol=5e-3, atol=0.02)
-    for some in (slice(69, 70), slice(2, 15)):
+    for some in itertools.chain([slice(69, 70), slice(2, 15)], (slice(1, 70) for _ in each_tiling(monkeypatch))):
         for found, expected in zip(both(some), (total, hidden), strict=True):
             assert_same_bits(found, expected[some])
 

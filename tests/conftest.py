@@ -256,6 +256,8 @@ def cuda_kernels(request, tmp_path_factory, monkeypatch, caplog):
         monkeypatch.setenv("FOREDRAFT_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
         # In this process, where a child would start onnxruntime again for each tiny bundle.
         monkeypatch.setattr(kernels_trial, "try_in_child", lambda folder: None)
+        # As when `make_bundle` exported it: the top tokens of random weights tie, so KL decides.
+        monkeypatch.setattr("foredraft.engines.bundle.reference._FEWEST_COUNTED", math.inf)
     else:
         request.getfixturevalue("stand_in_kernels")
     yield request.param

@@ -11,11 +11,9 @@ _QUERIES = 16  # of a tile
 _SHARES = 8
 _WIDE_WARPS = 4
 _MOST_VALUE_LINES = 4  # what a thread has registers for
-_TREE_ROWS = 8
-_RESIDENT = 2
-_BLOCKS_A_PROCESSOR = 2
-_WIDE_RESIDENT = 3
-_RUN = 32
+_TREE_ROWS = 8  # of a tile, at most
+_RESIDENT = 2  # narrow blocks on a processor
+_WIDE_RESIDENT = 4
 _FLOAT_BYTES = 4
 
 
@@ -48,7 +46,7 @@ class Attention(Operator[cuda_nodes.Attention]):
         is_small = node.head_size <= 64
         macros = {"HEADS": node.heads, "KV_HEADS": node.kv_heads, "HEAD_SIZE": node.head_size}
         macros |= {"WINDOW": node.window, "IS_CAUSAL": node.is_causal, "FIRST_SEEN": node.first_seen}
-        macros |= {"RUN": _RUN if is_small else 16, "SPLITS": self._splits}  # only these two decide the order of sums
+        macros |= {"RUN": 32 if is_small else 16, "SPLITS": self._splits}  # only these two decide the order of sums
         macros |= {"TOGETHER": self._together, "VALUE_LINES": self._value_lines}
         narrow_bytes = _FLOAT_BYTES * _SHARES * _QUERIES * (width + 6)
         wide_bytes = _FLOAT_BYTES * 32 * _WIDE_WARPS * (width // 2 + 4)
@@ -73,7 +71,7 @@ class Attention(Operator[cuda_nodes.Attention]):
             blocks = self._columns, blocks_for(rows, _WIDE_WARPS * (_QUERIES // self._together))
             return {"results": queries.shape, "partials": (1,)}, Launch(wide, blocks, arguments)
         partials = rows, self._columns * self._together, self._splits, 2 + self._value_lines * LINE
-        each = min(blocks_for(_BLOCKS_A_PROCESSOR * self.target.chip.processors, self._columns * rows), self._splits)
+        each = min(blocks_for(_RESIDENT * self.target.chip.processors, self._columns * rows), self._splits)
         launch = Launch(narrow, (self._columns, rows, each), arguments)
         return {"results": queries.shape, "partials": partials}, launch
 

@@ -27,7 +27,7 @@ template <class Arguments> DEVICE Destination destination_of(const Arguments &gi
 
     const bool is_centred = given.key_centre && !is_query && pair < TURNED_PAIRS;
     EACH(which, 2) found.centre[which] = is_centred ? given.key_centre[(head - HEADS) * HEAD_SIZE + which * HEAD_PAIRS + in_head] : 0;
-    const Row own = given.row_table[row];
+    const Row own = is_query ? Row{} : given.row_table[row];
     const int slot = own.start + own.number;
     Half *page = own.rows && !is_query ? given.pages[own.sequence * given.pages_each + slot / PAGE] : nullptr;
     Pair *cached = page ? (Pair *)in_page(page, given.first_line + (head - HEADS) * HEAD_LINES, slot, 2 * in_head) : nullptr;

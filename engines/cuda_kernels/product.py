@@ -20,14 +20,22 @@ _SUMS_BYTES = 512  # of one tile and eight rows
 _RESERVED_BYTES = 2048  # of shared memory, in each block: the driver's, and what a kernel declares itself
 
 _MOST_SHARES = 16
+_WIDEST_NARROW = 32  # rows
 _MOST_TILES = 5  # of a narrow block: what a thread has registers for
-_AHEAD = {1: 3, 2: 2}
-_RESIDENT = {1: 2, 2: 2}
-_WIDEST_NARROW = 64  # rows
-_ROOM = {1: 2, 2: 2}
-_WAVES = {1: 2, 2: 1}
-_OVERLAPS = True
-_FILL = 0.7
+_LEAST_STAGES = 3  # of a tiled block: one being read, one whole, and one being filled
+
+
+class _Narrowing(NamedTuple):
+    """A block of product_narrow.cu."""
+
+    parts: int  # of eight rows
+    ahead: int  # groups of x that a warp holds
+    per_processor: int  # so many blocks share the tiles, if they can hold them
+    room_for: int  # so many fit a processor's shared memory: one more, so that the next kernel's can start beside them
+
+
+_EIGHT_ROWS = _Narrowing(parts=1, ahead=3, per_processor=2, room_for=3)
+_SIXTEEN_ROWS = _Narrowing(parts=JOB_ROWS // 8, ahead=1, per_processor=1, room_for=2)
 
 
 class _Tiling(NamedTuple):
@@ -49,16 +57,15 @@ class _Tiling(NamedTuple):
         return 8 * self.parts * self.row_warps
 
 
-_TILINGS = (_Tiling(4, 2, 2, 8, 1, 5), _Tiling(4, 2, 1, 4, 2, 6), _Tiling(4, 2, 1, 2, 2, 8))  # the largest first
-_LEAST_STAGES = 3
+_TILINGS = (_Tiling(4, 1, 2, 8, 2, 4), _Tiling(4, 1, 1, 4, 3, 8), _Tiling(2, 2, 1, 2, 4, 8))  # the largest first
 
 
 class Product(Operator[cuda_nodes.Product]):
     @property
     def kernels(self) -> list[Kernel]:
         if self.node.experts:
-            return [self._repack, self._narrow(JOB_ROWS // 8)]
-        return [self._repack, self._narrow(1), self._narrow(2), *map(self._tiled, _TILINGS)]
+            return [self._repack, self._narrow(_SIXTEEN_ROWS)]
+        return [self._repack, self._narrow(_EIGHT_ROWS), self._narrow(_SIXTEEN_ROWS), *map(self._tiled, _TILINGS)]
 
     @property
     def memory_bytes(self) -> int:
@@ -92,14 +99,14 @@ class Product(Operator[cuda_nodes.Product]):
             filling = (each for each in _TILINGS if self._fills_the_gpu(each, rows))
             tiling = next(filling, _TILINGS[-1])
             return shapes, Launch(self._tiled(tiling), self._tiled_blocks(tiling, rows), arguments)
-        parts = JOB_ROWS // 8 if node.experts else 1 if rows <= 8 else 2
-        row_blocks = given["jobs"].shape[0] if node.experts else blocks_for(rows, 8 * parts)
-        blocks = row_blocks, blocks_for(self._tiles, self._narrow_tiles(parts))
-        return shapes, Launch(self._narrow(parts), blocks, arguments)
+        block = _EIGHT_ROWS if rows <= 8 and not node.experts else _SIXTEEN_ROWS
+        row_blocks = given["jobs"].shape[0] if node.experts else blocks_for(rows, 8 * block.parts)
+        blocks = row_blocks, blocks_for(self._tiles, self._narrow_tiles(block))
+        return shapes, Launch(self._narrow(block), blocks, arguments)
 
     def _fills_the_gpu(self, tiling: _Tiling, rows: int) -> bool:
         across, down = self._tiled_blocks(tiling, rows)
-        return across * down >= _FILL * self.target.chip.processors
+        return across * down >= 0.9 * self.target.chip.processors
 
     def _tiled_blocks(self, tiling: _Tiling, rows: int) -> tuple[int, int]:
         return blocks_for(rows, tiling.rows), blocks_for(self._tiles, tiling.tiles)
@@ -111,30 +118,28 @@ class Product(Operator[cuda_nodes.Product]):
         warps = {"OUTPUT_WARPS": tiling.output_warps, "ROW_WARPS": tiling.row_warps}
         own = {"TILES": tiling.warp_tiles, "PARTS": tiling.parts, "STAGES": stages, "RESIDENT": tiling.resident} | warps
         threads = 32 * tiling.output_warps * tiling.row_warps
-        return self.kernel("product_tiled.cu", threads, shared_bytes, **self._macros, **own)._replace(
-            overlaps=_OVERLAPS
-        )
+        # Launched early, its blocks would crowd onto whichever processors are idle at the time.
+        return self.kernel("product_tiled.cu", threads, shared_bytes, **self._macros, **own)._replace(overlaps=False)
 
-    def _narrow(self, parts: int) -> Kernel:
-        tiles = self._narrow_tiles(parts)
+    def _narrow(self, block: _Narrowing) -> Kernel:
+        tiles = self._narrow_tiles(block)
         turns = blocks_for(self._groups, self._shares)
         stage_bytes = self._shares * tiles * self._record_bytes
-        stages = max(min(self._room(_ROOM[parts]) // stage_bytes, turns), 1)
-        shared_bytes = max(stages * stage_bytes, self._shares * tiles * parts * _SUMS_BYTES)
-        own = {"TILES": tiles, "PARTS": parts, "STAGES": stages, "AHEAD": min(_AHEAD[parts], turns)}
-        own |= {"RESIDENT": _RESIDENT[parts]}
+        stages = max(min(self._room(block.room_for) // stage_bytes, turns), 1)
+        shared_bytes = max(stages * stage_bytes, self._shares * tiles * block.parts * _SUMS_BYTES)
+        own = {"TILES": tiles, "PARTS": block.parts, "STAGES": stages, "AHEAD": min(block.ahead, turns), "RESIDENT": 2}
         return self.kernel("product_narrow.cu", 32 * self._shares, shared_bytes, **self._macros, **own)
 
-    def _narrow_tiles(self, parts: int) -> int:
+    def _narrow_tiles(self, block: _Narrowing) -> int:
         """The fewest with which all blocks run at once. More tiles read x less often, but leave processors idle."""
-        tile_bytes = self._shares * max(self._record_bytes, parts * _SUMS_BYTES)
-        most = max(min(self._room(_ROOM[parts]) // tile_bytes, self._shares // parts, _MOST_TILES), 1)
-        at_once = _WAVES[parts] * self.target.chip.processors
+        tile_bytes = self._shares * max(self._record_bytes, block.parts * _SUMS_BYTES)
+        most = max(min(self._room(block.room_for) // tile_bytes, self._shares // block.parts, _MOST_TILES), 1)
+        at_once = block.per_processor * self.target.chip.processors
         return min(blocks_for(self._tiles * (4 if self.node.experts else 1), at_once), most)
 
-    def _room(self, resident: int) -> int:
-        """Shared memory for each of so many blocks on a processor. With two, the next kernel's fits beside one."""
-        return self.target.chip.shared_bytes // resident - _RESERVED_BYTES
+    def _room(self, blocks: int) -> int:
+        """Shared memory for each of so many blocks on a processor."""
+        return self.target.chip.shared_bytes // blocks - _RESERVED_BYTES
 
     @cached_property
     def _repack(self) -> Kernel:

@@ -106,7 +106,7 @@ KERNEL(THREADS, RESIDENT)(Arguments given) {
         copier.start_next(block.stages);
         if (ends_share(group)) EACH(tile, TILES) EACH(part, PARTS) EACH(i, 4) totals[tile][part][i] += sums[tile][part][i], sums[tile][part][i] = 0;
     }
-    let_next_kernel_start();  // any sooner, its blocks would crowd onto whichever processors are idle
+    let_next_kernel_start();
 
     await_copies_but<0>();
     block_barrier();

@@ -1,13 +1,15 @@
 """Total tokens a second for several clients, with and without speculation, and the first token of a second turn.
 
-Every setting answers the same kind of prompts, in interleaved rounds that start from empty caches. Time runs from
-the first call to the last token, so it includes reading the prompts.
+Settings take turns, in rounds that start from empty caches. Each number of clients has a generator of its own, whose
+very first burst is on `auto`. Time runs from the first call to the last token, so it includes reading the prompts.
 """
 
 import argparse
 import asyncio
 import itertools
 import time
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
@@ -57,49 +59,67 @@ def second_turn(generator: Generator) -> tuple[int, int, float, float]:
     return warm.stats.prompt_tokens, warm.stats.reused_tokens, cold.stats.prefill_seconds, warm.stats.prefill_seconds
 
 
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    each = [one / other for one, other in zip(ours, theirs, strict=True)]
+    return f"{median(each):.2f}x ({min(each):.2f} to {max(each):.2f})"
+
+
+def compare(generators: dict[int, Generator], chats: list, repeats: int, max_tokens: int) -> None:
+    """In a round, every number of clients answers the same chats, as many as the largest number."""
+    rates, first_bursts, answers = defaultdict(list), {}, defaultdict(set)
+    most = max(generators)
+    for repeat, (count, generator) in itertools.product(range(repeats), generators.items()):
+        chosen = [(repeat * most + index) % len(chats) for index in range(most)]
+        bursts = defaultdict(list)  # tokens and seconds
+        for number, first in enumerate(range(0, most, count), repeat):
+            burst = chosen[first : first + count]
+            for source in ("auto", "off")[:: -1 if number % 2 else 1]:
+                options = {"speculate": source, "max_tokens": max_tokens}
+                rate, results = serve(generator, [chats[index] for index in burst], count, **options)
+                tokens = sum(result.stats.new_tokens for result in results)
+                bursts[source].append((tokens, tokens / rate))
+                for index, result in zip(burst, results, strict=True):
+                    answers[index].add(tuple(result.token_ids))
+        first_bursts.setdefault(count, bursts["off"][0][1] / bursts["auto"][0][1])
+        for source, each in bursts.items():
+            tokens, seconds = map(sum, zip(*each, strict=True))
+            rates[count, source].append(tokens / seconds)
+
+    fewest = min(generators)
+    rows = [
+        [
+            str(count),
+            *(f"{median(rates[count, source]):.1f}" for source in ("off", "auto")),
+            ratio(rates[count, "auto"], rates[fewest, "auto"]),
+            ratio(rates[count, "auto"], rates[count, "off"]),
+            f"{first_bursts[count]:.2f}x",
+        ]
+        for count in generators
+    ]
+    print_table(["Clients", "off, tokens/s", "auto", f"auto against {fewest}", "auto against off", "First burst"], rows)
+    changed = sum(len(found) > 1 for found in answers.values())
+    print(f"Prompts with more than one answer: {changed} of {len(answers)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("--clients", default="1,2,4,8")
-    parser.add_argument("--repeats", type=int, default=12)
-    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 2, 4, 8, 16])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    counts = [int(count) for count in args.clients.split(",")]
-    with Generator(args.bundle, threads=args.threads) as generator:
+    with ExitStack() as stack:
+        generators = {
+            count: stack.enter_context(Generator(args.bundle, threads=args.threads, max_batch=max(args.clients)))
+            for count in args.clients
+        }
+        generator = generators[args.clients[0]]
         chats = [[{"role": "user", "content": question.content}] for question in tasks_in_turn(built_in_questions())]
-        chats = [c for c in chats if generator.generate(c, max_tokens=0).stats.prompt_tokens < _LONGEST_PROMPT]
-        serve(generator, chats[:2], 2, max_tokens=8)  # loads the batch graph
-        rates, answers = {}, {}
-        for repeat, count in itertools.product(range(args.repeats), counts):
-            chosen = [(repeat * count + index) % len(chats) for index in range(count)]
-            for source in ("off", "auto")[:: 1 if repeat % 2 else -1]:
-                options = {"speculate": source, "max_tokens": args.max_tokens}
-                rate, results = serve(generator, [chats[index] for index in chosen], count, **options)
-                rates.setdefault((count, source), []).append(rate)
-                for index, result in zip(chosen, results, strict=True):
-                    answers.setdefault(index, set()).add(tuple(result.token_ids))
-
-        def ratio(ours: list[float], theirs: list[float]) -> str:
-            each = [one / other for one, other in zip(ours, theirs, strict=True)]
-            return f"{median(each):.2f}x ({min(each):.2f} to {max(each):.2f})"
-
-        rows = [
-            [
-                str(count),
-                *(f"{median(rates[count, source]):.1f}" for source in ("off", "auto")),
-                ratio(rates[count, "off"], rates[counts[0], "off"]),
-                ratio(rates[count, "auto"], rates[count, "off"]),
-            ]
-            for count in counts
-        ]
-        print_table(["Clients", "off, tokens/s", "auto", f"off against {counts[0]} client", "auto against off"], rows)
-        changed = sum(len(found) > 1 for found in answers.values())
-        print(f"Prompts with more than one answer: {changed} of {len(answers)}", flush=True)
+        chats = [chat for chat in chats if len(generator.tokenize(chat)) < _LONGEST_PROMPT]
+        compare(generators, chats, args.repeats, args.max_tokens)
         tokens, reused, cold, warm = map(median, zip(*(second_turn(generator) for _ in range(3)), strict=True))
-        print(
-            f"A second turn reuses {reused} of {tokens} tokens: {warm:.2f} s against {cold:.2f} s, {cold / warm:.1f}x"
-        )
+    print(f"A second turn reuses {reused} of {tokens} tokens: {warm:.2f} s against {cold:.2f} s, {cold / warm:.1f}x")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from pathlib import Path
 from workload import DRAFT, TARGET
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+LENGTHS = (256, 4096)
 
 # Run with a bundle and a length, of which the prompt leaves 64 tokens to generate.
 FILL_CONTEXT = """
@@ -56,13 +57,13 @@ def main() -> None:
 
         inspected = subprocess.check_output([python, "-m", "foredraft", "inspect", bundle, "--json"], cwd=scratch)
         models = json.loads(inspected)["models"]
-        weights, caches = (sum(m["memory"][part] for m in models.values()) / 1e6 for part in ("weights", "cache"))
-        print(f"Weights {weights:.0f} MB, caches {caches:.0f} MB")
-        for tokens in (256, models["target"]["context"]):
+        weights = sum(model["memory"]["weights"] for model in models.values()) / 1e6
+        token = sum(model["memory"]["cache"] / model["context"] for model in models.values()) / 1e6
+        print(f"Weights {weights:.0f} MB, KV caches {token:.2f} MB a token")
+        for tokens in LENGTHS:
             peak = peak_megabytes(python, "-c", FILL_CONTEXT, bundle, str(tokens))
-            print(
-                f"Running to {tokens} tokens: peak {peak:.0f} MB, {peak / (weights + caches):.2f}x weights and caches"
-            )
+            needed = weights + token * tokens
+            print(f"Running to {tokens} tokens: peak {peak:.0f} MB, {peak / needed:.2f}x weights and caches")
 
 
 if __name__ == "__main__":

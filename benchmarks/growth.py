@@ -1,66 +1,50 @@
-"""How time and memory grow with the prompt. Attention needs both to be linear in its length, for each token.
+"""How time and memory grow with the prompt, against what the arithmetic needs. Linux only.
 
-Each prompt extends the last and finds it cached, so reading a token is timed once, at its own place.
+Reading a prompt takes two operations for each weight and token, and four for each channel of a query and earlier token.
 """
 
 import argparse
-import time
+import itertools
 from pathlib import Path
 
 from contender import peak_bytes
+from report import print_table
 
 from foredraft import Generator
-from foredraft.engines.bundle.reader import open_bundle
-from foredraft.engines.kernels.library import as_run
 from foredraft.runtime.generator import pipeline_of
 
-LENGTHS = (400, 2200, 4000)
-NEW_TOKENS = 48
-
-
-def time_passes(generator: Generator) -> list[float]:
-    """Returns a running total of the seconds inside the models' passes."""
-    total = [0.0]
-    for backend in pipeline_of(generator).models.values():
-
-        def timed(*arguments, forward=backend.forward):
-            started = time.perf_counter()
-            scores = forward(*arguments)
-            total[0] += time.perf_counter() - started
-            return scores
-
-        backend.forward = timed
-    return total
+NEW_TOKENS = 24
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("bundle", type=Path)
+    parser.add_argument("bundle", type=Path, help="of a model whose layers all attend to every token")
+    parser.add_argument("--width", type=int, required=True, help="of the target's queries: heads times their size")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[1638, 16384])
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    slot_bytes = sum(as_run(graph).geometry.slot_bytes for graph in open_bundle(args.bundle).manifest.graphs.values())
-    pages = [Path(__file__).parent.parent / name for name in ("LICENSE", "docs/architecture.md", "docs/api.md")]
-    print("| Prompt | Reading, ms a token | Plain step, ms | `auto` outside passes, ms | Peak MB | Less the caches |")
-    print("|---" * 6 + "|")
-    with Generator(args.bundle, threads=args.threads, max_batch=1) as generator:
-        words = " ".join(word for page in pages for word in page.read_text(encoding="utf-8").split())
-        text = pipeline_of(generator).tokenizer.encode(words, add_special_tokens=False)
-        in_passes = time_passes(generator)
-        for length in LENGTHS:
-            chunks = generator.stream(text[:length], max_tokens=NEW_TOKENS)
-            next(chunks)
-            in_passes[0] = 0
-            *_, last = chunks
-            auto, outside = last.stats, last.stats.decode_seconds - in_passes[0]
-            plain = generator.generate(text[:length], max_tokens=NEW_TOKENS, speculate="off").stats
-            cells = (
-                f"{1e3 * auto.prefill_seconds / (length - auto.reused_tokens):.1f}",
-                f"{1e3 * plain.decode_seconds / plain.target_steps:.0f}",
-                f"{1e3 * outside / auto.target_steps:.2f}",
-                f"{peak_bytes() / 1e6:.0f}",
-                f"{(peak_bytes() - slot_bytes * (length + NEW_TOKENS)) / 1e6:.0f}",
+    options = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "speculate": "off"}
+    rows = []
+    with Generator(args.bundle, threads=args.threads) as generator:
+        pipeline = pipeline_of(generator)
+        target = pipeline.bundle.manifest.target
+        weights = target.parameters - target.geometry.vocabulary * args.width  # one row alone gets logits
+        text = generator.tokenize((Path(__file__).parent.parent / "LICENSE").read_text(encoding="utf-8"))
+        generator.generate(text[:8], **options)
+        loaded = peak_bytes()
+        for length in sorted(args.lengths):
+            pipeline.forget()
+            stats = generator.generate(list(itertools.islice(itertools.cycle(text), length)), **options).stats
+            operations = 2 * length * (weights + target.geometry.layers * args.width * length)
+            figures = (
+                stats.prefill_seconds,
+                operations / 1e12,
+                1e3 * stats.decode_seconds / stats.target_steps,
+                (peak_bytes() - loaded) / 1e6,
+                target.geometry.slot_bytes * (length + NEW_TOKENS) / 1e6,
             )
-            print(f"| {length} |", " | ".join(cells), "|", flush=True)
+            rows.append([str(length), *(f"{figure:.1f}" for figure in figures)])
+    print_table(["Prompt", "Reading, s", "10^12 operations", "A step, ms", "Peak MB since loading", "KV cache"], rows)
 
 
 if __name__ == "__main__":

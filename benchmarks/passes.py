@@ -9,7 +9,6 @@ from pathlib import Path
 from contender import multiplied_bytes
 from report import print_table, read_bandwidth
 
-from foredraft.engines.kernels.library import as_run
 from foredraft.runtime.diagnostics.bench.forward_latency import time_passes
 from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 
@@ -30,9 +29,7 @@ def main() -> None:
     rows = []
     for role, graph in graphs.items():
         for cached, curves in zip(CACHED, costs, strict=True):
-            floor = (
-                multiplied_bytes(args.bundle / graph.graph) + cached * as_run(graph).geometry.slot_bytes
-            ) / bandwidth
+            floor = (multiplied_bytes(args.bundle / graph.graph) + cached * graph.geometry.slot_bytes) / bandwidth
             rows.append([role, str(cached), *(f"{seconds * 1e3:.3g}" for seconds in [floor, *curves[role].values()])])
     print_table(["Model", "Cached tokens", "Floor", *map(str, costs[0]["target"])], rows)
     print(f"\nThe floor is at {bandwidth / 1e9:.1f} GB/s.")

@@ -57,8 +57,8 @@ def as_run_on_cuda(bundle: Bundle) -> Bundle:
         return bundle
     if reason := why_no_kernels(bundle.manifest) or _why_not_here(bundle):
         logging.getLogger("foredraft").warning(
-            "%s runs on onnxruntime's standard operators, and not on Foredraft's kernels: at less than half the speed, "
-            "with a context of %d, and speculation may change its text. %s",
+            "%s runs on onnxruntime's standard operators, and not on Foredraft's kernels. It is slower, has a "
+            "context of %d, and speculation may change its text. %s",
             target.source,
             target.geometry.context,
             reason,

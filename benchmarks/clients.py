@@ -16,10 +16,10 @@ from statistics import median
 from report import print_table
 
 from foredraft import Generator, Result
-from foredraft.runtime.diagnostics.workload import built_in_questions, tasks_in_turn
+from foredraft.runtime.diagnostics.workload import built_in_questions, questions_from, tasks_in_turn
 from foredraft.runtime.generator import pipeline_of
 
-_LONGEST_PROMPT = 100
+_LONGEST_PROMPT = 130
 _HISTORY = 1000
 
 
@@ -104,18 +104,20 @@ def compare(generators: dict[int, Generator], chats: list, repeats: int, max_tok
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
+    parser.add_argument("--prompts", type=Path, help="as for `foredraft bench`. Only the short ones are used")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 2, 4, 8, 16])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
+    questions = questions_from(args.prompts)
     with ExitStack() as stack:
         generators = {
             count: stack.enter_context(Generator(args.bundle, threads=args.threads, max_batch=max(args.clients)))
             for count in args.clients
         }
         generator = generators[args.clients[0]]
-        chats = [[{"role": "user", "content": question.content}] for question in tasks_in_turn(built_in_questions())]
+        chats = [[{"role": "user", "content": question.content}] for question in tasks_in_turn(questions)]
         chats = [chat for chat in chats if len(generator.tokenize(chat)) < _LONGEST_PROMPT]
         compare(generators, chats, args.repeats, args.max_tokens)
         tokens, reused, cold, warm = map(median, zip(*(second_turn(generator) for _ in range(3)), strict=True))

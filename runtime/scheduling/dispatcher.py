@@ -244,10 +244,12 @@ class Dispatcher:
             if request in running:
                 older.append(request)
                 continue
-            if len(running) == scheduler.limits.sequences:
+            if len(running) >= scheduler.limits.sequences:
                 return
             try:
-                if scheduler.admit(request):
+                if scheduler.would_repeat_a_prefill(request):
+                    running.add(request)  # its place is kept
+                elif scheduler.admit(request):
                     running.add(request)
                     older.append(request)
                 elif scheduler.fits(request, older):

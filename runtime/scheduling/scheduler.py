@@ -11,6 +11,7 @@ from .sequence_slot import SequenceSlot
 
 _HEADROOM = 32  # a request is admitted only with this fraction of the context to grow into
 _MOST_HEADROOM = 256
+_WORTH_A_WAIT = 16  # tokens of a prefix that another request is about to cache
 
 
 class Scheduler:
@@ -42,6 +43,20 @@ class Scheduler:
             return False
         headroom = min(self.limits.context // _HEADROOM, _MOST_HEADROOM)
         return not others or self._claimed([*others, request], headroom) <= self._budget
+
+    def would_repeat_a_prefill(self, request: Request) -> bool:
+        """True if a running request is about to cache more of this one's prompt, which it should wait for."""
+        if self.target.states or not self.limits.copies:  # a state is not saved where the two prompts part
+            return False
+        for other, seq in self.running.items():
+            end = seq.target.num_cached + _WORTH_A_WAIT
+            if (
+                end < len(other.tokens)
+                and end < len(own := seq.comparable(request))
+                and own[:end] == other.tokens[:end]
+            ):
+                return True
+        return False
 
     def admit(self, request: Request) -> bool:
         """Gives the request a sequence slot. False if it must wait."""

@@ -45,7 +45,7 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
                 _pass_failed(request, batch[request], plan.proposal, error)
         return
     if len(plans) == len(batch) and not any(each.cold for each in scores.values()):
-        cost.observe(cost.clock() - started)
+        cost.observe(cost.clock() - started, sum(len(plan.part.tokens) for plan in plans.values()))
 
     # Finish.
     for request, plan in plans.items():

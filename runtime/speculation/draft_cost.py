@@ -48,7 +48,7 @@ class DraftCost:
 
     def of_prefill(self, num_tokens: int, cost: PassCost) -> float:
         if not self._row_seconds or not cost.timed_passes:
-            return num_tokens * _PRIOR_ROW
+            return num_tokens * _PRIOR_ROW * cost.units_in_a_pass
         return num_tokens * min(self._row_seconds) / cost.unit_seconds
 
     def observe(self, num_tokens: int, seconds: float, cost: PassCost) -> None:

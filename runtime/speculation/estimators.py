@@ -41,7 +41,8 @@ class CostCurve:
         self._state = self._belief[:, -1]
         self._wander = np.zeros_like(self._belief)
         np.fill_diagonal(self._wander, [_LEVEL_DRIFT**2] + [_RELAXATION * _STEP_SPREAD**2] * (widest - 1))
-        log_ratios = np.diff(np.log(np.arange(first, first + widest)))
+        self._rows = np.arange(first, first + widest)
+        log_ratios = np.diff(np.log(self._rows))
         self._shares: list[float] | None = None
         self._state[1:] = _PRIOR_POWER * log_ratios
         power = _POWER_SPREAD * log_ratios
@@ -54,6 +55,11 @@ class CostCurve:
         self.widest_timed = 1
         self.plain_seconds = 1.0
         self._further_row: Mean | None = None  # what each row beyond `widest` adds, in plain passes
+
+    def assume_arithmetic(self, row_cost: float) -> None:
+        """Before the first timing: a pass takes at least so many plain passes for each of its rows."""
+        by_power = (self._rows / self._rows[0]) ** _PRIOR_POWER
+        self._state[1:] = np.diff(np.log(np.maximum(by_power, row_cost * self._rows)))
 
     def unsettle(self) -> None:
         """The level may have jumped, as it does with a new prompt."""

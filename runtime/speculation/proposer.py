@@ -294,5 +294,5 @@ def _model_saving(request: Request, policy: _Policy, model: TimedDrafter, cost: 
     prediction = _usable_prediction(request)
     if prediction and prediction.lost_for is not None:
         horizon = min(horizon, prediction.lost_for)  # an edit may go on for as long as it has lasted
-    per_token = policy.stats.model_saving(cost.relative_costs(), model.guess_cost, model.later_guess_cost)
+    per_token = policy.stats.model_saving(cost.lasting_costs(), model.guess_cost, model.later_guess_cost)
     return per_token * horizon

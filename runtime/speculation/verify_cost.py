@@ -15,6 +15,8 @@ _LEAST_SAVED = 0.6
 # `auto` times plain decoding, the figure to beat, on its first passes and then at doubling intervals.
 _OPENING_PASSES = 3
 _LONGEST_PLAIN_INTERVAL = 128
+_WIDE_PREFILL = 32  # rows, from which its time shows what a row's arithmetic takes
+_LOGITS_FACTOR = 1.15  # a row that is verified also has logits
 
 
 class VerifyCost:
@@ -27,6 +29,7 @@ class VerifyCost:
         self.curves = {1: CostCurve(self.widest)}
         self.plain_due: dict[int, int] = {}
         self.usual_rows: dict[int, Mean] = {}  # of one request's draft
+        self.row_seconds: float | None = None  # the least in any wide prefill
         self._last_size = 1
 
     def begin_pass(self, batch_size: int, prefilling: bool) -> "PassCost":
@@ -52,7 +55,7 @@ class PassCost:
         self._undecided = batch_size
         self._usual_rows = learned.usual_rows.setdefault(batch_size, Mean(0.0, weight=1, memory=6))
         saved = max(1 - _UNSAVED_FOR_EACH_OTHER * (batch_size - 1), _LEAST_SAVED)
-        self._units_in_a_pass = batch_size / saved
+        self.units_in_a_pass = batch_size / saved
         # A prefill has no width to spare.
         self.wants_plain = prefilling or self._curve.passes >= learned.plain_due.get(batch_size, 0)
 
@@ -64,7 +67,7 @@ class PassCost:
     @property
     def unit_seconds(self) -> float:
         """The time that has a relative cost of 1."""
-        return self._curve.plain_seconds / self._units_in_a_pass
+        return self._curve.plain_seconds / self.units_in_a_pass
 
     @property
     def reach(self) -> int:
@@ -82,12 +85,17 @@ class PassCost:
         if self.batch_size == 1:
             return whole
         left = whole[min(self._others, len(whole) - 2) :][: self._learned.widest]
-        return [1 + self._units_in_a_pass * (cost - left[0]) for cost in left]
+        return [1 + self.units_in_a_pass * (cost - left[0]) for cost in left]
+
+    def lasting_costs(self) -> list[float]:
+        """As `relative_costs`, if every request drafted as many rows. A row that is free now is so for one alone."""
+        each = self._curve.relative_costs()[:: self.batch_size]
+        return [1 + self.units_in_a_pass * (cost - 1) / self.batch_size for cost in each]
 
     def long_costs(self, rows: int) -> list[float]:
         """As `relative_costs`, for up to so many rows, which may be more than a tree is ever given."""
         costs = self.relative_costs()[:rows]
-        each = self._curve.further_row_cost * self._units_in_a_pass
+        each = self._curve.further_row_cost * self.units_in_a_pass
         return costs + [costs[-1] + each * further for further in range(1, rows - len(costs) + 1)]
 
     def add_draft(self, rows: int) -> None:
@@ -99,10 +107,15 @@ class PassCost:
         """Passes may suddenly take longer or less long, as they do with a new prompt."""
         self._curve.unsettle()
 
-    def observe(self, seconds: float) -> None:
+    def observe(self, seconds: float, rows: int) -> None:
         """Learn from the time that the pass took."""
+        learned = self._learned
+        if rows >= _WIDE_PREFILL and not self._drafted:
+            learned.row_seconds = min(seconds / rows, learned.row_seconds or seconds)
         if self._prefilling:
             return
+        if learned.row_seconds and not self.timed_passes and not self._drafted:
+            self._curve.assume_arithmetic(_LOGITS_FACTOR * learned.row_seconds / seconds)
         self._curve.observe(1 + self._drafted, seconds)
         if not self.wants_plain:
             self._usual_rows.observe(self._drafted / self.batch_size)
@@ -111,4 +124,4 @@ class PassCost:
         counts_as_plain = not self._drafted or (self.wants_plain and self.batch_size > 1)
         passes = self.timed_passes
         if counts_as_plain and passes >= _OPENING_PASSES:
-            self._learned.plain_due[self.batch_size] = passes + min(passes, _LONGEST_PLAIN_INTERVAL)
+            learned.plain_due[self.batch_size] = passes + min(passes, _LONGEST_PLAIN_INTERVAL)

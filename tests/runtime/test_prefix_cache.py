@@ -122,3 +122,18 @@ def test_any_history_of_calls_gives_cold_output_within_the_budget(bundles, cold,
             held = sum(model.cache.whole.pages_in_use for model in pipeline(generator).models.values())
             assert 64 * held <= 2 * (500 + 2 * 64)
     assert reused > 300
+
+
+@pytest.mark.parametrize(("salts", "shares"), [("aaa", True), ("abc", False)])
+def test_requests_that_arrive_together_read_their_common_prefix_once(bundles, salts, shares):
+    common = np.random.default_rng(0).integers(5, 200, 200).tolist()
+    calls = [([*common, 5 + number], {"max_tokens": 4, "cache_salt": salt}) for number, salt in enumerate(salts)]
+    with Generator(bundles["int8"]) as generator:
+        target, passes = target_of(generator), []
+        forward = target.forward
+        target.forward = lambda parts: passes.append([[*part.tokens] for part in parts.values()]) or forward(parts)
+        _, *others, _ = together(generator, [*calls, ([9, 8], {"max_tokens": 1})])
+        assert [each.stats.reused_tokens >= 192 for each in others] == [shares] * 2
+        assert [9, 8] in passes[0] + passes[1]  # a short one passes those that wait
+        pipeline(generator).forget()
+        assert generator.generate(calls[2][0], **calls[2][1]).token_ids == others[1].token_ids

@@ -37,7 +37,7 @@ class TimedBackend(ScriptedBackend):
 def gain(bundles, monkeypatch):
     """`auto`'s throughput against `off`'s, and its drafted tokens for each new one."""
 
-    def measure(clients, target_cost, draft_cost):
+    def measure(clients, target_cost, draft_cost, first_burst=False):
         clock = [0.0]
         models = {
             "target": TimedBackend(following, target_cost, clock, 8),
@@ -47,7 +47,7 @@ def gain(bundles, monkeypatch):
         monkeypatch.setitem(BACKENDS, "cpu", kind)
         generator, seconds = Generator(bundles["fp32"], cache_tokens=2000), {}
         pipeline(generator).decode_with(models, clock=lambda: clock[0])
-        for first, speculate in ((10, "auto"), (20, "off"), (30, "auto")):
+        for first, speculate in ((10, "auto"), (20, "off"), (30, "auto"))[: 2 if first_burst else 3]:
             started, options = clock[0], {"max_tokens": TOKENS, "speculate": speculate}
             results = together(generator, [([first + client, *range(40, 80)], options) for client in range(clients)])
             seconds[speculate] = clock[0] - started
@@ -77,6 +77,10 @@ def test_a_burst_is_not_slowed_where_drafting_about_breaks_even(gain, clients, r
 def test_where_every_row_costs_in_full_a_batch_hardly_drafts(gain, clients):
     ratio, drafted = gain(clients, lambda requests, rows: 2 + 10 * rows, 2)
     assert ratio > 0.97 and drafted < 0.1
+
+
+def test_a_new_generator_s_first_burst_learns_from_its_prompts_that_rows_are_dear(gain):
+    assert gain(8, lambda requests, rows: max(28, 4 * rows), 3, first_burst=True)[0] > 0.99
 
 
 def test_where_rows_are_free_a_full_batch_still_drafts(gain):

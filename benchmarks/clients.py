@@ -1,7 +1,7 @@
 """Total tokens a second for several clients, with and without speculation, and the first token of a second turn.
 
-Settings take turns, in rounds that start from empty caches. Each number of clients has a generator of its own, whose
-very first burst is on `auto`. Time runs from the first call to the last token, so it includes reading the prompts.
+Settings take turns, in rounds that start from empty caches. Each client sends its next prompt when its last is answered.
+Time runs from the first call to the last token, so it includes reading the prompts.
 """
 
 import argparse
@@ -9,7 +9,8 @@ import asyncio
 import itertools
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -64,37 +65,40 @@ def ratio(ours: list[float], theirs: list[float]) -> str:
     return f"{median(each):.2f}x ({min(each):.2f} to {max(each):.2f})"
 
 
-def compare(generators: dict[int, Generator], chats: list, repeats: int, max_tokens: int) -> None:
-    """In a round, every number of clients answers the same chats, as many as the largest number."""
-    rates, first_bursts, answers = defaultdict(list), {}, defaultdict(set)
-    most = max(generators)
-    for repeat, (count, generator) in itertools.product(range(repeats), generators.items()):
-        chosen = [(repeat * most + index) % len(chats) for index in range(most)]
-        bursts = defaultdict(list)  # tokens and seconds
-        for number, first in enumerate(range(0, most, count), repeat):
-            burst = chosen[first : first + count]
-            for source in ("auto", "off")[:: -1 if number % 2 else 1]:
-                options = {"speculate": source, "max_tokens": max_tokens}
-                rate, results = serve(generator, [chats[index] for index in burst], count, **options)
-                tokens = sum(result.stats.new_tokens for result in results)
-                bursts[source].append((tokens, tokens / rate))
-                for index, result in zip(burst, results, strict=True):
-                    answers[index].add(tuple(result.token_ids))
-        first_bursts.setdefault(count, bursts["off"][0][1] / bursts["auto"][0][1])
-        for source, each in bursts.items():
-            tokens, seconds = map(sum, zip(*each, strict=True))
-            rates[count, source].append(tokens / seconds)
+def first_burst(new_generator: Callable[[], Generator], chats: list, **options: object) -> float:
+    """Tokens a second, where a generator that has learned nothing gets all the chats at once."""
+    with new_generator() as generator:
+        return serve(generator, chats, len(chats), **options)[0]
 
-    fewest = min(generators)
+
+def compare(new_generator: Callable[[], Generator], chats: list, args: argparse.Namespace) -> None:
+    """In a round, every number of clients answers the same chats."""
+    rates, firsts, answers = defaultdict(list), defaultdict(list), defaultdict(set)
+    most = max(args.clients)
+    with new_generator() as generator:
+        for repeat, count in itertools.product(range(args.repeats), args.clients):
+            chosen = [(repeat * most + index) % len(chats) for index in range(most)]
+            prompts = [chats[index] for index in chosen]
+            for source in ("auto", "off")[:: -1 if repeat % 2 else 1]:
+                options = {"speculate": source, "max_tokens": args.max_tokens}
+                rate, results = serve(generator, prompts, count, **options)
+                rates[count, source].append(rate)
+                for index, result in zip(chosen, results, strict=True):
+                    answers[index].add(tuple(result.token_ids))
+            for source in ("auto", "off")[:: -1 if repeat % 2 else 1]:
+                options = {"speculate": source, "max_tokens": args.max_tokens}
+                firsts[count, source].append(first_burst(new_generator, prompts[:count], **options))
+
+    fewest = min(args.clients)
     rows = [
         [
             str(count),
             *(f"{median(rates[count, source]):.1f}" for source in ("off", "auto")),
             ratio(rates[count, "auto"], rates[fewest, "auto"]),
             ratio(rates[count, "auto"], rates[count, "off"]),
-            f"{first_bursts[count]:.2f}x",
+            ratio(firsts[count, "auto"], firsts[count, "off"]),
         ]
-        for count in generators
+        for count in args.clients
     ]
     print_table(["Clients", "off, tokens/s", "auto", f"auto against {fewest}", "auto against off", "First burst"], rows)
     changed = sum(len(found) > 1 for found in answers.values())
@@ -111,15 +115,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     questions = questions_from(args.prompts)
-    with ExitStack() as stack:
-        generators = {
-            count: stack.enter_context(Generator(args.bundle, threads=args.threads, max_batch=max(args.clients)))
-            for count in args.clients
-        }
-        generator = generators[args.clients[0]]
+    new_generator = partial(Generator, args.bundle, threads=args.threads, max_batch=max(args.clients))
+    with new_generator() as generator:
         chats = [[{"role": "user", "content": question.content}] for question in tasks_in_turn(questions)]
-        chats = [chat for chat in chats if len(generator.tokenize(chat)) < _LONGEST_PROMPT]
-        compare(generators, chats, args.repeats, args.max_tokens)
+        compare(new_generator, [chat for chat in chats if len(generator.tokenize(chat)) < _LONGEST_PROMPT], args)
         tokens, reused, cold, warm = map(median, zip(*(second_turn(generator) for _ in range(3)), strict=True))
     print(f"A second turn reuses {reused} of {tokens} tokens: {warm:.2f} s against {cold:.2f} s, {cold / warm:.1f}x")
 

@@ -38,6 +38,7 @@ def multiplied_bytes(graph_file: Path) -> int:
     """The size of an ONNX graph's matrices, which leaves out the tables that are only looked up."""
     graph = onnx.load(graph_file, load_external_data=False).graph
     reshaped = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Reshape"}
-    used = {reshaped.get(name, name) for node in graph.node if "MatMul" in node.op_type for name in node.input}
+    products = [node for node in graph.node if "MatMul" in node.op_type or node.op_type == "Product"]
+    used = {reshaped.get(name, name) for node in products for name in node.input}
     stored = (entry for tensor in graph.initializer if tensor.name in used for entry in tensor.external_data)
     return sum(int(entry.value) for entry in stored if entry.key == "length")

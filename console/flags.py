@@ -185,7 +185,8 @@ exporting = _together(
     click.option(
         "--context",
         type=click.IntRange(min=2),
-        help=f"Tokens of prompt and output together.  [default: the model's, at most {DEFAULT_CONTEXT}]",
+        help="Tokens of prompt and output together.  "
+        f"[default: the model's on Foredraft's kernels, else at most {DEFAULT_CONTEXT}]",
     ),
     click.option("--via", type=click.Choice(["optimum"]), help="For an architecture that has no native family."),
     _revision,

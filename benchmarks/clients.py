@@ -1,6 +1,6 @@
 """Total tokens a second for several clients, with and without speculation, and the first token of a second turn.
 
-Settings take turns, in rounds that start from empty caches. Each client sends its next prompt when its last is answered.
+Settings take turns, in rounds that start from empty caches. A client sends its next prompt when its last is answered.
 Time runs from the first call to the last token, so it includes reading the prompts.
 """
 

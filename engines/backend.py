@@ -35,21 +35,26 @@ class Limits:
 
     @classmethod
     def of(
-        cls, sizes: Geometry, sequences: int, takes_trees: bool = True, copies: bool = False, spare_sequences: int = 0
+        cls,
+        geometry: Geometry,
+        sequences: int,
+        takes_trees: bool = True,
+        copies: bool = False,
+        spare_sequences: int = 0,
     ) -> "Limits":
         return cls(
-            vocabulary=sizes.vocabulary,
-            context=sizes.context,
-            widest_pass=MOST_UNSETTLED if sizes.recurrence else sizes.widest_pass,
-            takes_trees=takes_trees and not sizes.recurrence,
-            widest_prefill=sizes.widest_prefill,
-            is_head=sizes.target_states is not None,
-            guess_offset=sizes.guess_offset,
+            vocabulary=geometry.vocabulary,
+            context=geometry.context,
+            widest_pass=MOST_UNSETTLED if geometry.recurrence else geometry.widest_pass,
+            takes_trees=takes_trees and not geometry.recurrence,
+            widest_prefill=geometry.widest_prefill,
+            is_head=geometry.target_states is not None,
+            guess_offset=geometry.guess_offset,
             sequences=sequences,
             spare_sequences=spare_sequences,
             copies=copies,
-            cheap_rows=not sizes.in_cpu_dialect,
-            short_rope_length=sizes.short_rope_length,
+            cheap_rows=not geometry.in_cpu_dialect,
+            short_rope_length=geometry.short_rope_length,
         )
 
 

@@ -34,17 +34,17 @@ class Chip(NamedTuple):
 
 
 class Box(NamedTuple):
-    """Rows of bytes in a GPU's memory: one for each head of each sheet. A pitch is the bytes from one to the next."""
+    """Rows of bytes in a GPU's memory: one for each head of each tensor. A pitch is the bytes from one to the next."""
 
     address: int
-    sheet_pitch: int
+    tensor_pitch: int
     head_pitch: int
 
     def after(self, offset: int) -> "Box":
-        return Box(self.address + offset, self.sheet_pitch, self.head_pitch)
+        return Box(self.address + offset, self.tensor_pitch, self.head_pitch)
 
-    def sheet(self, index: int) -> "Box":
-        return self.after(index * self.sheet_pitch)
+    def tensor(self, index: int) -> "Box":
+        return self.after(index * self.tensor_pitch)
 
 
 class Captured(NamedTuple):
@@ -171,18 +171,18 @@ class Device:
         self.synchronize()
         _call(self._driver.cuMemcpyDtoH, array.ctypes.data, address, array.nbytes)
 
-    def copy_box(self, place: Box, source: Box, width: int, heads: int, sheets: int) -> None:
-        """Copy `width` bytes of each row, within the GPU. A sheet's pitch must be a multiple of a head's."""
+    def copy_box(self, destination: Box, source: Box, width: int, heads: int, tensors: int) -> None:
+        """Copy `width` bytes of each row, within the GPU. A tensor's pitch must be a multiple of a head's."""
         driver = self._driver
         copy = driver.CUDA_MEMCPY3D()
         copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
         copy.srcDevice = source.address
         copy.srcPitch = source.head_pitch
-        copy.srcHeight = source.sheet_pitch // source.head_pitch
-        copy.dstDevice = place.address
-        copy.dstPitch = place.head_pitch
-        copy.dstHeight = place.sheet_pitch // place.head_pitch
-        copy.WidthInBytes, copy.Height, copy.Depth = width, heads, sheets
+        copy.srcHeight = source.tensor_pitch // source.head_pitch
+        copy.dstDevice = destination.address
+        copy.dstPitch = destination.head_pitch
+        copy.dstHeight = destination.tensor_pitch // destination.head_pitch
+        copy.WidthInBytes, copy.Height, copy.Depth = width, heads, tensors
         _call(driver.cuMemcpy3DAsync, copy, self._stream)
 
     def load_kernel(self, code: bytes, name: bytes, shared_bytes: int = 0) -> Any:

@@ -23,15 +23,15 @@ _RENAME_EXCHANGE = 2
 def staged(destination: Path, force: bool) -> Iterator[Path]:
     """Yields an empty folder, which becomes `destination` if the body succeeds.
 
-    It lies in a hidden workshop beside the destination. The next write there clears what a killed one left.
+    It lies in a hidden staging folder beside the destination. The next write there clears what a killed one left.
     """
     try:
         resolved = Path(os.path.realpath(destination))
         _check_destination(resolved, force)
-        workshop = resolved.with_name(f".{resolved.name}.partial")
-        new = workshop / "new"
-        old = workshop / "old"
-        with _locked(workshop, destination):
+        staging = resolved.with_name(f".{resolved.name}.partial")
+        new = staging / "new"
+        old = staging / "old"
+        with _locked(staging, destination):
             try:
                 _tidy(resolved, new, old)
                 _check_destination(resolved, force)
@@ -72,10 +72,10 @@ def _check_destination(destination: Path, force: bool) -> None:
 
 
 @contextmanager
-def _locked(workshop: Path, destination: Path) -> Iterator[None]:
-    """Holds the system's lock on a file in `workshop`, which ends with the process however that ends."""
-    workshop.mkdir(parents=True, exist_ok=True)
-    with (workshop / "lock").open("ab") as lock:
+def _locked(staging: Path, destination: Path) -> Iterator[None]:
+    """Holds the system's lock on a file in `staging`, which ends with the process however that ends."""
+    staging.mkdir(parents=True, exist_ok=True)
+    with (staging / "lock").open("ab") as lock:
         if not try_lock(lock):
             raise ForedraftError(f"Another export or build is writing {destination}. Wait for it to finish.")
         try:
@@ -83,8 +83,8 @@ def _locked(workshop: Path, destination: Path) -> Iterator[None]:
         finally:
             lock.close()
             with suppress(OSError):  # a writer that has just started may be using them
-                (workshop / "lock").unlink(missing_ok=True)
-                workshop.rmdir()
+                (staging / "lock").unlink(missing_ok=True)
+                staging.rmdir()
 
 
 def _tidy(destination: Path, new: Path, old: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
-from ..engines.bundle import companion_io, graph_io
+from ..engines.bundle import auxiliary_io, graph_io
 from ..engines.bundle.geometry import Geometry
 from ..engines.bundle.manifest import KERNELS, PAGED, Activations, Graph, Table
 from ..engines.bundle.paging import Paging
@@ -92,25 +92,25 @@ class GraphFiles:
         with (self.folder / weights_name).open("wb") as weights:
             writer = GraphWriter(weights, weights_name)
             written = build(writer)
-        sizes = written.geometry
-        inputs = graph_io.inputs(sizes)
-        outputs = graph_io.outputs(sizes)
-        companions = self._write_companions(writer, written)
+        geometry = written.geometry
+        inputs = graph_io.inputs(geometry)
+        outputs = graph_io.outputs(geometry)
+        auxiliaries = self._write_auxiliaries(writer, written)
         paging = written.paging
-        if paging and paging.on_host and precision == "fp32" and not sizes.target_states:
+        if paging and paging.on_host and precision == "fp32" and not geometry.target_states:
             paging = None  # its KV cache is to be float32 too. A head's pages follow its target's
         if paging := paging and self._write_paged(writer, written, paging):
-            companions[_variant_name(paging)] = self._paged_file(paging)
+            auxiliaries[_variant_name(paging)] = self._paged_file(paging)
         needs_mover = find_backend(self.backend).needs_mover
-        if needs_mover and sizes.sliding:
-            companions[companion_io.SLIDING_MOVER] = self._write_mover(sizes.sliding_geometry)
+        if needs_mover and geometry.sliding:
+            auxiliaries[auxiliary_io.SLIDING_MOVER] = self._write_mover(geometry.sliding_geometry)
         if (
             writer.variants
-            or sizes.state_sheets
-            or sizes.target_states
-            or sizes.sliding
-            or sizes.capturable
-            or sizes.tree_mask
+            or geometry.state_tensors
+            or geometry.target_states
+            or geometry.sliding
+            or geometry.capturable
+            or geometry.tree_mask
         ):
             writer.prune(tensor.name for tensor in outputs)
         writer.save(self.folder / graph_name, inputs, outputs, written.opsets)
@@ -121,13 +121,13 @@ class GraphFiles:
             precision=precision,
             graph=graph_name,
             weights=weights_name,
-            geometry=sizes,
+            geometry=geometry,
             inputs=inputs,
             outputs=outputs,
             activations=written.activations,
-            mover=self._write_mover(sizes) if needs_mover and sizes.sheets else None,
+            mover=self._write_mover(geometry) if needs_mover and geometry.tensors else None,
             reference=self._write_reference(written.reference) if written.reference else None,
-            companions=companions,
+            auxiliaries=auxiliaries,
             paging=paging or None,
             table=None if writer.table is None else self._write_table(writer, writer.table, precision),
         )
@@ -137,16 +137,18 @@ class GraphFiles:
 
     def _write_paged(self, whole: GraphWriter, written: Written, paging: Paging) -> Paging | None:
         """None if the model has a layer that only the standard graph can run."""
-        sizes = written.geometry.paged(paging)
-        outputs = graph_io.outputs(sizes)
-        if not (graph := finished(whole.variant(KERNELS), sizes) if paging.on_host else paged_graph(whole, sizes)):
+        geometry = written.geometry.paged(paging)
+        outputs = graph_io.outputs(geometry)
+        if not (
+            graph := finished(whole.variant(KERNELS), geometry) if paging.on_host else paged_graph(whole, geometry)
+        ):
             return None
         if paging.on_host:
             graph.rewrite(lambda nodes: kernel_fusion.fuse(nodes, {tensor.name for tensor in outputs}))
         else:
             paging = msgspec.structs.replace(paging, inexact=inexact_operators(graph))
         opsets = written.opsets | {kernel_nodes.DOMAIN: 1}
-        graph.save(self.folder / self._paged_file(paging), graph_io.inputs(sizes), outputs, opsets)
+        graph.save(self.folder / self._paged_file(paging), graph_io.inputs(geometry), outputs, opsets)
         return paging
 
     def _write_reference(self, reference: Reference) -> str:
@@ -167,25 +169,25 @@ class GraphFiles:
         name = f"{self.role}.{geometry.prefix}mover.onnx"
         writer = GraphWriter(io.BytesIO(), "")  # it has no weights
         build_mover(writer, geometry)
-        inputs = graph_io.resizable(companion_io.mover_inputs(geometry), geometry)
+        inputs = graph_io.resizable(auxiliary_io.mover_inputs(geometry), geometry)
         outputs = graph_io.resizable(graph_io.presents(geometry), geometry)
         writer.save(self.folder / name, inputs, outputs, _SMALL_OPSETS)
         return name
 
-    def _write_companions(self, writer: GraphWriter, written: Written) -> dict[str, str]:
+    def _write_auxiliaries(self, writer: GraphWriter, written: Written) -> dict[str, str]:
         """A GPU graph's variants, and any gatherers and state copiers. Returns their files by name."""
-        sizes = written.geometry
-        gatherers = companion_io.gatherers(sizes) if sizes.capturable else {}
-        copiers = companion_io.state_copiers(sizes) if sizes.capturable else {}
+        geometry = written.geometry
+        gatherers = auxiliary_io.gatherers(geometry) if geometry.capturable else {}
+        copiers = auxiliary_io.state_copiers(geometry) if geometry.capturable else {}
         providers = [name for name in writer.variants if name not in (KERNELS, PAGED)]
         files = {name: f"{self.role}.{name}.onnx" for name in (*providers, *gatherers, *copiers)}
         for provider in providers:
-            geometry = read_only(sizes) if provider == READ_ONLY else sizes
-            inputs = graph_io.inputs(geometry)
-            outputs = graph_io.outputs(geometry)
+            own = read_only(geometry) if provider == READ_ONLY else geometry
+            inputs = graph_io.inputs(own)
+            outputs = graph_io.outputs(own)
             if provider in graph_io.RESIZING_PROVIDERS:
-                inputs = graph_io.resizable(inputs, sizes)
-                outputs = graph_io.resizable(outputs, sizes)
+                inputs = graph_io.resizable(inputs, geometry)
+                outputs = graph_io.resizable(outputs, geometry)
             variant = writer.variant(provider)
             variant.prune(tensor.name for tensor in outputs)
             variant.save(self.folder / files[provider], inputs, outputs, written.opsets)
@@ -195,7 +197,7 @@ class GraphFiles:
             small.save(self.folder / files[name], [gatherer.source, gatherer.indices], [gatherer.result], _SMALL_OPSETS)
         for name, copier in copiers.items():
             small = GraphWriter(io.BytesIO(), "")
-            build_state_copier(small, name, sizes)
+            build_state_copier(small, name, geometry)
             small.save(self.folder / files[name], copier.inputs, copier.outputs, _SMALL_OPSETS)
         return files
 

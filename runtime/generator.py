@@ -68,9 +68,9 @@ class Generator:
     async def agenerate(self, prompt: Prompt, **options: object) -> Result:
         """As `generate`, without blocking the event loop. Cancelling it ends the request."""
         dispatcher = self._pipeline.dispatcher
-        with dispatcher.reserve() as place:
+        with dispatcher.reserve() as reservation:
             request, _ = await self._pipeline.arequest(lambda: Call([prompt], options), is_long(prompt, options))
-            async with aclosing(dispatcher.achunks(request, streamed=False, place=place)) as chunks:
+            async with aclosing(dispatcher.achunks(request, streamed=False, reservation=reservation)) as chunks:
                 return request.result(await anext(chunks))
 
     def astream(self, prompt: Prompt, **options: object) -> AsyncGenerator[Chunk, None]:

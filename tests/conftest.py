@@ -219,8 +219,8 @@ def stand_in(rtx, monkeypatch):
     # float32, which shows the smallest error, attention is not fused, and the builder refuses a hint for that.
     expose = hints.expose_queries
 
-    def expose_if_fused(network, layers, sizes):
-        return expose(network, layers, sizes) if sizes.cache_type != "float32" else 0
+    def expose_if_fused(network, layers, geometry):
+        return expose(network, layers, geometry) if geometry.cache_type != "float32" else 0
 
     def one_form(graph, target):
         is_fused = target.library == RTX and not graph.head and forms.IN_PLACE in forms.graphs_by_form(graph)

@@ -74,7 +74,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     in_cpu_dialect: bool = False  # the CPU's own graph: not one for a GPU, Optimum's or a DFlash head's
     sums_logits: bool = False
     read_only_cache: bool = False  # a pass returns its keys and values, and the caller stores them
-    state_sheets: _Size = 0  # in its own KV cache, after the keys and values
+    state_tensors: _Size = msgspec.field(default=0, name="state_sheets")  # in its KV cache, after keys and values
     target_states: HiddenStateCache | None = None  # what a head reads
     returns_logsumexp: bool = False
     tree_mask: bool = False  # it takes TREE_MASK in place of MASK, so no shape depends on the sequence's length
@@ -95,13 +95,13 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     def paged(self, paging: Paging, widest_prefill: int = 0) -> "Geometry":
         """Of the graph's paged variant. Its prefill may be made wider than the standard one's."""
         own = {"widest_prefill": widest_prefill or self.widest_prefill, "short_rope_length": paging.short_rope_length}
-        sizes = msgspec.structs.replace(self, paging=paging, context=paging.context, capturable=False, **own)
-        capacity = sizes.capacity_for(paging.context)
+        geometry = msgspec.structs.replace(self, paging=paging, context=paging.context, capturable=False, **own)
+        capacity = geometry.capacity_for(paging.context)
         sliding = None
         if paging.sliding:
             layers = SlidingLayers(*paging.sliding)
-            sliding = SlidingCache(*layers, min(layers.kept(sizes.widest_prefill), capacity), capacity)
-        return msgspec.structs.replace(sizes, capacity=capacity, sliding=sliding)
+            sliding = SlidingCache(*layers, min(layers.kept(geometry.widest_prefill), capacity), capacity)
+        return msgspec.structs.replace(geometry, capacity=capacity, sliding=sliding)
 
     @property
     def page_layouts(self) -> list[PageLayout]:
@@ -144,26 +144,26 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def states(self) -> HiddenStateCache | None:
         sizes = self.kv_heads, self.capacity, self.head_size
-        return HiddenStateCache(self.state_sheets, *sizes, self.cache_type) if self.state_sheets else None
+        return HiddenStateCache(self.state_tensors, *sizes, self.cache_type) if self.state_tensors else None
 
     @property
-    def sheets(self) -> int:
+    def tensors(self) -> int:
         """How many tensors its KV cache has: keys, values and hidden states."""
-        return 2 * self.layers + self.state_sheets
+        return 2 * self.layers + self.state_tensors
 
     @property
-    def returned_sheets(self) -> int:
+    def returned_tensors(self) -> int:
         """The last so many, which a pass doesn't write. It returns their new rows, for the caller to store."""
         if self.read_only_cache:
-            return self.sheets
-        return self.state_sheets if self.in_cpu_dialect and not self.paging else 0
+            return self.tensors
+        return self.state_tensors if self.in_cpu_dialect and not self.paging else 0
 
     @property
     def slot_bytes(self) -> int:
         """What one token takes in the KV cache."""
         if self.paging:
             return self.paging.slot_bytes
-        states = self.state_sheets * self.head_size * ITEM_BYTES[self.cache_type]
+        states = self.state_tensors * self.head_size * ITEM_BYTES[self.cache_type]
         return self.kv_heads * (2 * self.layers * self.row_bytes + states)
 
     @property
@@ -179,12 +179,12 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def sliding_geometry(self) -> "Geometry":
         """As if the sliding layers' KV cache were the only one. Without those, it has no layers."""
-        bare = {"state_sheets": 0, "target_states": None, "tree_mask": False, "recurrence": None, "sliding": None}
-        sizes = msgspec.structs.replace(self, layers=0, prefix=SLIDING, paging=None, **bare)
+        bare = {"state_tensors": 0, "target_states": None, "tree_mask": False, "recurrence": None, "sliding": None}
+        geometry = msgspec.structs.replace(self, layers=0, prefix=SLIDING, paging=None, **bare)
         if not (own := self.sliding):
-            return sizes
+            return geometry
         heads = {"kv_heads": own.kv_heads, "head_size": own.head_size}
-        return msgspec.structs.replace(sizes, layers=own.layers, capacity=own.capacity, **heads)
+        return msgspec.structs.replace(geometry, layers=own.layers, capacity=own.capacity, **heads)
 
     @property
     def state_bytes(self) -> int:
@@ -262,7 +262,7 @@ def plan_geometry(
         in_cpu_dialect=gpu_type is None,
         sums_logits=gpu_type is not None,
         read_only_cache=read_only_cache,
-        state_sheets=-(-state_width // (kv_heads * head_size)),
+        state_tensors=-(-state_width // (kv_heads * head_size)),
         target_states=target_states,
         returns_logsumexp=gpu_type is not None,
         tree_mask=tree_mask,

@@ -91,8 +91,8 @@ def present_names(layer: int, prefix: str = "") -> tuple[str, str]:
     return f"present.{prefix}{layer}.key", f"present.{prefix}{layer}.value"
 
 
-def state_names(sheet: int) -> tuple[str, str]:
-    return f"past.states.{sheet}", f"present.states.{sheet}"
+def state_names(tensor: int) -> tuple[str, str]:
+    return f"past.states.{tensor}", f"present.states.{tensor}"
 
 
 def recent_names(layer: int) -> tuple[str, str]:
@@ -133,15 +133,15 @@ def pasts(geometry: Geometry) -> tuple[Tensor, ...]:
 
 def presents(geometry: Geometry) -> tuple[Tensor, ...]:
     """Each shares its buffer with its past."""
-    return _caches(present_names, 1, geometry)[: geometry.sheets - geometry.returned_sheets]
+    return _caches(present_names, 1, geometry)[: geometry.tensors - geometry.returned_tensors]
 
 
 def target_states(geometry: Geometry) -> tuple[Tensor, ...]:
     """A head's graph reads these in place: they are the last tensors of the target's KV cache."""
-    if not (sheets := geometry.target_states):
+    if not (tensors := geometry.target_states):
         return ()
-    shape = (TARGET_BATCH, sheets.kv_heads, sheets.capacity, sheets.head_size)
-    return tuple(Tensor(f"target.states.{index}", sheets.dtype, shape) for index in range(sheets.count))
+    shape = (TARGET_BATCH, tensors.kv_heads, tensors.capacity, tensors.head_size)
+    return tuple(Tensor(f"target.states.{index}", tensors.dtype, shape) for index in range(tensors.count))
 
 
 def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
@@ -208,8 +208,8 @@ def step_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 def new_rows(geometry: Geometry) -> tuple[Tensor, ...]:
     """One tensor, or none if a pass writes the whole KV cache itself."""
-    rows = (geometry.returned_sheets, BATCH, geometry.kv_heads, ROWS, geometry.head_size)
-    return (Tensor(geometry.prefix + NEW_ROWS, geometry.cache_type, rows),) if geometry.returned_sheets else ()
+    rows = (geometry.returned_tensors, BATCH, geometry.kv_heads, ROWS, geometry.head_size)
+    return (Tensor(geometry.prefix + NEW_ROWS, geometry.cache_type, rows),) if geometry.returned_tensors else ()
 
 
 def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
@@ -239,7 +239,7 @@ def inputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 def outputs(geometry: Geometry) -> tuple[Tensor, ...]:
     if geometry.paging:
-        kept = (Tensor(KEPT, "float32", (1,)),) if geometry.state_sheets else ()
+        kept = (Tensor(KEPT, "float32", (1,)),) if geometry.state_tensors else ()
         return step_outputs(geometry) + kept + state_presents(geometry)
     packed = (packed_summaries(geometry),) if geometry.capturable else ()
     return step_outputs(geometry) + presents(geometry) + packed + state_presents(geometry)
@@ -269,5 +269,5 @@ def _caches(of_layer: Callable[[int, str], tuple[str, str]], side: int, geometry
     shape = in_blocks if geometry.cache_in_blocks else whole
     names = [name for layer in range(geometry.layers) for name in of_layer(layer, geometry.prefix)]
     layers = [Tensor(name, geometry.kv_type, shape) for name in names]
-    states = [Tensor(state_names(sheet)[side], geometry.cache_type, whole) for sheet in range(geometry.state_sheets)]
+    states = [Tensor(state_names(tensor)[side], geometry.cache_type, whole) for tensor in range(geometry.state_tensors)]
     return (*layers, *states)

@@ -17,7 +17,7 @@ FORMAT = "foredraft-bundle"
 FORMAT_VERSION = 6  # that is written. Every earlier one is read too
 CHECKSUM = "checksum"  # the key of the manifest's own
 CHECKSUM_SINCE = 6
-KERNELS = "kernels"  # among a `cpu` graph's companions: itself on the operators of `engines/kernels`
+KERNELS = "kernels"  # among a `cpu` graph's auxiliaries: itself on the operators of `engines/kernels`
 PAGED = "paged"  # among a `cuda` graph's: itself on the operators of `engines/cuda_kernels`
 
 
@@ -80,12 +80,13 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     activations: Activations = Activations()
-    mover: str | None = None  # see `companion_io.mover_inputs`
+    mover: str | None = None  # see `auxiliary_io.mover_inputs`
     traced: bool = False  # by Optimum: it ignores the mask, and so takes chains alone
     tokenizer: str | None = None  # a draft's own, where it is not the target's
     reference: str | None = None  # a target's: see `reference.Reference`
     head: Head | None = None  # a draft's, if it is no model of its own
-    companions: dict[str, str] = {}  # by name: its variants for providers or kernels, and a GPU's small graphs
+    # By name: its variants for providers or kernels, and a GPU's small graphs.
+    auxiliaries: dict[str, str] = msgspec.field(default_factory=dict, name="companions")
     table: Table | None = None  # per-layer embeddings, or DFlash 2's codebooks
     sharing_layers: int = 0  # they attend to another's KV cache, and so are not in the geometry
     needs_float32_cache: bool = False  # export found that, and so wrote no graphs for the kernels
@@ -109,7 +110,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def has_kernels(self) -> bool:
-        return KERNELS in self.companions
+        return KERNELS in self.auxiliaries
 
     def at_exported_context(self) -> "Graph":
         """For estimating memory: a paged variant that is yet to be chosen gets the standard graph's context."""
@@ -130,22 +131,22 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     def _paged(self, name: str, widest_prefill: int = 0) -> "Graph":
         """Its attention keeps no scores, so no activation grows with the context."""
         assert self.paging
-        sizes = self.geometry.paged(self.paging, widest_prefill)
-        activations = Activations(self.activations.fixed * sizes.widest_prefill // self.geometry.widest_prefill)
-        return msgspec.structs.replace(self._variant(name, sizes), activations=activations)
+        geometry = self.geometry.paged(self.paging, widest_prefill)
+        activations = Activations(self.activations.fixed * geometry.widest_prefill // self.geometry.widest_prefill)
+        return msgspec.structs.replace(self._variant(name, geometry), activations=activations)
 
     def _variant(self, name: str, geometry: Geometry) -> "Graph":
         tensors = {"inputs": graph_io.inputs(geometry), "outputs": graph_io.outputs(geometry)}
-        return msgspec.structs.replace(self, graph=self.companions[name], geometry=geometry, **tensors)
+        return msgspec.structs.replace(self, graph=self.auxiliaries[name], geometry=geometry, **tensors)
 
     @property
     def is_on_kernels(self) -> bool:
-        return self.graph == self.companions.get(KERNELS)
+        return self.graph == self.auxiliaries.get(KERNELS)
 
     @property
     def onnx_files(self) -> list[str]:
         """Its graphs and their weights, which an engine takes the place of."""
-        return [self.graph, self.weights, *filter(None, [self.mover]), *self.companions.values()]
+        return [self.graph, self.weights, *filter(None, [self.mover]), *self.auxiliaries.values()]
 
     @property
     def large_files(self) -> list[str]:

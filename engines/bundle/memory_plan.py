@@ -57,33 +57,37 @@ def plan_memory(
     """
 
     def plan(role: str, graph: Graph) -> MemoryPlan:
-        sizes = graph.geometry
+        geometry = graph.geometry
         estimate = graph.activations
         counted = (compiled or {}).get(role, Counted())
-        slots = sizes.capacity if context is None else min(sizes.capacity, sizes.capacity_for(context))
-        new_rows = sizes.widest_prefill * sizes.slot_bytes * sizes.returned_sheets // max(sizes.sheets, 1)
-        mask = sizes.widest_prefill * (0 if sizes.paging else sizes.widest_prefill if sizes.tree_mask else slots)
-        spare_sheet = slots * sizes.slot_bytes // max(sizes.sheets, 1) if sizes.cache_in_blocks else 0  # for resizing
-        new_state = sizes.state_bytes if sizes.tree_mask and sizes.recurrence else 0  # beside the old one
-        new_rows += sizes.widest_prefill * sizes.sliding_geometry.slot_bytes if sizes.read_only_cache else 0
-        looked_up = sizes.widest_prefill * sizes.lookup_width
+        slots = geometry.capacity if context is None else min(geometry.capacity, geometry.capacity_for(context))
+        new_rows = geometry.widest_prefill * geometry.slot_bytes * geometry.returned_tensors // max(geometry.tensors, 1)
+        mask = geometry.widest_prefill * (
+            0 if geometry.paging else geometry.widest_prefill if geometry.tree_mask else slots
+        )
+        spare_tensor = (
+            slots * geometry.slot_bytes // max(geometry.tensors, 1) if geometry.cache_in_blocks else 0
+        )  # for resizing
+        new_state = geometry.state_bytes if geometry.tree_mask and geometry.recurrence else 0  # beside the old one
+        new_rows += geometry.widest_prefill * geometry.sliding_geometry.slot_bytes if geometry.read_only_cache else 0
+        looked_up = geometry.widest_prefill * geometry.lookup_width
         # A buffer for each of 1, 2, 4, ... rows, or one for the rows of a batch.
-        logits = sizes.widest_pass * sizes.vocabulary * (2 if sizes.capturable or sizes.paging else 1)
+        logits = geometry.widest_pass * geometry.vocabulary * (2 if geometry.capturable or geometry.paging else 1)
         return MemoryPlan(
             weights=counted.weights or manifest.record(graph.weights).size,
-            cache=slots * sizes.slot_bytes + state_bytes(sizes, 1),
-            buffers=_FLOAT_BYTES * (logits + mask + looked_up) + new_rows + spare_sheet + new_state,
+            cache=slots * geometry.slot_bytes + state_bytes(geometry, 1),
+            buffers=_FLOAT_BYTES * (logits + mask + looked_up) + new_rows + spare_tensor + new_state,
             activations=counted.activations or estimate.fixed + estimate.per_slot * slots,
         )
 
     return {role: plan(role, graph) for role, graph in manifest.graphs.items()}
 
 
-def state_bytes(sizes: Geometry, sequences: int) -> int:
+def state_bytes(geometry: Geometry, sequences: int) -> int:
     """The most that the recurrent states or sliding windows of so many sequences take, live and saved."""
-    if sizes.sliding and sizes.sliding.kept == sizes.capacity:  # a copy is made only to share a prefix
-        return (sequences + (sequences > 1)) * sizes.state_bytes
-    return (2 * sequences + sizes.spare_saves) * sizes.state_bytes
+    if geometry.sliding and geometry.sliding.kept == geometry.capacity:  # a copy is made only to share a prefix
+        return (sequences + (sequences > 1)) * geometry.state_bytes
+    return (2 * sequences + geometry.spare_saves) * geometry.state_bytes
 
 
 def total_memory(plans: Mapping[str, MemoryPlan], shared: bool) -> int:
@@ -195,7 +199,7 @@ def _spare_bytes(manifest: Manifest, free: int, context: int) -> int:
 def _further_states(manifest: Manifest, sequences: int) -> int:
     """Their bytes, beyond one sequence's."""
     geometries = [graph.geometry for graph in manifest.graphs.values()]
-    return sum(state_bytes(sizes, sequences) - state_bytes(sizes, 1) for sizes in geometries)
+    return sum(state_bytes(geometry, sequences) - state_bytes(geometry, 1) for geometry in geometries)
 
 
 def check_caches_fit(

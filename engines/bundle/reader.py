@@ -171,15 +171,15 @@ def _check_consistent(folder: Path, manifest: Manifest) -> None:
     for role, graph in manifest.graphs.items():
         left_out = manifest.left_out.keys() & graph.onnx_files
         named += [name for name in graph.files if name not in left_out]
-        sizes = graph.geometry
+        geometry = graph.geometry
         if (
-            graph.inputs != graph_io.inputs(sizes)
-            or graph.outputs != graph_io.outputs(sizes)
-            or sizes.capacity_for(sizes.context) != sizes.capacity
-            or sizes.target_states != (graph.head and manifest.target.geometry.states)
-            or sizes.paging
-            or (graph.paging and (KERNELS if graph.paging.on_host else PAGED) not in graph.companions)
-            or sizes.lookup_width not in (0, graph.table and graph.table.width)
+            graph.inputs != graph_io.inputs(geometry)
+            or graph.outputs != graph_io.outputs(geometry)
+            or geometry.capacity_for(geometry.context) != geometry.capacity
+            or geometry.target_states != (graph.head and manifest.target.geometry.states)
+            or geometry.paging
+            or (graph.paging and (KERNELS if graph.paging.on_host else PAGED) not in graph.auxiliaries)
+            or geometry.lookup_width not in (0, graph.table and graph.table.width)
         ):
             raise ForedraftError(
                 f"{folder / MANIFEST_FILE} gives the {role} a geometry that contradicts its tensors. {_RESTORE}"

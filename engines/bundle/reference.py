@@ -44,8 +44,8 @@ def read_reference(bundle: Bundle) -> Reference | None:
     try:
         reference = msgspec.json.decode(bundle.read_text(graph.reference), type=Reference)
         ids = set(reference.tokens).union(*reference.top_ids)
-        sizes = graph.geometry
-        if min(ids) < 0 or max(ids) >= sizes.vocabulary or len(reference.tokens) > sizes.context:
+        geometry = graph.geometry
+        if min(ids) < 0 or max(ids) >= geometry.vocabulary or len(reference.tokens) > geometry.context:
             raise ValueError("its tokens don't fit the target")
     except (ValueError, msgspec.DecodeError) as error:
         raise ForedraftError(

@@ -22,5 +22,5 @@ def _upgraded(graph: Graph) -> Graph:
     geometry = graph.geometry
     guess_offset = geometry.vocabulary if geometry.target_states and not geometry.flags_guesses else 0
     geometry = replace(geometry, in_cpu_dialect=not geometry.sums_logits, guess_offset=guess_offset)
-    companions = {name: file for name, file in graph.companions.items() if name != _BATCH_GRAPH}
-    return replace(graph, geometry=geometry, companions=companions)
+    auxiliaries = {name: file for name, file in graph.auxiliaries.items() if name != _BATCH_GRAPH}
+    return replace(graph, geometry=geometry, auxiliaries=auxiliaries)

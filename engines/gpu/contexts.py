@@ -46,15 +46,15 @@ class Contexts:
 
         So passes that run one after another for different lanes overwrite none of each other's. A batch may fill all.
         """
-        sizes = engine.sizes
+        geometry = engine.geometry
         self._device = device
         self._engine = engine
         self._layout = layout
-        self._sent_tensors = graph_io.step_inputs(sizes) + tuple(
-            tensor for tensor in graph_io.inputs(sizes) if tensor.name == graph_io.TARGET_LANE
+        self._sent_tensors = graph_io.step_inputs(geometry) + tuple(
+            tensor for tensor in graph_io.inputs(geometry) if tensor.name == graph_io.TARGET_LANE
         )
-        self._summaries = graph_io.summaries(sizes)
-        self._region_bytes = 4 * largest[0][graph_io.SCORED] * sizes.vocabulary
+        self._summaries = graph_io.summaries(geometry)
+        self._region_bytes = 4 * largest[0][graph_io.SCORED] * geometry.vocabulary
         self._logits = device.allocate(regions * self._region_bytes)
         self._most_sent = max(size_of(self._sent_tensors, axes) for axes in largest)
         received = max(size_of(self._summaries, axes) for axes in largest)

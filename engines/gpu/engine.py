@@ -38,7 +38,7 @@ class Engine(Protocol):
     has_arena: bool  # which may grow while a pass is captured, and keeps that memory for good
 
     @property
-    def sizes(self) -> Geometry: ...
+    def geometry(self) -> Geometry: ...
 
     def add_context(self, bucket: Bucket, captured: bool) -> int:
         """For this bucket, or if it is not to be `captured`, for any like it. Returns the context's number."""

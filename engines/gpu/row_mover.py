@@ -12,14 +12,14 @@ from ..cuda import Box, Device
 
 _WORD = 4  # bytes
 
-# A block for each head of each sheet, and a thread for each word of a slot. Slot i gets slot `sources[i]`, in
+# A block for each head of each tensor, and a thread for each word of a slot. Slot i gets slot `sources[i]`, in
 # ascending order, so no thread reads what it has overwritten, and no two threads share an address.
 PTX = b"""
 .version 6.3
 .target sm_75
 .address_size 64
 
-// move: u64 first slot, u64 sheet pitch, u64 head pitch, u32 slot bytes, u32 count, u8 sources[256]
+// move: u64 first slot, u64 tensor pitch, u64 head pitch, u32 slot bytes, u32 count, u8 sources[256]
 .visible .entry move_rows(.param .align 8 .b8 move[288])
 {
     .reg .u64 %base, %pitch, %wide, %next, %from, %to;
@@ -73,13 +73,13 @@ class RowMover:
             self._kernel = None
             logging.getLogger("foredraft").warning("Accepted rows will be moved one by one. %s", error)
 
-    def move(self, box: Box, sheets: int, heads: int, slot: int, pairs: Sequence[tuple[int, int]]) -> None:
+    def move(self, box: Box, tensors: int, heads: int, slot: int, pairs: Sequence[tuple[int, int]]) -> None:
         """`pairs` are `backend.moves`, of slots that have `slot` bytes."""
         if self._kernel is None or slot % _WORD:
-            for source, place in pairs:
-                self._device.copy_box(box.after(place * slot), box.after(source * slot), slot, heads, sheets)
+            for source, destination in pairs:
+                self._device.copy_box(box.after(destination * slot), box.after(source * slot), slot, heads, tensors)
             return
         first = pairs[0][1]
         sources = bytes([source - first for source, _ in pairs])
         _ARGUMENT.pack_into(self._argument.data, 0, *box.after(first * slot), slot, len(pairs), sources)
-        self._device.run_kernel(self._kernel, (heads, sheets), slot // _WORD, self._arguments_address)
+        self._device.run_kernel(self._kernel, (heads, tensors), slot // _WORD, self._arguments_address)

@@ -22,19 +22,19 @@ from .providers import calling
 class _Binding:
     """One sequence's buffers on the graph."""
 
-    def __init__(self, session: Any, sizes: Geometry, cache: HostKvCache, table: TokenTable | None) -> None:
+    def __init__(self, session: Any, geometry: Geometry, cache: HostKvCache, table: TokenTable | None) -> None:
         self._table = table
         self._session = session
-        self._sizes = sizes
+        self._geometry = geometry
         self._cache = cache
         self._binding = session.io_binding()
         cache.bind(self._binding)
-        self._sent = HostBuffers(graph_io.step_inputs(sizes))
-        self._received = HostBuffers(graph_io.step_outputs(sizes))
+        self._sent = HostBuffers(graph_io.step_inputs(geometry))
+        self._received = HostBuffers(graph_io.step_outputs(geometry))
         self._axes: dict[str, int] = {}
 
     def read_states(self, target: HostKvCache) -> None:
-        target.lend_states(graph_io.target_states(self._sizes), self._binding)
+        target.lend_states(graph_io.target_states(self._geometry), self._binding)
         self._target_lane = np.zeros(1, np.int64)  # bound by its address
         self._binding.bind_cpu_input(graph_io.TARGET_LANE, self._target_lane)
 

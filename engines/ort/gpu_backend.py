@@ -61,7 +61,7 @@ class OrtGpuBackend:
         self.limits = Limits.of(graph.geometry, sequences, takes_trees=not graph.traced)
         self.per_pass = sequences if batched and not graph.traced else 1
         self.states = states_of(graph.geometry, self, turn_on(provider))
-        self._sizes = graph.geometry
+        self._geometry = graph.geometry
         self._source = graph.source
         self._provider = provider
         self._target = target
@@ -75,10 +75,10 @@ class OrtGpuBackend:
         self._logits: Any = None  # the last pass's
         self._downloaded: dict[int, Floats] = {}  # its rows that have been asked for
         with self._calling("load"):
-            path = folder / graph.companions.get(provider, graph.graph)
+            path = folder / graph.auxiliaries.get(provider, graph.graph)
             self._session = self._open_session(path, graph.traced, tensor_cores)
             self._device = Device(folder, graph, provider, self._session)
-            self._plain = PlainRun(self._device, self._sizes, self._session)
+            self._plain = PlainRun(self._device, self._geometry, self._session)
         self.open(0)
 
     def reserve_memory(self) -> None:
@@ -90,8 +90,8 @@ class OrtGpuBackend:
         for seq_id in range(self.limits.sequences):
             self.open(seq_id)
         lanes = range(self.per_pass)
-        shape = PassShape(lanes, self._sizes.widest_prefill, self._sizes.capacity, len(lanes))
-        if self._sizes.recurrence:
+        shape = PassShape(lanes, self._geometry.widest_prefill, self._geometry.capacity, len(lanes))
+        if self._geometry.recurrence:
             shape = shape._replace(replayed=MOST_UNSETTLED)
         with self._calling("run"):
             idle = Lanes(dict.fromkeys(lanes, IDLE), {}, dict.fromkeys(lanes, Resumed()))
@@ -106,7 +106,7 @@ class OrtGpuBackend:
     def open(self, seq_id: int) -> None:
         if seq_id // self.per_pass == len(self._batches):
             with self._calling("load"):
-                cache = DeviceKvCache(self._device, self._sizes, self.per_pass)
+                cache = DeviceKvCache(self._device, self._geometry, self.per_pass)
                 self._batches.append(_Batch(cache, self._target_states(seq_id)))
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
@@ -115,35 +115,35 @@ class OrtGpuBackend:
         return run_with_states(self.states, passes, self._forward)
 
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
-        batch, lane = self._place(seq_id)
+        batch, lane = self._lane_of(seq_id)
         if pairs := moves(start, rows):
             with self._calling("move rows in the cache of"):
                 batch.cache.move(lane, pairs)
-                if self._sizes.sliding:
+                if self._geometry.sliding:
                     batch.cache.move(lane, moves(start - sliding_offset(self.states, seq_id), rows), sliding=True)
 
     def copy(self, source: int, destination: int, slots: int) -> None:
         raise ValueError("the mover copies within a sequence only")
 
     def trim(self, seq_id: int, slots: int) -> None:
-        batch, lane = self._place(seq_id)
+        batch, lane = self._lane_of(seq_id)
         batch.cache.lengths[lane] = min(batch.cache.lengths[lane], slots)
         if self.states:
             self.states.trim(seq_id, slots)
 
     def save(self, seq_id: int, rows: range) -> list[Any]:
         """This, `restore` and `slide` make it the `StateBuffers` of its states."""
-        batch, lane = self._place(seq_id)
+        batch, lane = self._lane_of(seq_id)
         with self._calling("save the state of"):
             return batch.cache.save_state(lane)
 
     def restore(self, seq_id: int, saved: list[Any] | None) -> None:
-        batch, lane = self._place(seq_id)
+        batch, lane = self._lane_of(seq_id)
         with self._calling("restore the state of"):
             batch.cache.restore_state(lane, saved)
 
     def slide(self, seq_id: int, rows: range) -> None:
-        batch, lane = self._place(seq_id)
+        batch, lane = self._lane_of(seq_id)
         with self._calling("slide the window of"):
             batch.cache.move(lane, list(zip(rows, range(len(rows)), strict=True)), sliding=True)
 
@@ -164,7 +164,7 @@ class OrtGpuBackend:
         opened = partial(open_session, path, self._provider, None, tensor_cores=tensor_cores)
         if traced:
             self._fall_back("its graph is Optimum's, whose shapes change with every token")
-        elif not self._sizes.capturable:
+        elif not self._geometry.capturable:
             self._fall_back("an earlier release exported it. Export it again for faster passes")
         else:
             try:
@@ -181,14 +181,14 @@ class OrtGpuBackend:
         _logger.warning("%s runs on %s without graph capture: %s.", self._source, self._provider, reason)
 
     def _capture_ahead(self) -> None:
-        sizes = self._sizes
+        geometry = self._geometry
         batch = self._batches[0]
-        replays = _REPLAY_BUCKETS if sizes.recurrence else (0,)
+        replays = _REPLAY_BUCKETS if geometry.recurrence else (0,)
         with self._calling("run"):
-            for span, rows, replayed in itertools.product(sizes.spans, _READY_ROWS, replays):
+            for span, rows, replayed in itertools.product(geometry.spans, _READY_ROWS, replays):
                 if self._fallback:
                     break
-                part = ForwardInput(min(span - rows, sizes.context) - 1, [0] * rows, [-1] * rows, rows)
+                part = ForwardInput(min(span - rows, geometry.context) - 1, [0] * rows, [-1] * rows, rows)
                 self._run(batch, Lanes({0: part}, {}, {0: Resumed(replayed=replayed)}))
             batch.cache.move(0, [(1, 0)])
         batch.cache.lengths[0] = 0
@@ -204,16 +204,16 @@ class OrtGpuBackend:
         if self._target is None:
             return None
         self._target.open(seq_id)
-        batch, lane = self._target._place(seq_id)
+        batch, lane = self._target._lane_of(seq_id)
         buffer = self._device.empty((1,), "int64")
         self._device.copy([self._device.on_host(np.array([lane], np.int64))], [buffer])
         return batch.cache, buffer
 
-    def _place(self, seq_id: int) -> tuple[_Batch, int]:
+    def _lane_of(self, seq_id: int) -> tuple[_Batch, int]:
         return self._batches[seq_id // self.per_pass], seq_id % self.per_pass
 
     def _forward(self, passes: Mapping[int, ForwardInput], resumed: Mapping[int, Resumed]) -> Mapping[int, PassScores]:
-        batch, _ = self._place(next(iter(passes)))
+        batch, _ = self._lane_of(next(iter(passes)))
         by_lane = {seq_id % self.per_pass: part for seq_id, part in passes.items()}
         lanes = Lanes(by_lane, {}, {seq_id % self.per_pass: own for seq_id, own in resumed.items()})
         scores = {}
@@ -234,7 +234,7 @@ class OrtGpuBackend:
         """Returns the summaries, the span, and whether the pass was cold. Idle lanes are yet to be added to `lanes`."""
         rows = max(len(part.tokens) for part in lanes.passes.values())
         num_logits = sum(part.num_logits for part in lanes.passes.values())
-        if self._fallback or rows > self._sizes.widest_pass:
+        if self._fallback or rows > self._geometry.widest_pass:
             return self._run_plainly(batch, lanes, rows, num_logits)
         shape, every_lane = self._prepare(batch, lanes, power_of_two(rows), power_of_two(num_logits))
         shape = self._ready_shape(batch, shape)
@@ -243,7 +243,7 @@ class OrtGpuBackend:
         may_repeat = cold  # so far, nothing has run that can't run again
         try:
             run = run or self._new_captured_run(batch, shape)
-            if cold and self._sizes.recurrence:
+            if cold and self._geometry.recurrence:
                 run.capture(every_lane)
                 may_repeat = False
             summaries = run.run(every_lane)
@@ -272,20 +272,20 @@ class OrtGpuBackend:
 
     def _prepare(self, batch: _Batch, lanes: Lanes, rows: int, num_logits: int) -> tuple[PassShape, Lanes]:
         """Fits the KV cache to a pass. Returns its shape, and `lanes` with the idle ones."""
-        sizes = self._sizes
+        geometry = self._geometry
         cache = batch.cache
         passes = lanes.passes
         bound = self._lanes_for(passes)
         for lane, part in passes.items():
             cache.lengths[lane] = part.start + len(part.tokens)
         end = max(part.start for part in passes.values()) + rows
-        if not sizes.capturable:  # such a graph may write beyond the mask, to the spare slots after the context
-            idle = {lane: sizes.context for lane in bound if lane not in passes}
+        if not geometry.capturable:  # such a graph may write beyond the mask, to the spare slots after the context
+            idle = {lane: geometry.context for lane in bound if lane not in passes}
             return PassShape(bound, rows, span_for(end), num_logits), lanes._replace(idle=idle)
 
-        idle = {lane: min(cache.lengths[lane], sizes.context) for lane in bound if lane not in passes}
+        idle = {lane: min(cache.lengths[lane], geometry.context) for lane in bound if lane not in passes}
         end = max([end, *(slot + rows for slot in idle.values())])
-        span = span_bucket(span_for(end), sizes.capacity)
+        span = span_bucket(span_for(end), geometry.capacity)
         if self._device.resizes_cache:
             if not span <= cache.slots < 2 * span:  # so it doesn't change back and forth at a bucket's edge
                 self._unbind(batch)
@@ -312,11 +312,11 @@ class OrtGpuBackend:
     def _new_captured_run(self, batch: _Batch, shape: PassShape) -> CapturedRun:
         if shape.num_logits not in self._logit_buffers:
             self._logit_buffers[shape.num_logits] = self._device.empty(
-                (shape.num_logits, self._sizes.vocabulary), "float32"
+                (shape.num_logits, self._geometry.vocabulary), "float32"
             )
         binding = self._bind(batch, shape.lanes)
         logits = self._logit_buffers[shape.num_logits]
-        run = CapturedRun(self._device, self._sizes, self._session, binding, shape, logits, next(self._graph_ids))
+        run = CapturedRun(self._device, self._geometry, self._session, binding, shape, logits, next(self._graph_ids))
         batch.captured[shape] = run
         return run
 
@@ -325,7 +325,7 @@ class OrtGpuBackend:
         batch.cache.bind(binding, lanes)
         if batch.states:
             target_cache, lane = batch.states
-            target_cache.lend_states(graph_io.target_states(self._sizes), binding)
+            target_cache.lend_states(graph_io.target_states(self._geometry), binding)
             binding.bind_ortvalue_input(graph_io.TARGET_LANE, lane)
         return binding
 

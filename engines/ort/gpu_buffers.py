@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend import Floats
-from ..bundle import companion_io, graph_io
+from ..bundle import auxiliary_io, graph_io
 from ..bundle.geometry import ITEM_BYTES, SPAN_BUCKET, Geometry
 from ..bundle.held_file import open_table
 from ..bundle.manifest import Graph
@@ -25,7 +25,7 @@ class Mirror(NamedTuple):
 
     arrays: dict[str, NDArray[Any]]
     sources: list[Any]
-    places: list[Any]
+    destinations: list[Any]
 
 
 class Device:
@@ -35,7 +35,7 @@ class Device:
         self.provider = provider
         self.has_addresses = provider == "cuda"  # so a part of a buffer can be bound
         self.captures_per_thread = provider == "cuda"
-        self.resizes_cache = provider in graph_io.RESIZING_PROVIDERS and provider in graph.companions
+        self.resizes_cache = provider in graph_io.RESIZING_PROVIDERS and provider in graph.auxiliaries
         self._onnxruntime = import_onnxruntime(provider)
         # Two sessions may share a CUDA buffer only if neither owns it, and only a session makes WebGPU's.
         self._create: Any = (
@@ -47,16 +47,16 @@ class Device:
         self.mover = open_session(folder / graph.mover, provider, None) if graph.mover else None
         self.sliding_mover = None
         if graph.geometry.sliding:
-            self.sliding_mover = open_session(folder / graph.companions[companion_io.SLIDING_MOVER], provider, None)
+            self.sliding_mover = open_session(folder / graph.auxiliaries[auxiliary_io.SLIDING_MOVER], provider, None)
         self.table = open_table(folder, graph)
         self._gatherers = {
-            name: (gatherer, open_session(folder / graph.companions[name], provider, None))
-            for name, gatherer in companion_io.gatherers(graph.geometry).items()
-            if name in graph.companions and (name == companion_io.PICKER or self.resizes_cache)
+            name: (gatherer, open_session(folder / graph.auxiliaries[name], provider, None))
+            for name, gatherer in auxiliary_io.gatherers(graph.geometry).items()
+            if name in graph.auxiliaries and (name == auxiliary_io.PICKER or self.resizes_cache)
         }
         self._copiers = {
-            name: (copier, open_session(folder / graph.companions[name], provider, None))
-            for name, copier in companion_io.state_copiers(graph.geometry).items()
+            name: (copier, open_session(folder / graph.auxiliaries[name], provider, None))
+            for name, copier in auxiliary_io.state_copiers(graph.geometry).items()
         }
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
@@ -72,12 +72,12 @@ class Device:
         """An OrtValue that shares the array's memory."""
         return self._onnxruntime.OrtValue.ortvalue_from_numpy(array)
 
-    def copy(self, sources: Sequence[Any], places: Sequence[Any]) -> None:
+    def copy(self, sources: Sequence[Any], destinations: Sequence[Any]) -> None:
         if self.provider == "webgpu":
-            self._onnxruntime.copy_tensors(sources, places)
+            self._onnxruntime.copy_tensors(sources, destinations)
         else:
-            for source, place in zip(sources, places, strict=True):
-                place.update_inplace(source)
+            for source, destination in zip(sources, destinations, strict=True):
+                destination.update_inplace(source)
 
     def mirror(self, tensors: Sequence[graph_io.Tensor], axes: Mapping[str, int], binding: Any) -> "Mirror":
         """Bind device buffers as these inputs. Where buffers have addresses they are one block, for one copy."""
@@ -101,7 +101,7 @@ class Device:
         return Mirror(arrays, [self.on_host(host_block)], [block])
 
     def gather(self, name: str, source: Any, indices: NDArray[np.int32], result: Any) -> None:
-        """Run one of `companion_io.gatherers`."""
+        """Run one of `auxiliary_io.gatherers`."""
         gatherer, session = self._gatherers[name]
         binding = session.io_binding()
         binding.bind_ortvalue_input(gatherer.source.name, source)
@@ -110,7 +110,7 @@ class Device:
         session.run_with_iobinding(binding)
 
     def copy_lane(self, name: str, lane: int, sources: Sequence[Any], results: Sequence[Any]) -> None:
-        """Run one of `companion_io.state_copiers`."""
+        """Run one of `auxiliary_io.state_copiers`."""
         copier, session = self._copiers[name]
         binding = session.io_binding()
         binding.bind_cpu_input(graph_io.TARGET_LANE, np.array([lane], np.int32))
@@ -123,9 +123,9 @@ class Device:
     def download_rows(self, logits: Any, row: int) -> dict[int, Floats]:
         """That row of the logits, by its number. A bundle that has no picker gives all of them."""
         rows, vocabulary = logits.shape()
-        if rows > 1 and companion_io.PICKER in self._gatherers:
+        if rows > 1 and auxiliary_io.PICKER in self._gatherers:
             host = np.empty((1, vocabulary), np.float32)
-            self.gather(companion_io.PICKER, logits, np.array([row], np.int32), self.on_host(host))
+            self.gather(auxiliary_io.PICKER, logits, np.array([row], np.int32), self.on_host(host))
             return {row: host[0]}
         host = np.empty((rows, vocabulary), np.float32)
         self.copy([logits], [self.on_host(host)])
@@ -143,15 +143,15 @@ class DeviceKvCache:
     No pass writes to the last slot, which therefore stays zero.
     """
 
-    def __init__(self, device: Device, sizes: Geometry, lanes: int) -> None:
+    def __init__(self, device: Device, geometry: Geometry, lanes: int) -> None:
         self._device = device
-        self._sizes = sizes
+        self._geometry = geometry
         self.lengths = [0] * lanes  # the slots of each lane that must be kept
-        self.slots = SPAN_BUCKET if device.resizes_cache else sizes.capacity  # of keys and values
+        self.slots = SPAN_BUCKET if device.resizes_cache else geometry.capacity  # of keys and values
         axes = {graph_io.BATCH: lanes, graph_io.SPAN: self.slots}
-        tensors = graph_io.resizable(graph_io.pasts(sizes), sizes)
+        tensors = graph_io.resizable(graph_io.pasts(geometry), geometry)
         self.buffers = [device.zeros(tensor.sized(axes), tensor.dtype) for tensor in tensors]
-        self._states = [device.zeros(past.sized(axes), past.dtype) for past in graph_io.state_pasts(sizes)]
+        self._states = [device.zeros(past.sized(axes), past.dtype) for past in graph_io.state_pasts(geometry)]
         self._mover_bindings: dict[bool, Any] = {}  # by whether it is the sliding layers'
 
     def bind(self, binding: Any, lanes: range) -> None:
@@ -160,11 +160,11 @@ class DeviceKvCache:
         self._bind(binding, lanes, states=True)
 
     def _bind(self, binding: Any, lanes: range, states: bool) -> None:
-        sizes = self._sizes
+        geometry = self._geometry
         if states:
-            bound = zip(graph_io.state_pasts(sizes), graph_io.state_presents(sizes), self._states, strict=True)
+            bound = zip(graph_io.state_pasts(geometry), graph_io.state_presents(geometry), self._states, strict=True)
         else:
-            bound = zip(graph_io.pasts(sizes), graph_io.presents(sizes), self.buffers, strict=True)
+            bound = zip(graph_io.pasts(geometry), graph_io.presents(geometry), self.buffers, strict=True)
         for past, present, buffer in bound:
             if len(lanes) == len(self.lengths):
                 binding.bind_ortvalue_input(past.name, buffer)
@@ -172,21 +172,23 @@ class DeviceKvCache:
                 continue
             lane_shape = buffer.shape()[1:]
             address = buffer.data_ptr() + lanes.start * math.prod(lane_shape) * ITEM_BYTES[past.dtype]
-            place = (self._device.provider, 0, _ONNX_TYPES[past.dtype], [len(lanes), *lane_shape], address)
-            binding.bind_input(past.name, *place)
-            binding.bind_output(present.name, *place)
+            destination = (self._device.provider, 0, _ONNX_TYPES[past.dtype], [len(lanes), *lane_shape], address)
+            binding.bind_input(past.name, *destination)
+            binding.bind_output(present.name, *destination)
 
     def save_state(self, lane: int) -> list[Any]:
         saved = [
-            self._device.empty(tensor.sized({}), tensor.dtype) for tensor in companion_io.saved_states(self._sizes)
+            self._device.empty(tensor.sized({}), tensor.dtype) for tensor in auxiliary_io.saved_states(self._geometry)
         ]
-        self._device.copy_lane(companion_io.SAVER, lane, self._states, saved)
+        self._device.copy_lane(auxiliary_io.SAVER, lane, self._states, saved)
         return saved
 
     def restore_state(self, lane: int, saved: list[Any] | None) -> None:
         if saved is None:
-            saved = [self._device.zeros(each.sized({}), each.dtype) for each in companion_io.saved_states(self._sizes)]
-        self._device.copy_lane(companion_io.RESTORER, lane, self._states + saved, self._states)
+            saved = [
+                self._device.zeros(each.sized({}), each.dtype) for each in auxiliary_io.saved_states(self._geometry)
+            ]
+        self._device.copy_lane(auxiliary_io.RESTORER, lane, self._states + saved, self._states)
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
         """Bind the last buffers, which are never resized, as these inputs of a head's graph."""
@@ -197,12 +199,12 @@ class DeviceKvCache:
         """Copy keys and values to buffers of this length, one at a time. Earlier bindings must be gone."""
         self._mover_bindings = {}
         self.slots = 0  # if this is interrupted, the next pass resizes again
-        for index in range(2 * self._sizes.layers):
+        for index in range(2 * self._geometry.layers):
             lanes, heads, old_slots, head_size = self.buffers[index].shape()
             sources = np.minimum(np.arange(slots, dtype=np.int32), old_slots - 1)
             sources[-1] = old_slots - 1
-            resized = self._device.empty((lanes, heads, slots, head_size), self._sizes.cache_type)
-            self._device.gather(companion_io.RESIZER, self.buffers[index], sources, resized)
+            resized = self._device.empty((lanes, heads, slots, head_size), self._geometry.cache_type)
+            self._device.gather(auxiliary_io.RESIZER, self.buffers[index], sources, resized)
             self.buffers[index] = resized
         self.slots = slots
 
@@ -217,11 +219,11 @@ class DeviceKvCache:
             self._bind(binding, range(lanes), states=sliding)
             self._mover_bindings[sliding] = binding
         binding = self._mover_bindings[sliding]
-        sources, places = (np.array([slots] * lanes, np.int64) for slots in zip(*pairs, strict=True))
+        sources, destinations = (np.array([slots] * lanes, np.int64) for slots in zip(*pairs, strict=True))
         others = np.arange(lanes) != lane
-        sources[others] = places[others]
-        binding.bind_cpu_input(companion_io.FROM_SLOTS, sources)
-        binding.bind_cpu_input(companion_io.TO_SLOTS, places)
+        sources[others] = destinations[others]
+        binding.bind_cpu_input(auxiliary_io.FROM_SLOTS, sources)
+        binding.bind_cpu_input(auxiliary_io.TO_SLOTS, destinations)
         mover.run_with_iobinding(binding)
 
     def clear(self, lane: int, slots: int) -> None:

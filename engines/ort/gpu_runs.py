@@ -60,13 +60,13 @@ def span_bucket(span: int, capacity: int) -> int:
 class PlainRun:
     """Takes any shape. Its inputs and summaries are in host memory, and onnxruntime copies them."""
 
-    def __init__(self, device: Device, sizes: Geometry, session: Any) -> None:
+    def __init__(self, device: Device, geometry: Geometry, session: Any) -> None:
         self._device = device
-        self._sizes = sizes
+        self._geometry = geometry
         self._session = session
         self._options = run_options(None)
-        self._sent = HostBuffers(graph_io.step_inputs(sizes))
-        self._summaries = HostBuffers(graph_io.summaries(sizes))
+        self._sent = HostBuffers(graph_io.step_inputs(geometry))
+        self._summaries = HostBuffers(graph_io.summaries(geometry))
         self.logits: Any = None
 
     def run(self, binding: Any, shape: PassShape, lanes: Lanes) -> Summaries:
@@ -77,7 +77,7 @@ class PlainRun:
         self._summaries.reshape(shape.axes)
         self._summaries.bind(binding.bind_output)
         if self.logits is None or self.logits.shape()[0] != shape.num_logits:
-            self.logits = self._device.empty((shape.num_logits, self._sizes.vocabulary), "float32")
+            self.logits = self._device.empty((shape.num_logits, self._geometry.vocabulary), "float32")
         binding.bind_ortvalue_output(graph_io.LOGITS, self.logits)
         self._session.run_with_iobinding(binding, self._options)
         return self._summaries.arrays
@@ -96,7 +96,7 @@ class CapturedRun:
     def __init__(
         self,
         device: Device,
-        sizes: Geometry,
+        geometry: Geometry,
         session: Any,
         binding: Any,
         shape: PassShape,
@@ -111,11 +111,11 @@ class CapturedRun:
         self._binding = binding
         self._options = run_options(graph_id)
         self._threads: set[int] = set()  # that have run it
-        self._sent = device.mirror(graph_io.step_inputs(sizes), shape.axes, binding)
+        self._sent = device.mirror(graph_io.step_inputs(geometry), shape.axes, binding)
         self._inputs = BatchInputs(self._sent.arrays, shape.lanes, device.table)
-        self._top_k = sizes.top_k
+        self._top_k = geometry.top_k
 
-        packed = graph_io.packed_summaries(sizes)
+        packed = graph_io.packed_summaries(geometry)
         self._packed = np.zeros(packed.sized(shape.axes), packed.dtype)
         self._host_output = device.on_host(self._packed)
         self._device_output = device.empty(self._packed.shape, packed.dtype)
@@ -135,7 +135,7 @@ class CapturedRun:
 
     def run(self, lanes: Lanes) -> Summaries:
         lanes.write(self._inputs)
-        self._device.copy(self._sent.sources, self._sent.places)
+        self._device.copy(self._sent.sources, self._sent.destinations)
         self._session.run_with_iobinding(self._binding, self._options)
         self._threads.add(threading.get_ident())
         self._device.copy([self._device_output], [self._host_output])

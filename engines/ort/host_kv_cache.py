@@ -18,17 +18,17 @@ from ..bundle.manifest import Graph
 
 class HostKvCache:
     def __init__(self, graph: Graph) -> None:
-        self._sizes = sizes = graph.geometry
-        self._layers = _Sheets(sizes, graph.source)
-        self._hidden = _Sheets(sizes, graph.source, of_states=True)
-        self._sliding = _Sheets(sizes.sliding_geometry, graph.source)
+        self._geometry = geometry = graph.geometry
+        self._layers = _Tensors(geometry, graph.source)
+        self._hidden = _Tensors(geometry, graph.source, of_states=True)
+        self._sliding = _Tensors(geometry.sliding_geometry, graph.source)
         self._whole = (self._layers, self._hidden)
-        self._slides_down = sizes.sliding_geometry.capacity < sizes.capacity
-        pasts = graph_io.recurrent_pasts(sizes)
+        self._slides_down = geometry.sliding_geometry.capacity < geometry.capacity
+        pasts = graph_io.recurrent_pasts(geometry)
         self.recurrent = [np.zeros(past.sized({graph_io.BATCH: 1}), past.dtype) for past in pasts]
 
     @property
-    def sheets(self) -> list[NDArray[Any]]:
+    def tensors(self) -> list[NDArray[Any]]:
         """In the order of `graph_io.pasts`."""
         return [*self._layers.array, *self._hidden.array]
 
@@ -36,13 +36,13 @@ class HostKvCache:
         """Past and present get one buffer, which makes a pass append in place."""
         states = [*self.recurrent, *self._sliding.array]
         for tensors, arrays, bind in (
-            (graph_io.pasts(self._sizes), self.sheets, binding.bind_input),
-            (graph_io.presents(self._sizes), self.sheets, binding.bind_output),
-            (graph_io.state_pasts(self._sizes), states, binding.bind_input),
-            (graph_io.state_presents(self._sizes), states, binding.bind_output),
+            (graph_io.pasts(self._geometry), self.tensors, binding.bind_input),
+            (graph_io.presents(self._geometry), self.tensors, binding.bind_output),
+            (graph_io.state_pasts(self._geometry), states, binding.bind_input),
+            (graph_io.state_presents(self._geometry), states, binding.bind_output),
         ):
             for tensor, part in zip(tensors, arrays, strict=False):
-                shape = tensor.sized(graph_io.largest_axes(self._sizes))
+                shape = tensor.sized(graph_io.largest_axes(self._geometry))
                 bind(tensor.name, "cpu", 0, part.dtype.type, shape, part.ctypes.data)
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
@@ -53,7 +53,7 @@ class HostKvCache:
     def store(self, outputs: Mapping[str, NDArray[Any]], start: int, sliding_index: int) -> None:
         """Takes a pass's `graph_io.new_rows`."""
         if (new := outputs.get(graph_io.NEW_ROWS)) is not None:
-            layers = len(new) - self._sizes.state_sheets
+            layers = len(new) - self._geometry.state_tensors
             self._layers.write(start, new[:layers])
             self._hidden.write(start, new[layers:])
         if (new := outputs.get(SLIDING + graph_io.NEW_ROWS)) is not None:
@@ -61,28 +61,28 @@ class HostKvCache:
 
     def of_slots(self, slots: range) -> list[NDArray[Any]]:
         """Views of their keys, values and hidden states."""
-        return [sheets.around(slots) for sheets in self._whole]
+        return [tensors.around(slots) for tensors in self._whole]
 
     def of_state(self, rows: range) -> list[NDArray[Any]]:
         """Views of the recurrent tensors, and of these slots of the sliding layers."""
         return [*self.recurrent, self._sliding.around(rows)]
 
     def move(self, pairs: Sequence[tuple[int, int]], sliding_offset: int) -> None:
-        for sheets, offset in ((self._layers, 0), (self._hidden, 0), (self._sliding, sliding_offset)):
-            for source, place in pairs:
-                sheets.move(source - offset, place - offset)
+        for tensors, offset in ((self._layers, 0), (self._hidden, 0), (self._sliding, sliding_offset)):
+            for source, destination in pairs:
+                tensors.move(source - offset, destination - offset)
 
     def clear(self, slots: int) -> None:
-        for sheets in self._whole:
-            sheets.around(range(slots))[...] = 0
+        for tensors in self._whole:
+            tensors.around(range(slots))[...] = 0
 
     def copy_from(self, other: "HostKvCache", slots: int) -> None:
         for own, others in zip(self._whole, other._whole, strict=True):
             own.around(range(slots))[...] = others.around(range(slots))
 
     def trim(self, slots: int) -> None:
-        for sheets in self._whole:
-            sheets.keep(range(slots))
+        for tensors in self._whole:
+            tensors.keep(range(slots))
         if not slots:
             self._sliding.keep(range(0))
 
@@ -141,26 +141,36 @@ class HostStateBuffers(HostStorage):
         self._caches[seq_id].slide(rows)
 
 
-class _Sheets:
+class _Tensors:
     """An anonymous mapping, which is zeroed and aligned, and takes memory only as slots are filled."""
 
-    def __init__(self, sizes: Geometry, source: str, of_states: bool = False) -> None:
+    def __init__(self, geometry: Geometry, source: str, of_states: bool = False) -> None:
         """For its keys and values, or its hidden states."""
-        count, dtype = (sizes.state_sheets, sizes.cache_type) if of_states else (2 * sizes.layers, sizes.kv_type)
-        shape = (count, 1, sizes.kv_heads, sizes.capacity, sizes.head_size)  # [sheet, B, head, slot, head size]
+        count, dtype = (
+            (geometry.state_tensors, geometry.cache_type) if of_states else (2 * geometry.layers, geometry.kv_type)
+        )
+        shape = (
+            count,
+            1,
+            geometry.kv_heads,
+            geometry.capacity,
+            geometry.head_size,
+        )  # [tensor, B, head, slot, head size]
         try:
             self._memory = mmap.mmap(-1, max(math.prod(shape) * ITEM_BYTES[dtype], 1), access=mmap.ACCESS_COPY)
         except OSError as error:
             raise ForedraftError(
-                f"Cannot allocate the cache of {source} for {sizes.context} tokens: {error.strerror}. Free some "
+                f"Cannot allocate the cache of {source} for {geometry.context} tokens: {error.strerror}. Free some "
                 "memory, or export again with a smaller `--context`."
             ) from None
         if hasattr(mmap, "MADV_NOHUGEPAGE"):  # a huge page would commit a head's whole context for its first token
             self._advise(mmap.MADV_NOHUGEPAGE, 0, len(self._memory))
         self.array = np.ndarray(shape, dtype, self._memory)
-        self._block = SPAN_BUCKET if sizes.transposes_keys and not of_states else 1  # slots whose keys are transposed
+        self._block = (
+            SPAN_BUCKET if geometry.transposes_keys and not of_states else 1
+        )  # slots whose keys are transposed
         self._keys = self.array[0::2].reshape(
-            len(self.array[0::2]), sizes.kv_heads, sizes.capacity // self._block, sizes.head_size, self._block
+            len(self.array[0::2]), geometry.kv_heads, geometry.capacity // self._block, geometry.head_size, self._block
         )
 
     def around(self, rows: range) -> NDArray[Any]:
@@ -169,17 +179,19 @@ class _Sheets:
         return self.array[..., rows.start : rows.stop, :]
 
     def write(self, first: int, rows: NDArray[Any]) -> None:
-        """For sheets that are not in blocks."""
+        """For tensors that are not in blocks."""
         if len(rows):
             self.array[..., first : first + rows.shape[-2], :] = rows
 
-    def move(self, source: int, place: int) -> None:
+    def move(self, source: int, destination: int) -> None:
         block = self._block
         if block == 1:
-            self.array[..., place, :] = self.array[..., source, :]
+            self.array[..., destination, :] = self.array[..., source, :]
         else:
-            self._keys[..., place // block, :, place % block] = self._keys[..., source // block, :, source % block]
-            self.array[1::2, ..., place, :] = self.array[1::2, ..., source, :]
+            self._keys[..., destination // block, :, destination % block] = self._keys[
+                ..., source // block, :, source % block
+            ]
+            self.array[1::2, ..., destination, :] = self.array[1::2, ..., source, :]
 
     def keep(self, rows: range) -> None:
         """Give back the whole pages of each head's other slots."""

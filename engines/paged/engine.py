@@ -23,14 +23,16 @@ class OrtEngine:
     has_arena = True
 
     def __init__(self, folder: Path, graph: Graph, launcher: Launcher) -> None:
-        self.sizes = graph.geometry
+        self.geometry = graph.geometry
         device = launcher.device
         self._calling = partial(providers.calling, source=graph.source, backend="cuda")
-        self._program = Program(launcher, self.sizes.cache_type == "bfloat16")
+        self._program = Program(launcher, self.geometry.cache_type == "bfloat16")
         self._bindings: list[Any] = []
         self._session: Any = None
         device.on_close(self._close)
-        register = partial(hosting.register, provider=providers.PROVIDERS["cuda"], working_type=self.sizes.cache_type)
+        register = partial(
+            hosting.register, provider=providers.PROVIDERS["cuda"], working_type=self.geometry.cache_type
+        )
         with hosting.serving(self._program), self._calling("load"):
             self._session = providers.open_on_stream(folder / graph.graph, device.stream, register)
         self._program.load()
@@ -42,7 +44,10 @@ class OrtEngine:
 
     def bind(self, context: int, axes: Axes, addresses: Mapping[str, int]) -> None:
         binding = self._bindings[context]
-        sides = (binding.bind_input, graph_io.inputs(self.sizes)), (binding.bind_output, graph_io.outputs(self.sizes))
+        sides = (
+            (binding.bind_input, graph_io.inputs(self.geometry)),
+            (binding.bind_output, graph_io.outputs(self.geometry)),
+        )
         with self._calling("bind the tensors of"):
             for bind, tensors in sides:
                 for tensor in tensors:

@@ -49,31 +49,31 @@ class GpuPagedBackend(GpuBackend):
         table: TokenTable | None = None,
     ) -> None:
         """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
-        sizes = self._sizes = engine.sizes
-        assert sizes.paging
+        geometry = self._geometry = engine.geometry
+        assert geometry.paging
         device = launcher.device
-        super().__init__(device, sizes.vocabulary)
-        spare = 0 if sizes.recurrence else SPARE_SEQUENCES  # a lane's state takes memory from the start
-        self.limits = Limits.of(sizes, sequences, copies=True, spare_sequences=spare)
+        super().__init__(device, geometry.vocabulary)
+        spare = 0 if geometry.recurrence else SPARE_SEQUENCES  # a lane's state takes memory from the start
+        self.limits = Limits.of(geometry, sequences, copies=True, spare_sequences=spare)
         self.per_pass = sequences if batched else 1
-        self._lane_states = LaneStates(device, sizes, sequences) if sizes.recurrence else None
+        self._lane_states = LaneStates(device, geometry, sequences) if geometry.recurrence else None
         if self._lane_states:
             self._lane_states.zero()
-        new_group = partial(GpuPages, launcher, table_shape(sizes, sequences + spare))
-        self.cache: PagedCache = PagedCache(sizes, new_group, self if sizes.recurrence else None)
+        new_group = partial(GpuPages, launcher, table_shape(geometry, sequences + spare))
+        self.cache: PagedCache = PagedCache(geometry, new_group, self if geometry.recurrence else None)
         self.states = self.cache.states
-        self.storage = None if sizes.recurrence else self.cache.whole
+        self.storage = None if geometry.recurrence else self.cache.whole
         self._read_caches: list[PagedCache] = [self.cache, *([target.cache] if target else [])]
         self._table = table
         self._kept = device.allocate(4)
-        self._most_logits = MOST_SHARED_ROWS if self.per_pass > 1 else sizes.widest_pass
-        widest = Bucket(_ONE_LANE, sizes.widest_prefill, self._most_logits)
+        self._most_logits = MOST_SHARED_ROWS if self.per_pass > 1 else geometry.widest_pass
+        widest = Bucket(_ONE_LANE, geometry.widest_prefill, self._most_logits)
         tallest = Bucket(range(min(self.per_pass, MOST_SHARED_ROWS)), 1, 1)
         self._contexts = Contexts(device, engine, self._layout, [widest.axes, tallest.axes], regions=1)
 
     def make_ready(self) -> None:
         """Captures every bucket of sequence 0, and of batches. Call it first. The widest goes first, for the arena."""
-        widths = sorted({padded_rows(rows) for rows in range(1, self._sizes.widest_prefill + 1)}, reverse=True)
+        widths = sorted({padded_rows(rows) for rows in range(1, self._geometry.widest_prefill + 1)}, reverse=True)
         replays = _REPLAY_BUCKETS[::-1] if self._lane_states else (MOST_UNSETTLED,)
         buckets = [
             Bucket(_ONE_LANE, rows, self._padded_logits(rows), replayed=replayed)
@@ -205,7 +205,7 @@ class GpuPagedBackend(GpuBackend):
         groups = [group for cache in self._read_caches for group in (cache.whole, cache.sliding)]
         axes: Axes = {}
         addresses = {graph_io.KEPT: self._kept}
-        for tensor, group in zip(graph_io.page_tables(self._sizes), groups, strict=True):
+        for tensor, group in zip(graph_io.page_tables(self._geometry), groups, strict=True):
             axes.update(zip(map(str, tensor.shape), group.shape, strict=True))
             addresses[tensor.name] = group.address
         if self._lane_states:

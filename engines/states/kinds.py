@@ -9,11 +9,11 @@ from .sliding import SlidingWindows
 
 
 def states_of(
-    sizes: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None = None
+    geometry: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None = None
 ) -> SavedStates | None:
-    if sizes.recurrence:
-        return RecurrentStates(sizes, buffers, turn)
-    return SlidingWindows(sizes, buffers, turn) if sizes.sliding else None
+    if geometry.recurrence:
+        return RecurrentStates(geometry, buffers, turn)
+    return SlidingWindows(geometry, buffers, turn) if geometry.sliding else None
 
 
 def sliding_offset(states: SavedStates | None, seq_id: int) -> int:

@@ -59,9 +59,9 @@ class Reach(NamedTuple):
 class SavedStates(ABC):
     """A live state is forgotten before it changes, and recorded after. So this is true wherever an interrupt lands."""
 
-    def __init__(self, sizes: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None) -> None:
+    def __init__(self, geometry: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None) -> None:
         """`turn` is held while saved states are freed."""
-        self._sizes = sizes
+        self._geometry = geometry
         self._buffers = buffers
         self._turn = turn or nullcontext()
         self._live: dict[int, Reach] = {}
@@ -163,7 +163,7 @@ class SavedStates(ABC):
 
     def _make_room(self) -> None:
         """The sequence with the most saved states loses the one that saves it the least prefill, but not its anchor."""
-        while sum(map(len, self._saved.values())) >= len(self._saved) + self._sizes.spare_saves:
+        while sum(map(len, self._saved.values())) >= len(self._saved) + self._geometry.spare_saves:
             saved = max(self._saved.values(), key=len)
             gains = [later - earlier for earlier, later in pairwise([0, *(each.end for each in saved[:-1])])]
             dispensable = [index for index, each in enumerate(saved[:-1]) if not each.is_anchor]

@@ -13,13 +13,13 @@ from .saved import Part, Reach, Resumed, SavedStates, StateBuffers
 class SlidingWindows(SavedStates):
     """A state is settled up to the first slot whose window is whole, or up to 0 if nothing has been dropped."""
 
-    def __init__(self, sizes: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None) -> None:
-        super().__init__(sizes, buffers, turn)
-        assert sizes.sliding
-        self._window = sizes.sliding.window
-        self._room = sizes.sliding.kept
-        self._drops = sizes.sliding.kept < sizes.capacity
-        self._moves = sizes.sliding.capacity < sizes.capacity
+    def __init__(self, geometry: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None) -> None:
+        super().__init__(geometry, buffers, turn)
+        assert geometry.sliding
+        self._window = geometry.sliding.window
+        self._room = geometry.sliding.kept
+        self._drops = geometry.sliding.kept < geometry.capacity
+        self._moves = geometry.sliding.capacity < geometry.capacity
         self._unfinished: set[int] = set()  # sequences whose last pass may have left a NaN
 
     def begin(self, seq_id: int, part: Part) -> Resumed:
@@ -35,7 +35,7 @@ class SlidingWindows(SavedStates):
         live = self._live.pop(seq_id, None)
         if live is None:
             return Resumed()
-        resumed = self._with_room(seq_id, live._replace(end=min(live.end, self._sizes.context)))
+        resumed = self._with_room(seq_id, live._replace(end=min(live.end, self._geometry.context)))
         self._live[seq_id] = live._replace(settled=resumed.settled)
         return resumed
 
@@ -54,7 +54,7 @@ class SlidingWindows(SavedStates):
     def _with_room(self, seq_id: int, reach: Reach) -> Resumed:
         """For the widest pass, from the end of `reach`."""
         rows = self._rows(reach)
-        if self._drops and len(rows) + self._sizes.widest_prefill >= self._room:
+        if self._drops and len(rows) + self._geometry.widest_prefill >= self._room:
             self._buffers.slide(seq_id, rows[-self._window - WIDEST_PASS :])
             reach = reach._replace(settled=reach.end - WIDEST_PASS)
             rows = self._rows(reach)

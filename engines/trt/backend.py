@@ -47,26 +47,26 @@ class TensorRtBackend(GpuBackend):
         table: TokenTable | None = None,
     ) -> None:
         """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
-        sizes = engine.sizes
-        super().__init__(device, sizes.vocabulary)
-        self.limits = Limits.of(sizes, sequences, copies=True)
+        geometry = engine.geometry
+        super().__init__(device, geometry.vocabulary)
+        self.limits = Limits.of(geometry, sequences, copies=True)
         self.per_pass = sequences if batched else 1
-        self.cache = KvCache(device, sizes, sequences)
-        self.states = states_of(sizes, self.cache)
+        self.cache = KvCache(device, geometry, sequences)
+        self.states = states_of(geometry, self.cache)
         self._engine = engine
-        self._sizes = sizes
+        self._geometry = geometry
         self._widths = widths
         self._lone_rows = buckets.narrow_rows(widths, 1)
-        self._sliding = sizes.sliding_geometry
-        self._resizes = sizes.cache_in_blocks and sizes.layers > 0
-        self._returns_rows = sizes.returned_sheets > 0
-        self._returns_sliding_rows = self._sliding.returned_sheets > 0
+        self._sliding = geometry.sliding_geometry
+        self._resizes = geometry.cache_in_blocks and geometry.layers > 0
+        self._returns_rows = geometry.returned_tensors > 0
+        self._returns_sliding_rows = self._sliding.returned_tensors > 0
         self._target_cache: KvCache | None = target.cache if target else None
         self._table = table
-        largest = graph_io.largest_axes(sizes)
-        batch = Bucket(range(sequences), WIDEST_SHARED, WIDEST_SHARED, sizes.capacity).axes
+        largest = graph_io.largest_axes(geometry)
+        batch = Bucket(range(sequences), WIDEST_SHARED, WIDEST_SHARED, geometry.capacity).axes
         self._contexts = FlexibleContexts(device, engine, self._layout, [largest, batch], regions=sequences)
-        new_rows = graph_io.new_rows(sizes) + graph_io.new_rows(self._sliding)
+        new_rows = graph_io.new_rows(geometry) + graph_io.new_rows(self._sliding)
         self._new_rows = {tensor.name: device.allocate(size_of([tensor], largest)) for tensor in new_rows}
         self._by_kind: dict[tuple[int, ...], tuple[Bound, PassScores]] = {}  # so that a step works nothing out
         self._patience = 0 if batched else _PASSES_OF_A_LONE_DRAFT
@@ -75,25 +75,25 @@ class TensorRtBackend(GpuBackend):
     @property
     def lone_buckets(self) -> list[Bucket]:
         """Those that a lone request decodes in."""
-        return list(buckets.narrow_buckets(self._sizes, self._widths, [range(1)]))
+        return list(buckets.narrow_buckets(self._geometry, self._widths, [range(1)]))
 
     @property
     def shared_buckets(self) -> list[Bucket]:
         """Those that only several requests decode in: a target's batches, or a draft's other lanes."""
         further = range(1, self.limits.sequences)
         groups = [range(0 if self.per_pass > 1 else lane, lane + 1) for lane in further]
-        return list(buckets.narrow_buckets(self._sizes, self._widths, groups))
+        return list(buckets.narrow_buckets(self._geometry, self._widths, groups))
 
     def make_ready(self, wanted: Iterable[Bucket]) -> None:
         """Captures these buckets, and starts the flexible contexts that all other passes need. Call it first."""
-        sizes = self._sizes
+        geometry = self._geometry
         contexts = self._contexts
         with self._device:
             for bucket in wanted:
                 self._lay_out(bucket)
                 contexts.capture(self._rehearsed(contexts.add(bucket)))
-            shapes = (2 * WIDEST_SHARED, 1), (sizes.widest_pass, sizes.widest_pass)
-            wide = [Bucket(range(1), rows, logits, buckets.span_for(sizes, 0, rows)) for rows, logits in shapes]
+            shapes = (2 * WIDEST_SHARED, 1), (geometry.widest_pass, geometry.widest_pass)
+            wide = [Bucket(range(1), rows, logits, buckets.span_for(geometry, 0, rows)) for rows, logits in shapes]
             for bucket in (*wide, *self.lone_buckets, *self.shared_buckets):
                 if bucket not in contexts.captured and not contexts.has_flexible(bucket):
                     self._lay_out(bucket)
@@ -128,16 +128,16 @@ class TensorRtBackend(GpuBackend):
             self.cache.finish()
 
     def _layout(self, bucket: Bucket, arrays: Arrays) -> tuple[PassInputs | BatchInputs, Axes, dict[str, int]]:
-        sizes = self._sizes
+        geometry = self._geometry
         cache = self.cache
         lanes = bucket.lanes
         addresses = dict(self._new_rows)
-        for tensors in (graph_io.pasts(sizes), graph_io.presents(sizes)):
+        for tensors in (graph_io.pasts(geometry), graph_io.presents(geometry)):
             addresses.update(zip((tensor.name for tensor in tensors), cache.addresses(lanes.start), strict=False))
-        if sizes.state_bytes:
+        if geometry.state_bytes:
             addresses |= cache.states.addresses(lanes.start)
         if self._target_cache:
-            names = [tensor.name for tensor in graph_io.target_states(sizes)]
+            names = [tensor.name for tensor in graph_io.target_states(geometry)]
             addresses.update(zip(names, self._target_cache.addresses(0)[-len(names) :], strict=True))
         inputs = PassInputs(arrays, self._table) if len(lanes) == 1 else BatchInputs(arrays, lanes, self._table)
         return inputs, {graph_io.TARGET_BATCH: len(cache.lanes)}, addresses
@@ -184,7 +184,7 @@ class TensorRtBackend(GpuBackend):
         cache = self.cache
         count = len(tokens)
         if self._resizes:
-            self._fit({seq_id: part}, buckets.padded_rows(self._sizes, self._lone_rows, count, num_logits)[0])
+            self._fit({seq_id: part}, buckets.padded_rows(self._geometry, self._lone_rows, count, num_logits)[0])
         kind = (cache.lanes[seq_id], start // SPAN_STEP, count, num_logits, cache.span)
         bound, scores = self._by_kind.get(kind) or self._find(kind)
         scores.cold = not bound.warm
@@ -204,7 +204,7 @@ class TensorRtBackend(GpuBackend):
     ) -> dict[int, PassScores]:
         cache = self.cache
         narrow = buckets.narrow_rows(self._widths, len(passes))
-        rows, _ = buckets.padded_rows(self._sizes, narrow, max(len(part.tokens) for part in passes.values()), 1)
+        rows, _ = buckets.padded_rows(self._geometry, narrow, max(len(part.tokens) for part in passes.values()), 1)
         if self._resizes:
             self._fit(passes, rows)
         cache.gather(passes)
@@ -228,7 +228,7 @@ class TensorRtBackend(GpuBackend):
     def _fit(self, passes: Mapping[int, ForwardInput], rows: int) -> None:
         for seq_id, part in passes.items():
             self.cache.ends[seq_id] = part.start
-        self.cache.fit(buckets.span_for(self._sizes, max(part.start for part in passes.values()), rows))
+        self.cache.fit(buckets.span_for(self._geometry, max(part.start for part in passes.values()), rows))
 
     def _run(self, bound: Bound, parts: Sequence[tuple[int, ForwardInput, Resumed | None]]) -> None:
         """Runs what has been written to its inputs, and waits for the summaries."""
@@ -236,30 +236,32 @@ class TensorRtBackend(GpuBackend):
         for seq_id, part, resumed in parts:
             self.cache.ends[seq_id] = part.start + len(part.tokens)
             if self._returns_rows:
-                self.cache.store(seq_id, part.start, len(part.tokens), self._rows_of(self._sizes, bound.bucket, seq_id))
+                self.cache.store(
+                    seq_id, part.start, len(part.tokens), self._rows_of(self._geometry, bound.bucket, seq_id)
+                )
             if resumed and self._returns_sliding_rows:
                 rows = self._rows_of(self._sliding, bound.bucket, seq_id)
                 self.cache.states.store(self.cache.lanes[seq_id], resumed.sliding_index, len(part.tokens), rows)
-        if self._sizes.recurrence:
+        if self._geometry.recurrence:
             self.cache.states.advance(bound.bucket.lanes)
         self._finish(bound)
 
-    def _rows_of(self, sizes: Geometry, bucket: Bucket, seq_id: int) -> Box:
+    def _rows_of(self, geometry: Geometry, bucket: Bucket, seq_id: int) -> Box:
         """Where a sequence's part of `graph_io.new_rows` is."""
-        head_pitch = bucket.rows * sizes.row_bytes
-        lane_bytes = sizes.kv_heads * head_pitch
+        head_pitch = bucket.rows * geometry.row_bytes
+        lane_bytes = geometry.kv_heads * head_pitch
         place = bucket.lanes.index(self.cache.lanes[seq_id])
         return Box(
-            self._new_rows[sizes.prefix + graph_io.NEW_ROWS] + place * lane_bytes,
+            self._new_rows[geometry.prefix + graph_io.NEW_ROWS] + place * lane_bytes,
             len(bucket.lanes) * lane_bytes,
             head_pitch,
         )
 
     def _find(self, kind: tuple[int, ...]) -> tuple[Bound, PassScores]:
         lane, stretch, count, num_logits, span = kind
-        rows, scored_rows = buckets.padded_rows(self._sizes, self._lone_rows, count, num_logits)
-        if not self._sizes.tree_mask:
-            span = buckets.span_for(self._sizes, stretch * SPAN_STEP, rows)
+        rows, scored_rows = buckets.padded_rows(self._geometry, self._lone_rows, count, num_logits)
+        if not self._geometry.tree_mask:
+            span = buckets.span_for(self._geometry, stretch * SPAN_STEP, rows)
         bucket = Bucket(range(lane, lane + 1), rows, scored_rows, span)
         captured = self._contexts.captured.get(bucket)
         bound = captured or self._contexts.flexible(bucket)

@@ -14,24 +14,24 @@ NARROW_ROWS = (1, 4, WIDEST_SHARED)
 _USUAL_SPAN = 1024
 
 
-def most_sequences(sizes: Geometry) -> int:
+def most_sequences(geometry: Geometry) -> int:
     """The engines of format versions before 5 take one."""
-    return BATCH_LANES if sizes.tree_mask else 1
+    return BATCH_LANES if geometry.tree_mask else 1
 
 
-def profiles(sizes: Geometry) -> list[list[Axes]]:
+def profiles(geometry: Geometry) -> list[list[Axes]]:
     """For each optimization profile, the axes of its smallest shape, of the one to tune for, and of its largest.
 
     Classic TensorRT chooses one kernel for a whole profile, so there is one each for a row, a few, and many. None is
     fixed at a single row or logit: the builder would then dequantize whole matrices, and attend to the whole capacity.
     """
-    shortest = min(SHORTEST_GPU_SPAN, sizes.capacity)
-    usual = min(_USUAL_SPAN, sizes.capacity)
-    longest = sizes.capacity
+    shortest = min(SHORTEST_GPU_SPAN, geometry.capacity)
+    usual = min(_USUAL_SPAN, geometry.capacity)
+    longest = geometry.capacity
     smallest = graph_io.axes(1, shortest, 1)
-    prefill = sizes.widest_prefill
-    widest = sizes.widest_pass
-    if not sizes.tree_mask:  # what the engines of format versions before 5 were compiled for
+    prefill = geometry.widest_prefill
+    widest = geometry.widest_pass
+    if not geometry.tree_mask:  # what the engines of format versions before 5 were compiled for
         return [
             [smallest, graph_io.axes(prefill, usual, 1), graph_io.axes(prefill, longest, 2)],
             [smallest, graph_io.axes(4, usual, 4), graph_io.axes(widest, longest, widest)],
@@ -46,13 +46,13 @@ def profiles(sizes: Geometry) -> list[list[Axes]]:
         graph_io.axes(WIDEST_SHARED, longest, BATCH_LANES * WIDEST_SHARED) | {graph_io.BATCH: BATCH_LANES},
         many,
     ]
-    if sizes.target_states:  # a head's B is 1
+    if geometry.target_states:  # a head's B is 1
         largest = [many | {graph_io.TARGET_BATCH: BATCH_LANES}] * 3
     return [[smallest, *pair] for pair in zip(tuned, largest, strict=True)]
 
 
-def profile_for(sizes: Geometry, bucket: Bucket) -> int:
-    if not sizes.tree_mask:
+def profile_for(geometry: Geometry, bucket: Bucket) -> int:
+    if not geometry.tree_mask:
         return 0 if bucket.is_prefill else 1
     if bucket.rows > WIDEST_SHARED:
         return 2
@@ -64,30 +64,30 @@ def narrow_rows(widths: Widths, sequences: int) -> Sequence[int]:
     return next((widths[count] for count in sorted(widths) if count >= sequences), NARROW_ROWS)
 
 
-def padded_rows(sizes: Geometry, narrow: Sequence[int], rows: int, num_logits: int) -> tuple[int, int]:
+def padded_rows(geometry: Geometry, narrow: Sequence[int], rows: int, num_logits: int) -> tuple[int, int]:
     """The rows and the scored rows of the bucket for one sequence's part."""
     for padded in narrow:
         if rows <= padded:
             return padded, padded
     if num_logits == 1:
-        return min(power_of_two(rows), sizes.widest_prefill), 1
-    return sizes.widest_pass, sizes.widest_pass
+        return min(power_of_two(rows), geometry.widest_prefill), 1
+    return geometry.widest_pass, geometry.widest_pass
 
 
-def span_for(sizes: Geometry, start: int, rows: int) -> int:
+def span_for(geometry: Geometry, start: int, rows: int) -> int:
     """The slots that a pass must reach. It is the same for every start within one stretch of `SPAN_STEP`."""
-    if not _has_spans(sizes):
-        return sizes.capacity
-    return sizes.span_holding(start - start % SPAN_STEP + SPAN_STEP - 1 + rows)
+    if not _has_spans(geometry):
+        return geometry.capacity
+    return geometry.span_holding(start - start % SPAN_STEP + SPAN_STEP - 1 + rows)
 
 
-def narrow_buckets(sizes: Geometry, widths: Widths, groups: Sequence[range]) -> Iterator[Bucket]:
+def narrow_buckets(geometry: Geometry, widths: Widths, groups: Sequence[range]) -> Iterator[Bucket]:
     """All that steps of decoding can need for these groups of lanes, the shortest span first."""
-    for span in sizes.spans if _has_spans(sizes) else [sizes.capacity]:
+    for span in geometry.spans if _has_spans(geometry) else [geometry.capacity]:
         for lanes in groups:
             yield from (Bucket(lanes, rows, rows, span) for rows in narrow_rows(widths, len(lanes)))
 
 
-def _has_spans(sizes: Geometry) -> bool:
+def _has_spans(geometry: Geometry) -> bool:
     """Whether a pass's shapes depend on the length of its sequences."""
-    return not sizes.tree_mask or (sizes.cache_in_blocks and sizes.layers > 0)
+    return not geometry.tree_mask or (geometry.cache_in_blocks and geometry.layers > 0)

@@ -219,9 +219,11 @@ def _compile(
     library: Library, bundle: Bundle, role: str, planned: Planned, store: EngineStore, report: Callable[[float], None]
 ) -> EngineRecord:
     form, target = planned
-    name, sizes = graphs_by_form(bundle.manifest.graphs[role])[form]
+    name, geometry = graphs_by_form(bundle.manifest.graphs[role])[form]
     timings = store.folder / f"{target.label}.timing"
-    return store.add(role, target, form, *compile_graph(library, bundle.folder / name, sizes, target, timings, report))
+    return store.add(
+        role, target, form, *compile_graph(library, bundle.folder / name, geometry, target, timings, report)
+    )
 
 
 def _unwritable(store: EngineStore, error: OSError) -> ForedraftError:

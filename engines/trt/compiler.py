@@ -24,7 +24,7 @@ _ON_TURING = " bf16 and int4 need sm 80 or later."
 
 
 def compile_graph(
-    library: Library, path: Path, sizes: Geometry, target: Target, timings: Path, report: Callable[[float], None]
+    library: Library, path: Path, geometry: Geometry, target: Target, timings: Path, report: Callable[[float], None]
 ) -> tuple[Any, Counted]:
     """Returns the engine as a buffer, and its memory. Classic TensorRT keeps its `timings` in that file."""
     trt = library.module
@@ -43,17 +43,17 @@ def compile_graph(
     layers = hints.attentions(trt, network)
     for attention in layers:
         attention.decomposable = True  # or the build fails where there is no fused kernel
-    hinted = layers if sizes.tree_mask else []  # older graphs slice the cache instead
-    queries = hints.expose_queries(network, hinted, sizes)
+    hinted = layers if geometry.tree_mask else []  # older graphs slice the cache instead
+    queries = hints.expose_queries(network, hinted, geometry)
     hints.make_masks_boolean(trt, network, hinted)
 
     config = checked(builder.create_builder_config())
     config.clear_flag(trt.BuilderFlag.TF32)
     if LOG.isEnabledFor(logging.DEBUG):
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # the log then describes every kernel
-    for shapes in profiles(sizes):
+    for shapes in profiles(geometry):
         profile = builder.create_optimization_profile()
-        for tensor in graph_io.inputs(sizes):
+        for tensor in graph_io.inputs(geometry):
             profile.set_shape(tensor.name, *(tensor.sized(axes) for axes in shapes))
         checked(config.add_optimization_profile(profile) >= 0)
 

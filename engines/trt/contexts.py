@@ -54,4 +54,4 @@ class FlexibleContexts(Contexts):
 
     def _flexible_key(self, bucket: Bucket) -> tuple[int, int]:
         """Its profile and its width. Each narrow width has a context, since steps of decoding alternate among them."""
-        return profile_for(self._engine.sizes, bucket), min(bucket.rows, WIDEST_SHARED + 1)
+        return profile_for(self._engine.geometry, bucket), min(bucket.rows, WIDEST_SHARED + 1)

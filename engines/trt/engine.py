@@ -29,7 +29,7 @@ class Engine:
 
     def __init__(self, site: Site, device: Device, record: EngineRecord) -> None:
         store, library, gpu = site
-        sizes = store.bundle.manifest.graphs[record.role].geometry
+        geometry = store.bundle.manifest.graphs[record.role].geometry
         self._library = library
         self._stream = device.stream
         self._name = record.engine
@@ -60,18 +60,18 @@ class Engine:
         count = self._engine.num_io_tensors
         names = [self._checked(self._engine.get_tensor_name(index), "list the tensors of") for index in range(count)]
         returns_rows = any(name.endswith(graph_io.NEW_ROWS) for name in names)
-        self.sizes = read_only(sizes) if returns_rows else sizes  # of the graph that it was compiled from
+        self.geometry = read_only(geometry) if returns_rows else geometry  # of the graph that it was compiled from
         for name in names:
             if name.startswith(hints.QUERIES):
                 self._queries[name] = self.activation_bytes
                 shape = self._checked(self._engine.get_tensor_shape(name), "list the tensors of")
-                self.activation_bytes += hints.queries_bytes(tuple(shape), sizes)
+                self.activation_bytes += hints.queries_bytes(tuple(shape), geometry)
         self._kernel_file = f"kernels/{record.file.sha256[:16]}-sm{gpu.sm}"  # in the cache folder
         if library.is_rtx:
             self._configure_rtx(strategy)
 
     def add_context(self, bucket: Bucket, captured: bool) -> int:
-        profile = profile_for(self.sizes, bucket)
+        profile = profile_for(self.geometry, bucket)
         contexts = self._contexts
         contexts.append(self._checked(self._engine.create_execution_context(self._settings[captured]), "prepare"))
         self._checked(contexts[-1].set_optimization_profile_async(profile, self._stream), "select a profile of")
@@ -80,7 +80,7 @@ class Engine:
         return len(contexts) - 1
 
     def bind(self, context: int, axes: Axes, addresses: Mapping[str, int]) -> None:
-        self._set_tensors(context, {each.name: each.sized(axes) for each in graph_io.inputs(self.sizes)}, addresses)
+        self._set_tensors(context, {each.name: each.sized(axes) for each in graph_io.inputs(self.geometry)}, addresses)
 
     def _set_tensors(self, context: int, shapes: Mapping[str, tuple[int, ...]], addresses: Mapping[str, int]) -> None:
         for name, shape in shapes.items():

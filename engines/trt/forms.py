@@ -15,7 +15,7 @@ from ..bundle.manifest import Graph
 from .library import RTX, Target
 
 IN_PLACE = "in-place"
-READ_ONLY = "read-only"  # also that graph's name among `Graph.companions`
+READ_ONLY = "read-only"  # also that graph's name among `Graph.auxiliaries`
 FORMS = (IN_PLACE, READ_ONLY)
 
 # On older GPUs, and on those that TensorRT-RTX has no name for, fused attention first repeats the whole KV cache for
@@ -32,16 +32,16 @@ class Planned(NamedTuple):
     target: Target
 
 
-def read_only(sizes: Geometry) -> Geometry:
+def read_only(geometry: Geometry) -> Geometry:
     """The geometry of the read-only variant of a graph."""
-    return msgspec.structs.replace(sizes, read_only_cache=True)
+    return msgspec.structs.replace(geometry, read_only_cache=True)
 
 
 def graphs_by_form(graph: Graph) -> dict[str, tuple[str, Geometry]]:
     """The file and the geometry that each form is compiled from."""
     found = {READ_ONLY if graph.geometry.read_only_cache else IN_PLACE: (graph.graph, graph.geometry)}
-    if READ_ONLY in graph.companions:
-        found[READ_ONLY] = graph.companions[READ_ONLY], read_only(graph.geometry)
+    if READ_ONLY in graph.auxiliaries:
+        found[READ_ONLY] = graph.auxiliaries[READ_ONLY], read_only(graph.geometry)
     return found
 
 

@@ -26,7 +26,7 @@ def attentions(trt: Any, network: Any) -> list[Any]:
     return found
 
 
-def expose_queries(network: Any, layers: Sequence[Any], sizes: Geometry) -> int:
+def expose_queries(network: Any, layers: Sequence[Any], geometry: Geometry) -> int:
     """Makes each layer's queries an output of the engine, and returns the bytes that they take.
 
     The builder then leaves them as they are. Otherwise it misses that heads share keys, and repeats the cache for each.
@@ -36,13 +36,13 @@ def expose_queries(network: Any, layers: Sequence[Any], sizes: Geometry) -> int:
         queries = attention.get_input(0)
         queries.name = f"{QUERIES}{index}"
         network.mark_output(queries)
-        total += queries_bytes(queries.shape, sizes)
+        total += queries_bytes(queries.shape, geometry)
     return total
 
 
-def queries_bytes(shape: Sequence[int], sizes: Geometry) -> int:
+def queries_bytes(shape: Sequence[int], geometry: Geometry) -> int:
     """Room for queries [B, heads, T, head size] in the widest pass."""
-    return size_of([Tensor(QUERIES, sizes.cache_type, (shape[1], sizes.widest_prefill, shape[3]))], {})
+    return size_of([Tensor(QUERIES, geometry.cache_type, (shape[1], geometry.widest_prefill, shape[3]))], {})
 
 
 def make_masks_boolean(trt: Any, network: Any, layers: Sequence[Any]) -> None:

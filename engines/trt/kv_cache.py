@@ -12,50 +12,50 @@ from .buckets import SPAN_STEP
 
 
 class _Region(NamedTuple):
-    """Tensors [B, kv heads, slots, head size], one after another. Each is a sheet."""
+    """Tensors [B, kv heads, slots, head size], one after another."""
 
     address: int
-    sheets: int
+    tensors: int
     resizable: bool
 
 
 class _Copy(NamedTuple):
     """The arguments of `Device.copy_box`."""
 
-    place: Box
+    destination: Box
     source: Box
     width: int
     heads: int
-    sheets: int = 1
+    tensors: int = 1
 
 
 class KvCache:
     """A pass takes neighbouring lanes, so sequences change lanes to leave no idle one between them.
 
     Where the graph reads all that it is given, keys and values are laid out for a `span` that follows the longest
-    sequence. Both rearrangements go through a spare sheet, and are finished by the next call if one is interrupted.
+    sequence. Both rearrangements go through a spare tensor, and are finished by the next call if one is interrupted.
     """
 
-    def __init__(self, device: Device, sizes: Geometry, sequences: int) -> None:
+    def __init__(self, device: Device, geometry: Geometry, sequences: int) -> None:
         self._device = device
-        self._sizes = sizes
-        self._slot = sizes.row_bytes
+        self._geometry = geometry
+        self._slot = geometry.row_bytes
         self._mover = RowMover(device)
         self.lanes = list(range(sequences))  # by sequence
         self.ends = [0] * sequences  # by sequence: no later slot is of use
-        self.span = sizes.capacity  # slots of each head's keys and values
+        self.span = geometry.capacity  # slots of each head's keys and values
         self.pending: deque[_Copy] = deque()
 
-        lane_bytes = sizes.kv_heads * sizes.capacity * self._slot
-        self._size = max(sizes.sheets * sequences * lane_bytes, 1)  # Medusa has no cache
+        lane_bytes = geometry.kv_heads * geometry.capacity * self._slot
+        self._size = max(geometry.tensors * sequences * lane_bytes, 1)  # Medusa has no cache
         self.address = device.allocate(self._size)
-        resizable = 2 * sizes.layers if sizes.cache_in_blocks else 0
+        resizable = 2 * geometry.layers if geometry.cache_in_blocks else 0
         regions = (
             _Region(self.address, resizable, True),
-            _Region(self.address + resizable * sequences * lane_bytes, sizes.sheets - resizable, False),
+            _Region(self.address + resizable * sequences * lane_bytes, geometry.tensors - resizable, False),
         )
-        self._regions = [region for region in regions if region.sheets]
-        self._states = LaneStates(device, sizes, sequences, self._mover) if sizes.state_bytes else None
+        self._regions = [region for region in regions if region.tensors]
+        self._states = LaneStates(device, geometry, sequences, self._mover) if geometry.state_bytes else None
         spare = max(lane_bytes, self._states.widest if self._states else 0)
         self._spare = device.allocate(spare) if resizable or sequences > 1 else 0
         self.zero()
@@ -67,7 +67,7 @@ class KvCache:
 
     def addresses(self, lane: int) -> list[int]:
         """Of each of `graph_io.pasts`, for a batch that begins at `lane`."""
-        return [box.address for box in self._sheets(lane)]
+        return [box.address for box in self._tensors(lane)]
 
     def save(self, seq_id: int, rows: range) -> SavedState:
         """This, `restore` and `slide` make it the `StateBuffers` of its states."""
@@ -95,7 +95,7 @@ class KvCache:
         if span > self.span:
             self._resize(span, longest)
         elif span < self.span:  # with room to spare, or passes at the edge would resize back and forth
-            shorter = self._sizes.span_holding(max(span, longest + SPAN_STEP + 1))
+            shorter = self._geometry.span_holding(max(span, longest + SPAN_STEP + 1))
             if shorter < self.span:
                 self._resize(shorter, longest)
 
@@ -108,23 +108,23 @@ class KvCache:
     def store(self, seq_id: int, start: int, count: int, rows: Box) -> None:
         """Takes `count` of the sequence's `graph_io.NEW_ROWS`, which are at `rows`."""
         for region in self._regions:
-            place = self._box(region, self.lanes[seq_id]).after(start * self._slot)
-            self._device.copy_box(place, rows, count * self._slot, self._sizes.kv_heads, region.sheets)
-            rows = rows.sheet(region.sheets)
+            destination = self._box(region, self.lanes[seq_id]).after(start * self._slot)
+            self._device.copy_box(destination, rows, count * self._slot, self._geometry.kv_heads, region.tensors)
+            rows = rows.tensor(region.tensors)
 
     def move(self, seq_id: int, pairs: Sequence[tuple[int, int]], sliding_offset: int = 0) -> None:
-        if self._sizes.sliding:
-            lowered = [(source - sliding_offset, place - sliding_offset) for source, place in pairs]
+        if self._geometry.sliding:
+            lowered = [(source - sliding_offset, destination - sliding_offset) for source, destination in pairs]
             self.states.move(self.lanes[seq_id], lowered)
         for region in self._regions:
             box = self._box(region, self.lanes[seq_id])
-            self._mover.move(box, region.sheets, self._sizes.kv_heads, self._slot, pairs)
+            self._mover.move(box, region.tensors, self._geometry.kv_heads, self._slot, pairs)
 
     def copy(self, source: int, destination: int, slots: int) -> None:
         self.finish()
         for region in self._regions:
             ends = self._box(region, self.lanes[destination]), self._box(region, self.lanes[source])
-            self._device.copy_box(*ends, slots * self._slot, self._sizes.kv_heads, region.sheets)
+            self._device.copy_box(*ends, slots * self._slot, self._geometry.kv_heads, region.tensors)
         self.ends[destination] = slots
 
     def zero(self) -> None:
@@ -134,15 +134,15 @@ class KvCache:
             self._states.zero()
 
     def clear(self, seq_id: int) -> None:
-        for box in self._sheets(self.lanes[seq_id]):
-            self._device.zero(box.address, self._sizes.kv_heads * box.head_pitch)
+        for box in self._tensors(self.lanes[seq_id]):
+            self._device.zero(box.address, self._geometry.kv_heads * box.head_pitch)
         self.ends[seq_id] = 0
 
     def _swap(self, one: int, other: int) -> None:
-        heads = self._sizes.kv_heads
+        heads = self._geometry.kv_heads
         copies = []
         kept, moved = (self.ends[seq_id] * self._slot for seq_id in (other, one))
-        for ours, theirs in zip(self._sheets(self.lanes[one]), self._sheets(self.lanes[other]), strict=True):
+        for ours, theirs in zip(self._tensors(self.lanes[one]), self._tensors(self.lanes[other]), strict=True):
             spare = theirs._replace(address=self._spare)
             copies += [_Copy(spare, theirs, kept, heads), _Copy(theirs, ours, moved, heads)]
             copies.append(_Copy(ours, spare, kept, heads))
@@ -150,7 +150,7 @@ class KvCache:
             for ours, theirs in zip(*(self._states.tensors(self.lanes[each]) for each in (one, other)), strict=True):
                 spare = theirs._replace(address=self._spare)
                 swap = (spare, theirs), (theirs, ours), (ours, spare)
-                copies += [_Copy(place, source, ours.head_pitch, 1) for place, source in swap]
+                copies += [_Copy(destination, source, ours.head_pitch, 1) for destination, source in swap]
         lanes = list(self.lanes)
         lanes[one], lanes[other] = lanes[other], lanes[one]
         self.lanes, self.pending = lanes, deque(copy for copy in copies if copy.width)  # in one step
@@ -160,21 +160,24 @@ class KvCache:
         """In the order that overwrites nothing which has yet to move."""
         region = self._regions[0]
         by_lane = sorted(zip(self.lanes, self.ends, strict=True))
-        parts = [(sheet, lane, end) for sheet in range(region.sheets) for lane, end in by_lane if end]
+        parts = [(tensor, lane, end) for tensor in range(region.tensors) for lane, end in by_lane if end]
         copies = []
-        for sheet, lane, end in reversed(parts) if span > self.span else parts:
-            old, new = (self._box(region, lane, span=each).sheet(sheet) for each in (self.span, span))
+        for tensor, lane, end in reversed(parts) if span > self.span else parts:
+            old, new = (self._box(region, lane, span=each).tensor(tensor) for each in (self.span, span))
             spare = old._replace(address=self._spare)
             width = min(end, self.span) * self._slot
-            copies += [_Copy(spare, old, width, self._sizes.kv_heads), _Copy(new, spare, width, self._sizes.kv_heads)]
+            copies += [
+                _Copy(spare, old, width, self._geometry.kv_heads),
+                _Copy(new, spare, width, self._geometry.kv_heads),
+            ]
         self.span, self.pending = span, deque(copies)  # in one step
         self.finish()
 
-    def _sheets(self, lane: int) -> Iterator[Box]:
-        return (self._box(region, lane).sheet(sheet) for region in self._regions for sheet in range(region.sheets))
+    def _tensors(self, lane: int) -> Iterator[Box]:
+        return (self._box(region, lane).tensor(tensor) for region in self._regions for tensor in range(region.tensors))
 
     def _box(self, region: _Region, lane: int, span: int = 0) -> Box:
         """A lane, as keys and values are laid out now, or would be for `span`."""
-        head_pitch = self._slot * ((span or self.span) if region.resizable else self._sizes.capacity)
-        lane_bytes = self._sizes.kv_heads * head_pitch
+        head_pitch = self._slot * ((span or self.span) if region.resizable else self._geometry.capacity)
+        lane_bytes = self._geometry.kv_heads * head_pitch
         return Box(region.address + lane * lane_bytes, len(self.lanes) * lane_bytes, head_pitch)

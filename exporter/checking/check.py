@@ -64,9 +64,9 @@ def _why_unchecked(graph: Graph) -> str | None:
 
 
 def _without_kernels(folder: Path, graph: Graph) -> Graph:
-    companions = dict(graph.companions)
-    (folder / companions.pop(KERNELS)).unlink()
-    return replace(graph, companions=companions, paging=None, needs_float32_cache=True)
+    auxiliaries = dict(graph.auxiliaries)
+    (folder / auxiliaries.pop(KERNELS)).unlink()
+    return replace(graph, auxiliaries=auxiliaries, paging=None, needs_float32_cache=True)
 
 
 def _compare(folder: Path, graph: Graph, reference: Reference) -> Comparison | None:
@@ -82,13 +82,13 @@ def _compare(folder: Path, graph: Graph, reference: Reference) -> Comparison | N
 
 def _for_few_passes(graph: Graph, tokens: int) -> Graph:
     """Each pass loads all the weights again, so it is made as wide as the graph allows."""
-    sizes = graph.geometry
+    geometry = graph.geometry
     if READ_ONLY in (forms := graphs_by_form(graph)):
-        name, sizes = forms[READ_ONLY]
+        name, geometry = forms[READ_ONLY]
         graph = replace(graph, graph=name)
-        if not sizes.sliding:  # it attends to all the KV cache that it is given
-            sizes = replace(sizes, capacity=min(sizes.capacity, sizes.capacity_for(tokens)))
+        if not geometry.sliding:  # it attends to all the KV cache that it is given
+            geometry = replace(geometry, capacity=min(geometry.capacity, geometry.capacity_for(tokens)))
     # A window has room for only so many rows, and a GPU's graph counts only so far where it keeps states.
-    is_bounded = sizes.sliding or ((sizes.recurrence or sizes.state_sheets) and not sizes.in_cpu_dialect)
-    rows = sizes.widest_prefill if is_bounded else tokens
-    return replace(graph, geometry=replace(sizes, widest_pass=rows, widest_prefill=rows))
+    is_bounded = geometry.sliding or ((geometry.recurrence or geometry.state_tensors) and not geometry.in_cpu_dialect)
+    rows = geometry.widest_prefill if is_bounded else tokens
+    return replace(graph, geometry=replace(geometry, widest_pass=rows, widest_prefill=rows))

@@ -96,8 +96,8 @@ class ChunkedRecurrent(OnDevice):
 
     def _by_head(self, x: Value, size: int, heads: int = 0) -> Value:
         """From [B, Q, heads * size]. The heads are the state's by default."""
-        assert self._sizes.state
-        x = self._graph.op("Reshape", x, self._graph.constant([0, 0, heads or self._sizes.state[0], size]))
+        assert self._recurrence.state
+        x = self._graph.op("Reshape", x, self._graph.constant([0, 0, heads or self._recurrence.state[0], size]))
         return self._graph.op("Transpose", x, perm=_HEADS_FIRST)
 
     @cached_property

@@ -195,11 +195,11 @@ class DecomposedDialect(ABC):
 
     def keep_states(self, states: Sequence[Value]) -> None:
         graph = self._graph
-        sizes = self.geometry
-        lines = self.narrow(into_lines(graph, states, sizes, self._plan.state_width))
+        geometry = self.geometry
+        lines = self.narrow(into_lines(graph, states, geometry, self._plan.state_width))
         lines = graph.op("Transpose", lines, perm=[0, 2, 1, 3])
-        for index, sheet in enumerate(self._split(lines, *[sizes.kv_heads] * sizes.state_sheets)):
-            self._extend_cache(*graph_io.state_names(index), sheet, self._groups.whole)
+        for index, tensor in enumerate(self._split(lines, *[geometry.kv_heads] * geometry.state_tensors)):
+            self._extend_cache(*graph_io.state_names(index), tensor, self._groups.whole)
 
     def use_mask(self, mask: Value) -> None:
         self._given_mask = mask

@@ -52,7 +52,7 @@ class OrtAttention:
 
     @cached_property
     def slots(self) -> Value:
-        return slots_of_pass(self._graph, self._group.sizes, self._group.write_index)
+        return slots_of_pass(self._graph, self._group.geometry, self._group.write_index)
 
     def _is_grouped(self, block: Attention) -> bool:
         """Its rotation would index a table by slots of a short cache, and it has no norm for values."""

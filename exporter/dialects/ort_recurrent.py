@@ -37,7 +37,7 @@ class CpuRecurrent(RecurrentWriter):
 
     def __init__(self, graph: GraphWriter, geometry: Geometry) -> None:
         super().__init__(graph, geometry)
-        op, history = graph.op, self._sizes.history
+        op, history = graph.op, self._recurrence.history
         # Each is [1]: the rows that are folded; the recent inputs that are read; the end of those that are kept.
         self._folded = op(
             "Cast", op("ReduceSum", graph_io.FOLDS, graph.constant([1]), keepdims=0), to=TensorProto.INT64

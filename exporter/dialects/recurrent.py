@@ -27,14 +27,14 @@ class RecurrentWriter(ABC):
         assert geometry.recurrence
         self._graph = graph
         self._geometry = geometry
-        self._sizes = geometry.recurrence
+        self._recurrence = geometry.recurrence
         self._layers = count()
 
     def convolution(self, x: Value, convolution: Convolution) -> Value:
         """From [B, T, channels] to the same."""
         channels = convolution.taps.shape[1]
-        x = self._own_rows(self._convolve(x, channels, convolution, next(self._layers)), self._sizes.width)
-        return x if channels == self._sizes.width else self._slice(x, 0, channels, axis=2)
+        x = self._own_rows(self._convolve(x, channels, convolution, next(self._layers)), self._recurrence.width)
+        return x if channels == self._recurrence.width else self._slice(x, 0, channels, axis=2)
 
     def delta_rule(self, heads: Value, rates: Value, block: DeltaNet) -> Value:
         """From the block's projections to each value head's result: [B, T, value heads * value size]."""
@@ -43,7 +43,7 @@ class RecurrentWriter(ABC):
         keys, values = block.widths
         widths = [2 * keys + values, block.value_heads, block.value_heads]
         x = self._convolve(graph.op("Concat", heads, rates, axis=2), sum(widths), block.convolution, layer)
-        if spare := self._sizes.width - sum(widths):
+        if spare := self._recurrence.width - sum(widths):
             widths.append(spare)
         heads, decays, rates, *_ = graph.node("Split", [x, graph.constant(widths)], [None] * len(widths), axis=2)
         return self._own_rows(self._recur(heads, decays, rates, block, layer), values)
@@ -63,11 +63,11 @@ class RecurrentWriter(ABC):
     def _convolve(self, x: Value, channels: int, convolution: Convolution, layer: int) -> Value:
         """Spelled out, so that a row's result has the same bits wherever it lies."""
         graph = self._graph
-        history = self._sizes.history
-        if spare := self._sizes.width - channels:
+        history = self._recurrence.history
+        if spare := self._recurrence.width - channels:
             x = graph.op("Pad", x, graph.constant([0, 0, 0, 0, 0, spare]))
         x = self._with_recent(x, layer)
-        convolution = convolution.widened(self._sizes.width)
+        convolution = convolution.widened(self._recurrence.width)
         total = None if convolution.bias is None else graph.weight(convolution.bias)
         for first, tap in enumerate(convolution.taps):
             term = graph.op("Mul", self._slice(x, first, first - history or TO_THE_END), graph.weight(tap))
@@ -89,7 +89,7 @@ class OnDevice(RecurrentWriter):
     def _with_recent(self, x: Value, layer: int) -> Value:
         graph = self._graph
         past, present = graph_io.recent_names(layer)
-        rows = graph.op("Reshape", graph.op("Concat", past, x, axis=1), graph.constant([-1, self._sizes.width]))
+        rows = graph.op("Reshape", graph.op("Concat", past, x, axis=1), graph.constant([-1, self._recurrence.width]))
         graph.node("Gather", [rows, self._kept_rows], [present])
         return graph.op("Gather", rows, self._read_rows)
 
@@ -99,14 +99,14 @@ class OnDevice(RecurrentWriter):
     @cached_property
     def _read_rows(self) -> Value:
         graph = self._graph
-        history = self._sizes.history
+        history = self._recurrence.history
         recurring = graph.op("Add", self._count(graph_io.FOLDS, 1), graph.constant(history, "float32"))
         return self._sources(graph.op("Concat", graph.constant(np.arange(history), "float32"), recurring, axis=0))
 
     @cached_property
     def _kept_rows(self) -> Value:
         graph = self._graph
-        places = graph.constant(np.arange(self._sizes.history + MOST_UNSETTLED), "float32")
+        places = graph.constant(np.arange(self._recurrence.history + MOST_UNSETTLED), "float32")
         return self._sources(graph.op("Add", graph.op("ReduceSum", graph_io.FOLDS, graph.constant([1])), places))
 
     @cached_property
@@ -127,7 +127,7 @@ class OnDevice(RecurrentWriter):
         def number(value: int) -> Value:
             return self._graph.constant(value, "float32")
 
-        history = self._sizes.history
+        history = self._recurrence.history
         is_past = op("Less", places, op("Add", self._replayed, number(history)))
         own = op("Add", places, op("Sub", number(MOST_UNSETTLED), self._replayed))
         last = op("Add", self._last(graph_io.MASK, 2), number(history + MOST_UNSETTLED))

@@ -39,7 +39,7 @@ class LegacyTensorRtDialect(DecomposedDialect):
         graph = self._graph
         for group, new_rows in self._new_rows.items():
             stacked = [graph.op("Unsqueeze", rows, graph.constant([0])) for rows in new_rows]
-            graph.node("Concat", stacked, [group.sizes.prefix + graph_io.NEW_ROWS], axis=0)
+            graph.node("Concat", stacked, [group.geometry.prefix + graph_io.NEW_ROWS], axis=0)
 
     def _kept_product(self, x: Value, grid: Grid) -> Value | None:
         return kept_matmul.on_tensorrt(self._graph, x, grid, self._type)
@@ -91,7 +91,7 @@ class LegacyTensorRtDialect(DecomposedDialect):
         shape = group.shape
         if not block.shares_cache:
             self._extend_layer(keys, values, group)
-        span = constant([group.sizes.capacity]) if group.is_sliding else self._span
+        span = constant([group.geometry.capacity]) if group.is_sliding else self._span
         joined = constant([0, 0, -1, shape.head_size])
         cached_keys, cached_values = (op("Reshape", past, joined) for past in group.pasts)
         # Keys are the left factor, since the builder would transpose a KV cache by copying it.
@@ -164,10 +164,10 @@ class TensorRtDialect(LegacyTensorRtDialect):
     def _attend_fused(self, queries: Value, keys: Value, values: Value, block: Attention, group: CacheGroup) -> Value:
         op = self._graph.op
         constant = self._graph.constant
-        sizes = group.sizes
+        geometry = group.geometry
         # Keys that come straight from the update are first copied onto themselves. This pair cancels out.
-        keys = op("Reshape", keys, constant([0, sizes.kv_heads, -1]))
-        keys = op("Reshape", keys, constant([-1, sizes.kv_heads, sizes.capacity, sizes.head_size]))
+        keys = op("Reshape", keys, constant([0, geometry.kv_heads, -1]))
+        keys = op("Reshape", keys, constant([-1, geometry.kv_heads, geometry.capacity, geometry.head_size]))
         # The operator's own scale would copy the keys, and one in bfloat16 right before it crashes the builder.
         queries = self.narrow(op("Mul", self.widen(queries), constant(block.scale, "float32")))
         kind = group, block.window, block.causal

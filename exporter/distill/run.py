@@ -22,7 +22,7 @@ from .device import choose_device
 from .eagle3 import Eagle3
 from .medusa import Medusa
 from .prompts import Asked, plan_batches, read_prompts
-from .run_state import Plan, RunState, Text, check_destination, open_workshop
+from .run_state import Plan, RunState, Text, check_destination, open_run_state
 from .settings import DistillSettings
 from .student import TargetInfo
 from .teacher import Teacher
@@ -74,7 +74,7 @@ def distill(
     digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
     check_destination(destination, force)  # before the weights download
     plan = Plan(_sampled_digest(target.checkpoint.weight_files()), settings.kind, digest, settings.max_tokens)
-    with open_workshop(destination, plan, force) as state:
+    with open_run_state(destination, plan, force) as state:
         device = choose_device()
         verb = "Resuming" if state.ledger.batches else "Distilling"
         announce(f"{verb} on {device}, from {len(prompts)} prompts.")

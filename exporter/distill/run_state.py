@@ -131,7 +131,7 @@ class RunState:
 
 
 @contextmanager
-def open_workshop(destination: Path, plan: Plan, force: bool) -> Iterator[RunState]:
+def open_run_state(destination: Path, plan: Plan, force: bool) -> Iterator[RunState]:
     folder = destination / UNFINISHED
     folder.mkdir(parents=True, exist_ok=True)
     try:

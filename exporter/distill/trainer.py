@@ -27,11 +27,11 @@ _MOST_READ = 4  # times a step's answer tokens, with prompts and padding
 
 
 class Training:
-    def __init__(self, student: Student, target_info: TargetInfo, teacher: Teacher, workshop: RunState) -> None:
+    def __init__(self, student: Student, target_info: TargetInfo, teacher: Teacher, run_state: RunState) -> None:
         self._student = student
         self._target_info = target_info
         self._teacher = teacher
-        self._workshop = workshop
+        self._run_state = run_state
         self._rate = _RATE * min((576 / target_info.shape.width) ** 0.5, 1)
         matrices, vectors = ([p for p in student.parameters() if p.ndim == count] for count in (2, 1))
         self._optimizers = [
@@ -40,7 +40,7 @@ class Training:
             torch.optim.AdamW(vectors, self._rate, weight_decay=0),
         ]
         self._state: dict[str, Any] = {"steps": 0, "seconds": 0.0, "exams": 0, "score": 0.0, "best": None}
-        if saved := workshop.training():
+        if saved := run_state.training():
             student.load_state_dict(saved.pop("student"))
             for optimizer, state in zip(self._optimizers, saved.pop("optimizers"), strict=True):
                 optimizer.load_state_dict(state)
@@ -132,7 +132,9 @@ class Training:
     def _batch(self, texts: Sequence[Text]) -> Batch:
         """The target reads again what there was no room on disk for."""
         answers = [
-            Answered(t.tokens, t.prompt, self._workshop.states(*t.states) if t.states else self._teacher.read(t.tokens))
+            Answered(
+                t.tokens, t.prompt, self._run_state.states(*t.states) if t.states else self._teacher.read(t.tokens)
+            )
             for t in texts
         ]
         return Batch.of(answers, self._teacher.device.place)
@@ -152,7 +154,7 @@ class Training:
 
     def _save(self) -> None:
         optimizers = [optimizer.state_dict() for optimizer in self._optimizers]
-        self._workshop.save_training(self._state | {"student": self._student.state_dict(), "optimizers": optimizers})
+        self._run_state.save_training(self._state | {"student": self._student.state_dict(), "optimizers": optimizers})
 
 
 def _mix(text: Text) -> int:

@@ -15,31 +15,31 @@ from .writer import GraphWriter, Value
 @dataclass(eq=False)
 class CacheGroup:
     shape: Shape  # with its own layers' heads
-    sizes: Geometry
+    geometry: Geometry
     write_index: Value
     latest: int = -1  # the last of its layers to have been written
 
     @property
     def is_sliding(self) -> bool:
-        return bool(self.sizes.prefix)
+        return bool(self.geometry.prefix)
 
     @property
     def pasts(self) -> tuple[str, str]:
         """Of the latest layer."""
-        return graph_io.past_names(self.latest, self.sizes.prefix)
+        return graph_io.past_names(self.latest, self.geometry.prefix)
 
     @property
     def presents(self) -> tuple[str, str]:
-        return graph_io.present_names(self.latest, self.sizes.prefix)
+        return graph_io.present_names(self.latest, self.geometry.prefix)
 
 
 class CacheGroups:
-    def __init__(self, shape: Shape, sizes: Geometry) -> None:
-        self.whole = CacheGroup(shape, sizes, graph_io.WRITE_INDEX)
+    def __init__(self, shape: Shape, geometry: Geometry) -> None:
+        self.whole = CacheGroup(shape, geometry, graph_io.WRITE_INDEX)
         self.sliding = self.whole
-        if sizes.sliding:
-            index = graph_io.WRITE_INDEX if sizes.in_cpu_dialect else graph_io.SLIDING_INDEX
-            self.sliding = CacheGroup(shape.of_layer(sliding=True), sizes.sliding_geometry, index)
+        if geometry.sliding:
+            index = graph_io.WRITE_INDEX if geometry.in_cpu_dialect else graph_io.SLIDING_INDEX
+            self.sliding = CacheGroup(shape.of_layer(sliding=True), geometry.sliding_geometry, index)
         self._written = dict.fromkeys((self.whole, self.sliding), 0)
         self._latest: dict[bool, int] = {}  # by whether a layer slides
 
@@ -66,7 +66,7 @@ def sliding_columns(graph: GraphWriter, mask: Value, group: CacheGroup, count_co
     constant = graph.constant
     starts, own_starts = (op("Cast", name, to=TensorProto.FLOAT) for name in (graph_io.WRITE_INDEX, group.write_index))
     offsets = op("Unsqueeze", op("Sub", starts, own_starts), constant([1, 2, 3]))
-    columns = op("Add", offsets, graph.weight(np.arange(group.sizes.capacity, dtype=np.float32)))
+    columns = op("Add", offsets, graph.weight(np.arange(group.geometry.capacity, dtype=np.float32)))
     last = op("ReduceMax", count_columns, constant([0]))
     zeros = op("Mul", op("Slice", mask, constant([0]), constant([1]), constant([3])), constant(0, "float32"))
     of_every_row = op("Add", op("Min", columns, last), zeros)

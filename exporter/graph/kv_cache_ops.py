@@ -6,7 +6,7 @@
 import numpy as np
 from onnx import TensorProto
 
-from ...engines.bundle import companion_io, graph_io
+from ...engines.bundle import auxiliary_io, graph_io
 from ...engines.bundle.geometry import Geometry
 from .writer import GraphWriter, Value
 
@@ -35,24 +35,24 @@ def count_along_mask(graph: GraphWriter, axis: int, most: int) -> Value:
 def build_mover(graph: GraphWriter, geometry: Geometry) -> None:
     """A graph that copies cache slots to others. Chains never need it, so it is not part of every pass."""
     sources, places = (
-        _for_every_element(graph, name, geometry) for name in (companion_io.FROM_SLOTS, companion_io.TO_SLOTS)
+        _for_every_element(graph, name, geometry) for name in (auxiliary_io.FROM_SLOTS, auxiliary_io.TO_SLOTS)
     )
     for past, present in zip(graph_io.pasts(geometry), graph_io.presents(geometry), strict=True):
         rows = graph.op("GatherElements", past.name, sources, axis=2)
         graph.node("ScatterElements", [past.name, places, rows], [present.name], axis=2)
 
 
-def build_gatherer(graph: GraphWriter, gatherer: companion_io.Gatherer) -> None:
+def build_gatherer(graph: GraphWriter, gatherer: auxiliary_io.Gatherer) -> None:
     graph.node("Gather", [gatherer.source.name, gatherer.indices.name], [gatherer.result.name], axis=gatherer.axis)
 
 
 def build_state_copier(graph: GraphWriter, name: str, geometry: Geometry) -> None:
     lane = graph_io.TARGET_LANE
-    tensors = graph_io.state_pasts(geometry), graph_io.state_presents(geometry), companion_io.saved_states(geometry)
+    tensors = graph_io.state_pasts(geometry), graph_io.state_presents(geometry), auxiliary_io.saved_states(geometry)
     places: dict[tuple[int, ...], Value] = {}  # by shape
     for past, present, saved in zip(*tensors, strict=True):
         shape = saved.sized({})
-        if name == companion_io.SAVER:
+        if name == auxiliary_io.SAVER:
             graph.node("Gather", [past.name, lane], [saved.name])
             continue
         if shape not in places:

@@ -47,40 +47,42 @@ def capped(graph: GraphWriter, logits: Value, cap: float | None) -> Value:
     return graph.op("Add", graph.op("Mul", graph.op("Tanh", graph.op("Div", logits, limit)), limit), overflow)
 
 
-def write_scores(graph: GraphWriter, logits: Value, ids: Array | None, sizes: Geometry, features: Value = "") -> None:
+def write_scores(
+    graph: GraphWriter, logits: Value, ids: Array | None, geometry: Geometry, features: Value = ""
+) -> None:
     """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`. `features` is `graph_io.FEATURES`."""
     if ids is None:
-        if sizes.capturable:  # WebGPU makes an output of `Identity` by a copy, which a replay leaves out
+        if geometry.capturable:  # WebGPU makes an output of `Identity` by a copy, which a replay leaves out
             logits = graph.rename_last(logits, graph_io.LOGITS)
         else:
             graph.node("Identity", [logits], [graph_io.LOGITS])
-        _write_top(graph, logits, sizes.vocabulary, graph_io.TOP_IDS, sizes)
+        _write_top(graph, logits, geometry.vocabulary, graph_io.TOP_IDS, geometry)
     else:
-        places = _write_top(graph, logits, len(ids), None, sizes)
+        places = _write_top(graph, logits, len(ids), None, geometry)
         graph.node("Gather", [graph.weight(ids.astype(np.int64)), places], [graph_io.TOP_IDS])
         runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
         if len(runs) <= _MOST_RUNS:
-            graph.node("Concat", _spread(graph, logits, runs, sizes.vocabulary), [graph_io.LOGITS], axis=1)
-        elif sizes.capturable:
-            _gather(graph, logits, ids, sizes.vocabulary)
+            graph.node("Concat", _spread(graph, logits, runs, geometry.vocabulary), [graph_io.LOGITS], axis=1)
+        elif geometry.capturable:
+            _gather(graph, logits, ids, geometry.vocabulary)
         else:
-            _scatter(graph, logits, ids, sizes.vocabulary)
+            _scatter(graph, logits, ids, geometry.vocabulary)
     if features:
         graph.node("Identity", [features], [graph_io.FEATURES])
-    if sizes.capturable:
+    if geometry.capturable:
         _write_packed_summaries(graph, logits, features)
         return
-    if sizes.sums_logits:
+    if geometry.sums_logits:
         graph.node("ReduceSum", [logits, graph.constant([1])], [graph_io.LOGIT_SUMS], keepdims=0)
-    if sizes.returns_logsumexp:
+    if geometry.returns_logsumexp:
         graph.node("Squeeze", [_logsumexp(graph, logits), graph.constant([1])], [graph_io.LOGSUMEXP])
 
 
-def _write_top(graph: GraphWriter, logits: Value, width: int, name: Value | None, sizes: Geometry) -> Value:
+def _write_top(graph: GraphWriter, logits: Value, width: int, name: Value | None, geometry: Geometry) -> Value:
     """Writes TOP_LOGITS, and returns their columns under `name`."""
-    usual = graph.node("TopK", [logits, graph.constant([sizes.top_k])], [graph_io.TOP_LOGITS, name])
-    if sizes.capturable and width > _WEBGPU_SORTS:
-        top, columns = _top_by_chunks(graph, logits, width, sizes.top_k)
+    usual = graph.node("TopK", [logits, graph.constant([geometry.top_k])], [graph_io.TOP_LOGITS, name])
+    if geometry.capturable and width > _WEBGPU_SORTS:
+        top, columns = _top_by_chunks(graph, logits, width, geometry.top_k)
         graph.add_variant("webgpu", usual, [top, graph.op("Cast", columns, to=TensorProto.INT64)])
     return usual[1]
 

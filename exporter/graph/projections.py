@@ -21,7 +21,7 @@ class Projections:
     def __init__(
         self,
         graph: GraphWriter,
-        sizes: Geometry,
+        geometry: Geometry,
         positions: Value,
         long_rope: Value,
         normalize: Callable[[Value, Norm], Value],
@@ -34,7 +34,7 @@ class Projections:
         """
         self._add_variant = add_variant
         self._graph = graph
-        self._sizes = sizes
+        self._geometry = geometry
         self._positions = positions
         self._long_rope = long_rope
         self._normalize = normalize
@@ -72,7 +72,7 @@ class Projections:
         return graph.op("Concat", *parts, axis=2), block
 
     def _rotates(self, block: Attention) -> bool:
-        return block.key_centre is not None or bool(block.rope and block.rope.long and self._sizes.short_rope_length)
+        return block.key_centre is not None or bool(block.rope and block.rope.long and self._geometry.short_rope_length)
 
     def _finished(self, x: Value, place: int, block: Attention, head_size: int) -> Value:
         """The queries, keys or values, by `place`, with their heads normalized and rotated as the block has them."""
@@ -93,12 +93,12 @@ class Projections:
         op = graph.op
 
         def look_up(own: Rope) -> list[Value]:
-            tables = [self._widen(table.T).T for table in rotation_factors(*own.tables(self._sizes.capacity))]
+            tables = [self._widen(table.T).T for table in rotation_factors(*own.tables(self._geometry.capacity))]
             return _rows_at(graph, tables, self._positions)
 
         if rope not in self._factors:
             factors = look_up(rope)
-            if rope.long and self._sizes.short_rope_length:  # each row takes one of the two, to the last bit
+            if rope.long and self._geometry.short_rope_length:  # each row takes one of the two, to the last bit
                 is_long = op("Unsqueeze", self._long_rope, graph.constant([2, 3]))
                 is_short = op("Sub", graph.constant(1, "float32"), is_long)
                 pairs = zip(factors, look_up(rope.long), strict=True)

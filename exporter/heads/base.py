@@ -13,7 +13,7 @@ from ...errors import ForedraftError
 from ..checkpoint.weights import Tensors
 from ..graph.capture_states import Tap
 from ..graph.dialect import Dialect
-from ..graph.hidden_states import SHRINK, from_sheets
+from ..graph.hidden_states import SHRINK, from_cache
 from ..graph.writer import GraphWriter, Value
 from ..layers.basic import Array, Linear, Shape
 
@@ -97,8 +97,8 @@ class HeadBuilder:
 
     def target_states(self, slots: Value, width: int, first: int = 0) -> Value:
         """`first` skips copies of keys and values. Pages have none of those, since a head can attend to the pages."""
-        sheets = graph_io.target_states(self.net.geometry)
-        states = from_sheets(self.graph, sheets, slots, width, graph_io.TARGET_LANE, first)
+        tensors = graph_io.target_states(self.net.geometry)
+        states = from_cache(self.graph, tensors, slots, width, graph_io.TARGET_LANE, first)
         if self.net.paged:
             self.net.paged.recall_states(states, width, slots)
         return states
@@ -110,9 +110,9 @@ class HeadBuilder:
 
     def state_before(self, from_target: Value, width: int) -> Value:
         """For a head that feeds its own state back: each row has `from_target`, or if it is a guess, its parent's."""
-        sizes = self.net.geometry
-        parents = self.slots(back=1) if sizes.in_cpu_dialect or not sizes.layers else self._parent_slots()
-        own = from_sheets(self.graph, graph_io.pasts(sizes)[-sizes.state_sheets :], parents, width)
+        geometry = self.net.geometry
+        parents = self.slots(back=1) if geometry.in_cpu_dialect or not geometry.layers else self._parent_slots()
+        own = from_cache(self.graph, graph_io.pasts(geometry)[-geometry.state_tensors :], parents, width)
         if self.net.paged:
             self.net.paged.recall_states(own, width)
         return self.graph.op("Where", self.is_guess(), own, from_target)

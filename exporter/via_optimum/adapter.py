@@ -18,14 +18,14 @@ def wrap(graph: GraphWriter, inner: reader.ForeignGraph, vocabulary: int, contex
 
     It makes its own causal mask, so ours goes unused. B must be 1.
     """
-    sizes = plan_geometry(
+    geometry = plan_geometry(
         vocabulary=vocabulary,
         layers=len(inner.pasts) // 2,
         kv_heads=inner.kv_heads,
         head_size=inner.head_size,
         context=context,
     )
-    sizes = msgspec.structs.replace(sizes, cache_type=inner.float_type, in_cpu_dialect=False, sums_logits=True)
+    geometry = msgspec.structs.replace(geometry, cache_type=inner.float_type, in_cpu_dialect=False, sums_logits=True)
     op = graph.op
     constant = graph.constant
     rows = op("Unsqueeze", graph.size(graph_io.TOKENS, 1), constant([0]))
@@ -34,19 +34,19 @@ def wrap(graph: GraphWriter, inner: reader.ForeignGraph, vocabulary: int, contex
     given = {reader.TOKENS: graph_io.TOKENS, reader.POSITIONS: graph_io.POSITIONS}
     everything = op("Concat", constant([1]), op("Add", graph_io.WRITE_INDEX, rows), axis=0)
     given[reader.MASK] = op("Expand", constant(1), everything)
-    for name, past in zip(inner.pasts, graph_io.pasts(sizes), strict=True):
+    for name, past in zip(inner.pasts, graph_io.pasts(geometry), strict=True):
         given[name] = op("Slice", past.name, constant([0]), graph_io.WRITE_INDEX, slot_axis)
     made = inner.copy_into(graph, given)
 
     graph.scope = "output"
-    slots = slots_of_pass(graph, sizes)
+    slots = slots_of_pass(graph, geometry)
     first_new = op("Neg", rows)
-    for name, past, present in zip(inner.presents, graph_io.pasts(sizes), graph_io.presents(sizes), strict=True):
-        new = op("Slice", made[name], first_new, constant([sizes.capacity]), slot_axis)
+    for name, past, present in zip(inner.presents, graph_io.pasts(geometry), graph_io.presents(geometry), strict=True):
+        new = op("Slice", made[name], first_new, constant([geometry.capacity]), slot_axis)
         graph.node("ScatterElements", [past.name, slots, new], [present.name], axis=2)
     logits = op("Gather", op("Flatten", made[reader.LOGITS], axis=2), graph_io.LOGIT_ROWS)
-    write_scores(graph, op("Cast", logits, to=TensorProto.FLOAT), None, sizes)
+    write_scores(graph, op("Cast", logits, to=TensorProto.FLOAT), None, geometry)
 
     # It scores every row, and holds the live cache twice more: sliced, and joined to the new rows.
-    activations = Activations(fixed=4 * sizes.widest_pass * vocabulary, per_slot=2 * sizes.slot_bytes)
-    return Written(sizes, inner.opsets, activations, inner.parameters)
+    activations = Activations(fixed=4 * geometry.widest_pass * vocabulary, per_slot=2 * geometry.slot_bytes)
+    return Written(geometry, inner.opsets, activations, inner.parameters)

@@ -27,16 +27,16 @@ PATIENCE = 0.5  # seconds for which a stream runs ahead of a reader who has not 
 _CLOSED = "This generator is closed. Create a new one, or move the call inside its `with`."
 
 
-class Place:
+class Reservation:
     """One in the queue, for a request that is still being prepared."""
 
 
 class _Ticket:
     def __init__(
-        self, request: Request, streamed: bool, wake: Callable[[], object], place: Place | None = None
+        self, request: Request, streamed: bool, wake: Callable[[], object], reservation: Reservation | None = None
     ) -> None:
         self.request = request
-        self.place = place
+        self.reservation = reservation
         self.streamed = streamed
         self._wake = wake
         self.news: deque[Chunk | Exception] = deque()
@@ -72,24 +72,24 @@ class Dispatcher:
 
     def _start_empty(self) -> None:
         self._tickets: list[_Ticket] = []  # oldest first, and replaced whole
-        self._places: set[Place] = set()
+        self._reservations: set[Reservation] = set()
         self._worker: threading.Thread | None = None
         self._state = threading.RLock()  # for those three, and `_closed`
         self._turn = threading.RLock()  # for the scheduler and the models
         self._gate = threading.RLock()  # held while waiting for the turn, which the worker would else take again
 
     @contextmanager
-    def reserve(self) -> Iterator[Place]:
+    def reserve(self) -> Iterator[Reservation]:
         """Holds a place until `achunks` fills it. Raises QueueFullError if there is none."""
-        place = Place()
+        reservation = Reservation()
         with self._state:
             self.require_open()
             self._require_room(self._wanted())
-            self._places.add(place)
+            self._reservations.add(reservation)
         try:
-            yield place
+            yield reservation
         finally:
-            self._places.discard(place)
+            self._reservations.discard(reservation)
 
     def chunks(self, request: Request, streamed: bool) -> Generator[Chunk, None, None]:
         """One for each step if `streamed`, else one in all. The request joins the queue at the first `next`."""
@@ -111,11 +111,11 @@ class Dispatcher:
             ticket.over = True
 
     async def achunks(
-        self, request: Request, streamed: bool, place: Place | None = None
+        self, request: Request, streamed: bool, reservation: Reservation | None = None
     ) -> AsyncGenerator[Chunk, None]:
         woken = asyncio.Event()
         loop = asyncio.get_running_loop()
-        ticket = _Ticket(request, streamed, lambda: loop.call_soon_threadsafe(woken.set), place)
+        ticket = _Ticket(request, streamed, lambda: loop.call_soon_threadsafe(woken.set), reservation)
         try:
             while True:
                 while not ticket.news:
@@ -133,7 +133,7 @@ class Dispatcher:
         live = [ticket for ticket in self._tickets if not ticket.over]
         admitted = self.scheduler.running
         running = sum(ticket.request in admitted for ticket in live)
-        return running, len(live) - running + len(self._places)
+        return running, len(live) - running + len(self._reservations)
 
     @contextmanager
     def between_passes(self) -> Iterator[None]:
@@ -164,7 +164,7 @@ class Dispatcher:
             self._closed = self._closed or otherwise
 
     def _require_room(self, tickets: list[_Ticket]) -> None:
-        count = len(tickets) + len(self._places)
+        count = len(tickets) + len(self._reservations)
         if count >= self.scheduler.limits.sequences + self._max_queue:
             raise QueueFullError(
                 f"The queue is full: {count} requests are running or waiting. Try again later, or raise `max_queue`."
@@ -178,8 +178,8 @@ class Dispatcher:
             ticket.away_since = None
             tickets = self._wanted()
             if ticket not in tickets and not ticket.over:
-                if ticket.place:
-                    self._places.discard(ticket.place)
+                if ticket.reservation:
+                    self._reservations.discard(ticket.reservation)
                 elif is_new:
                     self._require_room(tickets)
                 ticket.request.queued = True

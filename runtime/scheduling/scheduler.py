@@ -113,9 +113,9 @@ class Scheduler:
         else:
             prefilling.sort(key=uncached.__getitem__)
         rows = 0
-        for place, request in enumerate(prefilling):
+        for index, request in enumerate(prefilling):
             if rows >= self.limits.widest_prefill:
-                return prefilling[place:]
+                return prefilling[index:]
             rows += uncached[request]
         return []
 

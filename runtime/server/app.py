@@ -148,11 +148,11 @@ class Server:
                 self._service.bytes_of(0)  # refuses now, if llguidance can't read the tokenizer
             return jobs[0].call_by(api_key)
 
-        with self._dispatcher.reserve() as place:
+        with self._dispatcher.reserve() as reservation:
             with _refusing():
                 first, compiled = await self._pipeline.arequest(read_call, len(data) > LONG_PROMPT)
             (job,) = jobs
-            choices = Choices(self._pipeline, first, compiled, job.n, place)
+            choices = Choices(self._pipeline, first, compiled, job.n, reservation)
             yield Answer(choices, job.reply(compiled.calls), job.body.stream)
 
     async def _read(self, request: Request) -> bytes:

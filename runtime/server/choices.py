@@ -9,7 +9,7 @@ from ..decoding.request import Request
 from ..pipeline import Pipeline
 from ..request_builder import Compiled
 from ..results import Chunk
-from ..scheduling.dispatcher import Place
+from ..scheduling.dispatcher import Reservation
 
 Numbered = tuple[int, Chunk]  # with its choice's index
 
@@ -17,17 +17,19 @@ Numbered = tuple[int, Chunk]  # with its choice's index
 class Choices:
     """They hold one place in the queue, and no more of them run than a batch takes."""
 
-    def __init__(self, pipeline: Pipeline, first: Request, compiled: Compiled, n: int, place: Place) -> None:
+    def __init__(
+        self, pipeline: Pipeline, first: Request, compiled: Compiled, n: int, reservation: Reservation
+    ) -> None:
         self._pipeline = pipeline
         self._first = first
         self._compiled = compiled
         self._n = n
-        self._place = place
+        self._reservation = reservation
         self._count = n * len(compiled.calls)
 
     async def stream(self) -> AsyncGenerator[Numbered, None]:
         if self._count == 1:
-            async with aclosing(self._pipeline.dispatcher.achunks(self._first, True, self._place)) as chunks:
+            async with aclosing(self._pipeline.dispatcher.achunks(self._first, True, self._reservation)) as chunks:
                 async for chunk in chunks:
                     yield 0, chunk
             return
@@ -59,7 +61,7 @@ class Choices:
     async def whole(self) -> list[Chunk]:
         """One chunk for each choice."""
         if self._count == 1:
-            async with aclosing(self._pipeline.dispatcher.achunks(self._first, False, self._place)) as chunks:
+            async with aclosing(self._pipeline.dispatcher.achunks(self._first, False, self._reservation)) as chunks:
                 return [await anext(chunks)]
         parts: list[list[Chunk]] = [[] for _ in range(self._count)]
         async with aclosing(self.stream()) as numbered:
@@ -78,7 +80,7 @@ class Choices:
             request = await pipeline.preparers.run(
                 "quick", lambda check: pipeline.builder.request(self._compiled, prompt, choice)
             )
-        async with aclosing(pipeline.dispatcher.achunks(request, True, self._place)) as chunks:
+        async with aclosing(pipeline.dispatcher.achunks(request, True, self._reservation)) as chunks:
             async for chunk in chunks:
                 prefilled.set()
                 await news.put((index, chunk))

@@ -96,14 +96,14 @@ class CostCurve:
         self.plain_seconds = math.exp(self._state[0])
         self._last_shares[width - 1] = seconds / self.plain_seconds
 
-    def relative_costs(self, hopeful: bool = False) -> list[float]:
+    def relative_costs(self, exploring: bool = False) -> list[float]:
         """By width from 1, in plain passes.
 
-        `hopeful` takes up to half off a row, the less is known of it. It also believes a width's last timing, since
+        `exploring` takes up to half off a row, the less is known of it. It also believes a width's last timing, since
         the filter spreads a jump in cost over the narrower widths, which would then never be tried again.
         """
         steps = self._state
-        if hopeful:
+        if exploring:
             hoped = _costs(np.maximum(steps - _OPTIMISM * np.sqrt(self._covariance.diagonal()), steps / 2).tolist())
             return list(accumulate(map(min, hoped[1:], self._last_shares[1:]), max, initial=1.0))
         if self._shares is None:

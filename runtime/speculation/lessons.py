@@ -24,10 +24,10 @@ class Rates:
     def __init__(self) -> None:
         self.ensembles: dict[tuple[str, str], EnsembleStats] = {}  # by source and sampling mode
         # For drafting at all, alone and in a batch. Drafting may pay for a lone request where it lost in a batch.
-        self._upkeep = [ExplorationBudget(0.005, opening=RESERVE) for _ in range(2)]
+        self._backoff = [ExplorationBudget(0.005, opening=RESERVE) for _ in range(2)]
 
-    def upkeep(self, cost: PassCost) -> ExplorationBudget:
-        return self._upkeep[cost.batch_size > 1]
+    def backoff(self, cost: PassCost) -> ExplorationBudget:
+        return self._backoff[cost.batch_size > 1]
 
 
 class TextLessons(NamedTuple):

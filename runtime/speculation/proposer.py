@@ -29,7 +29,7 @@ PREDICTION = "prediction"  # the source of tokens that the caller predicted
 
 _REPEATABLE_LENGTH = 3  # for calls whose tokens would otherwise depend on timing
 _HORIZON = 256  # the most tokens that a call is assumed to have left
-_HOPEFUL_INTERVAL = 8  # passes; otherwise a width that once looked dear would never be timed again
+_EXPLORING_INTERVAL = 8  # passes; otherwise a width that once looked dear would never be timed again
 # A draft must promise this share of what drafting has lately lost in the call, which bounds that loss.
 _CAUTION = 0.4
 _FORGIVENESS = 0.99  # of that loss, what is still counted a step later
@@ -187,17 +187,17 @@ class Proposer:
             forced = grammar.forced_run(min(request.room, self._target.widest_pass) - 1)
         shared.widths.earn()
         if policy.adaptive:
-            upkeep = policy.rates.upkeep(cost)
-            upkeep.earn()
-            if cost.wants_plain or upkeep.balance < 0:
+            backoff = policy.rates.backoff(cost)
+            backoff.earn()
+            if cost.wants_plain or backoff.balance < 0:
                 return Proposal(Draft.chain(forced), [GRAMMAR] * len(forced)) if forced else _NO_DRAFT
 
         started = cost.clock()
-        is_due = cost.timed_passes % _HOPEFUL_INTERVAL == _HOPEFUL_INTERVAL - 1
-        hopeful = is_due and shared.widths.balance > 0 and policy.fixed_length is None and not cost.is_explored
-        usual_costs = cost.relative_costs() if hopeful else []  # now, since the others' drafts change them
-        cost.is_explored |= hopeful
-        budget = self._budget(request, policy, len(forced), cost, hopeful)
+        is_due = cost.timed_passes % _EXPLORING_INTERVAL == _EXPLORING_INTERVAL - 1
+        exploring = is_due and shared.widths.balance > 0 and policy.fixed_length is None and not cost.is_explored
+        usual_costs = cost.relative_costs() if exploring else []  # now, since the others' drafts change them
+        cost.is_explored |= exploring
+        budget = self._budget(request, policy, len(forced), cost, exploring)
         model = TimedDrafter(policy.neural, shared.draft_cost, cost) if policy.neural else None
         use = self._model_use(request, policy, model, cost)
         expander = Expander(request, policy.drafters, model, use, policy.stats, budget)
@@ -205,18 +205,18 @@ class Proposer:
         seconds = cost.clock() - started
 
         self._used_model = expander.used_model
-        if hopeful:
+        if exploring:
             shared.widths.spend(budget.regret(usual_costs, seconds / cost.unit_seconds), RESERVE)
-        routine = not (policy.fixed_length or hopeful or use.probe or (model and model.did_extra_work))
+        routine = not (policy.fixed_length or exploring or use.probe or (model and model.did_extra_work))
         sources = () if request.steps is None else [expander.source_of(path) for path in draft.paths()]
         return Proposal(draft, sources, expander, seconds, routine)
 
-    def _budget(self, request: Request, policy: _Policy, forced: int, cost: PassCost, hopeful: bool) -> DraftBudget:
+    def _budget(self, request: Request, policy: _Policy, forced: int, cost: PassCost, exploring: bool) -> DraftBudget:
         if policy.fixed_length is not None:
             return DraftBudget([1.0] * min(policy.fixed_length + 1, request.room), 1.0, least=policy.fixed_length)
         least = max(forced, 0 if policy.adaptive else 1)
         widest = min(max(cost.reach, least + 1), request.room)
-        costs = cost.relative_costs(hopeful)[:widest]
+        costs = cost.relative_costs(exploring)[:widest]
         caution = _CAUTION * max(policy.lost, 0)
         node_cost = min(self._shared.node_seconds) / cost.unit_seconds
         return DraftBudget(costs, policy.stats.token_worth, least, caution, node_cost)
@@ -279,7 +279,7 @@ class Proposer:
             # Both are capped, since one stall proves nothing.
             loss = min(step_cost - num_tokens, RESERVE)
             policy.lost = max(policy.lost * _FORGIVENESS + loss, -RESERVE)
-            policy.rates.upkeep(cost).spend(min(step_cost - expected_tokens, RESERVE / 4), RESERVE)
+            policy.rates.backoff(cost).spend(min(step_cost - expected_tokens, RESERVE / 4), RESERVE)
 
 
 def _usable_prediction(request: Request) -> Prediction | None:

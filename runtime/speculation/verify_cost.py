@@ -79,9 +79,9 @@ class PassCost:
         """The rows that the other requests are expected to draft."""
         return self._drafted + round(self._usual_rows.value * max(self._undecided - 1, 0))
 
-    def relative_costs(self, hopeful: bool = False) -> list[float]:
+    def relative_costs(self, exploring: bool = False) -> list[float]:
         """By the next request's rows, from 1. It pays all that they add to the pass."""
-        whole = self._curve.relative_costs(hopeful)
+        whole = self._curve.relative_costs(exploring)
         if self.batch_size == 1:
             return whole
         left = whole[min(self._others, len(whole) - 2) :][: self._learned.widest]

@@ -136,7 +136,7 @@ def test_a_version_1_manifest_needs_no_key_that_came_with_version_2(bundle, gene
 
 def test_the_planned_cache_is_the_one_allocated(bundles, standard_operators):
     plan = memory_plan.plan_memory(open_bundle(bundles["int8"]).manifest)["target"]
-    assert plan.cache == sum(sheet.nbytes for sheet in open_target(bundles["int8"]).caches[0].sheets)
+    assert plan.cache == sum(tensor.nbytes for tensor in open_target(bundles["int8"]).caches[0].tensors)
 
 
 def test_a_bundle_that_does_not_fit_is_refused_with_a_context_that_does(bundle, checkpoints, tmp_path, monkeypatch):

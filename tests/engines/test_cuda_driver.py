@@ -48,16 +48,16 @@ def fetched(device, address, shape):
 @pytest.mark.parametrize("read_only", [False, True], ids=["in place", "in blocks"])
 def test_a_kv_cache_keeps_each_sequences_rows_through_any_rearrangement(device, read_only, caplog):
     layout = {"gpu_type": "float16", "read_only_cache": read_only, "tree_mask": True, "state_width": 20}
-    sizes = plan_geometry(vocabulary=9, layers=2, kv_heads=HEADS, head_size=HEAD_SIZE, context=700, **layout)
-    cache, random = KvCache(device, sizes, SEQUENCES), np.random.default_rng(0)
-    expected = [np.zeros((sizes.sheets, HEADS, 0, SLOT), np.uint8)] * SEQUENCES
+    geometry = plan_geometry(vocabulary=9, layers=2, kv_heads=HEADS, head_size=HEAD_SIZE, context=700, **layout)
+    cache, random = KvCache(device, geometry, SEQUENCES), np.random.default_rng(0)
+    expected = [np.zeros((geometry.tensors, HEADS, 0, SLOT), np.uint8)] * SEQUENCES
     for _ in range(25):
         seq_id, other = random.permutation(SEQUENCES)[:2].tolist()
         start, count = int(random.integers(min(cache.ends[seq_id], 600) + 1)), int(random.choice([1, 7, 64, 256]))
         path = sorted(random.permutation(count)[:9].tolist())
-        rows = random.integers(256, size=(sizes.sheets, HEADS, count, SLOT), dtype=np.uint8)
+        rows = random.integers(256, size=(geometry.tensors, HEADS, count, SLOT), dtype=np.uint8)
         cache.gather([seq_id])
-        cache.fit(min(max(power_of_two(start + count), 256), sizes.capacity) if read_only else sizes.capacity)
+        cache.fit(min(max(power_of_two(start + count), 256), geometry.capacity) if read_only else geometry.capacity)
         cache.store(seq_id, start, count, cuda.Box(placed(device, rows), rows[0].nbytes, rows[0, 0].nbytes))
         if pairs := [(start + row, start + place) for place, row in enumerate(path) if row != place]:
             cache.move(seq_id, pairs)
@@ -67,10 +67,10 @@ def test_a_kv_cache_keeps_each_sequences_rows_through_any_rearrangement(device, 
             cache.copy(seq_id, other, cache.ends[seq_id])
             expected[other] = expected[seq_id]
         for each, held in enumerate(expected):
-            for sheet, address in enumerate(cache.addresses(cache.lanes[each])):
-                slots = cache.span if sheet < 2 * sizes.layers else sizes.capacity
+            for tensor, address in enumerate(cache.addresses(cache.lanes[each])):
+                slots = cache.span if tensor < 2 * geometry.layers else geometry.capacity
                 found = fetched(device, address, (HEADS, slots, SLOT))
-                np.testing.assert_array_equal(found[:, : held.shape[2]], held[sheet])
+                np.testing.assert_array_equal(found[:, : held.shape[2]], held[tensor])
     assert not caplog.records  # the driver compiled the kernel that moves rows
 
 

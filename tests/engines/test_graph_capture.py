@@ -15,7 +15,7 @@ from scipy.special import logsumexp
 from families import EACH_KIND, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import Execution, ForwardInput
-from foredraft.engines.bundle import companion_io, graph_io
+from foredraft.engines.bundle import auxiliary_io, graph_io
 from foredraft.engines.bundle.geometry import TOP_K
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.gpu_backend import OrtGpuBackend
@@ -121,7 +121,7 @@ def test_cudas_own_graph_matches_transformers(cuda, opened, family_bundles, fami
     model = tiny_family(family, ties=False)
     assert check_tree_passes(backend, model, np.random.default_rng(3), 11, 2, bound, prompt=58) < bound
     assert backend.last_pass() == CAPTURED
-    assert cuda.sessions[0].path.name == open_bundle(bundle).manifest.target.companions.get("cuda", "target.onnx")
+    assert cuda.sessions[0].path.name == open_bundle(bundle).manifest.target.auxiliaries.get("cuda", "target.onnx")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8", "int4"])
@@ -192,7 +192,7 @@ def test_accepted_rows_move_in_one_run_that_is_not_captured(cuda, opened, gpu_bu
     backend.commit(0, 0, [0, 1])
     backend.commit(0, 0, [0, 2, 4, 5])
     [(graph_id, shapes)] = cuda.session("target.mover.onnx").runs
-    assert (graph_id, shapes[companion_io.FROM_SLOTS]) == (-1, (1, 3))
+    assert (graph_id, shapes[auxiliary_io.FROM_SLOTS]) == (-1, (1, 3))
 
 
 def test_on_cuda_a_lone_sequence_runs_alone_and_over_its_own_length(cuda, opened, gpu_bundles):

@@ -27,9 +27,9 @@ from support import ScriptedBackend, path_to
 def test_inputs_are_right_whatever_was_written_before(seed):
     random = np.random.default_rng(seed)
     padded, span, start = int(random.choice([1, 4, 16])), 512, 0
-    sizes = plan_geometry(vocabulary=99, layers=1, kv_heads=1, head_size=2, context=span)
+    geometry = plan_geometry(vocabulary=99, layers=1, kv_heads=1, head_size=2, context=span)
     axes = graph_io.axes(padded, span, padded)
-    arrays = {t.name: np.full(t.sized(axes), 77, t.dtype) for t in graph_io.step_inputs(sizes)}
+    arrays = {t.name: np.full(t.sized(axes), 77, t.dtype) for t in graph_io.step_inputs(geometry)}
     inputs = PassInputs(arrays)
     for _ in range(40):
         start = int(np.clip(start + random.choice([1, 2, -3, 64, 65, -64, -65, 300, -300]), 0, span - padded))
@@ -51,24 +51,28 @@ def test_inputs_are_right_whatever_was_written_before(seed):
 @pytest.mark.parametrize("kind", [{}, {"tree_mask": True}, {"tree_mask": True, "read_only_cache": True}], ids=str)
 @pytest.mark.parametrize("context", [2, 63, 64, 255, 384, 1000, 4096, 32768])
 def test_every_pass_has_a_bucket_that_holds_it_within_its_profile(context, kind):
-    sizes = plan_geometry(vocabulary=9, layers=1, kv_heads=1, head_size=2, context=context, gpu_type="float16", **kind)
-    random, captured, allowed = np.random.default_rng(context), set(), profiles(sizes)
+    geometry = plan_geometry(
+        vocabulary=9, layers=1, kv_heads=1, head_size=2, context=context, gpu_type="float16", **kind
+    )
+    random, captured, allowed = np.random.default_rng(context), set(), profiles(geometry)
     for start in [0, context - 1, *random.integers(context, size=600).tolist()]:
         num_logits = int(random.choice([1, 1, 2, 5, 17, 64]))
-        rows = int(random.integers(num_logits, (sizes.widest_prefill if num_logits == 1 else sizes.widest_pass) + 1))
-        padded, padded_scored = padded_rows(sizes, NARROW_ROWS, rows, num_logits)
-        lanes = range(random.integers(1, most_sequences(sizes) + 1) if padded <= 16 else 1)
-        bucket = Bucket(lanes, padded, padded_scored, span_for(sizes, start, padded))
-        least, _, most = allowed[profile_for(sizes, bucket)]
+        rows = int(
+            random.integers(num_logits, (geometry.widest_prefill if num_logits == 1 else geometry.widest_pass) + 1)
+        )
+        padded, padded_scored = padded_rows(geometry, NARROW_ROWS, rows, num_logits)
+        lanes = range(random.integers(1, most_sequences(geometry) + 1) if padded <= 16 else 1)
+        bucket = Bucket(lanes, padded, padded_scored, span_for(geometry, start, padded))
+        least, _, most = allowed[profile_for(geometry, bucket)]
         assert all(least[axis] <= size <= most[axis] for axis, size in bucket.axes.items())
         assert rows <= bucket.rows and num_logits <= bucket.num_logits
-        assert start + bucket.rows <= bucket.span <= sizes.capacity and bucket.span % SPAN_BUCKET == 0
-        assert bucket.span == span_for(sizes, start - start % SPAN_STEP, padded)
+        assert start + bucket.rows <= bucket.span <= geometry.capacity and bucket.span % SPAN_BUCKET == 0
+        assert bucket.span == span_for(geometry, start - start % SPAN_STEP, padded)
         if not bucket.is_prefill:
             captured.add((bucket.rows, bucket.span))
         if padded <= 16:
-            assert bucket in narrow_buckets(sizes, {}, [lanes])
-    assert len(captured) <= (4 if kind == {"tree_mask": True} else 4 * (2 + np.log2(sizes.capacity / 256)))
+            assert bucket in narrow_buckets(geometry, {}, [lanes])
+    assert len(captured) <= (4 if kind == {"tree_mask": True} else 4 * (2 + np.log2(geometry.capacity / 256)))
 
 
 @pytest.mark.parametrize("seed", range(20))

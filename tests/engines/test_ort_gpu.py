@@ -17,7 +17,7 @@ import pytest
 from families import EACH_KIND, NEWER_KINDS, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.backend import Execution
-from foredraft.engines.bundle import companion_io, cuda_nodes
+from foredraft.engines.bundle import auxiliary_io, cuda_nodes
 from foredraft.engines.bundle.geometry import TOP_K
 from foredraft.engines.bundle.manifest import PAGED
 from foredraft.engines.bundle.reader import open_bundle
@@ -180,11 +180,11 @@ def without_cuda_kernel(path, kernels, schemas):
 
 def run_by_cuda(bundle):
     """Its files: each model's graphs, mover and picker."""
-    others = companion_io.PICKER, PAGED
+    others = auxiliary_io.PICKER, PAGED
     return [
         bundle / name
         for graph in open_bundle(bundle).manifest.graphs.values()
-        for name in (graph.companions.get("cuda", graph.graph), graph.mover, *map(graph.companions.get, others))
+        for name in (graph.auxiliaries.get("cuda", graph.graph), graph.mover, *map(graph.auxiliaries.get, others))
         if name
     ]
 

@@ -96,7 +96,7 @@ def test_a_layer_is_five_launches_or_six_with_norms_of_heads(tmp_path, family, p
         model = from_config(tiny_config(family, num_hidden_layers=layers))
         checkpoint = save_checkpoint(tmp_path / f"{layers}", model)
         bundle = make_bundle(tmp_path / f"{layers}.out", checkpoint, None, precision, backend="cuda")
-        graph = open_bundle(bundle).manifest.target.companions[PAGED]
+        graph = open_bundle(bundle).manifest.target.auxiliaries[PAGED]
         nodes = onnx.load(bundle / graph, load_external_data=False).graph.node
         counts.append(len(nodes))
         assert precision == "int4" or {node.domain for node in nodes} == {"foredraft"}

@@ -47,7 +47,7 @@ def one_context_for_every_graph(monkeypatch):
     add, made = Engine.add_context, {}
 
     def shared(self, bucket, captured):
-        return made.setdefault((self, profile_for(self.sizes, bucket), captured), add(self, bucket, captured))
+        return made.setdefault((self, profile_for(self.geometry, bucket), captured), add(self, bucket, captured))
 
     monkeypatch.setattr(Engine, "add_context", shared)
 

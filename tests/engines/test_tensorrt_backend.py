@@ -77,7 +77,7 @@ def test_accepted_rows_move_in_one_launch(stand_in, built_bundles, backend, clas
         driver.copies.clear()
         target.commit(0, 0, [0, 2, 3, 4])
         driver.cuStreamSynchronize(driver.stream)
-        assert driver.copies == [("kernel", 3 * target._sizes.slot_bytes)]
+        assert driver.copies == [("kernel", 3 * target._geometry.slot_bytes)]
 
 
 def test_without_the_kernel_rows_move_one_by_one_and_it_is_said(stand_in, built_bundles, model, caplog):
@@ -114,7 +114,9 @@ def test_the_read_only_variant_runs_as_its_engine_says(stand_in, gpu_bundles, he
     build_engines(bundle)
     with Generator(bundle) as generator:
         target = target_of(generator)
-        assert target._sizes.read_only_cache and not pipeline(generator).bundle.manifest.target.geometry.read_only_cache
+        assert (
+            target._geometry.read_only_cache and not pipeline(generator).bundle.manifest.target.geometry.read_only_cache
+        )
         if head:
             assert check_head(generator, reference, pause=200) < 1e-3
         else:

@@ -98,29 +98,29 @@ def compile_and_read(bundle, caplog, monkeypatch, sm=89):
 def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False, sharing=0):
     """`sharing` layers attend to another's KV cache."""
     graph = open_bundle(bundle).manifest.target
-    sizes = read_only(graph.geometry) if ampere or graph.precision == "fp32" else graph.geometry
+    geometry = read_only(graph.geometry) if ampere or graph.precision == "fp32" else graph.geometry
     assert warnings == []
-    groups = sizes, sizes.sliding_geometry
+    groups = geometry, geometry.sliding_geometry
     in_place = {
         present.name: past.name
         for group in groups
         for past, present in zip(graph_io.pasts(group), graph_io.presents(group), strict=False)
     }
-    assert aliases == in_place and bool(aliases) != sizes.read_only_cache
+    assert aliases == in_place and bool(aliases) != geometry.read_only_cache
 
     nodes = onnx.load(bundle / graph.graph, load_external_data=False).graph.node
     products = sum(node.op_type == "DequantizeLinear" for node in nodes)
-    assert products == 0 or products >= 4 * sizes.all_layers + 1
+    assert products == 0 or products >= 4 * geometry.all_layers + 1
     for kernels in by_profile:
         read = {tensor.name for kernel in kernels for tensor in kernel.inputs}
-        for tensor in graph_io.inputs(sizes):
+        for tensor in graph_io.inputs(geometry):
             names = {tensor.name, *(present for present, past in aliases.items() if past == tensor.name)}
             assert names & read, f"{tensor.name} is unused"
 
         assert cache_copies(kernels) == [], "a kernel copies a cache"
 
         fused = [kernel for kernel in kernels if "_mha_" in kernel.name]
-        assert len(fused) == (0 if sizes.read_only_cache else sum(group.layers for group in groups) + sharing)
+        assert len(fused) == (0 if geometry.read_only_cache else sum(group.layers for group in groups) + sharing)
         assert all("Int32" in [tensor.dtype for tensor in kernel.inputs] for kernel in fused), "no list of blocks"
 
         dequantizing = [kernel for kernel in kernels if "DequantizeLinear" in kernel.line]
@@ -157,13 +157,13 @@ def test_every_family_compiles_fused_and_in_place(tmp_path, caplog, monkeypatch,
     bundle = make_bundle(tmp_path / "out", checkpoint, None, precision, backend=backend, context=LONG_CONTEXT)
     sharing = SETTINGS[family].get("num_kv_shared_layers", 0)
     assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch), sharing=sharing)
-    sizes = open_bundle(bundle).manifest.target.geometry
-    assert (sizes.kv_heads, sizes.head_size) == (8, 128)
+    geometry = open_bundle(bundle).manifest.target.geometry
+    assert (geometry.kv_heads, geometry.head_size) == (8, 128)
     if backend == "tensorrt":
         (engine,) = inspect_bundle(bundle).engines
         # A copy of one layer's keys would add 0.5. The delta rule and Gemma 4's further blocks take up to 0.3.
         share = 0.8 if family.startswith(("qwen3_5", "gemma4")) else 0.6
-        assert 0 < engine.memory.activations < share * sizes.capacity * 2 * sizes.kv_heads * sizes.row_bytes
+        assert 0 < engine.memory.activations < share * geometry.capacity * 2 * geometry.kv_heads * geometry.row_bytes
 
 
 @pytest.mark.slow
@@ -195,7 +195,7 @@ def test_a_lost_hint_would_be_noticed(checkpoints, tmp_path, caplog, monkeypatch
 
 def test_where_the_builder_refuses_fused_attention_the_variant_is_built(checkpoints, tmp_path, caplog, monkeypatch):
     """As this one does for a profile with one sequence and few rows."""
-    monkeypatch.setattr(compiler, "profiles", lambda sizes: [[graph_io.axes(rows, 64, 1) for rows in (1, 2, 4)]])
+    monkeypatch.setattr(compiler, "profiles", lambda geometry: [[graph_io.axes(rows, 64, 1) for rows in (1, 2, 4)]])
     bundle = make_bundle(tmp_path / "out", checkpoints[0], None, "fp16", backend="tensorrt")
     assert [outcome.record.form for outcome in build_engines(bundle, [89])] == ["read-only"]
     assert re.search(r"other form will serve, since .* cannot compile target\.onnx", caplog.text)

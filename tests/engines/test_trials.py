@@ -64,7 +64,7 @@ def form_in_use(bundle, model):
     with Generator(bundle) as generator:
         for options in ({"speculate": "off"}, {"draft_tokens": 5}):
             assert generator.generate(PROMPT, max_tokens=9, **options).token_ids == reference_tokens(model, PROMPT, 9)
-        return "read-only" if target_of(generator)._sizes.read_only_cache else "in-place"
+        return "read-only" if target_of(generator)._geometry.read_only_cache else "in-place"
 
 
 def outcomes(bundle):

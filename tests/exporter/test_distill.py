@@ -233,16 +233,18 @@ def test_another_run_is_not_resumed_and_nothing_is_lost_without_force(run, check
 
 
 def test_states_beyond_the_disk_limit_are_computed_again(run, tmp_path, monkeypatch):
-    sizes, finish = [], RunState.finish
+    geometry, finish = [], RunState.finish
 
     def measuring(self, *arguments):
         files = [load_file(path) for path in self._folder.glob("answers-*")]
-        sizes.append(sum(tensor.nbytes for file in files for name, tensor in file.items() if name.endswith("states")))
+        geometry.append(
+            sum(tensor.nbytes for file in files for name, tensor in file.items() if name.endswith("states"))
+        )
         finish(self, *arguments)
 
     monkeypatch.setattr(RunState, "finish", measuring)
     assert_same(run("ample"), run("tight", disk=30_000), tolerance=0.01)
-    assert sizes[0] > 100_000 and 20_000 < sizes[1] <= 30_000
+    assert geometry[0] > 100_000 and 20_000 < geometry[1] <= 30_000
 
 
 @pytest.mark.parametrize("floats", [torch.float32, torch.bfloat16], ids=str)

@@ -83,7 +83,7 @@ def test_cuda_and_webgpu_get_the_same_files(gpu_bundles):
 def graphs_of(bundle):
     """The target's, by the provider that runs it."""
     target = open_bundle(bundle).manifest.target
-    files = {provider: target.companions.get(provider, target.graph) for provider in ("cpu", "cuda", "webgpu")}
+    files = {provider: target.auxiliaries.get(provider, target.graph) for provider in ("cpu", "cuda", "webgpu")}
     return {provider: onnx.load(bundle / file, load_external_data=False).graph for provider, file in files.items()}
 
 
@@ -142,9 +142,9 @@ def test_norms_are_computed_in_float32(request, tmp_path, backend):
 @pytest.mark.parametrize("backend", DIALECTS)
 def test_the_batch_axis_gives_each_request_its_own_cache_row(gpu_bundles, model, backend):
     bundle = gpu_bundles(backend, "fp32")
-    sizes = open_bundle(bundle).manifest.target.geometry
+    geometry = open_bundle(bundle).manifest.target.geometry
     session = onnxruntime.InferenceSession(str(bundle / "target.onnx"))
-    cache = np.zeros((2 * sizes.layers, 2, sizes.kv_heads, sizes.capacity, sizes.head_size), np.float32)
+    cache = np.zeros((2 * geometry.layers, 2, geometry.kv_heads, geometry.capacity, geometry.head_size), np.float32)
     sequences = [[5, 6, 7, 8], [9, 10, 11]]
     for starts in ([0, 0], [2, 1]):  # two rows each, and the second request falls a token behind
         positions = np.array(starts)[:, None] + [0, 1]
@@ -155,13 +155,13 @@ def test_the_batch_axis_gives_each_request_its_own_cache_row(gpu_bundles, model,
             graph_io.WRITE_INDEX: np.array(starts),
             graph_io.LOGIT_ROWS: np.array([1, 3]),
         }
-        if sizes.tree_mask:
+        if geometry.tree_mask:
             del feed[graph_io.MASK]
             feed[graph_io.TREE_MASK] = np.array([[[[0, graph_io.HIDDEN], [0, 0]]]] * 2, np.float32)
-        whole = {graph_io.BATCH: 2, graph_io.SPAN: sizes.capacity}
-        feed |= {t.name: cache[i].reshape(t.sized(whole)) for i, t in enumerate(graph_io.pasts(sizes))}
+        whole = {graph_io.BATCH: 2, graph_io.SPAN: geometry.capacity}
+        feed |= {t.name: cache[i].reshape(t.sized(whole)) for i, t in enumerate(graph_io.pasts(geometry))}
         logits, _, _, _, _, *rest = session.run(None, feed)
-        if sizes.read_only_cache:
+        if geometry.read_only_cache:
             for request, start in enumerate(starts):
                 cache[:, request, :, start : start + 2] = rest[0][:, request]
         else:

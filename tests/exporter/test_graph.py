@@ -197,11 +197,11 @@ def test_caches_are_bound_once_and_updated_in_place(bundles, monkeypatch):
 
     with closing(open_target(bundles["fp32"])) as backend:
         addresses = dict(bound)
-        assert addresses["past.1.value"] == addresses["present.1.value"] == backend.caches[0].sheets[3].ctypes.data
+        assert addresses["past.1.value"] == addresses["present.1.value"] == backend.caches[0].tensors[3].ctypes.data
         run_pass(backend, 0, [5, 6, 7, 8], [-1, 0, 1, 2], 1)
-        before = np.array(backend.caches[0].sheets)
+        before = np.array(backend.caches[0].tensors)
         run_pass(backend, 2, [9], [-1], 1)  # a rollback
-        changed = np.flatnonzero((backend.caches[0].sheets != before).any(axis=(0, 1, 2, 4)))
+        changed = np.flatnonzero((backend.caches[0].tensors != before).any(axis=(0, 1, 2, 4)))
         assert changed.tolist() == [2, 3]  # the token, and attention's padding row
 
         assert len(set(bound)) == len(dict(bound))  # no tensor ever changed its address

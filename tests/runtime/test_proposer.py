@@ -277,7 +277,7 @@ def test_a_width_that_was_cheap_is_still_hoped_for_after_wider_ones_were_dear():
     curve = CostCurve(8)
     for width, seconds in [(1, 1), (1, 1), (1, 1), (2, 1), (4, 3), (3, 3), (3, 3)]:
         curve.observe(width, seconds)
-    assert curve.relative_costs()[1] > 1.2 and curve.relative_costs(hopeful=True)[1] < 1.03
+    assert curve.relative_costs()[1] > 1.2 and curve.relative_costs(exploring=True)[1] < 1.03
 
 
 def test_plain_passes_that_met_a_bad_moment_do_not_make_rows_seem_free():

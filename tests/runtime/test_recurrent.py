@@ -201,19 +201,19 @@ def test_any_pass_that_may_start_finds_exactly_the_tokens_before_it(seed):
 
 def test_the_memory_plan_counts_the_states_and_closing_frees_them(hybrids):
     manifest = open_bundle(hybrids).manifest
-    sizes = manifest.target.geometry
+    geometry = manifest.target.geometry
     with Generator(hybrids, threads=1) as generator:
         generator.generate(IDS[:50], max_tokens=2)
         (state,) = target_of(generator)._recurrent.read(0, range(0))
-        assert state.nbytes == sizes.state_bytes > 0
+        assert state.nbytes == geometry.state_bytes > 0
         watched = weakref.ref(state)
         del state
     gc.collect()
     assert watched() is None
     plans = memory_plan.plan_memory(manifest)
-    assert plans["target"].cache == sizes.capacity * sizes.slot_bytes + 4 * sizes.state_bytes
+    assert plans["target"].cache == geometry.capacity * geometry.slot_bytes + 4 * geometry.state_bytes
     with pytest.raises(ForedraftError, match=r"recurrent states.* of 8 requests.*Lower `max_batch`"):
-        memory_plan.check_caches_fit(manifest, memory_plan.total_memory(plans, False) + 1000, sizes.context, 8)
+        memory_plan.check_caches_fit(manifest, memory_plan.total_memory(plans, False) + 1000, geometry.context, 8)
 
 
 def test_a_draft_longer_than_can_be_taken_back_is_refused(hybrids):
@@ -264,7 +264,7 @@ def lose_accepted_guesses(monkeypatch):
     def forgetful(self, seq_id, part):
         replay = begin(self, seq_id, part)
         if replay.replayed:
-            layers = self._sizes.recurrence
+            layers = self._geometry.recurrence
             recent = self._buffers.read(seq_id, range(0))[0].view(np.float32)
             recent[layers.history * layers.width : (layers.history + MOST_UNSETTLED) * layers.width] = 0
         return replay

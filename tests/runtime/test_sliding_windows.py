@@ -53,8 +53,8 @@ def export(folder, family, precision="fp32", drafted=False, **settings):
 )
 def test_prefill_trees_a_reused_prefix_and_a_batch_match_transformers(request, tmp_path, family, exported_for, runs_on):
     model, bundle = long_model(family), export(tmp_path, family, backend=exported_for)
-    sizes = open_bundle(bundle).manifest.target.geometry
-    assert 3 * sizes.sliding.kept < sizes.capacity
+    own = open_bundle(bundle).manifest.target.geometry
+    assert 3 * own.sliding.kept < own.capacity
     if runs_on == "tensorrt":
         request.getfixturevalue("stand_in")()
         build_engines(bundle)
@@ -102,14 +102,14 @@ def resident(array):
 def test_the_cpu_gives_the_pages_behind_the_window_back(tmp_path):
     bundle = export(tmp_path, "mistral")
     manifest = open_bundle(bundle).manifest
-    sizes = manifest.target.geometry
-    whole = sizes.capacity * sizes.sliding_geometry.slot_bytes
+    own = manifest.target.geometry
+    whole = own.capacity * own.sliding_geometry.slot_bytes
     with Generator(bundle, threads=1, max_batch=1) as generator:
-        sheets = target_of(generator).caches[0]._sliding.array
-        before = resident(sheets)
+        tensors = target_of(generator).caches[0]._sliding.array
+        before = resident(tensors)
         generator.generate(IDS[:-4], max_tokens=3)
-        assert 0 < resident(sheets) - before <= 1.3 * sizes.state_bytes < whole / 3
-    assert plan_memory(manifest)["target"].cache == 3 * sizes.state_bytes < whole
+        assert 0 < resident(tensors) - before <= 1.3 * own.state_bytes < whole / 3
+    assert plan_memory(manifest)["target"].cache == 3 * own.state_bytes < whole
 
 
 def test_a_short_context_keeps_everything_and_reuses_any_prefix(family_bundles):

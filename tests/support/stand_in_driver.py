@@ -254,12 +254,12 @@ class StandInDriver:
 
     def cuMemcpy3DAsync(self, copy, stream):
         assert copy.srcMemoryType == copy.dstMemoryType == driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
-        shape = sheets, lines, width = copy.Depth, copy.Height, copy.WidthInBytes
+        shape = tensors, lines, width = copy.Depth, copy.Height, copy.WidthInBytes
         if min(copy.srcPitch, copy.dstPitch) < width or min(copy.srcHeight, copy.dstHeight) < lines or 0 in shape:
             raise Refused(RESULT.CUDA_ERROR_INVALID_VALUE)
 
         def box(address, pitch, height):
-            extent = pitch * (height * (sheets - 1) + lines - 1) + width
+            extent = pitch * (height * (tensors - 1) + lines - 1) + width
             return np.lib.stride_tricks.as_strided(self.view(int(address), extent), shape, (pitch * height, pitch, 1))
 
         def run():

@@ -37,8 +37,8 @@ def likely_engines(site: Site) -> dict[str, EngineRecord]:
     for role in site.store.bundle.manifest.graphs:
         candidates = site.candidates(role)
         trials = known_trials(site, role)
-        hopeful = [record for record in candidates if record not in trials or trials[record].outcome == "failed"]
-        record = fastest(trials) or min(hopeful, key=lambda record: record.memory.total, default=None)
+        exploring = [record for record in candidates if record not in trials or trials[record].outcome == "failed"]
+        record = fastest(trials) or min(exploring, key=lambda record: record.memory.total, default=None)
         if record is None:
             raise refusal(site, trials)
         likely[role] = record

@@ -47,11 +47,11 @@ class CpuAttention:
         self._norm = norm
         self._paged = paged
         self._own_size = group.shape.head_size
-        self._wide_size = group.sizes.head_size
+        self._wide_size = group.geometry.head_size
         self._rope_tables: dict[Rope, list[Value]] = {}
         self.projections = Projections(
             graph,
-            group.sizes,
+            group.geometry,
             sequence.positions,
             long_rope,
             self._normalize,
@@ -120,7 +120,7 @@ class CpuAttention:
     def _tables(self, rope: Rope) -> list[Value]:
         if rope not in self._rope_tables:
             extra = ((0, 0), (0, (self._wide_size - self._own_size) // 2))
-            tables = rope.tables(self._group.sizes.capacity)
+            tables = rope.tables(self._group.geometry.capacity)
             self._rope_tables[rope] = [self._graph.floats(np.pad(table, extra), "float32") for table in tables]
         return self._rope_tables[rope]
 

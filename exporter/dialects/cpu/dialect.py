@@ -210,13 +210,13 @@ class CpuDialect:
 
     def keep_states(self, states: Sequence[Value]) -> None:
         graph = self._graph
-        sizes = self.geometry
-        lines = into_lines(graph, states, sizes, self._plan.state_width)
+        geometry = self.geometry
+        lines = into_lines(graph, states, geometry, self._plan.state_width)
         if self._padding:
             rows = graph.op("Shape", graph_io.TOKENS, start=1)
             lines = graph.op("Slice", lines, graph.constant([0]), rows, graph.constant([1]))
-        sheets = graph.op("Reshape", lines, graph.constant([0, 0, -1, sizes.kv_heads, sizes.head_size]))
-        graph.node("Transpose", [sheets], [graph_io.NEW_ROWS], perm=[2, 0, 3, 1, 4])
+        tensors = graph.op("Reshape", lines, graph.constant([0, 0, -1, geometry.kv_heads, geometry.head_size]))
+        graph.node("Transpose", [tensors], [graph_io.NEW_ROWS], perm=[2, 0, 3, 1, 4])
         self.paged.keep_states(states)
 
     def use_mask(self, mask: Value) -> None:

@@ -8,7 +8,7 @@ from .graph_io import BATCH, MOVED, SCORED, SPAN, TARGET_LANE, Tensor, pasts, st
 FROM_SLOTS = "from_slots"
 TO_SLOTS = "to_slots"
 
-# A graph's companions are its variants, by provider, two `gatherers`, two `state_copiers`, and a second mover.
+# A graph's auxiliaries are its variants, by provider, two `gatherers`, two `state_copiers`, and a second mover.
 PICKER = "picker"
 RESIZER = "resizer"
 SAVER = "saver"

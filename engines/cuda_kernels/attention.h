@@ -47,31 +47,39 @@ struct Partial {
 
     DEVICE void clear() {
         EACH(query, 2) peak[query] = NO_PEAK, total[query] = 0;
-        EACH(line, VALUE_LINES) EACH(pair, 4) EACH(i, 4) sums[line][pair][i] = 0;
+        EACH(line, VALUE_LINES)
+            EACH(pair, 4)
+                EACH(i, 4) sums[line][pair][i] = 0;
     }
     DEVICE void merge(const Partial &other) {
         EACH(query, 2) {
             const Merger merger(peak[query], other.peak[query]);
             merger.merge(total[query], other.total[query]);
-            EACH(line, VALUE_LINES) EACH(pair, 4) EACH(i, 2) merger.merge(sums[line][pair][2 * query + i], other.sums[line][pair][2 * query + i]);
+            EACH(line, VALUE_LINES)
+                EACH(pair, 4)
+                    EACH(i, 2) merger.merge(sums[line][pair][2 * query + i], other.sums[line][pair][2 * query + i]);
         }
     }
 };
 
 struct Tile {
     int first_row, rows, first_head, first_channel, key_line, value_line, start;
-    int first, last;               // the positions that any of its queries sees
+    int first, last;                // the positions that any of its queries sees
     int own_first[2], own_last[2];  // and those of this lane's two
     Half *const *pages;
 
     DEVICE Tile(const Arguments &given, const Row &leader, int first_row, int rows, int column)
-        : first_row(first_row), rows(rows), first_head(column / VALUE_PARTS * TOGETHER),
-          first_channel(column % VALUE_PARTS * VALUE_LINES * LINE), start(leader.start),
+        : first_row(first_row),
+          rows(rows),
+          first_head(column / VALUE_PARTS * TOGETHER),
+          first_channel(column % VALUE_PARTS * VALUE_LINES * LINE),
+          start(leader.start),
           pages(given.pages + leader.sequence * given.pages_each) {
         key_line = given.first_line + first_head / (HEADS / KV_HEADS) * HEAD_LINES;
         value_line = key_line + KV_HEADS * HEAD_LINES;
         EACH(query, 2) {
-            const int row = row_of(quad_index() + 8 * query), position = given.positions[first_row + min(row, rows - 1)];
+            const int row = row_of(quad_index() + 8 * query),
+                      position = given.positions[first_row + min(row, rows - 1)];
             own_first[query] = max(WINDOW ? position - WINDOW + 1 : 0, FIRST_SEEN);
             own_last[query] = row >= rows ? -1 : IS_CAUSAL ? position : leader.start + leader.rows - 1;
         }
@@ -89,7 +97,8 @@ struct Tile {
         const float factor = total == 0 ? 0 : 1 / total;  // a head's first row sees nothing
         a *= factor, b *= factor;
         if (given.output_scales) {
-            const Pair scales = *(const Pair *)(given.output_scales + (first_head + query % TOGETHER) * HEAD_SIZE + channel);
+            const Pair scales =
+                *(const Pair *)(given.output_scales + (first_head + query % TOGETHER) * HEAD_SIZE + channel);
             a *= low(scales), b *= high(scales);
         }
         *(Pair *)(given.results + head_of(query) * HEAD_SIZE + channel) = pack(a, b);
@@ -110,11 +119,13 @@ struct Tree {
         if (thread < tile.rows) depths[thread] = given.positions[tile.first_row + thread] - tile.start;
         block_barrier();
         if (thread < tile.rows)
-            for (int node = first_number + thread, depth = depths[thread]; node >= 0; node = parents[node]) ancestors[thread][depth--] = node;
+            for (int node = first_number + thread, depth = depths[thread]; node >= 0; node = parents[node])
+                ancestors[thread][depth--] = node;
         block_barrier();
     }
     DEVICE Half *slot_of(const Tile &tile, int row, int position) const {
-        const int depth = min(position - tile.start, depths[row]), slot = tile.start + (depth < 0 ? depth : ancestors[row][depth]);
+        const int depth = min(position - tile.start, depths[row]),
+                  slot = tile.start + (depth < 0 ? depth : ancestors[row][depth]);
         return in_page(pages[slot / PAGE - tile.start / PAGE], 0, slot, 0);
     }
 };
@@ -123,23 +134,31 @@ struct Tree {
 DEVICE Chunk chunk_of_head(const Half *from, int channel) {
     Chunk chunk = {};
     if (HEAD_SIZE % 8 == 0 && channel < HEAD_SIZE) chunk = *(const Chunk *)from;
-    if (HEAD_SIZE % 8) EACH(i, 4) if (channel + 2 * i < HEAD_SIZE) chunk.at[i] = ((const Pair *)from)[i];
+    if (HEAD_SIZE % 8)
+        EACH(i, 4)
+            if (channel + 2 * i < HEAD_SIZE) chunk.at[i] = ((const Pair *)from)[i];
     return chunk;
 }
-DEVICE Chunk cached_chunk(Half *slot, int first_line, int channel) { return chunk_of_head(in_page(slot, first_line, 0, channel), channel); }
+DEVICE Chunk cached_chunk(Half *slot, int first_line, int channel) {
+    return chunk_of_head(in_page(slot, first_line, 0, channel), channel);
+}
 
 // Adds the run that starts at position `first`. `slots[n]` is where line 0 of the page has position first + 8 n + quad.
 // A position that is not seen must still hold numbers. With `only_row`, the tile's other rows see nothing.
-DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &partial, int first, Half *const (&slots)[RUN / 8], int only_row) {
+DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &partial, int first,
+                          Half *const (&slots)[RUN / 8], int only_row) {
     const int t = index_in_quad();
     Chunk values[RUN / 8][VALUE_LINES];
     auto read_values = [&] {
-        EACH(n, RUN / 8) EACH(line, VALUE_LINES) values[n][line] = cached_chunk(slots[n], tile.value_line, tile.first_channel + LINE * line + 8 * t);
+        EACH(n, RUN / 8)
+            EACH(line, VALUE_LINES)
+                values[n][line] = cached_chunk(slots[n], tile.value_line, tile.first_channel + LINE * line + 8 * t);
     };
     if (HEAD_LINES <= KEY_LINES_AT_ONCE) read_values();  // along with the keys, where there are registers for both
 
     float scores[RUN / 8][4] = {};
-    _Pragma("unroll 1") for (int first_line = 0; first_line < HEAD_LINES; first_line += KEY_LINES_AT_ONCE) EACH(line, KEY_LINES_AT_ONCE) {
+    _Pragma("unroll 1") for (int first_line = 0; first_line < HEAD_LINES; first_line += KEY_LINES_AT_ONCE)
+        EACH(line, KEY_LINES_AT_ONCE) {
         const int channel = LINE * (first_line + line) + 8 * t;
         Chunk queries[2];
         EACH(query, 2) {
@@ -149,7 +168,8 @@ DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &par
         EACH(n, RUN / 8) {
             const Chunk key = cached_chunk(slots[n], tile.key_line, channel);
             EACH(step, 2) {
-                const Pair a[4] = {queries[0].at[2 * step], queries[1].at[2 * step], queries[0].at[2 * step + 1], queries[1].at[2 * step + 1]};
+                const Pair a[4] = {queries[0].at[2 * step], queries[1].at[2 * step], queries[0].at[2 * step + 1],
+                                   queries[1].at[2 * step + 1]};
                 mma(scores[n], a, key.at[2 * step], key.at[2 * step + 1]);
             }
         }
@@ -160,25 +180,32 @@ DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &par
     EACH(query, 2) {
         const int last = only_row < 0 || tile.row_of(quad_index() + 8 * query) == only_row ? tile.own_last[query] : -1;
         float peak = partial.peak[query];
-        EACH(n, RUN / 8) EACH(i, 2) {
-            const int position = first + 8 * n + 2 * t + i;
-            const bool is_seen = position <= last && (!(WINDOW || FIRST_SEEN) || position >= tile.own_first[query]);
-            float &score = scores[n][2 * query + i];
-            score = is_seen ? score * ((float)given.scale * LOG2_E) : UNSEEN;
-            peak = fmaxf(peak, score);
-        }
+        EACH(n, RUN / 8)
+            EACH(i, 2) {
+                const int position = first + 8 * n + 2 * t + i;
+                const bool is_seen = position <= last && (!(WINDOW || FIRST_SEEN) || position >= tile.own_first[query]);
+                float &score = scores[n][2 * query + i];
+                score = is_seen ? score * ((float)given.scale * LOG2_E) : UNSEEN;
+                peak = fmaxf(peak, score);
+            }
         peak = max_of_lanes<4>(peak);
         const float shrink = power_of_two(partial.peak[query] - peak);
         partial.peak[query] = peak, partial.total[query] *= shrink;
-        EACH(line, VALUE_LINES) EACH(pair, 4) EACH(i, 2) partial.sums[line][pair][2 * query + i] *= shrink;
+        EACH(line, VALUE_LINES)
+            EACH(pair, 4)
+                EACH(i, 2) partial.sums[line][pair][2 * query + i] *= shrink;
         EACH(n, RUN / 8) {
-            const Pair both = pack(power_of_two(scores[n][2 * query] - peak), power_of_two(scores[n][2 * query + 1] - peak));
+            const Pair both =
+                pack(power_of_two(scores[n][2 * query] - peak), power_of_two(scores[n][2 * query + 1] - peak));
             weights[n / 2][n % 2 * 2 + query] = both;
             partial.total[query] += low(both) + high(both);
         }
     }
-    EACH(step, RUN / 16) EACH(line, VALUE_LINES) EACH(pair, 4)
-        mma(partial.sums[line][pair], weights[step], transpose(values[2 * step][line].at[pair]), transpose(values[2 * step + 1][line].at[pair]));
+    EACH(step, RUN / 16)
+        EACH(line, VALUE_LINES)
+            EACH(pair, 4)
+                mma(partial.sums[line][pair], weights[step], transpose(values[2 * step][line].at[pair]),
+                    transpose(values[2 * step + 1][line].at[pair]));
 }
 
 // One share of one split. A run in which the rows of a `tree` have different slots is taken once for each row.
@@ -195,7 +222,8 @@ DEVICE Partial attend_to_share(const Arguments &given, const Tile &tile, int spl
             Half *slots[RUN / 8];
             EACH(n, RUN / 8) {
                 const int position = first + 8 * n + quad_index();
-                slots[n] = is_by_row ? tree->slot_of(tile, row, position) : in_page(page, 0, min(position, tile.last), 0);
+                slots[n] =
+                    is_by_row ? tree->slot_of(tile, row, position) : in_page(page, 0, min(position, tile.last), 0);
             }
             await_inputs();
             attend_to_run(given, tile, partial, first, slots, is_by_row ? row : -1);

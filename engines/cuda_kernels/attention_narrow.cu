@@ -21,18 +21,24 @@ struct Merged {
 };
 
 DEVICE float *partial_of(const Arguments &given, const Tile &tile, int query, int split) {
-    return given.partials + (((Long)tile.head_of(query) * VALUE_PARTS + blockIdx.x % VALUE_PARTS) * SPLITS + split) * (2 + WIDTH);
+    return given.partials +
+           (((Long)tile.head_of(query) * VALUE_PARTS + blockIdx.x % VALUE_PARTS) * SPLITS + split) * (2 + WIDTH);
 }
 
 // Writes the split's partial results, or if it is the only one, the results.
 DEVICE void merge_shares(const Arguments &given, const Tile &tile, const Partial &partial, int split, bool is_only) {
     OfShares &shares = *shared_memory<OfShares>();
     const int warp = warp_index();
-    EACH(own, 2) if (const int query = quad_index() + 8 * own; tile.own_last[own] >= 0) {
-        if (index_in_quad() == 0) shares.peaks[warp][query] = partial.peak[own], shares.totals[warp][query] = partial.total[own];
-        EACH(line, VALUE_LINES) EACH(pair, 4) EACH(i, 2)
-            shares.sums[warp][query][LINE * line + 8 * index_in_quad() + 2 * pair + i] = partial.sums[line][pair][2 * own + i];
-    }
+    EACH(own, 2)
+        if (const int query = quad_index() + 8 * own; tile.own_last[own] >= 0) {
+            if (index_in_quad() == 0)
+                shares.peaks[warp][query] = partial.peak[own], shares.totals[warp][query] = partial.total[own];
+            EACH(line, VALUE_LINES)
+                EACH(pair, 4)
+                    EACH(i, 2)
+                        shares.sums[warp][query][LINE * line + 8 * index_in_quad() + 2 * pair + i] =
+                            partial.sums[line][pair][2 * own + i];
+        }
     block_barrier();
     for (int pair = threadIdx.x; pair < tile.rows * TOGETHER * WIDTH / 2; pair += THREADS) {
         const int query = 2 * pair / WIDTH, channel = 2 * pair % WIDTH;
@@ -51,12 +57,16 @@ DEVICE void merge_splits(const Arguments &given, const Tile &tile) {
     for (int pair = threadIdx.x; pair < tile.rows * TOGETHER * WIDTH / 2; pair += THREADS) {
         const int query = 2 * pair / WIDTH, channel = 2 * pair % WIDTH;
         Merged all;
-        _Pragma("unroll 1") for (int first = 0; first < SPLITS; first += 8) {  // eight at a time, so that their reads overlap
+        _Pragma("unroll 1") for (int first = 0; first < SPLITS;
+                                 first += 8) {  // eight at a time, so that their reads overlap
             Merged others[8];
-            EACH(i, 8) if (tile.has_split(first + i)) {
-                auto read = [&](int index) { return read_from_other_block(partial_of(given, tile, query, first + i) + index); };
-                others[i] = {read(0), read(1), read(2 + channel), read(3 + channel)};
-            }
+            EACH(i, 8)
+                if (tile.has_split(first + i)) {
+                    auto read = [&](int index) {
+                        return read_from_other_block(partial_of(given, tile, query, first + i) + index);
+                    };
+                    others[i] = {read(0), read(1), read(2 + channel), read(3 + channel)};
+                }
             EACH(i, 8) all.add(others[i]);
         }
         tile.write(given, query, channel, all.a, all.b, all.total);
@@ -84,9 +94,12 @@ KERNEL(THREADS, RESIDENT)(Arguments given) {
     const int worker = blockIdx.z * tile.rows + within, workers = min(gridDim.z * tile.rows, splits);
     if (worker >= workers) return;
 
-    if (const int slot = (tile.first / SPAN + worker) * SPAN + 2 * threadIdx.x; 2 * threadIdx.x < SPAN && slot < tile.start && !first_number) {
+    if (const int slot = (tile.first / SPAN + worker) * SPAN + 2 * threadIdx.x;
+        2 * threadIdx.x < SPAN && slot < tile.start && !first_number) {
         if (Half *page = tile.pages[slot / PAGE])
-            EACH(line, HEAD_LINES) prefetch(in_page(page, tile.key_line + line, slot, 0)), prefetch(in_page(page, tile.value_line + line, slot, 0));
+            EACH(line, HEAD_LINES)
+                prefetch(in_page(page, tile.key_line + line, slot, 0)),
+                    prefetch(in_page(page, tile.value_line + line, slot, 0));
     }
     if (own.is_tree) tree.read(given, tile, first_number, own.rows);
 

@@ -10,7 +10,8 @@ KERNEL(32 * WARPS, RESIDENT)(Arguments given) {
     let_next_kernel_start();
     const Row leader = given.row_table[0];
     await_inputs();
-    for (int row = max(first_row, leader.rows); row < min(first_row + TILE_ROWS, (int)given.rows); row++) clear_row(given, row, column, lane_index(), 32);
+    for (int row = max(first_row, leader.rows); row < min(first_row + TILE_ROWS, (int)given.rows); row++)
+        clear_row(given, row, column, lane_index(), 32);
     if (first_row >= leader.rows) return;
 
     const Tile tile(given, leader, first_row, min((int)TILE_ROWS, leader.rows - first_row), column);
@@ -20,12 +21,17 @@ KERNEL(32 * WARPS, RESIDENT)(Arguments given) {
         if (!tile.has_split(split)) continue;
         Partial of_split;
         of_split.clear();
-        _Pragma("unroll 1") for (int share = 0; share < SHARES && tile.first_span(split) * SPAN + share * RUN <= tile.last; share++)
+        _Pragma("unroll 1") for (int share = 0;
+                                 share < SHARES && tile.first_span(split) * SPAN + share * RUN <= tile.last; share++)
             of_split.merge(attend_to_share(given, tile, split, share, nullptr));
         all.merge(of_split);
     }
-    EACH(own, 2) if (tile.own_last[own] >= 0) EACH(line, VALUE_LINES) EACH(pair, 4) {
-        const float(&sums)[4] = all.sums[line][pair];
-        tile.write(given, quad_index() + 8 * own, LINE * line + 8 * index_in_quad() + 2 * pair, sums[2 * own], sums[2 * own + 1], all.total[own]);
-    }
+    EACH(own, 2)
+        if (tile.own_last[own] >= 0)
+            EACH(line, VALUE_LINES)
+                EACH(pair, 4) {
+                    const float (&sums)[4] = all.sums[line][pair];
+                    tile.write(given, quad_index() + 8 * own, LINE * line + 8 * index_in_quad() + 2 * pair,
+                               sums[2 * own], sums[2 * own + 1], all.total[own]);
+                }
 }

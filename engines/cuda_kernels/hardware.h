@@ -6,7 +6,9 @@
 
 typedef unsigned short Half;  // a number of the working type: float16, or bfloat16 if BFLOAT16 is set
 typedef unsigned Pair;        // two of them
-struct __align__(16) Chunk { Pair at[4]; };
+struct __align__(16) Chunk {
+    Pair at[4];
+};
 
 #if BFLOAT16
 #define WORKING_TYPE "bf16"
@@ -39,7 +41,9 @@ DEVICE unsigned mask_and_set(unsigned bits, unsigned mask, unsigned others) {
 }
 
 // Each digit of `which` picks one of the eight bytes.
-DEVICE unsigned pick_bytes(unsigned first, unsigned second, unsigned which) { return __byte_perm(first, second, which); }
+DEVICE unsigned pick_bytes(unsigned first, unsigned second, unsigned which) {
+    return __byte_perm(first, second, which);
+}
 DEVICE unsigned bits_of(float number) { return __float_as_uint(number); }
 DEVICE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -50,7 +54,8 @@ DEVICE float cosine(float angle) { return __cosf(angle); }
 
 // sums[16 x 8] += a[16 x 16] b[16 x 8], in the fragments of PTX's mma. A result depends on its row and column alone.
 DEVICE void mma(float (&sums)[4], const Pair (&a)[4], Pair b0, Pair b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." WORKING_TYPE "." WORKING_TYPE ".f32"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." WORKING_TYPE "." WORKING_TYPE
+        ".f32"
         " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
@@ -86,10 +91,13 @@ template <class T> DEVICE T *shared_memory() {
 // Starts a copy to shared memory. It writes zeros unless `is_there`.
 DEVICE void start_copy(Chunk *to, const Chunk *from, bool is_there = true) {
     const unsigned address = __cvta_generic_to_shared(to);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(16 * is_there) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(16 * is_there)
+                 : "memory");
 }
 DEVICE void end_batch_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int LATEST> DEVICE void await_copies_but() { asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory"); }
+template <int LATEST> DEVICE void await_copies_but() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
+}
 
 // From sm 90 on, a kernel starts while earlier ones run. Until `await_inputs` it may read only what none of them
 // writes, such as weights, and must write no global memory. At least one of its blocks must get that far.

@@ -28,19 +28,30 @@ KERNEL(32 * WARPS, 1)(Arguments given) {
     Destination destinations[TURNS] = {};
     float weights[TURNS][2], values[TURNS][2];
     EACH(turn, TURNS) {
-        if (const int pair = 32 * turn + lane_index(); pair < HEAD_PAIRS) destinations[turn] = destination_of(given, row, head * HEAD_PAIRS + pair);
+        if (const int pair = 32 * turn + lane_index(); pair < HEAD_PAIRS)
+            destinations[turn] = destination_of(given, row, head * HEAD_PAIRS + pair);
         EACH(which, 2) weights[turn][which] = is_normed ? given.norm_weights[channel(turn, which)] : 1;
     }
     await_inputs();
 
     const float *projected = given.projected + row * ALL_HEADS * HEAD_SIZE;
-    EACH(turn, TURNS) EACH(which, 2) values[turn][which] = projected[channel(turn, which)];
+    EACH(turn, TURNS)
+        EACH(which, 2) values[turn][which] = projected[channel(turn, which)];
     float factor = 1;
     if (is_normed) {
-        const int first = !IS_WHOLE ? head : head < HEADS ? 0 : HEADS, count = (!IS_WHOLE ? 1 : head < HEADS ? HEADS : KV_HEADS) * HEAD_SIZE;
+        const int first = !IS_WHOLE      ? head
+                          : head < HEADS ? 0
+                                         : HEADS,
+                  count = (!IS_WHOLE      ? 1
+                           : head < HEADS ? HEADS
+                                          : KV_HEADS) *
+                          HEAD_SIZE;
         float squares = 0;
-        for (int i = lane_index(); i < count; i += 32) squares = fmaf(projected[first * HEAD_SIZE + i], projected[first * HEAD_SIZE + i], squares);
+        for (int i = lane_index(); i < count; i += 32)
+            squares = fmaf(projected[first * HEAD_SIZE + i], projected[first * HEAD_SIZE + i], squares);
         factor = rsqrtf(sum_of_lanes(squares) / count + (float)given.epsilon);
     }
-    EACH(turn, TURNS) turn_and_store(destinations[turn], values[turn][0] * factor * weights[turn][0], values[turn][1] * factor * weights[turn][1]);
+    EACH(turn, TURNS)
+        turn_and_store(destinations[turn], values[turn][0] * factor * weights[turn][0],
+                       values[turn][1] * factor * weights[turn][1]);
 }

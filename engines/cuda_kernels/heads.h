@@ -22,19 +22,25 @@ template <class Arguments> DEVICE Destination destination_of(const Arguments &gi
     const float *frequency = given.frequencies + 2 * (is_long * HEAD_PAIRS + in_head);  // and the magnitude
     const float angle = position * (turns ? frequency[0] : 0), circles = rintf(angle * 0.159154943f);
     const float rest = fmaf(circles, 1.7484555e-7f, fmaf(circles, -6.28318548f, angle));  // 2 pi, in two parts
-    const float magnitude = turns ? frequency[1] : 1, scale = is_query && given.query_scales ? given.query_scales[position] : 1;
-    Destination found = {nullptr, turns ? cosine(rest) * magnitude * scale : scale, turns ? sine(rest) * magnitude * scale : 0};
+    const float magnitude = turns ? frequency[1] : 1,
+                scale = is_query && given.query_scales ? given.query_scales[position] : 1;
+    Destination found = {nullptr, turns ? cosine(rest) * magnitude * scale : scale,
+                         turns ? sine(rest) * magnitude * scale : 0};
 
     const bool is_centred = given.key_centre && !is_query && pair < TURNED_PAIRS;
-    EACH(which, 2) found.centre[which] = is_centred ? given.key_centre[(head - HEADS) * HEAD_SIZE + which * HEAD_PAIRS + in_head] : 0;
+    EACH(which, 2)
+        found.centre[which] =
+            is_centred ? given.key_centre[(head - HEADS) * HEAD_SIZE + which * HEAD_PAIRS + in_head] : 0;
     const Row own = is_query ? Row{} : given.row_table[row];
     const int slot = own.start + own.number;
     Half *page = own.rows && !is_query ? given.pages[own.sequence * given.pages_each + slot / PAGE] : nullptr;
-    Pair *cached = page ? (Pair *)in_page(page, given.first_line + (head - HEADS) * HEAD_LINES, slot, 2 * in_head) : nullptr;
+    Pair *cached =
+        page ? (Pair *)in_page(page, given.first_line + (head - HEADS) * HEAD_LINES, slot, 2 * in_head) : nullptr;
     found.address = is_query ? (Pair *)given.narrow + row * HEADS * HEAD_PAIRS + pair : cached;
     return found;
 }
 
 DEVICE void turn_and_store(const Destination &to, float a, float b) {
-    if (to.address) *to.address = pack(a * to.cosine - b * to.sine - to.centre[0], b * to.cosine + a * to.sine - to.centre[1]);
+    if (to.address)
+        *to.address = pack(a * to.cosine - b * to.sine - to.centre[0], b * to.cosine + a * to.sine - to.centre[1]);
 }

@@ -15,9 +15,12 @@ KERNEL(256, 1)(Arguments given) {
     await_inputs();
     if (channel >= given.width) return;
     const Row own = given.row_table[row];
-    const int slot = !RECALLS ? own.start + own.number : given.slots ? given.slots[row] : max(own.start + own.parent, 0);
+    const int slot = !RECALLS      ? own.start + own.number
+                     : given.slots ? given.slots[row]
+                                   : max(own.start + own.parent, 0);
     // A guess may ask for a state that the target has no page for yet. The head's graph discards what it gets.
-    Half *page = own.rows && slot / PAGE < given.pages_each ? given.pages[own.sequence * given.pages_each + slot / PAGE] : nullptr;
+    Half *page = own.rows && slot / PAGE < given.pages_each ? given.pages[own.sequence * given.pages_each + slot / PAGE]
+                                                            : nullptr;
     float &state = given.states[row * given.width + channel];
     if (RECALLS) state = page ? low(*in_page(page, 0, slot, channel)) * (float)given.scale : 0;
     else if (page) *in_page(page, 0, slot, channel) = pack(state * (float)given.scale, 0);

@@ -12,7 +12,9 @@ struct Arguments {
 };
 
 enum { THREADS = 256, TURNS = (WIDTH + THREADS - 1) / THREADS };
-#define EACH_CHANNEL EACH(turn, TURNS) if (const int channel = turn * THREADS + threadIdx.x; channel < WIDTH)
+#define EACH_CHANNEL  \
+    EACH(turn, TURNS) \
+        if (const int channel = turn * THREADS + threadIdx.x; channel < WIDTH)
 
 DEVICE void normalize(float (&values)[TURNS], const float *weights, float epsilon) {
     float squares = 0, own_weights[TURNS];
@@ -24,7 +26,8 @@ DEVICE void normalize(float (&values)[TURNS], const float *weights, float epsilo
 KERNEL(THREADS, 1)(Arguments given) {
     const Long row = blockIdx.x;
     auto x = [&](Long row, int channel) {
-        return IS_WIDE ? ((const float *)given.x)[row * WIDTH + channel] : low(((const Half *)given.x)[row * WIDTH + channel]);
+        return IS_WIDE ? ((const float *)given.x)[row * WIDTH + channel]
+                       : low(((const Half *)given.x)[row * WIDTH + channel]);
     };
     let_next_kernel_start();
     await_inputs();

@@ -35,18 +35,22 @@ DEVICE int chunk_of_x(int group, int half) { return 8 * group + 4 * half + index
 
 // Adds half a group to one part of eight rows, in so many tiles. `x` is the lane's chunk.
 template <int COUNT> DEVICE void multiply(float (*sums)[PARTS][4], int part, const Fragments *weights, const Chunk x) {
-    EACH(step, 2) EACH(tile, COUNT) mma(sums[tile][part], weights[tile][step], x.at[2 * step], x.at[2 * step + 1]);
+    EACH(step, 2)
+        EACH(tile, COUNT) mma(sums[tile][part], weights[tile][step], x.at[2 * step], x.at[2 * step + 1]);
 }
 
 // What RMSNorm multiplies a row of x by. A whole warp calls it.
 DEVICE float norm_factor(const Arguments &given, int row) {
     enum { COUNT = (INPUTS + 15) / 16 };
     float sum = 0;
-    EACH(turn, (COUNT + 31) / 32) if (const int tile = 32 * turn + lane_index(); tile < COUNT) sum += given.x_squares[row * COUNT + tile];
+    EACH(turn, (COUNT + 31) / 32)
+        if (const int tile = 32 * turn + lane_index(); tile < COUNT) sum += given.x_squares[row * COUNT + tile];
     return rsqrtf(sum_of_lanes(sum) * (1.f / INPUTS) + (float)given.epsilon) * (float)given.norm_scale;
 }
 
-struct __align__(8) Sums { float a, b; };  // of a pair
+struct __align__(8) Sums {
+    float a, b;
+};  // of a pair
 
 // What finishes one pair of outputs in one row.
 struct Finisher {
@@ -58,18 +62,22 @@ struct Finisher {
     Finisher() = default;
     // It reads nothing that the pass computes. Where the row or the pair doesn't exist, it reads another's.
     DEVICE Finisher(const Arguments &given, int own_row, int own_pair)
-        : row(min((unsigned)own_row, (unsigned)given.rows - 1)), pair(min(own_pair, (OUTPUTS - 1) / 2)), exists(row == own_row && pair == own_pair) {
+        : row(min((unsigned)own_row, (unsigned)given.rows - 1)),
+          pair(min(own_pair, (OUTPUTS - 1) / 2)),
+          exists(row == own_row && pair == own_pair) {
         EACH(which, 2) {
             const int output = min(output_of(pair, which, STRIDE, STRIDED), OUTPUTS - 1);
             bias[which] = HAS_BIAS ? given.bias[output] : 0;
             factors[which] = ENDING == RESIDUAL ? given.norm_weights[output] : 1;
         }
-        if ((ENDING == SILU_GATE || ENDING == GELU_GATE) && given.output_scales) factors[0] = low(given.output_scales[pair]);
+        if ((ENDING == SILU_GATE || ENDING == GELU_GATE) && given.output_scales)
+            factors[0] = low(given.output_scales[pair]);
         if (ENDING == TO_HEADS) destination = destination_of(given, row, pair);
     }
 
     DEVICE void read_residual(const Arguments &given) {
-        if (ENDING == RESIDUAL) EACH(which, 2) residual[which] = given.residual[row * OUTPUTS + 2 * pair + which];
+        if (ENDING == RESIDUAL)
+            EACH(which, 2) residual[which] = given.residual[row * OUTPUTS + 2 * pair + which];
     }
 
     // A whole warp calls it. A tile's eight pairs are in lanes that are APART.
@@ -87,12 +95,16 @@ struct Finisher {
         const bool has_both = OUTPUTS % 2 == 0 || 2 * pair + 1 < OUTPUTS;
         if (ENDING == WIDE || ENDING == RESIDUAL) {
             if (OUTPUTS % 2 == 0) *(Sums *)(given.wide + first) = {a, b};
-            else EACH(which, 2) if (which == 0 || has_both) given.wide[first + which] = which ? b : a;
+            else
+                EACH(which, 2)
+                    if (which == 0 || has_both) given.wide[first + which] = which ? b : a;
         }
         if (ENDING == NARROW || ENDING == RESIDUAL) {
             const Pair both = pack(a * factors[0], b * factors[1]);
             if (OUTPUTS % 2 == 0) *(Pair *)(given.narrow + first) = both;
-            else EACH(which, 2) if (which == 0 || has_both) given.narrow[first + which] = both >> 16 * which;
+            else
+                EACH(which, 2)
+                    if (which == 0 || has_both) given.narrow[first + which] = both >> 16 * which;
         }
         if (ENDING == SILU_GATE || ENDING == GELU_GATE) {  // both are x times a sigmoid
             const float logit = ENDING == SILU_GATE ? a : 1.595769122f * a * (1 + 0.044715f * a * a);

@@ -5,7 +5,12 @@
 #include "product.h"
 
 // A slice is the even or the odd rows of one part in one tile, which one warp finishes.
-enum { TURNS = (GROUPS + SHARES - 1) / SHARES, ROWS = 8 * PARTS, SLICES = TILES * PARTS * 2, FINISHES = (SLICES + SHARES - 1) / SHARES };
+enum {
+    TURNS = (GROUPS + SHARES - 1) / SHARES,
+    ROWS = 8 * PARTS,
+    SLICES = TILES * PARTS * 2,
+    FINISHES = (SLICES + SHARES - 1) / SHARES
+};
 
 union OfWarp {
     Chunk records[STAGES][TILES * RECORD];
@@ -31,10 +36,11 @@ KERNEL(32 * SHARES, RESIDENT)(Arguments given) {
         return HAS_EXPERTS ? job[1 + index] : row < given.rows ? row : -1;
     };
     auto fetch_weights = [&](int turn) {
-        if (const int group = turn * SHARES + warp; turn < TURNS && group < GROUPS) EACH(tile, TILES) {
-            const Long record = min(first_tile + tile, ALL_TILES - 1) * GROUPS + group;
-            start_copy_of_record(own.records[turn % STAGES] + tile * RECORD, records + record * RECORD);
-        }
+        if (const int group = turn * SHARES + warp; turn < TURNS && group < GROUPS)
+            EACH(tile, TILES) {
+                const Long record = min(first_tile + tile, ALL_TILES - 1) * GROUPS + group;
+                start_copy_of_record(own.records[turn % STAGES] + tile * RECORD, records + record * RECORD);
+            }
         end_batch_of_copies();
     };
     EACH(turn, STAGES) fetch_weights(turn);
@@ -42,8 +48,10 @@ KERNEL(32 * SHARES, RESIDENT)(Arguments given) {
     auto slice_at = [&](int i) { return i * SHARES + warp; };
     auto index_in = [&](int slice) { return slice / 2 % PARTS * 8 + 2 * index_in_quad() + slice % 2; };
     Finisher finishers[FINISHES];
-    EACH(i, FINISHES) if (const int slice = slice_at(i); slice < SLICES)
-        finishers[i] = Finisher(given, row_at(index_in(slice)), 8 * (first_tile + slice / 2 / PARTS) + quad_index());
+    EACH(i, FINISHES)
+        if (const int slice = slice_at(i); slice < SLICES)
+            finishers[i] =
+                Finisher(given, row_at(index_in(slice)), 8 * (first_tile + slice / 2 / PARTS) + quad_index());
     int x_rows[PARTS];
     EACH(part, PARTS) {
         const int row = row_at(8 * part + quad_index());
@@ -53,13 +61,16 @@ KERNEL(32 * SHARES, RESIDENT)(Arguments given) {
 
     Chunk x[AHEAD][PARTS][2];
     auto fetch_x = [&](int turn) {
-        EACH(part, PARTS) EACH(half, 2) {
-            const int chunk = chunk_of_x(turn * SHARES + warp, half);
-            x[turn % AHEAD][part][half] = x_rows[part] >= 0 && chunk < ROW_CHUNKS ? given.x[x_rows[part] * ROW_CHUNKS + chunk] : Chunk{};
-        }
+        EACH(part, PARTS)
+            EACH(half, 2) {
+                const int chunk = chunk_of_x(turn * SHARES + warp, half);
+                x[turn % AHEAD][part][half] =
+                    x_rows[part] >= 0 && chunk < ROW_CHUNKS ? given.x[x_rows[part] * ROW_CHUNKS + chunk] : Chunk{};
+            }
     };
     EACH(turn, AHEAD) fetch_x(turn);
-    EACH(i, FINISHES) if (slice_at(i) < SLICES) finishers[i].read_residual(given);
+    EACH(i, FINISHES)
+        if (slice_at(i) < SLICES) finishers[i].read_residual(given);
     if (IS_NORMED)
         for (int index = SHARES - 1 - warp; index < ROWS; index += SHARES)  // the last warps have the fewest groups
             if (const int row = row_at(index); row >= 0) {
@@ -71,25 +82,30 @@ KERNEL(32 * SHARES, RESIDENT)(Arguments given) {
     EACH(turn, TURNS) {
         await_copies_but<STAGES - 1>();
         warp_barrier();
-        if (turn * SHARES + warp < GROUPS) EACH(tile, TILES) EACH(half, 2) {
-            Fragments weights;
-            unpack(weights, own.records[turn % STAGES] + tile * RECORD, half);
-            EACH(part, PARTS) multiply<1>(sums + tile, part, &weights, x[turn % AHEAD][part][half]);
-        }
+        if (turn * SHARES + warp < GROUPS)
+            EACH(tile, TILES)
+                EACH(half, 2) {
+                    Fragments weights;
+                    unpack(weights, own.records[turn % STAGES] + tile * RECORD, half);
+                    EACH(part, PARTS) multiply<1>(sums + tile, part, &weights, x[turn % AHEAD][part][half]);
+                }
         warp_barrier();
         fetch_weights(turn + STAGES);
         if (turn + AHEAD < TURNS) fetch_x(turn + AHEAD);
     }
-    EACH(tile, TILES) EACH(part, PARTS) EACH(r, 2)
-        own.sums[(tile * PARTS + part) * 2 + r][lane_index()] = {sums[tile][part][r], sums[tile][part][2 + r]};
+    EACH(tile, TILES)
+        EACH(part, PARTS)
+            EACH(r, 2)
+                own.sums[(tile * PARTS + part) * 2 + r][lane_index()] = {sums[tile][part][r], sums[tile][part][2 + r]};
     block_barrier();
 
-    EACH(i, FINISHES) if (const int slice = slice_at(i); slice < SLICES) {
-        Sums total = {};
-        EACH(share, SHARES) {
-            const Sums of_share = of_warps[share].sums[slice][lane_index()];
-            total.a += of_share.a, total.b += of_share.b;
+    EACH(i, FINISHES)
+        if (const int slice = slice_at(i); slice < SLICES) {
+            Sums total = {};
+            EACH(share, SHARES) {
+                const Sums of_share = of_warps[share].sums[slice][lane_index()];
+                total.a += of_share.a, total.b += of_share.b;
+            }
+            finishers[i].finish<4>(given, total, IS_NORMED ? norm_factors[index_in(slice)] : 1);
         }
-        finishers[i].finish<4>(given, total, IS_NORMED ? norm_factors[index_in(slice)] : 1);
-    }
 }

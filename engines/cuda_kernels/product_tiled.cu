@@ -31,7 +31,9 @@ DEVICE int group_after(int group) { return ends_share(group) ? group % SHARES + 
 DEVICE int stage_after(int stage) { return stage + 1 < STAGES ? stage + 1 : 0; }
 DEVICE int first_tile() { return blockIdx.y * BLOCK_TILES; }
 DEVICE int row_at(int index) { return blockIdx.x * ROWS + index; }
-DEVICE int x_row_at(const Arguments &given, int index) { return row_of_x(given, min(row_at(index), (int)given.rows - 1)); }
+DEVICE int x_row_at(const Arguments &given, int index) {
+    return row_of_x(given, min(row_at(index), (int)given.rows - 1));
+}
 
 // One thread's part in filling the stages.
 struct Copier {
@@ -43,21 +45,25 @@ struct Copier {
             const int chunk = i * THREADS + threadIdx.x, tile = min(first_tile() + chunk / RECORD, ALL_TILES - 1);
             records[i] = given.records + (Long)tile * GROUPS * RECORD + chunk % RECORD;
         }
-        EACH(i, X_COPIES) x[i] = given.x + x_row_at(given, (i * THREADS + threadIdx.x) / 8) * ROW_CHUNKS + threadIdx.x % 8;
+        EACH(i, X_COPIES)
+            x[i] = given.x + x_row_at(given, (i * THREADS + threadIdx.x) / 8) * ROW_CHUNKS + threadIdx.x % 8;
     }
     // After the last group it starts again from the first, which costs less than a branch.
     DEVICE void start_next(Stage *stages) {
-        EACH(i, RECORD_COPIES) if (const int chunk = i * THREADS + threadIdx.x; (i + 1) * THREADS <= BLOCK_TILES * RECORD || chunk < BLOCK_TILES * RECORD)
-            start_copy(stages[stage].records + chunk, records[i] + group * RECORD);
+        EACH(i, RECORD_COPIES)
+            if (const int chunk = i * THREADS + threadIdx.x;
+                (i + 1) * THREADS <= BLOCK_TILES * RECORD || chunk < BLOCK_TILES * RECORD)
+                start_copy(stages[stage].records + chunk, records[i] + group * RECORD);
         const bool is_there = INPUTS % GROUP == 0 || 8 * group + threadIdx.x % 8 < ROW_CHUNKS;
         EACH(i, X_COPIES)
-            start_copy(&stages[stage].x(i * THREADS / 8 + threadIdx.x / 8, threadIdx.x % 8), x[i] + (is_there ? 8 * group : -(int)(threadIdx.x % 8)), is_there);
+            start_copy(&stages[stage].x(i * THREADS / 8 + threadIdx.x / 8, threadIdx.x % 8),
+                       x[i] + (is_there ? 8 * group : -(int)(threadIdx.x % 8)), is_there);
         end_batch_of_copies();
         stage = stage_after(stage), group = ++done < GROUPS ? group_after(group) : 0;
     }
 };
 
-// A thread takes one pair in several rows, so that a warp's reads and writes are neighbours. Reads go first, to overlap.
+// A thread takes one pair in several rows, so a warp reads and writes neighbours. Reads go first, to overlap.
 DEVICE void finish_block(const Arguments &given, const OfBlock &block, const float *norm_factors) {
     const int pair = threadIdx.x % PAIRS;
     _Pragma("unroll 1") for (int first = 0; first < FINISHES; first += FINISHES_AT_ONCE) {
@@ -67,7 +73,8 @@ DEVICE void finish_block(const Arguments &given, const OfBlock &block, const flo
             finishers[i] = Finisher(given, row_at(index_at(i)), 8 * first_tile() + pair);
             finishers[i].read_residual(given);
         }
-        EACH(i, FINISHES_AT_ONCE) finishers[i].finish<1>(given, block.totals[index_at(i)][pair], IS_NORMED ? norm_factors[index_at(i)] : 1);
+        EACH(i, FINISHES_AT_ONCE)
+            finishers[i].finish<1>(given, block.totals[index_at(i)][pair], IS_NORMED ? norm_factors[index_at(i)] : 1);
     }
 }
 
@@ -81,7 +88,8 @@ KERNEL(THREADS, RESIDENT)(Arguments given) {
     if (IS_NORMED) {
         float factors[ROWS / WARPS];
         EACH(i, ROWS / WARPS) factors[i] = norm_factor(given, x_row_at(given, i * WARPS + warp));
-        EACH(i, ROWS / WARPS) if (lane_index() == 0) norm_factors[i * WARPS + warp] = factors[i];
+        EACH(i, ROWS / WARPS)
+            if (lane_index() == 0) norm_factors[i * WARPS + warp] = factors[i];
     }
 
     float totals[TILES][PARTS][4] = {}, sums[TILES][PARTS][4] = {};
@@ -96,7 +104,8 @@ KERNEL(THREADS, RESIDENT)(Arguments given) {
     await_copies_but<STAGES - 2>();
     block_barrier();
     unpack_half(0, 0);
-    _Pragma("unroll 1") for (int step = 0, stage = 0, group = 0; step < GROUPS; step++, stage = stage_after(stage), group = group_after(group)) {
+    _Pragma("unroll 1") for (int step = 0, stage = 0, group = 0; step < GROUPS;
+                             step++, stage = stage_after(stage), group = group_after(group)) {
         unpack_half(stage, 1);
         multiply_half(stage, 0);
         await_copies_but<STAGES - 3>();
@@ -104,14 +113,20 @@ KERNEL(THREADS, RESIDENT)(Arguments given) {
         unpack_half(stage_after(stage), 0);
         multiply_half(stage, 1);
         copier.start_next(block.stages);
-        if (ends_share(group)) EACH(tile, TILES) EACH(part, PARTS) EACH(i, 4) totals[tile][part][i] += sums[tile][part][i], sums[tile][part][i] = 0;
+        if (ends_share(group))
+            EACH(tile, TILES)
+                EACH(part, PARTS)
+                    EACH(i, 4) totals[tile][part][i] += sums[tile][part][i], sums[tile][part][i] = 0;
     }
     let_next_kernel_start();
 
     await_copies_but<0>();
     block_barrier();
-    EACH(tile, TILES) EACH(part, PARTS) EACH(r, 2)
-        block.totals[own_row + 8 * part + 2 * index_in_quad() + r][8 * (own_tile + tile) + quad_index()] = {totals[tile][part][r], totals[tile][part][2 + r]};
+    EACH(tile, TILES)
+        EACH(part, PARTS)
+            EACH(r, 2)
+                block.totals[own_row + 8 * part + 2 * index_in_quad() + r][8 * (own_tile + tile) + quad_index()] = {
+                    totals[tile][part][r], totals[tile][part][2 + r]};
     block_barrier();
     finish_block(given, block, norm_factors);
 }

@@ -25,19 +25,23 @@ KERNEL(THREADS, 1)(Arguments given) {
     for (int row = warp_index(); row < given.rows; row += WARPS) {
         const float *logits = given.logits + row * EXPERTS;
         Rank ranks[TURNS];
-        EACH(turn, TURNS) ranks[turn] = 32 * turn + lane < EXPERTS ? rank_of(logits[32 * turn + lane], 32 * turn + lane) : 0;
+        EACH(turn, TURNS)
+            ranks[turn] = 32 * turn + lane < EXPERTS ? rank_of(logits[32 * turn + lane], 32 * turn + lane) : 0;
         int best = 0, own = 0;  // lane k keeps the k-th expert
         for (int k = 0; k < CHOSEN; k++) {
             Rank highest = 0;
             EACH(turn, TURNS) highest = max(highest, ranks[turn]);
             highest = max_of_lanes(highest);
-            EACH(turn, TURNS) if (ranks[turn] == highest) ranks[turn] = 0;
+            EACH(turn, TURNS)
+                if (ranks[turn] == highest) ranks[turn] = 0;
             if (k == 0) best = index_of(highest);
             if (k == lane) own = index_of(highest);
         }
         auto weight = [&](int expert) { return power_of_two((logits[expert] - logits[best]) * LOG2_E); };
         float total = RENORMALIZES && lane < CHOSEN ? weight(own) : 0;
-        if (!RENORMALIZES) EACH(turn, TURNS) if (32 * turn + lane < EXPERTS) total += weight(32 * turn + lane);
+        if (!RENORMALIZES)
+            EACH(turn, TURNS)
+                if (32 * turn + lane < EXPERTS) total += weight(32 * turn + lane);
         total = sum_of_lanes(total);
         if (const bool is_padding = !given.row_table[row].rows; lane < CHOSEN) {
             given.shares[row * CHOSEN + lane] = is_padding ? 0 : weight(own) / total;

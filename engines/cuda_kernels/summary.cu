@@ -18,7 +18,8 @@ template <class Visit> DEVICE void each_logit(const float *logits, Visit visit) 
     _Pragma("unroll 1") for (int first = threadIdx.x; first < WIDTH; first += AT_ONCE * THREADS) {
         float own[AT_ONCE];
         EACH(i, AT_ONCE) own[i] = logits[min(first + i * THREADS, WIDTH - 1)];
-        EACH(i, AT_ONCE) if (first + i * THREADS < WIDTH) visit(own[i], first + i * THREADS);
+        EACH(i, AT_ONCE)
+            if (first + i * THREADS < WIDTH) visit(own[i], first + i * THREADS);
     }
 }
 
@@ -40,7 +41,8 @@ KERNEL(THREADS, 1)(Arguments given) {
     float largest = -3e38f, sum = 0;
     each_logit(logits, [&](float logit, int) { largest = fmaxf(largest, logit), sum += logit; });
     largest = max_of_lanes<THREADS / GROUPS>(largest);
-    if (const int group = thread / (THREADS / GROUPS); thread % (THREADS / GROUPS) == 0) maxima[group] = largest, ranks[group] = rank_of(largest, group);
+    if (const int group = thread / (THREADS / GROUPS); thread % (THREADS / GROUPS) == 0)
+        maxima[group] = largest, ranks[group] = rank_of(largest, group);
     sum = sum_of_block<THREADS / 32>(sum);
     if (thread == 0) given.sums[row] = sum, found = 0;
     if (sum - sum != 0) {  // the row is not finite, which is all that the caller needs to know
@@ -64,7 +66,8 @@ KERNEL(THREADS, 1)(Arguments given) {
                 if (const int index = count_up(&found); index < THREADS) ranks[index] = rank_of(logit, column);
         });
         total = sum_of_block<THREADS / 32>(total);
-        const int count = found, above = thread < count ? count_above(ranks, min(count, (int)THREADS), ranks[thread]) : TOP;
+        const int count = found,
+                  above = thread < count ? count_above(ranks, min(count, (int)THREADS), ranks[thread]) : TOP;
         if (count <= THREADS) {
             if (thread == 0) given.logsumexp[row] = logf(total) + top;
             if (above < TOP) {
@@ -78,8 +81,7 @@ KERNEL(THREADS, 1)(Arguments given) {
         if (above == TOP - 1) bound = ranks[thread], found = 0;
         block_barrier();
     }
-    if (given.columns)
-        _Pragma("unroll 8") for (int token = thread; token < given.vocabulary; token += THREADS) {
+    if (given.columns) _Pragma("unroll 8") for (int token = thread; token < given.vocabulary; token += THREADS) {
             const int column = given.columns[token];
             given.all_logits[row * given.vocabulary + token] = column < WIDTH ? logits[column] : (float)given.left_out;
         }

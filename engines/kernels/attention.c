@@ -1,7 +1,8 @@
 // Attention on pages of float16, with the rotary embedding.
 //
-// Positions are taken in tiles of PAGE, with a running peak, so no row of scores is kept. Every sum runs in the order of
-// positions, and one that a query doesn't see adds exactly 0. So a token has the same bits in any slot and any batch.
+// Positions are taken in tiles of PAGE, with a running peak, so no row of scores is kept. Every sum runs in the order
+// of positions, and one that a query doesn't see adds exactly 0. So a token has the same bits in any slot and any
+// batch.
 #include "contraction.h"
 
 enum { WIDEST_TREE = PAGE };
@@ -24,8 +25,8 @@ typedef struct {
     const Part *part;
     Query *queries;
     size_t count;
-    const float *heads;  // the queries, `width` apart
-    float *sums;         // their results so far, likewise
+    const float *heads;    // the queries, `width` apart
+    float *sums;           // their results so far, likewise
     size_t width, offset;  // of a head in a page, and of its keys
     const Half *next;      // the keys that are read after this tile
 } Tile;
@@ -75,7 +76,8 @@ INLINE void weigh(Query *query, float *sums, size_t size, float *scores, int fir
     UNROLL for (int v = 0; v < PAGE / LANES; v++) {
         Ints positions = lane_numbers() + (first + v * LANES);
         own[v] = load(scores + v * LANES) * scale;
-        if (!sees_all) own[v] = choose((positions >= query->first) & (positions <= query->last), own[v], splat(-INFINITY));
+        if (!sees_all)
+            own[v] = choose((positions >= query->first) & (positions <= query->last), own[v], splat(-INFINITY));
         top = larger(top, own[v]);
     }
     top = largest_in_every_lane(top);
@@ -134,7 +136,14 @@ static void attend_to_tile(const Tile *t, int first) {
     for (int slot = begin; slot < end; slot += PAGE - slot % PAGE) {
         const Half *values = (Half *)page_of(t->part, slot) + t->offset + block;
         size_t count = least(end - slot, PAGE - slot % PAGE), ahead = (uintptr_t)t->next - (uintptr_t)values;
-        Contraction c = {scores[0] + slot - first, 2 * PAGE, values + slot % PAGE * t->width, count, a->head_size, t->width, {0}, ahead};
+        Contraction c = {scores[0] + slot - first,
+                         2 * PAGE,
+                         values + slot % PAGE * t->width,
+                         count,
+                         a->head_size,
+                         t->width,
+                         {0},
+                         ahead};
         for (size_t q = 0; q < t->count; q++) c.sums[q] = t->sums + q * t->width;
         contract(&c, t->count, CONTINUE);
     }
@@ -160,7 +169,8 @@ static Query query_of(const Attention *a, const Part *part, size_t number, size_
 void OWN(attend)(void *arguments, size_t task) {
     const Attention *a = arguments;
     const Part *part = a->batch.parts;
-    for (; task >= a->kv_heads * tasks_for_a_kv_head(a, part); part++) task -= a->kv_heads * tasks_for_a_kv_head(a, part);
+    for (; task >= a->kv_heads * tasks_for_a_kv_head(a, part); part++)
+        task -= a->kv_heads * tasks_for_a_kv_head(a, part);
     size_t size = a->head_size, width = in_lines(size), sharing = a->heads / a->kv_heads;
     size_t tasks = tasks_for_a_kv_head(a, part), kv_head = task / tasks, before = task % tasks * a->task_queries;
     size_t count = least(a->task_queries, part->rows * sharing - before);
@@ -169,7 +179,8 @@ void OWN(attend)(void *arguments, size_t task) {
     _Alignas(64) float heads[TASK_CHANNELS], sums[TASK_CHANNELS];
     int first = INT32_MAX, last = -1;
     for (size_t q = 0; q < count; q++) {
-        size_t number = (before + q) / sharing, head = kv_head * sharing + (before + q) % sharing, row = part->first + number;
+        size_t number = (before + q) / sharing, head = kv_head * sharing + (before + q) % sharing,
+               row = part->first + number;
         queries[q] = query_of(a, part, number, head);
         embed(a, row, a->x + row * a->width + head * size, true, heads + q * width);
         first = least(first, queries[q].first - queries[q].first % PAGE);
@@ -179,9 +190,18 @@ void OWN(attend)(void *arguments, size_t task) {
 
     for (int position = first; position <= last; position += PAGE) {
         bool ends = position + PAGE > last;  // then the next head's keys are likely to follow
-        uintptr_t next = (uintptr_t)page_of(part, ends ? first : position + PAGE) + offset_of(a, kv_head + ends) * sizeof(Half);
+        uintptr_t next =
+            (uintptr_t)page_of(part, ends ? first : position + PAGE) + offset_of(a, kv_head + ends) * sizeof(Half);
         for (size_t q = 0; q < count; q += QUERIES) {
-            Tile tile = {a, part, queries + q, least(QUERIES, count - q), heads + q * width, sums + q * width, width, offset_of(a, kv_head), (Half *)next};
+            Tile tile = {a,
+                         part,
+                         queries + q,
+                         least(QUERIES, count - q),
+                         heads + q * width,
+                         sums + q * width,
+                         width,
+                         offset_of(a, kv_head),
+                         (Half *)next};
             attend_to_tile(&tile, position);
         }
     }

@@ -1,5 +1,5 @@
-// Operators whose work Python does, for any provider. It is handed their tensors' addresses, and launches what it likes.
-// engines/cuda_kernels/hosting.py is the other side.
+// Operators whose work Python does, for any provider. It is handed their tensors' addresses, and launches what it
+// likes. engines/cuda_kernels/hosting.py is the other side.
 #include <stdlib.h>
 
 #include "operators.h"
@@ -53,12 +53,14 @@ static Status *compute(void *kernel, Context *context) {
 Status *add_hosted_operators(Domain *domain, const Host *host) {
     for (size_t index = 0; index < host->count; index++) {
         const Signature *signature = &host->signatures[index];
-        REQUIRE(signature->inputs <= MOST_INPUTS && signature->outputs <= MOST_OUTPUTS, "an operator has too many tensors");
+        REQUIRE(signature->inputs <= MOST_INPUTS && signature->outputs <= MOST_OUTPUTS,
+                "an operator has too many tensors");
         Hosted *hosted = malloc(sizeof *hosted);
         REQUIRE(hosted, "out of memory");
         *hosted = (Hosted){.host = host, .index = index};
         for (size_t i = 0; i < signature->inputs; i++) hosted->inputs[i] = (Parameter){ANY_TYPE, OPTIONAL};
-        for (size_t i = 0; i < signature->outputs; i++) hosted->outputs[i] = (Parameter){signature->output_types[i], OPTIONAL};
+        for (size_t i = 0; i < signature->outputs; i++)
+            hosted->outputs[i] = (Parameter){signature->output_types[i], OPTIONAL};
         hosted->definition = (Definition){
             .callbacks = {.create = create, .compute = compute, .destroy = free},
             .name = signature->name,
@@ -82,7 +84,8 @@ static bool succeeded(Status *status) {
 // `kind` is 'i' for an int64, 'f' for a float, or 's' for a text, which must fit `size` bytes.
 EXPORT bool foredraft_read_attribute(const NodeInfo *info, const char *name, char kind, void *value, size_t size) {
     if (kind == 's') return succeeded(KernelInfoGetAttribute_string(info, name, value, &size));
-    return succeeded(kind == 'i' ? KernelInfoGetAttribute_int64(info, name, value) : KernelInfoGetAttribute_float(info, name, value));
+    return succeeded(kind == 'i' ? KernelInfoGetAttribute_int64(info, name, value)
+                                 : KernelInfoGetAttribute_float(info, name, value));
 }
 
 // The address is null if the node lacks that output. False if there is no memory for it.

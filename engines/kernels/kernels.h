@@ -110,8 +110,8 @@ typedef struct {
     int64_t memory, replayed, folded;  // see engines/states/saved.py
 } Resumed;
 
-// From `offset` on, a sequence's memory has the layer's recent inputs [history + MOST_UNSETTLED, recent_width], and then
-// any state [value_heads, key_size, value_size]. Without key heads the layer is a convolution alone.
+// From `offset` on, a sequence's memory has the layer's recent inputs [history + MOST_UNSETTLED, recent_width], and
+// then any state [value_heads, key_size, value_size]. Without key heads the layer is a convolution alone.
 typedef struct {
     Batch batch;
     size_t offset, recent_width, history;

@@ -30,18 +30,21 @@ static const float *input_of(const Recurrence *r, const Part *part, size_t row) 
 // A task has SEGMENT channels of one part.
 void OWN(convolve)(void *arguments, size_t task) {
     const Recurrence *r = arguments;
-    size_t segments = ceil_div(r->width, SEGMENT), first = task % segments * SEGMENT, end = least(first + SEGMENT, r->width);
+    size_t segments = ceil_div(r->width, SEGMENT), first = task % segments * SEGMENT,
+           end = least(first + SEGMENT, r->width);
     const Part *part = r->batch.parts + task / segments;
     const Resumed *resumed = resumed_of(part);
     size_t rows = resumed->replayed + part->rows;
     float *convolved = r->key_heads ? convolved_of(r, part) : NULL;
     for (size_t row = r->key_heads ? 0 : resumed->replayed; row < rows; row++) {
-        float *to = r->key_heads ? convolved + row * r->width : r->result + (part->first + row - resumed->replayed) * r->width;
+        float *to =
+            r->key_heads ? convolved + row * r->width : r->result + (part->first + row - resumed->replayed) * r->width;
         memcpy(to + first, input_of(r, part, r->history + row) + first, (end - first) * sizeof(float));
         for (size_t i = first, last = least(end, r->channels); i < last; i += LANES) {
             Floats sum = r->bias ? load_some(r->bias + i, last - i) : splat(0);
             for (size_t tap = 0; tap <= r->history; tap++) {
-                sum = fused(load_some(input_of(r, part, row + tap) + i, last - i), load_some(r->taps + tap * r->channels + i, last - i), sum);
+                sum = fused(load_some(input_of(r, part, row + tap) + i, last - i),
+                            load_some(r->taps + tap * r->channels + i, last - i), sum);
             }
             store_some(to + i, r->key_heads ? sum / (1 + exponential(-sum)) : sum, last - i);
         }
@@ -76,24 +79,24 @@ void OWN(recur)(void *arguments, size_t task) {
     for (size_t column = 0; column < size; column += COLUMNS) {
         size_t counts[VECTORS];
         Floats state[WIDEST_KEY][VECTORS];
-        UNROLL for (size_t v = 0; v < VECTORS; v++)
-            counts[v] = size - least(size, column + v * LANES);
+        UNROLL for (size_t v = 0; v < VECTORS; v++) counts[v] = size - least(size, column + v * LANES);
         for (size_t k = 0; k < keys; k++) {
-            UNROLL for (int v = 0; v < VECTORS; v++)
-                state[k][v] = counts[v] ? load_some(stored + k * size + column + v * LANES, counts[v]) : splat(0);
+            UNROLL for (int v = 0; v < VECTORS; v++) state[k][v] =
+                counts[v] ? load_some(stored + k * size + column + v * LANES, counts[v]) : splat(0);
         }
         const float *x = convolved_of(r, part);
         for (int64_t row = 0; row < resumed->replayed + (int64_t)part->rows; row++, x += r->width) {
             const float *query = x + head / (r->value_heads / r->key_heads) * keys, *key = query + key_width;
             const float *value = x + 2 * key_width + head * size + column;
-            Floats decay = exponential(splat(x[r->channels + head])), rate = splat(x[r->channels + r->value_heads + head]);
+            Floats decay = exponential(splat(x[r->channels + head])),
+                   rate = splat(x[r->channels + r->value_heads + head]);
             Floats corrections[VECTORS] = {0}, results[VECTORS] = {0};
             for (size_t k = 0; k < keys; k++) {
-                UNROLL for (int v = 0; v < VECTORS; v++)
-                    corrections[v] = fused(splat(key[k]), state[k][v], corrections[v]);
+                UNROLL for (int v = 0; v < VECTORS; v++) corrections[v] =
+                    fused(splat(key[k]), state[k][v], corrections[v]);
             }
-            UNROLL for (int v = 0; v < VECTORS; v++)
-                if (counts[v]) corrections[v] = (load_some(value + v * LANES, counts[v]) - decay * corrections[v]) * rate;
+            UNROLL for (int v = 0; v < VECTORS; v++) if (counts[v]) corrections[v] =
+                (load_some(value + v * LANES, counts[v]) - decay * corrections[v]) * rate;
             for (size_t k = 0; k < keys; k++) {
                 UNROLL for (int v = 0; v < VECTORS; v++) {
                     state[k][v] = fused(splat(key[k]), corrections[v], state[k][v] * decay);
@@ -101,11 +104,13 @@ void OWN(recur)(void *arguments, size_t task) {
                 }
             }
             for (int v = 0; v < VECTORS && counts[v] && row >= resumed->replayed; v++) {
-                float *to = r->result + ((part->first + row - resumed->replayed) * r->value_heads + head) * size + column;
+                float *to =
+                    r->result + ((part->first + row - resumed->replayed) * r->value_heads + head) * size + column;
                 store_some(to + v * LANES, results[v] * scale, counts[v]);
             }
             for (size_t k = 0; k < keys && row + 1 == resumed->folded; k++) {
-                for (int v = 0; v < VECTORS && counts[v]; v++) store_some(stored + k * size + column + v * LANES, state[k][v], counts[v]);
+                for (int v = 0; v < VECTORS && counts[v]; v++)
+                    store_some(stored + k * size + column + v * LANES, state[k][v], counts[v]);
             }
         }
     }

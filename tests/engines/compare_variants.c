@@ -119,7 +119,8 @@ static uint64_t run_attention(const Variant *variant) {
     a.window = below(2) ? below(100) : 0;
     a.first_seen = below(2);
     int64_t *pages = allocate(PAGES * sizeof(int64_t));
-    for (int i = 0; i < PAGES; i++) pages[i] = (uintptr_t)allocate(2 * a.kv_heads * PAGE * in_lines(a.head_size) * sizeof(Half));
+    for (int i = 0; i < PAGES; i++)
+        pages[i] = (uintptr_t)allocate(2 * a.kv_heads * PAGE * in_lines(a.head_size) * sizeof(Half));
     uint64_t hash = 1;
     for (size_t kept = buffer_count, start = 0, rows; start < PAGES * PAGE; start += rows) {
         rows = 1 + below(below(4) ? 13 : PAGE);
@@ -173,7 +174,8 @@ static uint64_t run_recurrence(const Variant *variant) {
 
 static uint64_t run_case(const Variant *variant, size_t seed) {
     state = seed;
-    uint64_t (*const kinds[])(const Variant *) = {run_product, run_product, run_masked_attention, run_attention, run_recurrence};
+    uint64_t (*const kinds[])(const Variant *) = {run_product, run_product, run_masked_attention, run_attention,
+                                                  run_recurrence};
     uint64_t hash = kinds[seed % 5](variant);
     while (buffer_count) free(buffers[--buffer_count]);
     return hash;

@@ -1,6 +1,7 @@
-// engines/cuda_kernels/hardware.h for a C++ compiler, and a launch. A block's threads are fibers, which meet at barriers,
-// shuffles and mma. Blocks and warps run in a shuffled order, a warp for as long as it can, and an asynchronous copy
-// lands only when it is awaited. So a missing barrier or wait gives a wrong result. It says nothing of speed.
+// engines/cuda_kernels/hardware.h for a C++ compiler, and a launch. A block's threads are fibers, which meet at
+// barriers, shuffles and mma. Blocks and warps run in a shuffled order, a warp for as long as it can, and an
+// asynchronous copy lands only when it is awaited. So a missing barrier or wait gives a wrong result. It says nothing
+// of speed.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,20 +9,32 @@
 #include <ucontext.h>
 
 #define DEVICE inline
-#define KERNEL(threads, blocks) enum { BLOCK_THREADS = threads }; static void run
+#define KERNEL(threads, blocks)       \
+    enum { BLOCK_THREADS = threads }; \
+    static void run
 #define SHARED static
 #define __align__(bytes) alignas(bytes)
 #define REQUIRE(condition) ((condition) || (fprintf(stderr, "a kernel broke this: %s\n", #condition), abort(), 0))
 
 typedef unsigned short Half;
 typedef unsigned Pair;
-struct alignas(16) Chunk { Pair at[4]; };
-static struct { unsigned x, y, z; } threadIdx, blockIdx, gridDim;
+struct alignas(16) Chunk {
+    Pair at[4];
+};
+static struct {
+    unsigned x, y, z;
+} threadIdx, blockIdx, gridDim;
 
 namespace on_cpu {
 enum { STACK = 1 << 16, MOST_COPIES = 128 };
-struct Copy { Chunk *to; const Chunk *from; int batch; };
-struct Meeting { int arrived, round; };
+struct Copy {
+    Chunk *to;
+    const Chunk *from;
+    int batch;
+};
+struct Meeting {
+    int arrived, round;
+};
 struct Fiber {
     ucontext_t context;
     void *resume[5];
@@ -65,7 +78,11 @@ template <class T> static const T *gather(const T &own) {
     return buffer + threadIdx.x / 32 * 32;
 }
 
-template <class To, class From> static To cast(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+template <class To, class From> static To cast(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
 static float from_half(Half half) { return cast<_Float16>(half); }
 static Half to_half(float number) { return cast<Half>((_Float16)number); }
 }  // namespace on_cpu
@@ -89,7 +106,8 @@ DEVICE Pair dequantize(Pair value, Pair zero, Pair scale) {
 DEVICE unsigned mask_and_set(unsigned bits, unsigned mask, unsigned others) { return bits & mask | others; }
 DEVICE unsigned pick_bytes(unsigned first, unsigned second, unsigned which) {
     unsigned picked = 0;
-    for (int i = 0; i < 4; i++) picked |= (unsigned)(((unsigned long long)second << 32 | first) >> 8 * (which >> 4 * i & 7) & 255) << 8 * i;
+    for (int i = 0; i < 4; i++)
+        picked |= (unsigned)(((unsigned long long)second << 32 | first) >> 8 * (which >> 4 * i & 7) & 255) << 8 * i;
     return picked;
 }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
@@ -97,7 +115,9 @@ DEVICE float sine(float angle) { return REQUIRE(fabsf(angle) < 3.2f), sinf(angle
 DEVICE float cosine(float angle) { return cosf(angle); }
 
 __attribute__((noinline)) static void mma(float (&sums)[4], const Pair (&a)[4], Pair b0, Pair b1) {
-    struct Operands { float a[2][4], b[4]; } own;  // the four k of this lane
+    struct Operands {
+        float a[2][4], b[4];
+    } own;  // the four k of this lane
     for (int k = 0; k < 4; k++) {
         for (int row = 0; row < 2; row++) own.a[row][k] = low(a[k / 2 * 2 + row] >> k % 2 * 16);
         own.b[k] = low((k < 2 ? b0 : b1) >> k % 2 * 16);
@@ -107,7 +127,8 @@ __attribute__((noinline)) static void mma(float (&sums)[4], const Pair (&a)[4], 
     for (int i = 0; i < 4; i++) {
         float by_k[4] = {};
         for (int lane = 0; lane < 4; lane++)
-            for (int k = 0; k < 4; k++) by_k[k] += all[4 * quad + lane].a[i / 2][k] * all[4 * (2 * t + i % 2) + lane].b[k];
+            for (int k = 0; k < 4; k++)
+                by_k[k] += all[4 * quad + lane].a[i / 2][k] * all[4 * (2 * t + i % 2) + lane].b[k];
         sums[i] += by_k[0] + by_k[1] + (by_k[2] + by_k[3]);
     }
 }
@@ -117,7 +138,9 @@ __attribute__((noinline)) static Pair transpose(Pair pair) {
     auto at = [&](int row) { return all[4 * row + quad / 2] >> quad % 2 * 16 & 0xffff; };
     return at(2 * t) | at(2 * t + 1) << 16;
 }
-template <class T> __attribute__((noinline)) static T from_lane_xor(T own, int mask) { return on_cpu::gather(own)[threadIdx.x % 32 ^ mask]; }
+template <class T> __attribute__((noinline)) static T from_lane_xor(T own, int mask) {
+    return on_cpu::gather(own)[threadIdx.x % 32 ^ mask];
+}
 DEVICE void warp_barrier() { on_cpu::gather(0); }
 DEVICE void block_barrier() { on_cpu::meet(on_cpu::block, on_cpu::running); }
 DEVICE int count_up(int *counter) { return (*counter)++; }
@@ -183,7 +206,8 @@ static bool run_block(char *stacks, unsigned &seed) {
             for (int before = progress - 1, reversed = rand_r(&seed) % 2 * 31; before != progress;) {
                 before = progress;
                 for (int lane = 0; lane < 32; lane++)
-                    if (threadIdx.x = 32 * order[turn] + (lane ^ reversed); !fibers[threadIdx.x].ended) switch_to(scheduler, fibers[threadIdx.x]);
+                    if (threadIdx.x = 32 * order[turn] + (lane ^ reversed); !fibers[threadIdx.x].ended)
+                        switch_to(scheduler, fibers[threadIdx.x]);
             }
         REQUIRE(progress != at_start && "some threads wait for others that never come");
     }
@@ -195,7 +219,8 @@ static bool run_block(char *stacks, unsigned &seed) {
 
 extern "C" const int argument_bytes = sizeof(Arguments);
 
-extern "C" void launch(unsigned x, unsigned y, unsigned z, int threads, int shared_bytes, const Arguments *given, char *stacks, unsigned seed) {
+extern "C" void launch(unsigned x, unsigned y, unsigned z, int threads, int shared_bytes, const Arguments *given,
+                       char *stacks, unsigned seed) {
     using namespace on_cpu;
     REQUIRE(threads == BLOCK_THREADS);
     arguments = *given, gridDim = {x, y, z};

@@ -245,7 +245,9 @@ class DecomposedDialect(ABC):
             x = self._graph.op("Concat", *(self.narrow(self.norm(part, norm)) for part, norm in parts), axis=1)
         if rope := block.rope:
             if rope not in self._angles:
-                self._angles[rope] = self._look_up_angles(*rope.tables(self.geometry.context))
+                # onnxruntime refuses a pass that is wider than the table, as a padded one can be.
+                positions = max(self.geometry.context, self.geometry.widest_prefill)
+                self._angles[rope] = self._look_up_angles(*rope.tables(positions))
             cosines, sines = self._angles[rope]
             x = self._rotate(x, cosines, sines, shape.head_size)
         return x

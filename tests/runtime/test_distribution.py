@@ -172,7 +172,7 @@ def test_dropping_an_unlikely_drawn_token_is_caught(fit, monkeypatch):
     propose = Proposer.propose
 
     def pruning(self, request, cost):
-        proposal = propose(self, request, cost)
+        proposal = yield from propose(self, request, cost)
         draft = proposal.draft
         likely = itertools.takewhile(lambda node: draft.drawn_from[node][draft.tokens[node]] > 0.3, draft.drawn_from)
         length = len(list(likely))

@@ -1,7 +1,7 @@
 """Total tokens a second for several clients, with and without speculation, and the first token of a second turn.
 
-Settings take turns, in rounds that start from empty caches. A client sends its next prompt when its last is answered.
-Time runs from the first call to the last token, so it includes reading the prompts.
+Each setting has a generator of its own, and they take turns step by step. A round starts from empty caches, and a
+client sends its next prompt when its last is answered. Times include reading the prompts.
 """
 
 import argparse
@@ -10,10 +10,12 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+from lockstep import Lockstep
 from report import print_table
 
 from foredraft import Generator, Result
@@ -22,6 +24,7 @@ from foredraft.runtime.generator import pipeline_of
 
 _LONGEST_PROMPT = 130
 _HISTORY = 1000
+_CACHE_TOKENS = 6000  # for each of the many generators
 
 
 def serve(generator: Generator, prompts: list, clients: int, **options: object) -> tuple[float, list[Result]]:
@@ -65,29 +68,33 @@ def ratio(ours: list[float], theirs: list[float]) -> str:
     return f"{median(each):.2f}x ({min(each):.2f} to {max(each):.2f})"
 
 
-def first_burst(new_generator: Callable[[], Generator], chats: list, **options: object) -> float:
-    """Tokens a second, where a generator that has learned nothing gets all the chats at once."""
-    with new_generator() as generator:
-        return serve(generator, chats, len(chats), **options)[0]
-
-
 def compare(new_generator: Callable[[], Generator], chats: list, args: argparse.Namespace) -> None:
-    """In a round, every number of clients answers the same chats."""
+    """In a round, every setting answers the same chats. Then new generators get a first burst, a chat a client."""
     rates, firsts, answers = defaultdict(list), defaultdict(list), defaultdict(set)
+
+    def play(generators: dict[tuple[int, str], Generator], chosen: list[int], found: dict) -> None:
+        def work(setting: tuple[int, str], generator: Generator) -> list[Result]:
+            options = {"speculate": setting[1], "max_tokens": args.max_tokens}
+            return serve(generator, [chats[index] for index in chosen], setting[0], **options)[1]
+
+        lockstep = Lockstep(generators)
+        for setting, results in lockstep.run(work).items():
+            found[setting].append(sum(result.stats.new_tokens for result in results) / lockstep.seconds[setting])
+            for index, result in zip(chosen, results, strict=True):
+                answers[index].add(tuple(result.token_ids))
+
+    def opened(stack: ExitStack, counts: list[int]) -> dict[tuple[int, str], Generator]:
+        return {each: stack.enter_context(new_generator()) for each in itertools.product(counts, ("off", "auto"))}
+
     most = max(args.clients)
-    with new_generator() as generator:
-        for repeat, count in itertools.product(range(args.repeats), args.clients):
+    with ExitStack() as lasting:
+        generators = opened(lasting, args.clients)
+        for repeat in range(args.repeats):
             chosen = [(repeat * most + index) % len(chats) for index in range(most)]
-            prompts = [chats[index] for index in chosen]
-            for source in ("auto", "off")[:: -1 if repeat % 2 else 1]:
-                options = {"speculate": source, "max_tokens": args.max_tokens}
-                rate, results = serve(generator, prompts, count, **options)
-                rates[count, source].append(rate)
-                for index, result in zip(chosen, results, strict=True):
-                    answers[index].add(tuple(result.token_ids))
-            for source in ("auto", "off")[:: -1 if repeat % 2 else 1]:
-                options = {"speculate": source, "max_tokens": args.max_tokens}
-                firsts[count, source].append(first_burst(new_generator, prompts[:count], **options))
+            play(generators, chosen, rates)
+            for count in args.clients:
+                with ExitStack() as fresh:
+                    play(opened(fresh, [count]), chosen[:count], firsts)
 
     fewest = min(args.clients)
     rows = [
@@ -115,7 +122,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     questions = questions_from(args.prompts)
-    new_generator = partial(Generator, args.bundle, threads=args.threads, max_batch=max(args.clients))
+    new_generator = partial(
+        Generator, args.bundle, threads=args.threads, max_batch=max(args.clients), cache_tokens=_CACHE_TOKENS
+    )
     with new_generator() as generator:
         chats = [[{"role": "user", "content": question.content}] for question in tasks_in_turn(questions)]
         compare(new_generator, [chat for chat in chats if len(generator.tokenize(chat)) < _LONGEST_PROMPT], args)

@@ -31,6 +31,7 @@ def main() -> None:
         weights = target.parameters - target.geometry.vocabulary * args.width  # one row alone gets logits
         text = generator.tokenize((Path(__file__).parent.parent / "LICENSE").read_text(encoding="utf-8"))
         generator.generate(text[:8], **options)
+        Path("/proc/self/clear_refs").write_text("5")  # the peak starts over, or loading's would hide the prompt's
         loaded = peak_bytes()
         for length in sorted(args.lengths):
             pipeline.forget()

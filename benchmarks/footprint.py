@@ -56,9 +56,10 @@ def main() -> None:
         print(f"Export: peak {peak:.0f} MB, {time.perf_counter() - started:.0f} s")
 
         inspected = subprocess.check_output([python, "-m", "foredraft", "inspect", bundle, "--json"], cwd=scratch)
-        models = json.loads(inspected)["models"]
+        report = json.loads(inspected)
+        models = report["models"]
         weights = sum(model["memory"]["weights"] for model in models.values()) / 1e6
-        token = sum(model["memory"]["cache"] / model["context"] for model in models.values()) / 1e6
+        token = sum(model["memory"]["cache"] for model in models.values()) / report["memory_context"] / 1e6
         print(f"Weights {weights:.0f} MB, KV caches {token:.2f} MB a token")
         for tokens in LENGTHS:
             peak = peak_megabytes(python, "-c", FILL_CONTEXT, bundle, str(tokens))

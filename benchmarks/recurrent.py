@@ -1,6 +1,6 @@
 """What it costs a recurrent model to verify 4 rows and keep some, and how much sooner its second turn starts.
 
-Without a bundle, it exports a Qwen3.5 of 1.9B random weights in int8.
+Without a bundle, it exports a Qwen3.5 of 1.9B random weights.
 """
 
 import argparse
@@ -31,6 +31,7 @@ QWEN3_5 = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
+    "initializer_range": 0.002,  # larger random weights magnify rounding, and export then falls back to fp32
 }
 PLAIN = (1, 1)
 STEPS = [PLAIN, *((4, kept) for kept in range(1, 5))]  # rows verified, and rows kept
@@ -66,6 +67,7 @@ def main() -> None:
             export(ExportSettings(str(write_random(Path(scratch, "checkpoint"), QWEN3_5))), bundle)
         with InstrumentedGenerator(bundle, threads=args.threads) as generator:
             seconds = time_steps(generator.lend_backends()["target"], args.repeats)
+            print(f"The target is in {generator.bundle.manifest.target.precision}.")
         with Generator(bundle, threads=args.threads) as generator:
             tokens, reused, cold, warm = map(median, zip(*(second_turn(generator) for _ in range(3)), strict=True))
 

@@ -74,7 +74,7 @@ def check_bits(backend):
     check(logits_of(backend, {0: ForwardInput.chain(199, IDS[199:200])})[0], [199])
 
 
-@pytest.mark.matrix(quick="stand-in-llama-int4|real", ci="fp16|llama|moe_text-int4")
+@pytest.mark.matrix(quick="stand-in-llama-int4|real", ci="llama|(gemma4_text|gpt2|lfm2|olmo3|phi3|qwen3|moe_text)-fp16")
 @pytest.mark.parametrize(("family", "precision"), CASES)
 def test_each_family_matches_transformers_and_keeps_every_bit(cuda_kernels, family_bundles, family, precision):
     model, bundle = tiny_family(family, ties=False), family_bundles(family, "cuda", precision, ties=False)
@@ -118,7 +118,7 @@ def test_speculation_and_other_clients_change_no_bit(cuda_kernels, gpu_bundles, 
         assert all(backend.last_pass().captured for backend in backends_of(generator))
 
 
-@pytest.mark.matrix(quick="stand-in-eagle3-fp16|real")
+@pytest.mark.matrix(quick="stand-in-eagle3-fp16|real", ci="dflash|medusa")
 @pytest.mark.parametrize(("variant", "precision"), [*((name, "fp16") for name in HEADS), ("eagle3", "bf16")])
 def test_a_head_reads_its_target_s_pages(cuda_kernels, head_bundles, variant, precision):
     bundle, reference = head_bundles(variant, "cuda", precision)

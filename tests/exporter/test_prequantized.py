@@ -98,7 +98,7 @@ def test_a_backend_keeps_the_integers_or_says_that_it_cannot(quantized, tmp_path
     assert error < (0.15 if backend == "cpu" else 0.03)
 
 
-@pytest.mark.matrix(quick=f"stand-in-{QUICK}$|real")
+@pytest.mark.matrix(quick=f"stand-in-{QUICK}$|real", ci="awq|activation order|w8a16")
 @pytest.mark.parametrize("name", INTEGERS)
 def test_the_cuda_kernels_multiply_the_kept_integers(cuda_kernels, quantized, tmp_path, name):
     folder, model = quantized(name)

@@ -26,7 +26,8 @@ static struct {
 } threadIdx, blockIdx, gridDim;
 
 namespace on_cpu {
-enum { STACK = 1 << 16, MOST_COPIES = 128 };
+// Stacks that were a power of two apart would all meet in one set of the processor's cache.
+enum { STACK = (1 << 16) - 320, MOST_COPIES = 128 };
 struct Copy {
     Chunk *to;
     const Chunk *from;
@@ -38,7 +39,7 @@ struct Meeting {
 struct Fiber {
     ucontext_t context;
     void *resume[5];
-    bool started, ended, has_awaited;
+    bool ended, has_awaited;
     int batches, copy_count;
     Copy copies[MOST_COPIES];
 };
@@ -50,11 +51,21 @@ static void *shared;
 // swapcontext makes a system call, but it is the switch that the address sanitizer understands.
 #ifdef __SANITIZE_ADDRESS__
 static void switch_to(Fiber &from, Fiber &to) { swapcontext(&from.context, &to.context); }
-#else
-__attribute__((noinline)) static void jump(Fiber &to) {
-    if (to.started || &to == &scheduler) __builtin_longjmp(to.resume, 1);
-    setcontext(&to.context);
+static void prepare(Fiber &fiber, void entry(), char *stack) {
+    static ucontext_t model;
+    if (static bool is_made; !is_made) getcontext(&model), is_made = true;
+    fiber.context = model, fiber.context.uc_stack = {stack, 0, STACK};
+    makecontext(&fiber.context, entry, 0);
 }
+#else
+// GCC's jump buffer holds the frame, the address and the stack pointer. On x86, a call would have pushed one word.
+static void prepare(Fiber &fiber, void entry(), char *stack) {
+    fiber.resume[0] = nullptr, fiber.resume[1] = (void *)entry, fiber.resume[2] = stack + STACK;
+#ifdef __x86_64__
+    fiber.resume[2] = stack + STACK - sizeof(void *);
+#endif
+}
+__attribute__((noinline)) static void jump(Fiber &to) { __builtin_longjmp(to.resume, 1); }
 __attribute__((noinline)) static void switch_to(Fiber &from, Fiber &to) {
     if (!__builtin_setjmp(from.resume)) jump(to);
 }
@@ -182,7 +193,6 @@ static void shuffle(int *order, int count, unsigned &seed) {
 }
 
 static void run_fiber() {
-    fibers[threadIdx.x].started = true;
     run(arguments);
     fibers[threadIdx.x].ended = true, running--, progress++;
     switch_to(fibers[threadIdx.x], scheduler);
@@ -190,13 +200,10 @@ static void run_fiber() {
 
 // True if any thread awaited its inputs.
 static bool run_block(char *stacks, unsigned &seed) {
-    static ucontext_t model;
-    if (static bool is_made; !is_made) getcontext(&model), is_made = true;
     for (int i = 0; i < BLOCK_THREADS; i++) {
         Fiber &fiber = fibers[i];
-        fiber.started = fiber.ended = fiber.has_awaited = false, fiber.batches = fiber.copy_count = 0;
-        fiber.context = model, fiber.context.uc_stack = {stacks + i * STACK, 0, STACK};
-        makecontext(&fiber.context, run_fiber, 0);
+        fiber.ended = fiber.has_awaited = false, fiber.batches = fiber.copy_count = 0;
+        prepare(fiber, run_fiber, stacks + i * STACK);
     }
     for (running = BLOCK_THREADS; running;) {
         const int at_start = progress;

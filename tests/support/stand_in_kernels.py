@@ -1,4 +1,4 @@
-"""The CUDA kernels on the CPU, for the stand-in driver: g++ compiles their own source against hardware_on_cpu.h."""
+"""The CUDA kernels on the CPU, for the stand-in driver: gcc compiles their own source against hardware_on_cpu.h."""
 
 import ctypes
 import functools
@@ -19,6 +19,7 @@ SANITIZE = "FOREDRAFT_TEST_SANITIZER"  # set in a process that has the address s
 _MARK = b'{"kernel"'
 _HEADER = Path(__file__).with_name("hardware_on_cpu.h")
 _FLAGS = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-w", "-shared", "-fPIC"]
+_FLAGS += ["-nostdinc++", "-fno-exceptions"]  # C++'s headers and library would take a third of the time
 _FLAGS += ["-mf16c", "-fcf-protection=none"] if platform.machine() == "x86_64" else []
 _FLAGS += ["-fsanitize=address,alignment", "-fno-sanitize-recover"] if os.environ.get(SANITIZE) else []
 _STACKS = mmap.mmap(-1, 1024 << 16)
@@ -66,7 +67,7 @@ def _library(file, *definitions):
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             (text := Path(scratch, "kernel.cu")).write_text(source)
-            command = ["g++", *_FLAGS, *definitions, f'-DSOURCE="{text}"', "-x", "c++", _HEADER, "-o", f"{text}.so"]
+            command = ["gcc", *_FLAGS, *definitions, f'-DSOURCE="{text}"', "-x", "c++", _HEADER, "-o", f"{text}.so"]
             environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
             subprocess.run(command, check=True, env=environment)
             Path(f"{text}.so").replace(path)

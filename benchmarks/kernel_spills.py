@@ -1,6 +1,6 @@
 """Compile every CUDA kernel of published models' shapes for each kind of GPU, and list those that spill registers.
 
-It needs NVRTC and no GPU. All of it takes about 20 minutes of one core.
+It needs NVRTC and no GPU. All of it takes about 25 minutes on two cores.
 """
 
 import argparse

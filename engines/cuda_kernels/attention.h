@@ -6,6 +6,7 @@
 //
 // A warp has a tile of up to 16 queries: TOGETHER heads that share their keys, in neighbouring rows of one sequence.
 // It computes VALUE_LINES lines of their results, which is all of them unless heads are very wide.
+// It reads AT_ONCE lines of a key together.
 struct Arguments {
     const Half *queries;  // [rows, HEADS, HEAD_SIZE]
     const Row *row_table;
@@ -26,7 +27,6 @@ enum {
     VALUE_PARTS = (HEAD_LINES + VALUE_LINES - 1) / VALUE_LINES,
     COLUMNS = HEADS / TOGETHER * VALUE_PARTS,  // the tiles that one row is in
     TILE_ROWS = 16 / TOGETHER,
-    KEY_LINES_AT_ONCE = HEAD_LINES <= 4 ? HEAD_LINES : 2,
     WIDEST_TREE = 64,
 };
 constexpr float NO_PEAK = -1e30f, UNSEEN = -3e38f;
@@ -154,11 +154,11 @@ DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &par
             EACH(line, VALUE_LINES)
                 values[n][line] = cached_chunk(slots[n], tile.value_line, tile.first_channel + LINE * line + 8 * t);
     };
-    if (HEAD_LINES <= KEY_LINES_AT_ONCE) read_values();  // along with the keys, where there are registers for both
+    if (HEAD_LINES <= AT_ONCE) read_values();  // along with the keys, where there are registers for both
 
     float scores[RUN / 8][4] = {};
-    _Pragma("unroll 1") for (int first_line = 0; first_line < HEAD_LINES; first_line += KEY_LINES_AT_ONCE)
-        EACH(line, KEY_LINES_AT_ONCE) {
+    _Pragma("unroll 1") for (int first_line = 0; first_line < HEAD_LINES; first_line += AT_ONCE)
+        EACH(line, AT_ONCE) {
         const int channel = LINE * (first_line + line) + 8 * t;
         Chunk queries[2];
         EACH(query, 2) {
@@ -174,7 +174,7 @@ DEVICE void attend_to_run(const Arguments &given, const Tile &tile, Partial &par
             }
         }
     }
-    if (HEAD_LINES > KEY_LINES_AT_ONCE) read_values();
+    if (HEAD_LINES > AT_ONCE) read_values();
 
     Pair weights[RUN / 16][4];
     EACH(query, 2) {

@@ -48,6 +48,8 @@ class Attention(Operator[cuda_nodes.Attention]):
         macros |= {"WINDOW": node.window, "IS_CAUSAL": node.is_causal, "FIRST_SEEN": node.first_seen}
         macros |= {"RUN": 32 if is_small else 16, "SPLITS": self._splits}  # only these two decide the order of sums
         macros |= {"TOGETHER": self._together, "VALUE_LINES": self._value_lines}
+        lines = lines_for(node.head_size)
+        macros |= {"AT_ONCE": lines if lines <= _MOST_VALUE_LINES else 2}
         narrow_bytes = _FLOAT_BYTES * _SHARES * _QUERIES * (width + 6)
         wide_bytes = _FLOAT_BYTES * 32 * _WIDE_WARPS * (width // 2 + 4)
         resident = _RESIDENT if is_small else 1

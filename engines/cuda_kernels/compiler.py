@@ -83,15 +83,21 @@ def compile_all(kernels: Iterable[Kernel], sm: int) -> dict[Kernel, bytes]:
 def compile_kernel(kernel: Kernel, sm: int) -> tuple[bytes, int]:
     """Its machine code, and the bytes that a thread keeps in memory for want of registers.
 
-    The macro RESIDENT asks that so many blocks fit a processor at once. It is lowered where registers would spill.
+    Two macros trade registers for speed and change no bit, so they are lowered where registers would spill: RESIDENT,
+    the blocks that must fit a processor together, and then AT_ONCE, the reads that a thread has under way.
     """
     code, said = _compile(kernel, sm)
     spilled = max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", said)), default=0)
     macros = dict(kernel.macros)
-    if spilled and macros.get("RESIDENT", 1) > 1:
+    if not spilled:
+        return code, 0
+    if macros.get("RESIDENT", 1) > 1:
         macros["RESIDENT"] -= 1
-        return compile_kernel(kernel._replace(macros=tuple(macros.items())), sm)
-    return code, spilled
+    elif macros.get("AT_ONCE", 1) > 1:
+        macros["AT_ONCE"] //= 2
+    else:
+        return code, spilled
+    return compile_kernel(kernel._replace(macros=tuple(macros.items())), sm)
 
 
 def _compile(kernel: Kernel, sm: int) -> tuple[bytes, str]:

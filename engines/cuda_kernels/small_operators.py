@@ -26,7 +26,8 @@ class Norm(Operator[cuda_nodes.Norm]):
 class Summary(Operator[cuda_nodes.Summary]):
     @cached_property
     def kernels(self) -> list[Kernel]:
-        return [Kernel.of("summary.cu", 1024, WIDTH=self.node.width, TOP=self.node.top)]
+        at_once = min(blocks_for(self.node.width, 1024), 12)  # logits that a thread reads together
+        return [Kernel.of("summary.cu", 1024, WIDTH=self.node.width, TOP=self.node.top, AT_ONCE=at_once)]
 
     def plan(self, given: Inputs) -> tuple[Shapes, Launch]:
         rows = given["logits"].rows

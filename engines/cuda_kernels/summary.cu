@@ -12,7 +12,7 @@ struct Arguments {
     double left_out;
 };
 
-enum { THREADS = 1024, GROUPS = 128, TURNS = (WIDTH + THREADS - 1) / THREADS, AT_ONCE = TURNS < 12 ? TURNS : 12 };
+enum { THREADS = 1024, GROUPS = 128 };
 
 template <class Visit> DEVICE void each_logit(const float *logits, Visit visit) {
     _Pragma("unroll 1") for (int first = threadIdx.x; first < WIDTH; first += AT_ONCE * THREADS) {

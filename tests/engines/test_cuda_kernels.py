@@ -19,6 +19,7 @@ from foredraft.engines import cuda
 from foredraft.engines.bundle import cuda_nodes, graph_io
 from foredraft.engines.bundle.paging import lines_for
 from foredraft.engines.cuda_kernels import product as product_module
+from foredraft.engines.cuda_kernels.compiler import Kernel
 from stand_in_driver import StandInDriver
 from stand_in_kernels import SANITIZE, compile_for_the_host
 
@@ -227,6 +228,24 @@ def test_attention_is_right_and_a_row_has_the_same_bits_in_any_chunk_tree_or_bat
     for path in sorted(paths):  # so that each finds its ancestors in the slots before it
         alone = layer.run(guesses[path[-1:]], [(1, cached + len(path) - 1, [-1])])
         assert_same_bits(alone[0], together[5 + path[-1]])
+
+
+@pytest.mark.slow
+def test_attention_keeps_its_bits_where_a_gpu_has_registers_for_fewer_reads_at_once(rig, monkeypatch):
+    def attend():
+        random = np.random.default_rng(0)
+        layer = Layer(rig, random, 2, 1, 128, 150)
+        return layer.run(rig.narrow(random.standard_normal((150, layer.inputs))), [(0, 0, chain(150))])
+
+    def halved(*given, **macros):
+        if "AT_ONCE" in macros:
+            lowered.append(macros := macros | {"AT_ONCE": macros["AT_ONCE"] // 2})
+        return kernel_of(*given, **macros)
+
+    expected, kernel_of, lowered = attend(), Kernel.of, []
+    monkeypatch.setattr(Kernel, "of", halved)
+    assert_same_bits(attend(), expected)
+    assert lowered
 
 
 def test_rows_that_are_not_causal_see_their_whole_pass(rig, random):

@@ -57,7 +57,14 @@ def kinds_of(generator):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", [("gemma-4-26B-A4B", "int4", 87), ("Qwen2.5-7B", "awq", 89), ("Llama-3.2-1B", "fp16", 120)], ids=str
+    "case",
+    [
+        ("gemma-4-26B-A4B", "int4", 87),
+        ("Qwen2.5-7B", "awq", 89),
+        ("SmolLM3-3B", "fp16", 120),
+        ("granite-3.1-1b-a400m", "fp16", 120),
+    ],
+    ids=str,
 )
 def test_published_shapes_compile_with_no_spill(case):
     """benchmarks/kernel_spills.py has every combination."""

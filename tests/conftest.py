@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+from collections import Counter
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -48,20 +49,21 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Marks as `slow` all that `make test` leaves out, and as `exhaustive` the combinations that CI does."""
-    quick_cases = {}
+    matches = Counter()
     for item in items:
         is_slow = any(item.get_closest_marker(name) for name in ("real", "install"))
         if matrix := item.get_closest_marker("matrix"):
-            is_slow = not re.search(matrix.kwargs["quick"], item.callspec.id)
-            if is_slow and not re.search(matrix.kwargs.get("ci", ""), item.callspec.id):
+            matched = {name: bool(re.search(pattern, item.callspec.id)) for name, pattern in matrix.kwargs.items()}
+            is_slow = is_slow or not matched.get("quick")
+            if not matched.get("quick") and not matched.get("ci", True):
                 item.add_marker("exhaustive")
-            test = item.nodeid.partition("[")[0]
-            quick_cases[test] = quick_cases.get(test, 0) + (not is_slow)
+            for name, is_match in matched.items():
+                matches[f"`{name}` of {item.nodeid.partition('[')[0]}"] += is_match
         if is_slow or item.get_closest_marker("exhaustive"):
             item.add_marker("slow")
-    unmatched = [test for test, count in quick_cases.items() if not count]
+    unmatched = [pattern for pattern, count in matches.items() if not count]
     if unmatched and not any("[" in argument for argument in config.args):  # unless single cases were asked for
-        raise pytest.UsageError(f"`quick` matches no case of {unmatched}")
+        raise pytest.UsageError(f"No case matches {', '.join(unmatched)}")
 
 
 def pytest_collection_finish():

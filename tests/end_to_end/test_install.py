@@ -62,17 +62,22 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_cpu_alone_generates_and_export_adds_no_torch(repository, wheel, bundles, checkpoints, model, tmp_path, source):
-    # Older pips refuse a git URL that has no host.
-    url = wheel.as_uri() if source == "wheel" else repository.as_uri().replace("file://", "git+file://localhost")
+def test_a_git_url_installs_what_the_wheel_holds(repository, wheel, tmp_path):
+    url = repository.as_uri().replace("file://", "git+file://localhost")  # older pips refuse one that has no host
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", ".", f"foredraft @ {url}", cwd=tmp_path)
+    with zipfile.ZipFile(wheel) as packed:
+        expected = {name: packed.read(name) for name in packed.namelist() if not name.endswith("/RECORD")}
+    assert [name for name, content in expected.items() if (tmp_path / name).read_bytes() != content] == []
+
+
+def test_cpu_alone_generates_and_export_adds_no_torch(wheel, bundles, checkpoints, model, tmp_path):
     run(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
     python, command = (tmp_path / "environment" / "bin" / name for name in ("python", "foredraft"))
     with Generator(bundles["int8"]) as generator:
         expected = generator.generate(HELLO, max_tokens=12).token_ids
 
     def install(extras):
-        run(python, "-m", "pip", "install", f"foredraft[{extras}] @ {url}", cwd=tmp_path)
+        run(python, "-m", "pip", "install", f"foredraft[{extras}] @ {wheel.as_uri()}", cwd=tmp_path)
         names = ["torch", "transformers", "onnx", "onnxruntime", "cli", "engines", "exporter", "runtime"]
         return run(python, "-c", PRESENT, *names, cwd=tmp_path).split()
 

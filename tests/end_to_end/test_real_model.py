@@ -70,6 +70,7 @@ def test_every_node_of_a_tree_matches_transformers(real_bundles, reference):
         assert check_tree_passes(backend, reference, np.random.default_rng(0), nodes=13, rounds=3) < 1e-3
 
 
+@pytest.mark.matrix(ci="greedy|int6")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "top_p": 0.95, "seed": 1}], ids=["greedy", "seeded"])
 def test_speculation_changes_no_bit(real_bundles, precision, sampling):

@@ -195,7 +195,7 @@ def test_concurrent_requests_share_passes_and_get_their_own_tokens(platform, ope
     assert max(sizes) == (1 if platform.runs_on == "cpu" else 3)
 
 
-@pytest.mark.matrix(quick="provider in fp32-qwen3_5_moe|real")
+@pytest.mark.matrix(quick="provider in fp32-qwen3_5_moe|real", ci="^tensorrt on|in fp32-qwen3_5_moe|provider|Vulkan")
 @pytest.mark.parametrize("family", NEWER_KINDS)
 def test_each_kind_of_layer_through_rejections_a_reused_prefix_and_a_batch(platform, opened, tmp_path, family):
     model = tiny_family(family, ties=platform.is_exact)

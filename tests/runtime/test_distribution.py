@@ -108,7 +108,7 @@ def fit(pair, target, monkeypatch):
     return p_value
 
 
-@pytest.mark.matrix(quick="1.0}-None-rejection")
+@pytest.mark.matrix(quick="1.0}-None-rejection", ci="1.0}-2-exact|1.5}-None-exact|1.5}-2-rejection")
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
 @pytest.mark.parametrize("draft_tokens", [2, None])
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ MODES = {
 }
 
 
-@pytest.mark.matrix(quick="penalized-int6|filtered-fp32", ci="int6|greedy")
+@pytest.mark.matrix(quick="penalized-int6|filtered-fp32", ci="int6|greedy-fp32")
 @pytest.mark.parametrize("precision", ["fp32", "int8", "int6", "int4"])
 @pytest.mark.parametrize("mode", MODES)
 def test_every_draft_length_gives_the_plain_tokens_and_logprobs(bundles, precision, mode):

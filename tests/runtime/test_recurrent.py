@@ -66,7 +66,7 @@ def cold(bundle, prompt, **options):
         return generator.generate(prompt, speculate="off", logprobs=1, **options).logprobs
 
 
-@pytest.mark.slow
+@pytest.mark.matrix(ci="greedy-qwen3_5_moe|seeded-qwen3_5_text|seeded-lfm2")
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "lfm2"])
 @pytest.mark.parametrize("temperature", [0, 0.9], ids=["greedy", "seeded"])
 def test_2000_tokens_keep_every_bit_of_plain_decoding(tmp_path, family, temperature):

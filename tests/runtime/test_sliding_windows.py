@@ -38,7 +38,9 @@ def export(folder, family, precision="fp32", drafted=False, **settings):
     return make_bundle(folder / "out", checkpoint, checkpoint if drafted else None, precision, **settings)
 
 
-@pytest.mark.matrix(quick="^(cpu-cpu|cuda-cuda)-gemma4")
+@pytest.mark.matrix(
+    quick="^(cpu-cpu|cuda-cuda)-gemma4", ci="cpu|^cuda-cuda|^(cuda|tensorrt)-[a-z]+-gemma4|legacy.*mistral"
+)
 @pytest.mark.parametrize("family", ["gemma4_text", "mistral"])  # the second has no other layers
 @pytest.mark.parametrize(
     ("exported_for", "runs_on"),

@@ -44,10 +44,10 @@ def states(data, subject):
     return {name: step["state"] for name, step in data["steps"][subject].items()}
 
 
-@pytest.mark.slow
-def test_the_command_tests_and_times_each_simulated_backend(rtx, software_webgpu, tmp_path):
+@pytest.mark.matrix(ci="cuda$")
+@pytest.mark.parametrize("backends", [("tensorrt", "cuda"), ("tensorrt", "cuda", "webgpu")], ids="-".join)
+def test_the_command_tests_and_times_each_simulated_backend(rtx, software_webgpu, tmp_path, backends):
     output = tmp_path / "report.md"
-    backends = ("tensorrt", "cuda", "webgpu")
     flags = f"--simulate --tokens 8 --rounds 1 --suite-filter thread -o {output}"
     flags += "".join(f" --backend {backend}" for backend in backends)
     subprocess.run(["make", "gpu-report", f"PYTHON={sys.executable}", f"ARGS={flags}"], cwd=CHECKOUT, check=True)
@@ -68,9 +68,9 @@ def test_the_command_tests_and_times_each_simulated_backend(rtx, software_webgpu
         greedy = timing["rounds"][0]["answers"]
         assert {way: answer["same"] for way, answer in greedy.items()} == {"off": True, "auto": True, "model": True}
         assert greedy["model"]["steps"] < greedy["off"]["steps"] == 7
-    assert text.count("| not measured | not measured | not measured |\n") == 3  # the goals that need the peer
-    assert len(re.findall(r"(\| [\d.]+(x| s), simulated ){3}\|", text)) == 8
-    assert "| target, on standard operators | 128 |" in text and text.count("The first load, with") == 3
+    assert text.count("| not measured " * len(backends) + "|\n") == 3  # the goals that need the peer
+    assert len(re.findall(rf"(\| [\d.]+(x| s), simulated ){{{len(backends)}}}\|", text)) == 8
+    assert "| target, on standard operators | 128 |" in text and text.count("The first load, with") == len(backends)
     assert "| the read-only target engine | passed, chosen | mean KL" in text
     assert states(data, PEER) == {"probe": "left out"} and "says nothing of a real pair" in text
 

@@ -114,6 +114,7 @@ def test_a_quantized_model_stays_close_to_fp32(real_bundles, reference, tokenize
     assert (np.exp(exact) * (exact - ours)).sum(axis=1).mean() < 0.02
 
 
+@pytest.mark.matrix(ci="tensorrt$|cuda")
 @pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-legacy", "cuda"])
 def test_a_gpus_graph_matches_transformers_on_the_cpu(reference, tmp_path, backend):
     bundle = make_bundle(tmp_path / "out", NAME, None, "fp16", backend=backend, context=512)

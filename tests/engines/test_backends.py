@@ -136,7 +136,7 @@ def held(platform, model):
 
 
 @IN_FP32
-@pytest.mark.matrix(quick="cuda on")
+@pytest.mark.matrix(quick="cuda on", ci="^tensorrt on|real")
 def test_trees_and_commits_match_transformers_in_every_precision(platform, opened, model):
     lacks_bf16 = platform.exported_for == "cuda" and platform.simulated  # as the CPU provider does
     for precision in EXPORT_BACKENDS["webgpu" if lacks_bf16 else platform.runs_on]:

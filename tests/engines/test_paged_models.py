@@ -135,6 +135,12 @@ def test_gemma_s_assistant_attends_to_its_target_s_pages(cuda_kernels, tmp_path)
     with Generator(make_bundle(tmp_path / "out", target, tmp_path / "head", "fp16", backend="cuda")) as generator:
         assert all(backend.limits.copies for backend in backends_of(generator))
         assert check_head(generator, reference, steps=3) < BOUNDS["fp16"]
+
+
+@pytest.mark.matrix(ci="real")
+def test_an_assistant_with_clustered_embeddings_drafts_for_an_int4_target(cuda_kernels, tmp_path):
+    model = tiny_family("gemma4_text", ties=False)
+    target = save_checkpoint(tmp_path / "in", model)
     assistant(tmp_path / "clustered", model)
     with Generator(
         make_bundle(tmp_path / "other", target, tmp_path / "clustered", "int4", backend="cuda")

@@ -18,7 +18,7 @@ import pytest
 from click.testing import CliRunner
 
 from builder_log import cache_copies, kernels_by_profile
-from families import LONG_CONTEXT, SETTINGS, family_cases, with_a_large_cache
+from families import EACH_KIND, LONG_CONTEXT, SETTINGS, family_cases, with_a_large_cache
 from foredraft import ForedraftError, cli
 from foredraft.engines import cuda
 from foredraft.engines.bundle import graph_io
@@ -136,7 +136,7 @@ def assert_well_compiled(bundle, by_profile, aliases, warnings, ampere=False, sh
         assert len(fused_products) == products and bool(products) == graph.precision.startswith("int")
 
 
-@pytest.mark.matrix(quick="tensorrt-fp16")
+@pytest.mark.matrix(quick="tensorrt-fp16", ci="tensorrt-[^l]|legacy-(fp16|int4)")
 @pytest.mark.parametrize("precision", GPU_PRECISIONS)
 @pytest.mark.parametrize("backend", DIALECTS)
 def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, backend, precision):
@@ -145,7 +145,7 @@ def test_tiny_engines_are_fused_and_in_place(tmp_path, caplog, monkeypatch, back
     assert_well_compiled(bundle, *compile_and_read(bundle, caplog, monkeypatch))
 
 
-@pytest.mark.slow
+@pytest.mark.matrix(ci=f"({EACH_KIND}|gpt2|olmo3|phi3|qwen3)-tensorrt-int4|moe_text-tensorrt-legacy")
 @pytest.mark.parametrize(
     ("family", "backend", "precision"),
     family_cases(("tensorrt", "int4"), ("tensorrt-legacy", "fp16"), ("tensorrt", "bf16"), ("tensorrt", "fp16")),

@@ -77,7 +77,7 @@ def test_a_reused_prefix_and_a_batch_match_transformers(family_bundles, family):
     check_a_reused_prefix_and_a_batch(family_bundles(family), tiny_family(family))
 
 
-@pytest.mark.matrix(quick="gemma3_text-int4")
+@pytest.mark.matrix(quick="gemma3_text-int4", ci="int4|llama|moe_text")
 @pytest.mark.parametrize(("family", "precision"), family_cases(["int4"], ["fp16"], ["int8"]))
 @pytest.mark.parametrize("backend", GPU_DIALECTS)
 def test_a_gpus_narrow_precisions_match_transformers_with_the_same_weights(family_bundles, family, backend, precision):
@@ -85,7 +85,7 @@ def test_a_gpus_narrow_precisions_match_transformers_with_the_same_weights(famil
         assert worst_difference(target, rounded(tiny_family(family, ties=False), backend, precision), tie=FP16) < FP16
 
 
-@pytest.mark.slow
+@pytest.mark.matrix(ci="fp16|llama|moe_text-int4")
 @pytest.mark.parametrize(("family", "precision"), family_cases(["fp16"], ["fp32"], ["int8"], ["int4"]))
 def test_webgpu_matches_transformers(software_webgpu, family_bundles, family, precision):
     ties, bound = precision == "fp32", BOUNDS[precision]

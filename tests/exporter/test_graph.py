@@ -111,7 +111,7 @@ def test_a_tree_in_an_empty_cache_takes_its_positions_from_the_caller(bundles, m
         np.testing.assert_allclose(scores.logits(3), reference_logits(model, [5, 7, 8])[-1], atol=1e-3, rtol=0)
 
 
-@pytest.mark.matrix(quick="llama-int6")
+@pytest.mark.matrix(quick="llama-int6", ci="int6|llama")
 @pytest.mark.parametrize(("family", "precision"), family_cases(["int6"], ["int8"], ["int4"], ["fp32"]))
 def test_on_standard_operators_a_token_has_the_same_logits_in_a_pass_of_any_width(
     family_bundles, standard_operators, family, precision

@@ -67,7 +67,7 @@ def checkpoints_with(kind, folder):
     return save_checkpoint(folder / "in", model), folder / "head", make(folder / "head", model)
 
 
-@pytest.mark.matrix(quick="cuda")
+@pytest.mark.matrix(quick="cuda", ci="webgpu|mtp")
 @pytest.mark.parametrize("backend", ["cuda", "webgpu", "tensorrt"])
 @pytest.mark.parametrize("kind", ["mtp", "assistant", "dflash, second"])
 def test_each_drafts_on_a_gpu(request, tmp_path, backend, kind):

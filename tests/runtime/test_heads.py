@@ -85,7 +85,7 @@ def test_a_head_compiles_at_the_first_try_and_copies_no_cache(rtx, head_bundles,
     assert not any(cache_copies(kernels) for kernels in kernels_by_profile(caplog.messages))
 
 
-@pytest.mark.matrix(ci="fp32|eagle3")
+@pytest.mark.matrix(ci="fp32")
 @pytest.mark.parametrize(
     ("backend", "precision", "bound"), [("tensorrt", "fp32", 1e-3), ("tensorrt-legacy", "fp16", 0.12)]
 )

@@ -62,19 +62,22 @@ def run_together(work: Mapping[_Key, Passes[_Result]], clock: OwnClock) -> dict[
         except Exception as error:
             results[key] = error
 
-    def serve(asked: dict[_Key, tuple[Wanted, float]]) -> None:
-        """Scores last only until the next pass, so each is used before that."""
+    def serve(asked: dict[_Key, tuple[Wanted, float]]) -> bool:
+        """False if a pass of several failed. Scores last only until the next pass, so each is used before that."""
         model = next(iter(asked.values()))[0].model
         started = clock.real()
         try:
             scores = model.forward({wanted.seq_id: wanted.part for wanted, _ in asked.values()})
-        except Exception as error:  # whose fault that is shows when each runs alone
-            for key, own in asked.items():
-                serve({key: own}) if len(asked) > 1 else resume(key, own[1], error)
-            return
+        except Exception as error:
+            if len(asked) > 1:
+                return False
+            ((key, (_, then)),) = asked.items()
+            resume(key, then, error)
+            return True
         share = (clock.real() - started) / len(asked)
         for key, (wanted, then) in asked.items():
             resume(key, then + share, scores[wanted.seq_id])
+        return True
 
     for key in work:
         resume(key, 0.0, None)
@@ -86,5 +89,8 @@ def run_together(work: Mapping[_Key, Passes[_Result]], clock: OwnClock) -> dict[
             if len(wanted.part.tokens) - wanted.part.num_guesses > SHORT_PREFILL
         ]
         per_pass = next(iter(waiting.values()))[0].model.per_pass
-        serve({key: waiting.pop(key) for key in prefilling[:1] or list(waiting)[:per_pass]})
+        asked = {key: waiting.pop(key) for key in prefilling[:1] or list(waiting)[:per_pass]}
+        if not serve(asked):  # whose fault that is shows when each runs alone
+            for key, own in asked.items():
+                serve({key: own})
     return {key: results[key] for key in work}

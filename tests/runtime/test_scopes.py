@@ -1,6 +1,7 @@
 """What one request leaves for the next stays in its scope."""
 
 import dataclasses
+import gc
 
 import numpy as np
 import pytest
@@ -108,11 +109,13 @@ def test_a_schemas_trial_is_remembered_for_its_own_scope(generator, monkeypatch)
     assert len(trials) == 2
 
 
-def test_many_scopes_take_bounded_memory(generator):
+def test_many_scopes_take_bounded_memory(generator, request):
+    gc.disable()  # a finished request is freed at once, since no cycle holds it
+    request.addfinalizer(gc.enable)
     for salt in range(2 * lessons._MOST_SCOPES):
         generator.generate("a", max_tokens=2, cache_salt=str(salt))
     shared = pipeline(generator).first_sequence.proposer._shared
-    assert len(shared._by_scope) == lessons._MOST_SCOPES and len(shared._by_request) <= 8
+    assert len(shared._by_scope) == lessons._MOST_SCOPES and len(shared._by_request) <= 1
 
 
 @pytest.mark.parametrize("salt", ["", 7, "x" * 1025])

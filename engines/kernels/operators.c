@@ -119,10 +119,10 @@ EXPORT Status *RegisterCustomOps(SessionOptions *options, const ApiBase *api) {
 
 EXPORT const char *foredraft_variant_name(size_t index) { return variant_at(index) ? variant_at(index)->name : NULL; }
 
-// The next session gets this variant of the CPU's operators.
+// The next onnxruntime session gets this variant of the CPU's operators.
 EXPORT void foredraft_choose_variant(size_t index) { chosen = variant_at(index), chosen_host = NULL; }
 
-// The next session gets this host's operators instead.
+// The next onnxruntime session gets this host's operators instead.
 EXPORT void foredraft_choose_host(Host *host) { chosen_host = host; }
 
 // For the sessions that this thread opens from now on.

@@ -105,11 +105,11 @@ SETTINGS = {
 NEWER_KINDS = ["gemma4_text", "lfm2", "qwen3_5_moe_text"]  # between them, every block but attention and the MLP
 
 
-EACH_KIND = "|".join(["llama", *NEWER_KINDS])  # the families of a `matrix` that are `quick`
+EACH_KIND = "|".join(["llama", *NEWER_KINDS])  # between them, every kind of block
 
 
 def family_cases(*cases):
-    """Every family with each of the cases. CI has the first case for all, and the others for `EACH_KIND`."""
+    """Every family with each of the cases. CI has at most the first for all, and the others for `EACH_KIND`."""
     return [
         pytest.param(family, *case, marks=[pytest.mark.exhaustive] * bool(index and family not in EACH_KIND.split("|")))
         for family in SETTINGS

@@ -185,7 +185,7 @@ def _open_model(checkpoint: Checkpoint, settings: ExportSettings) -> Model:
     if not checkpoint.has_weights and (graph := find_graph(checkpoint.folder)):
         return TracedModel(checkpoint, graph)
     try:
-        return NativeModel(checkpoint)
+        return NativeModel(checkpoint, settings.taps)
     except UnsupportedError as error:
         if settings.via:
             return TracedModel(checkpoint, None)

@@ -30,6 +30,7 @@ class ExportSettings:
     label: str | None = None
     ignore_generation_config: bool = False
     floats_from_spread: float = math.inf  # see `Plan`. `export` lowers it for a target that is wrong in its precision
+    taps: tuple[int, ...] = ()  # hidden states that a target with no draft keeps, for `distill`: see `Tap`
 
     @property
     def draft_keyword(self) -> str | None:

@@ -38,6 +38,15 @@ class GpuPages(PageGroup):
         with self._device:
             self._launcher.launch(MOVE, (blocks_for(self._lines * LINE, _CHANNELS_A_THREAD * MOVE.threads),), arguments)
 
+    def read_first_lines(self, seq_id: int, slots: range, lines: int) -> Bytes:
+        """[pages, bytes]: as `read`, but only the start of each page, where its hidden states are."""
+        pages = [page for page in self._holding(seq_id, slots) if page]
+        content = np.empty((len(pages), self.page_bytes // self._lines * lines), np.uint8)
+        with self._device as device:
+            for page, part in zip(pages, content, strict=True):
+                device.download_unpinned(part, page.address)
+        return content
+
     def _new_page(self, original: Page | None) -> Page:
         with self._device as device:
             if not self._free:

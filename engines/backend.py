@@ -1,5 +1,6 @@
 """What the runtime asks of whatever runs a graph: one protocol, over several sequences."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +15,8 @@ from .states.saved import Resumed, SavedStates
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
+# Work for the host that can wait until a GPU is busy. It must not use a model, and must handle its own errors.
+Backlog = deque[Callable[[], object]]
 
 
 @dataclass(frozen=True)
@@ -184,6 +187,10 @@ class Backend(Protocol):
     def cache_bytes(self) -> int | None:
         """What all its sequences take now, where they share pages. None elsewhere."""
 
+    @property
+    def backlog(self) -> Backlog | None:
+        """What it does between launching its next pass and waiting for it. None if the host is busy with the pass."""
+
     def open(self, seq_id: int) -> None:
         """Make sure that it has a KV cache, or raise ForedraftError. Sequences are opened in order; 0 always is."""
 
@@ -205,6 +212,11 @@ class Backend(Protocol):
     def last_pass(self) -> Execution: ...
 
     def close(self) -> None: ...
+
+
+def work_off(backlog: Backlog | None) -> None:
+    while backlog:
+        backlog.popleft()()
 
 
 def run_with_states(

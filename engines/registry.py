@@ -90,7 +90,8 @@ def _open_sessions(provider: str, bundle: Bundle, threads: int | None, sequences
                     continue
                 target = models["target"] if graph.head else None
                 if provider == "cpu":
-                    session = open_cpu_session(bundle.folder, graph, threads, bundle.manifest.files)
+                    records = bundle.manifest.files if bundle.shares_weights else None
+                    session = open_cpu_session(bundle.folder, graph, threads, records)
                     models[role] = host_backend(bundle.folder, graph, session, sequences, target)
                     del session  # which is the backend's to free
                 else:

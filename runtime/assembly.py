@@ -1,6 +1,7 @@
 """Wiring a bundle's models and drafters into a scheduler."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from ..engines.backend import Backend
 from ..engines.bundle.held_file import open_table
@@ -13,6 +14,7 @@ from .drafters.draft_model import ModelDrafter
 from .drafters.heads import HEAD_DRAFTERS
 from .drafters.lookup import LookupDrafter
 from .drafters.recycle import RecycleDrafter
+from .drafters.warm_table import read_warm_table
 from .scheduling.prefix_cache import CacheBudget
 from .scheduling.scheduler import Scheduler
 from .scheduling.sequence_slot import SequenceSlot
@@ -34,7 +36,9 @@ def assemble(
 ) -> Scheduler:
     limits = models["target"].limits
     draft = bundle.manifest.draft
-    lessons = Lessons(RecycleDrafter)
+    name = bundle.manifest.warm_table
+    warm = read_warm_table(bundle.read_text(name), limits.vocabulary, str(bundle.folder / name)) if name else None
+    lessons = Lessons(partial(RecycleDrafter, warm))
     head = bundle.manifest.head
     table = open_table(bundle.folder, draft) if draft and head and head.candidates else None
     translated = None

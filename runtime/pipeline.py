@@ -61,6 +61,7 @@ class Pipeline:
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_bytes: int | None = None,
         spare_sequences: int = SPARE_SEQUENCES,
+        shares_weights: bool = True,
     ) -> None:
         if not isinstance(bundle, str | os.PathLike):
             raise ForedraftError(f"The bundle is {bundle!r}: expected the path of a bundle folder.")
@@ -77,7 +78,7 @@ class Pipeline:
 
         found = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's may raise)
         self.backend = found.manifest.backend if backend is None else backend
-        self.bundle = to_load(self.backend, found)
+        self.bundle = replace(to_load(self.backend, found), shares_weights=shares_weights)
         manifest = self.bundle.manifest
         self.name = manifest.target.source
         used = _checked_context(context, manifest.target.geometry.context)

@@ -215,6 +215,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     origins: dict[str, Origin] = {}  # by role
     adapters: dict[str, Origin] = {}  # by role: a LoRA adapter that was merged in
     text: TextSettings
+    warm_table: str | None = None  # the file that `recycle` starts from
     files: dict[str, FileRecord]
     left_out: dict[str, FileRecord] = {}  # of a shipped bundle: the ONNX files that its engines were built from
 

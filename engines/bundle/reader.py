@@ -53,6 +53,7 @@ class Bundle:
     folder: Path
     manifest: Manifest
     stamps: Mapping[str, Stamp] = field(default_factory=dict)  # of its files, from before they were checked
+    shares_weights: bool = True  # with other processes, through a copy in the user's cache
 
     def read_text(self, name: str) -> str:
         return (self.folder / name).read_bytes().decode("utf-8")
@@ -167,7 +168,7 @@ def _read_manifest(folder: Path) -> Manifest:
 
 
 def _check_consistent(folder: Path, manifest: Manifest) -> None:
-    named = [manifest.text.tokenizer, *manifest.text.chat_templates.values()]
+    named = [manifest.text.tokenizer, *manifest.text.chat_templates.values(), *filter(None, [manifest.warm_table])]
     for role, graph in manifest.graphs.items():
         left_out = manifest.left_out.keys() & graph.onnx_files
         named += [name for name in graph.files if name not in left_out]

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ..backend import Execution, Floats, ForwardInput, PassScores, Storage, run_with_states
+from ..backend import Backlog, Execution, Floats, ForwardInput, PassScores, Storage, run_with_states, work_off
 from ..cuda import Device
 from ..states.saved import Resumed, SavedStates
 from .contexts import Bound, Contexts
@@ -21,6 +21,7 @@ class GpuBackend(ABC):
     _contexts: Contexts
 
     def __init__(self, device: Device, vocabulary: int) -> None:
+        self.backlog = Backlog()
         self._device = device
         self._row = device.allocate_pinned(4 * vocabulary).view(np.float32)
         self._in_flight = False
@@ -44,6 +45,7 @@ class GpuBackend(ABC):
         return self._last
 
     def close(self) -> None:
+        self.backlog.clear()
         self._contexts.close()
 
     def _settle(self) -> None:  # noqa: B027
@@ -62,6 +64,7 @@ class GpuBackend(ABC):
 
     def _finish(self, bound: Bound) -> None:
         """Waits for the summaries, and for whatever has been queued since `_start`."""
+        work_off(self.backlog)
         self._device.synchronize()
         self._in_flight = False
         bound.warm = True

@@ -69,7 +69,7 @@ class CpuBackend:
     """Its sequences take turns."""
 
     per_pass = 1
-    cache_bytes = None
+    cache_bytes = backlog = None
 
     def __init__(
         self, folder: Path, graph: Graph, session: Any, sequences: int = 1, target: "CpuBackend | None" = None

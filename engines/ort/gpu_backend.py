@@ -45,7 +45,7 @@ class _Batch:
 class OrtGpuBackend:
     """Pads a pass to a bucket's shape, and replays its captured graph. A wide prefill runs kernel by kernel."""
 
-    storage = cache_bytes = None
+    storage = cache_bytes = backlog = None
 
     def __init__(
         self,

@@ -21,6 +21,8 @@ from .pages import PagedCache, table_shape
 
 
 class HostPagedBackend:
+    backlog = None
+
     def __init__(
         self, folder: Path, graph: Graph, session: Any, sequences: int = 1, target: "HostPagedBackend | None" = None
     ) -> None:

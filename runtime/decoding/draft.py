@@ -7,7 +7,7 @@ import msgspec
 
 from ...engines.backend import Scores
 from ..sampling.candidates import Candidates, DraftProbs
-from ..sampling.sampler import Branch, Sampler
+from ..sampling.sampler import Branch
 from .passes import Passes
 
 
@@ -44,8 +44,12 @@ class Step(msgspec.Struct, frozen=True):
 class Drafter(Protocol):
     """A model-free source. It takes microseconds, and so is asked at every node of a tree."""
 
-    def candidates(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
-        """What may follow `tokens` and then `path`. In each step, a path is asked about after its prefixes."""
+    @property
+    def kinds(self) -> Sequence[str]:
+        """Its kinds of evidence. How far each can be trusted is learned apart."""
+
+    def candidates(self, tokens: list[int], path: Branch) -> Sequence[Candidates]:
+        """By kind, what may follow `tokens` and then `path`. In each step, a path is asked about after its prefixes."""
 
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
         """See the target's pass over the last of `tokens` and `draft`."""
@@ -54,14 +58,18 @@ class Drafter(Protocol):
         """Drop what earlier calls left behind."""
 
 
-class DepthScorer(Protocol):
-    """The part of a neural drafter that scores a whole depth of a tree in one pass."""
+class TreeScorer(Protocol):
+    """The part of a neural drafter that scores several nodes of a tree in one pass."""
+
+    @property
+    def needs_parents(self) -> bool:
+        """A row reads what an earlier pass left for its parent, so the two can't share a pass."""
 
     def clear(self) -> None:
         """Call it at the start of each step."""
 
     def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Passes[Scores | None]:
-        """A row for what follows `tokens` and each of `paths`. They are longer than the last, and all equally long."""
+        """A row for what follows `tokens` and each of `paths`, which this step has not scored yet. Parents go first."""
 
 
 class NeuralDrafter(Protocol):
@@ -76,7 +84,7 @@ class NeuralDrafter(Protocol):
         """A step's first guess makes all the others, which are then free."""
 
     @property
-    def tree(self) -> DepthScorer | None:
+    def tree(self) -> TreeScorer | None:
         """None where it takes a pass for each node, or needs none."""
 
     @property

@@ -157,18 +157,25 @@ class ModelRunner:
     def score_tree(
         self, tokens: list[int], nodes: Sequence[int], parents: Sequence[int], num_logits: int
     ) -> Passes[Scores]:
-        """Scores the last `num_logits` nodes of a tree that follows `tokens`, in one pass with a few uncached ones.
+        """Scores the last `num_logits` rows of `tokens` and a tree after them, in one pass with a few uncached ones.
 
-        Node n runs in slot `len(tokens) + n`. None of them is committed.
+        Node n runs in slot `len(tokens) + n`. A draft model keeps the first branch cached, for a later tree to skip.
         """
-        if self.holds(tokens):
-            del self._cached[len(tokens) :]
-            planned = ForwardInput(len(tokens), tuple(nodes), tuple(parents), num_logits, len(nodes))
+        kept = 0
+        if not (self._states or self.limits.is_head):
+            while kept < len(nodes) and parents[kept] == kept - 1:
+                kept += 1
+        if num_logits <= len(nodes) and self.holds(tokens):
+            trunk = min(kept, len(nodes) - num_logits, min(parents[kept:], default=kept) + 1)
+            skipped = common_prefix(self._cached[len(tokens) :], nodes[:trunk])
+            del self._cached[len(tokens) + skipped :]
+            own_parents = [parent - skipped for parent in parents[skipped:]]
+            planned = ForwardInput(len(tokens) + skipped, nodes[skipped:], own_parents, num_logits, len(own_parents))
         else:
             if self.num_uncached(tokens) + len(nodes) >= self.limits.widest_pass:
                 yield from self.prefill(tokens)
             planned = self.plan_draft(tokens, Draft(nodes, parents))._replace(num_logits=num_logits)
-        return (yield from self._run(planned, kept=len(tokens) - planned.start))
+        return (yield from self._run(planned, kept=len(tokens) + kept - planned.start))
 
     def score_each(self, tokens: list[int], first: int = 0) -> Iterator[tuple[Scores, int]]:
         """The scores and row that follow each of `tokens` from index `first` on. Each is valid until the next."""

@@ -30,7 +30,12 @@ def run(work: Passes[_Result]) -> _Result:
     try:
         wanted = next(work)
         while True:
-            wanted = work.send(wanted.model.forward({wanted.seq_id: wanted.part})[wanted.seq_id])
+            try:
+                scores = wanted.model.forward({wanted.seq_id: wanted.part})[wanted.seq_id]
+            except Exception as error:
+                wanted = work.throw(error)
+            else:
+                wanted = work.send(scores)
     except StopIteration as end:
         result: _Result = end.value
         return result
@@ -49,6 +54,15 @@ class OwnClock:
 
 def run_together(work: Mapping[_Key, Passes[_Result]], clock: OwnClock) -> dict[_Key, _Result | Exception]:
     """Each one's result, or what it raised. All want passes of the same model, each for a sequence of its own."""
+    if len(work) > 1:
+        return _run_several(work, clock)
+    try:
+        return {key: run(alone) for key, alone in work.items()}
+    except Exception as error:
+        return dict.fromkeys(work, error)
+
+
+def _run_several(work: Mapping[_Key, Passes[_Result]], clock: OwnClock) -> dict[_Key, _Result | Exception]:
     results: dict[_Key, _Result | Exception] = {}
     waiting: dict[_Key, tuple[Wanted, float]] = {}  # with its own time when it asked
 

@@ -61,6 +61,7 @@ class Request:
         self.steps: list[Step] | None = None  # a list here has them recorded
 
         self._text = OutputText(tokenizer, call)
+        self._spelled = count  # so many of its tokens are in `_text`, or are the prompt's
         self._is_constrained = call.is_constrained
         self._locates_logprobs = call.for_chat_api
         self.called_at = self._first_at = self._last_at = call.called_at
@@ -114,9 +115,11 @@ class Request:
         if self.prediction:
             self.prediction.commit(token)
         if ended:
+            self._spell_up_to(len(self.tokens) - 1)
             self._text.push_end_token()
-        else:
-            self._text.push(token, may_stop=self.new_tokens > self.options.min_tokens)
+            self._spelled += 1
+        elif self.options.stop or not self.room or grammar:  # the text may end here
+            self.spell()
             is_cut = bool(grammar and self._text.stopped and (self._is_constrained or not grammar.is_complete))
         stopped = ended or self._text.stopped or (grammar and grammar.is_over)
         if stopped or not self.room:
@@ -126,8 +129,18 @@ class Request:
         if self.new_tokens == 1:
             self._first_at = self._last_at
 
+    def spell(self) -> None:
+        """Brings its text up to its tokens. Unless the text may end the request, `append` leaves that for later."""
+        self._spell_up_to(len(self.tokens))
+
+    def _spell_up_to(self, end: int) -> None:
+        for token in self.tokens[self._spelled : end]:
+            self._spelled += 1
+            self._text.push(token, may_stop=self._spelled - self.prompt_tokens > self.options.min_tokens)
+
     def take_chunk(self) -> Chunk:
         """Everything added since the last chunk."""
+        self.spell()
         reasoning, text = self._text.take()
         chunk = Chunk(
             text=text,

@@ -1,4 +1,4 @@
-"""Running a draft model or an EAGLE-3 head over one step's tree, a whole depth to a pass."""
+"""Running a draft model or an EAGLE-3 head over several nodes of one step's tree in a pass."""
 
 from collections.abc import Sequence
 
@@ -9,30 +9,37 @@ from .passes import Passes
 
 
 class TreeRunner:
-    """Each pass runs the tree so far again with the new depth after it, since rows are nearly free on a GPU.
+    """A pass has the nodes to score, after their ancestors.
 
-    So a node keeps its slot for the whole step. That is where an EAGLE-3 row finds the state that its parent left.
+    A head's pass has all the step's earlier nodes again, since rows are nearly free on a GPU. So a node keeps its slot
+    for the whole step, which is where a row finds the state that its parent left.
     """
 
     def __init__(self, model: ModelRunner) -> None:
+        self.needs_parents = model.limits.is_head
         self._model = model
         self._limits = model.limits
         self.clear()
 
     def clear(self) -> None:
-        """Call it at the start of each step."""
         self._nodes: dict[Branch, int] = {(): -1}
         self._tokens: list[int] = []
         self._parents: list[int] = []
 
     def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Passes[Scores | None]:
-        """A row for what follows each of `paths`, which have one length. None if the draft has no room for them."""
-        if len(tokens) + len(paths[0]) > self._limits.context:
+        """None if the draft has no room for them."""
+        if len(tokens) + max(map(len, paths)) > self._limits.context:
             return None
-        if self._limits.is_head and not (yield from self._leave_states(tokens, paths)):
+        if not self.needs_parents:
+            self.clear()
+        elif len(tokens) < 2:  # the first token has no state before it
             return None
-        for path in paths:
-            if path[:-1] not in self._nodes:  # a depth was left to the other drafters. The scored rows go last
+        elif not paths[0]:
+            return (yield from self._model.score(tokens))
+        elif not (yield from self._leave_states(tokens, paths)):
+            return None
+        for path in paths:  # the scored rows go last
+            if path[:-1] not in paths:
                 self._add(path[:-1])
         for path in paths:
             self._add(path)
@@ -41,17 +48,15 @@ class TreeRunner:
         return (yield from self._model.score_tree(tokens, self._tokens, self._parents, len(paths)))
 
     def _leave_states(self, tokens: list[int], paths: Sequence[Branch]) -> Passes[bool]:
-        """A head's row reads what an earlier pass left for its parent. False if that can't be run."""
-        if len(tokens) < 2:
-            return False
+        """Runs the parents that were left to the other drafters. False if they can't be run."""
         if not self._tokens and not self._model.holds(tokens):
             yield from self._model.score(tokens)
         missing = {path[:-1]: None for path in paths if path[:-1] not in self._nodes}
         return not missing or (yield from self.scores(tokens, list(missing))) is not None
 
     def _add(self, path: Branch) -> None:
-        if path[:-1] not in self._nodes:
+        if path not in self._nodes:
             self._add(path[:-1])
-        self._parents.append(self._nodes[path[:-1]])
-        self._nodes[path] = len(self._tokens)
-        self._tokens.append(path[-1])
+            self._parents.append(self._nodes[path[:-1]])
+            self._nodes[path] = len(self._tokens)
+            self._tokens.append(path[-1])

@@ -13,9 +13,7 @@ class ModelDrafter:
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
-        self.tree: TreeRunner | None = None
-        if runner.limits.takes_trees and runner.limits.cheap_rows:
-            self.tree = TreeRunner(runner)
+        self.tree = TreeRunner(runner) if runner.limits.takes_trees else None
         self._context = runner.limits.context
 
     @property

@@ -1,103 +1,69 @@
-"""Drafting what followed the longest earlier match of the text's end, in the prompt or the output."""
+"""Drafting what followed the longest earlier match of the text's end: in the prompt, the output, or earlier answers."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 from itertools import islice
 
 from ...engines.backend import Scores
 from ..decoding.draft import Draft
 from ..decoding.token_sequence import Bookmark
 from ..sampling.candidates import Candidates
-from ..sampling.sampler import Branch, Sampler
+from ..sampling.sampler import Branch
+from .suffix_index import NO_MATCH, Match, SuffixIndex
+
+REMEMBERED = 16384  # tokens of a scope's earlier answers, of about 400 bytes each
 
 _MOST_CANDIDATES = 2
 _SUREST_LENGTH = 32  # a longer match is no more likely to go on
+_EARLIER_HANDICAP = 2  # tokens, by which a match in another answer must be longer than one in the text at hand
+_BOUNDARY = -1  # between two answers. No text matches it
 
 
-class SuffixIndex:
-    """A suffix automaton. Adding a token takes constant time on average, and at most two states.
-
-    A state stands for the runs of tokens that end at the same places. State 0 is the empty run.
-    """
+class EarlierAnswers:
+    """The latest answers of one scope. A model can't copy from a prompt that it isn't given, so those are left out."""
 
     def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.followers: list[dict[int, int]] = [{}]  # the next token -> its state, the latest to be matched last
-        self._longest = [0]  # the length of a state's longest run
-        self._shorter = [-1]  # the state of its longest suffix that ends at more places
-        self._whole = 0
+        self.index = SuffixIndex()
 
-    def add(self, token: int) -> None:
-        followers = self.followers
-        longest = self._longest
-        shorter = self._shorter
-        state = self._whole
-        new = len(longest)
-        self.tokens.append(token)
-        self._whole = new
-        followers.append({})
-        longest.append(len(self.tokens))
-        shorter.append(0)
-        while state >= 0 and token not in followers[state]:
-            followers[state][token] = new
-            state = shorter[state]
-        if state < 0:
-            return
-        followers[state][token] = matched = followers[state].pop(token)
-        if longest[matched] == longest[state] + 1:
-            shorter[new] = matched
-            return
-        # Only the shorter runs of `matched` end here too, so they become a state of their own.
-        split = len(longest)
-        followers.append(followers[matched].copy())
-        longest.append(longest[state] + 1)
-        shorter.append(shorter[matched])
-        shorter[matched] = shorter[new] = split
-        while state >= 0 and followers[state].get(token) == matched:
-            followers[state][token] = split
-            state = shorter[state]
+    def add(self, tokens: list[int], prompt_tokens: int) -> None:
+        """The end of the prompt goes in too, by which the same question finds its answer's start."""
+        new = [_BOUNDARY, *tokens[max(prompt_tokens - _SUREST_LENGTH, 0) :][-REMEMBERED // 2 :]]
+        if len(self.index.tokens) + len(new) > REMEMBERED:
+            new = [*self.index.tokens, *new][-REMEMBERED // 2 :]
+            self.forget()
+        index, self.index = self.index, SuffixIndex()  # an interrupt must not leave it half changed
+        for token in new:
+            index.add(token)
+        self.index = index
 
-    def match(self) -> tuple[int, int]:
-        """The state and length of the longest suffix that has occurred with a token after it."""
-        return self._followed(self._whole, len(self.tokens))
-
-    def extend(self, match: tuple[int, int], token: int) -> tuple[int, int]:
-        """`match`, as it would be after one more token. The index is left as it is."""
-        state, length = match
-        while state and token not in self.followers[state]:
-            state = self._shorter[state]
-            length = self._longest[state]
-        if token not in self.followers[state]:
-            return 0, 0
-        return self._followed(self.followers[state][token], length + 1)
-
-    def _followed(self, state: int, length: int) -> tuple[int, int]:
-        if state and not self.followers[state]:  # only the text's very end has nothing after it
-            state = self._shorter[state]
-            return state, self._longest[state]
-        return state, length
+    def forget(self) -> None:
+        self.index = SuffixIndex()
 
 
 class LookupDrafter:
+    kinds = ("lookup", "lookup, earlier")
+
     def __init__(self) -> None:
+        self.earlier = EarlierAnswers()  # of the scope of the request that it serves
         self._index = SuffixIndex()
         self._indexed: Bookmark | None = Bookmark()  # None while the index is being changed
-        self._matches: dict[Branch, tuple[int, int]] = {}
+        self._matches: dict[Branch, tuple[Match, Match]] = {}  # in the text itself, and in the earlier answers
+        self._searched: tuple[SuffixIndex | None, int] = (None, 0)  # the earlier answers, and their length at the time
 
-    def candidates(self, tokens: list[int], path: Branch, sampler: Sampler) -> Candidates:
+    def candidates(self, tokens: list[int], path: Branch) -> Sequence[Candidates]:
         if path:
-            match = self._index.extend(self._matches[path[:-1]], path[-1])
+            own, earlier = self._matches[path[:-1]]
+            own = self._index.extend(own, path[-1])
+            if earlier[1]:
+                earlier = self.earlier.index.extend(earlier, path[-1])
+            self._matches[path] = own, earlier
         else:
-            self._read(tokens)
-            self._matches = {}
-            match = self._index.match()
-        state, length = self._matches[path] = match
-        if not length:
-            return ()
-        followers = self._index.followers[state]
-        score = math.log(min(length, _SUREST_LENGTH) / len(followers))
-        if len(followers) == 1:
-            return ((next(iter(followers)), score),)
-        return [(token, score) for token in islice(reversed(followers), _MOST_CANDIDATES)]
+            own, earlier = self._read(tokens)
+        return (
+            _followers(self._index, *own) if own[1] else (),
+            _followers(self.earlier.index, *earlier) if earlier[1] > own[1] + _EARLIER_HANDICAP else (),
+        )
 
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
         """The text is all that it needs."""
@@ -105,12 +71,35 @@ class LookupDrafter:
     def forget(self) -> None:
         self._indexed = None
 
-    def _read(self, tokens: list[int]) -> None:
+    def _read(self, tokens: list[int]) -> tuple[Match, Match]:
+        """Catches up with the text, and returns the matches of its end."""
         bookmark = self._indexed
         self._indexed = None
         held = self._index.tokens
         if bookmark is None or not (bookmark.place_in(tokens) or tokens[: len(held)] == held):
             self._index = SuffixIndex()
-        for token in tokens[len(self._index.tokens) :]:
+        new = tokens[len(self._index.tokens) :]
+        answers = self.earlier.index
+        searched = answers, len(answers.tokens)
+        earlier = NO_MATCH
+        if answers.tokens and self._index.tokens and searched == self._searched and len(new) < _SUREST_LENGTH:
+            earlier = reduce(answers.extend, new, self._matches[()][1])
+        elif answers.tokens:
+            earlier = reduce(answers.extend, tokens[-_SUREST_LENGTH:], NO_MATCH)
+        for token in new:
             self._index.add(token)
+        self._matches = {(): (self._index.match(), earlier)}
+        self._searched = searched
         self._indexed = Bookmark(tokens, len(tokens))
+        return self._matches[()]
+
+
+def _followers(index: SuffixIndex, state: int, length: int) -> Candidates:
+    """The latest first."""
+    followers = index.followers[state]
+    score = math.log(min(length, _SUREST_LENGTH) / len(followers))
+    candidates = []
+    for token in islice(reversed(followers), _MOST_CANDIDATES):
+        if token != _BOUNDARY:
+            candidates.append((token, score))
+    return candidates

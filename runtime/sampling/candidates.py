@@ -1,43 +1,45 @@
 """A drafter's candidates for one place in a draft, and how its logits become those."""
 
 from collections.abc import Mapping, Sequence
-from math import exp
+from math import exp, log
 
 from ..options import Options
 
-# Tokens that may come next, best first, each with a score: the log of its odds as its drafter sees them.
+# Tokens that may come next, best first, each with a score: the log of its probability by some evidence, plus `SURE`.
 Candidates = Sequence[tuple[int, float]]
 DraftProbs = Mapping[int, float]  # the probabilities that a guess was drawn with, by token
 
-NUM_CANDIDATES = 3  # from one set of logits
-_STRONGEST = 12.0
+SURE = 3.0  # the score of a probability of 1. With it, a candidate of middling worth scores about 0
+NUM_CANDIDATES = 4  # from one set of logits
+NUM_WEIGHED = 6  # top logits, which stand for the whole row
+_LEAST_SCORE = -3.0
 _LEAST_WEIGHT = -5.0  # beyond a draft's first few tokens, one with less log weight is left out
 
 
-def best_candidates(ids: Sequence[int], descending: Sequence[float], extra: float = 0.0) -> Candidates:
-    """A token's score is its lead over the best that is no candidate, plus `extra`."""
-    floor = descending[0] - _STRONGEST
-    if len(descending) > NUM_CANDIDATES and descending[NUM_CANDIDATES] > floor:
-        floor = descending[NUM_CANDIDATES]
-    floor -= extra
+def best_candidates(ids: Sequence[int], descending: Sequence[float], least: float = _LEAST_SCORE) -> Candidates:
+    """The likeliest, best first, down to the `least` score. All of `descending` share the probability."""
+    best = descending[0]
+    total = 0.0
+    for logit in descending:
+        total += exp(logit - best)
+    shift = SURE - log(total)
     candidates = []
-    for place, logit in enumerate(descending):
-        if place == NUM_CANDIDATES or logit < floor:
+    for rank, logit in enumerate(descending):
+        score = logit - best + shift
+        if score < least or rank == NUM_CANDIDATES:
             break
-        candidates.append((ids[place], logit - floor))
+        candidates.append((ids[rank], score))
     return candidates
 
 
-def noisy_candidates(
-    ids: list[int], logits: list[float], noise: Mapping[int, float], temperature: float, extra: float = 0.0
-) -> Candidates:
+def noisy_candidates(ids: list[int], logits: list[float], noise: Mapping[int, float], temperature: float) -> Candidates:
     """As `best_candidates`, once each token has the noise that the target will give it."""
     ranked = []
-    for place, token in enumerate(ids):
-        ranked.append((logits[place] + temperature * noise[token], token))
+    for rank, token in enumerate(ids):
+        ranked.append((logits[rank] + temperature * noise[token], token))
     ranked.sort(reverse=True)
     descending, tokens = zip(*ranked)  # noqa: B905  # all are pairs, and a keyword makes this call three times slower
-    return best_candidates(tokens, descending, extra)
+    return best_candidates(tokens, descending)
 
 
 def likely_masses(descending: list[float], options: Options) -> list[float]:

@@ -17,8 +17,8 @@ from ..constraints.grammar import Grammar
 from ..options import Options
 from . import whole_row
 from .bans import Bans
-from .candidates import NUM_CANDIDATES, Candidates, DraftProbs, best_candidates, likely_masses, noisy_candidates
-from .noise import NoiseByIndex
+from .candidates import NUM_WEIGHED, Candidates, DraftProbs, best_candidates, likely_masses, noisy_candidates
+from .noise import Noise, NoiseByIndex
 from .penalties import Penalties
 from .shortlist import Shortlist, TopLogits, shortlist
 from .whole_row import LEADING_RANKS, Survivors
@@ -28,6 +28,7 @@ Doubles = NDArray[np.float64]
 Branch = tuple[int, ...]  # the drafted tokens between the committed ones and the token being chosen
 
 _LEFT_OUT = -1e30  # the logit of a token that a draft lacks: finite, in case a grammar allows nothing else
+_FOR_TIES = 4  # top logits beyond top-k, without which a tie would need the whole row
 # A typical token is likelier than the first, or than the second times exp(-entropy). These are Medusa's values.
 _TYPICAL_ALWAYS = 0.09
 _TYPICAL_SHARE = 0.3
@@ -61,11 +62,15 @@ class Sampler:
         self._penalties = Penalties(options, prompt) if penalized else None
         self._alters = bool(penalized or self._constraints)  # the graph's own ranking doesn't stand
         self._by_top = self._greedy and not self._alters
-        self._guessed_among = None  # so many of a draft's top logits, or all
+        self._chosen_among = LEADING_RANKS  # so many of the target's top logits
+        self._guessed_among = None  # so many of a draft's, or all
         if not self._alters:
-            self._guessed_among = NUM_CANDIDATES + 1 if self._greedy else options.top_k or None
+            self._guessed_among = NUM_WEIGHED if self._greedy else options.top_k or None
+            if options.top_k and not self._greedy:
+                self._chosen_among = min(options.top_k + _FOR_TIES, LEADING_RANKS)
         # With no randomness, the two rules are the same.
         self.by_rejection = options.accept == "rejection" and not self._greedy
+        self.noise_weight = 0.0 if self.by_rejection else min(options.temperature, 1.0)
         self.relaxed = not options.lossless
         self._rule, _, self._rule_count = options.accept.partition(":")
         self.random = np.random.default_rng(seed)  # every draw of the rejection rule
@@ -97,7 +102,7 @@ class Sampler:
             token = self._settled_token(_summary(raw), 0, path)
             if token is not None:
                 return token
-        return whole_row.draw(self._survivors(raw, path), raw, self._noise[self._committed + len(path)])
+        return whole_row.draw(self._survivors(raw, path), raw, self.noise_after(path))
 
     def probs(self, scores: Scores, row: int, path: Sequence[int]) -> Doubles:
         """[vocabulary]: the target's distribution."""
@@ -111,7 +116,7 @@ class Sampler:
         if self._greedy:
             return self._altered(logits, path).astype(np.float64)
         found = self._survivors(logits, path)
-        standings = whole_row.standings(found, logits, self._noise[self._committed + len(path)])
+        standings = whole_row.standings(found, logits, self.noise_after(path))
         preferences = np.full(self._vocabulary, -np.inf)
         preferences[found.ids] = standings * self._options.temperature
         return preferences
@@ -135,18 +140,16 @@ class Sampler:
         masses = likely_masses(logits, self._options)
         del ids[len(masses) :]
         if not self.by_rejection:
-            return self.candidates_among(ids, logits, path), None
+            return noisy_candidates(ids, logits, self.noise_after(path), self._options.temperature), None
         noise = dict(zip(ids, self.random.gumbel(size=len(ids)).tolist(), strict=True))
         total = sum(masses)
         proposal = {token: mass / total for token, mass in zip(ids, masses, strict=True)}
         leads = [logit - logits[0] for logit in logits]  # or a tiny temperature's noise would be lost in rounding
         return noisy_candidates(ids, leads, noise, self._options.temperature), proposal
 
-    def candidates_among(self, ids: list[int], logits: list[float], path: Branch, extra: float = 0.0) -> Candidates:
-        """As `candidates`, from a few top logits alone, and with `extra` strength. Only the noise is applied."""
-        if self._greedy or self.by_rejection:
-            return best_candidates(ids, logits, extra)
-        return noisy_candidates(ids, logits, self._noise[self._committed + len(path)], self._options.temperature, extra)
+    def noise_after(self, path: Sequence[int]) -> Noise:
+        """What the target will add to its weights there. It matters to a guess by `noise_weight`."""
+        return self._noise[self._committed + len(path)]
 
     def _guesses(self, scores: Scores, row: int, path: Branch) -> tuple[list[int], list[float]]:
         """A draft's best tokens and their altered logits. Its vocabulary may be padded differently."""
@@ -179,7 +182,7 @@ class Sampler:
                 ranked = sorted(zip(top.logits, top.ids, strict=True), key=_best_first)
                 return [token for _, token in ranked[:count]]
         elif listed := self._exact_shortlist(scores, row, path):
-            noise = self._noise[self._committed + len(path)]
+            noise = self.noise_after(path)
             pairs = zip(listed.ids, listed.weights, strict=True)
             ranked = sorted([(weight + noise[token], token) for token, weight in pairs], key=_best_first)
             return [token for score, token in ranked[:count] if score > -math.inf]
@@ -196,7 +199,7 @@ class Sampler:
         listed = shortlist(top, self._options)
         if listed.tail_mass is not None and scores.top_ids.shape[1] < LEADING_RANKS:
             return None
-        return listed.draw(self._noise[self._committed + len(path)])
+        return listed.draw(self.noise_after(path))
 
     def _distribution(self, scores: Scores, row: int, path: Sequence[int]) -> Survivors:
         if not self._greedy and (listed := self._exact_shortlist(scores, row, path)):
@@ -211,7 +214,7 @@ class Sampler:
 
     def _top_logits(self, scores: Scores, row: int, path: Sequence[int]) -> TopLogits | None:
         """None if the best token of the altered row may be another."""
-        raw = scores.top_logits[row, :LEADING_RANKS].tolist()
+        raw = scores.top_logits[row, : self._chosen_among].tolist()
         edge = -math.inf
         if len(raw) < self._vocabulary:
             edge = raw[-1]

@@ -54,6 +54,17 @@ class _Ticket:
         except RuntimeError:  # its event loop is closed
             self.over = True
 
+    def pass_on(self) -> None:
+        """Turns the request's new tokens into text, and posts that if it is streamed."""
+        request = self.request
+        try:
+            if self.streamed and request.has_unsent:
+                self.post(request.take_chunk())
+            else:
+                request.spell()
+        except Exception as error:
+            self.post(error)
+
     def take(self) -> Chunk:
         news = self.news.popleft()
         if isinstance(news, Exception):
@@ -139,7 +150,15 @@ class Dispatcher:
     def between_passes(self) -> Iterator[None]:
         with self._gate, self._turn:
             self.require_open()
-            yield
+            if backlog := self.scheduler.target.backlog:  # it is others' work, which this caller's Ctrl-C must not end
+                kept = [*backlog]
+                backlog.clear()
+                try:
+                    yield
+                finally:
+                    backlog.extend(kept)
+            else:
+                yield
 
     def close(self, free: Callable[[], object]) -> None:
         """Ends every call with an error, and calls `free` once no pass is running."""
@@ -222,8 +241,12 @@ class Dispatcher:
     def _step(self, tickets: list[_Ticket]) -> None:
         scheduler = self.scheduler
         waiting = {ticket.request: ticket for ticket in tickets}
-        scheduler.release_all_but(waiting)
-        self._admit(tickets)
+        backlog = scheduler.target.backlog
+        if (running := scheduler.running.keys()) != waiting.keys():
+            if backlog and running - waiting.keys():  # or another's Ctrl-C could land in an absent reader's text
+                backlog.clear()
+            scheduler.release_all_but(waiting)
+            self._admit(tickets)
         scheduler.keep_within_budget()
         if batch := scheduler.next_batch():
             step(batch, scheduler.target, self.verify_cost)
@@ -231,8 +254,10 @@ class Dispatcher:
             if request.error or request.finish_reason:
                 seq.release()
                 waiting[request].post(request.error or request.take_chunk())
-            elif waiting[request].streamed and request.has_unsent:
-                waiting[request].post(request.take_chunk())
+            elif backlog is None or request.new_tokens < 2:  # a first token waits for nothing
+                waiting[request].pass_on()
+            else:
+                backlog.append(waiting[request].pass_on)
 
     def _admit(self, tickets: list[_Ticket]) -> None:
         """Oldest first. One that lacks room is passed, but only while older ones would keep it waiting anyway."""

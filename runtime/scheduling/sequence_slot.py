@@ -94,6 +94,8 @@ class SequenceSlot:
     def release(self) -> None:
         self.filled = max(self.filled, self.needed)
         request = self.request
+        if request:
+            self.proposer.release(request)
         if request and request.turn and request.finish_reason:
             self._turns = [*self._turns, _HeldTurn(request.turn, request.choice, len(request.tokens))][-_MOST_TURNS:]
         self.request = None

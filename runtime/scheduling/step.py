@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
-from ...engines.backend import Backend, ForwardInput, Scores
+from ...engines.backend import Backend, Backlog, ForwardInput, Scores, work_off
 from ..decoding.acceptance import accept_exact, accept_rejection, accept_relaxed
 from ..decoding.draft import Draft, Step
 from ..decoding.passes import Passes, run_together
@@ -38,19 +38,32 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
     try:
         scores = target.forward({batch[request].seq_id: plan.part for request, plan in plans.items()}) if plans else {}
     except Exception as error:  # whose fault that is shows when each runs alone
+        work_off(target.backlog)
         for request, plan in plans.items():
             if len(plans) > 1:
                 step({request: batch[request]}, target, verify_cost)
             else:
                 _pass_failed(request, batch[request], plan.proposal, error)
         return
-    if len(plans) == len(batch) and not any(each.cold for each in scores.values()):
-        cost.observe(cost.clock() - started, sum(len(plan.part.tokens) for plan in plans.values()))
+    seconds = cost.clock() - started
+    backlog = target.backlog
+    work_off(backlog)  # if no pass has, since it must not see this step's tokens
+    if len(plans) == len(batch):
+        learn = partial(_observe, cost, seconds, plans, [each.cold for each in scores.values()])
+        if backlog is None or cost.wants_plain:  # or the next pass would be a plain one too
+            learn()
+        else:
+            backlog.append(learn)
 
     # Finish.
     for request, plan in plans.items():
         seq = batch[request]
-        _finish(request, seq, plan, scores[seq.seq_id], cost)
+        _finish(request, seq, plan, scores[seq.seq_id], cost, backlog)
+
+
+def _observe(cost: PassCost, seconds: float, plans: Mapping[Request, _Plan], cold: list[bool]) -> None:
+    if not any(cold):
+        cost.observe(seconds, sum(len(plan.part.tokens) for plan in plans.values()))
 
 
 def _plan(request: Request, seq: SequenceSlot, uncached: int, cost: PassCost) -> Passes[_Plan]:
@@ -67,7 +80,9 @@ def _plan(request: Request, seq: SequenceSlot, uncached: int, cost: PassCost) ->
     return _Plan(target.plan_draft(request.tokens, proposal.draft), proposal)
 
 
-def _finish(request: Request, seq: SequenceSlot, plan: _Plan, scores: Scores, cost: PassCost) -> None:
+def _finish(
+    request: Request, seq: SequenceSlot, plan: _Plan, scores: Scores, cost: PassCost, backlog: Backlog | None
+) -> None:
     part, proposal = plan
     try:
         seq.target.record(part, scores, has_draft=bool(proposal and proposal.draft.tokens))
@@ -78,7 +93,7 @@ def _finish(request: Request, seq: SequenceSlot, plan: _Plan, scores: Scores, co
         if seq.stored and not request.new_tokens:
             seq.stored.save()
         if proposal is not None:
-            _commit(request, seq, proposal, scores, cost)
+            _commit(request, seq, proposal, scores, cost, backlog)
         elif request.unscored and part.start == len(request.up_to_next_logits) - 1:
             request.score_prompt(scores, part.num_logits)
     except Exception as error:
@@ -93,12 +108,14 @@ def _pass_failed(request: Request, seq: SequenceSlot, proposal: Proposal | None,
         request.error = error
 
 
-def _commit(request: Request, seq: SequenceSlot, proposal: Proposal, scores: Scores, cost: PassCost) -> None:
+def _commit(
+    request: Request, seq: SequenceSlot, proposal: Proposal, scores: Scores, cost: PassCost, backlog: Backlog | None
+) -> None:
     draft = proposal.draft
     nodes, own_token = _accept(request, draft, scores)
     tokens = [draft.tokens[node] for node in nodes]
     tokens.append(own_token)
-    seq.proposer.update(request, proposal, scores, tokens, cost)
+    seq.proposer.update(request, proposal, scores, tokens, cost, backlog)
 
     # Commit, token by token: the output may end anywhere among them.
     before = request.new_tokens

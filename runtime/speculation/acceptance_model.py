@@ -1,18 +1,31 @@
 """Merging several drafters' candidates into one probability of acceptance for each token."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import exp
 
 from ..options import NEURAL_SOURCES
 from ..sampling.candidates import Candidates
 
-# The weights that learning starts from: a base, and each source's bias and slope. Fitted to SmolLM2-1.7B's answers.
-_WITHOUT_MODEL = (-1.5, {"lookup": (0.7, 1.1), "recycle": (-0.9, 0.15)})
-_WITH_MODEL = (-2.8, {"lookup": (0.3, 0.2), "recycle": (0.1, 0.0), **dict.fromkeys(NEURAL_SOURCES, (1.2, 1.1))})
+# The weights that learning starts from, fitted to SmolLM2-1.7B's answers. For each kind of evidence, which is named
+# for its drafter: its bias and slope without a neural drafter's candidates, and with them.
+_BASE = -2.45
+_PRIORS = {
+    "lookup": ((1.75, 1.0), (0.6, 0.33)),
+    "lookup, earlier": ((0.0, 1.4), (0.0, 0.5)),
+    "recycle": ((0.6, 0.63), (-0.1, 0.13)),
+    "recycle, warm": ((-0.5, 0.63), (0.0, 0.1)),
+    "recycle, sibling": ((-0.35, 0.37), (-0.15, 0.07)),
+    **dict.fromkeys(NEURAL_SOURCES, ((0.0, 0.0), (1.6, 1.2))),
+}
 
-_BIAS_RATE = 0.03
-_SLOPE_RATE = 0.003  # scores are about 3, and the step grows with their square
+# Learning is quick at first, since another model or language may be far from those weights.
+_FIRST_RATE = 0.2
+_LAST_RATE = 0.02
+_HALVING = 30  # outcomes, after which the rate is half of the first
+_SLOPE_SHARE = 0.15  # of the rate. Scores are about 3, and a slope's step grows with their square
 _LEAST_SLOPE = 1e-6  # a source's own order always stands
+_MOST_NOISY = 4  # of the likeliest tokens. The others are dropped, since each one's noise takes time
+_MEAN_NOISE = 0.577
 
 Ranking = list[tuple[float, int]]  # (probability, token), likeliest first
 
@@ -20,49 +33,67 @@ Ranking = list[tuple[float, int]]  # (probability, token), likeliest first
 class AcceptanceModel:
     """A multinomial logistic model, learned one outcome at a time.
 
-    A token's log odds are the base, plus a bias and a multiple of its score from each source that has it as a
+    A token's log odds are the base, plus a bias and a multiple of its score from each kind of evidence that has it as a
     candidate. The outcome that none of them is right has log odds of 0.
     """
 
-    def __init__(self, sources: Sequence[str]) -> None:
-        self._base, priors = _WITH_MODEL if set(NEURAL_SOURCES) & set(sources) else _WITHOUT_MODEL
-        self._weights = [priors[source] for source in sources]
-        self._sources = sources
+    def __init__(self, kinds: Sequence[str]) -> None:
+        has_model = not set(NEURAL_SOURCES).isdisjoint(kinds)
+        self._base = _BASE
+        self._weights = [_PRIORS[kind][has_model] for kind in kinds]
+        self._kinds = kinds
+        self._outcomes = 0
 
-    def rank(self, by_source: Sequence[Candidates]) -> Ranking:
-        """`by_source` is in the order of the sources."""
-        odds: dict[int, float] = {}
-        base = exp(self._base)
-        weights = self._weights
-        for source, candidates in enumerate(by_source):
-            bias, slope = weights[source]
-            for token, score in candidates:
-                odds[token] = odds.get(token, base) * exp(bias + slope * score)
-        total = 1 + sum(odds.values())
+    def rank(self, by_kind: Sequence[Candidates]) -> Ranking:
+        odds = self._odds(by_kind)
+        share = 1 / (1 + sum(odds.values()))
         ranking = []
-        for token, value in odds.items():
-            ranking.append((value / total, token))
+        for token in odds:
+            ranking.append((odds[token] * share, token))
         ranking.sort(reverse=True)
         return ranking
 
-    def source_of(self, by_source: Sequence[Candidates], token: int) -> str:
-        """Of the sources that have `token` as a candidate, the one that adds most to its log odds."""
+    def rank_with_noise(self, by_kind: Sequence[Candidates], noise: Mapping[int, float], weight: float) -> Ranking:
+        """For a sampled call: the target will add this `noise` to its own weights."""
+        odds = self._odds(by_kind)
+        noisy = []
+        total = 1.0
+        for token in sorted(odds, key=odds.__getitem__)[-_MOST_NOISY:]:
+            value = odds[token] * exp(weight * (noise[token] - _MEAN_NOISE))
+            total += value
+            noisy.append((value, token))
+        noisy.sort(reverse=True)
+        return [(value / total, token) for value, token in noisy]
+
+    def source_of(self, by_kind: Sequence[Candidates], token: int) -> str:
+        """The drafter of the evidence that adds most to the token's log odds."""
         scores = {
-            source: bias + slope * score
-            for source, (bias, slope), candidates in zip(self._sources, self._weights, by_source, strict=False)
+            kind: bias + slope * score
+            for kind, (bias, slope), candidates in zip(self._kinds, self._weights, by_kind, strict=False)
             for guess, score in candidates
             if guess == token
         }
-        return max(scores, key=scores.__getitem__)
+        return max(scores, key=scores.__getitem__).partition(",")[0]
 
-    def observe(self, by_source: Sequence[Candidates], ranking: Ranking, chosen: int) -> None:
-        excess = {token: prob for prob, token in ranking}  # of each probability over what happened
-        if chosen in excess:
-            excess[chosen] -= 1
-        self._base -= _BIAS_RATE * sum(excess.values())
-        for source, candidates in enumerate(by_source):
-            bias, slope = self._weights[source]
+    def observe(self, by_kind: Sequence[Candidates], ranking: Ranking, chosen: int) -> None:
+        rate = max(_FIRST_RATE * _HALVING / (_HALVING + self._outcomes), _LAST_RATE)
+        self._outcomes += 1
+        steps = {token: rate * (prob - (token == chosen)) for prob, token in ranking}
+        self._base -= sum(steps.values())
+        for kind, candidates in enumerate(by_kind[: len(self._kinds)]):
+            bias, slope = self._weights[kind]
             for token, score in candidates:
-                bias -= _BIAS_RATE * excess[token]
-                slope -= _SLOPE_RATE * excess[token] * score
-            self._weights[source] = (bias, max(slope, _LEAST_SLOPE))
+                step = steps.get(token, 0.0)
+                bias -= step
+                slope -= _SLOPE_SHARE * step * score
+            self._weights[kind] = (bias, max(slope, _LEAST_SLOPE))
+
+    def _odds(self, by_kind: Sequence[Candidates]) -> dict[int, float]:
+        odds: dict[int, float] = {}
+        base = exp(self._base)
+        for kind, candidates in enumerate(by_kind):
+            if candidates:
+                bias, slope = self._weights[kind]
+                for token, score in candidates:
+                    odds[token] = odds.get(token, base) * exp(bias + slope * score)
+        return odds

@@ -1,6 +1,9 @@
 """What a draft is worth, and what may be spent on finding out. Costs are relative, as in `verify_cost.py`."""
 
+import math
+
 _MARGIN = 0.05  # a smaller gain is within the error of the estimates
+_ROW_GROUP = 4  # rows over which the cost of a further one is averaged
 _USUAL_CHILD = 0.3  # its probability, as a share of its parent's, where that is small
 
 
@@ -20,7 +23,7 @@ class DraftBudget:
         """
         self.costs = costs  # of the target's pass, by number of nodes. Its length bounds the draft's
         self.least = least  # nodes that are drafted whatever they cost
-        self._worth = token_worth
+        self.worth = token_worth
         self._caution = caution
         self.least_prob = node_cost / token_worth  # that repays choosing a node
         self.least_to_expand = self.least_prob / _USUAL_CHILD  # the probability of a node whose children are sought
@@ -32,57 +35,47 @@ class DraftBudget:
         self.expected = [0.0]  # accepted nodes, by length
         self._profit = _MARGIN + self._caution - self.costs[0]
 
-    def add(self, prob: float, must_verify: bool = False) -> bool:
+    def add(self, prob: float) -> bool:
         """Takes a node, unless no draft that has it can be the best. Nodes that follow are no likelier."""
         length = len(self.expected)
         expected = self.expected[-1] + prob
-        profit = expected * self._worth - self.costs[length]
-        forced = must_verify or length <= self.least
-        if prob < self.least_prob and not forced:
-            return False
-        if forced or profit > self._profit:
+        profit = expected * self.worth - self.costs[length]
+        if length <= self.least or (profit > self._profit and prob >= self.least_prob):
             self.length = length
             self._profit = profit
-        elif self._prospect(prob, 1.0, 0.0) <= self._profit:  # kernels take rows in groups, so look further
+        elif prob < self.least_prob or not self._may_pay_later(profit, prob * self.worth, length):
             return False
         self.expected.append(expected)
         return True
 
-    def pays_to_ask(self, unasked: float, asked: float, rate: float, guess_cost: float, later_cost: float) -> bool:
-        """True if a pass of the draft saves more time than it takes.
+    def row_price(self) -> float:
+        """The probability that a further node must have: to repay a row, or to take the least likely node's."""
+        length = self.length
+        price = self.expected[length] - self.expected[length - 1] if length else math.inf
+        for rows, cost in enumerate(self.costs[length + 1 : length + 1 + _ROW_GROUP], 1):
+            price = min(price, (cost - self.costs[length]) / rows / self.worth)
+        return max(price, self.least_prob)
 
-        It raises the next node's probability from `unasked` to `asked`.
-        Later nodes follow at `rate`, for `later_cost` each.
-        """
-        if len(self.expected) <= self.least:
-            return True
-        profit = self._prospect(asked, rate, later_cost) - guess_cost
-        to_beat = self._profit if self.length else _MARGIN - self.costs[0]
-        if profit <= to_beat or profit <= self._prospect(unasked, rate, later_cost):
+    def pays(self, gain: float, cost: float) -> bool:
+        """True if a drafter's pass, which adds `gain` expected tokens, saves more time than its `cost`."""
+        if gain * self.worth - cost <= (0.0 if self.length else _MARGIN):
             return False
-        self._profit = to_beat
         self._caution = 0.0
         return True
 
     def regret(self, costs: list[float], drafting: float) -> float:
         """What the chosen length loses against the best, or against not `drafting` at all, at other `costs`."""
-        profits = [expected * self._worth - cost for expected, cost in zip(self.expected, costs, strict=False)]
+        profits = [expected * self.worth - cost for expected, cost in zip(self.expected, costs, strict=False)]
         return max(*profits, profits[0] + drafting) - profits[self.length]
 
-    def _prospect(self, prob: float, rate: float, guess_cost: float) -> float:
-        """The best profit from a next node of this probability, and a chain after it that is accepted at `rate`."""
-        gain = self.expected[-1] * self._worth
-        added = prob * self._worth
-        best = -1e9
-        for cost in self.costs[len(self.expected) :]:
-            gain += added
-            if gain - cost > best:
-                best = gain - cost
-            added *= rate
-            if added <= guess_cost:
-                break
-            gain -= guess_cost
-        return best
+    def _may_pay_later(self, profit: float, each: float, length: int) -> bool:
+        """Kernels take rows in groups, so further nodes that are worth `each` may make up for a dear row."""
+        gain = profit + self.costs[length]
+        for cost in self.costs[length + 1 :]:
+            gain += each
+            if gain - cost > self._profit:
+                return True
+        return False
 
 
 def token_cost(costs: list[float], rate: float, guess_cost: float, later_cost: float) -> float:

@@ -51,10 +51,12 @@ class DraftCost:
             return num_tokens * _PRIOR_ROW * cost.units_in_a_pass
         return num_tokens * min(self._row_seconds) / cost.unit_seconds
 
-    def observe(self, num_tokens: int, seconds: float, cost: PassCost) -> None:
+    def observe(self, num_tokens: int, num_paths: int, seconds: float, cost: PassCost) -> None:
+        """A pass that ran so many of the text's tokens, and scored so many paths."""
         if num_tokens > SHORT_PREFILL:
             self._row_seconds.append(seconds / num_tokens)
         elif cost.timed_passes:
+            seconds = max(seconds - (num_paths - 1) * min(self._row_seconds, default=0.0), seconds / num_paths)
             self._guesses.append(_Timing(seconds, cost.unit_seconds, cost.batch_size))
 
     def afford_prefill(self, prefill_cost: float, guess_cost: float) -> bool:
@@ -82,6 +84,7 @@ class TimedDrafter:
     def __init__(self, drafter: NeuralDrafter, learned: DraftCost, cost: PassCost) -> None:
         self.drafter = drafter
         self.guess_cost = learned.of_guess(cost)
+        self.row_cost = learned.of_prefill(1, cost)  # of each further path in a pass
         self.seconds = 0.0  # of all its passes
         self.did_extra_work = False  # such as compiling or a long prefill, which a usual step doesn't have
         self._learned = learned
@@ -96,37 +99,36 @@ class TimedDrafter:
     def prefill(self, tokens: list[int]) -> Passes[None]:
         before = self._before(tokens)
         yield from self.drafter.prefill(tokens)
-        self._after(*before, ran=True)
+        self._after(*before, num_paths=1)
 
     def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         before = self._before(tokens)
         scores = yield from self.drafter.scores(tokens, path)
         is_free = self._has_guessed and self.drafter.guesses_at_once
-        self._after(*before, ran=scores is not None and not is_free)
+        self._after(*before, num_paths=int(scores is not None and not is_free))
         self._has_guessed = True
         return scores
 
-    def depth_scores(self, tokens: list[int], paths: list[Branch]) -> Passes[Scores | None]:
-        """As `scores`, with a row for each path. A pass has one cost, however many they are."""
-        if self.drafter.tree is None:
-            return None
+    def tree_scores(self, tokens: list[int], paths: list[Branch]) -> Passes[Scores | None]:
+        """As `scores`, with a row for each path."""
+        assert self.drafter.tree
         before = self._before(tokens)
         scores = yield from self.drafter.tree.scores(tokens, paths)
-        self._after(*before, ran=scores is not None)
+        self._after(*before, num_paths=0 if scores is None else len(paths))
         return scores
 
     def _before(self, tokens: list[int]) -> tuple[int | None, int, float]:
         return self.drafter.num_to_run(tokens), self.drafter.cold_passes, self._cost.clock()
 
-    def _after(self, num_tokens: int | None, cold_passes: int, started: float, ran: bool) -> None:
+    def _after(self, num_tokens: int | None, cold_passes: int, started: float, num_paths: int) -> None:
         seconds = self._cost.clock() - started
         self.seconds += seconds
-        if not ran or not num_tokens:
+        if not num_paths or not num_tokens:
             return
         if self.drafter.cold_passes > cold_passes:
             self.did_extra_work = True
             return
-        self._learned.observe(num_tokens, seconds, self._cost)
+        self._learned.observe(num_tokens, num_paths, seconds, self._cost)
         if num_tokens > SHORT_PREFILL:
             self.did_extra_work = True
         elif not self._learned.is_settled:

@@ -14,15 +14,14 @@ class EnsembleStats:
     """Shared by all requests. The model-free drafters are `lookup` and `recycle`; a neural one runs a model."""
 
     def __init__(self, model_free: Sequence[str], neural: str = "model") -> None:
+        """`model_free` are those drafters' kinds of evidence."""
         self.without_model = AcceptanceModel(model_free)
         self.with_model = AcceptanceModel([*model_free, neural])
-        # How often the model-free drafters' best candidate is right, where the model was needed.
+        # How often the model-free drafters' best candidate is right at the start of a step.
         self.model_free_rate = Mean(0.0, weight=2, memory=60)
         # The hits that the model added to theirs, and the `headroom` that there was for that.
         self.added = Mean(_PRIOR_LIFT, weight=4, memory=60)
         self.headroom = Mean(1.0, weight=4, memory=60)
-        # How often one of a node's two best children is right once the model is asked. A depth of a tree has both.
-        self.coverage = Mean(0.0, weight=1, memory=60)
         self.step_cost = Mean(1.0, weight=2, memory=40)
         self.step_tokens = Mean(1.0, weight=2, memory=40)
 
@@ -31,10 +30,14 @@ class EnsembleStats:
         """The recent cost of a token, which is what an accepted node saves."""
         return min(self.step_cost.value / self.step_tokens.value, 1.0)
 
+    @property
+    def lift(self) -> float:
+        """The share of a node's `headroom` that asking the model adds to its best candidate's probability."""
+        return max(self.added.value, 0.0) / self.headroom.value
+
     def prob_with_model(self, model_free_prob: float) -> float:
         """The probability that a node's best candidate is accepted once the model is asked."""
-        lift = max(self.added.value, 0.0) / self.headroom.value
-        return min(model_free_prob + headroom(model_free_prob) * lift, _MOST_RATE)
+        return min(model_free_prob + headroom(model_free_prob) * self.lift, _MOST_RATE)
 
     def model_saving(self, costs: list[float], guess_cost: float, later_guess_cost: float) -> float:
         """The cost that the model would save for each token, against the model-free drafters alone."""

@@ -8,21 +8,25 @@ from weakref import WeakKeyDictionary
 from ..decoding.draft import Drafter
 from ..decoding.request import Request
 from ..decoding.scope import Scope
+from ..drafters.lookup import EarlierAnswers
 from .draft_budget import ExplorationBudget
 from .draft_cost import DraftCost
 from .ensemble import EnsembleStats
+from .estimators import Mean
 from .verify_cost import PassCost
 
 RESERVE = 2.0  # what an exploration budget keeps for bad times
 
-_MOST_SCOPES = 16  # whose lessons are kept. Each has a recycling table of up to 10 MB
+_USUAL_ANSWER = 192.0  # tokens, until some have been seen
+_MOST_SCOPES = 16  # whose lessons are kept. Each has up to 14 MB, in its recycling table and its answers
 
 
 class Rates:
-    """How often guesses are accepted, and what drafting has gained."""
+    """How often guesses are accepted, how long answers are, and what drafting has gained."""
 
     def __init__(self) -> None:
         self.ensembles: dict[tuple[str, str], EnsembleStats] = {}  # by source and sampling mode
+        self.answer_tokens = Mean(_USUAL_ANSWER, weight=2, memory=8)
         # For drafting at all, alone and in a batch. Drafting may pay for a lone request where it lost in a batch.
         self._backoff = [ExplorationBudget(0.005, opening=RESERVE) for _ in range(2)]
 
@@ -33,6 +37,7 @@ class Rates:
 class TextLessons(NamedTuple):
     rates: Rates
     recycle: Drafter
+    answers: EarlierAnswers
 
 
 class Lessons:
@@ -65,7 +70,7 @@ class Lessons:
             return self._blank()
         shared = self.of_scope(request.scope.group)
         # Anonymous calls share their rates, which hold no token, so that each need not learn again what pays.
-        return shared._replace(recycle=self._new_recycle()) if request.scope.call else shared
+        return self._blank()._replace(rates=shared.rates) if request.scope.call else shared
 
     def _blank(self) -> TextLessons:
-        return TextLessons(Rates(), self._new_recycle())
+        return TextLessons(Rates(), self._new_recycle(), EarlierAnswers())

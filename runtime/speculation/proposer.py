@@ -7,22 +7,25 @@ import logging
 import math
 import traceback
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 
-from ...engines.backend import Limits, Scores
+from ...engines.backend import Backlog, Limits, Scores
 from ...errors import SchemaError
 from ..decoding.draft import Draft, Drafter, NeuralDrafter
-from ..decoding.passes import SHORT_PREFILL, Passes, run
+from ..decoding.passes import SHORT_PREFILL, Passes
 from ..decoding.prediction import Prediction
 from ..decoding.request import Request
 from ..decoding.scope import Scope
+from ..drafters.lookup import LookupDrafter
 from .draft_budget import DraftBudget, best_run
 from .draft_cost import TimedDrafter
 from .ensemble import EnsembleStats
-from .expander import GRAMMAR, Expander, ModelUse
+from .expander import GRAMMAR, Expander
 from .lessons import RESERVE, Lessons, Rates
-from .tree import grow, grow_by_depth
+from .rounds import ModelUse, Rounds
+from .tree import as_draft, likeliest_nodes
 from .verify_cost import PassCost
 
 PREDICTION = "prediction"  # the source of tokens that the caller predicted
@@ -32,6 +35,7 @@ _HORIZON = 256  # the most tokens that a call is assumed to have left
 _EXPLORING_INTERVAL = 8  # passes; otherwise a width that once looked dear would never be timed again
 # A draft must promise this share of what drafting has lately lost in the call, which bounds that loss.
 _CAUTION = 0.4
+_EXPANDED_SHARE = 0.6  # of a usual tree's nodes. Seeking their children is what takes the time
 _FORGIVENESS = 0.99  # of that loss, what is still counted a step later
 
 _WHERE_IT_PAYS = ModelUse(where_it_pays=True)
@@ -43,9 +47,11 @@ class Proposal(msgspec.Struct, frozen=True):
 
     draft: Draft
     sources: Sequence[str] = ()  # the drafter of each node, if the request records its steps
-    expander: Expander | None = None  # it holds the candidates and their prices. None if no drafter was asked
+    expander: Expander | None = None  # it holds the candidates. None if no drafter was asked
+    # Only a routine step has a budget here: no trial, and with no work that is done once. It shows what drafting gains.
+    budget: DraftBudget | None = None
     seconds: float = 0.0  # that drafting took
-    routine: bool = False  # it was no trial, and had no work that is done once, so it shows what drafting gains
+    model_seconds: float = 0.0  # of those
 
 
 _NO_DRAFT = Proposal(Draft())
@@ -60,14 +66,18 @@ class _Policy(msgspec.Struct):
     rates: Rates
     fixed_length: int | None
     adaptive: bool  # the proposer may choose not to draft
+    branches: bool  # drafts may be trees, and not only chains
+    prefill_is_due: bool = True  # the neural drafter's has yet to be run or declined
     lost: float = 0.0  # by drafting, against plain decoding, lately in this call
 
 
 class Proposer:
     """Drafts for the requests of one sequence slot, one after another."""
 
-    def __init__(self, lookup: Drafter, neural: NeuralDrafter | None, target: Limits, shared: Lessons) -> None:
-        self.drafters = {"lookup": lookup, "recycle": shared.of_scope(Scope()).recycle}  # the latest request's
+    def __init__(self, lookup: LookupDrafter, neural: NeuralDrafter | None, target: Limits, shared: Lessons) -> None:
+        # The latest request's:
+        self.drafters: dict[str, Drafter] = {"lookup": lookup, "recycle": shared.of_scope(Scope()).recycle}
+        self._lookup = lookup
         self.neural = neural
         self._target = target
         self._shared = shared
@@ -76,6 +86,15 @@ class Proposer:
 
     def admit(self, request: Request) -> None:
         self._policy = self._policy_for(request)
+
+    def release(self, request: Request) -> None:
+        """Call it when the request leaves its slot."""
+        if request.finish_reason and (policy := self._policy):
+            usual = policy.rates.answer_tokens
+            if request.finish_reason == "stop" or request.new_tokens > usual.value:  # a cut one may have gone on
+                usual.observe(min(request.new_tokens, _HORIZON))
+            if self._lookup in policy.drafters:
+                self._lookup.earlier.add(request.tokens, request.prompt_tokens)
 
     def propose(self, request: Request, cost: PassCost) -> Passes[Proposal]:
         """The draft for the request's next pass. The end of a prompt gets none."""
@@ -94,25 +113,35 @@ class Proposer:
             return _NO_DRAFT
 
     def update(
-        self, request: Request, proposal: Proposal, scores: Scores, tokens: Sequence[int], cost: PassCost
+        self,
+        request: Request,
+        proposal: Proposal,
+        scores: Scores,
+        tokens: Sequence[int],
+        cost: PassCost,
+        backlog: Backlog | None,
     ) -> None:
-        """Learn from the target's pass, which yielded `tokens`. Call it before the request gets them."""
-        if (policy := self._policy) is None:
+        """Learn from the target's pass, which yielded `tokens`. Call it before the request gets them.
+
+        What the next draft can do without goes to the target's `backlog`, if it has one.
+        """
+        if (policy := self._policy) is None or (expander := proposal.expander) is None:
             return
         try:
-            if request.new_tokens == 0 and request.room > 1:
-                self._prefill_drafter(request, policy, cost)
-            if (expander := proposal.expander) is None:
-                return
             started = cost.clock()
             for drafter in expander.drafters:
                 drafter.learn(request.tokens, proposal.draft, scores)
-            expander.observe(tokens)
-            if proposal.routine and cost.timed_passes:
-                seconds = proposal.seconds + cost.clock() - started
-                self._settle_accounts(policy, expander, seconds, len(tokens), cost)
+            if backlog is None:
+                expander.observe(tokens)
+            seconds = proposal.seconds + cost.clock() - started
         except Exception as error:
             self.give_up(request, error)
+            return
+        settle = partial(self._settle_accounts, policy, proposal, seconds, len(tokens), cost)
+        if backlog is None:
+            settle()
+        else:
+            backlog.extend((partial(expander.observe, tokens), settle))
 
     def give_up(self, request: Request, error: Exception) -> None:
         """After a fault in drafting. The request goes on as under `off`, and the next one drafts again."""
@@ -136,9 +165,11 @@ class Proposer:
             self.neural.forget()
 
     def forget(self) -> None:
-        """Drop the recycling table of the generator's owner too. What was learned of costs and acceptance stays."""
+        """Drop what the generator's owner's text has left too. What was learned of costs and acceptance stays."""
         self.forget_sequence()
-        self._shared.of_scope(Scope()).recycle.forget()
+        _, recycle, answers = self._shared.of_scope(Scope())
+        recycle.forget()
+        answers.forget()
 
     def _policy_for(self, request: Request) -> _Policy | None:
         """None if the call never drafts."""
@@ -146,7 +177,7 @@ class Proposer:
         sampler = request.sampler
         if options.speculate == "off" or options.draft_tokens == 0 or request.draft_fault:
             return None
-        rates, self.drafters["recycle"] = self._shared.for_request(request)
+        rates, self.drafters["recycle"], self._lookup.earlier = self._shared.for_request(request)
         fixed_length = options.draft_tokens
         if fixed_length is None and sampler.needs_fixed_drafts:
             fixed_length = _REPEATABLE_LENGTH
@@ -161,11 +192,17 @@ class Proposer:
         names = [name for name in self.drafters if source in (name, "auto")]
         neural = self.neural if source in (neural_name, "auto") else None
 
+        drafters = [self.drafters[name] for name in names]
         ensembles = rates.ensembles
         if (source, sampler.mode) not in ensembles:
-            ensembles[source, sampler.mode] = EnsembleStats(names, neural_name)
-        drafters = [self.drafters[name] for name in names]
-        return _Policy(drafters, neural, ensembles[source, sampler.mode], rates, fixed_length, adaptive)
+            ensembles[source, sampler.mode] = EnsembleStats(
+                [kind for each in drafters for kind in each.kinds], neural_name
+            )
+        branches = self._target.takes_trees and not (sampler.by_rejection or sampler.needs_fixed_drafts)
+        # A draft model alone makes chains on the CPU, where they keep every bit of the logits.
+        if source == "model" and not (self._target.cheap_rows and neural and neural.tree):
+            branches = False
+        return _Policy(drafters, neural, ensembles[source, sampler.mode], rates, fixed_length, adaptive, branches)
 
     def _predicted(self, request: Request, policy: _Policy, cost: PassCost) -> Proposal | None:
         """A run of the caller's prediction, if that promises tokens sooner than the drafters do."""
@@ -192,24 +229,35 @@ class Proposer:
             if cost.wants_plain or backoff.balance < 0:
                 return Proposal(Draft.chain(forced), [GRAMMAR] * len(forced)) if forced else _NO_DRAFT
 
+        if policy.neural and policy.prefill_is_due:
+            policy.prefill_is_due = False
+            yield from self._prefill_drafter(request, policy, policy.neural, cost)
+
         started = cost.clock()
         is_due = cost.timed_passes % _EXPLORING_INTERVAL == _EXPLORING_INTERVAL - 1
         exploring = is_due and shared.widths.balance > 0 and policy.fixed_length is None and not cost.is_explored
         usual_costs = cost.relative_costs() if exploring else []  # now, since the others' drafts change them
         cost.is_explored |= exploring
         budget = self._budget(request, policy, len(forced), cost, exploring)
-        model = TimedDrafter(policy.neural, shared.draft_cost, cost) if policy.neural else None
-        use = self._model_use(request, policy, model, cost)
-        expander = Expander(request, policy.drafters, model, use, policy.stats, budget)
-        draft = yield from self._grow(request, expander)
+        expander = Expander(request, policy.drafters, policy.stats)
+        routine = not (policy.fixed_length or exploring)
+        model_seconds = 0.0
+        if policy.neural:
+            model = TimedDrafter(policy.neural, shared.draft_cost, cost)
+            use = self._model_use(request, policy, model, cost)
+            rounds = Rounds(request, expander, model, budget, policy.branches)
+            draft = yield from rounds.grow(use)
+            self._used_model = rounds.used_model
+            routine = routine and not (use.probe or model.did_extra_work)
+            model_seconds = model.seconds
+        else:
+            draft = as_draft(likeliest_nodes(expander.rank, budget, policy.branches, request.end_tokens), budget.length)
         seconds = cost.clock() - started
 
-        self._used_model = expander.used_model
         if exploring:
             shared.widths.spend(budget.regret(usual_costs, seconds / cost.unit_seconds), RESERVE)
-        routine = not (policy.fixed_length or exploring or use.probe or (model and model.did_extra_work))
         sources = () if request.steps is None else [expander.source_of(path) for path in draft.paths()]
-        return Proposal(draft, sources, expander, seconds, routine)
+        return Proposal(draft, sources, expander, budget if routine else None, seconds, model_seconds)
 
     def _budget(self, request: Request, policy: _Policy, forced: int, cost: PassCost, exploring: bool) -> DraftBudget:
         if policy.fixed_length is not None:
@@ -221,8 +269,8 @@ class Proposer:
         node_cost = min(self._shared.node_seconds) / cost.unit_seconds
         return DraftBudget(costs, policy.stats.token_worth, least, caution, node_cost)
 
-    def _model_use(self, request: Request, policy: _Policy, model: TimedDrafter | None, cost: PassCost) -> ModelUse:
-        if model is None or not policy.adaptive:
+    def _model_use(self, request: Request, policy: _Policy, model: TimedDrafter, cost: PassCost) -> ModelUse:
+        if not policy.adaptive:
             return _WHERE_IT_PAYS
         num_tokens = model.drafter.num_to_run(request.tokens)
         if num_tokens is None:
@@ -232,27 +280,15 @@ class Proposer:
         may_ask = num_tokens <= SHORT_PREFILL or prefill_cost < _model_saving(request, policy, model, cost)
         return ModelUse(may_ask, draft_cost.afford_probe(prefill_cost, model.guess_cost, self._used_model))
 
-    def _grow(self, request: Request, expander: Expander) -> Passes[Draft]:
-        sampler = request.sampler
-        branches = self._target.takes_trees and not (sampler.by_rejection or sampler.needs_fixed_drafts)
-        neural = expander.model.drafter if expander.model else None
-        if branches and neural and neural.tree:
-            neural.tree.clear()
-            return grow_by_depth(expander.expand_depth, expander.budget, request.end_tokens)
-        # A draft model alone makes chains on the CPU, where they keep every bit of the logits.
-        if neural and neural.name == "model" and not expander.drafters:
-            branches = False
-        return grow(expander.expand, expander.budget, branches, request.end_tokens)
-
-    def _prefill_drafter(self, request: Request, policy: _Policy, cost: PassCost) -> None:
-        """The neural drafter's prefill, if it will be used. A head needs the target's to have gone first."""
-        if policy.neural is None:
-            return
-        num_tokens = policy.neural.num_to_run(request.tokens) or 0
+    def _prefill_drafter(
+        self, request: Request, policy: _Policy, neural: NeuralDrafter, cost: PassCost
+    ) -> Passes[None]:
+        """The neural drafter's prefill, if it will be used. The request has its first token by now."""
+        num_tokens = neural.num_to_run(request.tokens) or 0
         if num_tokens <= SHORT_PREFILL:
             return
         draft_cost = self._shared.draft_cost
-        model = TimedDrafter(policy.neural, draft_cost, cost)
+        model = TimedDrafter(neural, draft_cost, cost)
         if not policy.adaptive:
             saving = math.inf
         elif cost.batch_size == 1:
@@ -261,20 +297,22 @@ class Proposer:
             saving = 0.0  # a batch is still forming while its prompts are read, so a later step decides
         prefill_cost = draft_cost.of_prefill(num_tokens, cost)
         if prefill_cost < saving or draft_cost.afford_prefill(prefill_cost, model.guess_cost):
-            run(model.prefill(request.tokens))
+            yield from model.prefill(request.tokens)
 
     def _settle_accounts(
-        self, policy: _Policy, expander: Expander, seconds: float, num_tokens: int, cost: PassCost
+        self, policy: _Policy, proposal: Proposal, seconds: float, num_tokens: int, cost: PassCost
     ) -> None:
         """Record what a routine step cost, with the `seconds` of its drafting, and what it gained."""
-        budget = expander.budget
+        if (budget := proposal.budget) is None or not cost.timed_passes:
+            return
         step_cost = budget.costs[budget.length] + seconds / cost.unit_seconds
         expected_tokens = 1 + budget.expected[budget.length]
         policy.stats.step_tokens.observe(expected_tokens)
         policy.stats.step_cost.observe(step_cost)
 
-        choosing_seconds = seconds - (expander.model.seconds if expander.model else 0.0)
-        self._shared.node_seconds.append(choosing_seconds / len(budget.expected))
+        assert proposal.expander
+        each = (seconds - proposal.model_seconds) / max(len(proposal.expander.expanded), 1)
+        self._shared.node_seconds.append(_EXPANDED_SHARE * each)
         if policy.adaptive:
             # Both are capped, since one stall proves nothing.
             loss = min(step_cost - num_tokens, RESERVE)
@@ -290,7 +328,9 @@ def _usable_prediction(request: Request) -> Prediction | None:
 
 def _model_saving(request: Request, policy: _Policy, model: TimedDrafter, cost: PassCost) -> float:
     """What the model would save over the rest of the call, or until the output should return to its prediction."""
-    horizon = min(request.room - 1, _HORIZON)
+    written = request.new_tokens
+    expected = max(policy.rates.answer_tokens.value - written, written)  # a long answer may go on for as long again
+    horizon = min(request.room - 1, _HORIZON, expected)
     prediction = _usable_prediction(request)
     if prediction and prediction.lost_for is not None:
         horizon = min(horizon, prediction.lost_for)  # an edit may go on for as long as it has lasted

@@ -5,7 +5,7 @@ import msgspec
 from ...errors import OptionError
 from ..options import NEURAL_SOURCES, Options
 
-_NEEDS = {"model": "a draft model", "head": "a Medusa, EAGLE-3 or DFlash drafter"}
+_NEEDS = {"model": "a draft model", "head": "a Medusa, EAGLE-3, DFlash or DSpark drafter"}
 
 
 def checked_speculation(options: Options, neural: str | None, widest_pass: int) -> Options:

@@ -4,6 +4,9 @@ Costs are relative: 1 is the time that an accepted token saves its request. For 
 a draft. In a batch it is about one request's share of such a pass, so the fuller the batch, the more a row costs.
 """
 
+from collections import defaultdict
+from functools import partial
+
 from ..decoding.passes import Clock, OwnClock
 from .estimators import CostCurve, Mean
 
@@ -28,7 +31,7 @@ class VerifyCost:
         # By batch size: the latencies, and the count of timed passes at which a plain one is due again.
         self.curves = {1: CostCurve(self.widest)}
         self.plain_due: dict[int, int] = {}
-        self.usual_rows: dict[int, Mean] = {}  # of one request's draft
+        self.usual_rows: dict[int, Mean] = defaultdict(partial(Mean, 0.0, weight=1, memory=6))  # of one request's draft
         self.row_seconds: float | None = None  # the least in any wide prefill
         self._last_size = 1
 
@@ -53,7 +56,7 @@ class PassCost:
         self._prefilling = prefilling
         self._drafted = 0  # rows, by the requests that have chosen so far
         self._undecided = batch_size
-        self._usual_rows = learned.usual_rows.setdefault(batch_size, Mean(0.0, weight=1, memory=6))
+        self._usual_rows = learned.usual_rows[batch_size]
         saved = max(1 - _UNSAVED_FOR_EACH_OTHER * (batch_size - 1), _LEAST_SAVED)
         self.units_in_a_pass = batch_size / saved
         # A prefill has no width to spare.
@@ -117,6 +120,7 @@ class PassCost:
         if learned.row_seconds and not self.timed_passes and not self._drafted:
             self._curve.assume_arithmetic(_LOGITS_FACTOR * learned.row_seconds / seconds)
         self._curve.observe(1 + self._drafted, seconds)
+        self._curve.relative_costs()  # now, while a GPU may be busy, and not when the next draft waits for them
         if not self.wants_plain:
             self._usual_rows.observe(self._drafted / self.batch_size)
 

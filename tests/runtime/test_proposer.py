@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 
 from foredraft.runtime.speculation.estimators import CostCurve
-from support import BOS, SimulatedClock, backends_of, sequence_of
+from support import BOS, EOS, SimulatedClock, backends_of, sequence_of
 
 TOKENS = 300
 STEPPED = [73, 80, 89, 95, 140, 146, 152, 158, 205, 211, 217, 223]  # a kernel that takes four rows at a time
 
 
 def counting(tokens):
-    """Follows from the length alone, so that only the draft model can guess it."""
-    return 100 + zlib.crc32(b"%d" % len(tokens)) * 2654435761 // 2**20 % 170
+    """Follows from the length, and leads nowhere after a wrong guess. So only the draft model can guess it."""
+    before, own = (100 + zlib.crc32(b"%d" % n) * 2654435761 // 2**20 % 170 for n in (len(tokens) - 1, len(tokens)))
+    return own if tokens[-1] < 98 or tokens[-1] == before else 98
 
 
 def useless(tokens):
@@ -33,7 +34,7 @@ def stepped(rows):
 def timed(generator, clock, **options):
     started = clock.now
     clock.widths.clear()
-    sequence_of(generator).proposer.drafters["recycle"].forget()  # it would know the answer from the last call
+    sequence_of(generator).proposer.forget()  # or it would know the answer from the last call
     result = generator.generate([BOS], max_tokens=TOKENS, **options)
     assert result.token_ids == [counting([0] * (1 + index)) for index in range(TOKENS)]
     return clock.now - started
@@ -175,20 +176,21 @@ def test_only_the_exact_rule_leaves_a_drawn_guess_unverified(scripted, accept, t
     assert (stats.drafted < len(draft_passes)) == trims
 
 
-def test_the_draft_reads_the_prompt_before_the_first_token_and_makes_one_pass_a_guess(scripted):
+def test_the_draft_reads_the_prompt_after_the_first_token_and_makes_one_pass_a_guess(scripted):
     generator = scripted(counting)
     draft_passes = []
     SimulatedClock(generator, stepped, lambda rows: draft_passes.append(rows) or 1)
     stream = generator.stream([BOS] * 100, max_tokens=17, draft_tokens=3)
     next(stream)
-    assert draft_passes == [64, 35]
+    assert draft_passes == []
     list(stream)
-    assert draft_passes[2:] == [2, 1, 1] * 4
+    assert draft_passes == [64, 36, 1, 1, 1] + [2, 1, 1] * 3
 
 
 def test_a_draft_model_reads_a_prompt_only_if_it_will_be_used(scripted):
     def reads_prompt(generator, first, **options):
         draft_rows.clear()
+        sequence_of(generator).proposer.forget()  # or it would know the answer from the last call
         generator.generate([first, *[BOS] * 150], **options)
         return sum(draft_rows) > 100
 
@@ -200,6 +202,38 @@ def test_a_draft_model_reads_a_prompt_only_if_it_will_be_used(scripted):
     assert not reads_prompt(good, 7, max_tokens=4) and not reads_prompt(good, 8, max_tokens=100, speculate="lookup")
     assert sum(reads_prompt(bad, first, max_tokens=100) for first in range(6, 12)) == 0
     assert sum(reads_prompt(bad, first, max_tokens=100) for first in range(12, 32)) in (1, 2)  # probes, saved up for
+
+
+def test_where_answers_are_short_a_draft_model_reads_a_long_prompt_only_once_one_goes_on(scripted):
+    generator = scripted(lambda tokens: EOS if len(tokens) == 205 and tokens[0] < 30 else counting(tokens))
+    draft_rows, read_after = [], []
+    SimulatedClock(generator, stepped, lambda rows: draft_rows.append(rows) or 6 + 2 * rows)
+    for first in range(5, 31):
+        draft_rows.clear()
+        chunks = generator.stream([first, *[BOS] * 200], max_tokens=150)
+        read_after.append(next((step for step, _ in enumerate(chunks) if sum(draft_rows) > 100), None))
+        list(chunks)
+    assert read_after[0] < 5 and read_after[-4:-1].count(None) >= 2 and 5 < read_after[-1] < 60
+
+
+def test_a_draft_model_goes_several_tokens_deep_in_a_pass_where_the_model_free_guesses_hold(scripted):
+    def phrases(tokens):
+        """Four tokens each. Only the draft model knows which comes next, and the end of each is unsure."""
+        last = tokens[-1]
+        if last < 100 or last % 4 == 3:
+            return 100 + 4 * (zlib.crc32(b"%d" % len(tokens)) % 9)
+        return {last + 1: 5.0, 97: 4.5, 96: 4.0}
+
+    def seconds_and_passes(in_trees):
+        generator, passes = scripted(phrases), []
+        clock = SimulatedClock(generator, lambda rows: 10 + 0.1 * rows, lambda rows: passes.append(rows) or 1)
+        if not in_trees:
+            sequence_of(generator).proposer.neural.tree = None
+        generator.generate([BOS], max_tokens=TOKENS)
+        return clock.now, len(passes)
+
+    (seconds, passes), (one_by_one, _) = seconds_and_passes(True), seconds_and_passes(False)
+    assert seconds < one_by_one and passes < TOKENS / 2
 
 
 def test_the_draft_model_skips_what_a_long_match_gives_and_has_no_pass_for_catching_up(scripted):
@@ -251,7 +285,7 @@ def test_auto_rests_where_even_choosing_a_draft_takes_too_long(scripted):
 
 
 def test_matches_that_always_fail_cost_a_call_little(scripted):
-    generator = scripted(lambda tokens: 3 + len(tokens) * 7 % 200, draft=False)
+    generator = scripted(lambda tokens: 3 + zlib.crc32(bytes(tokens[-9:])) % 200, draft=False)
     prompt = list(range(3, 203))  # every token is in it, with another after it than the target will write
     clock, seconds = SimulatedClock(generator, lambda rows: 0.88 + 0.12 * rows), {}
     generator.generate(prompt, max_tokens=1)  # both calls find it cached

@@ -16,7 +16,7 @@ TOKENS = 120
 
 def following(tokens):
     """Only the draft model can guess it."""
-    return Random(1000 * tokens[0] + len(tokens)).randrange(100, 270)
+    return Random(f"{tokens[0]} {len(tokens)} {tokens[-1]}").randrange(100, 270)
 
 
 def mostly_right(tokens):
@@ -94,11 +94,11 @@ def test_a_lone_request_drafts_at_once_after_a_burst_in_which_choosing_drafts_co
     kind = dataclasses.replace(BACKENDS["cpu"], open=lambda *_: nullcontext(models))
     monkeypatch.setitem(BACKENDS, "cpu", kind)
 
-    def dear(*arguments, grow=proposer.grow):
+    def dear(*arguments, grow=proposer.likeliest_nodes):
         clock[0] += 0.15
         return grow(*arguments)
 
-    monkeypatch.setattr(proposer, "grow", dear)
+    monkeypatch.setattr(proposer, "likeliest_nodes", dear)
     with Generator(bundles["fp32"], cache_tokens=2000) as generator:
         pipeline(generator).decode_with(models, clock=lambda: clock[0])
         together(generator, [([10 + client], {"max_tokens": 12}) for client in range(8)])

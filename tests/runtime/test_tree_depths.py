@@ -1,4 +1,4 @@
-"""On a GPU, a draft model or an EAGLE-3 head grows a tree a whole depth to a pass."""
+"""A draft model, and on a GPU an EAGLE-3 head, scores several nodes of a tree in one pass."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ from test_proposer import counting
 from foredraft import Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.runtime.decoding.passes import run
+from foredraft.runtime.decoding.token_sequence import TokenSequence
 from foredraft.runtime.diagnostics.instrumented import InstrumentedGenerator
 from heads import check_depths, check_head, deep_model
 from support import (
@@ -30,9 +31,9 @@ PROMPT = encode("the cat in the hat and the rat in the vat")
 
 
 def by_depth(generator):
-    """Makes a scripted draft grow trees as a GPU's does."""
-    draft = backends_of(generator)[1]
-    draft.limits = replace(draft.limits, cheap_rows=True)
+    """Makes a scripted draft grow trees even when it drafts alone, as a GPU's does."""
+    for model in backends_of(generator):
+        model.limits = replace(model.limits, cheap_rows=True)
     pipeline(generator).decode_with(pipeline(generator).models)
     return generator
 
@@ -63,27 +64,28 @@ def record_depths(generator):
 
 
 @pytest.mark.parametrize("options", [{"draft_tokens": 14}, {"speculate": "model"}, {}], ids=str)
-def test_a_step_takes_one_draft_pass_for_each_depth(scripted, options):
+def test_a_step_takes_at_most_one_draft_pass_for_each_depth(scripted, options):
     generator = by_depth(scripted(counting, torn))
     clock = SimulatedClock(generator, lambda rows: 10, lambda rows: 1)
     steps = record_depths(generator)
     result = generator.generate([BOS], max_tokens=200, **options)
     assert result.token_ids == [counting([0] * (1 + index)) for index in range(200)]
     for depth, positions in steps:
-        assert positions == sorted(set(positions))
         assert len(positions) <= depth + 1  # the last may have found no node that is worth a row
     assert clock.trees > 20 and result.stats.drafted > 2.5 * sum(len(positions) for _, positions in steps)
 
 
 @pytest.mark.parametrize(("draft_cost", "least_gain"), [(1, 1.15), (30, 0.97)])
 def test_pricing_passes_beats_pricing_nodes_and_still_rests_a_dear_draft(scripted, draft_cost, least_gain):
-    def seconds(generator, **options):
+    def seconds(generator, node_by_node=False, **options):
         clock = SimulatedClock(generator, lambda rows: 10, lambda rows: draft_cost)
+        if node_by_node:
+            sequence_of(generator).proposer.neural.tree = None
         generator.generate([BOS], max_tokens=300, **options)
         return clock.now
 
     ours = seconds(by_depth(scripted(counting, torn)))
-    assert seconds(scripted(counting, torn)) / ours > least_gain
+    assert seconds(scripted(counting, torn), node_by_node=True) / ours > least_gain
     assert seconds(scripted(counting, torn), speculate="off") / ours > 0.95
 
 
@@ -113,6 +115,28 @@ def test_a_draft_models_tree_has_the_scores_of_its_chains(request, bundles, gpu_
         result = generator.generate(PROMPT, max_tokens=16, draft_tokens=10)
     assert result.token_ids == reference_tokens(model, PROMPT, 16)
     assert result.stats.drafted > 2 * sum(len(positions) for _, positions in steps)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nodes_of_any_depths_share_a_pass_and_have_the_scores_of_their_chains(bundles, seed):
+    with Generator(bundles["int6"], threads=1) as generator, Generator(bundles["int6"], threads=1) as other:
+        tree, chains = sequence_of(generator).proposer.neural.tree, sequence_of(other).proposer.neural
+        random, tokens = np.random.default_rng(seed), TokenSequence(PROMPT)
+        for _ in range(6):
+            tree.clear()
+            known = []
+            for _ in range(4):
+                paths = [] if known else [()]
+                for _ in range(random.integers(1, 5)):
+                    parents = known + paths
+                    path = (*parents[-random.geometric(0.6) % len(parents)], int(random.integers(5, 9)))
+                    paths += [path] * (path not in parents)
+                if paths:
+                    scores = run(tree.scores(tokens, paths))
+                    for row, path in enumerate(paths):
+                        assert (scores.logits(row) == run(chains.scores(tokens, path)).logits(0)).all()
+                    known += paths
+            tokens += [*known[random.integers(len(known))], int(random.integers(5, 9))]
 
 
 def test_a_sampled_call_gets_the_tokens_of_plain_decoding_from_trees(gpu_bundles):

@@ -7,10 +7,9 @@ import random
 import numpy as np
 import pytest
 
-from foredraft.runtime.decoding.passes import run
 from foredraft.runtime.speculation.acceptance_model import AcceptanceModel
 from foredraft.runtime.speculation.draft_budget import DraftBudget
-from foredraft.runtime.speculation.tree import grow, grow_by_depth
+from foredraft.runtime.speculation.tree import as_draft, likeliest_nodes
 from support import path_to
 
 END = 2
@@ -19,9 +18,9 @@ END = 2
 def expander(seed):
     """Three children for every node, with chances that depend on the path alone."""
 
-    def expand(path, chance=None):
+    def expand(path):
         shares = np.random.default_rng([seed, len(path), *path]).dirichlet([0.5] * 4).tolist()
-        return sorted(zip(shares, range(3), strict=False), reverse=True), None
+        return sorted(zip(shares, range(3), strict=False), reverse=True)
 
     return expand
 
@@ -30,18 +29,14 @@ def all_chances(expand, depth, branches, path=(), chance=1.0):
     if len(path) == depth or path[-1:] == (END,):
         return {}
     found = {}
-    for share, token in expand(path)[0][: None if branches else 1]:
+    for share, token in expand(path)[: None if branches else 1]:
         found[(*path, token)] = chance * share
         found |= all_chances(expand, depth, branches, (*path, token), chance * share)
     return found
 
 
-def grown_by(grow, expand, *arguments):
-    def with_no_pass(*given):
-        yield from ()
-        return expand(*given)
-
-    return run(grow(with_no_pass, *arguments))
+def grow(rank, budget, *arguments):
+    return as_draft(likeliest_nodes(rank, budget, *arguments), budget.length)
 
 
 def paths_of(draft):
@@ -53,7 +48,7 @@ def test_the_tree_is_the_most_profitable_of_all_sizes_and_shapes(seed):
     choose, expand, branches, most = random.Random(seed), expander(seed), seed % 3 > 0, 6
     rows = [choose.choice([0, 0.02, 0.1, 0.4]) for _ in range(most)]  # some are free after a dear one
     costs, worth = list(itertools.accumulate(rows, initial=1.0)), choose.uniform(0.3, 1)
-    draft = grown_by(grow, expand, DraftBudget(costs, worth, least=1), branches, {END})
+    draft = grow(expand, DraftBudget(costs, worth, least=1), branches, {END})
 
     chances = all_chances(expand, most, branches)
     ranked = sorted(chances.values(), reverse=True)[:most]
@@ -66,30 +61,9 @@ def test_the_tree_is_the_most_profitable_of_all_sizes_and_shapes(seed):
     assert paths[: len(likeliest)] == likeliest  # and so needs no moves in the cache
 
 
-def test_each_depth_is_expanded_once_and_the_tree_is_nearly_the_best():
-    shares = []
-    for seed in range(60):
-        expand, depths, size = expander(seed), [], 2 + seed % 6
-
-        def expand_depth(paths, chance, expand=expand, depths=depths):
-            depths.append({len(path) for path in paths})
-            return [expand(path)[0] for path in paths]
-
-        draft = grown_by(grow_by_depth, expand_depth, DraftBudget([1.0] * (size + 1), 1.0, least=size), {END})
-        best = grown_by(grow, expand, DraftBudget([1.0] * (size + 1), 1.0, least=size), True, {END})
-        assert depths == [{depth} for depth in range(len(depths))] and len(depths) <= size
-        assert len(set(paths_of(draft))) == len(best.tokens)
-        assert all(parent < node for node, parent in enumerate(draft.parents))
-        chances = all_chances(expand, size, branches=True)
-        shares.append(sum(map(chances.get, paths_of(draft))) / sum(map(chances.get, paths_of(best))))
-    assert min(shares) > 0.9 and np.mean(shares) > 0.99
-
-
 def test_a_draft_that_promises_too_little_is_not_made():
     def length(chance, **settings):
-        return len(
-            grown_by(grow, lambda *_: ([(chance, 0)], None), DraftBudget([1, 1.2], 1.0, **settings), True, ()).tokens
-        )
+        return len(grow(lambda _: [(chance, 0)], DraftBudget([1, 1.2], 1.0, **settings), True, ()).tokens)
 
     assert (length(0.21), length(0.4), length(0.4, caution=0.3), length(0.01, least=1)) == (0, 1, 0, 1)
 
@@ -98,9 +72,7 @@ def test_where_rows_are_free_a_node_must_repay_the_time_of_choosing_it():
     def grown(**settings):
         asked = []
         budget = DraftBudget([1.0] * 16, 0.5, **settings)
-        draft = grown_by(
-            grow, lambda path, chance: asked.append(path) or ([(0.5, 0), (0.1, 1)], None), budget, True, ()
-        )
+        draft = grow(lambda path: asked.append(path) or [(0.5, 0), (0.1, 1)], budget, True, ())
         return paths_of(draft), asked
 
     assert len(grown()[0]) == 15
@@ -108,22 +80,18 @@ def test_where_rows_are_free_a_node_must_repay_the_time_of_choosing_it():
     assert grown(node_cost=0.4, least=1)[0] == [(0,)]
 
 
-def test_a_drawn_token_is_verified_however_unlikely_and_so_is_the_path_to_it():
-    probs = np.array([0.5, 0.5])
-
-    def expand(path, chance):
-        return ([(0.9, 1)], None) if not path else ([(0.001, 0)], probs if len(path) == 1 else None)
-
-    draft = grown_by(grow, expand, DraftBudget([1, 1.3, 1.6, 1.9], 1.0), False, ())
-    assert draft.tokens == [1, 0] and list(draft.drawn_from) == [1]
+def test_a_node_that_must_be_verified_is_reached_however_unlikely_and_dear():
+    budget = DraftBudget([1, 1.3, 1.6, 1.9, 2.2], 1.0, least=3, node_cost=0.1)
+    assert grow(lambda path: [(0.001, len(path))], budget, False, ()).tokens == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
-    ("unasked", "asked", "guess_cost", "pays"),
-    [(0, 0.7, 0.1, True), (0, 0.7, 0.7, False), (0.9, 0.91, 0.1, False), (0.3, 0.8, 0.1, True), (0, 0.1, 0, False)],
+    ("costs", "price"), [([1, 1.1, 1.2, 1.3, 1.4], 0.2), ([1, 1, 2, 3], 0.5), ([1, 1], 0.5), ([1, 1.6, 1.6, 1.6], 0.4)]
 )
-def test_the_model_is_asked_only_where_it_adds_more_than_it_costs(unasked, asked, guess_cost, pays):
-    assert DraftBudget([1, 1.1, 1.2, 1.3], 1.0).pays_to_ask(unasked, asked, asked, guess_cost, guess_cost) == pays
+def test_a_further_node_must_repay_its_row_or_beat_the_least_likely_one(costs, price):
+    budget = DraftBudget(costs, 0.5)
+    grow(lambda path: [] if path else [(0.5, 0)], budget, True, ())
+    assert budget.row_price() == pytest.approx(price)
 
 
 @pytest.mark.parametrize(("lookup", "model"), [(0.9, 0.05), (0.1, 0.7), (0.02, 0.02), (0.45, 0.45)])

@@ -307,7 +307,7 @@ class ScriptedBackend:
     """
 
     per_pass = 1
-    states = storage = cache_bytes = None
+    states = storage = cache_bytes = backlog = None
 
     def __init__(self, predict, context, sequences=1):
         self.limits = Limits(VOCABULARY, context, 64, takes_trees=True, sequences=sequences)

@@ -15,7 +15,7 @@ class MemoizedBackend:
     """For one sequence."""
 
     per_pass = 1
-    states = storage = cache_bytes = None
+    states = storage = cache_bytes = backlog = None
 
     def __init__(self, backend: Backend, role: str) -> None:
         self.limits = backend.limits

@@ -193,6 +193,9 @@ exporting = _together(
     click.option("--adapter", metavar="LORA", help="A PEFT LoRA adapter to merge into the target."),
     click.option("--label", help="Your own name for the bundle, which `inspect` shows."),
     click.option("--ignore-generation-config", is_flag=True, help="Take no defaults from it but the end tokens."),
+    click.option(
+        "--warm/--no-warm", default=True, help="Have the target write some text, for better drafts.  [default: warm]"
+    ),
     click.option("--force", is_flag=True, help="Replace a bundle that is already there."),
 )
 distilling = _together(

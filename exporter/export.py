@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 from threadpoolctl import threadpool_limits
@@ -21,6 +22,7 @@ from ..engines.ort.providers import PROVIDERS
 from ..engines.progress import Announce, Progress, no_progress
 from ..errors import ForedraftError
 from ..version import VERSION
+from . import warming
 from .atomic_folder import staged
 from .checking.precisions import next_attempt
 from .checkpoint import lora
@@ -40,6 +42,7 @@ from .via_optimum.export import TracedModel
 from .via_optimum.reader import find_graph
 
 _DRAFT_TOKENIZER = "draft.tokenizer.json"
+_WARM_TABLE = "warm-table.json"
 _LONGEST_LABEL = 200
 
 
@@ -71,6 +74,7 @@ def _export(
     announce: Announce,
     same_target: Bundle | None,
 ) -> Manifest:
+    lender = same_target
     # A BLAS sums in an order that depends on its threads, which would change weights and reference values.
     with staged(destination, force) as folder, threadpool_limits(1, "blas"):
         # Whatever can be refused without the weights is refused before they download.
@@ -155,8 +159,45 @@ def _export(
             text=_within_context(text.settings, whole_context if graphs["target"].paging else context),
             files=_record_files(folder, known, progress),
         )
+        if lender and lender.manifest.warm_table:
+            link_or_copy(lender.folder / lender.manifest.warm_table, folder / _WARM_TABLE)
+        elif settings.warm and not lender and isinstance(models["target"], NativeModel):
+            _warm(settings, Bundle(folder, manifest), progress, announce)
+        if (folder / _WARM_TABLE).exists():
+            records = manifest.files | {_WARM_TABLE: record_file(folder / _WARM_TABLE)}
+            manifest = msgspec.structs.replace(manifest, warm_table=_WARM_TABLE, files=records)
         (folder / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle
     return manifest
+
+
+def _warm(settings: ExportSettings, bundle: Bundle, progress: Progress, announce: Announce) -> None:
+    """Writes the warm table, from a scratch bundle in which the target is alone and runs fast on this machine's CPU."""
+    manifest = bundle.manifest
+    target = manifest.target
+    if target.geometry.vocabulary < warming.LEAST_VOCABULARY:
+        return
+    try:
+        with TemporaryDirectory(dir=bundle.folder) as scratch, progress("Warming the drafts") as report:
+            alone = Path(scratch, "bundle")
+            if target.paging and target.paging.on_host and target.precision != "fp32":
+                _link_target(bundle, alone)
+            else:
+                export(replace(settings, draft=NO_DRAFT, backend="cpu", precision="int8", warm=False), alone)
+            entries = warming.warm_table(alone, target.geometry.context, report)
+    except ForedraftError as error:
+        announce(f"Note: the target could not warm its drafts, so first requests will be a little slower. {error}")
+        return
+    (bundle.folder / _WARM_TABLE).write_bytes(msgspec.json.encode(entries))
+
+
+def _link_target(bundle: Bundle, destination: Path) -> None:
+    manifest = bundle.manifest
+    names = [*manifest.target.files, manifest.text.tokenizer, *manifest.text.chat_templates.values()]
+    destination.mkdir()
+    for name in set(names):
+        link_or_copy(bundle.folder / name, destination / name)
+    alone = msgspec.structs.replace(manifest, draft=None, files={name: manifest.files[name] for name in names})
+    (destination / MANIFEST_FILE).write_bytes(alone.encode())
 
 
 def open_models(settings: ExportSettings) -> dict[str, Model]:

@@ -1,0 +1,94 @@
+"""Having a target write a little text, for the table from which `recycle` drafts before it has seen any."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from ..errors import ForedraftError
+from ..runtime.drafters.warm_table import Entry
+from ..runtime.pipeline import Pipeline
+from ..runtime.results import TokenLogprob
+from ..runtime.sampling.candidates import NUM_CANDIDATES, NUM_WEIGHED
+from ..runtime.sampling.sampler import Branch
+from ..runtime.text.questions import framed
+from .model_files import Report
+from .own_prompts import TEMPERATURE, TOP_K, PromptWriter
+
+LEAST_VOCABULARY = 2048  # a smaller one's table fills within a request's first steps
+
+_CONVERSATIONS = 64  # about 6,000 tokens. Twice as many add 1% to the tokens of a step
+_ANSWER = 64  # tokens
+_CONTEXT = 320
+_AT_ONCE = 16
+_LEAST_PROB = 0.02  # a less likely candidate would not repay the time of weighing it
+
+# The tokens before a token that the target wrote, and what it could have written there.
+_Seen = tuple[Branch, TokenLogprob]
+
+
+def warm_table(bundle: Path, context: int, report: Report) -> list[Entry]:
+    """Runs a `cpu` bundle of this `context`. The same target always gives the same table.
+
+    Raises ForedraftError if it can't run here, or only a request at a time.
+    """
+    context = min(context, _CONTEXT)
+    pipeline = Pipeline(bundle, "cpu", None, _AT_ONCE, _AT_ONCE * context, context=context, shares_weights=False)
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        try:
+            if pipeline.models["target"].per_pass == 1:
+                raise ForedraftError("It needs Foredraft's CPU kernels, which don't run this model here.")
+            tokenize = pipeline.builder.tokenize
+            writer = PromptWriter(pipeline.tokenizer, lambda prompt, **options: tokenize(prompt, options), context)
+            seen: list[_Seen] = []
+            for done, found in enumerate(pool.map(partial(_converse, pipeline, writer), range(_CONVERSATIONS)), 1):
+                seen += found
+                report(done / _CONVERSATIONS)
+        finally:
+            pipeline.close()  # which ends the requests that the pool would wait for
+    return entries_of(seen)
+
+
+def entries_of(seen: Iterable[_Seen]) -> list[Entry]:
+    """The mean distribution after each context. That of the next shorter context counts as one more sighting."""
+    totals: dict[Branch, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    counts: Counter[Branch] = Counter()
+    for before, written in seen:
+        for context in {before[-2:], before[-1:], ()}:
+            counts[context] += 1
+            for token, logprob in written.top:
+                totals[context][token] += math.exp(logprob)
+
+    means: dict[Branch, list[tuple[int, float]]] = {}
+    entries = []
+    for context in sorted(totals, key=lambda each: (len(each), each)):
+        total = totals[context]
+        for token, prob in means[context[1:]] if context else ():
+            total[token] += prob
+        likeliest = sorted(total, key=lambda token: (-total[token], token))[: 2 * NUM_WEIGHED]
+        means[context] = [(token, total[token] / (counts[context] + bool(context))) for token in likeliest]
+        if kept := [pair for pair in means[context][:NUM_CANDIDATES] if pair[1] >= _LEAST_PROB]:
+            entries.append(Entry(context, [token for token, _ in kept], [round(math.log(prob), 2) for _, prob in kept]))
+    return entries
+
+
+def _converse(pipeline: Pipeline, writer: PromptWriter, number: int) -> list[_Seen]:
+    """The target writes a prompt, and answers it."""
+    seen: list[_Seen] = []
+
+    def write(ids: list[int], **limits: object) -> list[int]:
+        sampling = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": 1.0, "seed": number, "speculate": "off"}
+        result = pipeline.finish(pipeline.request(ids, sampling | limits | {"logprobs": NUM_WEIGHED}))
+        text = ids + result.token_ids
+        seen.extend((tuple(text[:end][-2:]), each) for end, each in enumerate(result.logprobs or (), len(ids)))
+        return result.token_ids
+
+    opening = writer.opening(number)
+    stops = [token for token in opening.stop_tokens if token < pipeline.limits.vocabulary]
+    written = write(opening.ids, min_tokens=opening.min_tokens, max_tokens=opening.max_tokens, stop_token_ids=stops)
+    has_template = "default" in pipeline.bundle.manifest.text.chat_templates
+    prompt = framed(writer.question(opening, written), has_template, raw=False, system=None)
+    write(pipeline.builder.tokenize(prompt, {})[1 - pipeline.limits.context :], max_tokens=_ANSWER)
+    return seen

@@ -201,6 +201,20 @@ def unpack_summaries(packed: NDArray[np.float32], top_k: int) -> dict[str, NDArr
     }
 
 
+def branches_width(branches: int, candidates: int) -> int:
+    """Of DSpark's FEATURES."""
+    return branches * (1 + 2 * candidates)
+
+
+def split_branches(features: NDArray[np.float32], branches: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """DSpark's FEATURES, with a row for each depth: each branch's last token, its candidates' ids, and their logits.
+
+    The first is [R, branches], and the others are [R, branches, candidates], best first.
+    """
+    parts = features[:, branches:].reshape(len(features), 2, branches, -1)
+    return features[:, :branches].astype(np.int64), parts[:, 0].astype(np.int64), parts[:, 1].copy()
+
+
 def step_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
     scores = (Tensor(LOGITS, "float32", (SCORED, geometry.vocabulary)), *summaries(geometry))
     return scores + new_rows(geometry) + new_rows(geometry.sliding_geometry)

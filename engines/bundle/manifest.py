@@ -42,12 +42,13 @@ class Activations(msgspec.Struct, frozen=True):
 class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     """How to run a draft that reads the target's hidden states."""
 
-    kind: Literal["medusa", "eagle3", "dflash", "mtp", "assistant"]
+    kind: Literal["medusa", "eagle3", "dflash", "dspark", "mtp", "assistant"]
     guesses: Annotated[int, msgspec.Meta(ge=1)] = 1  # that one pass makes
     mask_token: Annotated[int, msgspec.Meta(ge=0)] = 0  # what DFlash is given for each
     guesses_from_anchor: bool = False  # DFlash's rows score the next token, not their own
     takes_trees: bool = False  # an EAGLE-3 row finds its parent's state by the mask, and not in the slot before
-    candidates: Annotated[int, msgspec.Meta(ge=0)] = 0  # of each row, among which DFlash 2's selector chooses
+    candidates: Annotated[int, msgspec.Meta(ge=0)] = 0  # that DFlash 2 ranks for a row, or DSpark for a branch
+    branches: Annotated[int, msgspec.Meta(ge=0)] = 0  # the paths that DSpark's graph follows: `graph_io.split_branches`
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True):

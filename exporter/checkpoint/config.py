@@ -5,7 +5,7 @@ from typing import Any
 
 # Drafters that are not implemented, by a part of their class's or their type's name, and by a setting that is on.
 _KINDS_BY_NAME = {
-    "dspark": "DSpark",
+    "gemma4dspark": "DSpark with Gemma 4's layers",
     "domino": "Domino",
     "peagle": "P-EAGLE",
     "mlp_speculator": "MLP speculator",
@@ -13,10 +13,10 @@ _KINDS_BY_NAME = {
     "_mtp": "MTP",
 }
 _KINDS_BY_SETTING = {
-    "markov_rank": "DSpark",
     "parallel_drafting": "P-EAGLE",
     "hydra_num_heads": "Hydra",
 }
+_KNOWN_CLASSES = ("dflashdraft", "dflash2draft", "dflashspec", "dsparkdraft", "dsparkspec", "lfm2dspark", "eagle3")
 
 
 def language_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -26,6 +26,12 @@ def language_config(config: dict[str, Any]) -> dict[str, Any]:
         return config
     tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
     return {"model_type": f"{config.get('model_type')}_text"} | nested | tied
+
+
+def drafter_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Some layouts of DFlash and DSpark nest some of their settings."""
+    nested = config.get("dflash_config")
+    return config | nested if isinstance(nested, dict) else config
 
 
 def head_kind(config: dict[str, Any], is_draft: bool, has_tokenizer: bool = True) -> str | None:
@@ -38,10 +44,14 @@ def head_kind(config: dict[str, Any], is_draft: bool, has_tokenizer: bool = True
     if config.get("model_type") == "gemma4_assistant":
         return "assistant"
     names = str(config.get("architectures")).lower()
-    nested = config.get("dflash_config")
-    settings = config | nested if isinstance(nested, dict) else config
+    settings = drafter_settings(config)
     if kind := _other_kind(names, settings):
         return kind
+    if (
+        settings.get("markov_rank")
+        or "dspark" in f"{names} {config.get('model_type')} {settings.get('projector_type')}"
+    ):
+        return "dspark"
     if "dflash_config" in config or "dflash" in names:
         return "dflash"
     if "draft_vocab_size" in config or "eagle3" in names:
@@ -64,11 +74,12 @@ def _other_kind(names: str, settings: dict[str, Any]) -> str | None:
     for setting, kind in _KINDS_BY_SETTING.items():
         if settings.get(setting):
             return kind
-    if projector := settings.get("projector_type") if "dflash_config" in settings else None:
+    projector = settings.get("projector_type") if "dflash_config" in settings else None
+    if projector and projector != "dspark":
         return _KINDS_BY_NAME.get(str(projector), f"DFlash with projector_type={projector}")
     if settings.get("model_type") == "medusa":
         return "Medusa in vLLM's layout"
     unknown = re.search(r"\w+(draftmodel|speculator)\b", names)
-    if unknown and not unknown[0].startswith(("dflashdraft", "dflash2draft", "dflashspec", "eagle3")):
+    if unknown and not unknown[0].startswith(_KNOWN_CLASSES):
         return unknown[0]
     return None

@@ -116,6 +116,9 @@ class Dialect(Net, Protocol):
     def end(self, logits: Value, features: Value = "") -> None:
         """The second half."""
 
+    def largest(self, logits: Value, width: int, count: int) -> tuple[Value, Value]:
+        """The `count` largest of each row of `width` logits, best first, and their columns."""
+
     def use_mask(self, mask: Value) -> None:
         """Attend under this mask in place of the graph's input. Call it first."""
 

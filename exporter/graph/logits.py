@@ -1,6 +1,7 @@
 """The end of every graph: logits and their top few, from a head that may cover the likely tokens alone."""
 
 import string
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -53,12 +54,12 @@ def write_scores(
     """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`. `features` is `graph_io.FEATURES`."""
     if ids is None:
         if geometry.capturable:  # WebGPU makes an output of `Identity` by a copy, which a replay leaves out
-            logits = graph.rename_last(logits, graph_io.LOGITS)
+            logits = graph.rename(logits, graph_io.LOGITS)
         else:
             graph.node("Identity", [logits], [graph_io.LOGITS])
-        _write_top(graph, logits, geometry.vocabulary, graph_io.TOP_IDS, geometry)
+        largest(graph, logits, geometry.vocabulary, geometry.top_k, geometry, (graph_io.TOP_LOGITS, graph_io.TOP_IDS))
     else:
-        places = _write_top(graph, logits, len(ids), None, geometry)
+        _, places = largest(graph, logits, len(ids), geometry.top_k, geometry, (graph_io.TOP_LOGITS, None))
         graph.node("Gather", [graph.weight(ids.astype(np.int64)), places], [graph_io.TOP_IDS])
         runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
         if len(runs) <= _MOST_RUNS:
@@ -78,13 +79,20 @@ def write_scores(
         graph.node("Squeeze", [_logsumexp(graph, logits), graph.constant([1])], [graph_io.LOGSUMEXP])
 
 
-def _write_top(graph: GraphWriter, logits: Value, width: int, name: Value | None, geometry: Geometry) -> Value:
-    """Writes TOP_LOGITS, and returns their columns under `name`."""
-    usual = graph.node("TopK", [logits, graph.constant([geometry.top_k])], [graph_io.TOP_LOGITS, name])
+def largest(
+    graph: GraphWriter,
+    logits: Value,
+    width: int,
+    count: int,
+    geometry: Geometry,
+    names: Sequence[Value | None] = (None, None),
+) -> tuple[Value, Value]:
+    """The `count` largest of each row of `width` logits, best first, and their columns."""
+    usual = graph.node("TopK", [logits, graph.constant([count])], names)
     if geometry.capturable and width > _WEBGPU_SORTS:
-        top, columns = _top_by_chunks(graph, logits, width, geometry.top_k)
+        top, columns = _top_by_chunks(graph, logits, width, count)
         graph.add_variant("webgpu", usual, [top, graph.op("Cast", columns, to=TensorProto.INT64)])
-    return usual[1]
+    return usual[0], usual[1]
 
 
 def _top_by_chunks(graph: GraphWriter, x: Value, width: int, count: int) -> tuple[Value, Value]:
@@ -122,9 +130,9 @@ def _logsumexp(graph: GraphWriter, logits: Value) -> Value:
     """[R, 1]. Spelled out, since not every `ReduceLogSumExp` kernel subtracts the largest logit first."""
     op = graph.op
     along_rows = graph.constant([1])
-    largest = op("Slice", graph_io.TOP_LOGITS, graph.constant([0]), graph.constant([1]), along_rows)
-    total = op("ReduceSum", op("Exp", op("Sub", logits, largest)), along_rows)
-    return op("Add", op("Log", total), largest)
+    peak = op("Slice", graph_io.TOP_LOGITS, graph.constant([0]), graph.constant([1]), along_rows)
+    total = op("ReduceSum", op("Exp", op("Sub", logits, peak)), along_rows)
+    return op("Add", op("Log", total), peak)
 
 
 def _spread(graph: GraphWriter, logits: Value, runs: list[Array], vocabulary: int) -> list[Value]:

@@ -99,10 +99,12 @@ class GraphWriter:
         self._nodes.append(helper.make_node(op_type, list(inputs), named, name, domain=domain, **attributes))
         return named
 
-    def rename_last(self, x: Value, name: Value) -> Value:
-        """Give `name` to `x`, which no node has read yet."""
-        outputs = next(node.output for node in reversed(self._nodes) if x in node.output)
-        outputs[list(outputs).index(x)] = name
+    def rename(self, x: Value, name: Value) -> Value:
+        """Give `name` to `x`, in the node that makes it and in those that read it."""
+        for node in self._nodes:
+            for tensors in (node.input, node.output):
+                if x in tensors:
+                    tensors[:] = [name if each == x else each for each in tensors]
         for names in self.variants.values():
             names.update({own: name for own, usual in names.items() if usual == x})
         return name

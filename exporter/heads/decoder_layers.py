@@ -5,13 +5,16 @@ from itertools import count
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
+from ..checkpoint.config import drafter_settings
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..families import read_family
 from ..families.decoder import FULL, SLIDING, Decoder
 from ..families.loading import Size, Weights
-from ..layers.basic import Norm, Shape
+from ..layers.attention import Attention
+from ..layers.basic import Array, Norm, Shape
 from ..layers.layer import Layer
 from ..layers.rope import rope_section
 from .base import TargetSpec
@@ -31,6 +34,7 @@ class _Settings(msgspec.Struct):
     target_hidden_size: Size | None = None
     target_vocab_size: Size | None = None
     num_target_layers: Size | None = None
+    rope_is_neox_style: bool = True  # otherwise RoPE turns neighbouring channels together
 
 
 class DecoderLayers:
@@ -44,7 +48,7 @@ class DecoderLayers:
         self.is_nested = "transformer_layer_config" in config
         self._target = target
         self._inner = inner = msgspec.convert(config.get("transformer_layer_config", config), dict[str, Any])
-        self._settings = msgspec.convert(config | inner, _Settings)
+        self._settings = msgspec.convert(drafter_settings(config) | inner, _Settings)
         name = str(inner.get("model_type") or ("qwen3" if self.is_nested else default_family))
         has_llama_class = "llamaforcausallmeagle3" in str(config.get("architectures")).lower()
         has_latent_attention = ("deepseek" in name or inner.get("kv_lora_rank")) and not has_llama_class
@@ -109,8 +113,21 @@ class DecoderLayers:
         family = self._family
         attention = family.attention(weights.under("self_attn"), index, context, inputs)
         attention = replace(attention, window=self.windows[index], causal=causal, sliding=False)
+        if not self._settings.rope_is_neox_style:
+            attention = _with_pairs_apart(attention, self.shape)
         middle_norm = self.norm(weights, "post_attention_layernorm")
         return Layer(index, attention, middle_norm, family.feed_forward(weights, index), next_norm)
+
+
+def _with_pairs_apart(block: Attention, shape: Shape) -> Attention:
+    """Each head's even channels go before its odd ones, as `Rope` pairs them. That changes no score."""
+
+    def order(heads: int) -> Array:
+        return np.arange(heads * shape.head_size).reshape(heads, -1, 2).swapaxes(1, 2).reshape(-1)
+
+    assert block.key
+    query, key = block.query.rows(order(shape.heads)), block.key.rows(order(shape.kv_heads))
+    return replace(block, query=query, key=key, norms=tuple(norm.channels(order(1)) for norm in block.norms))
 
 
 def _without_targets_rope(config: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from ...engines.bundle.geometry import TOP_K, WIDEST_PASS
 from ...engines.bundle.manifest import Head
+from ..checkpoint.config import drafter_settings
 from ..checkpoint.weights import Tensors
 from ..errors import UnsupportedError
 from ..families.loading import Size, Weights, refuse_settings
@@ -27,6 +28,7 @@ from .base import HeadBuilder, HeadSpec, checked_tokens, head_rows
 from .decoder_layers import DecoderLayers, Index, Taps
 from .dynamic_convolution import DynamicConvolution
 
+_CODEBOOKS = ("predecessor_codebook", "successor_codebook")
 _UNUSED = ("t2d", "d2t", "embed_tokens.weight", "verifier_norm.weight", "verifier_lm_head.weight")
 
 
@@ -57,7 +59,7 @@ class DFlash:
     def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
         self._source = source
         self._target = target
-        settings = config | msgspec.convert(config.get("dflash_config") or {}, dict[str, Any])
+        settings = drafter_settings(config)
         refuse_settings(settings | {"is_causal": None}, ())
         self._config = read = msgspec.convert(settings, _Config)
         self._decoder = decoder = DecoderLayers(config, "qwen3", target)
@@ -67,9 +69,10 @@ class DFlash:
         self._second = msgspec.convert(settings, _Second) if is_second else None
         if self._second and decoder.shape.width % self._second.conv_group_size:
             raise msgspec.ValidationError(f"conv_group_size={self._second.conv_group_size} doesn't divide its width")
-        self._block = read.block_size or (8 if decoder.is_nested else 16)
-        if self._block > WIDEST_PASS:
-            raise UnsupportedError(f"its blocks have {self._block} tokens, and a pass takes {WIDEST_PASS}")
+        block = read.block_size or (8 if decoder.is_nested else 16)
+        if block > WIDEST_PASS:
+            raise UnsupportedError(f"its blocks have {block} tokens, and a pass takes {WIDEST_PASS}")
+        self._head = Head("dflash", block - (not read.sample_from_anchor), read.mask_token_id, read.sample_from_anchor)
         if read.mask_token_id >= min(decoder.shape.vocabulary, target.vocabulary):
             raise msgspec.ValidationError(f"mask_token_id={read.mask_token_id} is outside its vocabulary")
         if read.aux_hidden_state_layer_ids:
@@ -82,9 +85,7 @@ class DFlash:
 
     def spec(self, tensors: Tensors) -> HeadSpec:
         config = self._config
-        head = Head(
-            "dflash", self._block - (not config.sample_from_anchor), config.mask_token_id, config.sample_from_anchor
-        )
+        head = self._head
         self._decoder.fit(tensors, "layers.0")
         tokens, target_spec = checked_tokens(tensors, self._source, self._target.vocabulary, self.target_spec)
         shape = replace(
@@ -125,10 +126,12 @@ class DFlash:
         count = head_rows(tensors, 0)
         head = (model.linear("lm_head", count, width) if count else builder.target.lm_head()).rows(rows)
         x, logits = net.score(stream.normed, head.scaled(config.output_multiplier))
-        net.end(
-            logits, self._selector(builder, self._second, model.under("candidate_selector"), x) if self._second else ""
-        )
+        net.end(logits, self._features(builder, model, rows, x, logits))
         tensors.refuse_unread("", _UNUSED)
+
+    def _features(self, builder: HeadBuilder, model: Weights, rows: Array | slice, x: Value, logits: Value) -> Value:
+        """`graph_io.FEATURES`, if it has any, from the scored rows' hidden states and logits."""
+        return self._selector(builder, self._second, model.under("candidate_selector"), x) if self._second else ""
 
     def _convolved_layer(
         self, builder: HeadBuilder, second: _Second, weights: Weights, stream: Stream, context: Value, layer: Layer
@@ -151,13 +154,16 @@ class DFlash:
 
     def _selector(self, builder: HeadBuilder, second: _Second, weights: Weights, x: Value) -> Value:
         """Each row's features. The graph's table has each token's code as a predecessor, and then as a successor."""
-        own = self._decoder.shape
-        books = []
-        for name in ("predecessor_codebook", "successor_codebook"):
-            book = weights.read(name if weights.has(name) else f"{name}.weight", own.vocabulary, second.selector_rank)
-            books.append(np.pad(book, ((0, max(self._target.vocabulary - len(book), 0)), (0, 0))))
-        builder.graph.table = np.hstack(books)[: self._target.vocabulary]
-        return exact_product(builder.graph, x, weights.linear("hidden_projection", second.selector_rank, own.width))
+        rank = second.selector_rank
+        names = (name if weights.has(name) else f"{name}.weight" for name in _CODEBOOKS)
+        builder.graph.table = np.hstack([self._by_token(weights, name, rank) for name in names])
+        return exact_product(builder.graph, x, weights.linear("hidden_projection", rank, self._decoder.shape.width))
+
+    def _by_token(self, weights: Weights, name: str, width: int) -> Array:
+        """A matrix with a row for each token, cut or padded from the drafter's vocabulary to the target's."""
+        vocabulary = self._target.vocabulary
+        matrix = weights.read(name, self._decoder.shape.vocabulary, width)[:vocabulary]
+        return np.pad(matrix, ((0, vocabulary - len(matrix)), (0, 0)))
 
     def _is_causal(self, layer: int) -> bool:
         config = self._config

@@ -24,6 +24,7 @@ from ..settings import ExportSettings
 from .assistant import Assistant
 from .base import HeadArchitecture, HeadBuilder
 from .dflash import DFlash
+from .dspark import DSpark
 from .eagle3 import Eagle3
 from .medusa import Medusa
 from .mtp import Mtp, has_mtp, may_have_mtp
@@ -31,6 +32,7 @@ from .mtp import Mtp, has_mtp, may_have_mtp
 KINDS: dict[str, Callable[[str, dict[str, Any], Shape], HeadArchitecture]] = {
     "assistant": Assistant,
     "dflash": DFlash,
+    "dspark": DSpark,
     "eagle3": Eagle3,
     "medusa": Medusa,
 }

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from ...engines.backend import Floats, PassScores, Scores
-from ...engines.bundle.graph_io import LEFT_OUT
+from ...engines.backend import Floats, Ids, PassScores, Scores
+from ...engines.bundle.graph_io import LEFT_OUT, split_branches
 from ...engines.bundle.held_file import TokenTable
 from ...engines.bundle.manifest import Head
 from ..decoding.head_runner import HeadRunner
@@ -86,18 +86,47 @@ class DFlashDrafter(_ParallelDrafter):
         codes = self._table.rows([path[-1] if path else tokens[-1], *ids.tolist()]).astype(np.float32)
         logits = scores.top_logits[0, : len(ids)] + codes[1:, rank:] @ (codes[0, :rank] * scores.features[0])
         order = np.argsort(-logits, kind="stable")
+        return self._among(ids[order], logits[order])
+
+    def _among(self, ids: Ids, logits: Floats) -> Scores:
+        """A row that has these tokens alone, best first."""
 
         def whole(row: int) -> Floats:
             every = np.full(self.runner.limits.vocabulary, LEFT_OUT, np.float32)
             every[ids] = logits
             return every
 
-        return PassScores(ids[None, order], logits[None, order], True, False, whole)
+        return PassScores(ids[None], logits[None], True, False, whole)
 
     def _guess(self, tokens: list[int]) -> Passes[Scores]:
         guesses = self._num_guesses(tokens)
         masks = [self._head.mask_token] * (guesses - self._head.guesses_from_anchor)
         return self.runner.score_block(tokens, [tokens[-1], *masks], guesses)
+
+
+class DSparkDrafter(DFlashDrafter):
+    """Its graph has added the previous token's bias along a few branches. Off those, a row has no bias."""
+
+    _branches: tuple[list[list[int]], Ids, Floats]  # of the last pass: see `split_branches`
+
+    def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
+        unbiased = yield from super().scores(tokens, path)
+        if unbiased is None:
+            return None
+        ends, ids, logits = self._branches
+        depth = len(path)
+        previous = path[-1] if path else tokens[-1]
+        if previous not in ends[depth]:
+            return unbiased
+        branch = ends[depth].index(previous)
+        return self._among(ids[depth, branch], logits[depth, branch])
+
+    def _guess(self, tokens: list[int]) -> Passes[Scores]:
+        scores = yield from super()._guess(tokens)
+        assert scores.features is not None
+        ends, ids, logits = split_branches(scores.features, self._head.branches)
+        self._branches = ends.tolist(), ids, logits
+        return scores
 
 
 class _WithoutPrefill(_HeadDrafter):
@@ -141,6 +170,7 @@ class AssistantDrafter(_WithoutPrefill):
 HEAD_DRAFTERS: dict[str, type[_HeadDrafter]] = {
     "assistant": AssistantDrafter,
     "dflash": DFlashDrafter,
+    "dspark": DSparkDrafter,
     "eagle3": Eagle3Drafter,
     "medusa": MedusaDrafter,
     "mtp": Eagle3Drafter,

@@ -223,7 +223,7 @@ def test_the_tensors_decide_where_a_config_has_its_targets_traits(target, tmp_pa
 @pytest.mark.parametrize(
     ("config", "kind"),
     [
-        ({"architectures": ["DSparkDraftModel"], "dflash_config": {"markov_rank": 256}}, "DSpark"),
+        ({"architectures": ["Gemma4DSparkModel"], "markov_rank": 256}, "DSpark with Gemma 4's layers"),
         ({"architectures": ["DFlashDraftModel"], "dflash_config": {"projector_type": "domino"}}, "Domino"),
         ({"architectures": ["DFlash3DraftModel"], "dflash_config": {}}, "dflash3draftmodel"),
         ({"architectures": ["PEagleDraftModel"], "draft_vocab_size": 64}, "P-EAGLE"),

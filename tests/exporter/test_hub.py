@@ -106,7 +106,7 @@ def hub(checkpoints, tmp_path):
             "pickled": {"main": pickled},
             "gguf": {"main": tmp_path / "gguf"},
             "adapter": {"main": adapter},
-            "dspark": {"main": altered("dspark", architectures=["DSparkDraftModel"], dflash_config={})},
+            "domino": {"main": altered("domino", architectures=["DominoDraftModel"], dflash_config={})},
             "remote": {"main": altered("remote", auto_map={"AutoModelForCausalLM": "code.Own"})},
             "unknown": {"main": altered("unknown", model_type="gpt_neox")},
         }
@@ -142,7 +142,7 @@ def export(hub, tmp_path):
         (["own/model", "--revision", ""], "revision of own/model is empty"),
         (["own/model", "--draft", "own/model", "--draft-revision", "v9"], "no revision 'v9'"),
         (["own/gguf"], "own/gguf is in llama.cpp's GGUF format.*Name the checkpoint that it was made from"),
-        (["own/model", "--draft", "own/dspark"], "kind 'DSpark' are not implemented"),
+        (["own/model", "--draft", "own/domino"], "kind 'Domino' are not implemented"),
         (["own/bare"], "own/bare has no config.json"),
         (["own/remote"], "remote code.*never run"),
         (["own/unknown"], "'gpt_neox' is not supported.*--via optimum"),

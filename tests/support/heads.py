@@ -8,6 +8,7 @@ import copy
 import functools
 import json
 import sys
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -82,6 +83,13 @@ def speculators_model(kind, target, layers, reduced, **settings):
 
 class UpToAConstant(np.ndarray):
     """Log probabilities, where a reference gives no logits."""
+
+
+class Biased(NamedTuple):
+    """DSpark's logits, and those before the previous token's bias."""
+
+    logits: np.ndarray
+    unbiased: np.ndarray
 
 
 def spread(logits, ids, target):
@@ -183,6 +191,77 @@ def dflash_speculators(folder, target, reduced=True, **settings):
         logits = model._backbone_forward(read, given, anchor, states[-1], torch.zeros_like(given), max_anchors=1)[1]
         return spread(logits[0, len(path) + (not model.config.sample_from_anchor)], ids, target)
 
+    return reference
+
+
+def dspark(folder, target, reduced=None, strength=3, **settings):
+    """In the layout of `speculators`. At the default `strength`, its bias is about as large as its logits."""
+    reduced = target.config.vocab_size > 8 if reduced is None else reduced
+    taps = sorted({1, target.config.num_hidden_layers // 2 + 1})
+    config = layer_config(target, "qwen3", num_hidden_layers=2)
+    settings = {
+        "aux_hidden_state_layer_ids": taps,
+        "mask_token_id": 3,
+        "block_size": BLOCK,
+        "markov_rank": 24,
+    } | settings
+    model, ids = speculators_model("DSpark", target, config, reduced, **settings)
+    model.embed_tokens.weight.data = target.get_input_embeddings().weight.data
+    if not reduced:
+        model.lm_head.weight.data = target.lm_head.weight.data
+    if model.markov_head:
+        model.markov_head.markov_w1.weight.data *= 10
+        model.markov_head.markov_w2.weight.data *= strength
+    model.save_pretrained(folder)
+
+    @torch.no_grad()
+    def reference(tokens, path):
+        padded = [*tokens, *path, *[0] * (BLOCK + 1)]
+        states, given = hidden_states(target, padded), torch.tensor([padded])
+        anchor = (torch.arange(len(padded)) == len(tokens) - 1)[None]
+        read, found = torch.cat([states[tap] for tap in taps], -1), []
+        with (
+            model.lm_head.register_forward_hook(lambda *seen: found.append(seen[-1])),
+            mock.patch("speculators.models.dspark.core.compute_metrics", lambda x, *_, **__: (found.append(x), None)),
+        ):
+            model(read, given, anchor, states[-1], torch.zeros_like(given), max_anchors=1)
+        row = len(path) + (not model.config.sample_from_anchor)
+        unbiased, biased = (spread(logits[0, row], ids, target) for logits in found)
+        return Biased(biased, unbiased) if model.markov_head else unbiased
+
+    return reference
+
+
+def dspark_flat(folder, target, layout, **settings):
+    """The same weights, as its authors, SpecForge or Liquid save them. All count the layers whose output is read."""
+    reference = dspark(folder, target, reduced=False, **settings)
+    saved = json.loads((folder / "config.json").read_text())
+    tensors = {
+        k: v for k, v in load_file(folder / "model.safetensors").items() if not k.startswith(("lm_head", "embed"))
+    }
+    taps = {"mask_token_id": 3, "target_layer_ids": [tap - 1 for tap in saved["aux_hidden_state_layer_ids"]]}
+    bias = {key: saved[key] for key in ("markov_rank", "markov_head_type", "enable_confidence_head")}
+    depth = {"num_target_layers": target.config.num_hidden_layers}
+    if layout == "deepspec":
+        own = {"architectures": ["Qwen3DSparkModel"]} | taps | bias | depth
+        tensors["lm_head.weight"] = target.lm_head.weight.data.clone()
+        tensors["embed_tokens.weight"] = target.get_input_embeddings().weight.data.clone()
+    elif layout == "specforge":
+        own = {"architectures": ["DSparkDraftModel"], "auto_map": {"AutoModel": "dspark.DSparkDraftModel"}} | depth
+        own["dflash_config"] = taps | bias | {"projector_type": "dspark", "attention_mode": "gqa"}
+    else:
+        own = {
+            "architectures": ["Lfm2DSparkDraftModel"],
+            "dflash_config": taps | depth,
+            "rope_is_neox_style": False,
+        } | bias
+        size = saved["transformer_layer_config"]["head_dim"]
+        for name, tensor in tensors.items():
+            if name.endswith(("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")):
+                halves = tensor.unflatten(0, (-1, size)).chunk(2, dim=1)
+                tensors[name] = torch.stack(halves, dim=2).flatten(0, 2)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(saved["transformer_layer_config"] | {"block_size": BLOCK} | own))
     return reference
 
 
@@ -303,11 +382,28 @@ VARIANTS = KINDS | {
     ),
     "dflash, speculators": dflash_speculators,
     "dflash, from the anchor": functools.partial(dflash_speculators, reduced=False, sample_from_anchor=True),
+    "dspark": dspark,
+    "dspark, gated": functools.partial(dspark, markov_head_type="gated", sample_from_anchor=False),
+    "dspark, deepspec": functools.partial(dspark_flat, layout="deepspec"),
+    "dspark, no bias": functools.partial(dspark_flat, layout="deepspec", markov_rank=0, enable_confidence_head=False),
+    "dspark, specforge": functools.partial(dspark_flat, layout="specforge"),
+    "dspark, liquid": functools.partial(dspark_flat, layout="liquid"),
     "medusa, with its target": functools.partial(medusa, layers=2, prefix="medusa_head."),
 }
 
 
+def branch_difference(scores, expected):
+    """The candidates must have their own logits, and those must be the largest of the whole vocabulary."""
+    ids, logits = scores.top_ids[0], scores.top_logits[0]
+    largest = -np.sort(-expected.logits)[: len(ids)]
+    assert len(set(ids)) == len(ids) and (scores.logits(0)[ids] == logits).all()
+    return float(np.abs([logits - expected.logits[ids], logits - largest]).max())
+
+
 def difference(scores, expected, row=0):
+    if isinstance(expected, Biased):
+        is_on_a_branch = scores.features is None
+        return branch_difference(scores, expected) if is_on_a_branch else difference(scores, expected.unbiased)
     found, known = scores.logits(row), ~np.isnan(expected)
     assert (found[~known] == -1e4).all() and found[scores.top_ids[row, 0]] == found.max()
     differences = np.asarray(found - expected)[known]

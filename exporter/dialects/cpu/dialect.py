@@ -13,7 +13,7 @@ from ...graph.cache_groups import CacheGroups
 from ...graph.dialect import FeedForwardWriters, MixerWriters, Plan, Stream, writer_for
 from ...graph.hidden_states import into_lines
 from ...graph.kernel_nodes import bypass
-from ...graph.logits import add_common, capped, trim, write_scores
+from ...graph.logits import add_common, capped, largest, trim, write_scores
 from ...graph.per_layer import end_layer, per_layer_inputs
 from ...graph.writer import GraphWriter, Value
 from ...layers.attention import Attention
@@ -169,6 +169,9 @@ class CpuDialect:
 
     def end(self, logits: Value, features: Value = "") -> None:
         write_scores(self._graph, logits, self._plan.draft_vocabulary, self.geometry, features)
+
+    def largest(self, logits: Value, width: int, count: int) -> tuple[Value, Value]:
+        return largest(self._graph, logits, width, count, self.geometry)
 
     def embed(self, embedding: Embedding) -> Value:
         graph = self._graph

@@ -88,6 +88,14 @@ class CudaDialect(OrtGpuDialect):
         given = {"logits": logits, "ids": graph.weight(ids.astype(np.int64)), "columns": graph.weight(columns)}
         Call(node, given).write_for(graph, **outputs, all_logits=graph_io.LOGITS)
 
+    def largest(self, logits: Value, width: int, count: int) -> tuple[Value, Value]:
+        top, columns = super().largest(logits, width, count)
+        call = Call(cuda_nodes.Summary(width=width, top=count), {"logits": logits})
+        # The kernel writes the two sums whether or not they are read.
+        own = call.write(self._graph, "top_logits", "top_ids", "sums", "logsumexp")
+        self._graph.add_variant(PAGED, [top, columns], own[:2])
+        return top, columns
+
     def keep_states(self, states: Sequence[Value]) -> None:
         super().keep_states(states)
         graph = self._graph

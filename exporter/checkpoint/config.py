@@ -5,7 +5,7 @@ from typing import Any
 
 # Drafters that are not implemented, by a part of their class's or their type's name, and by a setting that is on.
 _KINDS_BY_NAME = {
-    "gemma4dspark": "DSpark with Gemma 4's layers",
+    "gemma4dspark": "DSpark for Gemma 4",
     "domino": "Domino",
     "peagle": "P-EAGLE",
     "mlp_speculator": "MLP speculator",

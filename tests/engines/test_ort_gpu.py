@@ -223,7 +223,9 @@ def test_cuda_has_a_kernel_for_every_operator_and_type(
     ]  # which have the fewest kernels
     bundles += [family_bundles(family, "cuda", p) for family in NEWER_KINDS for p in ("fp16", "int4")]
     bundles += [
-        head_bundles(kind, "cuda", p)[0] for kind in [*KINDS, "dflash, second"] for p in ("fp32", "bf16", "int4")
+        head_bundles(kind, "cuda", p)[0]
+        for kind in [*KINDS, "dflash, second", "dspark, gated"]
+        for p in ("fp32", "bf16", "int4")
     ]
     assistant(tmp_path / "head", gemma := tiny_family("gemma4_text"))
     gemma = save_checkpoint(tmp_path / "gemma", gemma)

@@ -77,6 +77,11 @@ def test_a_drafter_for_another_target_is_refused_with_both_shapes(target, tmp_pa
         ("dflash", {"dflash_config": {"mask_token_id": 272}}, "outside its vocabulary"),
         ("dflash", {"conv_kernel_size": 2}, "missing required field `conv_group_size`"),
         ("dflash", {"block_size": 65}, "a pass takes 64"),
+        ("dspark", {"markov_head_type": "lstm"}, "'lstm' is not implemented, only vanilla, gated, rnn. Choose another"),
+        ("dspark", {"markov_rank": 8}, r"markov_w1.weight .* has shape \[272, 24\]"),
+        ("dspark, gated", {"markov_head_type": "vanilla"}, "doesn't account for, such as markov_head.gate_proj"),
+        ("dspark, deepspec", {"kv_lora_rank": 8}, "its layers are"),
+        ("dspark, liquid", {"dflash_config": {"mask_token_id": 3, "num_target_layers": 9}}, "with .* 9 layers"),
     ],
 )
 def test_a_config_that_is_wrong_or_beyond_us_is_refused(target, tmp_path, variant, changes, message):
@@ -223,7 +228,7 @@ def test_the_tensors_decide_where_a_config_has_its_targets_traits(target, tmp_pa
 @pytest.mark.parametrize(
     ("config", "kind"),
     [
-        ({"architectures": ["Gemma4DSparkModel"], "markov_rank": 256}, "DSpark with Gemma 4's layers"),
+        ({"architectures": ["Gemma4DSparkModel"], "markov_rank": 256}, "DSpark for Gemma 4"),
         ({"architectures": ["DFlashDraftModel"], "dflash_config": {"projector_type": "domino"}}, "Domino"),
         ({"architectures": ["DFlash3DraftModel"], "dflash_config": {}}, "dflash3draftmodel"),
         ({"architectures": ["PEagleDraftModel"], "draft_vocab_size": 64}, "P-EAGLE"),

@@ -12,33 +12,57 @@ from foredraft.engines.bundle.geometry import TOP_K
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
 from foredraft.runtime.decoding.passes import run
-from heads import branch_difference, check_head, deep_model, dspark, dspark_flat
-from support import backends_of, make_bundle, pipeline, save_checkpoint, sequence_of, tiny_model, together
+from foredraft.runtime.decoding.token_sequence import TokenSequence
+from heads import BLOCK, branch_difference, check_head, deep_model, dspark, dspark_flat
+from support import (
+    backends_of,
+    make_bundle,
+    pipeline,
+    reference_tokens,
+    save_checkpoint,
+    sequence_of,
+    tiny_model,
+    together,
+)
 
 PROMPT = [1, 2, 3, 0, 2, 4, 1]
 
 
-def check_branches(generator, reference, width, tokens=PROMPT):
-    """A beam search with the reference, of which the drafter must follow the greedy path and the likeliest others.
-
-    Returns the largest difference in a logit.
-    """
-    sequence = sequence_of(generator)
+def guesses_after(generator, tokens):
+    """A function from a path to the drafter's scores."""
+    sequence, tokens = sequence_of(generator), TokenSequence(tokens)
     run(sequence.target.prefill(tokens))
+    return lambda path: run(sequence.proposer.neural.scores(tokens, path))
+
+
+def check_branches(generator, reference):
+    """Along the greedy path and the likeliest others, as the reference finds them. Returns the largest error."""
+    head, scores_of = pipeline(generator).bundle.manifest.head, guesses_after(generator, PROMPT)
     beam, worst = [(1.0, ())], 0.0
-    while run(sequence.proposer.neural.scores(tokens, beam[0][1])):
+    for _ in range(head.guesses):
         longer, ends = [], set()
         for chance, path in beam:
-            expected = reference(tokens, path)
-            best = np.argsort(-expected.logits)[:16]
+            expected = reference(PROMPT, path)
+            best = np.argsort(-expected.logits)[: head.candidates]
             shares = np.exp(expected.logits[best]) / np.exp(expected.logits[best]).sum()
             longer += [(chance * share, (*path, int(token))) for share, token in zip(shares, best, strict=True)]
             if path[-1:] not in ends:  # a recurrent bias is that of the first branch to end in the token
-                worst = max(worst, branch_difference(run(sequence.proposer.neural.scores(tokens, path)), expected))
+                worst = max(worst, branch_difference(scores_of(path), expected))
             ends.add(path[-1:])
-        beam = [longer[0], *sorted(longer[1:], reverse=True)[: width - 1]]
-    assert len(beam[0][1]) == pipeline(generator).bundle.manifest.head.guesses
+        beam = [longer[0], *sorted(longer[1:], reverse=True)[: head.branches - 1]]
+    assert scores_of(beam[0][1]) is None
     return worst
+
+
+def check_own_guesses(generator, reference):
+    """Where rounding may choose other branches: along the drafter's greedy path, and after its second best guess."""
+    scores_of = guesses_after(generator, PROMPT)
+    paths, path = [(scores_of(()).top_ids.item(0, 1),)], ()
+    while scores := scores_of(path):
+        paths.append(path)
+        path += (scores.top_ids.item(0, 0),)
+    assert len(path) >= BLOCK - 1
+    return max(branch_difference(scores_of(path), reference(PROMPT, path)) for path in paths)
 
 
 @pytest.fixture(scope="module")
@@ -49,11 +73,11 @@ def recurrent(tmp_path_factory):
     return save_checkpoint(folder / "target", deep_model()), folder / "head", reference
 
 
-@pytest.mark.parametrize("variant", ["dspark, deepspec", "dspark, gated"])
+@pytest.mark.parametrize("variant", ["dspark", "dspark, gated"])
 def test_the_likeliest_paths_get_their_bias_at_every_depth(head_bundles, variant):
     bundle, reference = head_bundles(variant)
     with Generator(bundle, threads=1) as generator:
-        assert check_branches(generator, reference, 8) < 1e-3
+        assert check_branches(generator, reference) < 1e-3
 
 
 def test_a_token_from_far_down_is_promoted(tmp_path):
@@ -62,8 +86,8 @@ def test_a_token_from_far_down_is_promoted(tmp_path):
     bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", deep_model()), tmp_path / "head")
     path, ranks = (), []
     with Generator(bundle, threads=1) as generator:
-        run(sequence_of(generator).target.prefill(PROMPT))
-        while scores := run(sequence_of(generator).proposer.neural.scores(PROMPT, path)):
+        scores_of = guesses_after(generator, PROMPT)
+        while scores := scores_of(path):
             expected, guess = reference(PROMPT, path), scores.top_ids.item(0, 0)
             assert guess == expected.logits.argmax()
             ranks.append((expected.unbiased > expected.unbiased[guess]).sum())
@@ -77,7 +101,7 @@ def test_a_recurrent_bias_follows_each_branch(request, recurrent, tmp_path, back
     *checkpoints, reference = recurrent
     bundle = runnable(request, backend, make_bundle(tmp_path / "out", *checkpoints, backend=backend), tmp_path)
     with Generator(bundle) as generator:
-        assert check_branches(generator, reference, 8) < 1e-3
+        assert check_branches(generator, reference) < 1e-3
 
 
 def runnable(request, backend, bundle, folder):
@@ -90,7 +114,7 @@ def runnable(request, backend, bundle, folder):
     return bundle
 
 
-@pytest.mark.matrix(quick="cuda-fp32-dspark, deepspec", ci="(webgpu|tensorrt)-fp32-dspark$")
+@pytest.mark.matrix(ci="(cuda|webgpu)-fp32-dspark, deepspec")
 @pytest.mark.parametrize("variant", ["dspark", "dspark, deepspec", "dspark, gated"])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("backend", ["cuda", "webgpu", "tensorrt"])
@@ -99,18 +123,20 @@ def test_a_gpu_follows_the_same_branches(request, head_bundles, tmp_path, backen
     bound = 1e-3 if precision == "fp32" else 0.12
     with Generator(runnable(request, backend, bundle, tmp_path)) as generator:
         assert check_head(generator, reference, steps=2) < bound
-        assert check_branches(generator, reference, 3) < bound
+        assert (check_branches if precision == "fp32" else check_own_guesses)(generator, reference) < bound
+        drafted = generator.generate(PROMPT, max_tokens=6, speculate="head", draft_tokens=6)
+        assert drafted.token_ids == reference_tokens(deep_model(), PROMPT, 6) and drafted.stats.drafted
         assert not any(backend.last_pass().fallback for backend in backends_of(generator))
 
 
-@pytest.mark.matrix(ci="stand-in-dspark-fp16|real")
+@pytest.mark.matrix(ci="real")
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 @pytest.mark.parametrize("variant", ["dspark", "dspark, deepspec", "dspark, gated"])
 def test_the_cuda_kernels_follow_them_too(cuda_kernels, head_bundles, variant, precision):
     bundle, reference = head_bundles(variant, "cuda", precision)
     with Generator(bundle) as generator:
         assert all(backend.limits.copies for backend in backends_of(generator))
-        assert check_branches(generator, reference, 2) < (0.12 if precision == "fp16" else 0.3)
+        assert check_own_guesses(generator, reference) < (0.12 if precision == "fp16" else 0.3)
         plain, drafted = (generator.generate(PROMPT, max_tokens=4, speculate=name) for name in ("off", "head"))
     assert drafted.token_ids == plain.token_ids
 
@@ -131,10 +157,10 @@ def test_the_bias_is_trimmed_with_the_draft_vocabulary(tmp_path, monkeypatch):
     )
     assert open_bundle(bundle).manifest.draft.has_kernels
     with Generator(bundle, threads=1) as generator:
-        assert check_branches(generator, reference, 1) < 0.3
+        assert check_own_guesses(generator, reference) < 0.3
 
 
-@pytest.mark.matrix(quick="int6")
+@pytest.mark.matrix(quick="int6", ci="int6")
 @pytest.mark.parametrize("precision", ["fp32", "int6"])
 def test_the_output_is_that_of_plain_decoding_to_the_end_of_the_context(tmp_path, precision):
     """The target has so few tokens that a random head is often right."""

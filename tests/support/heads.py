@@ -197,7 +197,7 @@ def dflash_speculators(folder, target, reduced=True, **settings):
 def dspark(folder, target, reduced=None, strength=3, **settings):
     """In the layout of `speculators`. At the default `strength`, its bias is about as large as its logits."""
     reduced = target.config.vocab_size > 8 if reduced is None else reduced
-    taps = sorted({1, target.config.num_hidden_layers // 2 + 1})
+    taps = sorted({1, target.config.num_hidden_layers - 1})
     config = layer_config(target, "qwen3", num_hidden_layers=2)
     settings = {
         "aux_hidden_state_layer_ids": taps,

@@ -74,7 +74,8 @@ class DSpark(DFlash):
         walked = []
         for depth in range(head.guesses):
             code = markov.code(net.widen(op("Gather", embedding, previous)), depth)
-            biased = op("Add", net.linear(code, projection), row_of(graph, logits, depth))
+            bias = net.linear(op("Reshape", code, graph.constant([1, -1, rank])), projection)  # which takes three axes
+            biased = op("Add", op("Reshape", bias, graph.constant([head.branches, -1])), row_of(graph, logits, depth))
             top, columns = net.largest(biased, len(projection.weight), head.candidates)
             tokens = op("Gather", ids, columns) if ids else op("Cast", columns, to=TensorProto.INT32)
             walked.append((previous, tokens, top))

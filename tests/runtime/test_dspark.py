@@ -129,6 +129,16 @@ def test_a_gpu_follows_the_same_branches(request, head_bundles, tmp_path, backen
         assert not any(backend.last_pass().fallback for backend in backends_of(generator))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
+def test_a_gpu_drafts_with_a_quantized_bias(request, head_bundles, tmp_path, backend):
+    bundle = runnable(request, backend, head_bundles("dspark", backend, "int4")[0], tmp_path)
+    with Generator(bundle) as generator:
+        plain = generator.generate(PROMPT, max_tokens=5, speculate="off")
+        drafted = generator.generate(PROMPT, max_tokens=5, speculate="head", draft_tokens=4)
+    assert drafted.token_ids == plain.token_ids and drafted.stats.drafted
+
+
 @pytest.mark.matrix(ci="real")
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 @pytest.mark.parametrize("variant", ["dspark", "dspark, deepspec", "dspark, gated"])

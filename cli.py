@@ -367,17 +367,15 @@ def tune(
 def distill(output: Path, force: bool, **settings: Any) -> None:
     """Train a drafter for TARGET on its own answers. The same command resumes."""
     _check_usage({}, settings["raw"], settings["system"])
-    with importing("distill", "Distilling needs torch, transformers and the exporter's packages"):
+    with importing("distill", "Distilling needs torch and the exporter's packages"):
         from .exporter.distill.run import distill as train
     try:
         score = train(DistillSettings(**settings), output, force, terminal.progress_bar, terminal.note)
     except KeyboardInterrupt:
         raise ForedraftError("Interrupted. To resume, run the same command, without `--force`.") from None
     terminal.note(f"Wrote {output}: {score}")
-    revision = ["--revision", settings["revision"]] if settings["revision"] else []
-    terminal.note(
-        f"Next: foredraft export {shlex.join([settings['target'], *revision, '--draft', str(output)])} -o BUNDLE"
-    )
+    same = [word for name in ("revision", "adapter") if settings[name] for word in (f"--{name}", settings[name])]
+    terminal.note(f"Next: foredraft export {shlex.join([settings['target'], *same, '--draft', str(output)])} -o BUNDLE")
 
 
 @main.command()

@@ -112,6 +112,7 @@ answer_length = click.option(
 )
 _system = click.option("--system", type=_Text(), help="A system message to start with, or @FILE.")
 _revision = click.option("--revision", help="The target's branch, tag or commit on the Hub.  [default: main]")
+_adapter = click.option("--adapter", metavar="LORA", help="A PEFT LoRA adapter to merge into the target.")
 threads = click.option("--threads", type=click.IntRange(min=1), help="[default: the physical cores]")
 device = _together(
     click.option("--backend", type=click.Choice(list(BACKENDS)), help="[default: the bundle's]"), threads
@@ -190,7 +191,7 @@ exporting = _together(
     ),
     click.option("--via", type=click.Choice(["optimum"]), help="For an architecture that has no native family."),
     _revision,
-    click.option("--adapter", metavar="LORA", help="A PEFT LoRA adapter to merge into the target."),
+    _adapter,
     click.option("--label", help="Your own name for the bundle, which `inspect` shows."),
     click.option("--ignore-generation-config", is_flag=True, help="Take no defaults from it but the end tokens."),
     click.option(
@@ -199,7 +200,12 @@ exporting = _together(
     click.option("--force", is_flag=True, help="Replace a bundle that is already there."),
 )
 distilling = _together(
-    click.option("--prompts", required=True, metavar="FILE", type=Path, help="Text, a prompt a line, or JSON Lines."),
+    click.option(
+        "--prompts",
+        metavar="FILE",
+        type=Path,
+        help="Text, a prompt a line, or JSON Lines.  [default: the target's own]",
+    ),
     click.option("-o", "--output", required=True, metavar="FOLDER", type=Path, help="The folder to write."),
     click.option("--kind", type=click.Choice(KINDS), default=DistillSettings.kind, show_default=True),
     click.option(
@@ -226,6 +232,7 @@ distilling = _together(
     raw,
     _system,
     _revision,
+    _adapter,
     click.option("--force", is_flag=True, help="Start over, and replace a drafter that is already there."),
 )
 serving = _together(

@@ -1,4 +1,4 @@
-"""Where distillation computes, and in which type."""
+"""Where a head is trained, and in which type."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import torch
 
 from ...engines.bundle.memory_plan import free_host_memory
 
-_MOST_HOST_BATCH = 3 << 30  # bytes
+_UNKNOWN_FREE = 4 << 30  # bytes that are taken to be free, where there is no telling
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,15 @@ class Device:
         return f"{name} in {str(self.floats).removeprefix('torch.')}"
 
     @property
-    def batch_bytes(self) -> int:
-        """What a batch of answers may take."""
-        if self.place.type == "cuda":
-            return int(torch.cuda.mem_get_info(self.place)[0]) // 2
-        return min((free_host_memory() or _MOST_HOST_BATCH) // 3, _MOST_HOST_BATCH)
+    def is_gpu(self) -> bool:
+        return bool(self.place.type != "cpu")
 
     @property
-    def step_tokens(self) -> int:
-        """To train on at a time."""
-        return 1024 if self.place.type == "cpu" else 4096
+    def free_bytes(self) -> int:
+        """Other accelerators than NVIDIA's are taken to share the host's memory."""
+        if self.place.type == "cuda":
+            return int(torch.cuda.mem_get_info(self.place)[0])
+        return free_host_memory() or _UNKNOWN_FREE
 
     def autocast(self) -> AbstractContextManager[object]:
         mixed: AbstractContextManager[object] = torch.autocast(
@@ -50,11 +49,14 @@ class _NoBfloat16(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return args[0].clone() if func is torch.Tensor.bfloat16 else func(*args, **kwargs or {})
 
 
+HOST = Device(torch.device("cpu"), torch.float32)
+
+
 def choose_device() -> Device:
     """A GPU if torch has one. A CPU takes bfloat16 only if that is the faster there, as few have it in hardware."""
     if gpu := torch.accelerator.current_accelerator(check_available=True):
         return Device(gpu, torch.bfloat16)
-    return Device(torch.device("cpu"), min((torch.float32, torch.bfloat16), key=_product_seconds))
+    return Device(HOST.place, min((torch.float32, torch.bfloat16), key=_product_seconds))
 
 
 def _product_seconds(floats: torch.dtype) -> float:

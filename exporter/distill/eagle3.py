@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .student import Batch, TargetInfo
+from .student import DEPTH, WINDOW, Batch, TargetInfo
 
-_DEPTH = 3
 _EPSILON = 1e-6
 _THETA = 1e6
 _MLP_RATIO = 2
+_HEAD_SIZE = 64
 
 
 class Eagle3(nn.Module):  # type: ignore[misc]
@@ -22,8 +22,9 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         shape = target_info.shape
         width = shape.width
         tapped = self.taps(shape.layers)
-        queries = shape.heads * shape.head_size
-        keys = shape.kv_heads * shape.head_size
+        # The token's embedding gets in through attention alone, so the values are as wide as it, in heads of their own.
+        self._num_heads = -(-width // _HEAD_SIZE)
+        heads = self._num_heads * _HEAD_SIZE
 
         def norm() -> nn.Module:
             return nn.RMSNorm(width, _EPSILON)
@@ -34,7 +35,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         inner = _MLP_RATIO * width
         layer = {
             "self_attn": linears(
-                q_proj=(2 * width, queries), k_proj=(2 * width, keys), v_proj=(2 * width, keys), o_proj=(queries, width)
+                q_proj=(2 * width, heads), k_proj=(2 * width, heads), v_proj=(2 * width, heads), o_proj=(heads, width)
             ),
             "mlp": linears(gate_proj=(width, inner), up_proj=(width, inner), down_proj=(inner, width)),
             **{name: norm() for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")},
@@ -42,6 +43,9 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         self.fc_norm = nn.ModuleList(norm() for _ in tapped)
         self.fc = nn.Linear(len(tapped) * width, width, bias=False)
         self.layers = nn.ModuleList([nn.ModuleDict(layer)])
+        attention = self.layers[0].self_attn
+        # With queries that equal their keys, a slot starts by attending to itself, and so reads its token at once.
+        attention.q_proj.weight.data.copy_(nn.init.normal_(attention.k_proj.weight, std=(2 * width) ** -0.5))
         self.norm = norm()
         self.norm.weight.data.copy_(target_info.scale)
 
@@ -51,33 +55,28 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         return [2, layers // 2, layers - 3] if layers > 6 else list(range(layers + 1))[-3:]
 
     def guess(self, batch: Batch) -> Iterator[Tensor]:
-        """Each guess sees the target's states up to its anchor, and then its own earlier ones, as in decoding."""
+        """Each guess sees the target's states up to its slot, and then its own earlier ones, as in decoding."""
         layer = self.layers[0]
-        window = self._target_info.window
         attention = layer.self_attn
         mlp = layer.mlp
-        anchors = batch.anchors
         tapped = [norm(batch.states[:, :, index].float()) for index, norm in enumerate(self.fc_norm)]
-        read = layer.hidden_norm(self.fc(torch.cat(tapped, -1)).float())
-        embedded = layer.input_layernorm(self._target_info.embedding[batch.tokens[:, 1:]].float())
-        slots = torch.arange(read.shape[1], device=read.device)
-        keys, values = self._keys_and_values(torch.cat([embedded, read], -1), slots[None])
-        behind = anchors[..., None] - slots
-        own = torch.eye(anchors.shape[1], dtype=torch.bool, device=read.device).expand(len(read), -1, -1)
-
-        state = batch.at(read, 0)
-        for depth in range(_DEPTH):
-            joined = torch.cat([batch.at(embedded, depth), state], -1)
-            if depth:
-                new = self._keys_and_values(joined, anchors + depth)
-                keys, values = (torch.cat(parts, 2) for parts in zip((keys, values), new, strict=True))
-            seen = ((behind >= 0) & (behind + depth < window)) | ~batch.reaches(0)[..., None]
+        state = layer.hidden_norm(self.fc(torch.cat(tapped, -1)).float())
+        embedded = layer.input_layernorm(self._target_info.embedding[batch.tokens].float())
+        slots = torch.arange(state.shape[1], device=state.device)
+        behind = slots[:, None] - slots
+        earlier = (behind >= 0) & (batch.texts[:, :, None] == batch.texts[:, None])
+        keys: list[Tensor] = []  # of each depth so far
+        values: list[Tensor] = []
+        for depth, rows in enumerate(batch.rows):
+            state = state[:rows]
+            joined = torch.cat([batch.ahead(embedded, depth, depth), state], -1)
+            keys.append(self._rotate(self._heads(attention.k_proj(joined)), slots + depth))
+            values.append(self._heads(attention.v_proj(joined)))
+            own = (behind == 0).expand(rows, -1, -1)
             attended = functional.scaled_dot_product_attention(
-                self._rotate(self._heads(attention.q_proj(joined)), anchors + depth),
-                keys,
-                values,
-                torch.cat([seen, *[own] * depth], -1)[:, None],
-                enable_gqa=True,
+                self._rotate(self._heads(attention.q_proj(joined)), slots + depth),
+                *(torch.cat([part[:rows] for part in parts], 2) for parts in (keys, values)),
+                torch.cat([earlier[:rows] & (behind + depth < WINDOW), *[own] * depth], -1)[:, None],
             )
             state = state + attention.o_proj(attended.transpose(1, 2).flatten(2))
             x = layer.post_attention_layernorm(state)
@@ -97,7 +96,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
             "speculators_config": {
                 "algorithm": "eagle3",
                 "default_proposal_method": "greedy",
-                "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": _DEPTH}],
+                "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": DEPTH}],
                 "verifier": {"name_or_path": target_info.target, "architectures": []},
             },
             "transformer_layer_config": {
@@ -106,15 +105,15 @@ class Eagle3(nn.Module):  # type: ignore[misc]
                 "hidden_size": width,
                 "intermediate_size": _MLP_RATIO * width,
                 "num_hidden_layers": 1,
-                "num_attention_heads": shape.heads,
-                "num_key_value_heads": shape.kv_heads,
-                "head_dim": shape.head_size,
+                "num_attention_heads": self._num_heads,
+                "num_key_value_heads": self._num_heads,
+                "head_dim": _HEAD_SIZE,
                 "max_position_embeddings": shape.max_positions,
                 "rms_norm_eps": _EPSILON,
                 "rope_parameters": {"rope_type": "default", "rope_theta": _THETA},
                 # Or it would meet distances in a long text that it has never been trained on.
                 "layer_types": ["sliding_attention"],
-                "sliding_window": target_info.window,
+                "sliding_window": WINDOW,
             },
             "draft_vocab_size": len(ids),
             "eagle_aux_hidden_state_layer_ids": self.taps(shape.layers),
@@ -130,16 +129,12 @@ class Eagle3(nn.Module):  # type: ignore[misc]
             tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(vocabulary), ids)}
         return config, "model.safetensors", tensors
 
-    def _keys_and_values(self, joined: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        attention = self.layers[0].self_attn
-        return self._rotate(self._heads(attention.k_proj(joined)), positions), self._heads(attention.v_proj(joined))
-
     def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (-1, self._target_info.shape.head_size)).transpose(1, 2)
+        return x.unflatten(2, (-1, _HEAD_SIZE)).transpose(1, 2)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         size = x.shape[-1]
-        angles = positions[:, None, :, None] * _THETA ** -(torch.arange(0, size, 2, device=x.device) / size)
+        angles = positions[:, None] * _THETA ** -(torch.arange(0, size, 2, device=x.device) / size)
         cosines = angles.cos().to(x.dtype)
         sines = angles.sin().to(x.dtype)
         first, second = x.chunk(2, -1)

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .student import Batch, TargetInfo
-
-_HEADS = 3
+from .student import DEPTH, Batch, TargetInfo
 
 
 class Medusa(nn.Module):  # type: ignore[misc]
@@ -16,10 +14,10 @@ class Medusa(nn.Module):  # type: ignore[misc]
         super().__init__()
         self._target_info = target_info
         width = target_info.shape.width
-        self.heads = nn.ModuleList(nn.Linear(width, width) for _ in range(_HEADS))
+        self.heads = nn.ModuleList(nn.Linear(width, width) for _ in range(DEPTH))
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
-        self.outputs = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(_HEADS))
+        self.outputs = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(DEPTH))
         for output in self.outputs:  # multiplied into the target's head in the end, and far cheaper to train than it
             nn.init.eye_(output.weight)
 
@@ -28,8 +26,8 @@ class Medusa(nn.Module):  # type: ignore[misc]
         return []
 
     def guess(self, batch: Batch) -> Iterator[Tensor]:
-        state = batch.at(batch.states[:, :, -1], 0).float()
-        for head, output in zip(self.heads, self.outputs, strict=True):
+        for rows, head, output in zip(batch.rows, self.heads, self.outputs, strict=True):
+            state = batch.states[:rows, :, -1].float()
             yield output(state + nn.functional.silu(head(state)))
 
     def files(self) -> tuple[dict[str, Any], str, dict[str, Tensor]]:
@@ -45,7 +43,7 @@ class Medusa(nn.Module):  # type: ignore[misc]
             tensors[f"{index}.1.weight"] = whole
         config = {
             "base_model_name_or_path": target_info.target,
-            "medusa_num_heads": _HEADS,
+            "medusa_num_heads": DEPTH,
             "medusa_num_layers": 1,
             "hidden_size": shape.width,
             "vocab_size": shape.vocabulary,

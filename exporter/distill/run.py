@@ -1,37 +1,44 @@
-"""Has the target answer prompts for half of the time, and trains a drafter on the answers for the rest."""
+"""Has the target answer prompts for part of the time, and trains a drafter on the answers for the rest."""
 
 import hashlib
 import time
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ...engines.progress import Announce, Progress, no_progress
 from ...errors import ForedraftError
-from ...runtime.text.questions import read_questions
 from .. import trained_prompts
+from ..checkpoint.reader import Checkpoint
 from ..checkpoint.tokenizer_files import gather_text_files
 from ..errors import UnsupportedError
+from ..families.loading import Weights
 from ..native import NativeModel
 from ..refusals import open_checkpoint
 from ..settings import DEFAULT_DRAFT_VOCABULARY
+from .answering import answer
 from .device import choose_device
 from .eagle3 import Eagle3
+from .kept_states import KeptStates
 from .medusa import Medusa
-from .prompts import Asked, plan_batches, read_prompts
-from .run_state import Plan, RunState, Text, check_destination, open_run_state
+from .prompts import Prompts
+from .run_state import FORMAT, Plan, RunState, Text, check_destination, open_run_state
 from .settings import DistillSettings
-from .student import TargetInfo
-from .teacher import Teacher
+from .student import WINDOW, TargetInfo
+from .teacher import Teacher, choose_backend, open_teacher
 from .trainer import Training
 
 STUDENTS: dict[str, type[Eagle3 | Medusa]] = {"eagle3": Eagle3, "medusa": Medusa}
 
-_ANSWERING = 0.5  # of the time, at most
-_COVERED = 0.98  # of the answers' tokens, by those that the drafter can guess
+# The share of the time that answering takes at most, by whether it runs on a GPU and whether training does.
+_ANSWERING = {(False, False): 0.55, (True, True): 0.6, (False, True): 0.9, (True, False): 0.1}
+_SAVE_SECONDS = 60
+_WITH_SHARED_START = 8  # one text in so many has the states of what all prompts start with
+_NEAR_COPY = 0.6  # the share of two prompts' different tokens that both have
+_COVERED = 0.99  # of the texts' tokens, by those that the drafter can guess
 _LEAST_VOCABULARY = 1024
 _ENOUGH_HELD_OUT = 10  # answers
 _SAMPLED = 32  # texts, for the sizes of the final state
@@ -69,50 +76,59 @@ def distill(
     text = gather_text_files(target.checkpoint, with_defaults=False)
     shape = target.family.shape
     kind = STUDENTS[settings.kind]
-    questions = read_questions(settings.prompts)
-    prompts = read_prompts(questions, settings, text, shape, announce)
-    digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
+    prompts = Prompts(settings, text, shape, announce)
+    backend, why_no_gpu = choose_backend()
     check_destination(destination, force)  # before the weights download
-    plan = Plan(_sampled_digest(target.checkpoint.weight_files()), settings.kind, digest, settings.max_tokens)
-    with open_run_state(destination, plan, force) as state:
-        device = choose_device()
-        verb = "Resuming" if state.ledger.batches else "Distilling"
-        announce(f"{verb} on {device}, from {len(prompts)} prompts.")
+    plan = Plan(_sampled_digest(target.checkpoint), settings.kind, prompts.digest, settings.max_tokens, FORMAT)
+    taps = [*kind.taps(shape.layers), shape.layers + 1]
+    device = choose_device()
+    if device.place.type == "cuda" and why_no_gpu:
+        announce(
+            f"Note: the target will answer on the CPU, which gives the drafter far less to learn from. {why_no_gpu}"
+        )
+    if backend == "cuda" and not device.is_gpu:
+        announce("Note: training will run on the CPU, since torch sees no GPU. Install its build for CUDA.")
+    with (
+        open_run_state(destination, plan, settings.disk, force) as state,
+        open_teacher(target, settings, taps, prompts.context, backend, state.scratch, progress, announce) as teacher,
+    ):
+        verb = "Resuming" if state.texts else "Distilling"
+        announce(f"{verb} from {prompts}. Answering on {'cuda' if teacher.is_on_gpu else 'cpu'}, training on {device}.")
         try:
-            teacher = Teacher(target, kind.taps(shape.layers), device, text.settings.end_tokens)
-            _answer(teacher, prompts, state, settings, progress)
-            texts, held_out = _split([*state.texts()])
+            states = KeptStates(state, teacher, device)
+            seconds = 60 * settings.minutes
+            if not state.ledger.answered:
+                share = _ANSWERING[teacher.is_on_gpu, device.is_gpu]
+                _answer(teacher, prompts, text.settings.end_tokens, states, state, share * seconds, progress)
+            texts, held_out = _split(state.texts.values(), prompts)
             state.ledger.answered = True
-            state.save_ledger()
-            count = _answer_tokens(texts)
-            announce(f"Training on {len(texts)} answers of {count:,} tokens, with {len(held_out)} held out.")
+            state.save_answers()
+            announce(
+                f"Training on {len(texts):,} answers of {_answer_tokens(texts):,} tokens, with {len(held_out)} held "
+                f"out. They took {state.ledger.seconds:.0f} seconds."
+            )
 
-            target_info = _target_info(target, teacher, texts)
+            target_info = _target_info(target, texts, states, device.place)
             torch.manual_seed(0)
             student = kind(target_info).to(device.place)
-            seconds = 60 * settings.minutes - state.ledger.seconds
+            training = Training(student, target_info, states, device, state)
             with progress("Training") as report:
-                score = Training(student, target_info, teacher, state).run(texts, held_out, seconds, report, announce)
+                score = training.run(texts, held_out, seconds - state.ledger.seconds, report, announce)
         except torch.OutOfMemoryError:
             raise ForedraftError(
                 f"{device} is out of memory. Free some and run the same command again, or to distill on the CPU, set "
                 "CUDA_VISIBLE_DEVICES to nothing."
             ) from None
         config, name, tensors = student.files()
-        state.finish(config, name, tensors, trained_prompts.encode(questions))
+        state.finish(config, name, tensors, trained_prompts.encode(prompts.questions))
     seen = set(map(_prompt_of, texts))
     return Score(score, len(held_out), _answer_tokens(held_out), sum(_prompt_of(each) in seen for each in held_out))
 
 
 def _open_target(settings: DistillSettings) -> NativeModel:
-    checkpoint = open_checkpoint(settings.target, settings.revision)
+    checkpoint = open_checkpoint(settings.target, settings.revision, adapter=settings.adapter)
     if checkpoint.head_kind:
         raise ForedraftError(f"{settings.target} is a drafter already. Name the model to make one for.")
-    if checkpoint.adapter or checkpoint.quantization:
-        raise ForedraftError(
-            f"{settings.target} is an adapter or is pre-quantized, and distilling reads plain checkpoints. Name the "
-            "model that it was made from: a drafter for that one works with both."
-        )
     try:
         return NativeModel(checkpoint)
     except UnsupportedError:
@@ -122,10 +138,13 @@ def _open_target(settings: DistillSettings) -> NativeModel:
         ) from None
 
 
-def _sampled_digest(files: Sequence[Path]) -> str:
+def _sampled_digest(checkpoint: Checkpoint) -> str:
     """Tells a model from its fine-tunes without reading it all."""
     digest = hashlib.sha256()
-    for path in files:
+    if checkpoint.adapter:
+        origin = checkpoint.adapter.origin()
+        digest.update(str(origin.commit or origin.digest).encode())
+    for path in checkpoint.weight_files():
         with path.open("rb") as file:
             for part in range(64):
                 file.seek(path.stat().st_size * part // 64)
@@ -134,31 +153,38 @@ def _sampled_digest(files: Sequence[Path]) -> str:
 
 
 def _answer(
-    teacher: Teacher, prompts: list[Asked], state: RunState, settings: DistillSettings, progress: Progress
+    teacher: Teacher,
+    prompts: Prompts,
+    end_tokens: Collection[int],
+    states: KeptStates,
+    state: RunState,
+    seconds: float,
+    progress: Progress,
 ) -> None:
+    """Until the prompts end, or all runs together have spent `seconds` on it."""
     ledger = state.ledger
-    seconds = 60 * settings.minutes * _ANSWERING
-    if ledger.answered:
-        return
-    ledger.batch_tokens = ledger.batch_tokens or teacher.device.batch_bytes // teacher.token_bytes
-    batches = [*plan_batches(prompts, settings.max_tokens, ledger.batch_tokens)]
+    began = time.monotonic() - ledger.seconds
+    saved_at = ledger.seconds
     with progress("Answering") as report:
-        began = time.monotonic()
 
         def go_on() -> bool:
-            share = (ledger.seconds + time.monotonic() - began) / seconds
-            report(max(min(share, 1), ledger.batches / len(batches)))
-            return share < 1
+            ledger.seconds = time.monotonic() - began
+            report(max(min(ledger.seconds / seconds, 1), len(state.texts) / prompts.count))
+            return ledger.seconds < seconds
 
-        for batch in islice(batches, ledger.batches, None):
-            began = time.monotonic()
-            if not go_on():
-                break
-            torch.manual_seed(ledger.batches)
-            held_out = [prompt.held_out for prompt in batch]
-            answers = teacher.answer([prompt.ids for prompt in batch], held_out, settings.max_tokens, go_on)
-            state.add(zip(answers, held_out, strict=False), settings.disk, began)
+        try:
+            for job, tokens, seq_id in answer(teacher, prompts.jobs(set(state.texts)), end_tokens, go_on):
+                # A drafter sees no further back than its window, and needs few examples of a system prompt.
+                is_whole = job.held_out or job.number % _WITH_SHARED_START == 0
+                first = max(len(job.ids) - WINDOW, 0 if is_whole else min(prompts.shared, len(job.ids) - 1))
+                states.add(Text(job.number, len(job.ids), first, job.held_out, torch.tensor(tokens)), seq_id)
+                if state.has_a_file_to_save or ledger.seconds - saved_at > _SAVE_SECONDS:
+                    state.save_answers()
+                    saved_at = ledger.seconds
+        finally:
+            state.save_answers()
         report(1.0)
+    teacher.forget()
 
 
 def _prompt_of(text: Text) -> tuple[int, ...]:
@@ -169,11 +195,13 @@ def _answer_tokens(texts: Sequence[Text]) -> int:
     return sum(len(text.tokens) - text.prompt for text in texts)
 
 
-def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:
+def _split(texts: Collection[Text], prompts: Prompts) -> tuple[list[Text], list[Text]]:
     """Those to train on, and those to hold out. The first token of an answer is never guessed."""
-    usable = [text for text in texts if len(text.tokens) - text.prompt > 1]
+    usable = sorted((text for text in texts if len(text.tokens) - text.prompt > 1), key=lambda text: text.number)
     trained = [text for text in usable if not text.held_out]
     held_out = [text for text in usable if text.held_out]
+    if trained and not prompts.questions:
+        held_out = _without_near_copies(held_out, trained)
     if trained and not held_out:  # time ended before their turn
         held_out = [trained.pop()]
     if not trained:
@@ -184,23 +212,38 @@ def _split(texts: list[Text]) -> tuple[list[Text], list[Text]]:
     return trained, held_out
 
 
-def _target_info(target: NativeModel, teacher: Teacher, texts: Sequence[Text]) -> TargetInfo:
+def _without_near_copies(held_out: Sequence[Text], trained: Sequence[Text]) -> list[Text]:
+    """A target writes some prompts again and again, and a score on those would flatter its drafter."""
+    prompts = [set(_prompt_of(text)) for text in trained]
+    template = set.intersection(*prompts)
+    prompts = [prompt - template for prompt in prompts]
+
+    def is_new(own: set[int]) -> bool:
+        return not any((both := len(own & other)) >= _NEAR_COPY * (len(own) + len(other) - both) for other in prompts)
+
+    return [text for text in held_out if is_new(set(_prompt_of(text)) - template)]
+
+
+def _target_info(target: NativeModel, texts: Sequence[Text], states: KeptStates, place: torch.device) -> TargetInfo:
     shape = target.family.shape
-    counts = torch.bincount(torch.cat([text.tokens[text.prompt :] for text in texts]), minlength=shape.vocabulary)
+    counts = torch.bincount(torch.cat([text.tokens[text.first + 1 :] for text in texts]), minlength=shape.vocabulary)
     ranked = counts.argsort(descending=True, stable=True)
     needed = int((counts[ranked].cumsum(0) < _COVERED * counts.sum()).sum()) + 1
     size = min(max(needed + -needed % 256, _LEAST_VOCABULARY), DEFAULT_DRAFT_VOCABULARY)
-    vocabulary = ranked[:size].sort().values.to(teacher.device.place)
+    vocabulary = ranked[:size].sort().values
     sampled = texts[:: -(-len(texts) // _SAMPLED)]
-    finals = torch.cat([teacher.read(text.tokens)[text.prompt - 1 :, -1] for text in sampled]).float()
-    lengths = sorted(len(text.tokens) for text in texts)
+    finals = torch.cat([states.of(text)[text.prompt - 1 - text.first :, -1] for text in sampled]).float()
+    tensors = target.checkpoint.open_tensors(lambda share: None)
+    weights = Weights.of_model(tensors, target.family.table, "model.", tied=True)
+    embedding = weights.read(target.family.table, shape.vocabulary, shape.width)
+    head = weights.lm_head(shape.vocabulary, shape.width).scaled(shape.logit_scale).weight[vocabulary.numpy()]
     return TargetInfo(
         target=target.checkpoint.name,
         shape=shape,
-        embedding=teacher.embedding,
-        head=teacher.head[vocabulary],
-        vocabulary=vocabulary,
+        embedding=torch.from_numpy(embedding.astype(np.float32)).to(place, torch.bfloat16),
+        head=torch.from_numpy(head.astype(np.float32)).to(place),
+        vocabulary=vocabulary.to(place),
+        counts=counts[vocabulary].to(place),
         scale=finals.square().mean(0).sqrt(),
         spread=float(finals.var(0).mean()) or 1.0,
-        window=lengths[len(lengths) * 3 // 4],
     )

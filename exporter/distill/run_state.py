@@ -1,7 +1,6 @@
 """What a distillation has done so far, in a folder inside its output. Every file appears whole or not at all."""
 
 import shutil
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,9 +18,10 @@ from ...engines.files import write_atomically
 from ...errors import ForedraftError
 from ...version import VERSION
 from .. import trained_prompts
-from .teacher import Answered
 
 UNFINISHED = "unfinished"
+FORMAT = 2  # of the files in that folder
+_FILE_BYTES = 128 << 20  # of answers, which are saved once they take so much
 _RESULTS = ("config.json", "model.safetensors", "medusa_lm_head.safetensors", trained_prompts.FILE)
 _START_OVER = "Add `--force` to start over, or name another folder with `-o`."
 
@@ -33,35 +33,47 @@ class Plan(msgspec.Struct, frozen=True):
     kind: str
     prompts: str  # a digest of their tokens
     max_tokens: int
+    format: int = 1
 
 
 class Ledger(msgspec.Struct):
     plan: Plan
-    batch_tokens: int = 0  # fixed by the first run, since it decides which prompts a batch has
-    batches: int = 0  # answered
+    files: int = 0  # of answers
     seconds: float = 0.0  # spent on those
     answered: bool = False  # enough
 
 
 class Text(NamedTuple):
-    """One answer. Its states stay on disk."""
+    """A prompt and its answer. It has hidden states from slot `first` up to its last token."""
 
-    tokens: Tensor
-    prompt: int
+    number: int  # of its job
+    prompt: int  # that one's length
+    first: int
     held_out: bool
-    states: tuple[Path, str] | None  # a file and a name in it, if there was room
+    tokens: Tensor
+
+    @property
+    def slots(self) -> int:
+        """How many states it has."""
+        return len(self.tokens) - 1 - self.first
 
 
 class RunState:
-    def __init__(self, destination: Path, plan: Plan) -> None:
+    def __init__(self, destination: Path, plan: Plan, disk: int) -> None:
+        """States are saved while the answers take less than `disk` bytes."""
         self._destination = destination
         self._folder = destination / UNFINISHED
         self._ledger = self._folder / "ledger.json"
         self._training = self._folder / "training.pt"
+        self.scratch = self._folder / "target"  # for a bundle, which each run exports again
         self.ledger = Ledger(plan)
         if self._ledger.exists():
             with _reading(self._ledger):
                 self.ledger = msgspec.json.decode(self._ledger.read_bytes(), type=Ledger)
+        if self.ledger.plan.format != plan.format:
+            raise ForedraftError(
+                f"{destination} holds an unfinished run of another release, which can still finish it. {_START_OVER}"
+            )
         for field in Plan.__struct_fields__:
             if getattr(self.ledger.plan, field) != getattr(plan, field):
                 raise ForedraftError(
@@ -69,37 +81,45 @@ class RunState:
                     f"it, repeat its command. {_START_OVER}"
                 )
         for path in self._folder.glob("*.partial"):
-            path.unlink()
+            _remove(path)
+        self.texts: dict[int, Text] = {}  # by number
+        self._files: dict[int, Path] = {}  # of those whose states are on disk
+        self._unsaved: dict[str, Tensor] = {}
+        self._unsaved_bytes = 0
+        self._room = disk
+        for path in map(self._answers, range(self.ledger.files)):
+            self._load(path)
 
-    def add(self, answers: Iterable[tuple[Answered, bool]], disk: int, began: float) -> None:
-        """A batch, each with whether it is held out. States are kept while they all take less than `disk` bytes."""
-        used = sum(self._batch(number).stat().st_size for number in range(self.ledger.batches))
-        room = min(disk - used, shutil.disk_usage(self._folder).free // 2)
-        tensors = {}
-        for index, (answer, held_out) in enumerate(answers):
-            tensors[f"{index}.tokens"] = torch.cat([torch.tensor([answer.prompt, held_out]), answer.tokens]).int()
-            if (room := room - answer.states.nbytes) >= 0:
-                tensors[f"{index}.states"] = answer.states.contiguous()
-        write_atomically(self._batch(self.ledger.batches), save(tensors))
-        self.ledger.batches += 1
-        self.ledger.seconds += time.monotonic() - began
-        self.save_ledger()
+    def add(self, text: Text, states: Tensor) -> None:
+        """It is on disk after the next `save_answers`."""
+        added = {f"{text.number}.tokens": torch.cat([torch.tensor(text[1:-1]), text.tokens]).int()}
+        if states.nbytes <= min(self._room, shutil.disk_usage(self._folder).free // 2 - self._unsaved_bytes):
+            self._room -= states.nbytes
+            self._unsaved_bytes += states.nbytes
+            added[f"{text.number}.states"] = states.cpu()
+        self._unsaved |= added
+        self.texts[text.number] = text
 
-    def save_ledger(self) -> None:
+    @property
+    def has_a_file_to_save(self) -> bool:
+        return self._unsaved_bytes >= _FILE_BYTES
+
+    def save_answers(self) -> None:
+        """With the ledger."""
+        if self._unsaved:
+            write_atomically(path := self._answers(self.ledger.files), save(self._unsaved))
+            self._note_states(path, self._unsaved)
+            self._unsaved = {}
+            self._unsaved_bytes = 0
+            self.ledger.files += 1
         write_atomically(self._ledger, msgspec.json.encode(self.ledger))
 
-    def texts(self) -> Iterator[Text]:
-        for path in map(self._batch, range(self.ledger.batches)):
+    def states(self, text: Text) -> Tensor | None:
+        """None if there was no room for them."""
+        if path := self._files.get(text.number):
             with _reading(path), safe_open(path, "pt") as file:
-                names = set(file.keys())
-                for index in range(sum(name.endswith("tokens") for name in names)):
-                    row = file.get_tensor(f"{index}.tokens").long()
-                    states = f"{index}.states"
-                    yield Text(row[2:], int(row[0]), bool(row[1]), (path, states) if states in names else None)
-
-    def states(self, path: Path, name: str) -> Tensor:
-        with _reading(path), safe_open(path, "pt") as file:
-            return file.get_tensor(name)
+                return file.get_tensor(f"{text.number}.states")
+        return None
 
     def save_training(self, state: dict[str, Any]) -> None:
         partial = self._training.with_suffix(".partial")
@@ -126,20 +146,34 @@ class RunState:
         self._ledger.unlink()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _batch(self, number: int) -> Path:
+    def _answers(self, number: int) -> Path:
         return self._folder / f"answers-{number}.safetensors"
+
+    def _load(self, path: Path) -> None:
+        with _reading(path), safe_open(path, "pt") as file:
+            self._room -= path.stat().st_size
+            self._note_states(path, names := file.keys())
+            for name in names:
+                number, _, kind = name.partition(".")
+                if kind == "tokens":
+                    row = file.get_tensor(name).long()
+                    prompt, first, held_out = row[:3].tolist()
+                    self.texts[int(number)] = Text(int(number), prompt, first, bool(held_out), row[3:])
+
+    def _note_states(self, path: Path, names: Iterable[str]) -> None:
+        self._files |= {int(name.partition(".")[0]): path for name in names if name.endswith(".states")}
 
 
 @contextmanager
-def open_run_state(destination: Path, plan: Plan, force: bool) -> Iterator[RunState]:
+def open_run_state(destination: Path, plan: Plan, disk: int, force: bool) -> Iterator[RunState]:
     folder = destination / UNFINISHED
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / "lock", timeout=0):
             for path in folder.iterdir() if force else ():
                 if path.name != "lock":
-                    path.unlink()
-            yield RunState(destination, plan)
+                    _remove(path)
+            yield RunState(destination, plan, disk)
     except Timeout:
         raise ForedraftError(f"Another distillation is writing {destination}. Wait for it to finish.") from None
     finally:
@@ -163,6 +197,13 @@ def check_destination(destination: Path, force: bool) -> None:
         )
     if present and not (force or resumed):
         raise ForedraftError(f"{destination} already holds a drafter. {_START_OVER}")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
 @contextmanager

@@ -1,42 +1,40 @@
 """What training asks of a drafter, and the batches that it is given."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ..layers.basic import Shape
-from .teacher import Answered
+
+
+DEPTH = 3  # guesses in a row that a drafter is trained on
+WINDOW = 128  # slots that it looks back
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Texts that are padded at the end. An anchor is a slot whose state a step of decoding could start from."""
+    """Rows of S slots, in which texts lie end to end. A step of decoding could start from any slot.
 
-    tokens: Tensor  # [B, S + 1]
-    states: Tensor  # [B, S, taps + 1, width]
-    anchors: Tensor  # [B, A], consecutive
-    lengths: Tensor  # [B, 1], in states
+    So there is no padding, and every step of training has the same shapes.
+    """
 
-    @classmethod
-    def of(cls, texts: Sequence[Answered], place: torch.device) -> "Batch":
-        tokens = pad_sequence([text.tokens for text in texts], batch_first=True)
-        states = pad_sequence([text.states.to(place) for text in texts], batch_first=True)
-        first, lengths = torch.tensor([(text.prompt - 1, len(text.tokens) - 1) for text in texts]).T[..., None]
-        anchors = first + torch.arange(int((lengths - first).max()) - 1)
-        return cls(*(part.to(place) for part in (tokens, states, anchors, lengths)))
+    states: Tensor  # [B, S, taps + 1, width], the final state last
+    tokens: Tensor  # [B, S]: the one that follows each state
+    texts: Tensor  # [B, S]: which text each slot is of
+    rows: tuple[int, ...]  # for each depth: how many of the first rows are to be guessed that deep
 
-    def at(self, values: Tensor, offset: int) -> Tensor:
-        """[B, A, ...] of `values`, so many slots after each anchor. Anything where that is beyond the text."""
-        rows = torch.arange(len(values), device=values.device)[:, None]
-        return values[rows, (self.anchors + offset).clamp(max=values.shape[1] - 1)]
+    def ahead(self, values: Tensor, slots: int, depth: int) -> Tensor:
+        """The `values` so many slots later, in the rows of this depth. Anything where that is beyond the text."""
+        return values[: self.rows[depth]].roll(-slots, 1)
 
     def reaches(self, depth: int) -> Tensor:
-        """[B, A]: whether the text has the token that a guess at this depth is for."""
-        return self.anchors + depth + 1 < self.lengths
+        """[rows, S]: whether the text has the token that a guess at this depth is for."""
+        texts = self.texts[: self.rows[depth]]
+        is_in_row = torch.arange(texts.shape[1], device=texts.device) + depth + 1 < texts.shape[1]
+        return is_in_row & (texts == self.ahead(texts, depth + 1, depth))
 
 
 @dataclass(frozen=True)
@@ -48,14 +46,14 @@ class TargetInfo:
     embedding: Tensor  # the target's
     head: Tensor  # the target's rows for `vocabulary`
     vocabulary: Tensor  # the ids that it can guess, ascending
+    counts: Tensor  # how often the texts have each of those
     scale: Tensor  # [width]: the size of each channel of the final state
     spread: float  # the variance of a channel, on average
-    window: int  # slots that most texts have
 
 
 class Student(Protocol):
     def guess(self, batch: Batch) -> Iterator[Tensor]:
-        """For each depth, [B, A, width]: its estimate of the target's final state, depth + 1 slots after each anchor.
+        """For each depth, [rows, S, width]: its estimate of the target's final state, depth + 1 slots later.
 
         The target's own head turns that into a guess.
         """

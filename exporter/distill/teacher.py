@@ -1,137 +1,168 @@
-"""The target on transformers: it answers prompts in batches, and gives its hidden states."""
+"""The target on Foredraft's own runtime, as a scratch bundle that keeps the hidden states which a head reads."""
 
-import inspect
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
+from ...engines.backend import Backend, ForwardInput, Scores
+from ...engines.bundle.geometry import WIDEST_PASS
+from ...engines.bundle.manifest import Graph
+from ...engines.bundle.memory_plan import sequences_with_room, spare_tokens
+from ...engines.bundle.paging import LINE, MOST_SHARED_ROWS, PAGE, lines_for
+from ...engines.bundle.reader import Bundle, open_bundle
+from ...engines.paged.gpu_backend import GpuPagedBackend
+from ...engines.paged.gpu_pages import GpuPages
+from ...engines.progress import Announce, Progress
+from ...engines.registry import check_runs, find_backend, to_load
+from ...errors import ForedraftError
+from ..export import export
+from ..graph.hidden_states import SHRINK
 from ..native import NativeModel
-from .device import Device
-from .teacher_kv_cache import ATTENTION, RoomyCache
+from ..settings import NO_DRAFT, ExportSettings
+from .settings import DistillSettings
 
-_TEMPERATURE = 0.7  # greedy text repeats itself, and teaches less
-_CHOICES = 32  # of the likeliest tokens, which are all that is sampled from
-_PREFILL_TOKENS = 1024  # a pass
-
-
-@dataclass(frozen=True)
-class Answered:
-    tokens: Tensor  # [length]: prompt and answer
-    prompt: int  # its length
-    states: Tensor  # [length - 1, taps + 1, width], the final state last
+_PRECISION = "int8"  # a full pass is bound by arithmetic, so fewer bits would be no faster
+_SHARE_FOR_CACHES = 0.4  # of the memory that is left after loading. Training needs the rest
 
 
 class Teacher:
-    def __init__(self, target: NativeModel, taps: Sequence[int], device: Device, end_tokens: Collection[int]) -> None:
-        """`taps` count layers: 0 is the embedding."""
-        transformers.logging.disable_progress_bar()
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            target.checkpoint.folder, dtype=device.floats, attn_implementation=ATTENTION
+    """Runs sequences of tokens. Slot i of a sequence has the hidden states after its token i."""
+
+    def __init__(self, backend: Backend, graph: Graph, taps: int, width: int) -> None:
+        self.limits = backend.limits
+        self.sequences = backend.per_pass
+        self.is_on_gpu = isinstance(backend, GpuPagedBackend)
+        # A GPU launches once for so many rows. On a CPU, more would only leave its caches.
+        self.rows = MOST_SHARED_ROWS if self.is_on_gpu else WIDEST_PASS
+        # The most that its KV caches will take.
+        self.cache_bytes = self.sequences * (graph.geometry.context + PAGE) * graph.geometry.slot_bytes
+        self._backend = backend
+        self._graph = graph
+        self._states_shape = taps, width
+        self._cached: list[list[int]] = [[] for _ in range(self.sequences)]  # the tokens in each KV cache
+
+    def roll_back(self, seq_id: int, tokens: Sequence[int]) -> int:
+        """Keeps what the sequence has of `tokens` before the last, such as a system prompt. Returns how many."""
+        cached = self._cached[seq_id]
+        most = min(len(cached), len(tokens) - 1)
+        kept = next((slot for slot in range(most) if cached[slot] != tokens[slot]), most)
+        if self._backend.states:
+            kept = self._backend.states.resumable(seq_id, kept)
+        del cached[kept:]
+        return kept
+
+    def extend(self, chunks: Mapping[int, Sequence[int]]) -> Mapping[int, Scores]:
+        """One pass, which adds tokens to these sequences and scores the last of each."""
+        cached = self._cached
+        scores = self._backend.forward(
+            {seq_id: ForwardInput.chain(len(cached[seq_id]), chunk) for seq_id, chunk in chunks.items()}
         )
-        model.to(device.place).eval().requires_grad_(False)
-        self.device = device
-        self.shape = target.family.shape
-        self.embedding: Tensor = model.get_input_embeddings().weight
-        self.head: Tensor = model.get_output_embeddings().weight
-        if self.shape.logit_scale != 1:
-            self.head = self.head * self.shape.logit_scale
-        self._decoder = decoder = model.get_decoder()
-        self._types = getattr(decoder.config, "layer_types", None) or ["full_attention"] * self.shape.layers
-        self._cache_argument = (
-            "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
-        )
-        self._ends = torch.tensor([*end_tokens], dtype=torch.long, device=device.place)
-        self._tapped: dict[int, Tensor] = dict.fromkeys(taps, torch.empty(0))
-        layers = next(child for child in decoder.children() if isinstance(child, torch.nn.ModuleList))
-        for tap in taps:
-            if tap < len(layers):
-                layers[tap].register_forward_pre_hook(partial(self._note, tap))
-            else:
-                layers[-1].register_forward_hook(partial(self._note, tap))
+        for seq_id, chunk in chunks.items():
+            if not scores[seq_id].finite:
+                raise ForedraftError(
+                    f"{self._graph.source} overflowed in {self._graph.precision}. Check its weights with `foredraft "
+                    "verify`. On a GPU, set CUDA_VISIBLE_DEVICES to nothing to distill on the CPU, in a wider range."
+                )
+            cached[seq_id] += chunk
+        return scores
 
-    @property
-    def token_bytes(self) -> int:
-        """The memory that one token takes while it is answered."""
-        shape = self.shape
-        values = 2 * shape.cached_layers * shape.kv_heads * shape.head_size + 2 * (len(self._tapped) + 1) * shape.width
-        return values * int(self.device.floats.itemsize)
+    def states(self, seq_id: int, slots: range, place: torch.device) -> Tensor:
+        """bfloat16 [slots, taps, width]. The layouts are those of `Keep` on each backend, and of `into_lines`."""
+        backend = self._backend
+        geometry = self._graph.geometry
+        taps, width = self._states_shape
+        first = slots.start % PAGE
+        if isinstance(backend, GpuPagedBackend):
+            assert isinstance(pages := backend.cache.whole, GpuPages)
+            content = torch.from_numpy(pages.read_first_lines(seq_id, slots, lines_for(taps * width))).to(place)
+            is_half = geometry.cache_type == "float16"
+            values = content.view(torch.float16 if is_half else torch.bfloat16).bfloat16() * (SHRINK if is_half else 1)
+            rows = values.reshape(len(values), -1, PAGE, LINE).transpose(1, 2).reshape(len(values) * PAGE, -1)
+        elif geometry.paging:
+            assert backend.storage
+            parts = [page.view(np.float32)[: PAGE * taps * width] for page in backend.storage.read(seq_id, slots)]
+            rows = torch.from_numpy(np.concatenate(parts)).view(-1, taps * width)
+        else:
+            assert backend.storage
+            lines = backend.storage.read(seq_id, slots)[-1].view(np.float32)
+            rows = torch.tensor(lines).view(-1, len(slots), geometry.head_size).transpose(0, 1).flatten(1)
+            first = 0
+        rows = rows[first : first + len(slots), : taps * width]
+        return rows.to(place, torch.bfloat16, copy=True).unflatten(1, (taps, width))
 
-    def read(self, tokens: Tensor) -> Tensor:
-        """The states of one text, as in `Answered`."""
-        return self._run(tokens[None, :-1].to(self.device.place), use_cache=False)[0].bfloat16()
+    def read(self, tokens: Sequence[int], first: int, place: torch.device) -> Tensor:
+        """The `states` of a text, from slot `first` up to its last token."""
+        tokens = tokens[:-1]
+        chunk = self.limits.widest_prefill
+        for start in range(self.roll_back(0, tokens), len(tokens), chunk):
+            self.extend({0: tokens[start : start + chunk]})
+        return self.states(0, range(first, len(tokens)), place)
 
-    def answer(
-        self, prompts: Sequence[list[int]], greedy: Sequence[bool], longest: int, go_on: Callable[[], bool]
-    ) -> Iterator[Answered]:
-        """In order. Answers are cut short, and may be empty, once `go_on` is false."""
-        place = self.device.place
-        count = len(prompts)
-        shared = 0 if self.shape.recurrence else _shared_start(prompts)  # a convolution would see the padding after it
-        width = max(map(len, prompts))
-        slots = width + min(longest, self.shape.max_positions - width)
-        # Padding goes after what all prompts start with, which is then read only once.
-        tokens = torch.zeros(count, slots, dtype=torch.long)
-        real = torch.ones(count, slots, dtype=torch.bool)
-        for row, prompt in enumerate(prompts):
-            gap = width - len(prompt)
-            tokens[row, :width] = torch.tensor([*prompt[:shared], *[0] * gap, *prompt[shared:]])
-            real[row, shared : shared + gap] = False
-        tokens = tokens.to(place)
-        real = real.to(place)
-        cold = torch.tensor(greedy, device=place)
-        positions = (real.cumsum(1) - 1).clamp(min=0)
-        states = torch.empty(count, slots, len(self._tapped) + 1, self.shape.width, dtype=torch.bfloat16)
-        cache = RoomyCache(self._types, count, slots)
-        live = torch.arange(count, device=place)
-        lengths = torch.full((count,), slots, device=place)
-
-        chunk = max(_PREFILL_TOKENS // count, 2)  # transformers takes a lone token for no padding
-        start = 0
-        while start < slots - 1 and len(live) and go_on():
-            end = shared if start < shared else max(min(start + chunk, width), start + 1)
-            rows = live[:1] if start < shared else live
-            settings = {"attention_mask": real[rows, :end], "position_ids": positions[rows, start:end]}
-            found = self._run(tokens[rows, start:end], **settings, **{self._cache_argument: cache})
-            states[live.cpu(), start:end] = found.bfloat16().cpu()
-            start = end
-            if end < width:
-                continue
-            tokens[live, end] = chosen = self._choose(found[:, -1, -1], cold[live])
-            ended = live[torch.isin(chosen, self._ends)]
-            lengths[ended] = lengths[ended].clamp(max=end + 1)
-            if 8 * int((going := lengths[live] == slots).sum()) < 7 * len(live):  # moving the cache takes a while
-                cache.keep_rows(going)
-                live = live[going]
-        for row, prompt in enumerate(prompts if start >= width else ()):
-            kept = real[row, : min(int(lengths[row]), start + 1)].cpu().nonzero()[:, 0]
-            yield Answered(tokens[row].cpu()[kept], len(prompt), states[row, kept[:-1]])
-
-    def capped(self, logits: Tensor) -> Tensor:
-        cap = self.shape.logit_cap
-        return cap * (logits / cap).tanh() if cap else logits
-
-    def _choose(self, final: Tensor, greedy: Tensor) -> Tensor:
-        logits, ids = (final.to(self.head.dtype) @ self.head.T).float().topk(min(_CHOICES, len(self.head)))
-        drawn = torch.multinomial((self.capped(logits) / _TEMPERATURE).softmax(-1), 1)
-        return ids.gather(1, drawn.masked_fill(greedy[:, None], 0))[:, 0]
-
-    def _run(self, tokens: Tensor, **settings: Any) -> Tensor:
-        final = self._decoder(input_ids=tokens, **{"use_cache": True} | settings).last_hidden_state
-        return torch.stack([*self._tapped.values(), final], dim=2)
-
-    def _note(self, tap: int, layer: torch.nn.Module, inputs: tuple[Tensor, ...], output: Any = None) -> None:
-        found = inputs if output is None else output
-        self._tapped[tap] = found[0] if isinstance(found, tuple) else found
+    def forget(self) -> None:
+        """Frees the KV caches."""
+        for seq_id, cached in enumerate(self._cached):
+            cached.clear()
+            self._backend.trim(seq_id, 0)
 
 
-def _shared_start(prompts: Sequence[list[int]]) -> int:
-    """How many leading tokens all have in common, with at least one left to each."""
-    first = min(prompts)
-    last = max(prompts)
-    most = min(map(len, prompts)) - 1
-    return next((index for index in range(most) if first[index] != last[index]), most)
+def choose_backend() -> tuple[str, str | None]:
+    """`cuda` if that can run here, or else `cpu` and the reason. Raises ForedraftError without onnxruntime."""
+    find_backend("cpu").require()
+    try:
+        find_backend("cuda").require()
+    except ForedraftError as error:
+        return "cpu", str(error)
+    return "cuda", None
+
+
+@contextmanager
+def open_teacher(
+    target: NativeModel,
+    settings: DistillSettings,
+    taps: Sequence[int],
+    context: int,
+    backend: str,
+    folder: Path,
+    progress: Progress,
+    announce: Announce,
+) -> Iterator[Teacher]:
+    """Exports the target to `folder`, which is removed afterwards. No text may be longer than `context`."""
+    exporting = ExportSettings(
+        settings.target,
+        NO_DRAFT,
+        precision=None if target.checkpoint.quantization else _PRECISION,
+        context=context,
+        revision=settings.revision,
+        adapter=settings.adapter,
+        taps=tuple(taps),
+    )
+
+    def exported(backend: str) -> Bundle:
+        shutil.rmtree(folder, ignore_errors=True)
+        export(replace(exporting, backend=backend), folder, progress=progress, announce=announce)
+        return to_load(backend, open_bundle(folder))
+
+    try:
+        bundle = exported(backend)
+        if backend != "cpu" and not bundle.manifest.target.geometry.paging:
+            announce("Note: the target will answer on the CPU, since Foredraft's CUDA kernels can't run it here.")
+            bundle = exported(backend := "cpu")
+        with find_backend(backend).open(bundle, None, _sequences(backend, bundle, context)) as models:
+            yield Teacher(models["target"], bundle.manifest.target, len(taps), target.family.shape.width)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _sequences(backend: str, bundle: Bundle, context: int) -> int:
+    """As many as fill a pass, if there is memory for them."""
+    free = check_runs(backend, bundle)
+    most = WIDEST_PASS if find_backend(backend).on_host else MOST_SHARED_ROWS
+    count = sequences_with_room(bundle.manifest, free, context, most)
+    spare = spare_tokens(bundle.manifest, free, context, count)
+    return count if spare is None else min(count, 1 + int(_SHARE_FOR_CACHES * spare) // (context + PAGE))

@@ -1,45 +1,71 @@
 """Fitting a drafter to the target's distributions, for as long as there is time."""
 
 import copy
-import random
+import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...engines.progress import Announce
+from .device import Device
+from .kept_states import KeptStates
+from .packing import ROW, alone, packed
 from .run_state import RunState, Text
-from .student import Batch, Student, TargetInfo
-from .teacher import Answered, Teacher
+from .student import DEPTH, Batch, Student, TargetInfo
 
 _RATE = 0.005  # at a width of 576, and less for wider models
 _WARM_UP = 20  # steps
 _COOL_DOWN = 0.7  # of the run, over which the rate falls to nothing
-_DEEPER = 0.7  # what each further guess counts, against the one before
+_DEEPER = 0.6  # what each further guess counts, against the one before
 _STATE_WEIGHT = 3.0  # of the error in the estimated state, beside that in its distribution
 _MOST_EPOCHS = 12  # more only learn the answers by heart
-_EXAMS = 10
+_EXAMS = 4
 _SAVE_SECONDS = 120
-_MOST_READ = 4  # times a step's answer tokens, with prompts and padding
+_LEAST_STEPS = 128  # in an epoch, if there are rows for so many
+_BYTES_A_CHANNEL = 1024  # about what a step takes of a GPU's memory, for each slot and channel, with room to spare
+
+
+class _Effort(NamedTuple):
+    """What a step of training spends. A CPU runs out of time, and a GPU out of texts."""
+
+    rows: int  # at most
+    deeper: float  # the share of a depth's rows that go on to the next
+    tokens: int  # of the vocabulary, which are scored
+    iterations: int  # of Muon, which on a CPU takes as long as a thousand slots
+
+
+_ON_CPU = _Effort(rows=8, deeper=0.5, tokens=2048, iterations=3)
+_ON_GPU = _Effort(rows=64, deeper=1.0, tokens=8192, iterations=5)
 
 
 class Training:
-    def __init__(self, student: Student, target_info: TargetInfo, teacher: Teacher, run_state: RunState) -> None:
+    """No step waits for the device, so a GPU has the next one queued while it computes."""
+
+    def __init__(
+        self, student: Student, target_info: TargetInfo, states: KeptStates, device: Device, run_state: RunState
+    ) -> None:
         self._student = student
         self._target_info = target_info
-        self._teacher = teacher
+        self._states = states
+        self._device = device
         self._run_state = run_state
+        self._effort = _ON_GPU if device.is_gpu else _ON_CPU
+        # A softmax ignores what all rows share, which in GPT-2 would use up the digits of bfloat16. A cap doesn't.
+        head = target_info.head.float()
+        self._head = (head if target_info.shape.logit_cap else head - head.mean(0)).to(device.floats)
         self._rate = _RATE * min((576 / target_info.shape.width) ** 0.5, 1)
         matrices, vectors = ([p for p in student.parameters() if p.ndim == count] for count in (2, 1))
         self._optimizers = [
             # In as few steps as a user has time for, Muon gets a quarter more guesses accepted than AdamW.
-            torch.optim.Muon(matrices, self._rate, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.Muon(
+                matrices, self._rate, momentum=0.9, ns_steps=self._effort.iterations, adjust_lr_fn="match_rms_adamw"
+            ),
             torch.optim.AdamW(vectors, self._rate, weight_decay=0),
         ]
-        self._state: dict[str, Any] = {"steps": 0, "seconds": 0.0, "exams": 0, "score": 0.0, "best": None}
+        self._state: dict[str, Any] = {"steps": 0, "slots": 0, "seconds": 0.0, "exams": 0, "score": 0.0, "best": None}
         if saved := run_state.training():
             student.load_state_dict(saved.pop("student"))
             for optimizer, state in zip(self._optimizers, saved.pop("optimizers"), strict=True):
@@ -56,19 +82,20 @@ class Training:
     ) -> float:
         """Leaves the student as it was at its best, and returns its held-out tokens a step."""
         state = self._state
-        groups = self._grouped(texts)
+        slots = sum(text.slots for text in texts)
+        rows = self._rows(slots)
+        batches = packed(texts, self._states.of, rows, skipped=state["slots"])
         saved_at = now = time.monotonic()
-        while state["exams"] <= _EXAMS:
-            done = min(max(state["seconds"] / max(seconds, 1e-9), state["steps"] / (_MOST_EPOCHS * len(groups))), 1)
+        while state["exams"] < _EXAMS:
+            done = min(max(state["seconds"] / max(seconds, 1e-9), state["slots"] / (_MOST_EPOCHS * slots)), 1)
             report(done)
             try:
-                if done * _EXAMS >= state["exams"]:
-                    announce(f"{done:4.0%}, step {state['steps']}: {self._examine(held_out)}")
-                    state["exams"] = int(done * _EXAMS) + 1
+                if int(done * _EXAMS) > state["exams"]:
+                    announce(f"{done:4.0%}, epoch {state['slots'] / slots:.1f}: {self._examine(held_out)}")
+                    state["exams"] = int(done * _EXAMS)
                 else:
-                    epoch, place = divmod(state["steps"], len(groups))
-                    self._step(random.Random(epoch).sample(groups, len(groups))[place], done)
-                    state["steps"] += 1
+                    self._step(next(batches), done)
+                    state |= {"steps": state["steps"] + 1, "slots": state["slots"] + rows[0] * ROW}
             except KeyboardInterrupt:
                 self._save()
                 raise
@@ -82,81 +109,69 @@ class Training:
         self._student.load_state_dict(state["best"])
         return float(state["score"])
 
-    def _step(self, texts: Sequence[Text], done: float) -> None:
-        batch = self._batch(texts)
-        target_info = self._target_info
-        losses = []
+    def _rows(self, slots: int) -> tuple[int, ...]:
+        """Of a step, for each depth."""
+        fitting = self._device.free_bytes // (ROW * self._target_info.shape.width * _BYTES_A_CHANNEL)
+        rows = max(min(self._effort.rows, slots // (ROW * _LEAST_STEPS), fitting), 1)
+        return tuple(math.ceil(rows * self._effort.deeper**depth) for depth in range(DEPTH))
+
+    def _step(self, batch: Batch, done: float) -> None:
         finals = batch.states[:, :, -1]
-        with self._teacher.device.autocast():
-            for depth, estimate in enumerate(self._student.guess(batch)):
-                if not (real := batch.reaches(depth)).any():
-                    break
-                ours = estimate[real].float()
-                theirs = batch.at(finals, depth + 1)[real].float()
-                target_probs = self._teacher.capped(self._logits(theirs)).softmax(-1)
-                loss = functional.cross_entropy(self._logits(ours), target_probs)
-                losses.append(
-                    _DEEPER**depth * (loss + _STATE_WEIGHT * (ours - theirs).square().mean() / target_info.spread)
-                )
+        head = self._head[self._scored_tokens(batch)]
+        logits = finals.to(head.dtype) @ head.T
+        if cap := self._target_info.shape.logit_cap:
+            logits = cap * (logits / cap).tanh()
+        wanted = logits.softmax(-1) @ head
+        losses = []
+        with self._device.autocast():
+            estimates = [*self._student.guess(batch)]
+        for depth, ours in enumerate(estimate.float() for estimate in estimates):
+            # The gradient of the cross-entropy is the head's mean row under our distribution, less that under the
+            # target's. Written so, no tensor of the vocabulary's size is kept, or computed in float32.
+            expected = (ours.detach().to(head.dtype) @ head.T).softmax(-1) @ head
+            gradient = expected.float() - batch.ahead(wanted, depth + 1, depth)
+            error = (ours - batch.ahead(finals, depth + 1, depth)).square().mean(-1) / self._target_info.spread
+            loss = ((ours * gradient).sum(-1) + _STATE_WEIGHT * error) * batch.reaches(depth)
+            losses.append(_DEEPER**depth * loss.mean())
         torch.stack(losses).sum().backward()
-        if torch.nn.utils.clip_grad_norm_(self._student.parameters(), 1.0).isfinite():
-            for optimizer in self._optimizers:
-                share = min((self._state["steps"] + 1) / _WARM_UP, 1, (1 - done) / _COOL_DOWN)
-                optimizer.param_groups[0]["lr"] = self._rate * share
-                with self._teacher.device.optimizing():
-                    optimizer.step()
+        torch.nn.utils.clip_grad_norm_(self._student.parameters(), 1.0)
+        for parameter in self._student.parameters():
+            parameter.grad.nan_to_num_(0.0, 0.0, 0.0)  # skipping such a step would take a wait for the device
+        share = min((self._state["steps"] + 1) / _WARM_UP, 1, (1 - done) / _COOL_DOWN)
         for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = self._rate * share
+            with self._device.optimizing():
+                optimizer.step()
             optimizer.zero_grad()
+
+    def _scored_tokens(self, batch: Batch) -> Tensor:
+        """Rows of the head: those of the batch's own tokens, and others at random, the commoner the likelier."""
+        vocabulary = self._target_info.vocabulary
+        chance = torch.Generator(vocabulary.device).manual_seed(self._state["steps"])
+        ranks = (self._target_info.counts + 0.1) * torch.rand(len(vocabulary), generator=chance, device=chance.device)
+        own = torch.searchsorted(vocabulary, batch.tokens.flatten()).clamp(max=len(vocabulary) - 1)
+        return ranks.index_fill(0, own, math.inf).topk(min(self._effort.tokens, len(ranks))).indices
 
     def _examine(self, texts: Sequence[Text]) -> str:
         """How a chain of greedy guesses would fare from each token of these answers."""
         hits: list[Tensor] = []
-        with torch.no_grad(), self._teacher.device.autocast():
-            for batch in map(self._batch, self._grouped(texts)):
-                right = [batch.reaches(0)]
+        with torch.no_grad(), self._device.autocast():
+            for text in texts:
+                batch = alone(text, self._states.of(text), DEPTH)
+                answer = slice(text.prompt - 1 - text.first, None)
+                right = [batch.reaches(0)[0, answer]]
                 for depth, estimate in enumerate(self._student.guess(batch)):
-                    guessed = self._target_info.vocabulary[self._logits(estimate).argmax(-1)]
-                    right.append(right[-1] & batch.reaches(depth) & (guessed == batch.at(batch.tokens, depth + 2)))
-                hits.append(torch.stack(right).sum((1, 2)))
+                    guessed = self._target_info.vocabulary[(estimate[0, answer] @ self._head.T).argmax(-1)]
+                    is_right = guessed == batch.ahead(batch.tokens, depth + 1, depth)[0, answer]
+                    right.append(right[-1] & batch.reaches(depth)[0, answer] & is_right)
+                hits.append(torch.stack(right).sum(1))
         counts = torch.stack(hits).sum(0)
         shares = (counts / counts[0]).tolist()
         if sum(shares) >= self._state["score"]:
             self._state |= {"score": sum(shares), "best": copy.deepcopy(self._student.state_dict())}
-        accepted = ", ".join(f"{share:.0%}" for share in shares[1:])
+        accepted = ", ".join(f"{share:.1%}" for share in shares[1:])
         return f"held-out guesses accepted by depth {accepted}: {sum(shares):.2f} tokens a step"
-
-    def _logits(self, states: Tensor) -> Tensor:
-        head = self._target_info.head
-        return (states.to(head.dtype) @ head.T).float()
-
-    def _batch(self, texts: Sequence[Text]) -> Batch:
-        """The target reads again what there was no room on disk for."""
-        answers = [
-            Answered(
-                t.tokens, t.prompt, self._run_state.states(*t.states) if t.states else self._teacher.read(t.tokens)
-            )
-            for t in texts
-        ]
-        return Batch.of(answers, self._teacher.device.place)
-
-    def _grouped(self, texts: Sequence[Text]) -> list[list[Text]]:
-        """Into steps, with little padding."""
-        most = self._teacher.device.step_tokens
-        groups = list[list[Text]]([[]])
-        for text in sorted(texts, key=lambda t: (t.prompt.bit_length() > 7, (len(t.tokens) - t.prompt) // 16, _mix(t))):
-            group = [*groups[-1], text]
-            answer = max(len(t.tokens) - t.prompt for t in group)
-            whole = max(len(t.tokens) for t in group)
-            if len(group) > 1 and len(group) * max(answer, whole / _MOST_READ) > most:
-                groups.append([])
-            groups[-1].append(text)
-        return groups
 
     def _save(self) -> None:
         optimizers = [optimizer.state_dict() for optimizer in self._optimizers]
         self._run_state.save_training(self._state | {"student": self._student.state_dict(), "optimizers": optimizers})
-
-
-def _mix(text: Text) -> int:
-    """Keeps texts of one batch of answers, which are alike, out of one step."""
-    return int(text.tokens.sum()) % 1009

@@ -1,0 +1,52 @@
+"""Laying texts end to end, in the batches of training."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .run_state import Text
+from .student import Batch
+
+ROW = 256  # slots
+
+
+def packed(
+    texts: Sequence[Text], states_of: Callable[[Text], Tensor], rows: tuple[int, ...], skipped: int = 0
+) -> Iterator[Batch]:
+    """Batches without end, of each epoch's texts in another order, from the slot after the first `skipped`.
+
+    A text that doesn't fit the rest of a row goes on in the next, where it can't look back.
+    """
+    epoch, skipped = divmod(skipped, sum(text.slots for text in texts))
+    pieces: list[tuple[Tensor, Tensor, Tensor]] = []
+    room = size = rows[0] * ROW
+    while True:
+        for text in random.Random(epoch).sample(texts, len(texts)):
+            start = min(skipped, text.slots)
+            skipped -= start
+            while start < text.slots:
+                end = min(start + room, text.slots)
+                tokens = text.tokens[text.first + 1 :][start:end]
+                pieces.append((states_of(text)[start:end], tokens, torch.full_like(tokens, len(pieces))))
+                room -= end - start
+                start = end
+                if not room:
+                    states, tokens, owners = (
+                        torch.cat(parts).unflatten(0, (-1, ROW)) for parts in zip(*pieces, strict=True)
+                    )
+                    yield _batch(states, tokens, owners, rows)
+                    pieces = []
+                    room = size
+        epoch += 1
+
+
+def alone(text: Text, states: Tensor, depth: int) -> Batch:
+    """One row with the whole text."""
+    tokens = text.tokens[None, text.first + 1 :]
+    return _batch(states[None], tokens, torch.zeros_like(tokens), (1,) * depth)
+
+
+def _batch(states: Tensor, tokens: Tensor, texts: Tensor, rows: tuple[int, ...]) -> Batch:
+    return Batch(states, *(part.to(states.device, non_blocking=True) for part in (tokens, texts)), rows)

@@ -1,5 +1,6 @@
 """An EAGLE-3 drafter to train, whose tensors have the names that the `speculators` package gives them."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,15 @@ from .student import DEPTH, WINDOW, Batch, TargetInfo
 
 _EPSILON = 1e-6
 _THETA = 1e6
-_MLP_RATIO = 2
+_MLP_RATIO = 1.5
+_COPYING_SHARE = 2 / 3  # of the width: the channels of the attention heads that copy. The others have as many
 _HEAD_SIZE = 64
+_BLOCK = 128  # of inputs, which share a scale once the head is quantized
+# For the first weights of the heads that copy.
+_WHITENED = 8  # common tokens for each channel of the embedding, whose spread is evened out
+_EMBEDDING_SHARE = 0.7  # of the state
+_MATCH_GAIN = 1.7
+_COPY_GAIN = 1.5
 
 
 class Eagle3(nn.Module):  # type: ignore[misc]
@@ -22,8 +30,9 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         shape = target_info.shape
         width = shape.width
         tapped = self.taps(shape.layers)
-        # The token's embedding gets in through attention alone, so the values are as wide as it, in heads of their own.
-        self._num_heads = -(-width // _HEAD_SIZE)
+        # The token's embedding gets in through attention alone, so no heads share their values.
+        self._copying_heads = math.ceil(_COPYING_SHARE * width / _HEAD_SIZE)
+        self._num_heads = 2 * self._copying_heads
         heads = self._num_heads * _HEAD_SIZE
 
         def norm() -> nn.Module:
@@ -32,7 +41,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         def linears(**sizes: tuple[int, int]) -> nn.Module:
             return nn.ModuleDict({name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
 
-        inner = _MLP_RATIO * width
+        self._inner = inner = _BLOCK * math.ceil(_MLP_RATIO * width / _BLOCK)
         layer = {
             "self_attn": linears(
                 q_proj=(2 * width, heads), k_proj=(2 * width, heads), v_proj=(2 * width, heads), o_proj=(heads, width)
@@ -43,25 +52,57 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         self.fc_norm = nn.ModuleList(norm() for _ in tapped)
         self.fc = nn.Linear(len(tapped) * width, width, bias=False)
         self.layers = nn.ModuleList([nn.ModuleDict(layer)])
-        attention = self.layers[0].self_attn
-        # With queries that equal their keys, a slot starts by attending to itself, and so reads its token at once.
-        attention.q_proj.weight.data.copy_(nn.init.normal_(attention.k_proj.weight, std=(2 * width) ** -0.5))
         self.norm = norm()
-        self.norm.weight.data.copy_(target_info.scale)
+        for fixed in (self.fc_norm, layer["input_layernorm"], layer["post_attention_layernorm"]):
+            fixed.requires_grad_(False)  # see `_normed`
+        with torch.no_grad():
+            self.norm.weight.copy_(target_info.scale)
+            self._start_attention()
 
     @staticmethod
     def taps(layers: int) -> list[int]:
-        """The usual three, or all of a model that is too shallow for them to differ."""
-        return [2, layers // 2, layers - 3] if layers > 6 else list(range(layers + 1))[-3:]
+        """The embedding, by which it finds a token again, and late states, which leave it the least to learn."""
+        return sorted({0, layers * 3 // 4, layers})
+
+    def _start_attention(self) -> None:
+        """Gives attention its two jobs from the start. Learning them would take most of the text that there is.
+
+        The first heads copy: they find where the current token came before, and predict the token that followed it
+        there. Slot i has both for that: the target's embedding of token i in its state, and token i + 1 as its input.
+        The other heads attend to their own slot, and so read the current token.
+        """
+        info = self._target_info
+        width = info.shape.width
+        attention = self.layers[0].self_attn
+        queries, keys, values = (attention[name].weight for name in ("q_proj", "k_proj", "v_proj"))
+        queries.copy_(nn.init.normal_(keys, std=(2 * width) ** -0.5))
+
+        common = info.counts.topk(min(_WHITENED * width, len(info.counts))).indices
+        whiten_input, inputs = _whitened(info.embedding[info.vocabulary[common]])
+        whiten_output, outputs = _whitened(info.head[common])
+        channels = _HEAD_SIZE * self._copying_heads
+        some = nn.init.orthogonal_(torch.empty(channels, width))  # directions of the whitened embedding
+        # Only channels that RoPE hardly turns within the window can match a token at any distance.
+        is_slow = _frequencies(some.device).repeat(2 * self._copying_heads) * WINDOW < 1.1
+        matched = _MATCH_GAIN * is_slow[:, None] * some
+        nothing = torch.zeros_like(some)
+        self.fc.weight[:, :width] = _EMBEDDING_SHARE * whiten_input
+        queries[:channels] = torch.cat([matched @ whiten_input, nothing], 1)
+        keys[:channels] = torch.cat([nothing, matched], 1)
+        values[:channels] = torch.cat([some @ whiten_input, nothing], 1)
+        # From a token's embedding to the state for which the output layer scores that token highest.
+        predicted = whiten_output @ outputs.T @ inputs @ some.T / self.norm.weight.clamp(min=_EPSILON)[:, None]
+        attention.o_proj.weight[:, :channels] = _COPY_GAIN * width**0.5 * predicted / predicted.norm()
 
     def guess(self, batch: Batch) -> Iterator[Tensor]:
         """Each guess sees the target's states up to its slot, and then its own earlier ones, as in decoding."""
         layer = self.layers[0]
         attention = layer.self_attn
         mlp = layer.mlp
-        tapped = [norm(batch.states[:, :, index].float()) for index, norm in enumerate(self.fc_norm)]
-        state = layer.hidden_norm(self.fc(torch.cat(tapped, -1)).float())
-        embedded = layer.input_layernorm(self._target_info.embedding[batch.tokens].float())
+        fused = self.fc(_normed(batch.states[:, :, :-1].float()).flatten(2))
+        floats = fused.dtype  # of the products
+        state = layer.hidden_norm(fused.float())
+        embedded = _normed(self._target_info.embedding[batch.tokens].float()).to(floats)
         slots = torch.arange(state.shape[1], device=state.device)
         behind = slots[:, None] - slots
         earlier = (behind >= 0) & (batch.texts[:, :, None] == batch.texts[:, None])
@@ -69,17 +110,17 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         values: list[Tensor] = []
         for depth, rows in enumerate(batch.rows):
             state = state[:rows]
-            joined = torch.cat([batch.ahead(embedded, depth, depth), state], -1)
-            keys.append(self._rotate(self._heads(attention.k_proj(joined)), slots + depth))
-            values.append(self._heads(attention.v_proj(joined)))
+            joined = torch.cat([batch.ahead(embedded, depth, depth), state.to(floats)], -1)
+            keys.append(_heads(_rotated(attention.k_proj(joined), slots + depth)))
+            values.append(_heads(attention.v_proj(joined)))
             own = (behind == 0).expand(rows, -1, -1)
             attended = functional.scaled_dot_product_attention(
-                self._rotate(self._heads(attention.q_proj(joined)), slots + depth),
+                _heads(_rotated(attention.q_proj(joined), slots + depth)),
                 *(torch.cat([part[:rows] for part in parts], 2) for parts in (keys, values)),
                 torch.cat([earlier[:rows] & (behind + depth < WINDOW), *[own] * depth], -1)[:, None],
             )
             state = state + attention.o_proj(attended.transpose(1, 2).flatten(2))
-            x = layer.post_attention_layernorm(state)
+            x = _normed(state).to(floats)
             state = self.norm(state + mlp.down_proj(functional.silu(mlp.gate_proj(x)) * mlp.up_proj(x)))
             yield state
             state = layer.hidden_norm(state)
@@ -103,7 +144,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
                 "model_type": "llama",
                 "vocab_size": vocabulary,
                 "hidden_size": width,
-                "intermediate_size": _MLP_RATIO * width,
+                "intermediate_size": self._inner,
                 "num_hidden_layers": 1,
                 "num_attention_heads": self._num_heads,
                 "num_key_value_heads": self._num_heads,
@@ -129,13 +170,33 @@ class Eagle3(nn.Module):  # type: ignore[misc]
             tensors |= {"d2t": ids - torch.arange(len(ids)), "t2d": torch.isin(torch.arange(vocabulary), ids)}
         return config, "model.safetensors", tensors
 
-    def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (-1, _HEAD_SIZE)).transpose(1, 2)
 
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        size = x.shape[-1]
-        angles = positions[:, None] * _THETA ** -(torch.arange(0, size, 2, device=x.device) / size)
-        cosines = angles.cos().to(x.dtype)
-        sines = angles.sin().to(x.dtype)
-        first, second = x.chunk(2, -1)
-        return torch.cat([first * cosines - second * sines, second * cosines + first * sines], -1)
+def _normed(x: Tensor) -> Tensor:
+    """For the norms that only a product follows. That can learn any weights of theirs, so they stay at 1."""
+    return functional.rms_norm(x, x.shape[-1:], eps=_EPSILON)
+
+
+def _heads(x: Tensor) -> Tensor:
+    return x.unflatten(2, (-1, _HEAD_SIZE)).transpose(1, 2)
+
+
+def _rotated(x: Tensor, positions: Tensor) -> Tensor:
+    """RoPE on [B, S, heads * head size]. Products of whole rows take a CPU a fraction of the time of half heads."""
+    angles = positions[:, None] * _frequencies(x.device)
+    cosines, sines = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    heads = x.shape[-1] // _HEAD_SIZE
+    swapped = x.unflatten(2, (heads, 2, -1)).flip(3).flatten(2)
+    return x * cosines.repeat(1, 2 * heads) + swapped * torch.cat([-sines, sines], 1).repeat(1, heads)
+
+
+def _frequencies(place: torch.device) -> Tensor:
+    """Of RoPE, for each pair of a head's channels."""
+    return _THETA ** -(torch.arange(0, _HEAD_SIZE, 2, device=place) / _HEAD_SIZE)
+
+
+def _whitened(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The symmetric matrix that spreads these rows evenly over all directions, and the rows that it gives."""
+    rows = _normed(rows.cpu().float())
+    powers, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
+    matrix = directions * (powers + 0.02) ** -0.5 @ directions.T  # the constant bounds it where rows have no spread
+    return matrix, rows @ matrix

@@ -34,7 +34,7 @@ from .trainer import Training
 STUDENTS: dict[str, type[Eagle3 | Medusa]] = {"eagle3": Eagle3, "medusa": Medusa}
 
 # The share of the time that answering takes at most, by whether it runs on a GPU and whether training does.
-_ANSWERING = {(False, False): 0.55, (True, True): 0.6, (False, True): 0.9, (True, False): 0.1}
+_ANSWERING = {(False, False): 0.45, (True, True): 0.6, (False, True): 0.9, (True, False): 0.1}
 _SAVE_SECONDS = 60
 _WITH_SHARED_START = 8  # one text in so many has the states of what all prompts start with
 _NEAR_COPY = 0.6  # the share of two prompts' different tokens that both have

@@ -11,7 +11,7 @@ from ..layers.basic import Shape
 
 
 DEPTH = 3  # guesses in a row that a drafter is trained on
-WINDOW = 128  # slots that it looks back
+WINDOW = 256  # slots that it looks back
 
 
 @dataclass(frozen=True)

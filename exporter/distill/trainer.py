@@ -16,11 +16,10 @@ from .packing import ROW, alone, packed
 from .run_state import RunState, Text
 from .student import DEPTH, Batch, Student, TargetInfo
 
-_RATE = 0.005  # at a width of 576, and less for wider models
+_RATE = 0.003  # at a width of 576, and less for wider models
 _WARM_UP = 20  # steps
 _COOL_DOWN = 0.7  # of the run, over which the rate falls to nothing
-_DEEPER = 0.6  # what each further guess counts, against the one before
-_STATE_WEIGHT = 3.0  # of the error in the estimated state, beside that in its distribution
+_STATE_WEIGHT = 8.0  # of the error in the estimated state, beside that in its distribution
 _MOST_EPOCHS = 12  # more only learn the answers by heart
 _EXAMS = 4
 _SAVE_SECONDS = 120
@@ -33,12 +32,13 @@ class _Effort(NamedTuple):
 
     rows: int  # at most
     deeper: float  # the share of a depth's rows that go on to the next
+    weight: float  # of each depth's loss, against the one before
     tokens: int  # of the vocabulary, which are scored
     iterations: int  # of Muon, which on a CPU takes as long as a thousand slots
 
 
-_ON_CPU = _Effort(rows=8, deeper=0.5, tokens=2048, iterations=3)
-_ON_GPU = _Effort(rows=64, deeper=1.0, tokens=8192, iterations=5)
+_ON_CPU = _Effort(rows=8, deeper=0.35, weight=0.4, tokens=2048, iterations=3)
+_ON_GPU = _Effort(rows=64, deeper=1.0, weight=0.7, tokens=8192, iterations=5)
 
 
 class Training:
@@ -57,7 +57,8 @@ class Training:
         head = target_info.head.float()
         self._head = (head if target_info.shape.logit_cap else head - head.mean(0)).to(device.floats)
         self._rate = _RATE * min((576 / target_info.shape.width) ** 0.5, 1)
-        matrices, vectors = ([p for p in student.parameters() if p.ndim == count] for count in (2, 1))
+        self._parameters = [each for each in student.parameters() if each.requires_grad]
+        matrices, vectors = ([p for p in self._parameters if p.ndim == count] for count in (2, 1))
         self._optimizers = [
             # In as few steps as a user has time for, Muon gets a quarter more guesses accepted than AdamW.
             torch.optim.Muon(
@@ -132,10 +133,10 @@ class Training:
             gradient = expected.float() - batch.ahead(wanted, depth + 1, depth)
             error = (ours - batch.ahead(finals, depth + 1, depth)).square().mean(-1) / self._target_info.spread
             loss = ((ours * gradient).sum(-1) + _STATE_WEIGHT * error) * batch.reaches(depth)
-            losses.append(_DEEPER**depth * loss.mean())
+            losses.append(self._effort.weight**depth * loss.mean())
         torch.stack(losses).sum().backward()
-        torch.nn.utils.clip_grad_norm_(self._student.parameters(), 1.0)
-        for parameter in self._student.parameters():
+        torch.nn.utils.clip_grad_norm_(self._parameters, 1.0)
+        for parameter in self._parameters:
             parameter.grad.nan_to_num_(0.0, 0.0, 0.0)  # skipping such a step would take a wait for the device
         share = min((self._state["steps"] + 1) / _WARM_UP, 1, (1 - done) / _COOL_DOWN)
         for optimizer in self._optimizers:

@@ -99,7 +99,7 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         layer = self.layers[0]
         attention = layer.self_attn
         mlp = layer.mlp
-        fused = self.fc(_normed(batch.states[:, :, :-1].float()).flatten(2))
+        fused = self.fc(_normed(batch.states[:, :, : len(self.fc_norm)].float()).flatten(2))
         floats = fused.dtype  # of the products
         state = layer.hidden_norm(fused.float())
         embedded = _normed(self._target_info.embedding[batch.tokens].float()).to(floats)
@@ -116,7 +116,8 @@ class Eagle3(nn.Module):  # type: ignore[misc]
             own = (behind == 0).expand(rows, -1, -1)
             attended = functional.scaled_dot_product_attention(
                 _heads(_rotated(attention.q_proj(joined), slots + depth)),
-                *(torch.cat([part[:rows] for part in parts], 2) for parts in (keys, values)),
+                torch.cat([part[:rows] for part in keys], 2),
+                torch.cat([part[:rows] for part in values], 2),
                 torch.cat([earlier[:rows] & (behind + depth < WINDOW), *[own] * depth], -1)[:, None],
             )
             state = state + attention.o_proj(attended.transpose(1, 2).flatten(2))

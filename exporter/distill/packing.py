@@ -49,4 +49,5 @@ def alone(text: Text, states: Tensor, depth: int) -> Batch:
 
 
 def _batch(states: Tensor, tokens: Tensor, texts: Tensor, rows: tuple[int, ...]) -> Batch:
-    return Batch(states, *(part.to(states.device, non_blocking=True) for part in (tokens, texts)), rows)
+    place = states.device
+    return Batch(states, tokens.to(place, non_blocking=True), texts.to(place, non_blocking=True), rows)

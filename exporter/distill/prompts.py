@@ -1,13 +1,13 @@
 """What the target is asked: the user's prompts, or else ones that it writes itself."""
 
 import hashlib
-import os
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
 from ...engines.progress import Announce
 from ...errors import ForedraftError
+from ...runtime.decoding.model_runner import common_prefix
 from ...runtime.options import parse_options
 from ...runtime.text.chat_template import ChatTemplate
 from ...runtime.text.prompt_limits import ANY_CONTEXT
@@ -47,7 +47,8 @@ class Prompts:
         else:
             self._given = [self._encode(Question("", each, "A prompt of the target's own")) for each in "AB"]
             longest = len(self._given[0]) + _LONGEST_OWN
-        self.shared = len(os.path.commonprefix(self._given))  # tokens that all start with, such as a system prompt
+        # How many tokens all prompts start with, such as those of a system prompt.
+        self.shared = common_prefix(min(self._given), max(self._given))
         self.context = min(longest + settings.max_tokens, positions)  # that holds any prompt and its answer
         self.digest = hashlib.sha256(repr(self._given).encode()).hexdigest()
         # Few prompts are answered several times each, but for those that are held out.

@@ -39,7 +39,7 @@ _SAVE_SECONDS = 60
 _WITH_SHARED_START = 8  # one text in so many has the states of what all prompts start with
 _NEAR_COPY = 0.6  # the share of two prompts' different tokens that both have
 _COVERED = 0.99  # of the texts' tokens, by those that the drafter can guess
-_LEAST_VOCABULARY = 1024
+_LEAST_VOCABULARY = 8192  # few texts lack many tokens that are common
 _ENOUGH_HELD_OUT = 10  # answers
 _SAMPLED = 32  # texts, for the sizes of the final state
 

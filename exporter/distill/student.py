@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..layers.basic import Shape
 
-
 DEPTH = 3  # guesses in a row that a drafter is trained on
 WINDOW = 256  # slots that it looks back
 

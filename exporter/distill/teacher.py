@@ -21,6 +21,7 @@ from ...engines.paged.gpu_pages import GpuPages
 from ...engines.progress import Announce, Progress
 from ...engines.registry import check_runs, find_backend, to_load
 from ...errors import ForedraftError
+from ...runtime.decoding.model_runner import common_prefix
 from ..export import export
 from ..graph.hidden_states import SHRINK
 from ..native import NativeModel
@@ -47,11 +48,10 @@ class Teacher:
         self._states_shape = taps, width
         self._cached: list[list[int]] = [[] for _ in range(self.sequences)]  # the tokens in each KV cache
 
-    def roll_back(self, seq_id: int, tokens: Sequence[int]) -> int:
+    def roll_back(self, seq_id: int, tokens: list[int]) -> int:
         """Keeps what the sequence has of `tokens` before the last, such as a system prompt. Returns how many."""
         cached = self._cached[seq_id]
-        most = min(len(cached), len(tokens) - 1)
-        kept = next((slot for slot in range(most) if cached[slot] != tokens[slot]), most)
+        kept = common_prefix(cached, tokens[:-1])
         if self._backend.states:
             kept = self._backend.states.resumable(seq_id, kept)
         del cached[kept:]
@@ -79,7 +79,8 @@ class Teacher:
         taps, width = self._states_shape
         first = slots.start % PAGE
         if isinstance(backend, GpuPagedBackend):
-            assert isinstance(pages := backend.cache.whole, GpuPages)
+            pages = backend.cache.whole
+            assert isinstance(pages, GpuPages)
             content = torch.from_numpy(pages.read_first_lines(seq_id, slots, lines_for(taps * width))).to(place)
             is_half = geometry.cache_type == "float16"
             values = content.view(torch.float16 if is_half else torch.bfloat16).bfloat16() * (SHRINK if is_half else 1)
@@ -96,7 +97,7 @@ class Teacher:
         rows = rows[first : first + len(slots), : taps * width]
         return rows.to(place, torch.bfloat16, copy=True).unflatten(1, (taps, width))
 
-    def read(self, tokens: Sequence[int], first: int, place: torch.device) -> Tensor:
+    def read(self, tokens: list[int], first: int, place: torch.device) -> Tensor:
         """The `states` of a text, from slot `first` up to its last token."""
         tokens = tokens[:-1]
         chunk = self.limits.widest_prefill

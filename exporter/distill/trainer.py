@@ -23,7 +23,7 @@ _STATE_WEIGHT = 8.0  # of the error in the estimated state, beside that in its d
 _MOST_EPOCHS = 12  # more only learn the answers by heart
 _EXAMS = 4
 _SAVE_SECONDS = 120
-_LEAST_STEPS = 128  # in an epoch, if there are rows for so many
+_LEAST_STEPS = 32  # in an epoch, if there are rows for so many
 _BYTES_A_CHANNEL = 1024  # about what a step takes of a GPU's memory, for each slot and channel, with room to spare
 
 

@@ -7,6 +7,7 @@ import itertools
 import json
 import random
 import re
+from unittest import mock
 
 import numpy as np
 import peft
@@ -119,6 +120,7 @@ def test_acceptance_rises_well_above_an_untrained_drafters(target, pupil, tmp_pa
 
     trained = tokens_a_step("trained")
     monkeypatch.setattr(trainer.Training, "_step", lambda *arguments: None)
+    monkeypatch.setattr(distilling.Eagle3, "_start_attention", lambda self: None)  # which copies without training
     record_property("tokens_a_step", (untrained := tokens_a_step("untrained"), trained))
     assert untrained < 1.15 and trained > 1.7
     assert sorted(path.suffix for path in (tmp_path / "trained").iterdir()) == [".json", ".safetensors", ".txt"]
@@ -182,33 +184,36 @@ def check_answers(folder, model, backend, error, exact=False):
     taps = [0, 1, native.family.shape.layers + 1]
     asked = [[4, 5, *range(20 * row + 10, 20 * row + 10 + length)] for row, length in enumerate([1, 6, 130, 3])]
     settings, scratch = DistillSettings(str(checkpoint)), folder / "scratch"
-    with teacher.open_teacher(native, settings, taps, 160, backend, scratch, no_progress, print) as target:
+    if exact:
+        alone = [reference_tokens(model, prompt, 6) for prompt in asked]
+    else:
+        bundle = make_bundle(
+            folder / "bundle", checkpoint, None, "int8", backend=backend, taps=tuple(taps), context=160
+        )
+        with Generator(bundle, threads=1, max_batch=1) as generator:
+            alone = [generator.generate(ids, max_tokens=6, speculate="off", temperature=0).token_ids for ids in asked]
+    end = alone[1][3]
+    with (
+        mock.patch.object(teacher, "_sequences", lambda *arguments: 3),
+        teacher.open_teacher(native, settings, taps, 160, backend, scratch, no_progress, print) as target,
+    ):
         assert target.is_on_gpu == (backend == "cuda")
-        target.sequences = min(target.sequences, 3)
-        if exact:
-            alone = [reference_tokens(model, prompt, 6) for prompt in asked]
-        else:
-            with Generator(scratch, threads=1) as generator:
-                alone = [
-                    generator.generate(ids, max_tokens=6, speculate="off", temperature=0).token_ids for ids in asked
-                ]
-        end = alone[1][3]
         jobs = (Job(number, ids, 6, 0.0) for number, ids in enumerate(asked))
         found = {
             job.number: (tokens, target.states(seq_id, range(len(job.ids) // 2, len(tokens) - 1), HOST.place))
             for job, tokens, seq_id in answer(target, jobs, [end], lambda: True)
         }
-        for number, (prompt, expected) in enumerate(zip(asked, alone, strict=True)):
-            tokens, states = found[number]
-            assert tokens == [*prompt, *expected[: expected.index(end) + 1 if end in expected else None]]
-            theirs = hidden_states(model, tokens[:-1])
-            wanted = torch.stack([theirs[0], theirs[1], theirs[-1]], 2)[0, len(prompt) // 2 :]
-            if exact:
-                torch.testing.assert_close(states.float(), wanted, rtol=0.01, atol=1e-3)  # stored in bfloat16
-            assert ((states - wanted).norm(dim=(0, 2)) / wanted.norm(dim=(0, 2))).max() < error
-        again = target.read(tokens, len(prompt) // 2, HOST.place)
-        assert (again - states).norm() <= 0.01 * states.norm()
+        tokens, states = found[2]
+        assert (target.read(tokens, len(asked[2]) // 2, HOST.place) - states).norm() <= 0.01 * states.norm()
     assert not scratch.exists()
+    for number, (prompt, expected) in enumerate(zip(asked, alone, strict=True)):
+        tokens, states = found[number]
+        assert tokens == [*prompt, *expected[: expected.index(end) + 1 if end in expected else None]]
+        theirs = hidden_states(model, tokens[:-1])
+        wanted = torch.stack([theirs[0], theirs[1], theirs[-1]], 2)[0, len(prompt) // 2 :]
+        if exact:
+            torch.testing.assert_close(states.float(), wanted, rtol=0.01, atol=1e-3)  # stored in bfloat16
+        assert ((states - wanted).norm(dim=(0, 2)) / wanted.norm(dim=(0, 2))).max() < error
 
 
 @pytest.mark.matrix(quick=EACH_KIND)
@@ -226,8 +231,7 @@ def test_in_floats_on_the_standard_operators_answers_and_states_are_transformers
 
 @pytest.mark.matrix(ci="llama")
 @pytest.mark.parametrize("family", EACH_KIND.split("|"))
-def test_a_batch_is_answered_on_the_cuda_kernels(tmp_path, cuda_kernels, monkeypatch, family):
-    monkeypatch.setattr(teacher, "_sequences", lambda *arguments: 3)
+def test_a_batch_is_answered_on_the_cuda_kernels(tmp_path, cuda_kernels, family):
     check_answers(tmp_path, tiny_family(family, ties=False), "cuda", error=0.1)
 
 
@@ -384,6 +388,8 @@ def test_every_product_is_in_the_devices_type(run, monkeypatch, floats):
                 seen.add(args[0].dtype)
             return func(*args, **kwargs or {})
 
+    train = trainer.Training.run  # a drafter's first weights are computed once before it, in float32
+    monkeypatch.setattr(trainer.Training, "run", lambda *arguments: seen.discard(torch.float32) or train(*arguments))
     with Products():
         run()
     assert seen == {floats}

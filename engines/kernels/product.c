@@ -3,7 +3,7 @@
 // A strip's outputs are divided into tiles, and a tile holds, block by block, its scales, any zero points, and then
 // its groups. A group is 4 planes, each with 4 inputs' weights in every lane, packed into bits / 2 vectors:
 //   8 bits: a vector for each plane
-//   6 bits: a vector for each of three planes, whose top two bits together are the fourth
+//   6 bits: a vector for each of three planes, whose top two bits together give the fourth: see `folded`
 //   4 bits: a vector for two planes, the second in the high half of each byte
 // At 8 bits only the first block has scales.
 #include "simd.h"
@@ -19,6 +19,9 @@ DECLARE_VARIANT(VARIANT);
 
 // What stands for a weight of zero. At 6 bits it is the sum of the standard operators' own: 4 * 8 + 2.
 static float usual_zero(int bits) { return bits == 4 ? 8 : bits == 6 ? 34 : BYTE_ZERO; }
+
+// The fourth plane of 6 bits. Packing chooses the top bits so that the others cancel, which saves masking them.
+INLINE Bits folded(Bits a, Bits b, Bits c) { return (a >> 6 ^ b >> 4 ^ c >> 2) & EACH_BYTE(63); }
 
 // Packing
 
@@ -73,7 +76,8 @@ static void pack_group(const Matrix *matrix, const Stored *stored, const size_t 
     Bits planes[4];
     (matrix->bits == 8 ? read_bytes : read_blocked)(matrix, stored, outputs, group, planes);
     if (matrix->bits == 6) {
-        for (int i = 0; i < 3; i++) planes[i] |= planes[3] << (6 - 2 * i) & EACH_BYTE(0xc0);
+        Bits tops = planes[3] ^ folded(planes[0], planes[1], planes[2]);
+        for (int i = 0; i < 3; i++) planes[i] |= tops << (6 - 2 * i) & EACH_BYTE(0xc0);
     } else if (matrix->bits == 4) {
         planes[0] |= planes[1] << 4;
         planes[1] = planes[2] | planes[3] << 4;
@@ -219,7 +223,7 @@ INLINE Bits plane_of(const uint8_t *group, int plane, int bits) {
     if (bits == 8) return VECTOR(plane);
     if (bits == 4) return VECTOR(plane / 2) >> plane % 2 * 4 & EACH_BYTE(15);
     if (plane < 3) return VECTOR(plane) & EACH_BYTE(63);
-    return (VECTOR(0) >> 6 & EACH_BYTE(3)) | (VECTOR(1) >> 4 & EACH_BYTE(12)) | (VECTOR(2) >> 2 & EACH_BYTE(48));
+    return folded(VECTOR(0), VECTOR(1), VECTOR(2));
 #undef VECTOR
 }
 
@@ -227,27 +231,31 @@ INLINE Bits plane_of(const uint8_t *group, int plane, int bits) {
 INLINE void sweep_with(Sweep *sweep, int rows, int bits) {
     const Matrix matrix = *sweep->matrix;
     const int group_bytes = bits / 2 * sizeof(Bits), at_once = PLANES(bits);
-    const size_t groups = groups_of(&matrix), pace = sweep->pace;
-    const uintptr_t ahead = sweep->ahead;
-    const uint8_t *const strip = sweep->strip, *weights = strip;
+    const size_t scale_bytes = (1 + matrix.has_zero_points) * TILE * sizeof(float);
+    const size_t scale_pace = scale_bytes * sweep->pace / 256;
+    const size_t group_pace = TILE_VECTORS * group_bytes * sweep->pace / 256;
+    const int8_t *const last = sweep->x + groups_of(&matrix) * GROUP * rows;
+    const uint8_t *weights = sweep->strip;
     for (int tile = 0; tile < STRIP; tile += TILE) {
-        const int8_t *x = sweep->x;
+        uintptr_t ahead = sweep->ahead + (weights - sweep->strip) * sweep->pace / 256;
         const BlockScale *block_scales = sweep->block_scales;
         const float *scales = NULL;
-        for (size_t group = 0; group < groups; block_scales += rows) {
-            if (bits < 8 || !group) {
-                prefetch(ahead + (weights - strip) * pace / 256, 2 * TILE * sizeof(float));
+        for (const int8_t *x = sweep->x; x < last; block_scales += rows) {
+            if (bits < 8 || !scales) {
+                prefetch(ahead, 2 * TILE * sizeof(float));
                 scales = (const float *)weights;
-                weights += (1 + matrix.has_zero_points) * TILE * sizeof(float);
+                weights += scale_bytes;
+                ahead += scale_pace;
             }
             Ints sums[TILE_ROWS][TILE_VECTORS];
             UNROLL for (int row = 0; row < rows; row++) {
                 UNROLL for (int v = 0; v < TILE_VECTORS; v++)
                     sums[row][v] = (Ints){0};
             }
-            size_t end = least(group + matrix.block / GROUP, groups);
+            const int8_t *end = x + least(matrix.block * rows, last - x);
             do {
-                prefetch(ahead + (weights - strip) * pace / 256, TILE_VECTORS * group_bytes);
+                prefetch(ahead, TILE_VECTORS * group_bytes);
+                ahead += group_pace;
                 UNROLL for (int first = 0; first < 4; first += at_once) {
                     Bits planes[TILE_VECTORS][4];
                     UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
@@ -263,7 +271,8 @@ INLINE void sweep_with(Sweep *sweep, int rows, int bits) {
                 }
                 weights += TILE_VECTORS * group_bytes;
                 x += rows * GROUP;
-            } while (++group < end);
+            } while (x < end);
+            __asm__("" ::: "memory");  // or GCC would keep the totals in registers, and spill the sums above
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
                 Floats scale = load(scales + v * LANES);
                 Floats zero = matrix.has_zero_points ? load(scales + TILE + v * LANES) : splat(usual_zero(bits));

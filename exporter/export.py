@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 from threadpoolctl import threadpool_limits
@@ -35,14 +34,13 @@ from .errors import PrecisionError, UnsupportedError
 from .graph.dialect import Plan
 from .heads.export import HeadModel, pair_with_head, pair_with_own_head
 from .model_files import GraphFiles, Model
-from .native import NativeModel
+from .native import NativeModel, fast_precision
 from .refusals import open_checkpoint
 from .settings import DEFAULT_CONTEXT, NO_DRAFT, OWN_DRAFT, ExportSettings
 from .via_optimum.export import TracedModel
 from .via_optimum.reader import find_graph
 
 _DRAFT_TOKENIZER = "draft.tokenizer.json"
-_WARM_TABLE = "warm-table.json"
 _LONGEST_LABEL = 200
 
 
@@ -159,45 +157,13 @@ def _export(
             text=_within_context(text.settings, whole_context if graphs["target"].paging else context),
             files=_record_files(folder, known, progress),
         )
-        if lender and lender.manifest.warm_table:
-            link_or_copy(lender.folder / lender.manifest.warm_table, folder / _WARM_TABLE)
-        elif settings.warm and not lender and isinstance(models["target"], NativeModel):
-            _warm(settings, Bundle(folder, manifest), progress, announce)
-        if (folder / _WARM_TABLE).exists():
-            records = manifest.files | {_WARM_TABLE: record_file(folder / _WARM_TABLE)}
-            manifest = msgspec.structs.replace(manifest, warm_table=_WARM_TABLE, files=records)
+        if lender:
+            manifest = warming.with_table_of(lender, Bundle(folder, manifest))
+        elif settings.warm and isinstance(models["target"], NativeModel):
+            on_cpu = replace(settings, draft=NO_DRAFT, backend="cpu", precision=fast_precision(target), warm=False)
+            manifest = warming.warmed(Bundle(folder, manifest), partial(export, on_cpu), progress, announce)
         (folder / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle
     return manifest
-
-
-def _warm(settings: ExportSettings, bundle: Bundle, progress: Progress, announce: Announce) -> None:
-    """Writes the warm table, from a scratch bundle in which the target is alone and runs fast on this machine's CPU."""
-    manifest = bundle.manifest
-    target = manifest.target
-    if target.geometry.vocabulary < warming.LEAST_VOCABULARY:
-        return
-    try:
-        with TemporaryDirectory(dir=bundle.folder) as scratch, progress("Warming the drafts") as report:
-            alone = Path(scratch, "bundle")
-            if target.paging and target.paging.on_host and target.precision != "fp32":
-                _link_target(bundle, alone)
-            else:
-                export(replace(settings, draft=NO_DRAFT, backend="cpu", precision="int8", warm=False), alone)
-            entries = warming.warm_table(alone, target.geometry.context, report)
-    except ForedraftError as error:
-        announce(f"Note: the target could not warm its drafts, so first requests will be a little slower. {error}")
-        return
-    (bundle.folder / _WARM_TABLE).write_bytes(msgspec.json.encode(entries))
-
-
-def _link_target(bundle: Bundle, destination: Path) -> None:
-    manifest = bundle.manifest
-    names = [*manifest.target.files, manifest.text.tokenizer, *manifest.text.chat_templates.values()]
-    destination.mkdir()
-    for name in set(names):
-        link_or_copy(bundle.folder / name, destination / name)
-    alone = msgspec.structs.replace(manifest, draft=None, files={name: manifest.files[name] for name in names})
-    (destination / MANIFEST_FILE).write_bytes(alone.encode())
 
 
 def open_models(settings: ExportSettings) -> dict[str, Model]:

@@ -134,3 +134,8 @@ class NativeModel:
             f"Note: {max(1 - kept / total, 0.01):.0%} of the {quantization.name} weights of {source} are rounded "
             f"again, since {cause}. `{flag} {finer}` stays closer to them."
         )
+
+
+def fast_precision(checkpoint: Checkpoint) -> str | None:
+    """For a scratch bundle that runs full batches. Arithmetic bounds those, so fewer bits would be no faster."""
+    return None if checkpoint.quantization else "int8"

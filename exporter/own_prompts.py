@@ -5,17 +5,14 @@ drawn at random: the first words of a task, and a word from the model's own voca
 it were the user. A model with no chat template continues it as plain text.
 """
 
-import itertools
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import ForedraftError
-from ..runtime.generator import Generator, pipeline_of
-from ..runtime.text.prompts import Prompt
-from ..runtime.text.questions import Question, framed
+from ..runtime.text.questions import Question
 from ..runtime.text.tokenizer import Tokenizer
 
 TEMPERATURE = 0.9  # at which a prompt is written
@@ -151,7 +148,7 @@ class Opening:
 
 
 class PromptWriter:
-    """Runs no model, so that a caller can continue many openings in one batch. `own_prompts` is the simple way."""
+    """Runs no model, so that a caller can continue many openings in one batch."""
 
     def __init__(self, tokenizer: Tokenizer, tokenize: Callable[..., list[int]], context: int, seed: int = 0) -> None:
         """`tokenize` is as `Generator.tokenize`. A prompt aims to leave half of the `context` for its answer."""
@@ -193,27 +190,3 @@ class PromptWriter:
             form = _CHOICE.sub(lambda found: chance.choice(found[1].split("|")), form)
         # Tokenizers number their pieces from the commonest down, and the rarest are mostly names and fragments.
         return form.replace("WORD", self._words[int(len(self._words) * chance.random() ** 2)])
-
-
-def own_prompts(generator: Generator, seed: int = 0) -> Iterator[Prompt]:
-    """Prompts for `generator.generate`, without end: messages, or text if the model has no chat template.
-
-    One takes about 40 tokens to write. Only a context of a few hundred tokens may be too short for it.
-    """
-    pipeline = pipeline_of(generator)
-    writer = PromptWriter(pipeline.tokenizer, generator.tokenize, generator.context, seed)
-    has_template = "default" in pipeline.bundle.manifest.text.chat_templates
-    for number in itertools.count():
-        opening = writer.opening(number)
-        written = generator.generate(
-            opening.ids,
-            min_tokens=opening.min_tokens,
-            max_tokens=opening.max_tokens,
-            stop_token_ids=[token for token in opening.stop_tokens if token < pipeline.limits.vocabulary],
-            temperature=TEMPERATURE,
-            top_k=TOP_K,
-            top_p=1.0,
-            seed=seed + number,
-            speculate="off",
-        )
-        yield framed(writer.question(opening, written.token_ids), has_template, raw=False, system=None)

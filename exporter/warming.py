@@ -2,11 +2,18 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import msgspec
+
+from ..engines.bundle.manifest import MANIFEST_FILE, Manifest
+from ..engines.bundle.reader import Bundle, record_file
+from ..engines.files import link_or_copy
+from ..engines.progress import Announce, Progress
 from ..errors import ForedraftError
 from ..runtime.drafters.warm_table import Entry
 from ..runtime.pipeline import Pipeline
@@ -17,8 +24,8 @@ from ..runtime.text.questions import framed
 from .model_files import Report
 from .own_prompts import TEMPERATURE, TOP_K, PromptWriter
 
-LEAST_VOCABULARY = 2048  # a smaller one's table fills within a request's first steps
-
+_FILE = "warm-table.json"
+_LEAST_VOCABULARY = 2048  # a smaller one's table fills within a request's first steps
 _CONVERSATIONS = 64  # about 6,000 tokens. Twice as many add 1% to the tokens of a step
 _ANSWER = 64  # tokens
 _CONTEXT = 320
@@ -29,11 +36,56 @@ _LEAST_PROB = 0.02  # a less likely candidate would not repay the time of weighi
 _Seen = tuple[Branch, TokenLogprob]
 
 
-def warm_table(bundle: Path, context: int, report: Report) -> list[Entry]:
-    """Runs a `cpu` bundle of this `context`. The same target always gives the same table.
+def warmed(
+    bundle: Bundle, export_for_cpu: Callable[[Path], object], progress: Progress, announce: Announce
+) -> Manifest:
+    """Adds the table to a bundle that is being written, if its target can run here. It always gets the same table.
 
-    Raises ForedraftError if it can't run here, or only a request at a time.
+    The target runs in a scratch bundle, alone and quantized. `export_for_cpu` writes that, if `bundle` can't lend it.
     """
+    target = bundle.manifest.target
+    if target.geometry.vocabulary < _LEAST_VOCABULARY:
+        return bundle.manifest
+    try:
+        with TemporaryDirectory(dir=bundle.folder) as scratch, progress("Warming the drafts") as report:
+            alone = Path(scratch, "bundle")
+            if target.paging and target.paging.on_host and target.precision != "fp32":
+                _link_target(bundle, alone)
+            else:
+                export_for_cpu(alone)
+            entries = entries_of(_own_text(alone, target.geometry.context, report))
+    except ForedraftError as error:
+        announce(f"Note: the target could not warm its drafts, so first requests will be a little slower. {error}")
+        return bundle.manifest
+    (bundle.folder / _FILE).write_bytes(msgspec.json.encode(entries))
+    return _listing_table(bundle)
+
+
+def with_table_of(lender: Bundle, bundle: Bundle) -> Manifest:
+    """As `warmed`, from another bundle of the same target."""
+    if not lender.manifest.warm_table:
+        return bundle.manifest
+    link_or_copy(lender.folder / lender.manifest.warm_table, bundle.folder / _FILE)
+    return _listing_table(bundle)
+
+
+def _listing_table(bundle: Bundle) -> Manifest:
+    files = bundle.manifest.files | {_FILE: record_file(bundle.folder / _FILE)}
+    return msgspec.structs.replace(bundle.manifest, warm_table=_FILE, files=files)
+
+
+def _link_target(bundle: Bundle, destination: Path) -> None:
+    manifest = bundle.manifest
+    names = [*manifest.target.files, manifest.text.tokenizer, *manifest.text.chat_templates.values()]
+    destination.mkdir()
+    for name in set(names):
+        link_or_copy(bundle.folder / name, destination / name)
+    alone = msgspec.structs.replace(manifest, draft=None, files={name: manifest.files[name] for name in names})
+    (destination / MANIFEST_FILE).write_bytes(alone.encode())
+
+
+def _own_text(bundle: Path, context: int, report: Report) -> list[_Seen]:
+    """Raises ForedraftError if this `cpu` bundle can't run here, or only a request at a time."""
     context = min(context, _CONTEXT)
     pipeline = Pipeline(bundle, "cpu", None, _AT_ONCE, _AT_ONCE * context, context=context, shares_weights=False)
     with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -48,7 +100,7 @@ def warm_table(bundle: Path, context: int, report: Report) -> list[Entry]:
                 report(done / _CONVERSATIONS)
         finally:
             pipeline.close()  # which ends the requests that the pool would wait for
-    return entries_of(seen)
+    return seen
 
 
 def entries_of(seen: Iterable[_Seen]) -> list[Entry]:

@@ -24,11 +24,10 @@ from ...errors import ForedraftError
 from ...runtime.decoding.model_runner import common_prefix
 from ..export import export
 from ..graph.hidden_states import SHRINK
-from ..native import NativeModel
+from ..native import NativeModel, fast_precision
 from ..settings import NO_DRAFT, ExportSettings
 from .settings import DistillSettings
 
-_PRECISION = "int8"  # a full pass is bound by arithmetic, so fewer bits would be no faster
 _SHARE_FOR_CACHES = 0.4  # of the memory that is left after loading. Training needs the rest
 
 
@@ -137,17 +136,18 @@ def open_teacher(
     exporting = ExportSettings(
         settings.target,
         NO_DRAFT,
-        precision=None if target.checkpoint.quantization else _PRECISION,
+        precision=fast_precision(target.checkpoint),
         context=context,
         revision=settings.revision,
         adapter=settings.adapter,
+        warm=False,
         taps=tuple(taps),
     )
 
     def exported(backend: str) -> Bundle:
         shutil.rmtree(folder, ignore_errors=True)
         export(replace(exporting, backend=backend), folder, progress=progress, announce=announce)
-        return to_load(backend, open_bundle(folder))
+        return replace(to_load(backend, open_bundle(folder)), shares_weights=False)
 
     try:
         bundle = exported(backend)

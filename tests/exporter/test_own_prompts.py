@@ -1,23 +1,25 @@
 """The prompts that a target writes for itself."""
 
-from itertools import islice
-
 import pytest
 
 from foredraft import Generator
-from foredraft.exporter.own_prompts import own_prompts
-from support import edit_json, make_bundle
+from foredraft.exporter.own_prompts import PromptWriter
+from support import edit_json, make_bundle, pipeline
 
 
 @pytest.mark.parametrize("has_template", [True, False])
-def test_a_seed_gives_the_same_varied_prompts_which_the_target_can_answer(bundles, checkpoint, tmp_path, has_template):
+def test_a_seed_gives_the_same_varied_openings_which_leave_room_to_answer(bundles, checkpoint, tmp_path, has_template):
     bundle = bundles["fp32"]
     if not has_template:
         edit_json(checkpoint / "tokenizer_config.json", remove=["chat_template"])
         bundle = make_bundle(tmp_path / "bundle", checkpoint)
     with Generator(bundle, threads=1) as generator:
-        prompts, again, others = ([*islice(own_prompts(generator, seed), 4)] for seed in (0, 0, 1))
-        assert prompts == again and len({str(prompt) for prompt in prompts + others}) == 8
-        for prompt in prompts:
-            assert isinstance(prompt, list if has_template else str)
-            assert len(generator.generate(prompt, max_tokens=2).token_ids) == 2
+        tokenizer = pipeline(generator).tokenizer
+        writers = [PromptWriter(tokenizer, generator.tokenize, generator.context, seed) for seed in (0, 0, 1)]
+        openings, again, others = ([writer.opening(number) for number in range(4)] for writer in writers)
+        assert openings == again and len({opening.text for opening in openings + others}) == 8
+        for opening in openings:
+            assert len(opening.ids) + opening.max_tokens <= generator.context // 2
+            written = generator.tokenize(" and more")[-3:]
+            question = writers[0].question(opening, written)
+            assert opening.text.strip() in question.content and "TEXT" not in question.content

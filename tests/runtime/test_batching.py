@@ -118,7 +118,9 @@ def test_requests_share_their_drafter_s_passes_and_get_the_guesses_that_they_get
     if draft != "model":
         VARIANTS[draft](source, model)
     bundle = make_bundle(tmp_path / "out", checkpoints[0], source, "int8")
-    calls = [([5 + index] * (3 + 30 * index), {"max_tokens": 20, "draft_tokens": 3}) for index in range(4)]
+    options = {"max_tokens": 20, "draft_tokens": 3}
+    # A tree's shape follows from what its scope has learned, so each call has its own.
+    calls = [([5 + index] * (3 + 30 * index), options | {"cache_salt": str(index)}) for index in range(4)]
 
     def guesses(max_batch):
         """The draft's likeliest tokens after each of its rows that ends a pass, and its widest batch."""

@@ -24,7 +24,14 @@ EDITS = {
 
 def rewriting(scripted, text, row_cost=0.03):
     """With no draft model, where a further row costs this share of a pass."""
-    generator = scripted(reciting(text), draft=False, context=1000)
+    ids = encode(text)
+    recite = reciting(text)
+
+    def script(tokens):
+        """After a wrong guess it doesn't go on with the text, or `recycle` would read that from rejected rows."""
+        return recite(tokens) if list(tokens[1:]) == ids[: len(tokens) - 1] else random.Random(sum(tokens)).choice(ids)
+
+    generator = scripted(script, draft=False, context=1000)
     return generator, SimulatedClock(generator, lambda rows: 1 + row_cost * (rows - 1))
 
 

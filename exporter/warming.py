@@ -54,8 +54,9 @@ def warmed(
             else:
                 export_for_cpu(alone)
             entries = entries_of(_own_text(alone, target.geometry.context, report))
-    except ForedraftError as error:
-        announce(f"Note: the target could not warm its drafts, so first requests will be a little slower. {error}")
+    except (ForedraftError, MemoryError) as error:
+        cause = "There is too little memory to run it." if isinstance(error, MemoryError) else error
+        announce(f"Note: the target could not warm its drafts, so first requests will be a little slower. {cause}")
         return bundle.manifest
     (bundle.folder / _FILE).write_bytes(msgspec.json.encode(entries))
     return _listing_table(bundle)

@@ -42,7 +42,9 @@ def main() -> None:
         for (count, chosen), bundle in bundles.items():
             config = QWEN3_MOE | {"num_experts": count, "num_experts_per_tok": chosen}
             checkpoint = write_random(Path(scratch, "checkpoint"), config)
-            peaks[bundle] = peak_megabytes(sys.executable, "-m", "foredraft", "export", checkpoint, "-o", bundle)
+            peaks[bundle] = peak_megabytes(
+                sys.executable, "-m", "foredraft", "export", checkpoint, "--no-warm", "-o", bundle
+            )
             shutil.rmtree(checkpoint)
         generators = {b: opened.enter_context(InstrumentedGenerator(b, threads=args.threads)) for b in peaks}
         backends = {bundle: generator.lend_backends()["target"] for bundle, generator in generators.items()}

@@ -69,9 +69,11 @@ def main() -> None:
                 given = model.adapter.files.source if model.adapter else model.source
                 export = [sys.executable, "-m", "foredraft", "export", given, "-o", f"{scratch}/out", "--force"]
                 sizes = list(tensor_megabytes(model))
-                peaks = [peak_megabytes(*export, "--precision", precision) for precision in precisions]
+                peaks = [peak_megabytes(*export, "--no-warm", "--precision", precision) for precision in precisions]
+                peaks.append(peak_megabytes(*export))
                 rows.append([name, *(f"{size:,.0f}" for size in (sum(sizes), max(sizes), *peaks))])
-    print_table(["MB", "Checkpoint", "Largest tensor", *(f"Peak, {precision}" for precision in precisions)], rows)
+    headings = [*(f"Peak, {precision}" for precision in precisions), "Peak, with warming"]
+    print_table(["MB", "Checkpoint", "Largest tensor", *headings], rows)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         bundle = args.bundle or Path(scratch, "bundle")
         if not args.bundle:
-            export(ExportSettings(str(write_random(Path(scratch, "checkpoint"), QWEN3_5))), bundle)
+            export(ExportSettings(str(write_random(Path(scratch, "checkpoint"), QWEN3_5)), warm=False), bundle)
         with InstrumentedGenerator(bundle, threads=args.threads) as generator:
             seconds = time_steps(generator.lend_backends()["target"], args.repeats)
             print(f"The target is in {generator.bundle.manifest.target.precision}.")

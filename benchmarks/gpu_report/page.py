@@ -25,7 +25,7 @@ class _Goal(NamedTuple):
 _GOALS = (
     _Goal("Plain decoding against the peer", 1),
     _Goal("16 rows against 1", 1.3, is_most=True),
-    _Goal("`auto` against the peer's plain decoding", 2, rests_on_acceptance=True),
+    _Goal("`auto` against the peer's plain decoding", 2.5, rests_on_acceptance=True),
     _Goal("1 row against 4", 1.03, is_most=True),  # where both run in one bucket, only noise tells them apart
     _Goal("`auto` against `off`", 0.97, rests_on_acceptance=True),
     _Goal("`auto` against `off`, for eight clients", 0.97, rests_on_acceptance=True),

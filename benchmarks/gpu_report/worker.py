@@ -59,7 +59,7 @@ def export(settings: Settings, backend: str, findings: Findings) -> None:
     target = str(settings.target_folder)
     draft = settings.draft_folder and str(settings.draft_folder)
     context = min(CONTEXT, open_models(ExportSettings(target))["target"].max_positions)
-    asked = ExportSettings(target, draft, backend, settings.precision, context=context)
+    asked = ExportSettings(target, draft, backend, settings.precision, context=context, warm=bool(settings.checkpoint))
     manifest = export_bundle(asked, settings.folder_of(backend))
     models = {
         role: f"{graph.family}, {graph.parameters:,} parameters in {graph.geometry.layers} layers, {graph.precision}"

@@ -1,4 +1,4 @@
-// The operators that are told the batch as data, and the rotary embedding's factors: see docs/bundle-format.md.
+// The operators that are told the batch as data, and two small ones: see docs/bundle-format.md.
 #define OPERATOR "foredraft"
 
 #include <stdlib.h>
@@ -241,6 +241,34 @@ static Status *recall(void *kernel, Context *context) {
 }
 
 DEFINE(recall, "Recall", recall_attributes, recall_inputs, floats);
+
+// Spread
+
+static const Parameter spread_inputs[] = {{FLOAT32, REQUIRED}, {INT32, REQUIRED}, {FLOAT32, REQUIRED}};
+static const char *const spread_attributes[] = {"width", NULL};
+
+static Status *spread(void *kernel, Context *context) {
+    enum { X, COLUMNS, FILLER, COUNT };
+    size_t width = ((const Node *)kernel)->numbers[0];
+    Tensor given[COUNT], result;
+    TRY(read_inputs(context, COUNT, given));
+    size_t count = given[COLUMNS].count, rows = given[X].rank ? given[X].shape[0] : 0;
+    REQUIRE(HAS_SHAPE(&given[X], rows, count) && given[FILLER].count == 1,
+            "x must be [rows, columns], and the filler one number");
+    TRY(make_output(context, 0, 2, (int64_t[]){rows, width}, &result));
+    const uint32_t *columns = given[COLUMNS].data;
+    const float *x = given[X].data, filler = *(float *)given[FILLER].data;
+    for (float *to = result.data; rows--; to += width, x += count) {
+        for (size_t i = 0; i < width; i++) to[i] = filler;
+        for (size_t i = 0; i < count; i++) {
+            REQUIRE(columns[i] < width, "a column is beyond the width");
+            to[columns[i]] = x[i];
+        }
+    }
+    return NULL;
+}
+
+DEFINE(spread, "Spread", spread_attributes, spread_inputs, floats);
 
 // Recurrence
 

@@ -111,7 +111,7 @@ EXPORT Status *RegisterCustomOps(SessionOptions *options, const ApiBase *api) {
     if (!domain) {
         TRY(CreateCustomOpDomain("foredraft", &domain));
         Definition *all[] = {&product_operator, &attention_operator,  &rotation_operator,        &keep_operator,
-                             &recall_operator,  &recurrence_operator, &masked_attention_operator};
+                             &recall_operator,  &recurrence_operator, &masked_attention_operator, &spread_operator};
         for (size_t i = 0; i < sizeof all / sizeof *all; i++) TRY(add_operator(domain, all[i]));
     }
     return AddCustomOpDomain(options, domain);

@@ -41,7 +41,7 @@ typedef struct {
     size_t host_input_count;  // the last so many inputs stay in the host's memory
 } Definition;
 
-extern Definition product_operator, masked_attention_operator;
+extern Definition product_operator, masked_attention_operator, spread_operator;
 extern Definition attention_operator, rotation_operator, keep_operator, recall_operator, recurrence_operator;
 
 Status *add_operator(Domain *domain, Definition *definition);

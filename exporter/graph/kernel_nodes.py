@@ -1,6 +1,10 @@
 """The nodes of a `cpu` graph's variant for `engines/kernels`. Each follows the standard ones that it replaces."""
 
+import numpy as np
+
+from ...engines.bundle.graph_io import LEFT_OUT
 from ...engines.bundle.manifest import KERNELS
+from ..layers.basic import Array
 from .writer import GraphWriter, Value
 
 DOMAIN = "foredraft"
@@ -32,3 +36,9 @@ def product(
     own = graph.op(f"{DOMAIN}.Product", *given, K=inputs, rotation=rotation, epsilon=0.0, gate="none")
     graph.add_variant(KERNELS, [result], [own])
     return result
+
+
+def spread(graph: GraphWriter, result: Value, logits: Value, ids: Array, vocabulary: int) -> None:
+    """`result` has the `logits` of these `ids` in rows of the whole vocabulary."""
+    given = [logits, graph.weight(ids.astype(np.int32)), graph.constant(LEFT_OUT, "float32")]
+    graph.add_variant(KERNELS, [result], [graph.op(f"{DOMAIN}.Spread", *given, width=vocabulary)])

@@ -10,6 +10,7 @@ from ...engines.bundle import graph_io
 from ...engines.bundle.geometry import Geometry
 from ...runtime.text.tokenizer import Tokenizer
 from ..layers.basic import Array, Linear
+from . import kernel_nodes
 from .writer import GraphWriter, Value
 
 _MOST_RUNS = 64  # of consecutive ids, to be copied by a node each
@@ -68,6 +69,8 @@ def write_scores(
             _gather(graph, logits, ids, geometry.vocabulary)
         else:
             _scatter(graph, logits, ids, geometry.vocabulary)
+            if geometry.in_cpu_dialect:
+                kernel_nodes.spread(graph, graph_io.LOGITS, logits, ids, geometry.vocabulary)
     if features:
         graph.node("Identity", [features], [graph_io.FEATURES])
     if geometry.capturable:

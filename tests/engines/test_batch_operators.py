@@ -151,3 +151,18 @@ def test_a_recurrent_layer_is_numpys_however_its_rows_are_replayed(
             state += np.einsum("hk,hv->hkv", key, wrong * gates[value_heads:, None])
             expected.append(np.einsum("hk,hkv->hv", query, state).ravel() * key_size**-0.5)
     np.testing.assert_allclose(whole, expected, atol=1e-5)
+
+
+def test_spread_puts_each_logit_in_its_column_and_refuses_one_outside_the_row(run_node):
+    x = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
+
+    def spread(columns):
+        given = {"x": x, "columns": np.array(columns, np.int32), "filler": np.array(-9, np.float32)}
+        return run_node("Spread", list(given), ["y"], given, width=11)[0]
+
+    expected = np.full((3, 11), -9, np.float32)
+    expected[:, [10, 0, 4, 5]] = x
+    assert np.array_equal(spread([10, 0, 4, 5]), expected)
+    for columns, fault in (([0, 1, 2, 11], "beyond the width"), ([0, 1, 2, -1], "beyond the width"), ([0], "x must")):
+        with pytest.raises(ForedraftError, match=fault):
+            spread(columns)

@@ -4,6 +4,7 @@ import math
 
 _MARGIN = 0.05  # a smaller gain is within the error of the estimates
 _ROW_GROUP = 4  # rows over which the cost of a further one is averaged
+_NEGLIGIBLE = 0.01  # a probability
 _USUAL_CHILD = 0.3  # its probability, as a share of its parent's, where that is small
 
 
@@ -87,6 +88,8 @@ def token_cost(costs: list[float], rate: float, guess_cost: float, later_cost: f
         prob *= rate
         tokens += prob
         best = min(best, (costs[length] + guess_cost + (length - 1) * later_cost) / tokens)
+        if prob * rate < _NEGLIGIBLE:
+            break
     return best
 
 

@@ -15,7 +15,10 @@ _PROBES_A_PROMPT = 3
 _PROBE_RESERVE = 0.5
 _MOST_PROBE_PREFILL = 0.2  # a probe that needs a dearer prefill waits for the next prompt
 
-# Until they are measured:
+# Until they are measured. A first pass is often slow, and a drafter that seems dear is hardly timed again. So it takes
+# several timings to raise these.
+_CONVINCING_GUESSES = 3
+_CONVINCING_PREFILLS = 2
 _PRIOR_GUESS = 0.1
 _PRIOR_ROW = 0.02
 
@@ -44,12 +47,16 @@ class DraftCost:
             return _PRIOR_GUESS
         now = cost.unit_seconds
         costs = sorted([seconds / (then if size == cost.batch_size else now) for seconds, then, size in self._guesses])
-        return costs[len(costs) // 3]  # below the median: the slow ones also had tokens to prefill, or met a stall
+        if len(costs) < _CONVINCING_GUESSES:
+            return min(costs[0], _PRIOR_GUESS)
+        return costs[(len(costs) - 1) // 3]  # the slower ones also had tokens to prefill, or met a stall
 
     def of_prefill(self, num_tokens: int, cost: PassCost) -> float:
+        prior = _PRIOR_ROW * cost.units_in_a_pass
         if not self._row_seconds or not cost.timed_passes:
-            return num_tokens * _PRIOR_ROW * cost.units_in_a_pass
-        return num_tokens * min(self._row_seconds) / cost.unit_seconds
+            return num_tokens * prior
+        measured = min(self._row_seconds) / cost.unit_seconds
+        return num_tokens * (min(measured, prior) if len(self._row_seconds) < _CONVINCING_PREFILLS else measured)
 
     def observe(self, num_tokens: int, num_paths: int, seconds: float, cost: PassCost) -> None:
         """A pass that ran so many of the text's tokens, and scored so many paths."""

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -73,6 +74,23 @@ def test_compiling_for_a_new_width_does_not_count_against_drafting(scripted):
         backend.forward = forward
     timed(generator, clock)
     assert len(clock.widths) < TOKENS / 4
+
+
+@pytest.mark.parametrize("stalled", [{"guess": 1}, {"guess": 2}, {"prefill": 1}], ids=str)
+def test_a_drafters_slow_first_passes_do_not_keep_it_from_being_used(scripted, stalled):
+    left = Counter(stalled)
+
+    def draft_cost(rows):
+        kind = "prefill" if rows > 40 else "guess" if rows < 10 else None
+        left[kind] -= 1
+        return 6 + rows + 9000 * (left[kind] >= 0)
+
+    generator = scripted(counting)
+    SimulatedClock(generator, stepped, draft_cost)
+    for first in (5, 6):
+        sequence_of(generator).proposer.forget()
+        assert generator.generate([first, *[BOS] * 150], max_tokens=100).stats.target_steps < 50
+    assert not +left
 
 
 @pytest.mark.parametrize("fault", ["wrong", "slow"])

@@ -246,7 +246,7 @@ class Proposer:
             model = TimedDrafter(policy.neural, shared.draft_cost, cost)
             use = self._model_use(request, policy, model, cost)
             rounds = Rounds(request, expander, model, budget, policy.branches)
-            draft = yield from rounds.grow(use)
+            draft = yield from rounds.grow(use, self._target.cheap_rows)
             self._used_model = rounds.used_model
             routine = routine and not (use.probe or model.did_extra_work)
             model_seconds = model.seconds

@@ -56,7 +56,9 @@ class Rounds:
         if self._tree:
             self._tree.clear()
 
-    def grow(self, use: ModelUse) -> Passes[Draft]:
+    def grow(self, use: ModelUse, cheap_rows: bool) -> Passes[Draft]:
+        if use.where_it_pays and cheap_rows and self._tree and self._tree.needs_parents:
+            yield from self._ask_about_root()
         nodes = self._choose()
         while use.where_it_pays and (paths := self._worth_a_pass(nodes)):
             if not (yield from self._ask(paths)):
@@ -78,6 +80,12 @@ class Rounds:
     def _are_scores_free(self) -> bool:
         """A draw is never free, since it must then be verified."""
         return self.used_model and self._model.drafter.guesses_at_once and not self._draws
+
+    def _ask_about_root(self) -> Passes[None]:
+        """A head's first pass can score nothing else. Where rows are cheap, no tree is needed to know their price."""
+        self._expander.rank(())
+        if paths := self._worth_a_pass([]):
+            self.used_model = yield from self._ask(paths)
 
     def _choose(self) -> list[Node]:
         rank = self._rank_with_model if self._are_scores_free else self._expander.rank

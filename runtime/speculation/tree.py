@@ -1,6 +1,6 @@
 """Choosing one step's draft from what its sources offer, likeliest node first."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from heapq import heappop, heappush
 
 from ..decoding.draft import Draft
@@ -21,26 +21,30 @@ def likeliest_nodes(
     """
     budget.start_over()
     nodes: list[Node] = []
-    offered: list[Node] = []  # a heap, with negated probabilities, so that the likeliest sorts first
+    # A heap of each node's likeliest child that has not been taken: its negated probability, so that the likeliest
+    # sorts first, its path, its parent's probability, and its further siblings.
+    offered: list[tuple[float, Branch, float, Iterator[tuple[float, int]]]] = []
     path: Branch = ()
     prob = 1.0
     least = 0.0 if budget.least else budget.least_prob
     least_to_expand = 0.0 if budget.least and not branches else budget.least_to_expand
+
+    def offer_next(children: Iterator[tuple[float, int]], parent: Branch, parent_prob: float) -> None:
+        if (child := next(children, None)) and (own := parent_prob * child[0]) >= least:
+            heappush(offered, (-own, (*parent, child[1]), parent_prob, children))
+
     for _ in budget.costs[1:]:
         if not path or (prob >= least_to_expand and path[-1] not in end_tokens):
-            for share, token in rank(path):
-                if prob * share < least:
-                    break
-                heappush(offered, (-prob * share, (*path, token)))
-                if not branches:
-                    break
+            offer_next(iter(rank(path)), path, prob)
         if not offered:
             break
-        prob, path = heappop(offered)
+        prob, path, parent_prob, siblings = heappop(offered)
         prob = -prob
         if not budget.add(prob):
             break
         nodes.append((prob, path))
+        if branches:
+            offer_next(siblings, path[:-1], parent_prob)
     return nodes
 
 

@@ -42,8 +42,8 @@ def real_bundles(tmp_path_factory):
     """Each drafted by a copy in another precision, which disagrees with it now and then."""
     folder = tmp_path_factory.mktemp("real")
     return {
-        precision: make_bundle(folder / precision, NAME, NAME, precision, draft_precision=draft, context=512)
-        for precision, draft in (("fp32", "int4"), ("int8", "int4"), ("int6", "int4"), ("int4", "int8"))
+        own: make_bundle(folder / own, NAME, NAME, own, warm=own == "int6", draft_precision=draft, context=512)
+        for own, draft in (("fp32", "int4"), ("int8", "int4"), ("int6", "int4"), ("int4", "int8"))
     }
 
 
@@ -63,6 +63,15 @@ def test_verify_passes_and_the_default_precision_is_well_within_its_limit(real_b
     checks = {check.name: check for check in verify_bundle(real_bundles["int6"], threads=1).checks}
     assert {check.status for name, check in checks.items() if "auto" not in name} == {"passed"}
     assert 0.001 < checks["reference"].figures["mean_kl"] < 0.02
+
+
+def test_the_warmed_table_guesses_in_a_first_request(real_bundles):
+    rates = {}
+    for precision in ("int6", "int8"):  # only the first is warmed
+        with Generator(real_bundles[precision], threads=2) as generator:
+            stats = generator.generate(chat(QUESTIONS[0]), max_tokens=48, speculate="recycle", draft_tokens=7).stats
+        rates[precision] = stats.new_tokens / stats.target_steps
+    assert rates["int6"] > 1.1 * rates["int8"]
 
 
 def test_every_node_of_a_tree_matches_transformers(real_bundles, reference):

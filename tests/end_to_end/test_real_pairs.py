@@ -34,7 +34,8 @@ def test_gpt2_matches_transformers_and_is_drafted_by_distilgpt2(tmp_path):
     # All of a row's logits share an offset of up to 300, whose rounding no probability depends on.
     exact = log_softmax(reference_logits(model.double(), ids + expected), axis=1)
     np.testing.assert_allclose(log_softmax(logits, axis=1), exact, atol=1e-3, rtol=0)
-    with Generator(make_bundle(tmp_path / "int6", name, DRAFT, "int6")) as generator:
+    with Generator(make_bundle(tmp_path / "int6", name, DRAFT, "int6", warm=True)) as generator:
+        assert (tmp_path / "int6" / "warm-table.json").exists()  # from a model that has no chat template
         assert_drafts_and_changes_nothing(generator, prompt, 0.4)
         rounded = log_softmax(generator.logits(ids + expected), axis=1)
     assert (np.exp(exact) * (exact - rounded)).sum(axis=1).mean() < 0.01

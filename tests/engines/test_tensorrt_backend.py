@@ -14,7 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 from foredraft import ForedraftError, Generator, cli
-from foredraft.engines.backend import Execution, ForwardInput
+from foredraft.engines.backend import Execution, ForwardInput, work_off
 from foredraft.engines.bundle import memory_plan
 from foredraft.engines.bundle.geometry import TOP_K
 from foredraft.engines.trt.build import build_engines
@@ -222,6 +222,7 @@ def test_steps_are_captured_at_load_and_only_a_new_prefill_is_not_timed(stand_in
         prefills = [run_pass(target, 0, [5] * rows, range(-1, rows - 1), 1).cold for rows in (100, 200, 90)]
         assert prefills == [True, True, False] and len(driver.executables) == 6
         assert generator.generate(PROMPT, max_tokens=6, speculate="off").stats.target_steps == 5
+        work_off(target.backlog)  # which has the last pass's time
         assert pipeline(generator).dispatcher.verify_cost.curves[1].passes == 5
 
 

@@ -225,7 +225,7 @@ def test_a_batch_is_answered_as_each_prompt_would_be_alone(tmp_path, family):
 @pytest.mark.matrix(quick="llama", ci="gpt2")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_in_floats_on_the_standard_operators_answers_and_states_are_transformers(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(teacher, "_PRECISION", "fp32")
+    monkeypatch.setattr(teacher, "fast_precision", lambda checkpoint: "fp32")
     check_answers(tmp_path, tiny_family(family), "cpu", error=0.01, exact=True)
 
 

@@ -189,10 +189,10 @@ def edit_manifest(bundle, **changes):
     edit_json(bundle / "manifest.json", **fields | {"checksum": checksum_of(fields)})
 
 
-def make_bundle(destination, target, draft=None, precision="fp32", force=False, **settings):
+def make_bundle(destination, target, draft=None, precision="fp32", force=False, warm=False, **settings):
     """In the very precision that is asked for: a repair by export would leave that untested."""
     notes = []
-    settings = ExportSettings(str(target), draft and str(draft), precision=precision, **settings)
+    settings = ExportSettings(str(target), draft and str(draft), precision=precision, warm=warm, **settings)
     with mock.patch.object(reference, "_FEWEST_COUNTED", math.inf):  # random weights' top tokens tie, so KL decides
         assert not export(settings, destination, force, announce=notes.append).target.needs_float32_cache
     assert not [note for note in notes if "Exporting it again" in note]

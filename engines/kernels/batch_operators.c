@@ -1,4 +1,4 @@
-// The operators that are told the batch as data, and two small ones: see docs/bundle-format.md.
+// The operators that are told the batch as data, with `Rotation` and `Spread`: see docs/bundle-format.md.
 #define OPERATOR "foredraft"
 
 #include <stdlib.h>

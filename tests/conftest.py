@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock
 from onnx import helper, numpy_helper
 
-from families import tiny_family
+from families import NEAR_COPIES, tiny_family
 from foredraft import Generator
 from foredraft.engines.gpu import trial_results
 from foredraft.engines.ort.providers import calling, open_session
@@ -59,6 +59,8 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker("exhaustive")
             for name, is_match in matched.items():
                 matches[f"`{name}` of {item.nodeid.partition('[')[0]}"] += is_match
+        if is_slow and hasattr(item, "callspec") and item.callspec.params.get("family") in NEAR_COPIES:
+            item.add_marker("exhaustive")
         if is_slow or item.get_closest_marker("exhaustive"):
             item.add_marker("slow")
     unmatched = [pattern for pattern, count in matches.items() if not count]

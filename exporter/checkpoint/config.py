@@ -41,7 +41,7 @@ def head_kind(config: dict[str, Any], is_draft: bool, has_tokenizer: bool = True
     """
     if kind := config.get("speculators_model_type"):
         return str(kind)
-    if config.get("model_type") == "gemma4_assistant":
+    if config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant"):
         return "assistant"
     names = str(config.get("architectures")).lower()
     settings = drafter_settings(config)

@@ -11,6 +11,7 @@ from ..graph.dialect import Net
 from ..layers.basic import Shape
 from .gemma3_text import Gemma3
 from .gemma4_text import Gemma4
+from .gemma4_unified_text import Gemma4Unified
 from .gpt2 import Gpt2
 from .granite import Granite
 from .granitemoe import GraniteMoe
@@ -46,6 +47,7 @@ class Family(Protocol):
 FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
     "gpt2": Gpt2,
     "granite": Granite,
     "granitemoe": GraniteMoe,

@@ -16,6 +16,7 @@ from ...engines.bundle.manifest import Head
 from ...errors import ForedraftError
 from ..checkpoint.weights import Tensors
 from ..families.gemma4_text import Gemma4
+from ..families.gemma4_unified_text import Gemma4Unified
 from ..families.loading import Size, Weights
 from ..graph.capture_states import KeysAndValues, Tap, tap_width
 from ..graph.kv_cache_ops import count_along_mask
@@ -44,13 +45,29 @@ class _Layers(Gemma4):
     is_drafter = True
 
 
+class _UnifiedConfig(_Config):
+    backbone_hidden_size: Size = 3840
+
+
+class _UnifiedLayers(Gemma4Unified):
+    is_drafter = True
+
+
+# By `model_type`. They differ only in their defaults.
+_KINDS: dict[str, tuple[type[_Config], type[Gemma4]]] = {
+    "gemma4_assistant": (_Config, _Layers),
+    "gemma4_unified_assistant": (_UnifiedConfig, _UnifiedLayers),
+}
+
+
 class Assistant:
     def __init__(self, source: str, config: dict[str, Any], target: Shape) -> None:
         self._source = source
         self._target = target
-        self._config = read = msgspec.convert(config, _Config)
+        config_type, family = _KINDS.get(str(config.get("model_type")), (_Config, _Layers))
+        self._config = read = msgspec.convert(config, config_type)
         layers = read.text_config.get("num_hidden_layers", 30)
-        self._family = _Layers(read.text_config | {"num_kv_shared_layers": layers, "hidden_size_per_layer_input": 0})
+        self._family = family(read.text_config | {"num_kv_shared_layers": layers, "hidden_size_per_layer_input": 0})
         shape = self._family.shape
         if read.use_ordered_embeddings and (
             shape.vocabulary % read.num_centroids or read.centroid_intermediate_top_k > read.num_centroids

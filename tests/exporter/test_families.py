@@ -125,7 +125,7 @@ def test_inspect_counts_layers_of_every_kind(family_bundles, family):
 @every_family
 def test_omitted_settings_have_transformers_defaults(family):
     ours, theirs = read_family({"model_type": family}), transformers.AutoConfig.for_model(family)
-    if family == "gemma4_text":  # whose heads are by layer
+    if family.startswith("gemma4"):  # whose heads are by layer
         assert (ours.shape.head_size, ours.shape.kv_heads) == (theirs.per_layer_config[5].head_dim, 4)
         theirs = theirs.per_layer_config[0]
     config = getattr(ours, "config", None) or ours._config
@@ -236,6 +236,7 @@ def test_gemma_from_a_multimodal_checkpoint_that_omits_its_defaults(tmp_path, pr
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 WRAPPERS = {
     "gemma4": ("gemma4_text", _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}),
+    "gemma4_unified": ("gemma4_unified_text", {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2}),
     "mistral3": ("ministral3", _VISION | {"head_dim": 8, "image_size": 8, "patch_size": 4}),
     "qwen3_5": ("qwen3_5_text", {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}),

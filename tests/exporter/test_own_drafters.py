@@ -3,11 +3,15 @@
 import shutil
 
 import pytest
+import transformers
 
 from families import from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.trt.build import build_engines
+from foredraft.exporter.families import read_family
+from foredraft.exporter.heads.assistant import Assistant
+from foredraft.exporter.heads.base import TargetSpec
 from foredraft.exporter.settings import ExportSettings
 from foredraft.exporter.tune.candidates import plan_candidates
 from heads import VARIANTS, assistant, check_head, deep_model, with_mtp
@@ -42,15 +46,26 @@ def test_it_drafts_with_no_flag_as_transformers_does(tmp_path, family):
     assert answer.token_ids == reference_tokens(model, PROMPT, 12) and answer.stats.drafted
 
 
+@pytest.mark.matrix(quick="gemma4_text-{}|unified.*False", ci="gemma4_text")
 @pytest.mark.parametrize("settings", [{}, {"use_ordered_embeddings": False, "tie_word_embeddings": False}], ids=str)
-def test_an_assistant_drafts_as_transformers_does(tmp_path, settings):
-    model = tiny_family("gemma4_text")
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma4_unified_text"])
+def test_an_assistant_drafts_as_transformers_does(tmp_path, family, settings):
+    model = tiny_family(family)
     reference = assistant(tmp_path / "head", model, **settings)
     bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", model), tmp_path / "head")
     with Generator(bundle, threads=1) as generator:
         assert check_head(generator, reference, steps=3) < 1e-3
         answer = generator.generate(PROMPT, max_tokens=12, speculate="head", draft_tokens=3)
     assert answer.token_ids == reference_tokens(model, PROMPT, 12) and answer.stats.drafted
+
+
+@pytest.mark.parametrize("kind", ["gemma4_assistant", "gemma4_unified_assistant"])
+def test_an_assistants_omitted_settings_have_transformers_defaults(kind):
+    text = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    theirs = transformers.AutoConfig.for_model(kind, text_config=dict(text))
+    ours = Assistant("head", {"model_type": kind, "text_config": text}, read_family({"model_type": "llama"}).shape)
+    assert ours.target_spec == TargetSpec(theirs.backbone_hidden_size, theirs.text_config.vocab_size)
+    assert ours._family.config.sliding_window == theirs.text_config.sliding_window
 
 
 def test_an_assistant_for_another_target_is_refused(checkpoints, tmp_path):

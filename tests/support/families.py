@@ -42,7 +42,7 @@ _QWEN3_5 = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 1]},
 }
-_GEMMA4 = {  # all that E2B and the 26B have, at once
+_GEMMA4_UNIFIED = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "sliding_window": WINDOW,
@@ -53,9 +53,11 @@ _GEMMA4 = {  # all that E2B and the 26B have, at once
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
     "intermediate_size": 96,
+    "final_logit_softcapping": 6.0,
+}
+_GEMMA4 = _GEMMA4_UNIFIED | {  # all that E2B and the 26B have, at once
     "hidden_size_per_layer_input": 16,
     "vocab_size_per_layer_input": TINY["vocab_size"],
-    "final_logit_softcapping": 6.0,
     "enable_moe_block": True,
     "num_experts": 4,
     "top_k_experts": 2,
@@ -74,6 +76,7 @@ _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW}
 SETTINGS = {
     "gemma3_text": _GEMMA,
     "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4_UNIFIED,
     "gpt2": {"n_inner": 160, "scale_attn_by_inverse_layer_idx": True},
     "granite": _GRANITE | {"attention_bias": True, "mlp_bias": True},
     "granitemoe": _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 40},
@@ -102,6 +105,8 @@ SETTINGS = {
     "smollm3": _SLIDING | {"no_rope_layer_interval": 2},
 }
 
+# These have another family's blocks, under other names or defaults. CI runs only their cases that `make test` does.
+NEAR_COPIES = ["gemma4_unified_text"]
 NEWER_KINDS = ["gemma4_text", "lfm2", "qwen3_5_moe_text"]  # between them, every block but attention and the MLP
 
 
@@ -159,6 +164,6 @@ def with_a_large_cache(family):
     # int4 fuses from two blocks a row.
     widths = ("moe_intermediate_size", "shared_expert_intermediate_size", "hidden_size_per_layer_input")
     sizes |= dict.fromkeys(SETTINGS[family].keys() & widths, 128)
-    if family == "gemma4_text":
+    if family.startswith("gemma4"):
         sizes |= {"global_head_dim": 128, "num_global_key_value_heads": 8, "intermediate_size": 128}
     return from_config(tiny_config(family, max_position_embeddings=LONG_CONTEXT, **sizes))

@@ -303,8 +303,9 @@ def assistant(folder, target, **settings):
     text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "use_double_wide_mlp": False}
     text |= {"num_kv_shared_layers": text["num_hidden_layers"]}
     settings = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 5} | settings
-    config = transformers.Gemma4AssistantConfig(
-        text_config=text, backbone_hidden_size=target.config.hidden_size, **settings
+    kind = target.config.model_type.replace("_text", "_assistant")
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, backbone_hidden_size=target.config.hidden_size, **settings
     )
     model = fill(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
     for layer in model.model.layers:

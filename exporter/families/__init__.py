@@ -15,10 +15,12 @@ from .gemma4_unified_text import Gemma4Unified
 from .gpt2 import Gpt2
 from .granite import Granite
 from .granitemoe import GraniteMoe
+from .granitemoehybrid import GraniteMoeHybrid
 from .lfm2 import Lfm2
 from .llama import Llama
 from .ministral3 import Ministral3
 from .mistral import Mistral
+from .olmo2 import Olmo2
 from .olmo3 import Olmo3
 from .phi3 import Phi3
 from .qwen2 import Qwen2
@@ -51,10 +53,12 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
     "gpt2": Gpt2,
     "granite": Granite,
     "granitemoe": GraniteMoe,
+    "granitemoehybrid": GraniteMoeHybrid,
     "lfm2": Lfm2,
     "llama": Llama,
     "ministral3": Ministral3,
     "mistral": Mistral,
+    "olmo2": Olmo2,
     "olmo3": Olmo3,
     "phi3": Phi3,
     "qwen2": Qwen2,

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ..layers.layer import FeedForward
+from ..layers.experts import Experts
+from ..layers.layer import Activation, FeedForward
 from .granite import Granite, GraniteConfig
 from .loading import Size, Weights
 from .mixture import check_routing, read_experts
@@ -21,15 +22,15 @@ class GraniteMoe(Granite):
     config: GraniteMoeConfig
 
     def feed_forward(self, layer: Weights, index: int) -> FeedForward:
-        """Published checkpoints have the first of each pair of names, and transformers' modules the second."""
         config = self.config
-        weights = layer.under("block_sparse_moe")
-        is_published = weights.has("input_linear.weight")
-        router = weights.linear(
-            "router.layer" if is_published else "router", config.num_local_experts, self.shape.width
-        )
-        stacks = ("input_linear.weight", "output_linear.weight") if is_published else None
-        experts = read_experts(
-            weights, router, config.num_experts_per_tok, config.intermediate_size, self.activation(), stacks
-        )
-        return replace(experts, down=lambda expert: experts.down(expert).scaled(config.residual_multiplier))
+        return granite_experts(layer, config, config.num_local_experts, config.num_experts_per_tok, self.activation())
+
+
+def granite_experts(layer: Weights, config: GraniteConfig, count: int, chosen: int, activation: Activation) -> Experts:
+    """Published checkpoints have the first of each pair of names, and transformers' modules the second."""
+    weights = layer.under("block_sparse_moe")
+    is_published = weights.has("input_linear.weight")
+    router = weights.linear("router.layer" if is_published else "router", count, config.hidden_size)
+    stacks = ("input_linear.weight", "output_linear.weight") if is_published else None
+    experts = read_experts(weights, router, chosen, config.intermediate_size, activation, stacks)
+    return replace(experts, down=lambda expert: experts.down(expert).scaled(config.residual_multiplier))

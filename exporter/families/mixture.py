@@ -11,7 +11,7 @@ _STACKS = ("experts.gate_up_proj", "experts.down_proj")
 
 
 def check_routing(experts: int, chosen: int) -> None:
-    if chosen > experts:
+    if not 0 < chosen <= experts:
         raise msgspec.ValidationError(f"a token can't be routed to {chosen} of {experts} experts")
 
 

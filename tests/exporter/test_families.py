@@ -9,7 +9,17 @@ import transformers
 from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
-from families import EACH_KIND, NEWER_KINDS, SETTINGS, WINDOW, family_cases, from_config, tiny_config, tiny_family
+from families import (
+    EACH_KIND,
+    GRANITE_EXPERTS,
+    NEWER_KINDS,
+    SETTINGS,
+    WINDOW,
+    family_cases,
+    from_config,
+    tiny_config,
+    tiny_family,
+)
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.engines.ort.gpu_backend import OrtGpuBackend
@@ -124,7 +134,8 @@ def test_inspect_counts_layers_of_every_kind(family_bundles, family):
 
 @every_family
 def test_omitted_settings_have_transformers_defaults(family):
-    ours, theirs = read_family({"model_type": family}), transformers.AutoConfig.for_model(family)
+    given = {"layer_types": ["full_attention"] * 32} if family == "granitemoehybrid" else {}  # or they are Mamba
+    ours, theirs = read_family({"model_type": family} | given), transformers.AutoConfig.for_model(family, **given)
     if family.startswith("gemma4"):  # whose heads are by layer
         assert (ours.shape.head_size, ours.shape.kv_heads) == (theirs.per_layer_config[5].head_dim, 4)
         theirs = theirs.per_layer_config[0]
@@ -148,6 +159,8 @@ SPELLINGS = [
     ("gemma3_text", {"sliding_window_pattern": 2}),
     ("gemma3_text", {"sliding_window_pattern": 3, "rope_theta": 900, "rope_local_base_freq": 50}),
     ("gemma3_text", {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    ("granitemoehybrid", {"layer_types": ["attention"] * 2, "position_embedding_type": "nope"}),
+    ("olmo2", {}),
     ("smollm3", {"no_rope_layer_interval": 4, "use_sliding_window": False}),
     ("smollm3", {"no_rope_layers": [0, 1]}),
     ("phi3", {"partial_rotary_factor": 0.25}),
@@ -180,6 +193,9 @@ def test_older_spellings_and_other_settings_are_read_as_transformers_reads_them(
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"activation_function": "relu"}, "activation_function='relu'"),
         ("gpt2", {"n_head": 5}, "n_head=5"),
+        ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, r"1 of its 2 layers are Mamba.*350m\.$"),
+        ("granitemoehybrid", {"layer_types": None}, "2 of its 2 layers are Mamba"),
+        ("granitemoehybrid", {"num_local_experts": 5}, "routed to 0 of 5 experts"),
         ("qwen2", {"use_mrope": True}, "use_mrope"),
         ("qwen2", {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "'chunked_attention'"),
@@ -259,6 +275,11 @@ def test_gemmas_residual_stream_may_be_beyond_float16(tmp_path, backend):
     bundle = make_bundle(tmp_path / "out", save_checkpoint(tmp_path / "in", model), None, "fp16", backend=backend)
     with Generator(bundle, "cpu") as generator:
         np.testing.assert_allclose(generator.logits(IDS), reference_logits(model, IDS), atol=FP16, rtol=0)
+
+
+def test_granite_4_with_experts_beside_its_mlp(tmp_path):
+    model = from_config(tiny_config("granitemoehybrid", **GRANITE_EXPERTS))
+    assert_matches(save_checkpoint(tmp_path / "checkpoint", model), model)
 
 
 def test_gpt2_as_first_published_with_no_prefix_and_stored_masks(tmp_path):

@@ -64,15 +64,16 @@ def test_rounding_errs_by_half_a_step_at_most_and_clipping_only_lowers_the_error
 
 
 @pytest.mark.matrix(quick=EACH_KIND)
-@pytest.mark.parametrize("name", [*FAMILIES, "odd heads"])
-def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, monkeypatch):
-    model, seen = tiny_family(name) if name in FAMILIES else tiny_model(head_dim=20), []
+@pytest.mark.parametrize("family", [*FAMILIES, "odd heads"])
+def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, family, monkeypatch):
+    model, seen = tiny_family(family) if family in FAMILIES else tiny_model(head_dim=20), []
     model = copy.deepcopy(model)  # for the hooks
     checkpoint = Checkpoint(str(save_checkpoint(tmp_path / "checkpoint", model)))
-    family = read_family(checkpoint.config)
-    shape = family.shape
+    native = read_family(checkpoint.config)
+    shape = native.shape
     sequences = calibration_tokens(gather_text_files(checkpoint), shape.vocabulary, 384)
-    downs = [layer for path, layer in model.named_modules() if path.endswith(("mlp.down_proj", "mlp.c_proj", ".w2"))]
+    ends = ("mlp.down_proj", "mlp.c_proj", ".w2", "mlp.output_linear")
+    downs = [layer for path, layer in model.named_modules() if path.endswith(ends)]
     mixtures = [layer for path, layer in model.named_modules() if path.endswith(".experts")]
     inputs = {layer: [] for layer in ((mixtures or downs)[-1], model.lm_head)}
     for layer in inputs:
@@ -85,11 +86,11 @@ def test_calibration_sees_the_inputs_that_transformers_computes(tmp_path, name, 
     monkeypatch.setattr(CpuDialect, "_experts", lambda self, x, block: routed.append(block.router.input_power) or x)
     with (tmp_path / "weights").open("wb") as weights:
         dialect = CpuDialect(GraphWriter(weights, ""), shape, Plan("int4", 384))
-        family.build(
+        native.build(
             NumpyDialect(dialect, shape, sequences, calibrates=True), checkpoint.open_tensors(lambda share: None)
         )
     assert len(sequences) > 5
-    spreads = levelled(model.lm_head.weight.data.numpy())[2] if name == "gpt2" else 1
+    spreads = levelled(model.lm_head.weight.data.numpy())[2] if family == "gpt2" else 1
     for power, given in zip(
         [routed[-1] if mixtures else seen[-2], seen[-1] / spreads**2], inputs.values(), strict=True
     ):

@@ -64,6 +64,15 @@ _GEMMA4 = _GEMMA4_UNIFIED | {  # all that E2B and the 26B have, at once
     "moe_intermediate_size": 40,
 }
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+GRANITE_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 40}
+_GRANITE4 = {  # with no experts, as published
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "layer_types": ["full_attention"] * 2,
+    "position_embedding_type": "rope",
+    "attention_bias": True,
+    "shared_intermediate_size": 48,
+}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _GROWING_QUERIES = {
     "rope_type": "yarn",
@@ -79,7 +88,8 @@ SETTINGS = {
     "gemma4_unified_text": _GEMMA4_UNIFIED,
     "gpt2": {"n_inner": 160, "scale_attn_by_inverse_layer_idx": True},
     "granite": _GRANITE | {"attention_bias": True, "mlp_bias": True},
-    "granitemoe": _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 40},
+    "granitemoe": _GRANITE | GRANITE_EXPERTS,
+    "granitemoehybrid": _GRANITE | _GRANITE4,
     "lfm2": {
         "num_hidden_layers": 3,
         "layer_types": ["conv", "full_attention", "conv"],
@@ -89,6 +99,7 @@ SETTINGS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "ministral3": {"head_dim": 16, "rope_parameters": _GROWING_QUERIES},
     "mistral": {"sliding_window": WINDOW},
+    "olmo2": {"attention_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
     "olmo3": {"head_dim": 24, "sliding_window": WINDOW, "layer_types": _GEMMA["layer_types"][:2]}
     | {"rope_parameters": _GEMMA["rope_parameters"]},
     # The original context is the whole one, so that these take the short factors.
@@ -106,7 +117,7 @@ SETTINGS = {
 }
 
 # These have another family's blocks, under other names or defaults. CI runs only their cases that `make test` does.
-NEAR_COPIES = ["gemma4_unified_text"]
+NEAR_COPIES = ["gemma4_unified_text", "granitemoehybrid", "olmo2"]
 NEWER_KINDS = ["gemma4_text", "lfm2", "qwen3_5_moe_text"]  # between them, every block but attention and the MLP
 
 
@@ -163,6 +174,7 @@ def with_a_large_cache(family):
         sizes["rope_parameters"] = SETTINGS[family]["rope_parameters"] | factors
     # int4 fuses from two blocks a row.
     widths = ("moe_intermediate_size", "shared_expert_intermediate_size", "hidden_size_per_layer_input")
+    widths += ("shared_intermediate_size",)
     sizes |= dict.fromkeys(SETTINGS[family].keys() & widths, 128)
     if family.startswith("gemma4"):
         sizes |= {"global_head_dim": 128, "num_global_key_value_heads": 8, "intermediate_size": 128}

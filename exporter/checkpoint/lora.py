@@ -5,6 +5,7 @@ The result is what the adapted model computes: W + scaling * B @ A, in float32.
 
 import math
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
@@ -22,7 +23,6 @@ CONFIG = "adapter_config.json"
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _UNIMPLEMENTED = (
     "layer_replication",
-    "target_parameters",
     "alora_invocation_tokens",
     "use_qalora",
     "use_bdlora",
@@ -34,6 +34,15 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # The same layer has other prefixes in a base model's files, in its class, and in a multimodal model.
 _WRAPPERS = re.compile(r"\A((base_model|model|transformer|language_model|module|_orig_mod)\.)+")
 _INFIXES = re.compile(r"\.(default|base_layer|modules_to_save|token_adapter)(?=\.|\Z)")
+# Granite's files have the first names, as did its modules in transformers 4. Its modules now have the second.
+_RENAMED = {
+    "block_sparse_moe.input_linear.": "block_sparse_moe.experts.gate_up_proj.",
+    "block_sparse_moe.output_linear.": "block_sparse_moe.experts.down_proj.",
+    "block_sparse_moe.router.layer.": "block_sparse_moe.router.",
+}
+_ON_EXPERTS = re.compile(r"(.*\.experts)((?:\.base_layer)*)\.(lora_[AB]\..*)")
+_STACKS = ("down_proj", "gate_up_proj")  # the parameters of `experts`, from PEFT's outermost wrapper inwards
+_TURNED_UNTIL = (0, 19, 1)  # before this version, PEFT took a stack's outputs for its inputs
 _NOT_LANGUAGE = ("vision", "visual", "audio", "multi_modal")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
 
@@ -43,6 +52,8 @@ _Ids = list[Annotated[int, msgspec.Meta(ge=0)]]
 
 class _Config(msgspec.Struct):
     peft_type: str = "LORA"
+    peft_version: str | None = None
+    target_parameters: list[str] | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
     lora_alpha: _Alpha = 8
@@ -70,7 +81,7 @@ class Adapter:
             raise ForedraftError(f"{files.source} has no {_FILES[0]}. Fetch the missing file, or the whole adapter.")
         self._paths = files.fetch([name])
         self._stored = StoredTensors(files.source, self._paths)
-        self._names = {_canonical(name): name for name in self._stored.shapes}
+        self._names = {_canonical(self._with_parameter(name)): name for name in self._stored.shapes}
         self._ties: dict[str, str] = {}  # an output layer that shares the embedding's changes, and that embedding
 
     @property
@@ -93,8 +104,11 @@ class Adapter:
             name = self._ties.get(name, name)
         return self._read(name, shape) if name in self._names else None
 
-    def merged(self, name: str, tensor: Matrix) -> Matrix:
-        """`tensor` itself if the adapter adds nothing to it. A linear layer's is [outputs, inputs]."""
+    def merged(self, name: str, tensor: Matrix, transposed: bool = False) -> Matrix:
+        """`tensor` itself if the adapter adds nothing to it.
+
+        A linear layer's is [outputs, inputs], even if it is `transposed` in transformers' module.
+        """
         name = _canonical(name)
         module, _, part = name.rpartition(".")
         if part == "bias" and f"{module}.lora_B.bias" in self._names:
@@ -104,6 +118,8 @@ class Adapter:
             return tensor
         tied = self._ties.get(name, name).removesuffix(".weight")
         if f"{module}.lora_A.weight" in self._names:
+            if transposed and self._targets(self._whole_name(module, "lora_A.weight")):  # PEFT adapts it as it lies
+                return self._with_update(module, tensor.T, "lora_A.weight", "lora_B.weight").T
             return self._with_update(module, tensor, "lora_A.weight", "lora_B.weight")
         embedding = tied if self._config.ensure_weight_tying else module
         if f"{embedding}.lora_embedding_A" in self._names:  # which is a layer from one-hot tokens
@@ -112,6 +128,25 @@ class Adapter:
             if f"{owner}.trainable_tokens_delta" in self._names:
                 return self._with_tokens(owner, tensor)
         return tensor
+
+    def expert_updates(self, name: str, count: int, outputs: int, inputs: int) -> Callable[[int], Array] | None:
+        """What it adds to each expert of the stack `name`, such as `...experts.down_proj`. None if nothing."""
+        stack = _canonical(name)
+        if f"{stack}.lora_A.weight" not in self._names:
+            return None
+        rank = self._rank(stack, "lora_A.weight", count)
+        scaling = self._scaling(stack, "lora_A.weight", count)
+        is_turned = self._is_turned(stack, outputs, inputs)
+        rows, columns = (inputs, outputs) if is_turned else (outputs, inputs)
+        # A has one expert's rows together, and B has the experts' columns in turns.
+        down = self._read(f"{stack}.lora_A.weight", (count * rank, columns)).reshape(count, rank, columns)
+        up = self._read(f"{stack}.lora_B.weight", (rows, rank * count)).reshape(rows, rank, count)
+
+        def update(expert: int) -> Array:
+            product: Array = up[:, :, expert].astype(np.float32) @ (down[expert].astype(np.float32) * scaling)
+            return product.T if is_turned else product
+
+        return update
 
     def refuse_unmerged(self, base: str) -> None:
         unmerged = [name for name in self._stored.unread if not _canonical(name).startswith(_NOT_LANGUAGE)]
@@ -154,18 +189,49 @@ class Adapter:
         merged[ids] = self._floats(f"{module}.trainable_tokens_delta", (len(ids), table.shape[1]))
         return merged
 
-    def _rank(self, module: str, down_name: str) -> int:
-        shape = self._stored.shapes.get(self._names.get(f"{module}.{down_name}", ""))
-        return max(shape[0], 1) if shape else 1
+    def _targets(self, parameter: str) -> bool:
+        return any(f".{parameter}".endswith(f".{target}") for target in self._config.target_parameters or ())
 
-    def _scaling(self, module: str, down_name: str) -> float:
+    def _with_parameter(self, stored_name: str) -> str:
+        """Puts the stack's name into that of its factor: `experts.lora_A` becomes `experts.down_proj.lora_A`.
+
+        PEFT wraps `experts` once for each stack that it adapts, so only the count of `base_layer` tells them apart.
+        """
+        if not (found := _ON_EXPERTS.fullmatch(stored_name)):
+            return stored_name
+        module, wrappers, factor = found.groups()
+        stacks = [stack for stack in _STACKS if self._targets(f"{module}.{stack}")]
+        depth = wrappers.count(".")
+        return f"{module}.{stacks[depth]}.{factor}" if depth < len(stacks) else stored_name
+
+    def _is_turned(self, stack: str, outputs: int, inputs: int) -> bool:
+        """Whether its factors multiply to [inputs, outputs]. Their shapes tell, unless the experts are square."""
+        if outputs != inputs:
+            return self._stored.shapes[self._names[f"{stack}.lora_A.weight"]][1:] == (outputs,)
+        if not (version := re.match(r"(\d+)\.(\d+)\.(\d+)", self._config.peft_version or "")):
+            raise ForedraftError(
+                f"{self.files.folder / CONFIG} has no peft_version, and releases of PEFT lay out {stack} differently. "
+                'Add the release that trained it, as in `"peft_version": "0.17.1"`.'
+            )
+        return tuple(map(int, version.groups())) < _TURNED_UNTIL
+
+    def _rank(self, module: str, down_name: str, experts: int = 1) -> int:
+        shape = self._stored.shapes.get(self._names.get(f"{module}.{down_name}", ""))
+        return max(shape[0] // experts, 1) if shape else 1
+
+    def _whole_name(self, module: str, down_name: str) -> str:
+        """Of the layer as it was trained, or of its parameter if that was the target."""
+        stored_name = self._with_parameter(self._names.get(f"{module}.{down_name}", module))
+        whole = _INFIXES.sub("", stored_name.removeprefix("base_model.model.")).removesuffix(f".{down_name}")
+        return f"{whole}.weight" if self._targets(f"{whole}.weight") else whole
+
+    def _scaling(self, module: str, down_name: str, experts: int = 1) -> float:
         """A pattern is matched against the end of the layer's whole name."""
         config = self._config
-        whole = self._names.get(f"{module}.{down_name}", module).removeprefix("base_model.model.")
-        whole = _INFIXES.sub("", whole).removesuffix(f".{down_name}")
+        whole = self._whole_name(module, down_name)
         patterns = (config.alpha_pattern or {}).items()
         alpha = next((alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", whole)), config.lora_alpha)
-        rank = self._rank(module, down_name)
+        rank = self._rank(module, down_name, experts)
         return alpha / (math.sqrt(rank) if config.use_rslora else rank)
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> Array:
@@ -207,4 +273,7 @@ class Adapter:
 
 
 def _canonical(name: str) -> str:
-    return _INFIXES.sub("", _WRAPPERS.sub("", name))
+    name = _INFIXES.sub("", _WRAPPERS.sub("", name))
+    for old, new in _RENAMED.items():
+        name = name.replace(old, new)
+    return name

@@ -68,13 +68,22 @@ class Tensors:
         return np.asarray(self._adapter.merged(name, tensor) if self._adapter else tensor)
 
     def read_part(self, name: str, index: int, *shape: int) -> Array:
-        """That index along the first axis of a tensor of `shape`, which no adapter changes."""
+        """That index along the first axis of a tensor of `shape`, without the adapter's changes."""
         part: Array = self._stored.read(name, shape, part=slice(index, index + 1))[0]
         self._count(name, math.prod(shape), is_quantized=False)
         return part
 
+    def adapted_experts(
+        self, name: str, read: Callable[[int], Linear], count: int, outputs: int, inputs: int
+    ) -> Callable[[int], Linear]:
+        """`read`, with what the adapter adds to the stack that transformers calls `name`, however that is stored."""
+        update = self._adapter.expert_updates(name, count, outputs, inputs) if self._adapter else None
+        if update is None:
+            return read
+        return lambda expert: Linear(read(expert).weight.astype(np.float32) + update(expert))
+
     def lazy(self, name: str, rows: int, columns: int) -> LazyMatrix:
-        """A table that is too large to read whole. Nor does an adapter change that."""
+        """A table that is too large to read whole. No adapter changes it."""
         self.read_part(name, 0, rows, columns)
 
         def rows_at(indices: Indices) -> Array:
@@ -99,7 +108,7 @@ class Tensors:
         bias = self.read(f"{module}.bias", outputs) if biased else None
         if not biased and base.grid and f"{module}.bias" in self:
             self._pass_over_zeros(f"{module}.bias")
-        weight = self._adapter.merged(name, base.weight) if self._adapter else base.weight
+        weight = self._adapter.merged(name, base.weight, transposed) if self._adapter else base.weight
         return Linear(weight, bias, grid=base.grid if weight is base.weight else None)
 
     def refuse_unread(self, prefix: str, spared: tuple[str, ...] = ()) -> None:

@@ -23,7 +23,7 @@ def read_experts(
     activation: Activation,
     stacks: tuple[str, str] | None = None,
 ) -> Experts:
-    """Nothing is read until an expert is asked for. `stacks` are their names, if not the usual ones."""
+    """An expert is not read until it is asked for. `stacks` are their names, if not the usual ones."""
     count, width = router.weight.shape
     first, second = stacks or _STACKS
     is_stacked = weights.has(first)
@@ -38,4 +38,12 @@ def read_experts(
             return Linear(weights.read_part(second, expert, count, width, inner))
         return weights.linear(f"experts.{expert}.down_proj", width, inner)
 
-    return Experts(router, chosen, inner, gate_and_up, down, activation)
+    adapted = weights.tensors.adapted_experts
+    return Experts(
+        router,
+        chosen,
+        inner,
+        adapted(weights.prefix + _STACKS[0], gate_and_up, count, 2 * inner, width),
+        adapted(weights.prefix + _STACKS[1], down, count, width, inner),
+        activation,
+    )

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from families import tiny_family
+from families import GRANITE_EXPERTS, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
 from quantizers import write
 from support import (
@@ -31,6 +31,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about 
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=40).tolist()
 ENDS = ["embed_tokens", "lm_head"]
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def on_parameters(*names, **settings):
+    return {"target_modules": [], "target_parameters": list(names)} | settings
+
+
 VARIANTS = {
     "plain": ("llama", {}),
     "patterns": ("llama", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\..*_proj": 3}}),
@@ -49,6 +56,12 @@ VARIANTS = {
     "tied, trainable tokens": ("tied", {"trainable_token_indices": IDS[:3]}),
     "kept tied": ("tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
     "kept tied, a saved embedding": ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "experts, as all linear layers": ("qwen3_moe", {"alpha_pattern": {r"gate\.weight": 2}}),
+    "experts, one stack in some layers": ("qwen3_moe", on_parameters("gate_up_proj", "2.mlp.experts.down_proj")),
+    "experts, rank-stabilized": ("qwen3_5_moe_text", on_parameters(*STACKS, use_rslora=True)),
+    "experts and Granite's router": ("granitemoe", on_parameters(*STACKS, "router.weight")),
+    "experts beside an MLP": ("gemma4_text", on_parameters(*STACKS, target_modules=["down_proj"])),
+    "a transposed parameter": ("gpt2", on_parameters("c_proj.weight")),
 }
 
 
@@ -70,7 +83,7 @@ def assert_same_logits(bundle, model, ids=IDS):
         np.testing.assert_allclose(generator.logits(ids), reference_logits(model, ids), atol=1e-3, rtol=0)
 
 
-@pytest.mark.matrix(quick="plain|patterns|transposed dora|the embedding alone")
+@pytest.mark.matrix(quick="plain|patterns|transposed dora|the embedding alone|all linear")
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_merged_model_computes_what_the_adapted_one_does(tmp_path, variant):
     family, settings = VARIANTS[variant]
@@ -79,6 +92,27 @@ def test_the_merged_model_computes_what_the_adapted_one_does(tmp_path, variant):
     tuned = adapted(model, tmp_path / "adapter", base, **settings)
     assert np.abs(reference_logits(tuned, IDS) - reference_logits(model, IDS)).max() > 0.1
     assert_same_logits(make_bundle(tmp_path / "out", base, adapter=str(tmp_path / "adapter")), tuned)
+
+
+@pytest.mark.slow
+def test_square_experts_as_earlier_releases_of_peft_saved_them(tmp_path):
+    """Before 0.19.1 the factors multiplied to each expert's transpose. The shapes show that only for `down_proj`."""
+    model = from_config(tiny_config("granitemoehybrid", **GRANITE_EXPERTS | {"intermediate_size": 32}))
+    base, adapter = save_checkpoint(tmp_path / "base", model), tmp_path / "adapter"
+    tuned = adapted(model, adapter, base, **on_parameters(*STACKS))
+    assert_same_logits(make_bundle(tmp_path / "now", adapter), tuned)
+
+    tensors, count = load_file(adapter / "adapter_model.safetensors"), model.config.num_local_experts
+    for first in [name for name in tensors if "lora_A" in name]:
+        a, b = tensors[first], tensors[second := first.replace("lora_A", "lora_B")]
+        tensors[first] = b.unflatten(1, (-1, count)).permute(2, 1, 0).flatten(0, 1).contiguous()
+        tensors[second] = a.unflatten(0, (count, -1)).permute(2, 1, 0).flatten(1).contiguous()
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    edit_json(adapter / "adapter_config.json", peft_version="0.18.1")
+    assert_same_logits(make_bundle(tmp_path / "earlier", adapter), tuned)
+    edit_json(adapter / "adapter_config.json", remove=["peft_version"])
+    with pytest.raises(ForedraftError, match=r"no peft_version.*experts\.gate_up_proj"):
+        make_bundle(tmp_path / "unsaid", adapter)
 
 
 def test_an_adapter_as_the_model_brings_its_base_its_tokens_and_its_template(model, checkpoints, tmp_path):

@@ -32,18 +32,22 @@ _UNIMPLEMENTED = (
 # The others, such as PiSSA and OLoRA, also change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # The same layer has other prefixes in a base model's files, in its class, and in a multimodal model.
-_WRAPPERS = re.compile(r"\A((base_model|model|transformer|language_model|module|_orig_mod)\.)+")
+_WRAPPERS = re.compile(r"\A((base_model|model|transformer|language_model|text_model|module|_orig_mod)\.)+")
 _INFIXES = re.compile(r"\.(default|base_layer|modules_to_save|token_adapter)(?=\.|\Z)")
-# Granite's files have the first names, as did its modules in transformers 4. Its modules now have the second.
+# Published files have the first names, as did the modules of transformers 4. Its modules now have the second.
 _RENAMED = {
     "block_sparse_moe.input_linear.": "block_sparse_moe.experts.gate_up_proj.",
     "block_sparse_moe.output_linear.": "block_sparse_moe.experts.down_proj.",
     "block_sparse_moe.router.layer.": "block_sparse_moe.router.",
+    "vision_tower.vision_model.": "vision_tower.",
+    "vision_embedder.": "embed_vision.",
+    "embed_vision.embedding_projection.": "embed_vision.multimodal_embedder.embedding_projection.",
 }
 _ON_EXPERTS = re.compile(r"(.*\.experts)((?:\.base_layer)*)\.(lora_[AB]\..*)")
 _STACKS = ("down_proj", "gate_up_proj")  # the parameters of `experts`, from PEFT's outermost wrapper inwards
 _TURNED_UNTIL = (0, 19, 1)  # before this version, PEFT took a stack's outputs for its inputs
-_NOT_LANGUAGE = ("vision", "visual", "audio", "multi_modal")
+# A part beside the language model, such as `vision_tower` or `embed_audio`.
+_NOT_LANGUAGE = re.compile(r"\w*(vision|visual|image|audio|modal|connector|projector)")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
 
 _Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
@@ -148,8 +152,15 @@ class Adapter:
 
         return update
 
+    def pass_over(self, module: str) -> None:
+        """The model never runs this module, so its tensors change nothing."""
+        prefix = _canonical(f"{module}.")
+        for name, stored_name in self._names.items():
+            if name.startswith(prefix):
+                self._stored.pass_over(stored_name)
+
     def refuse_unmerged(self, base: str) -> None:
-        unmerged = [name for name in self._stored.unread if not _canonical(name).startswith(_NOT_LANGUAGE)]
+        unmerged = [name for name in self._stored.unread if not _NOT_LANGUAGE.match(_canonical(name))]
         if unmerged:
             raise ForedraftError(
                 f"{self.files.source} has {len(unmerged)} tensor(s) that fit no layer of {base}, such as "

@@ -94,9 +94,11 @@ class Tensors:
         return LazyMatrix(rows, columns, rows_at)
 
     def pass_over(self, module: str) -> None:
-        """Nothing is to read its tensors, if it has any."""
+        """Nothing is to read its tensors, or the adapter's for it, if there are any."""
         for stored in [each for each in self._stored.unread if each.startswith(f"{module}.")]:
             self._stored.pass_over(stored)
+        if self._adapter:
+            self._adapter.pass_over(module)
 
     def linear(self, module: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
         """`transposed` is for a layer whose floats are stored as [inputs, outputs]."""

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from families import GRANITE_EXPERTS, from_config, tiny_config, tiny_family
 from foredraft import ForedraftError, Generator
+from foredraft.exporter.refusals import open_checkpoint
 from quantizers import write
 from support import (
     HELLO,
@@ -113,6 +114,58 @@ def test_square_experts_as_earlier_releases_of_peft_saved_them(tmp_path):
     edit_json(adapter / "adapter_config.json", remove=["peft_version"])
     with pytest.raises(ForedraftError, match=r"no peft_version.*experts\.gate_up_proj"):
         make_bundle(tmp_path / "unsaid", adapter)
+
+
+def test_tensors_for_layers_that_share_keys_and_for_other_media_change_nothing(tmp_path):
+    """Earlier releases of transformers gave those layers projections that never ran, and PEFT adapted them."""
+    base = save_checkpoint(tmp_path / "base", model := tiny_family("gemma4_text"))
+    tuned = adapted(model, tmp_path / "adapter", base, target_modules=["q_proj", "k_proj", "v_proj"])
+    modules = ["layers.2.self_attn.v_proj", "layers.3.self_attn.k_proj", "embed_vision.embedding_projection"]
+    modules += ["embed_audio.embedding_projection", "audio_tower.output_proj", "connector.modality_projection.proj"]
+    unused = {
+        f"base_model.model.model.{name}.lora_{part}.weight": torch.ones(4, 4) for name in modules for part in "AB"
+    }
+    stored = load_file(path := tmp_path / "adapter" / "adapter_model.safetensors")
+    assert not stored.keys() & unused.keys()
+    save_file(stored | unused, path)
+    assert_same_logits(make_bundle(tmp_path / "out", tmp_path / "adapter"), tuned)
+
+
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+# The language model, the vision config, and each layer's name in published files and in transformers' modules.
+RENAMED = {
+    "gemma3": (
+        "gemma3_text",
+        _TOWER | {"image_size": 8, "patch_size": 4},
+        {"vision_tower.vision_model.encoder.layers.0.mlp.fc1": "vision_tower.encoder.layers.0.mlp.fc1"},
+    ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"mm_embed_dim": 16, "output_proj_dims": 16, "patch_size": 2},
+        {
+            "model.vision_embedder.patch_dense": "embed_vision.patch_dense",
+            "model.embed_vision.embedding_projection": "embed_vision.multimodal_embedder.embedding_projection",
+        },
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", RENAMED)
+def test_a_vision_layer_is_merged_though_transformers_renames_it(tmp_path, wrapper):
+    family, vision, names = RENAMED[wrapper]
+    text = tiny_config(family, pad_token_id=0).to_dict()
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=dict(vision))
+    model = from_config(config, transformers.AutoModelForImageTextToText)
+    base = save_checkpoint(tmp_path / "base", model)
+    published = {f"{name}.weight": model.model.get_submodule(module).weight.data for name, module in names.items()}
+    save_file(published, base / "model.safetensors")
+    merged = adapted(model, tmp_path / "adapter", base, target_modules=list(names.values())).merge_and_unload()
+    tensors = open_checkpoint(str(tmp_path / "adapter")).open_tensors(lambda share: None)
+    for name, module in names.items():
+        expected = merged.model.get_submodule(module).weight.data
+        assert (expected - published[f"{name}.weight"]).abs().max() > 0.01
+        np.testing.assert_allclose(tensors.linear(name, *expected.shape).weight, expected, atol=1e-5)
 
 
 def test_an_adapter_as_the_model_brings_its_base_its_tokens_and_its_template(model, checkpoints, tmp_path):

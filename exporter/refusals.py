@@ -14,6 +14,8 @@ from .checkpoint.repository import Repository
 from .families import FAMILIES
 
 _NOT_GENERATIVE = ("Classification", "QuestionAnswering", "ForMaskedLM")
+_GENERATIVE = ("CausalLM", "LMHead", "Generation")  # in a class's name
+_ENCODER_SETTINGS = ("type_vocab_size", "mask_token_id")
 _CLASS_ENDINGS = ("forcausallm", "lmheadmodel", "forconditionalgeneration", "model")
 # In a model's type, a layer's type or a setting's name.
 _RECURRENT = ("mamba", "jamba", "rwkv", "recurrent", "xlstm", "linear_attention", "ssm_", "conv_l_cache")
@@ -61,6 +63,7 @@ def _open_possible(files: Repository, is_draft: bool) -> Checkpoint:
         if not checkpoint.head_kind:
             _refuse_impossible(checkpoint.outer_config)
             _refuse_impossible(checkpoint.config)
+            _refuse_encoder(checkpoint)
         elif is_quantized:
             raise ForedraftError("it is a pre-quantized drafter. Name its original, and use `--draft-precision`.")
     return checkpoint
@@ -84,6 +87,31 @@ def _refuse_impossible(config: dict[str, Any]) -> None:
     code = remote.get("AutoModelForCausalLM") or remote.get("AutoModel")
     if code and _squashed(str(code).rpartition(".")[2]) not in [_squashed(model_type) + end for end in _CLASS_ENDINGS]:
         raise needs_remote_code(model_type)
+
+
+def _refuse_encoder(checkpoint: Checkpoint) -> None:
+    """A class without a head proves nothing alone, since causal models are also saved as `BloomModel`."""
+    config = checkpoint.config
+    remedy = "Choose a causal language model."
+    for setting, both_ways in (("is_causal", (False,)), ("use_bidirectional_attention", (True, "all"))):
+        if config.get(setting) in both_ways:
+            raise ForedraftError(
+                f"with {setting}={config[setting]!r} its tokens see later ones, as in an embedding model. {remedy}"
+            )
+    classes = msgspec.convert(checkpoint.outer_config.get("architectures") or [], list[str])
+    if any(mark in name for name in classes for mark in _GENERATIVE):
+        return
+    if "Pooling" in (checkpoint.files.read_text("modules.json") or ""):
+        raise ForedraftError(f"it is an embedding model of sentence-transformers, which writes no text. {remedy}")
+    if checkpoint.model_type in FAMILIES or config.get("is_decoder"):
+        return
+    is_like_bert = checkpoint.model_type.endswith("bert") or any(name in config for name in _ENCODER_SETTINGS)
+    has_cache = "use_cache" in config or "use_cache" in checkpoint.outer_config
+    if is_like_bert or (classes and not has_cache):
+        name = classes[0] if classes else repr(checkpoint.model_type)
+        raise ForedraftError(
+            f"its config ({name}) is like an encoder's or an embedding model's, which writes no text. {remedy}"
+        )
 
 
 def needs_remote_code(model_type: str) -> ForedraftError:

@@ -21,6 +21,7 @@ SMALL_FILES = [
     "added_tokens.json",
     "config.json",
     "generation_config.json",
+    "modules.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

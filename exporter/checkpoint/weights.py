@@ -59,6 +59,15 @@ class Tensors:
         if self._adapter:
             self._adapter.tie(first, second)
 
+    def require_head(self, name: str) -> None:
+        """For an untied output layer, which is read last. An adapter may bring its own."""
+        if name not in self and not self._adapter:
+            raise ForedraftError(
+                f"{self._stored.source} has no tensor {name}, and its config.json doesn't tie that to the embedding. "
+                "An embedding model, or a model saved without its head, can't write text: choose a causal language "
+                "model. If this is one, check that every shard is there."
+            )
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self._stored.shape(name)
 

@@ -67,6 +67,8 @@ class Weights:
         model = cls(tensors, tensors.prefix_of(table, usual_prefix))
         if tied:
             tensors.tie(model.prefix + table, f"{model._head}.weight")
+        else:
+            tensors.require_head(f"{model._head}.weight")
         return model
 
     def under(self, name: str) -> "Weights":

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file, save_file
 
 from foredraft import ForedraftError, Generator
@@ -18,6 +19,7 @@ from foredraft.exporter import atomic_folder
 from foredraft.exporter.export import export
 from foredraft.exporter.graph.writer import GraphWriter
 from foredraft.exporter.quantization import quantize
+from foredraft.exporter.refusals import open_checkpoint
 from foredraft.exporter.settings import ExportSettings
 from support import byte_tokenizer, edit_json, make_bundle, save_checkpoint, tiny_model
 
@@ -66,10 +68,43 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(checkpoint, tmp_pat
     assert_refused(tmp_path, message, checkpoint)
 
 
+def config_alone(folder, model_type, architecture, **settings):
+    classes = architecture and [architecture]
+    transformers.AutoConfig.for_model(model_type, architectures=classes, **settings).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "settings"),
+    [
+        ("bert", "BertModel", {}),
+        ("bert", None, {}),
+        ("electra", "ElectraForPreTraining", {}),
+        ("mpnet", "MPNetModel", {}),
+        ("clip", "CLIPModel", {}),
+        ("gemma3_text", "Gemma3TextModel", {"use_bidirectional_attention": True}),
+        ("qwen2", "Qwen2ForCausalLM", {"is_causal": False}),
+    ],
+)
+def test_an_encoder_is_refused_by_its_config_and_not_sent_to_optimum(tmp_path, model_type, architecture, settings):
+    folder = config_alone(tmp_path / "in", model_type, architecture, **settings)
+    assert_refused(tmp_path, r"embedding model.* Choose a causal language model\.$", folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture"), [("bloom", "BloomModel"), ("gpt_neox", None), ("mistral", "MistralModel")]
+)
+def test_a_decoder_saved_as_a_base_class_is_refused_only_if_it_is_pooled(tmp_path, model_type, architecture):
+    folder = config_alone(tmp_path / "in", model_type, architecture)
+    assert open_checkpoint(str(folder)).model_type == model_type
+    (folder / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Pooling"}]))
+    assert_refused(tmp_path, "embedding model of sentence-transformers", folder)
+
+
 @pytest.mark.parametrize(
     ("name", "replacement", "message"),
     [
-        ("lm_head.weight", None, "no tensor lm_head.weight"),
+        ("lm_head.weight", None, "no tensor lm_head.weight.*saved without its head"),
         ("model.norm.weight", np.full(64, np.nan, np.float32), "model.norm.weight.*NaN"),
         ("model.norm.weight", np.ones(64, np.int8), "I8.*pre-quantized"),
         ("model.layers.0.self_attn.q_proj.bias", np.ones(64, np.float32), "q_proj.bias"),

@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
     """Marks as `slow` all that `make test` leaves out, and as `exhaustive` the combinations that CI does."""
     matches = Counter()
     for item in items:
-        is_slow = any(item.get_closest_marker(name) for name in ("real", "install"))
+        is_slow = any(item.get_closest_marker(name) for name in ("slow", "real", "install"))
         if matrix := item.get_closest_marker("matrix"):
             matched = {name: bool(re.search(pattern, item.callspec.id)) for name, pattern in matrix.kwargs.items()}
             is_slow = is_slow or not matched.get("quick")

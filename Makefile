@@ -57,7 +57,7 @@ $(DEMO)/manifest.json: | .venv/.runtime
 	touch $@
 
 .venv/.dev: $(BUILT_FROM) | .venv/bin/pip
-	.venv/bin/pip install --quiet --editable ".[cpu,export,serve,ray,dev$(GPU_EXTRAS)]"
+	.venv/bin/pip install --quiet --editable ".[cpu,export,serve,ray,vision,dev$(GPU_EXTRAS)]"
 	touch .venv/.runtime $@
 
 .venv/.references: .venv/.dev

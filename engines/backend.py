@@ -1,7 +1,7 @@
 """What the runtime asks of whatever runs a graph: one protocol, over several sequences."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -35,6 +35,7 @@ class Limits:
     copies: bool = False  # whether `Backend.copy` may be called
     cheap_rows: bool = False  # a pass of 16 rows costs little more than one of a single row
     short_rope_length: int = 0  # see `Geometry`
+    whole_images: bool = False  # an image's rows see each other, so they need a pass of their own
 
     @classmethod
     def of(
@@ -58,7 +59,15 @@ class Limits:
             copies=copies,
             cheap_rows=not geometry.in_cpu_dialect,
             short_rope_length=geometry.short_rope_length,
+            whole_images=bool(geometry.images and geometry.images.most_together),
         )
+
+
+class ImageInput(NamedTuple):
+    """What images add to one sequence's part of a pass."""
+
+    features: Sequence[tuple[int, Floats]]  # runs of rows: the number of the first in the part, and [rows, width]
+    axis_offsets: Ids | None  # [rows or 1, 3]: what is added to a row's position for each axis of the RoPE
 
 
 class ForwardInput(NamedTuple):
@@ -72,6 +81,7 @@ class ForwardInput(NamedTuple):
     # recurrent model, for which they may include tokens of earlier passes.
     num_guesses: int = 0
     long_rope: bool = False  # the sequence is longer than `Limits.short_rope_length`, or will be once it is prefilled
+    images: ImageInput | None = None
 
     @classmethod
     def chain(cls, start: int, tokens: Sequence[int], num_logits: int = 1) -> "ForwardInput":
@@ -212,6 +222,11 @@ class Backend(Protocol):
     def last_pass(self) -> Execution: ...
 
     def close(self) -> None: ...
+
+
+def has_images(parts: Iterable[ForwardInput]) -> bool:
+    """Whether a pass needs the sizes of `graph_io.with_images`."""
+    return any(part.images and part.images.features for part in parts)
 
 
 def work_off(backlog: Backlog | None) -> None:

@@ -54,7 +54,7 @@ def for_tensorrt(bundle: Bundle, sm: int) -> Needs:
         {record.target for record in records}, key=lambda each: version_numbers(each.version), reverse=True
     ):
         here = target.only([sm])
-        if all(store.matching(role, here) for role in bundle.manifest.graphs):
+        if all(store.matching(role, here) for role in bundle.manifest.roles):
             engines = {
                 role: min(store.candidates(role, here), key=lambda record: record.memory.total)
                 for role in bundle.manifest.graphs

@@ -2,20 +2,50 @@
 
 import struct
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .backend import IDLE, Floats, ForwardInput
+from .backend import IDLE, Floats, ForwardInput, ImageInput
 from .bundle import graph_io
 from .bundle.held_file import TokenTable
 from .states.saved import Resumed
 
 _MARGIN = 64  # columns on either side of a pass's own, within which one assignment brings the mask up to date
 _LONE_ROW = memoryview(array("f", [0] * (_MARGIN + 1) + [graph_io.HIDDEN] * _MARGIN))
+
+
+class ImageInputs:
+    """Fills those arrays of `graph_io.step_inputs` that a target with an image encoder has."""
+
+    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self._index = arrays[graph_io.IMAGE_INDEX].reshape(-1)
+        self._rows = arrays[graph_io.IMAGE_ROWS]
+        self._positions = arrays[graph_io.POSITIONS].reshape(-1, 1)
+        self._axes = arrays[graph_io.AXIS_POSITIONS].reshape(-1, 3) if graph_io.AXIS_POSITIONS in arrays else None
+        self._rows[0] = 0
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, NDArray[Any]]) -> "ImageInputs | None":
+        return cls(arrays) if graph_io.IMAGE_INDEX in arrays else None
+
+    def write(self, parts: Iterable[tuple[int, int, ImageInput | None]]) -> None:
+        """Call it once the positions are written. Each part is its first row in the pass, its rows, and its images."""
+        self._index.fill(0)
+        if self._axes is not None:
+            self._axes[:] = self._positions
+        for first, count, images in parts:
+            if images is None:
+                continue
+            if self._axes is not None and images.axis_offsets is not None:
+                self._axes[first : first + count] += images.axis_offsets
+            for number, features in images.features:
+                start, end = first + number, first + number + len(features)
+                self._index[start:end] = np.arange(start + 1, end + 1)
+                self._rows[start + 1 : end + 1] = features
 
 
 class PassInputs:
@@ -41,6 +71,7 @@ class PassInputs:
         )
         self._is_guess = arrays.get(graph_io.IS_GUESS)
         self._long_rope = arrays.get(graph_io.LONG_ROPE)
+        self._images = ImageInputs.of(arrays)
         self._replayed = arrays.get(graph_io.REPLAYED)
         self._folds = arrays.get(graph_io.FOLDS)
         self._pack = struct.Struct(f"{self._rows}q").pack_into
@@ -57,6 +88,7 @@ class PassInputs:
         num_logits: int,
         num_guesses: int = 0,
         long_rope: bool = False,
+        images: ImageInput | None = None,
     ) -> None:
         """Takes the fields of a `ForwardInput`. Each row sees the first `start` slots, its ancestors and itself."""
         rows = self._rows
@@ -87,6 +119,8 @@ class PassInputs:
             self._logit_rows[:] = logit_rows
             self._mask[:, low:high] = block[:, low + shift : high + shift]
         self._unsettled = (start, start + rows)
+        if self._images:
+            self._images.write([(0, len(tokens), images)])
 
     def write_resumed(self, resumed: Resumed) -> None:
         if self._sliding_index is not None:
@@ -116,9 +150,10 @@ class BatchInputs:
         self._rows = arrays[graph_io.TOKENS].shape[1]
         self._write_index = arrays[graph_io.WRITE_INDEX]
         self._logit_rows = arrays[graph_io.LOGIT_ROWS]
+        self._images = ImageInputs.of(arrays)
         self._inputs = {}
         for place, lane in enumerate(lanes):
-            own = {name: array[place : place + 1] for name, array in arrays.items()}
+            own = {name: array[place : place + 1] for name, array in arrays.items() if name != graph_io.IMAGE_INDEX}
             self._inputs[lane] = PassInputs(own | {graph_io.LOGIT_ROWS: np.zeros(1, np.int64)}, table)
 
     def write(self, passes: Mapping[int, ForwardInput], idle: Mapping[int, int]) -> None:
@@ -131,6 +166,10 @@ class BatchInputs:
         for lane, slot in idle.items():
             self._inputs[lane].write(*IDLE)
             self._write_index[self._lanes.index(lane)] = slot
+        if self._images:
+            self._images.write(
+                (self._lanes.index(lane) * self._rows, len(part.tokens), part.images) for lane, part in passes.items()
+            )
         padding = len(self._logit_rows) - len(logit_rows)
         self._logit_rows[:] = logit_rows + logit_rows[-1:] * padding
 

@@ -27,6 +27,8 @@ from .paged.host_models import host_backend
 from .paged.models import open_paged
 from .trt import loader as trt
 from .trt.library import require_tensorrt
+from .vision import on_onnxruntime, on_tensorrt
+from .vision.encoder import Load
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int6", "int4")
 GPU_PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
@@ -47,6 +49,7 @@ class BackendKind:
     require: Callable[[], object]  # raises ForedraftError, with the remedy, where the backend can't run
     free_memory: Callable[[], int | None]  # None where there is no telling
     open: Open
+    hold_encoder: Callable[[Bundle, int | None], Load]  # given threads
     needs_on: Callable[[Bundle, int], devices.Needs]  # a GPU of this compute capability
     precisions: tuple[str, ...] = GPU_PRECISIONS  # that it can be exported in
     default_precision: str = "int8"
@@ -106,6 +109,7 @@ def _tensorrt(*runs: str) -> BackendKind:
         require_tensorrt,
         cuda.free_gpu_memory,
         trt.open_models,
+        on_tensorrt.hold,
         devices.for_tensorrt,
         # int8 engines dequantize whole matrices in a pass of one row, so they are slower and larger than fp16's.
         default_precision="fp16",
@@ -122,6 +126,7 @@ BACKENDS = {
         providers.import_onnxruntime,
         memory_plan.free_host_memory,
         partial(_open_sessions, "cpu"),
+        partial(on_onnxruntime.hold, "cpu"),
         devices.for_cpu,
         precisions=("fp32", "int8", "int6", "int4"),
         default_precision="int6",
@@ -134,6 +139,7 @@ BACKENDS = {
         providers.require_cuda,
         cuda.free_gpu_memory,
         partial(_open_sessions, "cuda"),
+        partial(on_onnxruntime.hold, "cuda"),
         devices.for_cuda,
         needs_mover=True,
         needs_nvidia=True,
@@ -148,6 +154,7 @@ BACKENDS = {
         providers.webgpu_device,
         lambda: None,
         partial(_open_sessions, "webgpu"),
+        partial(on_onnxruntime.hold, "webgpu"),
         devices.for_webgpu,
         precisions=("fp32", "fp16", "int8", "int4"),
         needs_mover=True,
@@ -197,7 +204,8 @@ def cache_identity(name: str, manifest: Manifest) -> bytes:
     ]
     if name == "cuda" and target.geometry.paging:
         software += [fingerprint(), cuda.find_gpu("cuda").name]
-    return msgspec.json.encode([software, target, [manifest.record(file) for file in target.files]])
+    files = target.files + (manifest.vision.files if manifest.vision else [])
+    return msgspec.json.encode([software, target, [manifest.record(file) for file in files]])
 
 
 def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | None:

@@ -70,7 +70,7 @@ class Product(_Layer):
 class Heads(_Layer):
     """Normalizes and rotates queries and keys, writes keys and values to their pages, and gives the queries."""
 
-    INPUTS = ("projected", "norm_weights", *_TURNING)
+    INPUTS = ("projected", "norm_weights", *_TURNING, "axis_positions", "pair_axes")
     OUTPUTS: ClassVar = {"narrow": WORKING_TYPE}
 
     normed_heads: int  # the first so many
@@ -82,13 +82,14 @@ class Heads(_Layer):
 class Attention(_Layer):
     """Each row attends to its sequence's cached tokens, its ancestors and itself, or if not causal, to all its rows."""
 
-    INPUTS = ("queries", "output_scales", *_PLACING)
+    INPUTS = ("queries", "output_scales", *_PLACING, "image_index")
     OUTPUTS: ClassVar = {"results": WORKING_TYPE, "partials": "float32"}
     SCRATCH = "partials"
 
     scale: float
     window: int = 0
     is_causal: int = 1
+    whole_images: int = 0  # a row whose `image_index` is not 0 is not causal
     first_seen: int = 0  # position
 
 

@@ -15,6 +15,7 @@ WIDEST_GPU_PREFILL = 256  # a GPU spends most of a narrower pass reading weights
 SHORTEST_GPU_SPAN = 256
 TOP_K = 64  # covers the top-k that checkpoints sample with: 20, 40, 50 or 64
 MOST_UNSETTLED = 32  # tokens that can be taken back from a recurrent state
+_WIDE_STEP = 128  # rows, to which a GPU pads its widest passes
 _SLIDING_SLACK = 128  # tokens that are decoded, at least, before a sliding layer drops more
 _SLIDING_COPIES = 3  # of a lone sequence's windows: the live ones, and those that are saved
 
@@ -58,6 +59,14 @@ class SlidingCache(msgspec.Struct, frozen=True):
     capacity: _Count  # those, or the other layers' capacity
 
 
+class ImageGeometry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a target takes the features of images."""
+
+    width: _Count  # of a row: its embedding, and then what is added after each of the first layers
+    has_axes: bool = False  # its RoPE takes three positions for each token: time, height and width
+    most_together: _Size = 0  # rows of the largest image, if those see each other and so must share a pass
+
+
 class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     """The sizes from which a graph's inputs and outputs follow."""
 
@@ -88,13 +97,17 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     features: _Size = 0  # of FEATURES
     # Under long RoPE, the longest sequence that has the short factors, if the context is longer. It takes LONG_ROPE.
     short_rope_length: _Size = 0
+    images: ImageGeometry | None = None
     # Never in a manifest. Keys and values are float16, and each SPAN_BUCKET slots' keys are stored transposed.
     transposes_keys: bool = False
     paging: Paging | None = None  # never in a manifest either, where it is the graph's
 
     def paged(self, paging: Paging, widest_prefill: int = 0) -> "Geometry":
         """Of the graph's paged variant. Its prefill may be made wider than the standard one's."""
-        own = {"widest_prefill": widest_prefill or self.widest_prefill, "short_rope_length": paging.short_rope_length}
+        own = {
+            "widest_prefill": max(widest_prefill, self.widest_prefill),
+            "short_rope_length": paging.short_rope_length,
+        }
         geometry = msgspec.structs.replace(self, paging=paging, context=paging.context, capturable=False, **own)
         capacity = geometry.capacity_for(paging.context)
         sliding = None
@@ -237,11 +250,14 @@ def plan_geometry(
     lookup_width: int = 0,
     features: int = 0,
     short_rope_length: int = 0,
+    images: ImageGeometry | None = None,
 ) -> Geometry:
     """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's. `layers` include `sliding`."""
     widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
     if tree_mask and recurrence and recurrence.state:
         widest_prefill //= 2  # TensorRT's delta rule takes time with the cube of the rows
+    if images and images.most_together > widest_prefill:
+        widest_prefill = images.most_together + -images.most_together % _WIDE_STEP
     capacity = span_for(context + widest_prefill)
     apart = None
     if sliding:
@@ -272,6 +288,7 @@ def plan_geometry(
         lookup_width=lookup_width,
         features=features,
         short_rope_length=short_rope_length if short_rope_length < context else 0,
+        images=images,
     )
 
 

@@ -31,6 +31,9 @@ SLIDING_INDEX = "sliding_index"
 LOOKED_UP = "looked_up"
 LONG_ROPE = "long_rope"
 FEATURES = "features"
+IMAGE_ROWS = "image_rows"
+IMAGE_INDEX = "image_index"
+AXIS_POSITIONS = "axis_positions"
 # Of a paged graph: see `paging.py`.
 ROW_TABLE = "row_table"
 PAGES = "pages"
@@ -51,6 +54,7 @@ MOVED = "P"
 TARGET_BATCH = "L"  # the target's B, in a head's graph
 BLOCKS = "N"  # S, in blocks of SPAN_BUCKET slots
 RECURRING = "Q"  # the rows that recurrent layers run: those that are replayed, and then T
+IMAGE_LINES = "I"  # one of zeros, and in a pass with an image one more for each row
 SEQUENCES = "sequences"  # this and the next three are the page tables'
 PAGES_EACH = "pages_each"
 TARGET_SEQUENCES = "target.sequences"
@@ -68,7 +72,7 @@ class Tensor(msgspec.Struct, frozen=True):
     shape: tuple[int | str, ...]
 
     def sized(self, axes: Mapping[str, int]) -> tuple[int, ...]:
-        known = {TARGET_BATCH: 1, BLOCKS: axes.get(SPAN, 0) // SPAN_BUCKET}
+        known = {TARGET_BATCH: 1, IMAGE_LINES: 1, BLOCKS: axes.get(SPAN, 0) // SPAN_BUCKET}
         known |= {RECURRING: axes.get(ROWS, 0) + MOST_UNSETTLED, **axes}
         return tuple(known[size] if isinstance(size, str) else size for size in self.shape)
 
@@ -80,7 +84,12 @@ def axes(rows: int, span: int, num_logits: int) -> dict[str, int]:
 
 def largest_axes(geometry: Geometry) -> dict[str, int]:
     """A buffer of these sizes holds any pass."""
-    return axes(geometry.widest_prefill, geometry.capacity, geometry.widest_pass)
+    return with_images(axes(geometry.widest_prefill, geometry.capacity, geometry.widest_pass))
+
+
+def with_images(sizes: dict[str, int]) -> dict[str, int]:
+    """The sizes of the same pass, if any of its rows may be an image's."""
+    return sizes | {IMAGE_LINES: 1 + sizes[BATCH] * sizes[ROWS]}
 
 
 def past_names(layer: int, prefix: str = "") -> tuple[str, str]:
@@ -168,6 +177,11 @@ def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
         tensors.append(Tensor(LOOKED_UP, "float32", (BATCH, ROWS, geometry.lookup_width)))
     if geometry.short_rope_length:  # 1 for a row whose sequence is longer than that, else 0
         tensors.append(Tensor(LONG_ROPE, "float32", (BATCH, ROWS)))
+    if images := geometry.images:
+        tensors.append(Tensor(IMAGE_INDEX, "int64", (BATCH, ROWS)))  # each row's line of the next, or 0 for text
+        tensors.append(Tensor(IMAGE_ROWS, "float32", (IMAGE_LINES, images.width)))
+        if images.has_axes:
+            tensors.append(Tensor(AXIS_POSITIONS, "int64", (BATCH, ROWS, 3)))
     return tuple(tensors)
 
 

@@ -10,6 +10,8 @@ from . import graph_io
 from .geometry import Geometry
 from .graph_io import Tensor
 from .paging import Paging
+from .vision import ROLE as VISION
+from .vision import Vision
 
 MANIFEST_FILE = "manifest.json"
 LICENSES_FOLDER = "licenses"
@@ -213,6 +215,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     backend: str
     target: Graph
     draft: Graph | None
+    vision: Vision | None = None
+    why_no_vision: str | None = None  # if the target's checkpoint has an image encoder, and the bundle doesn't
     origins: dict[str, Origin] = {}  # by role
     adapters: dict[str, Origin] = {}  # by role: a LoRA adapter that was merged in
     text: TextSettings
@@ -224,6 +228,15 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def graphs(self) -> dict[str, Graph]:
         """The graphs by role."""
         return {"target": self.target} | ({"draft": self.draft} if self.draft else {})
+
+    @property
+    def roles(self) -> list[str]:
+        """Of its graphs, and of any image encoder. On TensorRT, each has engines of its own."""
+        return [*self.graphs, *([VISION] if self.vision else [])]
+
+    @property
+    def onnx_files(self) -> list[str]:
+        return [name for part in (*self.graphs.values(), self.vision) if part for name in part.onnx_files]
 
     @property
     def head(self) -> Head | None:
@@ -240,7 +253,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def for_shipping(self) -> "Manifest":
         """The manifest of the same bundle without its ONNX files."""
-        left_out = {name: self.record(name) for graph in self.graphs.values() for name in graph.onnx_files}
+        left_out = {name: self.record(name) for name in self.onnx_files}
         files = {name: record for name, record in self.files.items() if name not in left_out}
         return msgspec.structs.replace(self, format_version=FORMAT_VERSION, files=files, left_out=left_out)
 

@@ -14,7 +14,7 @@ import msgspec
 
 from ...errors import ForedraftError, gguf_refusal
 from . import graph_io
-from .held_file import changed_error
+from .held_file import HeldFile, changed_error
 from .manifest import (
     CHECKSUM,
     CHECKSUM_SINCE,
@@ -32,7 +32,7 @@ from .upgrade import upgrade
 
 ENGINES_FOLDER = "engines"
 
-_ENGINE_FILE = re.compile(r"(target|draft)\..*\.(engine|json|partial)|tensorrt.*\.timing(\..*\.partial)?")
+_ENGINE_FILE = re.compile(r"(target|draft|vision)\..*\.(engine|json|partial)|tensorrt.*\.timing(\..*\.partial)?")
 _RESTORE = "Copy the bundle again, or export it again."
 
 Stamp = tuple[int, ...] | None  # what tells one state of a file from another. None if there is no such file
@@ -58,10 +58,9 @@ class Bundle:
     def read_text(self, name: str) -> str:
         return (self.folder / name).read_bytes().decode("utf-8")
 
-    def check_weights(self) -> None:
-        for graph in self.manifest.graphs.values():
-            for name in self.manifest.files.keys() & graph.large_files:
-                check_digest(self.folder / name, self.manifest.files[name])
+    def check_weights(self, of_encoder: bool = True) -> None:
+        for name in _large_files(self.manifest, of_encoder):
+            check_digest(self.folder / name, self.manifest.files[name])
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -78,9 +77,12 @@ class Bundle:
 
     @contextmanager
     def checking_weights(self) -> Iterator[None]:
-        """Check the weights on another thread while the body loads them. Damage outranks the body's error."""
+        """Check the weights on another thread while the body loads them. Damage outranks the body's error.
+
+        The encoder's are checked with the first image, when they are read.
+        """
         with ThreadPoolExecutor(1) as pool:
-            check = pool.submit(self.check_weights)
+            check = pool.submit(self.check_weights, of_encoder=False)
             try:
                 yield
             finally:
@@ -93,7 +95,7 @@ def open_bundle(folder: Path) -> Bundle:
     try:
         manifest = _read_manifest(folder)
         _check_consistent(folder, manifest)
-        weights = {name for graph in manifest.graphs.values() for name in graph.large_files}
+        weights = _large_files(manifest, of_encoder=True)
         stamps = {}
         for name, record in manifest.files.items():
             path = path_inside(folder, name)
@@ -130,6 +132,13 @@ def record_file(path: Path) -> FileRecord:
         while block := file.read(1 << 22):
             digest.update(block)
         return FileRecord(file.tell(), digest.hexdigest())
+
+
+def _large_files(manifest: Manifest, of_encoder: bool) -> list[str]:
+    names = [name for graph in manifest.graphs.values() for name in graph.large_files]
+    if manifest.vision and of_encoder:
+        names.append(manifest.vision.weights)
+    return [name for name in names if name in manifest.files]
 
 
 def _stamp(path: Path) -> Stamp:
@@ -185,6 +194,10 @@ def _check_consistent(folder: Path, manifest: Manifest) -> None:
             raise ForedraftError(
                 f"{folder / MANIFEST_FILE} gives the {role} a geometry that contradicts its tensors. {_RESTORE}"
             )
+    vision, images = manifest.vision, manifest.target.geometry.images
+    if (vision and vision.width) != (images and images.width):
+        raise ForedraftError(f"{folder / MANIFEST_FILE} has an image encoder that doesn't fit its target. {_RESTORE}")
+    named += [name for name in vision.files if name not in manifest.left_out] if vision else []
     for name in named:
         path_inside(folder, name)
         if name not in manifest.files:
@@ -218,7 +231,18 @@ def check_digest(path: Path, record: FileRecord, remedy: str = _RESTORE) -> None
     except OSError as error:
         raise _unreadable(path, error) from None
     if found != record:
-        raise ForedraftError(f"{path} is damaged: its SHA-256 checksum is not the one recorded. {remedy}")
+        raise _damaged(path, remedy)
+
+
+def check_content(file: HeldFile, content: memoryview, record: FileRecord, remedy: str = _RESTORE) -> None:
+    """As `check_digest`, for all that was read from a file whose name may now be another's."""
+    if hashlib.sha256(content).hexdigest() != record.sha256:
+        file.check()
+        raise _damaged(file.path, remedy)
+
+
+def _damaged(path: Path, remedy: str) -> ForedraftError:
+    return ForedraftError(f"{path} is damaged: its SHA-256 checksum is not the one recorded. {remedy}")
 
 
 def _unreadable(path: Path, error: OSError) -> ForedraftError:

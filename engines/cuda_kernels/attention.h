@@ -11,7 +11,7 @@ struct Arguments {
     const Half *queries;  // [rows, HEADS, HEAD_SIZE]
     const Row *row_table;
     Half *const *pages;
-    const Long *positions;
+    const Long *positions, *image_index;
     const Half *output_scales;
     Half *results;
     float *partials;     // [rows, HEADS, VALUE_PARTS, SPLITS, 2 + VALUE_LINES * LINE]
@@ -81,7 +81,8 @@ struct Tile {
             const int row = row_of(quad_index() + 8 * query),
                       position = given.positions[first_row + min(row, rows - 1)];
             own_first[query] = max(WINDOW ? position - WINDOW + 1 : 0, FIRST_SEEN);
-            own_last[query] = row >= rows ? -1 : IS_CAUSAL ? position : leader.start + leader.rows - 1;
+            const bool is_image = WHOLE_IMAGES && given.image_index[first_row + min(row, rows - 1)];
+            own_last[query] = row >= rows ? -1 : IS_CAUSAL && !is_image ? position : leader.start + leader.rows - 1;
         }
         last = max_of_lanes(max(own_last[0], own_last[1]));
         first = WINDOW ? -max_of_lanes(-min(own_first[0], own_first[1])) : 0;

@@ -46,6 +46,7 @@ class Attention(Operator[cuda_nodes.Attention]):
         is_small = node.head_size <= 64
         macros = {"HEADS": node.heads, "KV_HEADS": node.kv_heads, "HEAD_SIZE": node.head_size}
         macros |= {"WINDOW": node.window, "IS_CAUSAL": node.is_causal, "FIRST_SEEN": node.first_seen}
+        macros |= {"WHOLE_IMAGES": node.whole_images}
         macros |= {"RUN": 32 if is_small else 16, "SPLITS": self._splits}  # only these two decide the order of sums
         macros |= {"TOGETHER": self._together, "VALUE_LINES": self._value_lines}
         lines = lines_for(node.head_size)

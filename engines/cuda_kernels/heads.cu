@@ -9,6 +9,7 @@ struct Arguments {
     const Row *row_table;
     Half *const *pages;
     const Long *positions;
+    const Long *axis_positions, *pair_axes;  // under multimodal RoPE: [rows, 3], and which of those each pair takes
     const float *frequencies, *long_rope, *query_scales, *key_centre;
     Long pages_each, first_line;
 };
@@ -28,8 +29,11 @@ KERNEL(32 * WARPS, 1)(Arguments given) {
     Destination destinations[TURNS] = {};
     float weights[TURNS][2], values[TURNS][2];
     EACH(turn, TURNS) {
-        if (const int pair = 32 * turn + lane_index(); pair < HEAD_PAIRS)
-            destinations[turn] = destination_of(given, row, head * HEAD_PAIRS + pair);
+        if (const int pair = 32 * turn + lane_index(); pair < HEAD_PAIRS) {
+            const int shift =
+                given.pair_axes ? given.axis_positions[3 * row + given.pair_axes[pair]] - given.positions[row] : 0;
+            destinations[turn] = destination_of(given, row, head * HEAD_PAIRS + pair, shift);
+        }
         EACH(which, 2) weights[turn][which] = is_normed ? given.norm_weights[channel(turn, which)] : 1;
     }
     await_inputs();

@@ -14,13 +14,14 @@ struct Destination {
     float cosine, sine, centre[2];
 };
 
-template <class Arguments> DEVICE Destination destination_of(const Arguments &given, int row, int pair) {
+// The pair turns as if it were `shift` positions further on.
+template <class Arguments> DEVICE Destination destination_of(const Arguments &given, int row, int pair, int shift = 0) {
     // Choices are between values, not branches, so that the reads for several rows overlap.
     const int head = pair / HEAD_PAIRS, in_head = pair % HEAD_PAIRS, position = given.positions[row];
     const bool is_query = head < HEADS, turns = given.frequencies && pair < TURNED_PAIRS;
     const bool is_long = (given.long_rope ? given.long_rope[row] : 0) > 0;
     const float *frequency = given.frequencies + 2 * (is_long * HEAD_PAIRS + in_head);  // and the magnitude
-    const float angle = position * (turns ? frequency[0] : 0), circles = rintf(angle * 0.159154943f);
+    const float angle = (position + shift) * (turns ? frequency[0] : 0), circles = rintf(angle * 0.159154943f);
     const float rest = fmaf(circles, 1.7484555e-7f, fmaf(circles, -6.28318548f, angle));  // 2 pi, in two parts
     const float magnitude = turns ? frequency[1] : 1,
                 scale = is_query && given.query_scales ? given.query_scales[position] : 1;

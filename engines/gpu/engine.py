@@ -20,6 +20,7 @@ class Bucket(NamedTuple):
     num_logits: int  # of each lane
     span: int = 0  # of the KV cache, where a shape depends on that
     replayed: int = MOST_UNSETTLED  # rows that recurrent layers have room for, beside the pass's own
+    has_images: bool = False  # so that a pass of text has no features to upload
 
     @property
     def is_prefill(self) -> bool:
@@ -29,6 +30,7 @@ class Bucket(NamedTuple):
     def axes(self) -> Axes:
         count = len(self.lanes)
         axes = graph_io.axes(self.rows, self.span, count * self.num_logits) | {graph_io.BATCH: count}
+        axes = graph_io.with_images(axes) if self.has_images else axes
         return axes if self.replayed == MOST_UNSETTLED else axes | {graph_io.RECURRING: self.replayed + self.rows}
 
 

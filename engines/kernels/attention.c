@@ -152,9 +152,10 @@ static void attend_to_tile(const Tile *t, int first) {
 static Query query_of(const Attention *a, const Part *part, size_t number, size_t head) {
     size_t row = part->first + number;
     int position = a->positions[row], first = a->window ? position - (int)a->window + 1 : 0;
+    bool is_causal = a->is_causal && !(a->image_index && a->image_index[row]);
     Query query = {
         .first = first > (int)a->first_seen ? first : (int)a->first_seen,
-        .last = a->is_causal ? position : (int)(part->start + part->rows - 1),
+        .last = is_causal ? position : (int)(part->start + part->rows - 1),
         .peak = NO_PEAK,
         .result = a->result + (row * a->heads + head) * a->head_size,
     };

@@ -85,7 +85,8 @@ static const Parameter floats[] = {{FLOAT32, REQUIRED}};
 static const char *const attention_attributes[] = {"heads",     "kv_heads",   "head_size", "first_line", "window",
                                                    "is_causal", "first_seen", "scale",     NULL};
 static const Parameter attention_inputs[] = {{FLOAT32, REQUIRED}, {INT32, REQUIRED},   {INT64, REQUIRED},
-                                             {INT64, REQUIRED},   {FLOAT32, OPTIONAL}, {FLOAT32, OPTIONAL}};
+                                             {INT64, REQUIRED},   {FLOAT32, OPTIONAL}, {FLOAT32, OPTIONAL},
+                                             {INT64, OPTIONAL}};
 
 static Status *check_positions(const Attention *a, size_t *seen) {
     for (const Part *part = a->batch.parts; part < a->batch.parts + a->batch.count; part++) {
@@ -102,7 +103,7 @@ static Status *check_positions(const Attention *a, size_t *seen) {
 }
 
 static Status *attention(void *kernel, Context *context) {
-    enum { X, ROW_TABLE, PAGES, POSITIONS, COSINES, SINES, COUNT };
+    enum { X, ROW_TABLE, PAGES, POSITIONS, COSINES, SINES, IMAGE_INDEX, COUNT };
     const Node *node = kernel;
     const size_t *n = node->numbers;
     Tensor given[COUNT], result;
@@ -119,6 +120,7 @@ static Status *attention(void *kernel, Context *context) {
                    .batch.parts = parts,
                    .x = given[X].data,
                    .positions = given[POSITIONS].data,
+                   .image_index = given[IMAGE_INDEX].data,
                    .cosines = given[COSINES].data,
                    .sines = given[SINES].data};
     REQUIRE(a.heads && a.kv_heads && a.heads % a.kv_heads == 0, "`heads` must be a multiple of `kv_heads`");
@@ -130,6 +132,7 @@ static Status *attention(void *kernel, Context *context) {
     bool stores = a.width == (a.heads + 2 * a.kv_heads) * a.head_size;
     REQUIRE(stores || a.width == a.heads * a.head_size, "x must hold the queries alone, or with keys and values");
     REQUIRE(HAS_SHAPE(&given[POSITIONS], 1, rows), "positions must be [1, rows]");
+    REQUIRE(!a.image_index || HAS_SHAPE(&given[IMAGE_INDEX], 1, rows), "the image index must be [1, rows]");
     REQUIRE(!a.cosines || (HAS_SHAPE(&given[COSINES], 1, rows, 1, a.head_size) &&
                            HAS_SHAPE(&given[SINES], 1, rows, 1, a.head_size)),
             "cosines and sines must be [1, rows, 1, head size]");

@@ -101,6 +101,7 @@ typedef struct {
     const float *x;  // [rows, width]: queries, and then any keys and values
     size_t width;
     const int64_t *positions;
+    const int64_t *image_index;    // if given, a row for which it is not 0 sees all its part
     const float *cosines, *sines;  // [rows, head_size]: the factors of a head, and of the head with its halves swapped
     float *result;                 // [rows, heads * head_size]
     size_t task_queries;

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Execution, ForwardInput, Limits, PassScores, moves, run_with_states
+from ..backend import Execution, ForwardInput, Limits, PassScores, has_images, moves, run_with_states
 from ..bundle import graph_io
 from ..bundle.geometry import Geometry, span_for
 from ..bundle.held_file import TokenTable, open_table
@@ -43,6 +43,8 @@ class _Binding:
         axes = graph_io.axes(rows, span_for(part.start + rows), part.num_logits)
         if resumed:
             axes[graph_io.RECURRING] = resumed.replayed + rows
+        if has_images([part]):
+            axes = graph_io.with_images(axes)
         if axes != self._axes:
             self._reshape(axes)
         self._inputs.write(*part)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import ForedraftError
-from ..backend import IDLE, Execution, Floats, ForwardInput, Limits, PassScores, moves, run_with_states
+from ..backend import IDLE, Execution, Floats, ForwardInput, Limits, PassScores, has_images, moves, run_with_states
 from ..bundle import graph_io
 from ..bundle.geometry import MOST_UNSETTLED, power_of_two, span_for
 from ..bundle.manifest import Graph
@@ -234,7 +234,7 @@ class OrtGpuBackend:
         """Returns the summaries, the span, and whether the pass was cold. Idle lanes are yet to be added to `lanes`."""
         rows = max(len(part.tokens) for part in lanes.passes.values())
         num_logits = sum(part.num_logits for part in lanes.passes.values())
-        if self._fallback or rows > self._geometry.widest_pass:
+        if self._fallback or rows > self._geometry.widest_pass or has_images(lanes.passes.values()):
             return self._run_plainly(batch, lanes, rows, num_logits)
         shape, every_lane = self._prepare(batch, lanes, power_of_two(rows), power_of_two(num_logits))
         shape = self._ready_shape(batch, shape)

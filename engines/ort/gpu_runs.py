@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend import ForwardInput
+from ..backend import ForwardInput, has_images
 from ..bundle import graph_io
 from ..bundle.geometry import SHORTEST_GPU_SPAN, Geometry, power_of_two
 from ..inputs import BatchInputs
@@ -71,7 +71,7 @@ class PlainRun:
 
     def run(self, binding: Any, shape: PassShape, lanes: Lanes) -> Summaries:
         """`binding` has the KV cache."""
-        self._sent.reshape(shape.axes)
+        self._sent.reshape(graph_io.with_images(shape.axes) if has_images(lanes.passes.values()) else shape.axes)
         lanes.write(BatchInputs(self._sent.arrays, shape.lanes, self._device.table))
         self._sent.bind(binding.bind_input)  # which is what copies them
         self._summaries.reshape(shape.axes)

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
-from ..backend import ForwardInput, Limits, PassScores
+from ..backend import ForwardInput, Limits, PassScores, has_images
 from ..bundle import graph_io
 from ..bundle.geometry import MOST_UNSETTLED, power_of_two
 from ..bundle.held_file import TokenTable
@@ -67,7 +67,7 @@ class GpuPagedBackend(GpuBackend):
         self._table = table
         self._kept = device.allocate(4)
         self._most_logits = MOST_SHARED_ROWS if self.per_pass > 1 else geometry.widest_pass
-        widest = Bucket(_ONE_LANE, geometry.widest_prefill, self._most_logits)
+        widest = Bucket(_ONE_LANE, geometry.widest_prefill, self._most_logits, has_images=True)
         tallest = Bucket(range(min(self.per_pass, MOST_SHARED_ROWS)), 1, 1)
         self._contexts = Contexts(device, engine, self._layout, [widest.axes, tallest.axes], regions=1)
 
@@ -174,7 +174,7 @@ class GpuPagedBackend(GpuBackend):
             placed.append((rows, seq_id, part))
             rows += len(part.tokens)
         rows = padded_rows(rows)
-        bound = self._bound(Bucket(_ONE_LANE, rows, self._padded_logits(rows)))
+        bound = self._bound(Bucket(_ONE_LANE, rows, self._padded_logits(rows), has_images=has_images(parts.values())))
         bound.inputs.write(placed)
         return bound
 
@@ -185,7 +185,8 @@ class GpuPagedBackend(GpuBackend):
         by_lane = [resumed.get(lane) or self.states.idle(lane) for lane in lanes]
         by_lane = [own if lane in parts else own._replace(folded=0) for lane, own in zip(lanes, by_lane, strict=True)]
         room = next(room for room in _REPLAY_BUCKETS if room >= max(each.replayed for each in by_lane))
-        bound = self._bound(Bucket(lanes, rows, self._padded_logits(rows), replayed=room))
+        bucket = Bucket(lanes, rows, self._padded_logits(rows), replayed=room, has_images=has_images(parts.values()))
+        bound = self._bound(bucket)
         bound.inputs.write([(lanes.index(seq_id) * rows, seq_id, part) for seq_id, part in parts.items()])
         bound.inputs.write_resumed(dict(enumerate(by_lane)))
         return bound

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Execution, ForwardInput, Limits, PassScores, run_with_states
+from ..backend import Execution, ForwardInput, Limits, PassScores, has_images, run_with_states
 from ..bundle import graph_io
 from ..bundle.held_file import open_table
 from ..bundle.manifest import Graph
@@ -94,8 +94,9 @@ class HostPagedBackend:
             scored += part.num_logits
             if self._recurrent:
                 self._recurrent.resume(seq_id, resumed[seq_id])
+        axes = graph_io.axes(rows, 0, scored)
         with calling("run", self._source):
-            self._reshape(graph_io.axes(rows, 0, scored))
+            self._reshape(graph_io.with_images(axes) if has_images(passes.values()) else axes)
             self._inputs.write(placed)
             self._session.run_with_iobinding(self._binding)
         found = {}

@@ -10,6 +10,7 @@ from ..bundle.geometry import WIDEST_PASS
 from ..bundle.held_file import TokenTable
 from ..bundle.paging import Row
 from ..gpu.contexts import Arrays
+from ..inputs import ImageInputs
 from ..states.saved import Resumed
 
 _PADDING = (0,) * len(Row._fields)
@@ -25,6 +26,7 @@ class PagedInputs:
         self._rows = arrays[graph_io.TOKENS].size
         self._scored = arrays[graph_io.LOGIT_ROWS].size
         self._has_flags = graph_io.IS_GUESS in arrays or graph_io.LONG_ROPE in arrays
+        self._images = ImageInputs.of(arrays)
         self._packers = [
             (struct.Struct(f"{arrays[name].size}{arrays[name].dtype.char}").pack_into, arrays[name].data.cast("B"))
             for name in (graph_io.TOKENS, graph_io.POSITIONS, graph_io.ROW_TABLE, graph_io.LOGIT_ROWS)
@@ -64,6 +66,8 @@ class PagedInputs:
             self._arrays[graph_io.LOOKED_UP].reshape(self._rows, -1)[:] = self._table.rows(tokens)
         if self._has_flags:
             self._write_flags(parts)
+        if self._images:
+            self._images.write((first, len(part.tokens), part.images) for first, _, part in parts)
 
     def write_resumed(self, by_lane: Mapping[int, Resumed]) -> None:
         """For each lane of the bucket, counted from its first."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..backend import IDLE, ForwardInput, Limits, PassScores, moves
+from ..backend import IDLE, ForwardInput, Limits, PassScores, has_images, moves
 from ..bundle import graph_io
 from ..bundle.geometry import Geometry
 from ..bundle.held_file import TokenTable
@@ -64,7 +64,7 @@ class TensorRtBackend(GpuBackend):
         self._target_cache: KvCache | None = target.cache if target else None
         self._table = table
         largest = graph_io.largest_axes(geometry)
-        batch = Bucket(range(sequences), WIDEST_SHARED, WIDEST_SHARED, geometry.capacity).axes
+        batch = Bucket(range(sequences), WIDEST_SHARED, WIDEST_SHARED, geometry.capacity, has_images=True).axes
         self._contexts = FlexibleContexts(device, engine, self._layout, [largest, batch], regions=sequences)
         new_rows = graph_io.new_rows(geometry) + graph_io.new_rows(self._sliding)
         self._new_rows = {tensor.name: device.allocate(size_of([tensor], largest)) for tensor in new_rows}
@@ -185,7 +185,7 @@ class TensorRtBackend(GpuBackend):
         count = len(tokens)
         if self._resizes:
             self._fit({seq_id: part}, buckets.padded_rows(self._geometry, self._lone_rows, count, num_logits)[0])
-        kind = (cache.lanes[seq_id], start // SPAN_STEP, count, num_logits, cache.span)
+        kind = (cache.lanes[seq_id], start // SPAN_STEP, count, num_logits, cache.span, has_images([part]))
         bound, scores = self._by_kind.get(kind) or self._find(kind)
         scores.cold = not bound.warm
         bound.inputs.write(*part)
@@ -208,7 +208,7 @@ class TensorRtBackend(GpuBackend):
         if self._resizes:
             self._fit(passes, rows)
         cache.gather(passes)
-        bucket = Bucket(range(len(passes)), rows, rows, cache.span)
+        bucket = Bucket(range(len(passes)), rows, rows, cache.span, has_images=has_images(passes.values()))
         bound = self._contexts.captured.get(bucket) or self._contexts.flexible(bucket)
         cold = not bound.warm
         bound.inputs.write({cache.lanes[seq_id]: part for seq_id, part in passes.items()}, {})
@@ -258,11 +258,11 @@ class TensorRtBackend(GpuBackend):
         )
 
     def _find(self, kind: tuple[int, ...]) -> tuple[Bound, PassScores]:
-        lane, stretch, count, num_logits, span = kind
+        lane, stretch, count, num_logits, span, with_images = kind
         rows, scored_rows = buckets.padded_rows(self._geometry, self._lone_rows, count, num_logits)
         if not self._geometry.tree_mask:
             span = buckets.span_for(self._geometry, stretch * SPAN_STEP, rows)
-        bucket = Bucket(range(lane, lane + 1), rows, scored_rows, span)
+        bucket = Bucket(range(lane, lane + 1), rows, scored_rows, span, has_images=bool(with_images))
         captured = self._contexts.captured.get(bucket)
         bound = captured or self._contexts.flexible(bucket)
         found = bound, self._scores(bound, slice(0, num_logits), cold=False)

@@ -48,6 +48,8 @@ def profiles(geometry: Geometry) -> list[list[Axes]]:
     ]
     if geometry.target_states:  # a head's B is 1
         largest = [many | {graph_io.TARGET_BATCH: BATCH_LANES}] * 3
+    if geometry.images:
+        largest = [graph_io.with_images(axes) for axes in largest]
     return [[smallest, *pair] for pair in zip(tuned, largest, strict=True)]
 
 

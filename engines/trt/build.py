@@ -10,11 +10,12 @@ from pathlib import Path
 from ...errors import ForedraftError, install_hint, is_jetson
 from .. import cuda
 from ..bundle.reader import Bundle, open_bundle
+from ..bundle.vision import ROLE as VISION
 from ..progress import Progress, no_progress
 from . import library as libraries
 from .backend import NAMES
 from .compiler import check_support, compile_graph
-from .forms import Planned, graphs_by_form, plan_engines
+from .forms import ENCODER, Planned, graphs_by_form, plan_engines, plan_for_every_gpu
 from .library import Library, Target
 from .store import EngineRecord, EngineStore, Site, find_site
 from .trial.choice import fastest, refusal, run_trials
@@ -54,7 +55,7 @@ def build_engines(
     library.check_version(manifest.backend)
 
     store = EngineStore(bundle)
-    wanted = [(role, planned) for role in manifest.graphs for planned in _plan(bundle, role, target, form)]
+    wanted = [(role, planned) for role in manifest.roles for planned in _plan(bundle, role, target, form)]
     outcomes = {}
     for role, planned in wanted:
         if not force and (record := _up_to_date(store, role, planned, exactly=shipped is not None)):
@@ -182,6 +183,8 @@ def choose_target(sm: tuple[int, ...]) -> tuple[Library, Target]:
 
 
 def _plan(bundle: Bundle, role: str, target: Target, form: str | None) -> list[Planned]:
+    if role == VISION:
+        return plan_for_every_gpu(ENCODER, target)
     planned = plan_engines(bundle.manifest.graphs[role], target)
     in_form = [each for each in planned if each.form == form]
     if {sm for each in in_form for sm in each.target.sm} == set(target.sm):
@@ -219,11 +222,10 @@ def _compile(
     library: Library, bundle: Bundle, role: str, planned: Planned, store: EngineStore, report: Callable[[float], None]
 ) -> EngineRecord:
     form, target = planned
-    name, geometry = graphs_by_form(bundle.manifest.graphs[role])[form]
+    vision = bundle.manifest.vision if role == VISION else None
+    name, model = (vision.graph, vision) if vision else graphs_by_form(bundle.manifest.graphs[role])[form]
     timings = store.folder / f"{target.label}.timing"
-    return store.add(
-        role, target, form, *compile_graph(library, bundle.folder / name, geometry, target, timings, report)
-    )
+    return store.add(role, target, form, *compile_graph(library, bundle.folder / name, model, target, timings, report))
 
 
 def _unwritable(store: EngineStore, error: OSError) -> ForedraftError:

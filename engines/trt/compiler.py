@@ -13,6 +13,7 @@ from ...errors import ForedraftError
 from ..bundle import graph_io
 from ..bundle.geometry import Geometry
 from ..bundle.memory_plan import Counted
+from ..bundle.vision import Vision
 from ..cuda import Device, Gpu, aligned
 from ..files import write_atomically
 from . import hints
@@ -24,7 +25,12 @@ _ON_TURING = " bf16 and int4 need sm 80 or later."
 
 
 def compile_graph(
-    library: Library, path: Path, geometry: Geometry, target: Target, timings: Path, report: Callable[[float], None]
+    library: Library,
+    path: Path,
+    model: Geometry | Vision,
+    target: Target,
+    timings: Path,
+    report: Callable[[float], None],
 ) -> tuple[Any, Counted]:
     """Returns the engine as a buffer, and its memory. Classic TensorRT keeps its `timings` in that file."""
     trt = library.module
@@ -43,17 +49,18 @@ def compile_graph(
     layers = hints.attentions(trt, network)
     for attention in layers:
         attention.decomposable = True  # or the build fails where there is no fused kernel
-    hinted = layers if geometry.tree_mask else []  # older graphs slice the cache instead
-    queries = hints.expose_queries(network, hinted, geometry)
-    hints.make_masks_boolean(trt, network, hinted)
+    queries = 0
+    if isinstance(model, Geometry) and model.tree_mask:  # older graphs slice the cache instead
+        queries = hints.expose_queries(network, layers, model)
+        hints.make_masks_boolean(trt, network, layers)
 
     config = checked(builder.create_builder_config())
     config.clear_flag(trt.BuilderFlag.TF32)
     if LOG.isEnabledFor(logging.DEBUG):
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # the log then describes every kernel
-    for shapes in profiles(geometry):
+    for shapes in [model.profile] if isinstance(model, Vision) else profiles(model):
         profile = builder.create_optimization_profile()
-        for tensor in graph_io.inputs(geometry):
+        for tensor in model.inputs if isinstance(model, Vision) else graph_io.inputs(model):
             profile.set_shape(tensor.name, *(tensor.sized(axes) for axes in shapes))
         checked(config.add_optimization_profile(profile) >= 0)
 

@@ -40,7 +40,7 @@ class FlexibleContexts(Contexts):
         if flexible.bound is None or flexible.bound.bucket != bucket:
             flexible.bound = None  # a failure below must not leave a stale match
             flexible.bound = self._bind(flexible.context, bucket, flexible.pinned)
-            shape = len(bucket.lanes), bucket.rows, bucket.num_logits, bucket.span
+            shape = len(bucket.lanes), bucket.rows, bucket.num_logits, bucket.span, bucket.has_images
             flexible.bound.warm = shape in self._shapes_run
             self._shapes_run.add(shape)
         return flexible.bound

@@ -19,17 +19,15 @@ from .library import unsupported_hint
 from .store import EngineRecord, Site
 
 
-class Engine:
-    """Its contexts own no activation memory, so that all of them, in target and draft, can share one buffer.
+class LoadedEngine:
+    """Any engine. Its contexts own no activation memory.
 
     No local variable holds one of TensorRT's objects: a traceback would keep it alive after its CUDA context.
     """
 
-    has_arena = False
-
-    def __init__(self, site: Site, device: Device, record: EngineRecord) -> None:
+    def __init__(self, site: Site, device: Device, record: EngineRecord, file: HeldFile) -> None:
+        """`file` is the record's."""
         store, library, gpu = site
-        geometry = store.bundle.manifest.graphs[record.role].geometry
         self._library = library
         self._stream = device.stream
         self._name = record.engine
@@ -41,48 +39,36 @@ class Engine:
         self._contexts: list[Any] = []
         strategy = library.module.ExecutionContextAllocationStrategy.USER_MANAGED
         self._settings = {False: strategy, True: strategy}  # for a new context, by whether it is to be captured
-        self.activations = 0  # the address of `activation_bytes`, which hold nothing between passes
         self._runtime: Any = None
         self._engine: Any = None
         self._kernels: Any = None
         device.on_close(self._close)
 
-        file = HeldFile(store.path(record))
-        store.check(record)  # TensorRT trusts what it is given
-        self._runtime = self._checked(library.start("Runtime"), "start for")
+        self._kernel_file = f"kernels/{record.file.sha256[:16]}-sm{gpu.sm}"  # in the cache folder
+        if file.size != record.file.size:
+            store.check(record)
+        file.check()
         # Mapped, not read: where the GPU shares the host's memory, a copy would need the room twice.
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            with memoryview(content) as view:
+                store.check_held(record, file, view)  # TensorRT trusts what it is given
+            self._runtime = self._checked(library.start("Runtime"), "start for")
             self._engine = self._checked(self._runtime.deserialize_cuda_engine(content), "load")
         file.check()
-        self._workspace_bytes = int(self._engine.device_memory_size_v2)
-        self.activation_bytes = aligned(self._workspace_bytes)
-        self._queries: dict[str, int] = {}  # outputs that only the engine reads, and their offsets in the activations
-        count = self._engine.num_io_tensors
-        names = [self._checked(self._engine.get_tensor_name(index), "list the tensors of") for index in range(count)]
-        returns_rows = any(name.endswith(graph_io.NEW_ROWS) for name in names)
-        self.geometry = read_only(geometry) if returns_rows else geometry  # of the graph that it was compiled from
-        for name in names:
-            if name.startswith(hints.QUERIES):
-                self._queries[name] = self.activation_bytes
-                shape = self._checked(self._engine.get_tensor_shape(name), "list the tensors of")
-                self.activation_bytes += hints.queries_bytes(tuple(shape), geometry)
-        self._kernel_file = f"kernels/{record.file.sha256[:16]}-sm{gpu.sm}"  # in the cache folder
+        self.workspace_bytes = int(self._engine.device_memory_size_v2)
         if library.is_rtx:
             self._configure_rtx(strategy)
 
-    def add_context(self, bucket: Bucket, captured: bool) -> int:
-        profile = profile_for(self.geometry, bucket)
+    def new_context(self, profile: int, captured: bool) -> int:
         contexts = self._contexts
         contexts.append(self._checked(self._engine.create_execution_context(self._settings[captured]), "prepare"))
         self._checked(contexts[-1].set_optimization_profile_async(profile, self._stream), "select a profile of")
-        contexts[-1].set_device_memory(self.activations, self._workspace_bytes)
-        self._set_tensors(len(contexts) - 1, {}, {name: self.activations + at for name, at in self._queries.items()})
         return len(contexts) - 1
 
-    def bind(self, context: int, axes: Axes, addresses: Mapping[str, int]) -> None:
-        self._set_tensors(context, {each.name: each.sized(axes) for each in graph_io.inputs(self.geometry)}, addresses)
+    def set_activations(self, context: int, address: int) -> None:
+        self._contexts[context].set_device_memory(address, self.workspace_bytes)
 
-    def _set_tensors(self, context: int, shapes: Mapping[str, tuple[int, ...]], addresses: Mapping[str, int]) -> None:
+    def set_tensors(self, context: int, shapes: Mapping[str, tuple[int, ...]], addresses: Mapping[str, int]) -> None:
         for name, shape in shapes.items():
             self._checked(self._contexts[context].set_input_shape(name, shape), f"give {name} the shape {shape} in")
         for name, address in addresses.items():
@@ -129,3 +115,34 @@ class Engine:
         self._kernels = None
         self._engine = None
         self._runtime = None
+
+
+class Engine(LoadedEngine):
+    """A language model's. All its contexts, in target and draft, share one buffer of activations."""
+
+    has_arena = False
+
+    def __init__(self, site: Site, device: Device, record: EngineRecord) -> None:
+        super().__init__(site, device, record, HeldFile(site.store.path(record)))
+        geometry = site.store.bundle.manifest.graphs[record.role].geometry
+        self.activations = 0  # the address of `activation_bytes`, which hold nothing between passes
+        self.activation_bytes = aligned(self.workspace_bytes)
+        self._queries: dict[str, int] = {}  # outputs that only the engine reads, and their offsets in the activations
+        count = self._engine.num_io_tensors
+        names = [self._checked(self._engine.get_tensor_name(index), "list the tensors of") for index in range(count)]
+        returns_rows = any(name.endswith(graph_io.NEW_ROWS) for name in names)
+        self.geometry = read_only(geometry) if returns_rows else geometry  # of the graph that it was compiled from
+        for name in names:
+            if name.startswith(hints.QUERIES):
+                self._queries[name] = self.activation_bytes
+                shape = self._checked(self._engine.get_tensor_shape(name), "list the tensors of")
+                self.activation_bytes += hints.queries_bytes(tuple(shape), geometry)
+
+    def add_context(self, bucket: Bucket, captured: bool) -> int:
+        context = self.new_context(profile_for(self.geometry, bucket), captured)
+        self.set_activations(context, self.activations)
+        self.set_tensors(context, {}, {name: self.activations + at for name, at in self._queries.items()})
+        return context
+
+    def bind(self, context: int, axes: Axes, addresses: Mapping[str, int]) -> None:
+        self.set_tensors(context, {each.name: each.sized(axes) for each in graph_io.inputs(self.geometry)}, addresses)

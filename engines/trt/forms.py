@@ -17,6 +17,7 @@ from .library import RTX, Target
 IN_PLACE = "in-place"
 READ_ONLY = "read-only"  # also that graph's name among `Graph.auxiliaries`
 FORMS = (IN_PLACE, READ_ONLY)
+ENCODER = "encoder"  # the only form of an image encoder, which has no KV cache
 
 # On older GPUs, and on those that TensorRT-RTX has no name for, fused attention first repeats the whole KV cache for
 # each query head. Folding the query groups into rows doesn't help: the builder then copies the cache on every GPU.
@@ -52,12 +53,16 @@ def general_form(graph: Graph) -> str:
 
 def plan_engines(graph: Graph, target: Target) -> list[Planned]:
     """Each form, for those of the target's GPUs that it may suit. The general form comes first."""
-    groups = [sm for sm in target.sm if sm <= _TURING], [sm for sm in target.sm if sm > _TURING]
-    planned = [Planned(general_form(graph), target.only(group)) for group in groups if group]
+    planned = plan_for_every_gpu(general_form(graph), target)
     fused = [sm for sm in target.sm if sm >= _OLDEST_IN_PLACE]
     if fused and len(graphs_by_form(graph)) > 1 and _can_fuse(graph, target):
         planned.append(Planned(IN_PLACE, target.only(fused)))
     return planned
+
+
+def plan_for_every_gpu(form: str, target: Target) -> list[Planned]:
+    groups = [sm for sm in target.sm if sm <= _TURING], [sm for sm in target.sm if sm > _TURING]
+    return [Planned(form, target.only(group)) for group in groups if group]
 
 
 def _can_fuse(graph: Graph, target: Target) -> bool:

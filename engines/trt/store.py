@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...errors import ForedraftError
+from ..bundle.held_file import HeldFile
 from ..bundle.manifest import FileRecord
 from ..bundle.memory_plan import Counted
-from ..bundle.reader import ENGINES_FOLDER, Bundle, check_digest, check_size, path_inside
+from ..bundle.reader import ENGINES_FOLDER, Bundle, check_content, check_digest, check_size, path_inside
+from ..bundle.vision import Vision
 from ..cuda import Gpu
 from ..files import write_atomically
 from . import library as libraries
@@ -86,12 +88,15 @@ class EngineStore:
         check_size(self.path(record), record.file, self._restore)
         check_digest(self.path(record), record.file, self._restore)
 
+    def check_held(self, record: EngineRecord, file: HeldFile, content: memoryview) -> None:
+        check_content(file, content, record.file, self._restore)
+
     def check_all(self) -> None:
         if self._unusable:
             raise ForedraftError(f"{self.folder} has {self._unusable[0]}. Delete it, and {self.how_to_build}.")
         for record in self.records:
             self.check(record)
-        lacking = self.bundle.manifest.graphs.keys() - {record.role for record in self.records}
+        lacking = set(self.bundle.manifest.roles) - {record.role for record in self.records}
         if lacking and self.bundle.manifest.is_shipped:
             raise ForedraftError(f"{self.folder} has no {max(lacking)} engine. {self._restore}")
 
@@ -144,7 +149,7 @@ class EngineStore:
         except (OSError, ValueError, msgspec.DecodeError) as error:
             self._unusable.append(f"an unreadable {path.name} ({error})")
             return None
-        if record.role not in self.bundle.manifest.graphs or record.source != self._fingerprint(record.role):
+        if record.role not in self.bundle.manifest.roles or record.source != self._fingerprint(record.role):
             self._unusable.append(f"{path.name}, whose engine was built from another graph")
             return None
         if record.form is None and record.target.library != RTX:  # which only ever built one
@@ -154,8 +159,10 @@ class EngineStore:
     def _fingerprint(self, role: str) -> str:
         """Of the graph, its weights, and the shapes that the runtime expects to be allowed."""
         manifest = self.bundle.manifest
-        graph = manifest.graphs[role]
-        parts = (manifest.record(graph.graph), manifest.record(graph.weights), profiles(graph.geometry))
+        model = manifest.graphs.get(role) or manifest.vision
+        assert model
+        shapes = model.profile if isinstance(model, Vision) else profiles(model.geometry)
+        parts = (manifest.record(model.graph), manifest.record(model.weights), shapes)
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
 
 

@@ -1,0 +1,1 @@
+"""Running a bundle's image encoder."""

@@ -52,6 +52,11 @@ class Generator:
         """The tokens that prompt and output may have together."""
         return self._pipeline.limits.context
 
+    @property
+    def takes_images(self) -> bool:
+        """Whether a chat's messages may hold images."""
+        return self._pipeline.encoder is not None
+
     def tokenize(self, prompt: Prompt, **options: object) -> list[int]:
         """The ids that `generate` would start from, even if the context is too small for them."""
         return self._pipeline.builder.tokenize(prompt, options)

@@ -15,10 +15,12 @@ from ..engines.bundle.memory_plan import SHARE_FOR_CACHES, bytes_to_keep, defaul
 from ..engines.bundle.paging import SPARE_SEQUENCES
 from ..engines.bundle.reader import open_bundle
 from ..engines.registry import cache_identity, check_batch_fits, check_runs, find_backend, to_load
+from ..engines.vision.encoder import Encoder
 from ..errors import ForedraftError
 from .assembly import WrapHead, assemble
 from .decoding.passes import Clock
 from .decoding.request import Request
+from .images.reader import ImageReader
 from .request_builder import Call, Checked, Compiled, RequestBuilder
 from .results import Result
 from .scheduling.dispatcher import Dispatcher
@@ -110,7 +112,15 @@ class Pipeline:
                     self.limits = replace(self.limits, context=used)
                 self.decode_with(self.models)
                 neural = self.first_sequence.proposer.neural
-                self.builder = RequestBuilder(self.bundle, self.tokenizer, self.limits, neural.name if neural else None)
+                self.encoder = self._images = None
+                if manifest.vision and (geometry := manifest.target.geometry.images):
+                    self.encoder = Encoder(self.bundle, kind.hold_encoder(self.bundle, threads))
+                    self._images = ImageReader(manifest.vision, geometry.has_axes, self.tokenizer, self.encoder)
+                    opened.callback(self.encoder.close)
+                    opened.callback(self._images.forget)
+                self.builder = RequestBuilder(
+                    self.bundle, self.tokenizer, self.limits, neural.name if neural else None, self._images
+                )
             self._opened = opened.pop_all()
         self.preparers = Preparers(self.dispatcher.require_open)
         _LOADED.add(self)
@@ -171,8 +181,10 @@ class Pipeline:
             return self.dispatcher.scheduler.borrow(len(ids)).all_logits(ids)
 
     def forget(self) -> None:
-        """Make the next calls prefill their whole prompts, and know no earlier answer."""
+        """Make the next calls prefill their whole prompts, and know no earlier answer or image."""
         with self.dispatcher.between_passes():
+            if self._images:
+                self._images.forget()
             for seq in self.dispatcher.scheduler.sequences:
                 seq.target.forget()
                 seq.proposer.forget()
@@ -185,6 +197,8 @@ class Pipeline:
         """The child lacks the threads that freeing the models would wait for, so it never frees them, even at exit."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._opened, self.models)))
         self._opened = ExitStack()
+        if self._images:
+            self._images.forget()
         self.dispatcher.after_fork(find_backend(self.backend).on_host, _FORKED)
         self.preparers = Preparers(self.dispatcher.require_open)
 

@@ -1,6 +1,7 @@
 """From a call as it was given to requests that are ready to run. All bad input is refused here."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -8,13 +9,16 @@ import msgspec
 
 from ..engines.backend import Limits
 from ..engines.bundle.reader import Bundle
-from ..errors import OptionError
+from ..errors import ForedraftError, OptionError
 from .constraints.compiler import Grammars, GrammarSource, strict_check
 from .constraints.constraint import Constraint
 from .constraints.grammar import Grammar
 from .decoding.call import CheckedCall
 from .decoding.request import Request
 from .decoding.scope import Scope, Turn
+from .images.parts import GivenImage, take_images
+from .images.reader import ImageReader
+from .images.rows import PromptImages
 from .options import Options, parse_options
 from .parsing.markers import REASONING_FORMATS, ReasoningFormat
 from .parsing.reasoning import opened_by
@@ -22,7 +26,7 @@ from .parsing.tools import ToolUse
 from .speculation.sources import checked_speculation
 from .text.chat_template import ChatTemplate
 from .text.prompt_limits import Check, PromptLimits, always_wanted
-from .text.prompts import EncodedPrompt, Prompt, PromptEncoder
+from .text.prompts import EncodedPrompt, Prompt, PromptEncoder, has_images, is_chat
 from .text.tokenizer import Tokenizer
 
 _PROMPT_END = 16  # tokens, which hold any marker
@@ -57,7 +61,9 @@ class Compiled(NamedTuple):
 
 
 class RequestBuilder:
-    def __init__(self, bundle: Bundle, tokenizer: Tokenizer, limits: Limits, neural: str | None) -> None:
+    def __init__(
+        self, bundle: Bundle, tokenizer: Tokenizer, limits: Limits, neural: str | None, images: ImageReader | None
+    ) -> None:
         """`limits` are the target's, with the context that was asked for. `neural` names the neural drafter."""
         self.text = text = bundle.manifest.text
         templates = {name: bundle.read_text(file) for name, file in text.chat_templates.items()}
@@ -68,6 +74,8 @@ class RequestBuilder:
         self._limits = limits
         self._prompt_limits = PromptLimits(limits.context)
         self._neural = neural
+        self._images = images
+        self._why_no_vision = bundle.manifest.why_no_vision or "its model has no image encoder, or it predates those"
 
     def options(self, given: Mapping[str, object]) -> Options:
         """The options as they will be carried out. Raises ForedraftError for bad ones."""
@@ -85,7 +93,7 @@ class RequestBuilder:
     def tokenize(self, prompt: Prompt, given: Mapping[str, object], check: Check = always_wanted) -> list[int]:
         """Even if the context is too small for them."""
         limits = PromptLimits(self._limits.context, bounds_tokens=False)
-        return self.encoder.encode(prompt, self.options(given), limits, check).ids
+        return self._encode(prompt, self.options(given), Scope().for_one_call(), limits, check)[0].ids
 
     def check(self, call: Call, called_at: float, check: Check = always_wanted) -> Checked:
         options = self.options(call.options)
@@ -93,15 +101,16 @@ class RequestBuilder:
         is_constrained = constraint is not None and constraint.is_whole
         if is_constrained and call.options.get("stop") is None:  # the checkpoint's stop strings could only cut it short
             options = msgspec.structs.replace(options, stop=())
-        prompts = [self._encode(prompt, options, check) for prompt in call.prompts]
-        prediction = None if options.prediction is None else self._encode_prediction(options.prediction)
         scope = Scope(call.client, options.cache_salt)
         scope = scope.for_one_call() if call.transcripts else scope
+        prompts = [self._encode(prompt, options, scope, self._prompt_limits, check) for prompt in call.prompts]
+        prediction = None if options.prediction is None else self._encode_prediction(options.prediction)
         calls = [
             CheckedCall(
                 prompt,
                 options,
                 called_at,
+                images,
                 opened=self._opened_by(prompt),
                 prediction=prediction,
                 is_constrained=is_constrained,
@@ -110,7 +119,7 @@ class RequestBuilder:
                 scope=scope,
                 turn=Turn(call.transcripts[index]) if call.transcripts else None,
             )
-            for index, prompt in enumerate(prompts)
+            for index, (prompt, images) in enumerate(prompts)
         ]
         if constraint is None:
             return Checked(calls, {})
@@ -146,12 +155,32 @@ class RequestBuilder:
             if each.opener in added or any(map(self.template.spells, (each.opener, each.closer)))
         ]
 
-    def _encode(self, prompt: Prompt, options: Options, check: Check) -> EncodedPrompt:
+    def _encode(
+        self, prompt: Prompt, options: Options, scope: Scope, limits: PromptLimits, check: Check
+    ) -> tuple[EncodedPrompt, PromptImages | None]:
         check()
-        encoded = self.encoder.encode(prompt, options, self._prompt_limits, check)
-        if len(encoded.ids) >= self._limits.context:
-            raise self._prompt_limits.too_long(len(encoded.ids))
-        return encoded
+        prompt, given = self._take_images(prompt, limits)
+        encoded = self.encoder.encode(prompt, options, limits, check)
+        images = None
+        if self._images and given:
+            ids, images = self._images.place(encoded.ids, given, scope, limits, check)
+            encoded = replace(encoded, ids=ids)
+        if limits.bounds_tokens and len(encoded.ids) >= limits.context:
+            raise limits.too_long(len(encoded.ids))
+        return encoded, images
+
+    def _take_images(self, prompt: Prompt, limits: PromptLimits) -> tuple[Prompt, Sequence[GivenImage]]:
+        if not is_chat(prompt, limits):
+            return prompt, ()
+        limits.check_chat(prompt, counts_characters=False)  # those of inline images are no text
+        if not has_images(prompt):
+            return prompt, ()
+        if self._images is None:
+            raise ForedraftError(
+                f"The prompt has an image, and this bundle reads only text: {self._why_no_vision}. Leave the image "
+                "out, or export a model that takes images."
+            )
+        return take_images(prompt, self._images.framing.margin)
 
     def _opened_by(self, prompt: EncodedPrompt) -> ReasoningFormat | None:
         return opened_by(self._tokenizer.spell(prompt.ids[-_PROMPT_END:]), prompt.continued or "")

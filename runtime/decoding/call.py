@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..images.rows import PromptImages
 from ..options import Options
 from ..parsing.markers import ReasoningFormat
 from ..parsing.tools import Conforms, ToolUse
@@ -14,6 +15,7 @@ class CheckedCall(NamedTuple):
     prompt: EncodedPrompt
     options: Options
     called_at: float
+    images: PromptImages | None = None
     opened: ReasoningFormat | None = None  # the reasoning that the prompt leaves open
     prediction: Sequence[int] | None = None
     is_constrained: bool = False  # a grammar holds its whole answer

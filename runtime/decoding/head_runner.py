@@ -7,6 +7,7 @@ run again, and only the first kind counts as cached.
 from collections.abc import Sequence
 
 from ...engines.backend import ForwardInput, Scores
+from ..images.rows import graph_token
 from .model_runner import ModelRunner, common_prefix
 from .passes import Passes
 
@@ -53,6 +54,8 @@ class HeadRunner(ModelRunner):
         return super()._run(planned, kept)
 
     def _for_graph(self, planned: ForwardInput) -> ForwardInput:
+        if min(planned.tokens) < 0:
+            planned = planned._replace(tokens=[*map(graph_token, planned.tokens)])
         offset = self.limits.guess_offset
         if not offset:
             return planned

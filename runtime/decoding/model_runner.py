@@ -6,6 +6,7 @@ import numpy as np
 
 from ...engines.backend import Backend, Floats, ForwardInput, Scores
 from ...errors import ForedraftError
+from ..images.rows import first_image_row
 from .draft import Draft
 from .passes import Passes, Wanted, run
 from .save_points import SavePoints
@@ -91,17 +92,18 @@ class ModelRunner:
 
     def fits_one_pass(self, tokens: list[int]) -> bool:
         """True if all that is not cached, the last token too, is one chunk of prefill."""
-        return self._chunk_end(self.reusable(tokens), len(tokens)) == len(tokens)
+        return self._chunk_end(tokens, self.reusable(tokens), len(tokens)) == len(tokens)
 
     def plan_prefill(self, tokens: list[int]) -> ForwardInput:
         """For as many uncached tokens as one pass takes, but never the last."""
         start = self.roll_back(tokens)
-        return self._plan(ForwardInput.chain(start, tokens[start : self._chunk_end(start, len(tokens) - 1)]))
+        return self._plan(ForwardInput.chain(start, tokens[start : self._chunk_end(tokens, start, len(tokens) - 1)]))
 
     def plan_scoring(self, tokens: list[int], first: int) -> ForwardInput:
         """As `plan_prefill`, with logits for every row. It starts at `first`, and the KV cache holds all before."""
         self.roll_back(tokens[: first + 1])
-        end = self._chunk_end(first, min(len(tokens) - 1, first + self.limits.widest_pass))
+        end = self._chunk_end(tokens, first, min(len(tokens) - 1, first + self.limits.widest_pass))
+        end = first_image_row(tokens, first, end)
         return self._plan(ForwardInput.chain(first, tokens[first:end], end - first))
 
     def plan_draft(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> ForwardInput:
@@ -219,9 +221,12 @@ class ModelRunner:
         self.forget()
         self._cached = tokens
 
-    def _chunk_end(self, start: int, end: int) -> int:
+    def _chunk_end(self, tokens: list[int], start: int, end: int) -> int:
+        if self.limits.whole_images and tokens[start] < 0:
+            return next(slot for slot in range(start, len(tokens)) if tokens[slot] >= 0)
         end = min([end, start + self.limits.widest_prefill, *(stop for stop in self._stops if stop > start)])
-        return self._save_points.chunk_end(start, end) if self._save_points else end
+        end = self._save_points.chunk_end(start, end) if self._save_points else end
+        return first_image_row(tokens, start, end) if self.limits.whole_images else end
 
     def _plan(self, part: ForwardInput, settled: int | None = None) -> ForwardInput:
         """Tells the model its RoPE, and what it must not fold into a state: at least all after the first `settled`."""

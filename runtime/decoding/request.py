@@ -7,6 +7,7 @@ import msgspec
 from ...engines.backend import Limits, Scores
 from ...engines.bundle.manifest import BanRules, TextSettings
 from ..constraints.grammar import Grammar
+from ..images.rows import without_images
 from ..options import Options
 from ..results import Chunk, FinishReason, Result, Stats, TokenLogprob
 from ..sampling.bans import Bans
@@ -14,7 +15,7 @@ from ..sampling.logprobs import token_logprob
 from ..sampling.sampler import Sampler
 from ..text.tokenizer import Tokenizer
 from .call import CheckedCall
-from .draft import Step
+from .draft import NeuralDrafter, Step
 from .output_text import OutputText
 from .prediction import Prediction
 from .token_sequence import TokenSequence
@@ -39,7 +40,10 @@ class Request:
         self._short_rope_length = limits.short_rope_length or limits.context
         all_ends = {*text.end_tokens, *options.stop_token_ids}
         self.end_tokens = {*options.stop_token_ids} if options.ignore_eos else all_ends
-        self.tokens = TokenSequence(prompt)  # prompt and output
+        self.prompt = prompt  # with placeholders for the rows of images
+        self.images = images = call.images
+        self.tokens = TokenSequence(images.tokens if images else prompt)  # prompt and output
+        self.text_tokens = TokenSequence(without_images(self.tokens)) if images else self.tokens
         defaults = text.generation
         rules = _ban_rules(defaults.bans, options)
         bans = Bans(rules, prompt, limits.vocabulary, all_ends) if rules else None
@@ -69,6 +73,7 @@ class Request:
         self._unsent_from = count
         self._unsent_logprobs: list[TokenLogprob] = []
         self._prompt_logprobs: list[TokenLogprob | None] | None = None if options.prompt_logprobs is None else [None]
+        self._pass_over_image()
 
     @property
     def has_unsent(self) -> bool:
@@ -84,6 +89,10 @@ class Request:
         """Its tokens, up to the first whose logits it still needs. A KV cache can spare it all but that one."""
         return self.tokens[: -self.unscored] if self.unscored else self.tokens
 
+    def tokens_for(self, drafter: NeuralDrafter) -> list[int]:
+        """A head reads the target's states, and so knows the images. A draft model reads the text alone."""
+        return self.tokens if drafter.name == "head" else self.text_tokens
+
     def begin(self, reused: int) -> None:
         """Call it on each admission. Only the first counts as reuse of a prefix."""
         if not self._begun:
@@ -95,15 +104,25 @@ class Request:
         assert self._prompt_logprobs and self.options.prompt_logprobs is not None
         for row in range(rows):
             token = self.tokens[-self.unscored]
-            self._prompt_logprobs.append(token_logprob(scores, row, token, self.options.prompt_logprobs))
+            count = self.options.prompt_logprobs
+            self._prompt_logprobs.append(token_logprob(scores, row, token, count) if token >= 0 else None)
             self.unscored -= 1
+        self._pass_over_image()
         if not self.unscored and not self.room:
             self.finish_reason = "length"
             self._first_at = self._last_at = time.perf_counter()
 
+    def _pass_over_image(self) -> None:
+        """An image's row predicts no token, so the one after it has no log probability."""
+        while self._prompt_logprobs and self.unscored and self.tokens[-self.unscored - 1] < 0:
+            self._prompt_logprobs.append(None)
+            self.unscored -= 1
+
     def append(self, token: int, scores: Scores, row: int) -> None:
         """Commit the token that the target scored in `row`."""
         self.tokens.append(token)
+        if self.images:
+            self.text_tokens.append(token)
         self.new_tokens += 1
         self.room -= 1
         grammar = self.sampler.grammar

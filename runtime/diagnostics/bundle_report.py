@@ -37,6 +37,14 @@ class ModelReport:
 
 
 @dataclass(frozen=True)
+class VisionReport:
+    family: str
+    parameters: int
+    precision: str
+    weights: int  # bytes, which take memory from the first image on
+
+
+@dataclass(frozen=True)
 class BackendReport:
     available: bool
     reason: str | None  # why not
@@ -77,6 +85,8 @@ class Report:
     backend: str
     shipped: bool  # it has engines in place of its ONNX files
     models: dict[str, ModelReport]  # by role
+    vision: VisionReport | None
+    why_no_vision: str | None  # if the checkpoint has an image encoder
     memory_total: int
     memory_context: int  # the tokens that the models' `memory` and that total are for
     chat_template: bool
@@ -126,6 +136,8 @@ def inspect_bundle(folder: Path, sm: int | None = None, memory: int | None = Non
             )
             for role, graph in manifest.graphs.items()
         },
+        vision=_vision_of(manifest),
+        why_no_vision=manifest.why_no_vision,
         memory_total=needed_memory(bundle),
         memory_context=manifest.target.geometry.context,
         chat_template="default" in manifest.text.chat_templates,
@@ -138,6 +150,12 @@ def inspect_bundle(folder: Path, sm: int | None = None, memory: int | None = Non
         trials=report_trials(bundle),
         device=None if sm is None and memory is None else _judge_device(bundle, sm, memory),
     )
+
+
+def _vision_of(manifest: Manifest) -> VisionReport | None:
+    if not (vision := manifest.vision):
+        return None
+    return VisionReport(vision.family, vision.parameters, vision.precision, manifest.record(vision.weights).size)
 
 
 def report_trials(bundle: Bundle) -> dict[str, TrialReport]:

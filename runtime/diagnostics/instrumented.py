@@ -103,7 +103,7 @@ class InstrumentedGenerator:
         """As `generate`, with every step."""
         request = self.pipeline.request(prompt, options)
         request.steps = []
-        ids = list(request.tokens)
+        ids = list(request.prompt)
         return Answer(ids, self._finish(request), request.steps)
 
     def spell(self, answer: Answer) -> list[list[Piece]]:
@@ -113,7 +113,7 @@ class InstrumentedGenerator:
         """As `stream`, with the pieces of each step."""
         request = self.pipeline.request(prompt, options)
         steps = request.steps = []
-        speller = Speller(self.pipeline.tokenizer.spell, request.tokens)
+        speller = Speller(self.pipeline.tokenizer.spell, request.prompt)
         chunks = self.pipeline.dispatcher.chunks(request, streamed=True)
         return ((chunk, speller.spell(steps.pop(0)) if steps else []) for chunk in chunks)
 

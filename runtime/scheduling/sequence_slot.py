@@ -7,6 +7,7 @@ from ...engines.backend import Backend
 from ..decoding.model_runner import ModelRunner
 from ..decoding.request import Request
 from ..decoding.scope import Scope, Turn
+from ..images.rows import without_images
 from ..speculation.proposer import Proposer
 from .stored_prompt import PromptStore, StoredPrompt
 
@@ -165,6 +166,8 @@ class SequenceSlot:
     ) -> None:
         """Calls `action` with the draft's runner, if there is one, and the ids that it would hold for `tokens`."""
         if neural := self.proposer.neural:
+            if request.tokens_for(neural) is not request.tokens:
+                tokens = without_images(tokens)
             try:
                 action(self._runners["draft"], neural.as_read(tokens))
             except Exception as error:

@@ -26,17 +26,22 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
 
     # Plan. The requests share their draft model's passes.
     plans: dict[Request, _Plan] = {}
+    parts: dict[int, ForwardInput] = {}
     planning = {request: _plan(request, seq, uncached[request], cost) for request, seq in batch.items()}
     for request, outcome in run_together(planning, cost.clock).items():
-        if isinstance(outcome, Exception):
-            request.error = outcome
-        else:
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            images = request.images  # which are encoded here, as their rows come up
+            parts[batch[request].seq_id] = images.for_graph(outcome.part) if images else outcome.part
             plans[request] = outcome
+        except Exception as error:
+            request.error = error
 
     # Run.
     started = cost.clock()
     try:
-        scores = target.forward({batch[request].seq_id: plan.part for request, plan in plans.items()}) if plans else {}
+        scores = target.forward(parts) if parts else {}
     except Exception as error:  # whose fault that is shows when each runs alone
         work_off(target.backlog)
         for request, plan in plans.items():

@@ -8,8 +8,6 @@ import hashlib
 from itertools import takewhile
 from typing import NamedTuple
 
-import numpy as np
-
 from ...engines.backend import Backend
 from ...engines.bundle.paging import PAGE
 from ..decoding.model_runner import ModelRunner
@@ -37,8 +35,8 @@ class StoredPrompt:
         self._tokens = request.up_to_next_logits[: request.prompt_tokens]
         self._names = []
         digest = hashlib.sha256(store.identity + repr((request.scope, request.long_rope)).encode())
-        for page in np.array(self._tokens[: (len(self._tokens) - 1) // PAGE * PAGE], np.int64).reshape(-1, PAGE):
-            digest.update(page.tobytes())
+        for first in range(0, len(self._tokens) - PAGE, PAGE):
+            digest.update(repr(self._tokens[first : first + PAGE]).encode())
             self._names.append(digest.hexdigest()[:40])
         self._kept = len(list(takewhile(self._folder.has, self._names)))  # pages that are on disk
         # A later prompt may part from this one where an earlier one did, or near its end.

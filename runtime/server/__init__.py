@@ -8,6 +8,7 @@ from ...errors import ForedraftError, importing
 from ..generator import Generator, pipeline_of
 
 DEFAULT_BODY = 1_000_000
+DEFAULT_BODY_WITH_IMAGES = 32_000_000  # a few photos, in base64
 NEEDS_PACKAGE = "Serving needs a package that is missing"
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[^\s/A-Z*]+")
@@ -21,7 +22,7 @@ def create_app(
     *,
     api_key: str | Sequence[str] | None = None,
     name: str | None = None,
-    max_body: int = DEFAULT_BODY,
+    max_body: int | None = None,
     separate_reasoning: bool = True,
     cors_origins: Sequence[str] = (),
     allowed_hosts: Sequence[str] = (),
@@ -41,6 +42,8 @@ def create_app(
         raise ForedraftError("The API key is not valid: expected ASCII text without spaces. Choose another, or none.")
     if name is not None and not (isinstance(name, str) and name and name.isprintable()):
         raise ForedraftError(f"name={name!r} is not valid: expected some printable text.")
+    if max_body is None:
+        max_body = DEFAULT_BODY_WITH_IMAGES if generator.takes_images else DEFAULT_BODY
     if type(max_body) is not int or max_body < 1:
         raise ForedraftError(f"max_body={max_body!r} is not valid: expected a whole number of bytes, 1 or more.")
     if not isinstance(separate_reasoning, bool):

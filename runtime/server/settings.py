@@ -20,7 +20,7 @@ class ServerSettings:
     max_batch: int | None
     max_queue: int
     cache_tokens: int | None
-    max_body: int
+    max_body: int | None
     backend: str | None
     threads: int | None
     context: int | None

@@ -30,7 +30,7 @@ class Expander:
         self.drafters = drafters
         self.stats = stats
         self.expanded: dict[Branch, Expansion] = {}
-        self._tokens = request.tokens
+        self._tokens = request.text_tokens
         self._sampler = request.sampler
 
     def rank(self, path: Branch) -> Ranking:

@@ -94,7 +94,7 @@ class Proposer:
             if request.finish_reason == "stop" or request.new_tokens > usual.value:  # a cut one may have gone on
                 usual.observe(min(request.new_tokens, _HORIZON))
             if self._lookup in policy.drafters:
-                self._lookup.earlier.add(request.tokens, request.prompt_tokens)
+                self._lookup.earlier.add(request.text_tokens, len(request.text_tokens) - request.new_tokens)
 
     def propose(self, request: Request, cost: PassCost) -> Passes[Proposal]:
         """The draft for the request's next pass. The end of a prompt gets none."""
@@ -130,7 +130,7 @@ class Proposer:
         try:
             started = cost.clock()
             for drafter in expander.drafters:
-                drafter.learn(request.tokens, proposal.draft, scores)
+                drafter.learn(request.text_tokens, proposal.draft, scores)
             if backlog is None:
                 expander.observe(tokens)
             seconds = proposal.seconds + cost.clock() - started
@@ -272,7 +272,7 @@ class Proposer:
     def _model_use(self, request: Request, policy: _Policy, model: TimedDrafter, cost: PassCost) -> ModelUse:
         if not policy.adaptive:
             return _WHERE_IT_PAYS
-        num_tokens = model.drafter.num_to_run(request.tokens)
+        num_tokens = model.drafter.num_to_run(request.tokens_for(model.drafter))
         if num_tokens is None:
             return _NEVER
         draft_cost = self._shared.draft_cost
@@ -284,7 +284,7 @@ class Proposer:
         self, request: Request, policy: _Policy, neural: NeuralDrafter, cost: PassCost
     ) -> Passes[None]:
         """The neural drafter's prefill, if it will be used. The request has its first token by now."""
-        num_tokens = neural.num_to_run(request.tokens) or 0
+        num_tokens = neural.num_to_run(request.tokens_for(neural)) or 0
         if num_tokens <= SHORT_PREFILL:
             return
         draft_cost = self._shared.draft_cost
@@ -297,7 +297,7 @@ class Proposer:
             saving = 0.0  # a batch is still forming while its prompts are read, so a later step decides
         prefill_cost = draft_cost.of_prefill(num_tokens, cost)
         if prefill_cost < saving or draft_cost.afford_prefill(prefill_cost, model.guess_cost):
-            yield from model.prefill(request.tokens)
+            yield from model.prefill(request.tokens_for(neural))
 
     def _settle_accounts(
         self, policy: _Policy, proposal: Proposal, seconds: float, num_tokens: int, cost: PassCost

@@ -41,7 +41,7 @@ class Rounds:
         self, request: Request, expander: Expander, model: TimedDrafter, budget: DraftBudget, branches: bool
     ) -> None:
         self.used_model = False  # because that paid, and not as a probe
-        self._tokens = request.tokens
+        self._tokens = request.tokens_for(model.drafter)
         self._end_tokens = request.end_tokens
         self._draws = request.sampler.by_rejection
         self._expander = expander

@@ -20,6 +20,8 @@ from ...errors import OptionError, TemplateError
 
 Message = Mapping[str, Any]
 
+IMAGE_PART = {"type": "image"}  # as templates take an image
+
 _READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
 _READS_TOOLS = re.compile(r"\{[{%][^}]*(?<![\w.'\"])tools\b")
 # APIs name it differently, and templates read the first two.
@@ -85,7 +87,7 @@ class ChatTemplate:
         *earlier, last = chat.messages
         content = last.get("content")
         ending = f"{_END_OF_CONTENT} "  # the space shows whether the template trims
-        if isinstance(content, list) and content and all(map(is_text_part, content)):
+        if isinstance(content, list) and content and is_text_part(content[-1]):
             content = [*content[:-1], {**content[-1], "text": content[-1]["text"] + ending}]
         elif isinstance(content, str):
             content += ending
@@ -100,7 +102,16 @@ class ChatTemplate:
             )
         return before if after.startswith(" ") else before.rstrip()
 
-    def _pieces(self, chat: Chat) -> Iterator[str]:
+    @cached_property
+    def _drops_strings(self) -> bool:
+        """Some multimodal models' templates take every content for a list of parts."""
+        with suppress(TemplateError):
+            return _END_OF_CONTENT not in "".join(
+                self._pieces(Chat([{"role": "user", "content": _END_OF_CONTENT}]), False)
+            )
+        return False
+
+    def _pieces(self, chat: Chat, probes: bool = True) -> Iterator[str]:
         name = "tool_use" if chat.tools is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise TemplateError(
@@ -112,7 +123,8 @@ class ChatTemplate:
                 f"template_variables can't set {min(clash)!r}. Pass messages as the prompt, and tools as `tools`."
             )
         reads_parts = _READS_PARTS.search(self._sources[name]) is not None
-        messages = [_as_templates_expect(message, reads_parts) for message in chat.messages]
+        needs_parts = reads_parts and probes and self._drops_strings
+        messages = [_as_templates_expect(message, reads_parts, needs_parts) for message in chat.messages]
         usual = {**self._special_tokens, "add_generation_prompt": True, "documents": None}
         with _explaining():
             if name not in self._compiled:
@@ -146,7 +158,11 @@ def is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
-def _as_templates_expect(message: Message, reads_parts: bool) -> Message:
+def is_image_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def _as_templates_expect(message: Message, reads_parts: bool, needs_parts: bool) -> Message:
     """A template would print the Python repr of a content that is None, or of parts where it expects a string."""
     fields = dict(message)
     content = message.get("content")
@@ -154,6 +170,8 @@ def _as_templates_expect(message: Message, reads_parts: bool) -> Message:
         fields.pop("content", None)
     elif isinstance(content, list) and not reads_parts and all(map(is_text_part, content)):
         fields["content"] = "".join(part["text"] for part in content)
+    elif isinstance(content, str) and needs_parts:
+        fields["content"] = [{"type": "text", "text": content}]
     if given := [message[name] for name in _REASONING if message.get(name) is not None]:
         fields = {"thinking": given[0], **fields, "reasoning_content": given[0]}
     return fields

@@ -62,11 +62,12 @@ class PromptLimits:
                 f"{self.context} tokens. {_REMEDY}"
             )
 
-    def check_chat(self, chat: Any) -> None:
+    def check_chat(self, chat: Any, counts_characters: bool = True) -> None:
         """`chat` holds all that a template is given."""
         most = max(_LEAST_VALUES, self.context)
         for depth, (values, characters) in enumerate(levels(chat, most)):
-            self.check_characters(characters)
+            if counts_characters:
+                self.check_characters(characters)
             if values > most:
                 raise ForedraftError(
                     f"The messages and tools hold at least {values} values, and the limit is {most}. Send fewer, or "
@@ -95,10 +96,10 @@ class PromptLimits:
         if count > (2 * self.context if self.bounds_tokens else self.characters):
             raise self.too_long(count)
 
-    def too_long(self, count: int | str) -> ContextError:
+    def too_long(self, count: int | str, remedy: str = _REMEDY) -> ContextError:
         return ContextError(
             f"The prompt has {count} tokens, and the context of {self.context} must hold it and at least one new "
-            f"token. {_REMEDY}"
+            f"token. {remedy}"
         )
 
 

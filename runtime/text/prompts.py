@@ -4,14 +4,14 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from ...engines.bundle.manifest import TextSettings
 from ...errors import ForedraftError
 from ..options import Options
-from .chat_template import Chat, ChatTemplate, Message, is_text_part
+from .chat_template import IMAGE_PART, Chat, ChatTemplate, Message, is_image_part, is_text_part
 from .control_tokens import ControlTokens
 from .prompt_limits import Check, PromptLimits, always_wanted, levels
 from .tokenizer import Tokenizer
@@ -34,6 +34,7 @@ class EncodedPrompt:
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, settings: TextSettings, vocabulary: int) -> None:
+        """A chat's images must have become `IMAGE_PART`."""
         self._tokenizer = tokenizer
         self._template = template
         self._settings = settings
@@ -43,7 +44,7 @@ class PromptEncoder:
         self, prompt: object, options: Options, limits: PromptLimits, check: Check = always_wanted
     ) -> EncodedPrompt:
         """A prompt that is far beyond the context is refused early. One that is a little beyond it is returned."""
-        if isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[: limits.context]):
+        if is_chat(prompt, limits):
             ids = checked_ids(self._encode_chat(prompt, options, limits, check), self._vocabulary)
             if options.continue_final_message:
                 return EncodedPrompt(ids, continued=_text_of(prompt[-1]))
@@ -87,9 +88,20 @@ class PromptEncoder:
         return ControlTokens(self._tokenizer, self._template, self._settings)
 
 
-def is_long(*parts: object) -> bool:
+def is_chat(prompt: object, limits: PromptLimits) -> TypeGuard[Sequence[Any]]:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[: limits.context])
+
+
+def has_images(prompt: object) -> bool:
+    messages = prompt if isinstance(prompt, list | tuple) else ()
+    contents = (message.get("content") for message in messages if isinstance(message, Mapping))
+    return any(any(map(is_image_part, content)) for content in contents if isinstance(content, list))
+
+
+def is_long(prompt: object, options: object) -> bool:
     """Whether a prompt and its options will take more than milliseconds to encode. This itself never does."""
-    return any(values > _MANY_VALUES or characters > LONG_PROMPT for values, characters in levels(parts, _MANY_VALUES))
+    sizes = levels((prompt, options), _MANY_VALUES)
+    return any(values > _MANY_VALUES or characters > LONG_PROMPT for values, characters in sizes) or has_images(prompt)
 
 
 def count_ids(ids: object) -> int:
@@ -126,9 +138,10 @@ def _checked_message(index: int, message: object) -> dict[str, Any]:
         parts = content if isinstance(content, list) else []
         if message["role"] in _TOOL_ROLES and content is not None and not any(map(_is_other_part, parts)):
             return dict(message)  # a result may be any JSON
-        if not all(map(is_text_part, parts)):
+        if not all(is_text_part(part) or part is IMAGE_PART for part in parts):
             raise ForedraftError(
-                f"Message {index} has content {reprlib.repr(content)}, and only text is supported. Give a string."
+                f"Message {index} has content {reprlib.repr(content)}, and only text and images are supported. Give a "
+                "string, or parts of the types text, image_url and image."
             )
         if isinstance(content, str | list) or (content is None and message.get("tool_calls")):
             return dict(message)
@@ -139,7 +152,7 @@ def _checked_message(index: int, message: object) -> dict[str, Any]:
 
 def _text_of(message: Message) -> str:
     content = message["content"]
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if is_text_part(part))
 
 
 def _is_other_part(part: object) -> bool:

@@ -1,6 +1,8 @@
 """Comparing the backend's logits with those that export computed from the unquantized checkpoint."""
 
 from ....engines.bundle.reference import compare, read_reference
+from ....engines.vision.encoder import Encoder
+from ....errors import ForedraftError
 from ..instrumented import InstrumentedGenerator
 from .check import Check
 
@@ -24,3 +26,15 @@ def check_reference(generator: InstrumentedGenerator) -> Check:
         largest_kl=found.largest_kl,
         top_1_agreement=found.agreement,
     )
+
+
+def check_encoder(encoder: Encoder) -> Check:
+    name = "image encoder"
+    try:
+        encoder.loaded()
+    except ForedraftError as error:
+        return Check(name, "failed", "it can't be loaded, or its features are wrong", str(error))
+    if encoder.error is None:
+        return Check(name, "skipped", "the bundle has no reference values. Export it with onnxruntime installed")
+    detail = f"its features for a sample picture are within {encoder.error:.1%} of the unquantized encoder's"
+    return Check(name, "passed", detail, figures={"relative_error": encoder.error})

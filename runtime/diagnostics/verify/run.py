@@ -14,7 +14,7 @@ from . import mask_and_cache
 from .batch import check_batch
 from .check import Check, tie_margin, why_inexact
 from .distribution import check_distributions
-from .reference import check_reference
+from .reference import check_encoder, check_reference
 from .same_tokens import MODES, check_answers
 
 _TASKS = ("editing", "chat")  # one whose answer repeats the prompt, for `lookup`, and one whose answer is open
@@ -78,7 +78,7 @@ def _stages(generator: InstrumentedGenerator, threads: int | None, margin: float
 
 
 def _reference(generator: InstrumentedGenerator) -> list[Check]:
-    return [check_reference(generator)]
+    return [check_reference(generator), *([check_encoder(encoder)] if (encoder := generator.pipeline.encoder) else [])]
 
 
 def _outcomes(name: str, stage: _Stage) -> Iterator[Check]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ...text.chat_template import is_text_part
+from ...text.chat_template import is_image_part, is_text_part
 from ..errors import ApiError
 
 Message = dict[str, Any]
@@ -33,11 +33,25 @@ def text_of(message: Message) -> str:
     raise ApiError(400, "A message's content must be text, or a list of text parts.", "messages")
 
 
+def joined(*contents: Any) -> str | list[Any]:
+    """Contents one after another: as a string, unless one has an image."""
+    parts = [part for each in contents for part in (each if isinstance(each, list) else [_text_part(each)])]
+    return parts if any(map(is_image_part, parts)) else text_of({"content": parts})
+
+
+def _text_part(text: object) -> dict[str, object]:
+    return {"type": "text", "text": text or ""}
+
+
 def _normalized(message: Message) -> Message:
     message = {key: value for key, value in message.items() if value is not None}
     role = message.get("role")
     if role not in _ROLES:
         raise ApiError(400, "A message's role must be system, developer, user, assistant or tool.", "messages")
+    content = message.get("content")
+    if isinstance(content, list) and any(is_image_part(part) and part["type"] != "image_url" for part in content):
+        expected = '{"type": "image_url", "image_url": {"url": "data:image/jpeg;base64,..."}}'
+        raise ApiError(400, f"The server reads no file. Send an image as {expected}.", "messages")
     if role == "developer":
         message["role"] = "system"
     if role in ("assistant", "tool"):

@@ -11,7 +11,7 @@ from . import transcripts
 from .answers import AnswerReader
 from .body import Body, GeneratingBody, Unsupported, invalid, read_body, schema_of
 from .framing import Conversation, ToolChoice
-from .messages import Message
+from .messages import Message, joined
 from .reply import Json
 from .response_items import ResponseReply
 from .service import Job, Service
@@ -25,6 +25,8 @@ class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
 
 
 class _Item(Struct):
@@ -142,7 +144,9 @@ def _messages(body: _ResponseBody) -> list[Message]:
     items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     messages: list[Message] = [{"role": "system", "content": body.instructions}] if body.instructions else []
     for item in items:
-        if item.type == "message" and item.role:
+        if item.type == "message" and item.role == "user":
+            messages.append({"role": "user", "content": _with_images(item.content)})
+        elif item.type == "message" and item.role:
             _add_message(messages, item.role, _text_of(item.content))
         elif item.type == "reasoning":
             if reasoning := _text_of(item.content or item.summary):
@@ -154,7 +158,7 @@ def _messages(body: _ResponseBody) -> list[Message]:
             call = {"id": item.call_id, "type": "function", "function": function}
             messages[-1].setdefault("tool_calls", []).append(call)
         elif item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text_of(item.output)})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _with_images(item.output)})
         elif item.type in ("message", "function_call"):
             raise ApiError(400, "In input, a message needs its role, and a function_call its name.", "input")
         else:
@@ -177,12 +181,27 @@ def _add_message(messages: list[Message], role: str, text: str) -> None:
         messages.append({"role": role, "content": text})
 
 
+def _with_images(content: str | list[_Part] | None) -> str | list[Json]:
+    """As a chat's content."""
+
+    def in_chat(part: _Part) -> str | list[Json]:
+        if part.type != "input_image":
+            return _text_of([part])
+        if part.image_url is None:
+            raise _refused("An image by its file_id", "Send it as a `data:` URL in image_url.", "input")
+        return [{"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}]
+
+    return joined(*map(in_chat, content)) if isinstance(content, list) else content or ""
+
+
 def _text_of(content: str | list[_Part] | None) -> str:
     if not isinstance(content, list):
         return content or ""
     for part in content:
         if part.type not in _TEXT_PARTS:
-            raise _refused(f"A part of type {part.type[:50]}", "Send text only.", "input")
+            raise _refused(
+                f"A part of type {part.type[:50]}", "Send text, and images from the user or a tool.", "input"
+            )
     return "".join(part.text or part.refusal or "" for part in content)
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 from ...parsing.markers import CallFormat
 from ...text.chat_template import as_token
-from .messages import Message, text_of
+from .messages import Message, joined, text_of
 
 # The format is the one in which the model writes calls.
 Rewrite = Callable[[Sequence[Message], CallFormat], Iterator[Message]]
 
 # Given only the result, a small model makes the same call again.
-_RESULT = "The tool returned: {result}\nNow answer me in plain words, unless you need another tool."
+_BEFORE_RESULT = "The tool returned: "
+_AFTER_RESULT = "\nNow answer me in plain words, unless you need another tool."
 _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
@@ -87,7 +88,7 @@ def calls_in_content(messages: Sequence[Message], form: CallFormat) -> Iterator[
 def results_from_user(messages: Sequence[Message], form: CallFormat) -> Iterator[Message]:
     for message in messages:
         if message["role"] == "tool":
-            yield {"role": "user", "content": _RESULT.format(result=text_of(message))}
+            yield {"role": "user", "content": joined(_BEFORE_RESULT, message["content"], _AFTER_RESULT)}
         else:
             yield message
 
@@ -142,7 +143,8 @@ def _written(function: Message, form: CallFormat) -> str:
 
 
 def _joined(messages: Sequence[Message]) -> Message:
-    return {"role": "user", "content": "\n\n".join(map(text_of, messages))}
+    contents = [each for message in messages for each in ("\n\n", message.get("content"))]
+    return {"role": "user", "content": joined(*contents[1:])}
 
 
 def _as_json(value: Any) -> str:

@@ -3,12 +3,14 @@
 A prompt's text has all that its tokens were made from. An answer's is how a prompt that repeats it goes on.
 """
 
+import hashlib
 from collections.abc import Sequence
 
 import msgspec
 
 from ...parsing.events import Event, without_broken
 from ...parsing.reasoning import ReasoningSplitter
+from ...text.chat_template import is_image_part
 from .framing import Conversation
 from .messages import Message, has_only_text, normalized, text_of
 
@@ -26,6 +28,8 @@ def of_conversation(conversation: Conversation) -> str:
     for message in normalized(conversation.messages):
         if has_only_text(message.get("content")):
             message["content"] = text_of(message)
+        elif isinstance(message.get("content"), list):
+            message["content"] = [_digest(part) if is_image_part(part) else part for part in message["content"]]
         if message["role"] == "assistant":
             lines.append(_gist(message))
         lines.append(_line(message))
@@ -45,6 +49,11 @@ def of_answer(events: Sequence[Event]) -> str:
             functions[-1]["arguments"] += text
     calls = [{"function": function} for function in functions]
     return _gist(*normalized([{"role": "assistant", "content": content, "tool_calls": calls}]))
+
+
+def _digest(image: object) -> dict[str, str]:
+    """Transcripts stay in memory, and an image takes megabytes."""
+    return {"type": "image_url", "sha256": hashlib.sha256(msgspec.json.encode(image, order="sorted")).hexdigest()}
 
 
 def _gist(answer: Message) -> str:

@@ -16,6 +16,7 @@ from ..engines.bundle.manifest import (
     TextSettings,
 )
 from ..engines.bundle.reader import Bundle, record_file
+from ..engines.bundle.vision import ROLE as VISION
 from ..engines.files import link_or_copy
 from ..engines.ort.providers import PROVIDERS
 from ..engines.progress import Announce, Progress, no_progress
@@ -39,6 +40,7 @@ from .refusals import open_checkpoint
 from .settings import DEFAULT_CONTEXT, NO_DRAFT, OWN_DRAFT, ExportSettings
 from .via_optimum.export import TracedModel
 from .via_optimum.reader import find_graph
+from .vision.export import NoVisionError, VisionExport
 
 _DRAFT_TOKENIZER = "draft.tokenizer.json"
 _LONGEST_LABEL = 200
@@ -102,16 +104,19 @@ def _export(
                 lengths = translation.draft_context(context), translation.draft_context(whole_context)
                 announce(translation.note(draft.checkpoint.source, min(lengths[0], draft.max_positions), context))
             contexts["draft"] = min(lengths[0], draft.max_positions), min(lengths[1], draft.max_positions)
-        plans = {role: _plan(model, settings, role, contexts[role], texts[role]) for role, model in models.items()}
+        for role, model in models.items():
+            _plan(model, settings, role, contexts[role], texts[role])
         for model in reversed(models.values()):  # a head's weights may show that it is for another target
             model.fetch()
         if settings.draft is None and (paired := pair_with_own_head(models["target"])):
             announce(f"Note: {target.source} holds an MTP head, which will draft. `--draft {NO_DRAFT}` leaves it out.")
             models = paired
             texts["draft"] = text
-            plans = {role: _plan(model, settings, role, contexts["target"], text) for role, model in models.items()}
+            contexts["draft"] = contexts["target"]
             models["draft"].fetch()
             same_target = None
+        encoder, why_no_vision = _add_vision(models["target"], settings, text, announce)
+        plans = {role: _plan(model, settings, role, contexts[role], texts[role]) for role, model in models.items()}
 
         notes: list[str] = []
         licensed = partial(_with_license, folder / LICENSES_FOLDER, notes.append)
@@ -123,10 +128,13 @@ def _export(
         origins = {}
         graphs = {}
         known = {}
+        vision = None
         if same_target:
+            vision = same_target.manifest.vision
             graphs["target"] = same_target.manifest.target
             origins["target"] = licensed("target", target.files, same_target.manifest.origins["target"])
-            known = {name: same_target.manifest.files[name] for name in graphs["target"].files}
+            lent = graphs["target"].files + (vision.files if vision else [])
+            known = {name: same_target.manifest.files[name] for name in lent}
             for name in known:
                 link_or_copy(same_target.folder / name, folder / name)
             del models["target"]
@@ -140,6 +148,11 @@ def _export(
                     origins["target"] if is_own_head else licensed(role, checkpoint.files, checkpoint.origin())
                 )
                 report(1.0)
+        if encoder and not vision:
+            with progress("Image encoder") as report:
+                files = GraphFiles(folder, VISION, settings.backend, notes.append)
+                vision = encoder.write(files, graphs["target"].precision, report)
+                report(1.0)
         for note in notes:  # now, since a progress bar would overwrite them
             announce(note)
         if _DRAFT_TOKENIZER in contents:
@@ -152,6 +165,8 @@ def _export(
             backend=settings.backend,
             target=graphs["target"],
             draft=graphs.get("draft"),
+            vision=vision,
+            why_no_vision=why_no_vision,
             origins=origins,
             adapters=adapters,
             text=_within_context(text.settings, whole_context if graphs["target"].paging else context),
@@ -160,7 +175,8 @@ def _export(
         if lender:
             manifest = warming.with_table_of(lender, Bundle(folder, manifest))
         elif settings.warm and isinstance(models["target"], NativeModel):
-            on_cpu = replace(settings, draft=NO_DRAFT, backend="cpu", precision=fast_precision(target), warm=False)
+            on_cpu = replace(settings, draft=NO_DRAFT, backend="cpu", precision=fast_precision(target))
+            on_cpu = replace(on_cpu, text_only=True, warm=False)
             manifest = warming.warmed(Bundle(folder, manifest), partial(export, on_cpu), progress, announce)
         (folder / MANIFEST_FILE).write_bytes(manifest.encode())  # last: it is what makes a folder a bundle
     return manifest
@@ -208,6 +224,26 @@ def _without_a_family(checkpoint: Checkpoint, backend: str) -> str:
     if checkpoint.adapter or checkpoint.quantization:
         return "An adapter or pre-quantized weights need a native family: export a plain checkpoint, or choose another."
     return "Optimum may have it: try `foredraft export --via optimum`."
+
+
+def _add_vision(
+    target: Model, settings: ExportSettings, text: TextFiles, announce: Announce
+) -> tuple[VisionExport | None, str | None]:
+    """Has the target take images, and returns its encoder. Where it can't, but its checkpoint could, returns why."""
+    checkpoint = target.checkpoint
+    if not checkpoint.has_vision:
+        return None, None
+    if settings.text_only:
+        return None, "it was exported with `--text-only`"
+    try:
+        if not isinstance(target, NativeModel):
+            raise NoVisionError("a graph from Optimum takes no images")
+        encoder = VisionExport(checkpoint, target.family.shape, text, settings.image_tokens)
+    except NoVisionError as reason:
+        announce(f"Note: the bundle will read text only, since {reason}.")
+        return None, str(reason)
+    target.vision = encoder.family
+    return encoder, None
 
 
 def _check_label(label: str | None) -> None:

@@ -26,6 +26,7 @@ from .graph.logits import likely_tokens
 from .graph.writer import GraphWriter
 from .model_files import GraphFiles, Report, Written
 from .settings import ExportSettings
+from .vision.family import VisionFamily, WithImages
 
 _DRAFT_SAMPLE = 64  # tokens
 _LARGEST_FLOAT16 = 65504
@@ -39,6 +40,7 @@ class NativeModel:
             self.family = read_family(checkpoint.config)
         self.max_positions = self.family.shape.max_positions
         self._taps = taps
+        self.vision: VisionFamily | None = None  # of a target that is to take images. Set it before `plan`
         self.last_layers: Mapping[bool, int] = {}  # once it is written with a paged variant: see `PageLines`
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
@@ -54,6 +56,7 @@ class NativeModel:
                 state_width=width,
                 copied_widths=tuple(tap_width(tap, shape) for tap in self._taps if not isinstance(tap, int)),
                 keeps_last_state=last,
+                images=self.vision.geometry if self.vision else None,
                 floats_from_spread=settings.floats_from_spread,
             )
         likely = likely_tokens(text.tokenizer, text.settings.end_tokens, shape.vocabulary, settings.draft_vocabulary)
@@ -86,6 +89,8 @@ class NativeModel:
                 net = computed = ReferenceLogits(net, shape, sample_tokens(text, shape.vocabulary, length))
             elif net is dialect and plan.precision != "fp32":  # which fits its attention to float16
                 net = NumpyDialect(net, shape, [sample_tokens(text, shape.vocabulary, min(length, _DRAFT_SAMPLE))])
+            if self.vision:
+                net = WithImages(net, self.vision)
             with np.errstate(over="ignore", invalid="ignore"):  # an overflow shows in the reference values
                 self.family.build(net, tensors)
             if computed:

@@ -29,6 +29,8 @@ class ExportSettings:
     adapter: str | None = None  # a LoRA adapter for the target: a folder or a Hugging Face id
     label: str | None = None
     ignore_generation_config: bool = False
+    text_only: bool = False  # leave the target's image encoder out
+    image_tokens: int | None = None  # the most that one image takes
     warm: bool = True  # have the target write some text, which `recycle` then starts from
     floats_from_spread: float = math.inf  # see `Plan`. `export` lowers it for a target that is wrong in its precision
     taps: tuple[int, ...] = ()  # hidden states that a target with no draft keeps, for `distill`: see `Tap`

@@ -78,6 +78,7 @@ def _listing_table(bundle: Bundle) -> Manifest:
 def _link_target(bundle: Bundle, destination: Path) -> None:
     manifest = bundle.manifest
     names = [*manifest.target.files, manifest.text.tokenizer, *manifest.text.chat_templates.values()]
+    names += manifest.vision.files if manifest.vision else []
     destination.mkdir()
     for name in set(names):
         link_or_copy(bundle.folder / name, destination / name)

@@ -41,6 +41,7 @@ from support import (
     skip_without_gpu,
     tiny_model,
 )
+from vision import save_multimodal
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)  # or its idle threads spin against the other workers
@@ -180,6 +181,20 @@ def family_bundles(exported_once):
             return make_bundle(folder, checkpoint, None, precision, backend=backend)
 
         return exported_once(f"{family}-{backend}-{precision}-{ties}/bundle", export)
+
+    return bundle
+
+
+@pytest.fixture(scope="session")
+def vision_bundles(exported_once):
+    """Of a multimodal family in `vision.VISION`. Exports on first use."""
+
+    def bundle(name, backend="cpu", precision="fp32", ties=True):
+        def export(folder):
+            checkpoint = save_multimodal(folder.with_name("checkpoint"), name, ties)
+            return make_bundle(folder, checkpoint, None, precision, backend=backend)
+
+        return exported_once(f"vision-{name}-{backend}-{precision}-{ties}/bundle", export)
 
     return bundle
 

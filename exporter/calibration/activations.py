@@ -3,7 +3,7 @@
 from importlib.resources import files
 
 from ...errors import ForedraftError
-from ...runtime.text.chat_template import Chat, ChatTemplate
+from ...runtime.text.chat_template import Chat
 from ..checkpoint.tokenizer_files import TextFiles
 
 _LONGEST = 160  # tokens of one conversation
@@ -17,9 +17,7 @@ def conversations() -> list[list[str]]:
 
 def calibration_tokens(text: TextFiles, vocabulary: int, context: int) -> list[list[int]]:
     """The conversations as the model would see them."""
-    settings = text.settings
-    sources = {name: text.contents[file] for name, file in settings.chat_templates.items()}
-    template = ChatTemplate(sources, settings.special_tokens)
+    template = text.template
     sequences = []
     for turns in conversations():
         messages = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]

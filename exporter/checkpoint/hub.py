@@ -22,6 +22,8 @@ SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "modules.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

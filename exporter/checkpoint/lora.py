@@ -48,6 +48,7 @@ _STACKS = ("down_proj", "gate_up_proj")  # the parameters of `experts`, from PEF
 _TURNED_UNTIL = (0, 19, 1)  # before this version, PEFT took a stack's outputs for its inputs
 # A part beside the language model, such as `vision_tower` or `embed_audio`.
 _NOT_LANGUAGE = re.compile(r"\w*(vision|visual|image|audio|modal|connector|projector)")
+_AUDIO = re.compile(r"\w*audio")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
 
 _Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
@@ -118,6 +119,8 @@ class Adapter:
         if part == "bias" and f"{module}.lora_B.bias" in self._names:
             added = self._floats(f"{module}.lora_B.bias", tensor.shape) * self._scaling(module, "lora_A.weight")
             return tensor.astype(np.float32) + added
+        if part == "weight" and len(tensor.shape) > 3 and f"{module}.lora_A.weight" in self._names:
+            return self._with_kernel_update(module, tensor)
         if part != "weight" or len(tensor.shape) != 2:
             return tensor
         tied = self._ties.get(name, name).removesuffix(".weight")
@@ -159,8 +162,9 @@ class Adapter:
             if name.startswith(prefix):
                 self._stored.pass_over(stored_name)
 
-    def refuse_unmerged(self, base: str) -> None:
-        unmerged = [name for name in self._stored.unread if not _NOT_LANGUAGE.match(_canonical(name))]
+    def refuse_unmerged(self, base: str, with_vision: bool = False) -> None:
+        left_out = _AUDIO if with_vision else _NOT_LANGUAGE
+        unmerged = [name for name in self._stored.unread if not left_out.match(_canonical(name))]
         if unmerged:
             raise ForedraftError(
                 f"{self.files.source} has {len(unmerged)} tensor(s) that fit no layer of {base}, such as "
@@ -183,6 +187,14 @@ class Adapter:
             return merged
 
         return LazyMatrix(outputs, inputs, rows_at)
+
+    def _with_kernel_update(self, module: str, kernel: Matrix) -> Array:
+        """For the convolution that embeds an image's patches."""
+        outputs, *inputs = kernel.shape
+        rank = self._rank(module, "lora_A.weight")
+        down = self._floats(f"{module}.lora_A.weight", (rank, *inputs)) * self._scaling(module, "lora_A.weight")
+        up = self._floats(f"{module}.lora_B.weight", (outputs, rank, *[1] * (len(inputs) - 1)))
+        return kernel.astype(np.float32) + np.tensordot(up.reshape(outputs, rank), down, 1)
 
     def _with_tokens(self, module: str, table: Matrix) -> Array:
         given = self._config.trainable_token_indices or []

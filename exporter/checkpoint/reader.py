@@ -57,6 +57,10 @@ class Checkpoint:
             self.config = self.config | {"vocab_size": adapter.vocabulary}
 
     @property
+    def has_vision(self) -> bool:
+        return isinstance(self.outer_config.get("vision_config"), dict)
+
+    @property
     def text_sources(self) -> list[Repository]:
         """Where its tokenizer, templates and generation config are looked for, in order."""
         return [self.adapter.files, self.files] if self.adapter else [self.files]

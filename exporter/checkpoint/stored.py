@@ -70,6 +70,7 @@ class StoredTensors:
         shape: tuple[int, ...] | None = None,
         types: tuple[str, ...] = FLOATS,
         part: slice | None = None,
+        may_be_infinite: bool = False,
     ) -> Array:
         """In its stored type, but float32 for float64. The file is mapped anew each time, so pages don't pile up.
 
@@ -88,7 +89,7 @@ class StoredTensors:
                 "the config belongs to these weights."
             )
         tensor = self._load(name) if part is None else self._load_part(name, part)
-        if not np.isfinite(tensor).all():
+        if np.isnan(tensor).any() if may_be_infinite else not np.isfinite(tensor).all():
             raise ForedraftError(
                 f"{name} in {self.source} holds NaN or infinite values. Download or save the checkpoint again."
             )

@@ -7,6 +7,7 @@ import tokenizers
 
 from ...engines.bundle.manifest import GenerationDefaults, SamplingDefaults, TextSettings
 from ...errors import ForedraftError
+from ...runtime.text.chat_template import ChatTemplate
 from ...runtime.text.tokenizer import Tokenizer, parse_tokenizer
 from . import generation_config, tokenizer_config
 from .reader import Checkpoint
@@ -32,12 +33,19 @@ class TextFiles:
     contents: dict[str, str]  # by file name in the bundle
     tokenizer: Tokenizer
 
+    @property
+    def template(self) -> ChatTemplate:
+        sources = {name: self.contents[file] for name, file in self.settings.chat_templates.items()}
+        return ChatTemplate(sources, self.settings.special_tokens)
+
 
 def gather_text_files(checkpoint: Checkpoint, with_defaults: bool = True) -> TextFiles:
     """Without defaults, only the end tokens are taken from its generation config."""
     config = TokenizerConfig(checkpoint)
     tokenizer, special = _configured_tokenizer(checkpoint, config)
-    templates = next(filter(None, map(_chat_templates, checkpoint.text_sources)), {})
+    templates = next(
+        filter(None, (_chat_templates(each, checkpoint.has_vision) for each in checkpoint.text_sources)), {}
+    )
     end_tokens = _end_tokens(checkpoint, tokenizer.id_of(special["eos_token"]) if "eos_token" in special else None)
     sampling, generation = SamplingDefaults(), GenerationDefaults()
     if with_defaults:
@@ -79,13 +87,13 @@ def _configured_tokenizer(checkpoint: Checkpoint, config: TokenizerConfig) -> tu
     return Tokenizer(definition, files.source, config.splits_special_tokens), special
 
 
-def _chat_templates(files: Repository) -> dict[str, str]:
-    """Template files outrank the tokenizer's config, as they do in transformers."""
+def _chat_templates(files: Repository, has_processor: bool) -> dict[str, str]:
+    """As in transformers, template files outrank the tokenizer's config, and so does a processor's own."""
     in_files = {name: source for name, file in _TEMPLATE_FILES.items() if (source := files.read_text(file))}
     if in_files:
         return in_files
-    inline = files.parse(tokenizer_config.CONFIG, _Templates).chat_template
-    inline = inline or files.parse("chat_template.json", _Templates).chat_template or {}
+    names = (tokenizer_config.CONFIG, "chat_template.json")[:: -1 if has_processor else 1]
+    inline = next(filter(None, (files.parse(name, _Templates).chat_template for name in names)), {})
     if isinstance(inline, str):
         return {"default": inline}
     named = inline if isinstance(inline, dict) else {entry.name: entry.template for entry in inline}

@@ -76,6 +76,10 @@ class Tensors:
         tensor = self._base(name, shape, types).weight
         return np.asarray(self._adapter.merged(name, tensor) if self._adapter else tensor)
 
+    def bound(self, name: str) -> float:
+        """A scalar that clips something, and so may be infinite."""
+        return float(self._stored.read(name, (), may_be_infinite=True))
+
     def read_part(self, name: str, index: int, *shape: int) -> Array:
         """That index along the first axis of a tensor of `shape`, without the adapter's changes."""
         part: Array = self._stored.read(name, shape, part=slice(index, index + 1))[0]
@@ -132,6 +136,10 @@ class Tensors:
             )
         if self._adapter:
             self._adapter.refuse_unmerged(self._stored.source)
+
+    def refuse_unmerged_vision(self) -> None:
+        if self._adapter:
+            self._adapter.refuse_unmerged(self._stored.source, with_vision=True)
 
     def _base(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = FLOATS) -> Linear:
         """Any tensor before the adapter's changes to it are added, with its grid if it has one."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from onnx import TensorProto
 
@@ -33,9 +33,21 @@ from ..quantization.gpu_matmul import Product
 from ..quantization.kept_matmul import grid_to_keep
 from .chunked_delta_rule import ChunkedRecurrent
 from .gpu_experts import OrtExperts, TensorRtExperts
+from .images import seeing_whole_images, with_features
 from .recurrent import RecurrentWriter
 
-MaskKind = tuple[CacheGroup, int | None, bool]  # with the window, and whether it is causal
+
+class MaskKind(NamedTuple):
+    """What decides an attention layer's mask."""
+
+    group: CacheGroup
+    window: int | None
+    causal: bool
+    whole_images: bool
+
+    @classmethod
+    def of(cls, block: Attention, group: CacheGroup) -> "MaskKind":
+        return cls(group, block.window, block.causal, block.whole_images)
 
 
 class DecomposedDialect(ABC):
@@ -102,6 +114,7 @@ class DecomposedDialect(ABC):
             lookup_width=shape.lookup_width,
             features=plan.features,
             short_rope_length=shape.short_rope_length,
+            images=plan.images,
         )
 
     @property
@@ -115,6 +128,8 @@ class DecomposedDialect(ABC):
 
     def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         x = self.embed(embedding)
+        if images := self.geometry.images:
+            x, self._own_inputs = with_features(self._graph, x, graph_io.IMAGE_INDEX, images, self._shape.width)
         if embedding.per_layer:
             self._own_inputs = per_layer_inputs(self._graph, self, x, graph_io.LOOKED_UP, embedding.per_layer)
         return Stream(x, self.narrow(self.norm(x, norm) if norm else x))
@@ -342,17 +357,19 @@ class DecomposedDialect(ABC):
         """Compute what all layers share."""
 
     def _mask(self, block: Attention, group: CacheGroup) -> Value:
-        kind = group, block.window, block.causal
+        kind = MaskKind.of(block, group)
         if kind not in self._masks:
             self._masks[kind] = self._fold_mask(self._visible(*kind), group)
         return self._masks[kind]
 
-    def _visible(self, group: CacheGroup, window: int | None, causal: bool) -> Value:
+    def _visible(self, group: CacheGroup, window: int | None, causal: bool, whole_images: bool) -> Value:
         """The float32 mask [B, 1, T, the group's slots] of one kind of layer."""
         graph = self._graph
         mask = self._given_mask
         if not causal:
             mask = graph.op("Max", mask, graph.op("ReduceMax", mask, graph.constant([2])))
+        if whole_images:
+            mask = seeing_whole_images(graph, mask, graph_io.IMAGE_INDEX)
         if window:
             mask = self._within_window(mask, window)
         if group.is_sliding:

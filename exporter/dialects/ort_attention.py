@@ -56,7 +56,8 @@ class OrtAttention:
 
     def _is_grouped(self, block: Attention) -> bool:
         """Its rotation would index a table by slots of a short cache, and it has no norm for values."""
-        is_usual = block.causal and not (block.shares_cache or self._group.is_sliding or len(block.norms) > 2)
+        is_causal = block.causal and not block.whole_images
+        is_usual = is_causal and not (block.shares_cache or self._group.is_sliding or len(block.norms) > 2)
         return is_usual and self._type != "float32" and self._shape.head_size % _ROTARY_MULTIPLE == 0
 
     def _grouped_query(

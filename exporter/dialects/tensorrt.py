@@ -170,7 +170,7 @@ class TensorRtDialect(LegacyTensorRtDialect):
         keys = op("Reshape", keys, constant([-1, geometry.kv_heads, geometry.capacity, geometry.head_size]))
         # The operator's own scale would copy the keys, and one in bfloat16 right before it crashes the builder.
         queries = self.narrow(op("Mul", self.widen(queries), constant(block.scale, "float32")))
-        kind = group, block.window, block.causal
+        kind = MaskKind.of(block, group)
         if kind not in self._fused_masks:
             self._fused_masks[kind] = self._narrow_mask(self._visible(*kind))
         if group.shape.heads > group.shape.kv_heads:

@@ -140,6 +140,7 @@ def open_teacher(
         context=context,
         revision=settings.revision,
         adapter=settings.adapter,
+        text_only=True,
         warm=False,
         taps=tuple(taps),
     )

@@ -28,6 +28,7 @@ from .qwen3 import Qwen3
 from .qwen3_5_moe_text import Qwen35Moe
 from .qwen3_5_text import Qwen35
 from .qwen3_moe import Qwen3Moe
+from .qwen3_vl_text import Qwen3Vl
 from .smollm3 import SmolLm3
 
 
@@ -66,6 +67,7 @@ FAMILIES: dict[str, Callable[[dict[str, Any]], Family]] = {
     "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_vl_text": Qwen3Vl,
     "smollm3": SmolLm3,
 }
 

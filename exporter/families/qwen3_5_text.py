@@ -12,7 +12,7 @@ from ..layers.attention import Attention
 from ..layers.basic import Norm, join
 from ..layers.delta_net import DeltaNet
 from ..layers.layer import Mixer
-from ..layers.rope import rope_section
+from ..layers.rope import text_rope_section
 from .decoder import ATTENTION_PROJECTIONS, FULL, Decoder, DecoderConfig
 from .loading import Size, Weights, plan_recurrence, read_activation
 
@@ -67,9 +67,7 @@ class Qwen35(Decoder[Qwen35Config]):
         return plan_recurrence(layers, config.linear_conv_kernel_dim, config.channels + 2 * heads, state)
 
     def rope(self, config: dict[str, Any], index: int) -> dict[str, Any]:
-        """On text, multimodal RoPE is the plain kind."""
-        section = {name: value for name, value in rope_section(config).items() if not name.startswith("mrope_")}
-        return {"rope_theta": self.default_theta, "partial_rotary_factor": 0.25} | section
+        return {"rope_theta": self.default_theta, "partial_rotary_factor": 0.25} | text_rope_section(config)
 
     def norm(self, weights: Weights, name: str, size: int) -> Norm:
         return Norm(1 + weights.read(f"{name}.weight", size).astype(np.float32), self.config.rms_norm_eps)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
-from ...engines.bundle.geometry import Geometry, HiddenStateCache
+from ...engines.bundle.geometry import Geometry, HiddenStateCache, ImageGeometry
 from ...engines.bundle.manifest import Activations
 from ...errors import ForedraftError
 from ..layers.basic import Array, Embedding, Linear, Norm, Shape
@@ -36,6 +36,7 @@ class Plan:
     target_states: HiddenStateCache | None = None  # what a head reads
     flags_guesses: bool = False  # a head that takes `graph_io.IS_GUESS`
     features: int = 0  # of a head's `graph_io.FEATURES`
+    images: ImageGeometry | None = None  # of a target that has an image encoder
     floats_from_spread: float = math.inf  # attention with this `score_spread` or more doesn't quantize its projections
 
 

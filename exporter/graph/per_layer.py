@@ -1,4 +1,7 @@
-"""Gemma 4's per-layer embeddings, and what ends each of its layers. Every dialect writes them alike, in float32."""
+"""Gemma 4's per-layer embeddings, and what ends a layer that has an input of its own.
+
+Every dialect writes them alike, in float32.
+"""
 
 from collections.abc import Callable
 
@@ -29,4 +32,6 @@ def end_layer(graph: GraphWriter, net: Dialect, residual: Value, layer: Layer, o
     if block := layer.per_layer:
         x = op("Mul", net.activate(net.linear(residual, block.gate), block.activation), own_input())
         residual = op("Add", residual, net.norm(net.linear(x, block.output), block.norm))
+    if layer.adds_image:
+        residual = op("Add", residual, own_input())
     return op("Mul", residual, graph.constant(layer.scale, "float32"))

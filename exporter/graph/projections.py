@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...engines.bundle import graph_io
 from ...engines.bundle.geometry import Geometry
 from ..layers.attention import Attention
 from ..layers.basic import Array, Linear, Norm, join
@@ -15,7 +16,7 @@ from .writer import GraphWriter, Value
 class Projections:
     """Writes that for one graph's layers, most of which need none of it.
 
-    A layer whose keys are centred, or whose RoPE changes its factors, is also normalized and rotated here.
+    A layer whose keys are centred, or whose RoPE has axes or changes its factors, is also normalized and rotated here.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Projections:
         normalize: Callable[[Value, Norm], Value],
         widen: Callable[[Array], Array] = lambda array: array,
         add_variant: Callable[[Rope, list[Value]], None] | None = None,
+        axis_positions: Value = graph_io.AXIS_POSITIONS,
     ) -> None:
         """`positions` and `long_rope` are [B, T]. `widen` pads the heads on an array's first axis to the graph's.
 
@@ -36,6 +38,7 @@ class Projections:
         self._graph = graph
         self._geometry = geometry
         self._positions = positions
+        self._axis_positions = axis_positions
         self._long_rope = long_rope
         self._normalize = normalize
         self._widen = widen
@@ -72,7 +75,9 @@ class Projections:
         return graph.op("Concat", *parts, axis=2), block
 
     def _rotates(self, block: Attention) -> bool:
-        return block.key_centre is not None or bool(block.rope and block.rope.long and self._geometry.short_rope_length)
+        rope = block.rope
+        is_special = rope and (rope.axes or (rope.long and self._geometry.short_rope_length))
+        return block.key_centre is not None or bool(is_special)
 
     def _finished(self, x: Value, place: int, block: Attention, head_size: int) -> Value:
         """The queries, keys or values, by `place`, with their heads normalized and rotated as the block has them."""
@@ -84,7 +89,7 @@ class Projections:
         if place < len(block.norms):
             x = self._normalize(x, block.norms[place])
         if rope:
-            x = _turn(graph, x, self._factors_of(rope), head_size)
+            x = turn(graph, x, self._factors_of(rope), head_size)
         return graph.op("Reshape", x, graph.constant([0, 0, -1]))
 
     def _factors_of(self, rope: Rope) -> list[Value]:
@@ -94,7 +99,10 @@ class Projections:
 
         def look_up(own: Rope) -> list[Value]:
             tables = [self._widen(table.T).T for table in rotation_factors(*own.tables(self._geometry.capacity))]
-            return _rows_at(graph, tables, self._positions)
+            if not own.axes:
+                return _rows_at(graph, tables, self._positions)
+            by_axis = [op("Gather", graph.floats(table, "float32"), self._axis_positions) for table in tables]
+            return of_own_axes(graph, by_axis, own, tables[0].shape[1])
 
         if rope not in self._factors:
             factors = look_up(rope)
@@ -120,7 +128,14 @@ def rotation_factors(cosines: Array, sines: Array) -> tuple[Array, Array]:
 def rotate(graph: GraphWriter, x: Value, rope: Rope, positions: Value, most: int) -> Value:
     """`x` is [B, T, heads, head size], at `positions` [B, T] below `most`."""
     tables = rotation_factors(*rope.tables(most))
-    return _turn(graph, x, _rows_at(graph, tables, positions), tables[0].shape[1])
+    return turn(graph, x, _rows_at(graph, tables, positions), tables[0].shape[1])
+
+
+def of_own_axes(graph: GraphWriter, factors: Sequence[Value], rope: Rope, head_size: int) -> list[Value]:
+    """From factors [B, T, 3, head size] for a row's three positions, each channel's own: [B, T, 1, head size]."""
+    axes = np.tile(np.pad(rope.axes, (0, head_size // 2 - len(rope.axes))), 2)
+    is_own = graph.constant(np.arange(3)[:, None] == axes, "float32")
+    return [graph.op("ReduceSum", graph.op("Mul", each, is_own), graph.constant([2])) for each in factors]
 
 
 def _rows_at(graph: GraphWriter, tables: Sequence[Array], positions: Value) -> list[Value]:
@@ -128,7 +143,8 @@ def _rows_at(graph: GraphWriter, tables: Sequence[Array], positions: Value) -> l
     return [graph.op("Gather", graph.floats(table[:, None], "float32"), positions) for table in tables]
 
 
-def _turn(graph: GraphWriter, x: Value, factors: Sequence[Value], head_size: int) -> Value:
+def turn(graph: GraphWriter, x: Value, factors: Sequence[Value], head_size: int) -> Value:
+    """Rotates `x` [B, T, heads, head size] by its rows' `rotation_factors`."""
     same, other = factors
     op = graph.op
     halves = graph.node("Split", [x, graph.constant([head_size // 2] * 2)], [None] * 2, axis=3)

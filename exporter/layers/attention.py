@@ -24,6 +24,7 @@ class Attention:
     norms: tuple[Norm, ...] = ()  # of each query, key and value head, as far as given, before they are rotated
     sliding: bool = False  # also where the window is longer than the context
     causal: bool = True  # else every row sees all that any row does. Only heads use that, and they aren't computed
+    whole_images: bool = False  # an image's rows see each other, the later ones too
     gate: Linear | None = None  # the result is multiplied by its sigmoid
     whole_norms: tuple[Norm, Norm] | None = None  # of the queries and of the keys, over all their heads
     query_scales: Array | None = None  # by position

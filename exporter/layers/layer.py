@@ -76,8 +76,9 @@ class Layer:
     feed_forward_output_norm: Norm | None = None
     # After both:
     per_layer: PerLayerBlock | None = None
+    adds_image: bool = False  # a further part of an image's features is added to its rows
     scale: float = 1.0  # of the residual stream
 
     @property
     def has_ending(self) -> bool:
-        return self.per_layer is not None or self.scale != 1
+        return self.per_layer is not None or self.adds_image or self.scale != 1

@@ -23,6 +23,7 @@ class Rope:
     magnitude: float = 1.0  # of those pairs
     still_pairs: int = 0  # the last of a head, which pass through as they are
     long: "Rope | None" = None  # what takes its place in a sequence that is longer than `RopeSettings.short_length`
+    axes: tuple[int, ...] = ()  # under multimodal RoPE: which of a token's three positions turns each pair
 
     def tables(self, positions: int) -> tuple[Array, Array]:
         """Cosines and sines, [positions, pairs]. Angles are rounded to float32, as they were in training."""
@@ -108,6 +109,11 @@ def rope_section(config: dict[str, Any]) -> dict[str, Any]:
         "rope_type": str(nested.get("rope_type") or nested.get("type") or "default"),
     }
     return {name: value for layer in (outer, nested, last) for name, value in layer.items() if value is not None}
+
+
+def text_rope_section(config: dict[str, Any]) -> dict[str, Any]:
+    """As `rope_section`, for a family with multimodal RoPE. On text, that is the plain kind."""
+    return {name: value for name, value in rope_section(config).items() if not name.startswith("mrope_")}
 
 
 def read_rope(section: dict[str, Any], head_size: int, max_positions: int) -> RopeSettings:

@@ -113,15 +113,31 @@ SETTINGS = {
     "qwen3_5_moe_text": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 48, "rms_norm_eps": 4e-3},
     "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": _EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_vl_text": {"head_dim": 24, "rope_parameters": {"rope_theta": 100.0, "mrope_section": [7, 3, 2]}},
     "smollm3": _SLIDING | {"no_rope_layer_interval": 2},
 }
 
 # These have another family's blocks, under other names or defaults. CI runs only their cases that `make test` does.
-NEAR_COPIES = ["gemma4_unified_text", "granitemoehybrid", "olmo2"]
+NEAR_COPIES = ["gemma4_unified_text", "granitemoehybrid", "olmo2", "qwen3_vl_text"]
 NEWER_KINDS = ["gemma4_text", "lfm2", "qwen3_5_moe_text"]  # between them, every block but attention and the MLP
 
 
 EACH_KIND = "|".join(["llama", *NEWER_KINDS])  # between them, every kind of block
+
+
+class Qwen3VLTextForCausalLM(transformers.Qwen3ForCausalLM):
+    """transformers has this language model only inside the multimodal one."""
+
+    config_class = transformers.Qwen3VLTextConfig
+
+    def __init__(self, config):
+        transformers.Qwen3PreTrainedModel.__init__(self, config)
+        self.model = transformers.Qwen3VLTextModel(config)
+        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+
+transformers.AutoModelForCausalLM.register(transformers.Qwen3VLTextConfig, Qwen3VLTextForCausalLM, exist_ok=True)
 
 
 def family_cases(*cases):

@@ -323,7 +323,7 @@ class ScriptedBackend:
         self.last |= passes
         return {sequence: self._score(self.committed[sequence], *part) for sequence, part in passes.items()}
 
-    def _score(self, committed, start, tokens, parents, num_logits, num_guesses, long_rope):
+    def _score(self, committed, start, tokens, parents, num_logits, num_guesses, long_rope, images=None):
         assert start <= len(committed), "a pass builds on rows that were never committed"
         assert len(tokens) <= self.limits.widest_pass
         del committed[start:]

@@ -1,11 +1,13 @@
 """Attention on `GroupQueryAttention`, and on our own kernel. Both cost the live length, not the KV cache's capacity."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
 
 from ....engines.bundle import graph_io
+from ....engines.bundle.geometry import Geometry
 from ...graph.cache_groups import CacheGroup
 from ...graph.projections import Projections
 from ...graph.sliding_window import within_window
@@ -13,15 +15,22 @@ from ...graph.writer import GraphWriter, Value
 from ...layers.attention import Attention
 from ...layers.basic import Array, Linear, Norm
 from ...layers.rope import Rope
+from ..images import seeing_whole_images
 from .paged import HostPaged
 
 
 class PassTensors:
     """What every layer's `GroupQueryAttention` is told of the pass."""
 
-    def __init__(self, graph: GraphWriter, positions: Value, mask: Value) -> None:
-        self.positions = positions
-        self.masks: dict[int | None, Value] = {None: mask}  # by window
+    def __init__(self, graph: GraphWriter, geometry: Geometry, padded: Callable[[Value, int], Value]) -> None:
+        """`padded` gives an input the rows that attention has, along an axis."""
+        images = geometry.images
+        self.positions = positions = padded(graph_io.POSITIONS, 1)
+        self.mask = padded(graph_io.MASK, 2)
+        self.masks: dict[tuple[int | None, bool], Value] = {}  # by a layer's `window` and `whole_images`
+        self.long_rope = padded(graph_io.LONG_ROPE, 1) if geometry.short_rope_length else ""
+        self.axis_positions = padded(graph_io.AXIS_POSITIONS, 1) if images and images.has_axes else ""
+        self.image_index = padded(graph_io.IMAGE_INDEX, 1) if images and images.most_together else ""
         end = graph.op("Add", graph_io.WRITE_INDEX, graph.size(positions, 1))
         # The last slot to write, and S. That always exceeds T, which keeps the kernel off its first-prompt path, where
         # positions are ignored.
@@ -38,7 +47,6 @@ class CpuAttention:
         group: CacheGroup,
         sequence: PassTensors,
         paged: HostPaged,
-        long_rope: Value,
         norm: Callable[[Value, Norm], Value],
     ) -> None:
         self._graph = graph
@@ -53,10 +61,11 @@ class CpuAttention:
             graph,
             group.geometry,
             sequence.positions,
-            long_rope,
+            sequence.long_rope,
             self._normalize,
             self._widen,
             lambda rope, factors: paged.replace_factors(rope, self._wide_size, factors),
+            sequence.axis_positions,
         )
 
     def attend(self, x: Value, block: Attention) -> Value:
@@ -67,7 +76,7 @@ class CpuAttention:
         shape = group.shape
         counts = shape.heads, shape.kv_heads, shape.kv_heads
         widths = [self._wide_size * count for count in counts]
-        if self.projections.adjusts(block):
+        if self.projections.adjusts(replace(block, rope=block.rope and replace(block.rope, axes=()))):
             x, block = self.projections.adjust(x, block, counts, self._wide_size)
         heads = [x]
         if block.norms and not block.shares_cache:
@@ -76,11 +85,15 @@ class CpuAttention:
             divided = graph.op("Reshape", heads[place], graph.constant([0, 0, -1, self._wide_size]))
             heads[place] = graph.op("Reshape", self._normalize(divided, norm), graph.constant([0, 0, -1]))
 
+        joined = graph.op("Concat", *heads, axis=2) if len(heads) > 1 else heads[0]
+        rope = block.rope
+        if rope and rope.axes:  # which our kernel takes, and the standard operator doesn't
+            heads, rope = [self.projections.adjust(joined, replace(block, norms=()), counts, self._wide_size)[0]], None
         cache, presents, others = group.pasts, [*group.presents], ["", ""][len(heads) - 1 :]
         if block.shares_cache:  # it has no rows to add
             cache, presents, others = group.presents, [], [graph.constant(np.zeros((1, 0, widths[1])), "float32")] * 2
-        rotation = [*self._tables(block.rope), sequence.positions] if block.rope else ["", "", ""]
-        mask = self._mask(block.window)
+        rotation = [*self._tables(rope), sequence.positions] if rope else ["", "", ""]
+        mask = self._mask(block)
         x, *_ = graph.node(
             "com.microsoft.GroupQueryAttention",
             [*heads, *others, *cache, *sequence.bounds, *rotation, mask],
@@ -88,9 +101,9 @@ class CpuAttention:
             num_heads=shape.heads,
             kv_num_heads=shape.kv_heads,
             scale=block.scale,
-            do_rotary=int(block.rope is not None),
+            do_rotary=int(rope is not None),
+            **({"causal": 0} if block.whole_images else {}),  # the mask then decides alone
         )
-        joined = graph.op("Concat", *heads, axis=2) if len(heads) > 1 else heads[0]
         self._paged.attend(joined, block, shape, self._wide_size, x)
         return x
 
@@ -106,11 +119,16 @@ class CpuAttention:
         power = None if linear.input_power is None else self._widen(linear.input_power)
         return Linear(self._widen(linear.weight.T).T, linear.bias, power)
 
-    def _mask(self, window: int | None) -> Value:
-        masks = self._sequence.masks
-        if window is not None and window not in masks:
-            masks[window] = within_window(self._graph, masks[None], self._sequence.positions, window)
-        return masks[window]
+    def _mask(self, block: Attention) -> Value:
+        sequence = self._sequence
+        if (kind := (block.window, block.whole_images)) not in sequence.masks:
+            mask = sequence.mask
+            if block.whole_images:
+                mask = seeing_whole_images(self._graph, mask, sequence.image_index)
+            if block.window is not None:
+                mask = within_window(self._graph, mask, sequence.positions, block.window)
+            sequence.masks[kind] = mask
+        return sequence.masks[kind]
 
     def _normalize(self, x: Value, norm: Norm) -> Value:
         """The zeros that widen a head must not count in the mean."""

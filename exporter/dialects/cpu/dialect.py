@@ -26,6 +26,7 @@ from ...layers.mlp import Mlp
 from ...quantization import kept_matmul
 from ...quantization.cpu_matmul import PRODUCTS, Product
 from ...quantization.exact_matmul import exact_product
+from ..images import with_features
 from ..ort_recurrent import CpuRecurrent, gated_norm
 from .attention import CpuAttention, PassTensors
 from .experts import CpuExperts
@@ -76,23 +77,13 @@ class CpuDialect:
         self._widest_layer = 0
         self._groups = CacheGroups(shape, self.geometry)
 
-        self._tokens = graph_io.TOKENS
-        positions = graph_io.POSITIONS
-        mask = graph_io.MASK
         self._padding = None if plan.is_draft else self._plan_padding()
-        long_rope = graph_io.LONG_ROPE
-        if self._padding and self.geometry.short_rope_length:
-            long_rope = self._padded(long_rope, self._padding.attention)
-        if self._padding:
-            self._tokens = self._layer_rows(self._tokens)
-            positions = self._padded(positions, self._padding.attention)
-            mask = self._padded(mask, self._padding.attention, axis=2)
+        self._tokens = self._layer_rows(graph_io.TOKENS)
         if shape.recurrence:
             self._recurrent = CpuRecurrent(graph, self.geometry)
-        self._pass = PassTensors(graph, positions, mask)
+        self._pass = PassTensors(graph, self.geometry, self._attention_rows)
         self._attention_writers = {
-            group: CpuAttention(graph, group, self._pass, self.paged, long_rope, self.norm)
-            for group in self._groups.distinct
+            group: CpuAttention(graph, group, self._pass, self.paged, self.norm) for group in self._groups.distinct
         }
 
     @classmethod
@@ -111,6 +102,7 @@ class CpuDialect:
             lookup_width=shape.lookup_width,
             features=plan.features,
             short_rope_length=shape.short_rope_length,
+            images=plan.images,
         )
 
     @property
@@ -120,6 +112,9 @@ class CpuDialect:
 
     def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         x = self.embed(embedding)
+        if images := self.geometry.images:
+            index = self._layer_rows(graph_io.IMAGE_INDEX)
+            x, self._own_inputs = with_features(self._graph, x, index, images, self._shape.width)
         if embedding.per_layer:
             looked_up = self._layer_rows(graph_io.LOOKED_UP)
             self._own_inputs = per_layer_inputs(self._graph, self, x, looked_up, embedding.per_layer)
@@ -223,7 +218,7 @@ class CpuDialect:
         self.paged.keep_states(states)
 
     def use_mask(self, mask: Value) -> None:
-        self._pass.masks[None] = mask
+        self._pass.mask = mask
 
     def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm | None) -> Stream:
         if output_norm:
@@ -245,9 +240,7 @@ class CpuDialect:
             projected = self._linear(x, replace(joined, grid=None), PRODUCTS["fp32"].sensitive)
         else:
             projected = self._linear(x, joined, self._products.sensitive)
-        if self._padding:
-            projected = self._padded(projected, self._padding.attention)
-        attended = writer.attend(projected, block)
+        attended = writer.attend(self._attention_rows(projected), block)
         if block.gate:
             gate = graph.op("Sigmoid", self._linear(x, writer.with_wide_outputs(block.gate)))
             attended = graph.op("Mul", self._layer_rows(attended), gate)
@@ -306,6 +299,9 @@ class CpuDialect:
     def _layer_rows(self, x: Value) -> Value:
         """From the rows that attention has to those that the other layers have."""
         return self._padded(x, self._padding.layers) if self._padding else x
+
+    def _attention_rows(self, x: Value, axis: int = 1) -> Value:
+        return self._padded(x, self._padding.attention, axis) if self._padding else x
 
     def _padded(self, x: Value, indices: Value, axis: int = 1) -> Value:
         """Only the standard operators need it."""

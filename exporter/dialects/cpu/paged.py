@@ -13,6 +13,7 @@ from ....engines.bundle.paging import Paging, state_lines
 from ...graph.dialect import Plan
 from ...graph.kernel_nodes import DOMAIN
 from ...graph.paged_variant import PageLines, pages_of
+from ...graph.projections import of_own_axes
 from ...graph.writer import GraphWriter, Value
 from ...layers.attention import Attention
 from ...layers.basic import Shape
@@ -64,8 +65,9 @@ class HostPaged:
         """`x` has the normalized queries, and any keys and values, in heads of the graph's `head_size`."""
         if head_size % 2 == 0:
             line = self._lines.enter(block, shape.kv_heads, head_size)
-            rotation = self._factors_of(block.rope, head_size) if block.rope else []
+            rotation = self._factors_of(block.rope, head_size) if block.rope else ["", ""]
             inputs = [x, graph_io.ROW_TABLE, pages_of(block), graph_io.POSITIONS, *rotation]
+            inputs += [graph_io.IMAGE_INDEX] * block.whole_images
             self._replace(result, self._attention(inputs, block, shape, head_size, line))
 
     def attend_to_target(
@@ -141,7 +143,12 @@ class HostPaged:
             pairs = np.zeros((2, head_size // 2), np.float32)  # frequencies and magnitudes
             pairs[1] = 1
             pairs[:, : len(own.frequencies)] = own.frequencies, [own.magnitude] * len(own.frequencies)
-            return graph.node(f"{DOMAIN}.Rotation", [positions, *map(graph.weight, pairs)], [None] * 2)
+            given = [graph_io.AXIS_POSITIONS if own.axes else positions, *map(graph.weight, pairs)]
+            factors = graph.node(f"{DOMAIN}.Rotation", given, [None] * 2)
+            if not own.axes:
+                return factors
+            by_axis = [graph.op("Reshape", each, graph.constant([1, -1, 3, head_size])) for each in factors]
+            return of_own_axes(graph, by_axis, own, head_size)
 
         if (key := (rope, head_size, positions)) not in self._factors:
             factors = compute(rope)

@@ -39,7 +39,10 @@ class PagedAttention:
         queries = self._queries(projection, block, layer | {"kv_heads": 0 if block.shares_cache else shape.kv_heads})
         seen = {"window": block.window or 0, "is_causal": int(block.causal), "first_seen": self.first_seen}
         node = cuda_nodes.Attention(**layer, **seen, kv_heads=shape.kv_heads, scale=float(block.scale))
-        self._products.add_scalable(Call(node, {"queries": queries, **_placing(block)}), "results", result)
+        call = Call(node, {"queries": queries, **_placing(block)})
+        if block.whole_images:
+            call = call.given(image_index=graph_io.IMAGE_INDEX).changed(whole_images=1)
+        self._products.add_scalable(call, "results", result)
 
     def to_target(self, projection: Call, block: Attention, shape: Shape, first_line: int, anchors: Value) -> Value:
         """Queries at the positions `anchors`, which see the target's tokens before those."""
@@ -74,6 +77,9 @@ class PagedAttention:
         normed = {"normed_heads": sum(counts[: len(norms)]), "is_whole": int(bool(block.whole_norms))}
         node = cuda_nodes.Heads(**layer, **normed, epsilon=norms[0].epsilon)
         given = {"projected": projected, "norm_weights": graph.floats(weights, "float32")}
+        if block.rope and block.rope.axes:  # every family that has those has norms too
+            axes = np.pad(block.rope.axes, (0, block.rope.still_pairs))
+            given |= {"axis_positions": graph_io.AXIS_POSITIONS, "pair_axes": graph.constant(axes)}
         return Call(node, given | turning).write(graph, "narrow")[0]
 
     def _turning(self, block: Attention) -> dict[str, Value]:

@@ -65,7 +65,7 @@ class CudaDialect(OrtGpuDialect):
 
     def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
         stream = super().begin(embedding, norm)
-        if embedding.positions is None:
+        if embedding.positions is None and not self.geometry.images:
             node = cuda_nodes.Norm(width=embedding.table.shape[1], scale=float(embedding.scale))
             look_up = Call(node, {"x": self._table, "picked": graph_io.TOKENS})
             self._own.add_sum(Sum(look_up, *stream, norm, None))

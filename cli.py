@@ -12,11 +12,11 @@ from typing import Any
 
 import click
 
-from .console import flags, terminal
+from .console import conversation, flags, terminal
 from .console.bench import print_measurement
 from .console.build import print_outcomes
-from .console.html_report import check_writable, write_page
 from .console.inspect import print_report
+from .console.page.html_report import check_writable, write_page
 from .console.trace import print_trace
 from .console.tune import print_ranking
 from .console.verify import print_check, print_summary
@@ -37,11 +37,12 @@ from .runtime.diagnostics.instrumented import InstrumentedGenerator
 from .runtime.diagnostics.verify.run import verify_bundle
 from .runtime.diagnostics.workload import encode_case, questions_from, tasks_in_turn
 from .runtime.generator import Generator
+from .runtime.images.parts import read_image_file
 from .runtime.options import parse_options
 from .runtime.server import check_hosts, check_origins
 from .runtime.server.launch import launch
 from .runtime.server.settings import ServerSettings
-from .runtime.text.prompt_files import read_lines, read_prompt
+from .runtime.text.prompt_files import read_prompt
 from .version import VERSION
 
 
@@ -131,6 +132,7 @@ def build(
 @main.command()
 @click.argument("model")
 @click.argument("prompt", required=False)
+@click.option("--image", "images", metavar="FILE", type=Path, multiple=True, help="Ask about it. May be repeated.")
 @flags.raw
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result as one JSON object.")
 @click.option("--trace", is_flag=True, help="Show where each token came from, and the guesses that were rejected.")
@@ -138,6 +140,7 @@ def build(
 def run(
     model: str,
     prompt: str | None,
+    images: tuple[Path, ...],
     raw: bool,
     as_json: bool,
     trace: bool,
@@ -152,13 +155,15 @@ def run(
 ) -> None:
     """Answer PROMPT, or the text on standard input."""
     _check_usage(options, raw, system, logprobs_shown=as_json)
+    if images and raw:
+        raise click.UsageError("--image needs the chat template, so it can't go with --raw.")
     if prompt is None:
         if sys.stdin.isatty():
             raise click.UsageError("Give a PROMPT, or pipe one to standard input.")
         prompt = read_prompt(terminal.piped_input(), "standard input")
     if not prompt:
         raise ForedraftError("The prompt is empty. Give some text as PROMPT or on standard input.")
-    given = prompt if raw else [*_opening(system), {"role": "user", "content": prompt}]
+    given = prompt if raw else [*_opening(system), conversation.question(prompt, [*map(read_image_file, images)])]
     bundle = _find(model, draft, backend, context)
     with InstrumentedGenerator(
         bundle,
@@ -205,29 +210,7 @@ def chat(
         prompt_cache=prompt_cache,
         prompt_cache_bytes=prompt_cache_bytes,
     ) as generator:
-        messages = _opening(system)
-        # A model or an option that can never answer is refused now, not after each message.
-        generator.generate(
-            [*messages, {"role": "user", "content": "Hi"}], **options | {"max_tokens": 0, "min_tokens": 0}
-        )
-        terminal.note("/clear starts over, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.")
-        failed = False
-        lines = terminal.typed_lines() if sys.stdin.isatty() else read_lines(terminal.piped_input(), "standard input")
-        for line in map(str.strip, lines):
-            if line == "/exit":
-                break
-            if line == "/clear":
-                messages = _opening(system)
-            elif line:
-                asked = [*messages, {"role": "user", "content": line}]
-                try:
-                    answer = terminal.print_stream(generator.stream(asked, **options))
-                    messages = [*asked, {"role": "assistant", "content": answer}]
-                except KeyboardInterrupt:
-                    terminal.note("[stopped, and left out of the conversation]")
-                except ForedraftError as error:
-                    terminal.note(f"Error: {error} The conversation is as it was; /clear empties it.")
-                    failed = True
+        failed = conversation.hold(generator, _opening(system), options)
     if failed and not sys.stdin.isatty():  # a script has only the exit status to go by
         sys.exit(1)
 

@@ -4,7 +4,7 @@ import sys
 
 import msgspec
 
-from foredraft.console.charts import speedup_chart
+from foredraft.console.page.charts import speedup_chart
 from foredraft.runtime.diagnostics.bench.run import Measurement
 
 if __name__ == "__main__":

@@ -194,6 +194,12 @@ exporting = _together(
     _adapter,
     click.option("--label", help="Your own name for the bundle, which `inspect` shows."),
     click.option("--ignore-generation-config", is_flag=True, help="Take no defaults from it but the end tokens."),
+    click.option("--text-only", is_flag=True, help="Leave out the target's image encoder."),
+    click.option(
+        "--image-tokens",
+        type=click.IntRange(min=1),
+        help="Scale an image down to at most so many tokens.  [default: the model's; for Qwen, at most 2048]",
+    ),
     click.option(
         "--warm/--no-warm", default=True, help="Have the target write some text, for better drafts.  [default: warm]"
     ),
@@ -255,7 +261,9 @@ serving = _together(
         "--cache-tokens", type=click.IntRange(min=1), help="For all requests together.  [default: by free memory]"
     ),
     prompt_cache,
-    click.option("--max-body", type=Size(), default="1MB", show_default=True, help="The largest request."),
+    click.option(
+        "--max-body", type=Size(), help="The largest request.  [default: 1MB; 32MB if the model takes images]"
+    ),
     click.option("--replicas", type=click.IntRange(min=1), help="Run this many copies on Ray Serve."),
     click.option(
         "--separate-reasoning/--no-separate-reasoning",

@@ -67,6 +67,11 @@ def print_report(report: Report) -> None:
     is_full = report.memory_context == report.models["target"].context
     cached = "the context full" if is_full else f"{report.memory_context} tokens cached"
     line(f"Memory with {cached}: {format_bytes(report.memory_total)}")
+    if vision := report.vision:
+        about = f"{vision.family}, {vision.parameters:,} parameters in {vision.precision}"
+        line(f"Images: yes. The first loads the encoder, with {format_bytes(vision.weights)} of weights ({about})")
+    else:
+        line("Images: no" + (f". It reads text only, since {report.why_no_vision}" if report.why_no_vision else ""))
     line(f"Chat template: {'yes' if report.chat_template else 'none, so prompts must be raw text'}")
     line(f"End tokens: {', '.join(map(str, report.end_tokens)) or 'none'}")
     line(f"Default sampling: {sampling if report.sampling.temperature else 'greedy'}")

@@ -11,7 +11,7 @@ import pytest
 from scipy.special import log_softmax
 
 from foredraft import Result, Stats
-from foredraft.console import charts
+from foredraft.console.page import charts
 from foredraft.runtime.decoding.draft import Draft, Step
 from foredraft.runtime.diagnostics import workload
 from foredraft.runtime.diagnostics.bench.metrics import Spread, Tally, summarize

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..engines.files import write_atomically
-from ..errors import ForedraftError
-from ..runtime.diagnostics.bench.run import Measurement
-from . import bench, charts
+from ...engines.files import write_atomically
+from ...errors import ForedraftError
+from ...runtime.diagnostics.bench.run import Measurement
+from .. import bench
+from . import charts
 from .rendering import render
 
 _HIDDEN = "\N{BLACK SMALL SQUARE}"  # in the place of a token

@@ -4,7 +4,7 @@ import math
 
 from markupsafe import Markup
 
-from ..runtime.diagnostics.bench.run import Measurement
+from ...runtime.diagnostics.bench.run import Measurement
 from .rendering import render
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#8a6d00", "#555555")  # told apart with any colour vision

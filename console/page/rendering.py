@@ -3,7 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from ..errors import visible
+from ...errors import visible
 
 
 def render(name: str, **values: object) -> Markup:

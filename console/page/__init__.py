@@ -1,0 +1,1 @@
+"""The web page that `bench --report` writes."""

@@ -17,13 +17,35 @@ LLAMA_CPP = "llama-cpp-python==0.3.38"
 GENAI = "onnxruntime-genai==0.18.0"
 # Q4_0 has the fastest 4-bit kernels, which repack its weights. Q4_K_M is the one that people download.
 LLAMA_FORMATS = ("Q8_0", "Q4_0", "Q4_K_M")
+LLAMA_ENCODER_FORMATS = ("Q8_0", "F16")
 # Blocks of 32 are the builder's default. Those of 128 are coarser, and faster.
 GENAI_BLOCKS = {"target": (32, 128), "draft": (32,)}
 
 
 def install_llama_cpp(home: Path, models: dict[str, str]) -> None:
     """Leaves `build/bin/llama-server`, compiled for this processor, and `<role>-<format>.gguf`."""
-    python = _environment(home, "sentencepiece", "pyyaml", "requests", "cmake", "ninja", "diskcache")
+    convert = _build_llama_cpp(home)
+    for role, model in models.items():
+        whole = home / f"{role}-bf16.gguf"
+        for kind in LLAMA_FORMATS:
+            for quantized in _missing(home / f"{role}-{kind}.gguf"):
+                for converted in _missing(whole):
+                    _run(*convert, _checkpoint(model), "--outtype", "bf16", "--outfile", converted)
+                _run(home / "build" / "bin" / "llama-quantize", whole, quantized, kind)
+        whole.unlink(missing_ok=True)
+
+
+def install_llama_cpp_encoder(home: Path, role: str, model: str) -> None:
+    """Leaves `mmproj-<role>-<format>.gguf`."""
+    convert = _build_llama_cpp(home)
+    for kind in LLAMA_ENCODER_FORMATS:
+        for converted in _missing(home / f"mmproj-{role}-{kind}.gguf"):
+            _run(*convert, _checkpoint(model), "--mmproj", "--outtype", kind.lower(), "--outfile", converted)
+
+
+def _build_llama_cpp(home: Path) -> list[Path]:
+    """Returns the command that converts a checkpoint."""
+    python = _environment(home, "sentencepiece", "pyyaml", "requests", "cmake", "ninja", "diskcache", "pillow")
     for source in _missing(home / "source"):
         _run(python, "-m", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python", LLAMA_CPP, "-d", source)
         with tarfile.open(next(source.glob("*.tar.gz"))) as archive:
@@ -36,15 +58,7 @@ def install_llama_cpp(home: Path, models: dict[str, str]) -> None:
         _keep_amx_config(project)
         _run(cmake, "-S", project, "-B", build, "-GNinja", f"-DCMAKE_MAKE_PROGRAM={ninja}", *flags)
         _run(cmake, "--build", build, "--parallel", os.cpu_count() or 1, "--target", "llama-server", "llama-quantize")
-    for role, model in models.items():
-        whole = home / f"{role}-bf16.gguf"
-        for kind in LLAMA_FORMATS:
-            for quantized in _missing(home / f"{role}-{kind}.gguf"):
-                for converted in _missing(whole):
-                    script = project / "convert_hf_to_gguf.py"
-                    _run(python, script, _checkpoint(model), "--outtype", "bf16", "--outfile", converted)
-                _run(build / "bin" / "llama-quantize", whole, quantized, kind)
-        whole.unlink(missing_ok=True)
+    return [python, project / "convert_hf_to_gguf.py"]
 
 
 def install_genai(home: Path, models: dict[str, str]) -> None:

@@ -36,33 +36,40 @@ def speculative(bits: int) -> list[dict[str, object]]:
 
 
 @contextmanager
-def start(home: Path, setting: dict[str, object], name: str, bits: int, threads: int) -> Iterator[Contender]:
+def serving(home: Path, flags: dict[str, object], threads: int) -> Iterator[tuple[int, int]]:
+    """Yields the server's port and its process's id, once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    target = home / f"target-{setting['format']}.gguf"
-    flags = {"model": target, "host": "127.0.0.1", "port": port, "threads": threads, "ctx-size": _CONTEXT}
-    flags |= {"parallel": 1, "cache-ram": 0} | {k: v for k, v in setting.items() if k not in ("format", "draft")}
-    if "draft" in setting:
-        flags["model-draft"] = home / f"draft-{setting['draft']}.gguf"
+    usual = {"host": "127.0.0.1", "port": port, "threads": threads, "ctx-size": _CONTEXT, "parallel": 1, "cache-ram": 0}
     command = [home / "build/bin/llama-server", "--offline", "--no-ui"]
-    command += [word for key, value in flags.items() for word in (f"--{key}", str(value))]
-
-    def answer(ids: list[int], max_tokens: int) -> Run:
-        request = {"prompt": ids, "n_predict": max_tokens, "cache_prompt": False, "return_tokens": True}
-        reply = _call(port, "POST", "/completion", request | {"temperature": 0, "top_k": 1, "samplers": ["top_k"]})
-        seconds = (reply["timings"][f"{part}_ms"] / 1000 for part in ("prompt", "predicted"))
-        return Run(len(ids), reply["tokens"], *seconds, peak_bytes(server.pid))
-
+    command += [word for key, value in (usual | flags).items() for word in (f"--{key}", str(value))]
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             while not _is_ready(port):
                 if server.poll() is not None:
                     log.seek(0)
-                    sys.exit(f"{log.read().decode(errors='replace')[-2000:]}\n{name} did not start.")
+                    sys.exit(f"{log.read().decode(errors='replace')[-2000:]}\n{NAME} did not start.")
                 time.sleep(0.2)
-            yield Contender(name, answer, target.stat().st_size, bits)
+            yield port, server.pid
         finally:
             server.terminate()
+
+
+@contextmanager
+def start(home: Path, setting: dict[str, object], name: str, bits: int, threads: int) -> Iterator[Contender]:
+    target = home / f"target-{setting['format']}.gguf"
+    flags = {"model": target} | {k: v for k, v in setting.items() if k not in ("format", "draft")}
+    if "draft" in setting:
+        flags["model-draft"] = home / f"draft-{setting['draft']}.gguf"
+
+    def answer(ids: list[int], max_tokens: int) -> Run:
+        request = {"prompt": ids, "n_predict": max_tokens, "cache_prompt": False, "return_tokens": True}
+        reply = _call(port, "POST", "/completion", request | {"temperature": 0, "top_k": 1, "samplers": ["top_k"]})
+        seconds = (reply["timings"][f"{part}_ms"] / 1000 for part in ("prompt", "predicted"))
+        return Run(len(ids), reply["tokens"], *seconds, peak_bytes(process))
+
+    with serving(home, flags, threads) as (port, process):
+        yield Contender(name, answer, target.stat().st_size, bits)
 
 
 def _is_ready(port: int) -> bool:

@@ -49,7 +49,7 @@ class BackendKind:
     require: Callable[[], object]  # raises ForedraftError, with the remedy, where the backend can't run
     free_memory: Callable[[], int | None]  # None where there is no telling
     open: Open
-    hold_encoder: Callable[[Bundle, int | None], Load]  # given threads
+    hold_encoder: Callable[[Bundle, int | None, Backend], Load]  # given threads, and the target as it was opened
     needs_on: Callable[[Bundle, int], devices.Needs]  # a GPU of this compute capability
     precisions: tuple[str, ...] = GPU_PRECISIONS  # that it can be exported in
     default_precision: str = "int8"

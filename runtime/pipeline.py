@@ -114,7 +114,7 @@ class Pipeline:
                 neural = self.first_sequence.proposer.neural
                 self.encoder = self._images = None
                 if manifest.vision and (geometry := manifest.target.geometry.images):
-                    self.encoder = Encoder(self.bundle, kind.hold_encoder(self.bundle, threads))
+                    self.encoder = Encoder(self.bundle, kind.hold_encoder(self.bundle, threads, self.models["target"]))
                     self._images = ImageReader(manifest.vision, geometry.has_axes, self.tokenizer, self.encoder)
                     opened.callback(self.encoder.close)
                     opened.callback(self._images.forget)

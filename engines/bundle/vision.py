@@ -48,13 +48,13 @@ class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
     sizing: Sizing
     resample: Annotated[int, msgspec.Meta(ge=0, le=5)]  # Pillow's number for the filter
     framing: Framing
-    kernels: str | None = None  # a `cpu` graph on the operators of `engines/kernels`
+    variants: dict[str, str] = {}  # graphs on the same weights, for WebGPU or for the CPU's kernels
     reference: str | None = None  # the unquantized encoder's features for `sample_pixels`
 
     @property
     def onnx_files(self) -> list[str]:
         """Its graphs and their weights, which an engine takes the place of."""
-        return [self.graph, self.weights, *filter(None, [self.kernels])]
+        return [self.graph, self.weights, *self.variants.values()]
 
     @property
     def files(self) -> list[str]:

@@ -28,6 +28,10 @@ class GpuBackend(ABC):
         self._last = Execution()
 
     @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
     def cache_bytes(self) -> int | None:
         return None
 

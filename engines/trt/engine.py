@@ -42,7 +42,7 @@ class LoadedEngine:
         self._runtime: Any = None
         self._engine: Any = None
         self._kernels: Any = None
-        device.on_close(self._close)
+        device.on_close(self.close)
 
         self._kernel_file = f"kernels/{record.file.sha256[:16]}-sm{gpu.sm}"  # in the cache folder
         if file.size != record.file.size:
@@ -107,7 +107,7 @@ class LoadedEngine:
     def _checked(self, result: Any, action: str) -> Any:
         return self._library.checked(result, f"{action} {self._name}", self._remedy)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         """TensorRT frees an object with its last reference, and each must go before what made it."""
         self._contexts.clear()
         self.save_kernels()

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from functools import partial
 
-from ..backend import Floats
+from ..backend import Backend, Floats
 from ..bundle.held_file import HeldFile
-from ..bundle.manifest import FileRecord
+from ..bundle.manifest import KERNELS, FileRecord
 from ..bundle.reader import Bundle, check_content
 from ..host_memory import zeroed
 from ..kernels import library
@@ -15,13 +15,13 @@ from .encoder import Load
 _NAME = "the image encoder"
 
 
-def hold(provider: str, bundle: Bundle, threads: int | None) -> Load:
+def hold(provider: str, bundle: Bundle, threads: int | None, target: Backend) -> Load:
     vision = bundle.manifest.vision
     assert vision
-    kernels = vision.kernels if provider == "cpu" and library.choose().variant else None
-    graph = (bundle.folder / (kernels or vision.graph)).read_bytes()
+    on_kernels = provider == "cpu" and KERNELS in vision.variants and bool(library.choose().variant)
+    graph = (bundle.folder / vision.variants.get(KERNELS if on_kernels else provider, vision.graph)).read_bytes()
     weights = HeldFile(bundle.folder / vision.weights)
-    return partial(_Session, provider, threads, graph, bool(kernels), weights, bundle.manifest.files[vision.weights])
+    return partial(_Session, provider, threads, graph, on_kernels, weights, bundle.manifest.files[vision.weights])
 
 
 class _Session:

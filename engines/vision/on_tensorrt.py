@@ -7,24 +7,26 @@ from functools import partial
 import numpy as np
 
 from ...errors import ForedraftError
-from ..backend import Floats
+from ..backend import Backend, Floats
 from ..bundle.held_file import HeldFile
 from ..bundle.reader import Bundle
 from ..bundle.vision import FEATURES, NUM_PATCHES, PATCHES, ROLE
 from ..cuda import Device
+from ..gpu.backend import GpuBackend
 from ..trt.engine import LoadedEngine
 from ..trt.store import EngineRecord, Site, find_site
 from .encoder import Load, Runner
 
 
-def hold(bundle: Bundle, threads: int | None) -> Load:
+def hold(bundle: Bundle, threads: int | None, target: Backend) -> Load:
     """A bundle that lacks this engine still answers text."""
+    assert isinstance(target, GpuBackend)
     site = find_site(bundle)
     try:
         record = site.candidates(ROLE)[0]
     except ForedraftError as error:
         return partial(_refuse, str(error))
-    return partial(_Engine, site, record, HeldFile(site.store.path(record)))
+    return partial(_Engine, site, target.device, record, HeldFile(site.store.path(record)))
 
 
 def _refuse(message: str) -> Runner:
@@ -34,16 +36,13 @@ def _refuse(message: str) -> Runner:
 class _Engine:
     """Its activations take memory only while it runs, since they are large and images are rare among passes."""
 
-    def __init__(self, site: Site, record: EngineRecord, file: HeldFile) -> None:
+    def __init__(self, site: Site, device: Device, record: EngineRecord, file: HeldFile) -> None:
         assert site.store.bundle.manifest.vision
         self._vision = site.store.bundle.manifest.vision
-        self._device = Device()
-        with ExitStack() as undo:
-            undo.callback(self._device.close)
-            with self._device:
-                self._engine = LoadedEngine(site, self._device, record, file)
-                self._context = self._engine.new_context(profile=0, captured=False)
-            undo.pop_all()
+        self._device = device
+        with device:
+            self._engine = LoadedEngine(site, device, record, file)
+            self._context = self._engine.new_context(profile=0, captured=False)
 
     def run(self, inputs: Mapping[str, Floats]) -> Floats:
         device, engine = self._device, self._engine
@@ -61,4 +60,5 @@ class _Engine:
         return features
 
     def close(self) -> None:
-        self._device.close()
+        with self._device:
+            self._engine.close()

@@ -165,6 +165,19 @@ class OrtEncoder(Encoder):
         return self.graph.op("RMSNormalization", x, weight, epsilon=epsilon)
 
 
+class GpuEncoder(OrtEncoder):
+    """For CUDA, with a variant for WebGPU, whose fused attention gives wrong results on some devices."""
+
+    def attend(self, queries: Value, keys: Value, values: Value, heads: int, head_size: int, scale: float) -> Value:
+        graph = self.graph
+        fused = super().attend(queries, keys, values, heads, head_size, scale)
+        # One head at a time, or a large view's scores would not fit a buffer.
+        split = (graph.node("Split", [x], [None] * heads, axis=2, num_outputs=heads) for x in (queries, keys, values))
+        by_head = [Encoder.attend(self, q, k, v, 1, head_size, scale) for q, k, v in zip(*split, strict=True)]
+        graph.add_variant("webgpu", [fused], [graph.op("Concat", *by_head, axis=2)])
+        return fused
+
+
 class CpuEncoder(OrtEncoder):
     """With the language model's products, and so with a variant on our kernels."""
 
@@ -178,8 +191,8 @@ class CpuEncoder(OrtEncoder):
 
 ENCODERS: dict[str, type[Encoder]] = {
     "cpu": CpuEncoder,
-    "cuda": OrtEncoder,
+    "cuda": GpuEncoder,
     "tensorrt": Encoder,
     "tensorrt-legacy": Encoder,
-    "webgpu": OrtEncoder,
+    "webgpu": GpuEncoder,
 }

@@ -109,7 +109,7 @@ class VisionExport:
     def _write(self, folder: Path, backend: str, precision: str, report: Report) -> Vision:
         family = self.family
         tensors = self._checkpoint.open_tensors(report)
-        graph, weights, kernels = (f"{ROLE}.{ending}" for ending in ("onnx", "weights", f"{KERNELS}.onnx"))
+        graph, weights = f"{ROLE}.onnx", f"{ROLE}.weights"
         with (folder / weights).open("wb") as file:
             writer = GraphWriter(file, weights)
             encoder = ENCODERS[backend](writer, precision, family.patch)
@@ -131,14 +131,16 @@ class VisionExport:
             sizing=family.sizing,
             resample=family.processing.resample,
             framing=family.framing,
-            kernels=kernels if KERNELS in writer.variants else None,
+            variants={name: f"{ROLE}.{name}.onnx" for name in writer.variants},
         )
-        (folder / kernels).unlink(missing_ok=True)  # of a precision that was tried before
-        if vision.kernels:
-            variant = writer.variant(KERNELS)
+        (folder / f"{ROLE}.{KERNELS}.onnx").unlink(missing_ok=True)  # of a precision that was tried before
+        for name, path in vision.variants.items():
+            variant, opsets = writer.variant(name), encoder.opsets
             variant.prune([FEATURES])
-            variant.rewrite(lambda nodes: kernel_fusion.fuse(nodes, {FEATURES}))
-            variant.save(folder / kernels, vision.inputs, [vision.output], encoder.opsets | {kernel_nodes.DOMAIN: 1})
+            if name == KERNELS:
+                variant.rewrite(lambda nodes: kernel_fusion.fuse(nodes, {FEATURES}))
+                opsets = opsets | {kernel_nodes.DOMAIN: 1}
+            variant.save(folder / path, vision.inputs, [vision.output], opsets)
         writer.prune([FEATURES])
         writer.save(folder / graph, vision.inputs, [vision.output], encoder.opsets)
         return vision
@@ -177,7 +179,7 @@ def _precisions(backend: str, target: str) -> list[str]:
 
 def _sample_features(folder: Path, vision: Vision) -> Floats:
     """On one thread, so that the bits are the same on any machine of this kind."""
-    kernels = vision.kernels if has_library() else None
+    kernels = vision.variants.get(KERNELS) if has_library() else None
     with calling("run", "the image encoder"):
         path = folder / (kernels or vision.graph)
         session = open_session(path, "cpu", 1, on_kernels=bool(kernels), prepacks=False, keeps_memory=False)

@@ -121,6 +121,8 @@ class StandInCudaProvider:
         def open_session(path, options, providers, **keywords):
             if providers == ["CPUExecutionProvider"] or providers is None:
                 return Session(path, options, providers=providers, **keywords)
+            if isinstance(path, bytes):
+                return _SessionOnHostArrays(path, options, *providers[0])
             kind = _SessionOnStream if "user_compute_stream" in providers[0][1] else _Session
             self.sessions.append(kind(self, Path(path), options, *providers[0]))
             return self.sessions[-1]
@@ -227,6 +229,16 @@ class _SessionOnStream(_Session):
                 self._run(inputs, outputs)
 
         driver.submit(int(self.settings["user_compute_stream"]), lambda: run, kernels=self._launches)
+
+
+class _SessionOnHostArrays:
+    """An image encoder's, which is never captured."""
+
+    get_providers = _Session.get_providers
+
+    def __init__(self, graph, options, provider, settings):
+        assert (provider, settings["enable_cuda_graph"]) == (CUDA, "0")
+        self.run = Session(graph, options, providers=[CPU]).run
 
 
 class _Binding:

@@ -380,7 +380,8 @@ class IExecutionContext(_Object):
             return world.refuse(f"not set: {unset or 'the device memory'}")
         if any(self._addresses[output] != self._addresses[source] for output, source in compiled.aliases.items()):
             return world.refuse("an aliased output has another address than its input")
-        rows, quirks = self._shapes["tokens"][1], world.quirks
+        shape = self._shapes.get("tokens") or self._shapes["patches"][:2]
+        rows, quirks = shape[1], world.quirks
         traits = {compiled.form, rows, (compiled.form, rows)}
         is_fatal = compiled.requires_user_allocation and not quirks.survives_user_allocation
         if is_fatal or traits.intersection(quirks.crashing):
@@ -395,12 +396,12 @@ class IExecutionContext(_Object):
         self._settled = True
         context, changes, driver = weakref.ref(self), self._changes, world.driver
         arguments = (world.driver, compiled, dict(self._shapes), dict(self._addresses), self._activations)
-        seconds = 1e-3 * (1 + math.prod(self._shapes["tokens"]) / 16) * (5 if traits.intersection(quirks.slow) else 1)
+        seconds = 1e-3 * (1 + math.prod(shape) / 16) * (5 if traits.intersection(quirks.slow) else 1)
 
         def run():
             _execute(*arguments, wrong=bool(traits.intersection(quirks.wrong)))
             driver.now += seconds
-            world.shapes_run.append(arguments[2]["tokens"])
+            world.shapes_run.append(shape)
 
         def queue():
             assert context() and context()._changes == changes, "a context was changed or freed under its CUDA graph"
@@ -425,7 +426,9 @@ def _execute(driver, compiled, shapes, addresses, activations, wrong):
     names = [output.name for output in compiled.model.graph.output]
     with np.errstate(all="ignore"):
         results = dict(zip(names, compiled.evaluator.run(None, feed), strict=True))
-    if wrong:
+    if wrong and "features" in results:
+        results["features"] = np.roll(results["features"], 1, axis=-1)
+    elif wrong:
         results["logits"] = np.roll(results["logits"], 1, axis=1)
         results["top_ids"] = (results["top_ids"] + 1) % results["logits"].shape[1]
 

@@ -223,8 +223,15 @@ def reference_logprobs(name, messages, answer=(), model=None):
     tokens = torch.tensor([[*ids, *answer]])
     if inputs and name != "smolvlm":
         inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (tokens == IMAGE).long()
+    model = model or tiny_multimodal(name)
+    if inputs and name == "gemma4_unified":
+        # Its `forward` lets an image's rows see each other in every layer. These masks, which are the model's by its
+        # own documentation, do so in sliding layers only.
+        inputs["attention_mask"] = model.create_masks_for_generate(
+            model.config, torch.zeros(*tokens.shape, 1), None, None, None, inputs["mm_token_type_ids"]
+        )
     with torch.inference_mode():
-        return (model or tiny_multimodal(name))(tokens, **inputs, use_cache=False).logits[0].log_softmax(1).numpy()
+        return model(tokens, **inputs, use_cache=False).logits[0].log_softmax(1).numpy()
 
 
 def difference(name, messages, result, model=None):

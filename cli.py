@@ -210,8 +210,9 @@ def chat(
         prompt_cache=prompt_cache,
         prompt_cache_bytes=prompt_cache_bytes,
     ) as generator:
+        is_script = not sys.stdin.isatty()
         failed = conversation.hold(generator, _opening(system), options)
-    if failed and not sys.stdin.isatty():  # a script has only the exit status to go by
+    if failed and is_script:  # which has only the exit status to go by
         sys.exit(1)
 
 

@@ -16,6 +16,7 @@ from foredraft.exporter import auto_export
 from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.options import Options
 from support import EOS, HELLO, edit_json, encode, invoke, pipeline
+from vision import picture, user
 
 
 def run_json(*arguments, **keywords):
@@ -274,3 +275,15 @@ def test_inspect(bundles, model, monkeypatch):
     assert "cpu: works here" in invoke("inspect", bundles["int6"]).stdout
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "cpu: unavailable. The cpu backend needs onnxruntime" in invoke("inspect", bundles["int6"]).stdout
+
+
+def test_run_and_chat_take_images(vision_bundles, tmp_path):
+    bundle, path, flags = vision_bundles("smolvlm"), tmp_path / "my photo.png", ("--max-tokens", 5, "--temperature", 0)
+    picture(50, 37).save(path)
+    with Generator(bundle, threads=1) as generator:
+        one, two = (generator.generate([user(*[path] * n, "What?")], max_tokens=5, temperature=0) for n in (1, 2))
+    asked = invoke("run", bundle, "What?", "--image", path, "--image", path, "--json", *flags)
+    assert json.loads(asked.stdout)["token_ids"] == two.token_ids != one.token_ids
+    chat = invoke("chat", bundle, *flags, input=f"/image nowhere.png\n/image '{path}'\nWhat?\n", status=1)
+    assert "Cannot read the image nowhere.png" in chat.stderr
+    assert chat.stdout == invoke("run", bundle, "What?", "--image", path, *flags).stdout

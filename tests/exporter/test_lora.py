@@ -27,6 +27,7 @@ from support import (
     save_checkpoint,
     tiny_model,
 )
+from vision import OPTIONS, difference, picture, save_multimodal, tiny_multimodal, user
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about ties and transposed layers
 
@@ -166,6 +167,25 @@ def test_a_vision_layer_is_merged_though_transformers_renames_it(tmp_path, wrapp
         expected = merged.model.get_submodule(module).weight.data
         assert (expected - published[f"{name}.weight"]).abs().max() > 0.01
         np.testing.assert_allclose(tensors.linear(name, *expected.shape).weight, expected, atol=1e-5)
+
+
+@pytest.mark.matrix(ci="smolvlm|qwen3_vl")
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [
+        ("smolvlm", "all-linear"),
+        ("gemma3", ["patch_embedding", "fc1", "q_proj"]),
+        ("qwen3_vl", ["proj", "qkv", "linear_fc2", "v_proj"]),
+    ],
+    ids=["smolvlm", "gemma3", "qwen3_vl"],
+)
+def test_an_adapter_changes_what_the_model_sees(tmp_path, name, modules):
+    base = save_multimodal(tmp_path / "base", name)
+    tuned = adapted(tiny_multimodal(name), tmp_path / "adapter", base, target_modules=modules).merge_and_unload()
+    chat = [user(picture(50, 37), "What is this?")]
+    with Generator(make_bundle(tmp_path / "out", tmp_path / "adapter"), threads=1) as generator:
+        result = generator.generate(chat, **OPTIONS)
+    assert difference(name, chat, result, tuned) < 1e-3 < 0.1 < difference(name, chat, result)
 
 
 def test_an_adapter_as_the_model_brings_its_base_its_tokens_and_its_template(model, checkpoints, tmp_path):

@@ -1,13 +1,17 @@
 """Each family's vision against transformers, on tiny random weights, on every backend."""
 
+import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
-from foredraft import Generator
+from foredraft import ForedraftError, Generator
 from foredraft.engines.trt.build import build_engines
-from support import BOUNDS
-from vision import VISION, check_a_conversation
+from support import BOUNDS, edit_json, invoke, make_bundle, skip_without_gpu
+from vision import IMAGE, OPTIONS, VISION, check_a_conversation, difference, picture, save_multimodal, user
+
+CHAT = [user(picture(50, 37), "What is this?")]
 
 every_family = pytest.mark.parametrize("name", VISION)
 # Between them: tiles, multimodal RoPE, features for later layers, and rows that see each other.
@@ -60,3 +64,78 @@ def test_engines_match_transformers(stand_in, vision_bundles, tmp_path, name, ba
     with Generator(bundle, max_batch=3) as generator:
         assert check_a_conversation(generator, name) < 1e-3
     assert not world.leaks
+
+
+@pytest.mark.gpu
+@every_family
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("backend", ["cuda", "tensorrt", "tensorrt-legacy", "webgpu"])
+def test_a_gpu_matches_transformers(vision_bundles, tmp_path, monkeypatch, name, backend, precision):
+    skip_without_gpu(backend)
+    monkeypatch.setenv("FOREDRAFT_KERNELS", "off")  # the CUDA kernels have a test of their own
+    ties = precision == "fp32"
+    bundle = shutil.copytree(vision_bundles(name, backend, precision, ties), tmp_path / "bundle")
+    if backend.startswith("tensorrt"):
+        build_engines(bundle)
+    with Generator(bundle, max_batch=3) as generator:
+        assert check_a_conversation(generator, name, ties) < BOUNDS[precision]
+
+
+@pytest.mark.slow
+def test_a_shipped_bundle_has_the_encoder_as_an_engine(stand_in, vision_bundles, tmp_path):
+    stand_in()
+    bundle = shutil.copytree(vision_bundles("smolvlm", "tensorrt"), tmp_path / "bundle")
+    invoke("build", bundle, "-o", tmp_path / "ship")
+    assert not [path for path in (tmp_path / "ship").iterdir() if path.suffix in (".onnx", ".weights")]
+    with Generator(tmp_path / "ship") as generator:
+        assert difference("smolvlm", CHAT, generator.generate(CHAT, **OPTIONS)) < 1e-3
+
+
+def exported(checkpoint, *flags):
+    bundle = checkpoint.with_name("out")
+    said = invoke("export", checkpoint, "-o", bundle, "--draft", "none", "--precision", "fp32", "--no-warm", *flags)
+    return bundle, " ".join(said.stderr.split())
+
+
+def _without_the_encoder(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name: each for name, each in tensors.items() if "vision" not in name}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda folder: (folder / "preprocessor_config.json").unlink(), "no preprocessor_config.json"),
+        (lambda folder: edit_json(folder / "config.json", model_type="llava"), "'llava' is not implemented"),
+        (lambda folder: edit_json(folder / "tokenizer_config.json", chat_template="{{ bos_token }}"), "takes images"),
+        (_without_the_encoder, "lacks the weights of its image encoder"),
+    ],
+    ids=["processor", "family", "template", "weights"],
+)
+def test_vision_is_never_dropped_in_silence(tmp_path, change, reason):
+    change(checkpoint := save_multimodal(tmp_path / "in", "smolvlm"))
+    bundle, said = exported(checkpoint)
+    assert "will read text only" in said and reason in said
+    assert reason in json.loads(invoke("inspect", bundle, "--json").stdout)["why_no_vision"]
+    with Generator(bundle, threads=1) as generator, pytest.raises(ForedraftError, match=reason):
+        generator.generate(CHAT)
+
+
+def test_text_only_leaves_the_encoder_out(vision_bundles, tmp_path):
+    bundle, _ = exported(save_multimodal(tmp_path / "in", "smolvlm"), "--text-only")
+    assert not [*bundle.glob("vision*")]
+    assert "Images: no" in invoke("inspect", bundle).stdout
+    assert "Images: yes" in invoke("inspect", vision_bundles("smolvlm")).stdout
+
+
+def test_image_tokens_bounds_what_an_image_takes(tmp_path):
+    bundle, _ = exported(save_multimodal(tmp_path / "in", "qwen3_vl"), "--image-tokens", 12)
+    with Generator(bundle, threads=1) as generator:
+        assert generator.tokenize([user(picture(400, 300))]).count(IMAGE) == 4 * 3
+
+
+@pytest.mark.slow
+def test_verify_checks_the_encoder(tmp_path):
+    bundle = make_bundle(tmp_path / "out", save_multimodal(tmp_path / "in", "smolvlm"), None, "int8")
+    checks = {each["name"]: each for each in json.loads(invoke("verify", bundle, "--json").stdout)["checks"]}
+    assert 0 < checks["image encoder"]["figures"]["relative_error"] < 0.1

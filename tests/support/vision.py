@@ -153,6 +153,11 @@ def tiny_multimodal(name, ties=True):
     return model
 
 
+def text_model(name):
+    """A language model of the same shape, for which to make a drafter."""
+    return from_config(tiny_multimodal(name).config.text_config)
+
+
 def image_processor(name):
     family = VISION[name]
     return getattr(transformers, f"{family.processor}ImageProcessorPil")(**copy.deepcopy(family.processing))

@@ -41,7 +41,6 @@ from support import (
     skip_without_gpu,
     tiny_model,
 )
-from vision import save_multimodal
 
 if os.environ.get("PYTEST_XDIST_WORKER"):
     torch.set_num_threads(1)  # or its idle threads spin against the other workers
@@ -188,6 +187,8 @@ def family_bundles(exported_once):
 @pytest.fixture(scope="session")
 def vision_bundles(exported_once):
     """Of a multimodal family in `vision.VISION`. Exports on first use."""
+    pytest.importorskip("PIL")  # which a machine that only makes the GPU report may lack
+    from vision import save_multimodal
 
     def bundle(name, backend="cpu", precision="fp32", ties=True):
         def export(folder):

@@ -13,9 +13,11 @@ from foredraft import cli
 from foredraft.runtime.diagnostics.verify import distribution
 from foredraft.runtime.options import Options
 from support import CHECKOUT
+from vision import picture, save_multimodal
 
 LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+IMAGES = CHECKOUT / "docs" / "images.md"
 
 
 def test_importing_the_package_and_the_command_loads_no_optional_dependency():
@@ -24,7 +26,7 @@ def test_importing_the_package_and_the_command_loads_no_optional_dependency():
     )
     optional = {"torch", "transformers", "onnx", "onnxruntime", "safetensors", "huggingface_hub", "ml_dtypes"}
     optional |= {"cuda", "tensorrt", "tensorrt_rtx", "onnxruntime_ep_webgpu", "filelock"}
-    optional |= {"llguidance", "starlette", "uvicorn", "prometheus_client", "ray"}
+    optional |= {"llguidance", "starlette", "uvicorn", "prometheus_client", "ray", "PIL"}
     assert "foredraft.cli" in loaded.split() and not optional & set(loaded.split())
 
 
@@ -37,6 +39,20 @@ def test_the_public_surface():
     assert set(cli.main.commands) == commands
 
 
+def run_blocks(page):
+    """Returns how many commands and programs it has."""
+    ran = 0
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S):
+        if language == "python":
+            exec(block, {})
+            ran += 1
+        for line in re.findall(r"^foredraft (.*)", block.replace("\\\n", " "), re.M) if language == "sh" else []:
+            result = CliRunner().invoke(cli.main, shlex.split(line, comments=True), input="Hello\n")
+            assert result.exit_code == 0, f"{page.name}: {line}: {result.output}"
+            ran += 1
+    return ran
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_the_commands_and_code_in_the_docs_run(checkpoint_on_the_hub, tmp_path, monkeypatch, request, on_gpu):
@@ -45,17 +61,16 @@ def test_the_commands_and_code_in_the_docs_run(checkpoint_on_the_hub, tmp_path, 
         request.getfixturevalue("stand_in")(sm=89, every_form=True)
     monkeypatch.setattr(distribution, "SAMPLES", 150)  # test_verify.py and test_install.py draw all of them
     monkeypatch.chdir(tmp_path)
-    ran = 0
-    for page in [page for page in PAGES if (page.name == "deployment.md") == on_gpu]:
-        for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S):
-            if language == "python":
-                exec(block, {})
-                ran += 1
-            for line in re.findall(r"^foredraft (.*)", block.replace("\\\n", " "), re.M) if language == "sh" else []:
-                result = CliRunner().invoke(cli.main, shlex.split(line, comments=True), input="Hello\n")
-                assert result.exit_code == 0, f"{page.name}: {line}: {result.output}"
-                ran += 1
-    assert ran >= 8
+    assert sum(run_blocks(page) for page in PAGES if (page.name == "deployment.md") == on_gpu and page != IMAGES) >= 8
+
+
+@pytest.mark.slow
+def test_the_page_on_images_runs(checkpoint_on_the_hub, tmp_path, monkeypatch):
+    checkpoint = save_multimodal(tmp_path / "checkpoint", "smolvlm")
+    monkeypatch.setattr("foredraft.exporter.checkpoint.hub.fetch_small_files", lambda *arguments: checkpoint)
+    monkeypatch.chdir(tmp_path)
+    picture(50, 37).save("photo.jpg")
+    assert run_blocks(IMAGES) == 3
 
 
 def test_the_docs_cover_every_option_and_flag():

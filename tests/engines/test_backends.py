@@ -1,5 +1,6 @@
 """One suite for every way to run a GPU's graph. `pytest -m gpu` runs it on the real GPU, if there is one."""
 
+import shutil
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -193,6 +194,16 @@ def test_concurrent_requests_share_passes_and_get_their_own_tokens(platform, ope
     for (prompt, options), result in zip(calls, together(on_gpu, calls), strict=True):
         platform.assert_greedy(held, prompt, result.token_ids, options["max_tokens"])
     assert max(sizes) == (1 if platform.runs_on == "cpu" else 3)
+
+
+@pytest.mark.matrix(quick="real", ci="Vulkan.*smolvlm|smolvlm.*Vulkan")
+@IN_FP32
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", "gemma4"])
+def test_images_through_rejections_a_reused_prefix_and_a_batch(platform, opened, vision_bundles, tmp_path, family):
+    from vision import check_a_conversation
+
+    bundle = shutil.copytree(vision_bundles(family, platform.exported_for, "fp16", ties=False), tmp_path / "bundle")
+    assert check_a_conversation(opened(bundle=bundle, max_batch=3), family, ties=False) < platform.bound("fp16")
 
 
 @pytest.mark.matrix(quick="provider in fp32-qwen3_5_moe|real", ci="^tensorrt on|in fp32-qwen3_5_moe|provider|Vulkan")

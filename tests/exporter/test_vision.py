@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.trt.build import build_engines
-from support import BOUNDS, edit_json, invoke, make_bundle, skip_without_gpu
+from support import BOUNDS, edit_json, invoke, make_bundle
 from vision import IMAGE, OPTIONS, VISION, check_a_conversation, difference, picture, save_multimodal, user
 
 CHAT = [user(picture(50, 37), "What is this?")]
@@ -47,7 +47,7 @@ def test_cudas_standard_operators_match_transformers(stand_in_cuda, vision_bundl
         assert check_a_conversation(generator, name, ties=False) < BOUNDS["fp16"]
 
 
-@pytest.mark.matrix(ci="smolvlm")
+@pytest.mark.exhaustive
 @every_family
 def test_webgpu_matches_transformers(software_webgpu, vision_bundles, name):
     with Generator(vision_bundles(name, "webgpu"), max_batch=3) as generator:
@@ -64,21 +64,6 @@ def test_engines_match_transformers(stand_in, vision_bundles, tmp_path, name, ba
     with Generator(bundle, max_batch=3) as generator:
         assert check_a_conversation(generator, name) < 1e-3
     assert not world.leaks
-
-
-@pytest.mark.gpu
-@every_family
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("backend", ["cuda", "tensorrt", "tensorrt-legacy", "webgpu"])
-def test_a_gpu_matches_transformers(vision_bundles, tmp_path, monkeypatch, name, backend, precision):
-    skip_without_gpu(backend)
-    monkeypatch.setenv("FOREDRAFT_KERNELS", "off")  # the CUDA kernels have a test of their own
-    ties = precision == "fp32"
-    bundle = shutil.copytree(vision_bundles(name, backend, precision, ties), tmp_path / "bundle")
-    if backend.startswith("tensorrt"):
-        build_engines(bundle)
-    with Generator(bundle, max_batch=3) as generator:
-        assert check_a_conversation(generator, name, ties) < BOUNDS[precision]
 
 
 @pytest.mark.slow

@@ -27,14 +27,14 @@ MEMBERS = (
 
 def edited_binding(edit):
     def mistake(monkeypatch):
-        bind = Engine._set_tensors
+        bind = Engine.set_tensors
 
         def wrong(self, context, shapes, addresses):
             if shapes:
                 edit(shapes, addresses)
             bind(self, context, shapes, addresses)
 
-        monkeypatch.setattr(Engine, "_set_tensors", wrong)
+        monkeypatch.setattr(Engine, "set_tensors", wrong)
 
     return mistake
 

@@ -105,8 +105,10 @@ def test_content_in_text_parts_is_joined_for_a_template_that_takes_strings(bundl
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
     assert prompt_ids(bundles["fp32"], parts) == prompt_ids(bundles["fp32"], HELLO)
     for role in ("user", "tool"):
-        with pytest.raises(ForedraftError, match=r"Message 0.*only text"):
+        with pytest.raises(ForedraftError, match="has an image, and this bundle reads only text"):
             prompt_ids(bundles["fp32"], [{"role": role, "content": [{"type": "image_url", "image_url": "a.png"}]}])
+    with pytest.raises(ForedraftError, match=r"Message 0.*only text and images"):
+        prompt_ids(bundles["fp32"], [{"role": "user", "content": [{"type": "file", "file": "a.pdf"}]}])
 
 
 def test_truncation_and_padding_saved_in_a_tokenizer_are_ignored():

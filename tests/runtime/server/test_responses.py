@@ -120,7 +120,7 @@ def test_the_length_limit_makes_it_incomplete_and_that_can_be_sent_back(agent_cl
         ({"store": True}, "store"),
         ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "x"}]}]}, "input_file"),
         ({"input": [{"type": "web_search_call", "id": "1"}]}, "web_search_call"),
         ({"input": [{"content": "x"}]}, "needs its role"),
         ({"input": []}, "input is empty"),

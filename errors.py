@@ -26,7 +26,14 @@ class ForedraftError(Exception):
 
 
 class QueueFullError(ForedraftError):
-    """Too many requests are waiting. The same call may succeed later."""
+    """Too many requests are waiting. The same call may succeed later.
+
+    `limit` is how many may run and wait together.
+    """
+
+    def __init__(self, message: str, limit: int | None = None) -> None:
+        super().__init__(message)
+        self.limit = limit
 
 
 class SchemaError(ForedraftError):
@@ -45,7 +52,15 @@ class OptionError(ForedraftError):
 
 
 class ContextError(ForedraftError):
-    """The prompt is too long. The message quotes none of it."""
+    """The prompt is too long for the `context`. The message quotes none of it.
+
+    `prompt_tokens` is an estimate for a prompt that is far too long, and None if it had too many characters to count.
+    """
+
+    def __init__(self, message: str, prompt_tokens: int | None = None, context: int | None = None) -> None:
+        super().__init__(message)
+        self.prompt_tokens = prompt_tokens
+        self.context = context
 
 
 class TemplateError(ForedraftError):
@@ -53,7 +68,7 @@ class TemplateError(ForedraftError):
 
 
 class ClosedError(ForedraftError):
-    """The generator takes no more calls."""
+    """The generator is closed or draining, and takes no more calls."""
 
 
 def gguf_refusal(source: object) -> ForedraftError:

@@ -1,5 +1,6 @@
 """The public entry point of the runtime."""
 
+import asyncio
 import os
 from collections import abc
 from collections.abc import AsyncGenerator, Sequence
@@ -7,7 +8,7 @@ from contextlib import aclosing
 from typing import TypeVar
 
 from ..engines.backend import Floats
-from .pipeline import DEFAULT_QUEUE, Pipeline
+from .pipeline import DEFAULT_QUEUE, Pipeline, check_drain
 from .request_builder import Call
 from .results import Chunk, Result
 from .text.prompts import Prompt, is_long
@@ -87,15 +88,30 @@ class Generator:
         """The target's raw logits after each token: float32 [tokens, vocabulary]."""
         return self._pipeline.logits(token_ids)
 
-    def close(self) -> None:
-        """Free the models and their KV caches. Calls that are under way end in an error. Closing twice is harmless."""
-        self._pipeline.close()
+    def close(self, drain: float = 0) -> None:
+        """Take no new call, give those under way `drain` seconds to finish, and free the models and their KV caches.
+
+        A call that has not finished by then ends in a `ClosedError`. Closing twice is harmless.
+        """
+        self._pipeline.close(drain)
+
+    async def aclose(self, drain: float = 0) -> None:
+        """As `close`, without blocking the event loop. If it is cancelled, the generator still closes."""
+        check_drain(drain)
+        self._pipeline.dispatcher.stop_taking_calls()
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.close, drain))
 
     def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    async def __aenter__(self: _Self) -> _Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
 
 
 def pipeline_of(generator: Generator) -> Pipeline:

@@ -1,6 +1,7 @@
 """A loaded bundle, from prompt to result. `Generator`, the server and the diagnostics each hold one."""
 
 import ctypes
+import numbers
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from ..engines.bundle.paging import SPARE_SEQUENCES
 from ..engines.bundle.reader import open_bundle
 from ..engines.registry import cache_identity, check_batch_fits, check_runs, find_backend, to_load
 from ..engines.vision.encoder import Encoder
-from ..errors import ForedraftError
+from ..errors import ContextError, ForedraftError
 from .assembly import WrapHead, assemble
 from .decoding.passes import Clock
 from .decoding.request import Request
@@ -24,6 +25,7 @@ from .images.reader import ImageReader
 from .request_builder import Call, Checked, Compiled, RequestBuilder
 from .results import Result
 from .scheduling.dispatcher import Dispatcher
+from .scheduling.log_records import log_load
 from .scheduling.prefix_cache import CacheBudget
 from .scheduling.preparation import Preparers
 from .scheduling.prompt_folder import PromptFolder
@@ -65,6 +67,7 @@ class Pipeline:
         spare_sequences: int = SPARE_SEQUENCES,
         shares_weights: bool = True,
     ) -> None:
+        started = time.perf_counter()
         if not isinstance(bundle, str | os.PathLike):
             raise ForedraftError(f"The bundle is {bundle!r}: expected the path of a bundle folder.")
         if threads is not None:
@@ -124,6 +127,7 @@ class Pipeline:
             self._opened = opened.pop_all()
         self.preparers = Preparers(self.dispatcher.require_open)
         _LOADED.add(self)
+        log_load(self.name, self.backend, manifest.target.precision, self.limits.context, time.perf_counter() - started)
 
     @property
     def first_sequence(self) -> SequenceSlot:
@@ -141,9 +145,11 @@ class Pipeline:
     def request(self, prompt: Prompt, given: Mapping[str, object]) -> Request:
         """A request for the `dispatcher`. All bad input is refused here."""
         called_at = time.perf_counter()
-        self.dispatcher.require_open()
         builder = self.builder
-        return builder.request(builder.compile(builder.check(Call([prompt], given), called_at)))
+        with self.dispatcher.taking_call():
+            request = builder.request(builder.compile(builder.check(Call([prompt], given), called_at)))
+            self.dispatcher.expect(request)
+        return request
 
     async def arequest(self, read_call: Callable[[], Call], is_long: bool) -> tuple[Request, Compiled]:
         """As `request`, on other threads. Cancelling it ends their work.
@@ -172,12 +178,14 @@ class Pipeline:
 
     def logits(self, token_ids: Sequence[int]) -> Floats:
         if (count := count_ids(token_ids)) > self.limits.context:
-            raise ForedraftError(
+            raise ContextError(
                 f"{count} tokens don't fit the context of {self.limits.context}. Give fewer, or export again with "
-                "a larger `--context`."
+                "a larger `--context`.",
+                count,
+                self.limits.context,
             )
         ids = checked_ids(token_ids, self.limits.vocabulary)
-        with self.dispatcher.between_passes():
+        with self.dispatcher.taking_call(), self.dispatcher.between_passes():
             return self.dispatcher.scheduler.borrow(len(ids)).all_logits(ids)
 
     def forget(self) -> None:
@@ -189,9 +197,14 @@ class Pipeline:
                 seq.target.forget()
                 seq.proposer.forget()
 
-    def close(self) -> None:
-        self.dispatcher.close(self._opened.close)
-        self.preparers.close()
+    def close(self, drain: float = 0) -> None:
+        """Calls that are under way get so many seconds to finish."""
+        check_drain(drain)
+        try:
+            self.dispatcher.drain(drain)
+        finally:
+            self.dispatcher.close(self._opened.close)
+            self.preparers.close()
 
     def after_fork(self) -> None:
         """The child lacks the threads that freeing the models would wait for, so it never frees them, even at exit."""
@@ -233,6 +246,11 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def check_drain(seconds: object) -> None:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
+        raise ForedraftError(f"drain={seconds!r} is not valid: expected a number of seconds, 0 or more.")
 
 
 def _checked_context(asked: int | None, exported: int) -> int | None:

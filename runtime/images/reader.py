@@ -89,7 +89,7 @@ class ImageReader:
             tokens += sum(math.prod(self._grid(view)) for view in self._sizing(image).layout(*size).views)
             pixels += math.prod(size)
             if limits.bounds_tokens and tokens > limits.context:
-                raise limits.too_long(f"at least {tokens}", 'Send fewer images, or give some `"detail": "low"`.')
+                raise limits.too_long(tokens, "at least ", 'Send fewer images, or give some `"detail": "low"`.')
             if pixels > MOST_PIXELS_IN_ALL:
                 raise ForedraftError(
                     f"The prompt's images have more than {MOST_PIXELS_IN_ALL // 10**6} million pixels together, which "

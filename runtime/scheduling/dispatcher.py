@@ -14,17 +14,21 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
+from weakref import WeakSet
 
 from ...errors import ClosedError, ForedraftError, QueueFullError
 from ..decoding.request import Request
 from ..results import Chunk
 from ..speculation.verify_cost import VerifyCost
+from .log_records import log_request
 from .scheduler import Scheduler
 from .step import step
 
 PATIENCE = 0.5  # seconds for which a stream runs ahead of a reader who has not asked for more
 
 _CLOSED = "This generator is closed. Create a new one, or move the call inside its `with`."
+_DRAINING = "This generator is closing, and only finishes the calls that it has. Make this one on another."
+_DRAIN_POLL = 0.01  # seconds
 
 
 class Reservation:
@@ -79,34 +83,51 @@ class Dispatcher:
         self.verify_cost = verify_cost
         self._max_queue = max_queue
         self._closed: str | None = None  # why
+        self._is_draining = False
         self._start_empty()
 
     def _start_empty(self) -> None:
         self._tickets: list[_Ticket] = []  # oldest first, and replaced whole
         self._reservations: set[Reservation] = set()
         self._worker: threading.Thread | None = None
-        self._state = threading.RLock()  # for those three, and `_closed`
+        # What draining waits for. Weak, since a stream that is dropped before its first chunk never says so.
+        self._under_way: WeakSet[Reservation | Request] = WeakSet()
+        self._state = threading.RLock()  # for those four, `_closed` and `_is_draining`
         self._turn = threading.RLock()  # for the scheduler and the models
         self._gate = threading.RLock()  # held while waiting for the turn, which the worker would else take again
 
     @contextmanager
-    def reserve(self) -> Iterator[Reservation]:
-        """Holds a place until `achunks` fills it. Raises QueueFullError if there is none."""
-        reservation = Reservation()
+    def taking_call(self) -> Iterator[Reservation]:
+        """Raises ClosedError unless it takes new calls. Draining waits for the block."""
+        call = Reservation()
         with self._state:
-            self.require_open()
-            self._require_room(self._wanted())
-            self._reservations.add(reservation)
+            self.require_taking_calls()
+            self._under_way.add(call)
         try:
-            yield reservation
+            yield call
         finally:
-            self._reservations.discard(reservation)
+            self._under_way.discard(call)
+
+    def expect(self, request: Request) -> None:
+        """Draining is to wait for this request, whose chunks have yet to be asked for."""
+        self._under_way.add(request)
+
+    @contextmanager
+    def reserve(self) -> Iterator[Reservation]:
+        """As `taking_call`, and holds a place until `achunks` fills it. Raises QueueFullError if there is none."""
+        with self.taking_call() as reservation:
+            with self._state:
+                self._require_room(self._wanted())
+                self._reservations.add(reservation)
+            try:
+                yield reservation
+            finally:
+                self._reservations.discard(reservation)
 
     def chunks(self, request: Request, streamed: bool) -> Generator[Chunk, None, None]:
         """One for each step if `streamed`, else one in all. The request joins the queue at the first `next`."""
         woken: SimpleQueue[None] = SimpleQueue()  # as an Event, in a tenth of the time
-        ticket = _Ticket(request, streamed, partial(woken.put, None))
-        try:
+        with self._serving(_Ticket(request, streamed, partial(woken.put, None))) as ticket:
             while True:
                 while not ticket.news:
                     while not woken.empty():
@@ -118,16 +139,14 @@ class Dispatcher:
                 yield (chunk := ticket.take())
                 if chunk.finish_reason:
                     return
-        finally:
-            ticket.over = True
 
     async def achunks(
         self, request: Request, streamed: bool, reservation: Reservation | None = None
     ) -> AsyncGenerator[Chunk, None]:
         woken = asyncio.Event()
         loop = asyncio.get_running_loop()
-        ticket = _Ticket(request, streamed, lambda: loop.call_soon_threadsafe(woken.set), reservation)
-        try:
+        wake = partial(loop.call_soon_threadsafe, woken.set)
+        with self._serving(_Ticket(request, streamed, wake, reservation)) as ticket:
             while True:
                 while not ticket.news:
                     woken.clear()
@@ -136,8 +155,6 @@ class Dispatcher:
                 yield (chunk := ticket.take())
                 if chunk.finish_reason:
                     return
-        finally:
-            ticket.over = True
 
     def counts(self) -> tuple[int, int]:
         """How many requests are running, and how many wait or are being prepared."""
@@ -160,6 +177,17 @@ class Dispatcher:
             else:
                 yield
 
+    def stop_taking_calls(self) -> None:
+        with self._state:
+            self._is_draining = True
+
+    def drain(self, seconds: float) -> None:
+        """Takes no new call, and waits up to so long for those under way."""
+        self.stop_taking_calls()
+        deadline = time.monotonic() + seconds
+        while self._under_way and not self._closed and time.monotonic() < deadline:
+            time.sleep(_DRAIN_POLL)
+
     def close(self, free: Callable[[], object]) -> None:
         """Ends every call with an error, and calls `free` once no pass is running."""
         with self._state:
@@ -175,6 +203,11 @@ class Dispatcher:
         if self._closed:
             raise ClosedError(self._closed)
 
+    def require_taking_calls(self) -> None:
+        self.require_open()
+        if self._is_draining:
+            raise ClosedError(_DRAINING)
+
     def after_fork(self, can_go_on: bool, otherwise: str) -> None:
         """For the child, where other threads and their requests are gone. If it must close, `otherwise` is why."""
         was_between_passes = self._turn.acquire(blocking=False)
@@ -182,11 +215,26 @@ class Dispatcher:
         if not (can_go_on and was_between_passes):
             self._closed = self._closed or otherwise
 
+    @contextmanager
+    def _serving(self, ticket: _Ticket) -> Iterator[_Ticket]:
+        """For as long as its reader may ask for chunks."""
+        failure: type[Exception] | None = None
+        try:
+            yield ticket
+        except Exception as error:
+            failure = type(error)
+            raise
+        finally:
+            ticket.over = True
+            log_request(ticket.request, failure)
+            self._under_way.discard(ticket.request)
+
     def _require_room(self, tickets: list[_Ticket]) -> None:
         count = len(tickets) + len(self._reservations)
-        if count >= self.scheduler.limits.sequences + self._max_queue:
+        if count >= (limit := self.scheduler.limits.sequences + self._max_queue):
             raise QueueFullError(
-                f"The queue is full: {count} requests are running or waiting. Try again later, or raise `max_queue`."
+                f"The queue is full: {count} requests are running or waiting. Try again later, or raise `max_queue`.",
+                limit,
             )
 
     def _enlist(self, ticket: _Ticket, may_drive: bool) -> bool:
@@ -253,6 +301,7 @@ class Dispatcher:
         for request, seq in batch.items():
             if request.error or request.finish_reason:
                 seq.release()
+                self._under_way.discard(request)  # its chunks can still be read after closing
                 waiting[request].post(request.error or request.take_chunk())
             elif backlog is None or request.new_tokens < 2:  # a first token waits for nothing
                 waiting[request].pass_on()

@@ -6,6 +6,8 @@ import queue
 import threading
 from contextlib import suppress
 
+from ..scheduling.log_records import REQUESTS
+
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 _BACKLOG = 10_000  # lines. Further ones are dropped
@@ -20,6 +22,7 @@ def log_to_stderr(level: str) -> None:
     logger.addHandler(handler)
     logger.setLevel(level.upper())
     logger.propagate = False
+    REQUESTS.setLevel(logging.WARNING)  # the server writes a line of its own for each
 
 
 class _BackgroundHandler(logging.Handler):

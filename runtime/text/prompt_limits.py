@@ -59,7 +59,8 @@ class PromptLimits:
         if count > self.characters:
             raise ContextError(
                 f"The prompt has at least {count} characters, and the limit is {self.characters} for the context of "
-                f"{self.context} tokens. {_REMEDY}"
+                f"{self.context} tokens. {_REMEDY}",
+                context=self.context,
             )
 
     def check_chat(self, chat: Any, counts_characters: bool = True) -> None:
@@ -89,17 +90,19 @@ class PromptLimits:
             count += len(tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False))
             if count > 2 * self.context:  # a cut adds a few tokens at most
                 read = min(start + _PIECE, len(text))
-                raise self.too_long(f"about {count * len(text) // read}")
+                raise self.too_long(count * len(text) // read, "about ")
 
     def check_ids(self, count: int) -> None:
         """Refuses a list of ids that is far beyond the context."""
         if count > (2 * self.context if self.bounds_tokens else self.characters):
             raise self.too_long(count)
 
-    def too_long(self, count: int | str, remedy: str = _REMEDY) -> ContextError:
+    def too_long(self, count: int, roughly: str = "", remedy: str = _REMEDY) -> ContextError:
         return ContextError(
-            f"The prompt has {count} tokens, and the context of {self.context} must hold it and at least one new "
-            f"token. {remedy}"
+            f"The prompt has {roughly}{count} tokens, and the context of {self.context} must hold it and at least one "
+            f"new token. {remedy}",
+            count,
+            self.context,
         )
 
 

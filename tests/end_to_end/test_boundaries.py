@@ -31,9 +31,19 @@ def test_importing_the_package_and_the_command_loads_no_optional_dependency():
 
 
 def test_the_public_surface():
-    types = ["Chunk", "ForedraftError", "Generator", "QueueFullError", "Result", "Stats", "TokenLogprob"]
+    types = [
+        "Chunk",
+        "ClosedError",
+        "ContextError",
+        "ForedraftError",
+        "Generator",
+        "QueueFullError",
+        "Result",
+        "Stats",
+        "TokenLogprob",
+    ]
     methods = {"agenerate", "astream", "close", "context", "generate", "logits", "name", "stream", "tokenize"}
-    methods |= {"takes_images"}
+    methods |= {"aclose", "takes_images"}
     assert foredraft.__all__ == [*types, "create_app"]
     assert {name for name in vars(foredraft.Generator) if name[0] != "_"} == methods
     commands = {"bench", "build", "chat", "distill", "export", "inspect", "run", "serve", "tune", "verify"}

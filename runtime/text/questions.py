@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ...errors import ForedraftError
-from .prompt_files import read_lines
+from .prompt_files import check_no_trailing_comma, read_lines
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r"""\[?\s*\{\s*(["']\w+["']\s*:|$)""")
@@ -37,6 +37,7 @@ def read_questions(path: Path) -> list[Question]:
             lines = [line.replace("\ufeff", "").strip() for line in read_lines(file, str(path))]
     except OSError as error:
         raise ForedraftError(f"Cannot read {path}: {error.strerror}. Check the path given to `--prompts`.") from None
+    check_no_trailing_comma(lines, str(path))
     filled = {f"Line {number} of {path}": line for number, line in enumerate(lines, 1) if line}
     if (items := _whole_json(lines)) is not None:
         questions = [_question(item, f"Item {number} of {path}") for number, item in enumerate(items, 1)]

@@ -82,6 +82,27 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, name, line):
             read(tmp_path / name, b"\r\n".join(lines))
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.txt"])
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        ('[{"prompt": "a"},]', 1),
+        ('\n[\n{"prompt": "žžžžžž, ]"},\n{"prompt": "b"},\n\n]\n', 4),
+        ('[\n"a",\n"b",\n]', 3),
+        ('[\n{\n"prompt": "a",\n},\n{"prompt": "b"}\n]', 3),
+        ('{\n"prompt": "a",\n}', 2),
+    ],
+)
+def test_a_trailing_comma_is_named(tmp_path, name, content, line):
+    with pytest.raises(ForedraftError, match=f"^Line {line} of .*{name} has a trailing comma.*Delete it"):
+        read(tmp_path / name, content)
+
+
+def test_text_that_asks_about_a_trailing_comma_is_still_text(tmp_path):
+    for text in ("[1, 2,] is what?", "What is [1, 2,]"):
+        assert read(tmp_path / "a.txt", text) == [("prompts", text)]
+
+
 def test_an_empty_or_missing_file_is_refused(tmp_path):
     for content in ("", "\ufeff\r\n \n", "[]"):
         with pytest.raises(ForedraftError, match="holds no prompts"):

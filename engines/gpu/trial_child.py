@@ -1,16 +1,15 @@
 """Running a trial in a child process, where a crash in a library or the driver harms nothing."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import msgspec
 
 from ...errors import ForedraftError
+from ..own_python import own_python
 from .trial_results import Trial
 
 _PATIENCE = 1200  # seconds. A large model on a slow GPU compiles kernels for minutes
@@ -25,7 +24,7 @@ def run(module: str, task: bytes) -> Trial | None:
 
     None if this program can start no Python that has Foredraft, as a frozen application can't.
     """
-    if not (python := _python()):
+    if not (python := own_python()):
         return None
     command = [python, "-c", _BOOTSTRAP.format(module), *(entry for entry in sys.path if isinstance(entry, str))]
     try:
@@ -62,13 +61,6 @@ def answer(work: Callable[[bytes], Trial]) -> None:
         except ForedraftError as error:
             trial = Trial("failed", str(error))
         results.write(msgspec.json.encode(trial))
-
-
-def _python() -> str | None:
-    """In an application that is frozen or embeds Python, `sys.executable` would start that application again."""
-    is_frozen = getattr(sys, "frozen", False) or "__compiled__" in globals()  # the second is Nuitka's mark
-    is_python = re.match(r"python|pypy", Path(sys.executable or "").name, re.IGNORECASE)
-    return sys.executable if is_python and not is_frozen else None
 
 
 def _crash(status: int) -> str | None:

@@ -7,13 +7,13 @@ references overflows the compiler's stack. So all but plain schemas are first co
 import hashlib
 import json
 import subprocess
-import sys
 import time
 from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...engines.own_python import own_python
 from ...errors import SchemaError
 from ..text.prompt_limits import Check, levels
 from . import schema_trial
@@ -88,12 +88,12 @@ class Trials:
 
 def _passes_trial(grammar: str, library: Path, check: Check) -> bool:
     """True also where no trial can run, as in an application that has no Python to start."""
-    if getattr(sys, "frozen", False) or not sys.executable:
+    if not (python := own_python()):
         return True
     limits = [str(_TRIAL_SECONDS), str(_TRIAL_MEMORY)]
     try:
         child = subprocess.Popen(
-            [sys.executable, "-I", "-S", schema_trial.__file__, str(library.parent), *limits],
+            [python, "-I", "-S", schema_trial.__file__, str(library.parent), *limits],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -15,6 +15,11 @@ _SLACK = 20  # so small a part of the limit may be written between two looks at 
 _BLOCK_BYTES = 512  # of `st_blocks`
 
 
+def bytes_on_disk(status: os.stat_result) -> int:
+    """What a file takes without its holes."""
+    return min(status.st_size, _BLOCK_BYTES * getattr(status, "st_blocks", status.st_size))
+
+
 class BoundedFolder:
     """The file that was used longest ago goes first. None is ever changed in place. Its methods raise OSError."""
 
@@ -68,6 +73,5 @@ class BoundedFolder:
         for entry in os.scandir(self.path):
             with suppress(FileNotFoundError):  # another process has just deleted it
                 status = entry.stat()
-                size = min(status.st_size, _BLOCK_BYTES * getattr(status, "st_blocks", status.st_size))
-                found.append((status.st_mtime_ns, size, entry.path))
+                found.append((status.st_mtime_ns, bytes_on_disk(status), entry.path))
         return found

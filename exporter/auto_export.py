@@ -2,27 +2,28 @@
 
 import hashlib
 import json
-import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 from ..engines.bundle.manifest import MANIFEST_FILE
-from ..engines.bundle.reader import open_bundle
+from ..engines.bundle.reader import open_bundle, read_manifest
 from ..engines.kernels.library import has_library
+from ..engines.kernels.shared_weights import possible_names
 from ..engines.progress import Announce, Progress
 from ..engines.registry import find_backend
 from ..engines.trt.build import build_engines, check_support_here, choose_target, site_with_engines
 from ..engines.user_cache import cache_folder
 from ..errors import ForedraftError, install_hint
 from ..runtime.diagnostics.bundle_report import inspect_bundle
+from ..runtime.model_cache.entries import Entry
+from ..runtime.model_cache.record import HUB_ID, Record, bundle_name, read_record, write_record
 from ..version import VERSION
 from .settings import DEFAULT_CONTEXT, ExportSettings
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SOURCE_FILES = (
     *("*.json", "**/*.safetensors", "*.pt", "*.bin", "*.jinja", "*/*.jinja", "*.onnx*", "onnx/*"),
     *("README.md", "*LICEN[CS]E*", "NOTICE*"),
@@ -76,10 +77,8 @@ def find_bundle(
 def _exported(
     settings: ExportSettings, progress: Progress, announce: Announce, offline: bool, is_backend_named: bool
 ) -> Path:
-    model, draft = settings.target, settings.draft
-    key = repr([_exporter_digest(), _identity(model), draft and _identity(draft), settings.backend, settings.context])
-    label = re.sub(r"[^\w.-]", "_", Path(model).resolve().name, flags=re.ASCII)[:64]
-    bundle = cache_folder() / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    model = settings.target
+    bundle = cache_folder() / _name(settings)
     kind = find_backend(settings.backend)
     if not bundle.exists() or (not offline and _has_newer_source(bundle)):
         if offline:
@@ -92,9 +91,39 @@ def _exported(
             from .export import export
         announce(f"{model} is not a bundle: exporting it once, to {bundle}")
         export(settings, bundle, bundle.exists(), progress, announce)
+    _keep_record(bundle, settings)
     if kind.compiled and not _has_current_engines(bundle):
         build_engines(bundle, progress=progress)
     return bundle
+
+
+def is_current(entry: Entry) -> bool:
+    """Whether the command that exported this whole bundle would use it again."""
+    if not (record := entry.record):
+        return False
+    settings = ExportSettings(record.model, record.draft, record.backend, context=record.context)
+    return _name(settings) == entry.path.name and not _has_newer_source(entry.path)
+
+
+def _name(settings: ExportSettings) -> str:
+    model, draft = settings.target, settings.draft
+    key = repr([_exporter_digest(), _identity(model), draft and _identity(draft), settings.backend, settings.context])
+    return bundle_name(model, hashlib.sha256(key.encode()).hexdigest())
+
+
+def _keep_record(bundle: Path, settings: ExportSettings) -> None:
+    """For `foredraft cache` and `Generator`. A bundle runs without one, as it must in a read-only cache folder."""
+
+    def absolute(source: str) -> str:
+        return str(Path(source).resolve()) if Path(source).is_dir() else source
+
+    with suppress(OSError, ForedraftError):
+        earlier = read_record(bundle)
+        repacked = possible_names(read_manifest(bundle)).union(earlier.repacked if earlier else ())
+        draft = settings.draft and absolute(settings.draft)
+        record = Record(absolute(settings.target), draft, settings.backend, settings.context, tuple(sorted(repacked)))
+        if record != earlier:
+            write_record(bundle, record)
 
 
 def _has_current_engines(folder: Path) -> bool:
@@ -132,7 +161,7 @@ def _is_checkpoint(model: str) -> bool:
         return has_source and not (path / MANIFEST_FILE).exists()
     if len(path.parts) == 2 and any(path.parent.glob(f"*/{MANIFEST_FILE}")):  # a slip in a folder of bundles
         return False
-    return _HUB_ID.fullmatch(model) is not None or "-gguf:" in model.lower()
+    return HUB_ID.fullmatch(model) is not None or "-gguf:" in model.lower()
 
 
 def _identity(source: str) -> object:
@@ -162,6 +191,9 @@ def _has_newer_source(bundle: Path) -> bool:
         from .checkpoint.hub import cached_commit
     except ModuleNotFoundError:  # nothing can have been downloaded, or be exported
         return False
-    manifest = open_bundle(bundle).manifest
+    try:
+        manifest = open_bundle(bundle).manifest
+    except ForedraftError as error:
+        raise ForedraftError(f"{error} To do so, run `foredraft cache remove {bundle.name}`, and then this.") from None
     origins = [each for each in (*manifest.origins.values(), *manifest.adapters.values()) if each.commit]
     return any(cached_commit(origin.name) not in (None, origin.commit) for origin in origins)

@@ -19,6 +19,7 @@ _Self = TypeVar("_Self", bound="Generator")
 class Generator:
     """Generates text from a bundle, for any number of threads and tasks. docs/api.md lists the options.
 
+    `bundle` is a folder, or the Hugging Face id of a model that `foredraft run` has cached.
     `backend` defaults to the one that the bundle was exported for, and `threads` to the physical cores. Up to
     `max_batch` requests run together, within KV caches of `cache_tokens` in all, and `max_queue` more may wait.
     `context` may be less than the bundle's, to save memory. `prompt_cache` is a folder that keeps prompts across

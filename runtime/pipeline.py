@@ -8,13 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from weakref import WeakSet
 
 from ..engines.backend import Backend, Floats
 from ..engines.bundle.memory_plan import SHARE_FOR_CACHES, bytes_to_keep, default_context, spare_tokens
 from ..engines.bundle.paging import SPARE_SEQUENCES
-from ..engines.bundle.reader import open_bundle
 from ..engines.registry import cache_identity, check_batch_fits, check_runs, find_backend, to_load
 from ..engines.vision.encoder import Encoder
 from ..errors import ContextError, ForedraftError
@@ -22,6 +20,7 @@ from .assembly import WrapHead, assemble
 from .decoding.passes import Clock
 from .decoding.request import Request
 from .images.reader import ImageReader
+from .model_cache.hub_ids import open_path_or_id
 from .request_builder import Call, Checked, Compiled, RequestBuilder
 from .results import Result
 from .scheduling.dispatcher import Dispatcher
@@ -81,7 +80,7 @@ class Pipeline:
         if prompt_cache_bytes is not None:
             _check_count("prompt_cache_bytes", prompt_cache_bytes, 1)
 
-        found = open_bundle(Path(os.path.expanduser(bundle)))  # noqa: PTH111  (Path's may raise)
+        found = open_path_or_id(bundle, backend, context)
         self.backend = found.manifest.backend if backend is None else backend
         self.bundle = replace(to_load(self.backend, found), shares_weights=shares_weights)
         manifest = self.bundle.manifest

@@ -14,6 +14,7 @@ from .vision import ROLE as VISION
 from .vision import Vision
 
 MANIFEST_FILE = "manifest.json"
+CACHE_RECORD_FILE = "cached.json"  # only in a bundle that `run` exported by itself: see `runtime/model_cache`
 LICENSES_FOLDER = "licenses"
 FORMAT = "foredraft-bundle"
 FORMAT_VERSION = 6  # that is written. Every earlier one is read too

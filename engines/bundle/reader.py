@@ -16,6 +16,7 @@ from ...errors import ForedraftError, gguf_refusal
 from . import graph_io
 from .held_file import HeldFile, changed_error
 from .manifest import (
+    CACHE_RECORD_FILE,
     CHECKSUM,
     CHECKSUM_SINCE,
     FORMAT,
@@ -93,7 +94,7 @@ def open_bundle(folder: Path) -> Bundle:
     if folder.suffix.lower() == ".gguf" and not os.path.isdir(folder):  # noqa: PTH112  (Path's may raise)
         raise gguf_refusal(folder)
     try:
-        manifest = _read_manifest(folder)
+        manifest = read_manifest(folder)
         _check_consistent(folder, manifest)
         weights = _large_files(manifest, of_encoder=True)
         stamps = {}
@@ -108,13 +109,24 @@ def open_bundle(folder: Path) -> Bundle:
     return Bundle(folder.absolute(), manifest, stamps)
 
 
-def listed_files(folder: Path) -> set[str] | None:
-    """The files that the bundle in `folder` owns, in any format version. None if no bundle is there."""
+def _read_header(folder: Path) -> _Header | None:
     try:
         header = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes(), type=_Header)
     except (OSError, ValueError, msgspec.DecodeError):
         return None
-    if header.format != FORMAT or not isinstance(header.files, dict):
+    return header if header.format == FORMAT else None
+
+
+def format_version(folder: Path) -> int | None:
+    """Also one that this release can't read. None if no bundle is there."""
+    header = _read_header(folder)
+    return header.format_version if header else None
+
+
+def listed_files(folder: Path) -> set[str] | None:
+    """The files that the bundle in `folder` owns, in any format version. None if no bundle is there."""
+    header = _read_header(folder)
+    if not header or not isinstance(header.files, dict):
         return None
     engines = folder / ENGINES_FOLDER
     only_engines = engines.is_dir() and all(p.is_file() and _ENGINE_FILE.fullmatch(p.name) for p in engines.iterdir())
@@ -123,7 +135,7 @@ def listed_files(folder: Path) -> set[str] | None:
     folders = [
         name for name, is_owned in ((ENGINES_FOLDER, only_engines), (LICENSES_FOLDER, only_licenses)) if is_owned
     ]
-    return {MANIFEST_FILE, *header.files, *folders}
+    return {MANIFEST_FILE, CACHE_RECORD_FILE, *header.files, *folders}
 
 
 def record_file(path: Path) -> FileRecord:
@@ -149,7 +161,8 @@ def _stamp(path: Path) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> Manifest:
+    """Without checking the files that it names. Raises ForedraftError or OSError."""
     path = folder / MANIFEST_FILE
     if not path.is_file():
         if (folder / "config.json").is_file():

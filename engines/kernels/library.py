@@ -130,9 +130,14 @@ def with_packing_hook(hook: object) -> Iterator[None]:
         loaded().foredraft_set_packing_hook(None)
 
 
-def fingerprint() -> str:
-    """Of the compiled kernels and their chosen variant, which decide how a matrix is packed."""
-    return f"{hashlib.sha256((FOLDER / LIBRARY).read_bytes()).hexdigest()} {choose().variant}"
+def fingerprint(variant: str | None) -> str:
+    """Of the compiled kernels and one of their variants, which decide how a matrix is packed."""
+    return f"{_library_digest()} {variant}"
+
+
+@cache
+def _library_digest() -> str:
+    return hashlib.sha256((FOLDER / LIBRARY).read_bytes()).hexdigest()
 
 
 def register_hosted(options: Any, host: int) -> None:

@@ -11,6 +11,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -19,7 +20,7 @@ import numpy as np
 from ...errors import ForedraftError
 from ..backend import Bytes
 from ..bounded_folder import BoundedFolder
-from ..bundle.manifest import FileRecord
+from ..bundle.manifest import KERNELS, FileRecord, Manifest
 from ..host_memory import on_huge_pages
 from ..user_cache import NO_CACHE, cache_folder
 from . import library
@@ -79,18 +80,36 @@ class Mapped(NamedTuple):
             raise ForedraftError("Loading the weights was interrupted. Load the bundle again.")
 
 
+def weights_folder() -> Path:
+    return cache_folder() / "weights"
+
+
+def possible_names(manifest: Manifest) -> set[str]:
+    """The files that these kernels, in any variant, would keep there for the bundle."""
+    variants = library.variants() if library.has_library() else []
+    files = manifest.files
+    return {
+        _file_name(files[graph.auxiliaries[KERNELS]], files[graph.weights], variant)
+        for graph in manifest.graphs.values()
+        if graph.auxiliaries.get(KERNELS) in files and graph.weights in files
+        for variant in variants
+    }
+
+
+def _file_name(graph: FileRecord, weights: FileRecord, variant: str | None) -> str:
+    return hashlib.sha256(f"{graph.sha256} {weights.sha256} {library.fingerprint(variant)}".encode()).hexdigest()[:32]
+
+
 class SharedWeights:
     """Of one graph, for the variant of the kernels that runs here. Without a cache folder, nothing is shared."""
 
     def __init__(self, graph: FileRecord, weights: FileRecord) -> None:
         self._weights = weights
-        self._name = hashlib.sha256(f"{graph.sha256} {weights.sha256} {library.fingerprint()}".encode()).hexdigest()[
-            :32
-        ]
+        self._name = _file_name(graph, weights, library.choose().variant)
         self._packings: list[_Packing] = []
         self._folder = None
         with suppress(*NO_CACHE):
-            self._folder = BoundedFolder(cache_folder() / "weights", _MOST_BYTES)
+            self._folder = BoundedFolder(weights_folder(), _MOST_BYTES)
 
     def map(self) -> Mapped | None:
         """None if there is no such file, or it is damaged."""

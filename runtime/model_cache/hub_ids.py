@@ -1,0 +1,94 @@
+"""The cached bundle that a Hub id stands for in `Generator`. Nothing here downloads or exports."""
+
+import logging
+import os
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...engines.bundle.manifest import MANIFEST_FILE, Manifest
+from ...engines.bundle.reader import Bundle, open_bundle
+from ...engines.kernels.library import choose_for
+from ...engines.registry import find_backend
+from ...engines.user_cache import NO_CACHE
+from ...errors import ForedraftError
+from ...version import VERSION
+from .entries import Entry, cached_entries
+from .record import HUB_ID
+
+_DEFAULT_BACKEND = "cpu"  # of `run`
+
+
+class _Rank(NamedTuple):
+    """The greatest is opened. The fields are in order of importance."""
+
+    holds_context: bool
+    is_of_this_release: bool
+    is_for_default_backend: bool
+    has_default_draft: bool
+    has_default_context: bool
+    exported_at: int
+
+
+def open_path_or_id(given: str | os.PathLike[str], backend: str | None, context: int | None) -> Bundle:
+    """Only a string that names no file or folder can be a Hub id."""
+    if not isinstance(given, str) or os.path.lexists(given) or not HUB_ID.fullmatch(given) or given.endswith(".gguf"):
+        return open_bundle(Path(os.path.expanduser(given)))  # noqa: PTH111  (Path's may raise)
+    if backend is not None:
+        find_backend(backend)
+    command = shlex.join(["foredraft", "run", given, "Hello", *(["--backend", backend] if backend else [])])
+    damage = None
+    for rank, entry in _ranked(given, backend, context):
+        try:
+            bundle = open_bundle(entry.path)
+        except ForedraftError:
+            damage = damage or entry
+            continue
+        if not rank.is_of_this_release:
+            logging.getLogger("foredraft").warning(
+                "The cached bundle of %s is from another release. To export it again, run `%s`.", given, command
+            )
+        return bundle
+    if damage:
+        raise ForedraftError(
+            f"The cached bundle of {given} is damaged, or from a later release. Run `foredraft cache remove "
+            f"{damage.path.name}`, and then `{command}`."
+        )
+    raise ForedraftError(
+        f"{given} does not exist, and no model of that name is cached{f' for {backend}' if backend else ''}. Name a "
+        f"folder written by `foredraft export MODEL -o BUNDLE`. For a model on the Hugging Face Hub, first run "
+        f"`{command}`, which caches it."
+    )
+
+
+def _ranked(hub_id: str, backend: str | None, context: int | None) -> list[tuple[_Rank, Entry]]:
+    """The best first."""
+    entries = []
+    with suppress(*NO_CACHE):
+        entries = [each for each in cached_entries() if each.hub_id == hub_id and not each.is_unfinished]
+    ranked = [(_rank(entry, context), entry) for entry in entries if backend in (None, entry.backend)]
+    return sorted(ranked, key=lambda pair: pair[0], reverse=True)
+
+
+def _rank(entry: Entry, context: int | None) -> _Rank:
+    manifest, record = entry.manifest, entry.record
+    exported_at = 0
+    with suppress(OSError):
+        exported_at = (entry.path / MANIFEST_FILE).stat().st_mtime_ns
+    return _Rank(
+        holds_context=manifest is not None and (type(context) is not int or context <= _longest(manifest)),
+        is_of_this_release=manifest is not None and manifest.created_by == f"foredraft {VERSION}",
+        is_for_default_backend=entry.backend == _DEFAULT_BACKEND,
+        has_default_draft=record is not None and record.draft is None,
+        has_default_context=record is not None and record.context is None,
+        exported_at=exported_at,
+    )
+
+
+def _longest(manifest: Manifest) -> int:
+    """Its context. A variant with pages has a longer one, on the CPU only where the kernels run."""
+    target = manifest.target
+    if target.paging and (not target.paging.on_host or choose_for(target).variant):
+        return target.paging.context
+    return target.geometry.context

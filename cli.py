@@ -12,11 +12,15 @@ from typing import Any
 
 import click
 
-from .console import conversation, flags, terminal
+from .console import flags, terminal
 from .console.bench import print_measurement
 from .console.build import print_outcomes
+from .console.cache import list_cache, print_listing, remove_from_cache
+from .console.chat.conversation import question
+from .console.chat.loop import hold
 from .console.inspect import print_report
 from .console.page.html_report import check_writable, write_page
+from .console.prefill import showing_prefill, with_prefill_progress
 from .console.trace import print_trace
 from .console.tune import print_ranking
 from .console.verify import print_check, print_summary
@@ -163,7 +167,7 @@ def run(
         prompt = read_prompt(terminal.piped_input(), "standard input")
     if not prompt:
         raise ForedraftError("The prompt is empty. Give some text as PROMPT or on standard input.")
-    given = prompt if raw else [*_opening(system), conversation.question(prompt, [*map(read_image_file, images)])]
+    given = prompt if raw else [*_opening(system), question(prompt, [*map(read_image_file, images)])]
     bundle = _find(model, draft, backend, context)
     with InstrumentedGenerator(
         bundle,
@@ -174,15 +178,20 @@ def run(
         prompt_cache=prompt_cache,
         prompt_cache_bytes=prompt_cache_bytes,
     ) as generator:
+        pipeline = generator.pipeline
         if trace and as_json:
-            answer = generator.record(given, **options)
+            with showing_prefill(pipeline):
+                answer = generator.record(given, **options)
             terminal.print_json(vars(answer.result) | {"trace": generator.spell(answer)})
         elif trace:
-            print_trace(generator.trace(given, **options))
+            print_trace(with_prefill_progress(pipeline, generator.trace(given, **options)))
         elif as_json:
-            terminal.print_json(generator.generate(given, **options))
+            with showing_prefill(pipeline):
+                result = generator.generate(given, **options)
+            terminal.print_json(result)
         else:
-            terminal.print_stream(generator.stream(given, **options))
+            chunks = with_prefill_progress(pipeline, generator.stream(given, **options))
+            terminal.print_stream(chunks, pipeline.limits.context)
 
 
 @main.command()
@@ -211,7 +220,7 @@ def chat(
         prompt_cache_bytes=prompt_cache_bytes,
     ) as generator:
         is_script = not sys.stdin.isatty()
-        failed = conversation.hold(generator, _opening(system), options)
+        failed = hold(generator, _opening(system), options)
     if failed and is_script:  # which has only the exit status to go by
         sys.exit(1)
 
@@ -380,6 +389,25 @@ def serve(model: str, draft: str | None, replicas: int | None, **settings: Any) 
         replicas,
         terminal.note,
     )
+
+
+@main.group()
+def cache() -> None:
+    """List or remove the bundles that run, chat and serve exported by themselves."""
+
+
+@cache.command("list")
+@flags.as_json
+def list_cached(as_json: bool) -> None:
+    """Show each cached bundle, and whether this release would still use it."""
+    (terminal.print_json if as_json else print_listing)(list_cache())
+
+
+@cache.command("remove")
+@click.argument("model")
+def remove_cached(model: str) -> None:
+    """Delete the cached bundles of MODEL: a Hugging Face id, a checkpoint folder, or a name from the list."""
+    remove_from_cache(model)
 
 
 def _find(model: str, draft: str | None, backend: str | None, context: int | None) -> Path:

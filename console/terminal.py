@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import cast
 
 import msgspec
@@ -33,17 +33,6 @@ def note(message: str, end: str = "\n") -> None:
 def piped_input() -> io.BufferedReader:
     stream = sys.stdin.buffer
     return stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(cast(io.RawIOBase, stream))
-
-
-def typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` editing keys and history)
-    with suppress(EOFError):
-        while True:
-            if not sys.stdout.isatty():  # `input` would write its prompt among the results
-                note("> ", end="")
-            yield input("> " if sys.stdout.isatty() else "")
-    note("")
 
 
 @contextmanager
@@ -82,8 +71,11 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def print_stream(chunks: Iterable[Chunk]) -> str:
-    """Show text as it comes, with any reasoning on standard error, and then the statistics. Returns the text."""
+def print_stream(chunks: Iterable[Chunk], context: int | None = None) -> str:
+    """Show text as it comes, with any reasoning on standard error, and then the statistics. Returns the text.
+
+    Given the `context`, it says so if the end of that cut the answer off.
+    """
     text = ""
     summary = ""
     is_reasoning = False
@@ -97,6 +89,8 @@ def print_stream(chunks: Iterable[Chunk]) -> str:
             print(_CONTROL.sub("", chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True)
             if chunk.stats and chunk.finish_reason:
                 summary = summarize(chunk.stats, chunk.finish_reason)
+                if chunk.finish_reason == "length" and chunk.stats.prompt_tokens + chunk.stats.new_tokens == context:
+                    summary += f"\n[the answer was cut off: it reached the end of the context of {context} tokens]"
     finally:
         print(flush=True)
     note(summary)

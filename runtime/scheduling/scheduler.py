@@ -1,6 +1,7 @@
 """Continuous batching: admission, chunked prefill, and preemption when the KV caches are full."""
 
 from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 from ...engines.backend import Backend
 from ...engines.bundle.paging import PAGE
@@ -12,6 +13,13 @@ from .sequence_slot import SequenceSlot
 _HEADROOM = 32  # a request is admitted only with this fraction of the context to grow into
 _MOST_HEADROOM = 256
 _WORTH_A_WAIT = 16  # tokens of a prefix that another request is about to cache
+
+
+class PrefillProgress(NamedTuple):
+    """In tokens of a prompt. They are equal once all of it is read."""
+
+    cached: int
+    total: int
 
 
 class Scheduler:
@@ -31,6 +39,14 @@ class Scheduler:
     @property
     def running(self) -> dict[Request, SequenceSlot]:
         return {seq.request: seq for seq in self._admitted if seq.request}
+
+    def prefill_progress(self) -> PrefillProgress | None:
+        """Of a running request, if there is one. It changes nothing, so any thread may ask during a pass."""
+        for seq in self._admitted:
+            if request := seq.request:
+                total = len(request.prompt)
+                return PrefillProgress(min(seq.target.num_cached, total), total)
+        return None
 
     def release_all_but(self, requests: Collection[Request]) -> None:
         for seq in self._admitted:

@@ -26,7 +26,16 @@ def test_importing_the_package_and_the_command_loads_no_optional_dependency():
     )
     optional = {"torch", "transformers", "onnx", "onnxruntime", "safetensors", "huggingface_hub", "ml_dtypes"}
     optional |= {"cuda", "tensorrt", "tensorrt_rtx", "onnxruntime_ep_webgpu", "filelock"}
-    optional |= {"llguidance", "starlette", "uvicorn", "prometheus_client", "ray", "PIL"}
+    optional |= {
+        "llguidance",
+        "starlette",
+        "uvicorn",
+        "prometheus_client",
+        "ray",
+        "PIL",
+        "prompt_toolkit",
+        "PyInstaller",
+    }
     assert "foredraft.cli" in loaded.split() and not optional & set(loaded.split())
 
 
@@ -46,7 +55,7 @@ def test_the_public_surface():
     methods |= {"aclose", "takes_images"}
     assert foredraft.__all__ == [*types, "create_app"]
     assert {name for name in vars(foredraft.Generator) if name[0] != "_"} == methods
-    commands = {"bench", "build", "chat", "distill", "export", "inspect", "run", "serve", "tune", "verify"}
+    commands = {"bench", "build", "cache", "chat", "distill", "export", "inspect", "run", "serve", "tune", "verify"}
     assert set(cli.main.commands) == commands
 
 

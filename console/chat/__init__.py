@@ -1,0 +1,1 @@
+"""`foredraft chat`."""

@@ -70,15 +70,32 @@ def test_a_git_url_installs_what_the_wheel_holds(repository, wheel, tmp_path):
     assert [name for name, content in expected.items() if (tmp_path / name).read_bytes() != content] == []
 
 
-def test_cpu_alone_generates_and_export_adds_no_torch(wheel, bundles, checkpoints, model, tmp_path):
-    run(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
-    python, command = (tmp_path / "environment" / "bin" / name for name in ("python", "foredraft"))
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """The programs of a fresh one. Its tests only add to it, and the first needs it empty."""
+    folder = tmp_path_factory.mktemp("environment")
+    run(sys.executable, "-m", "venv", ".", cwd=folder)
+    return folder / "bin"
+
+
+def test_cpu_alone_generates_and_export_adds_no_torch(environment, wheel, bundles, checkpoints, model, tmp_path):
+    python, command = environment / "python", environment / "foredraft"
     with Generator(bundles["int8"]) as generator:
         expected = generator.generate(HELLO, max_tokens=12).token_ids
 
     def install(extras):
         run(python, "-m", "pip", "install", f"foredraft[{extras}] @ {wheel.as_uri()}", cwd=tmp_path)
-        names = ["torch", "transformers", "onnx", "onnxruntime", "cli", "engines", "exporter", "runtime"]
+        names = [
+            "torch",
+            "transformers",
+            "onnx",
+            "onnxruntime",
+            "prompt_toolkit",
+            "cli",
+            "engines",
+            "exporter",
+            "runtime",
+        ]
         return run(python, "-c", PRESENT, *names, cwd=tmp_path).split()
 
     def generate(bundle, speculate="model"):
@@ -94,7 +111,7 @@ def test_cpu_alone_generates_and_export_adds_no_torch(wheel, bundles, checkpoint
     for needing in (export, [command, "tune", *export[2:]]):
         assert 'pip install ".[export]"' in run(*needing, cwd=tmp_path, status=1)
 
-    assert install("cpu,export") == ["onnx", "onnxruntime"]
+    assert install("cpu,export") == ["onnx", "onnxruntime", "prompt_toolkit"]
     run(*export, cwd=tmp_path)
     assert generate("bundle") == expected
     distill = [command, "distill", checkpoints[0], "--prompts", "prompts.txt", "-o", "drafter"]
@@ -102,6 +119,23 @@ def test_cpu_alone_generates_and_export_adds_no_torch(wheel, bundles, checkpoint
     medusa(tmp_path / "pickled", model)
     run(*export[:3], "--draft", "pickled", "--precision", "int8", "-o", "headed", cwd=tmp_path)
     assert generate("headed", "head") == expected
+
+
+def test_pyinstaller_freezes_an_application_with_its_kernels(environment, wheel, bundles, tmp_path, monkeypatch):
+    """The environment has the exporter's packages, which the application must not take along."""
+    wanted = f"foredraft[cpu,export,serve] @ {wheel.as_uri()}"
+    run(environment / "python", "-m", "pip", "install", wanted, "pyinstaller", cwd=tmp_path)
+    shutil.copy(Path(__file__).with_name("frozen_app.py"), tmp_path / "app.py")
+    monkeypatch.setenv("PYINSTALLER_CONFIG_DIR", str(tmp_path / "pyinstaller"))
+    run(environment / "pyinstaller", "app.py", cwd=tmp_path)
+
+    frozen = json.loads(run(tmp_path / "dist" / "app" / "app", bundles["int8"], "frozen.log", cwd=tmp_path))
+    installed = json.loads(run(environment / "python", "app.py", bundles["int8"], "installed.log", cwd=tmp_path))
+    assert (frozen.pop("exporter"), installed.pop("exporter")) == ([], ["onnx", "safetensors", "huggingface_hub"])
+    assert frozen == installed and frozen["variant"] == variants()[0]
+    plain, referring = map(json.loads, frozen["answers"])
+    assert plain in ({"ok": True}, {"ok": False}) and re.fullmatch("[A-Z]{3}", referring["code"])
+    assert (tmp_path / "frozen.log").read_text() == "started\n"  # once: no child process was the application again
 
 
 def test_without_a_compiler_the_build_asks_for_one(repository, monkeypatch):

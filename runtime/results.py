@@ -53,3 +53,4 @@ class Chunk:
     stats: Stats | None = None  # on the last chunk only
     reasoning: str = ""
     prompt_logprobs: list[TokenLogprob | None] | None = None  # on the first chunk only
+    stop_string: str | None = None  # on the last chunk, if one ended the output

@@ -1,7 +1,9 @@
 """A request's tokens as text: whole characters, up to any stop string, with the reasoning apart if that is wanted."""
 
 from dataclasses import dataclass
+from functools import partial
 
+from ..parsing.call_finder import find_last_calls
 from ..parsing.markers import marks_by_token, unmarked
 from ..parsing.reasoning import ReasoningSplitter
 from ..results import TokenLogprob
@@ -29,7 +31,7 @@ class OutputText:
         self._opening = ""  # of reasoning that the template began, and that stays in the text
         opened = call.opened
         if call.options.separate_reasoning or (call.is_constrained and opened):  # constrained text must conform
-            self._splitter = ReasoningSplitter(opened)
+            self._splitter = ReasoningSplitter(opened, partial(find_last_calls, call.tools) if call.tools else None)
         elif opened and call.prompt.starts_message:
             self._opening = f"{opened.opener}{opened.label}\n"
         self._tokens = 0
@@ -42,9 +44,9 @@ class OutputText:
         self._spans: list[range] = []  # by token, until `locate` takes them. Empty for one that has no text
 
     @property
-    def stopped(self) -> bool:
-        """True once a stop string has matched."""
-        return self._stops.stopped
+    def stopped_by(self) -> str | None:
+        """The stop string that has matched."""
+        return self._stops.stopped_by
 
     def push(self, token: int, may_stop: bool) -> None:
         text = self._detokenizer.push(token)

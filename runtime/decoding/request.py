@@ -139,8 +139,8 @@ class Request:
             self._spelled += 1
         elif self.options.stop or not self.room or grammar:  # the text may end here
             self.spell()
-            is_cut = bool(grammar and self._text.stopped and (self._is_constrained or not grammar.is_complete))
-        stopped = ended or self._text.stopped or (grammar and grammar.is_over)
+            is_cut = bool(grammar and self._text.stopped_by and (self._is_constrained or not grammar.is_complete))
+        stopped = ended or self._text.stopped_by or (grammar and grammar.is_over)
         if stopped or not self.room:
             self.finish_reason = "stop" if stopped and not is_cut else "length"
             self._text.finish()
@@ -169,6 +169,7 @@ class Request:
             stats=self.stats() if self.finish_reason else None,
             reasoning=reasoning if self.options.separate_reasoning else "",
             prompt_logprobs=self._prompt_logprobs,
+            stop_string=self._text.stopped_by,
         )
         self._unsent_from = len(self.tokens)
         self._prompt_logprobs = None

@@ -3,22 +3,43 @@
 import json
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 from .cursor import Cursor, Mismatch, Reading
 from .events import Event, merged
 from .literals import has_more, parse_value, read_members, read_value, read_whole_value
-from .markers import ARGUMENTS, CALL_FORMATS, CALL_ID, END_OF_FUNCTION, FUNCTION, ReasoningFormat, unmarked
+from .markers import (
+    ARGUMENTS,
+    CALL_FORMATS,
+    CALL_ID,
+    CALL_OPENERS,
+    END_OF_FUNCTION,
+    FUNCTION,
+    MARKS,
+    ReasoningFormat,
+    unmarked,
+)
 from .reasoning import read_reasoning
 from .tools import Conforms, Function, ToolUse
 from .xml_arguments import read_parameters
 
-_OPENERS = tuple({each.opener: None for each in CALL_FORMATS if each.opener})
+_ANY_OPENER = re.compile("|".join(re.escape(each) for opener in CALL_OPENERS for each in (opener, MARKS[opener])))
+_MOST_LAST_CALLS = 16  # that are found in reasoning, each at the cost of reading the rest
 _BARE_STARTS = ("{", "[", FUNCTION)
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 _CALL_ID = re.compile(r"\w*")
+
+
+def find_last_calls(tools: ToolUse, text: str) -> int:
+    """Where the whole calls start that `text` ends with, or else its length."""
+    for opener in list(_ANY_OPENER.finditer(text))[-_MOST_LAST_CALLS:]:
+        kinds = {event.kind for event in CallFinder(tools).push(text[opener.start() :], is_last=True)}
+        if "end" in kinds and kinds.isdisjoint(("text", "broken")):
+            return opener.start()
+    return len(text)
 
 
 class CallFinder:
@@ -40,11 +61,11 @@ class CallFinder:
         self._conforms = conforms
         self._held: tuple[Function, list[str]] | None = None  # a strict call, and its arguments so far
         self._functions = {function.name: function for function in tools.functions}
-        self._parallel = tools.parallel
+        self._tools = tools
         self._is_constrained = is_constrained
         # Any model's answer may start with a call that has no marker. Within the text, only one that writes them so.
         writes_bare = any(not each.opener for each in tools.formats)
-        self._starts = (*_OPENERS, *_BARE_STARTS) if writes_bare else _OPENERS
+        self._starts = (*CALL_OPENERS, *_BARE_STARTS) if writes_bare else CALL_OPENERS
         self._cursor = Cursor()
         self._parser = self._read(opened)
         self._events: list[Event] = []
@@ -65,7 +86,7 @@ class CallFinder:
 
     def _read(self, opened: ReasoningFormat | None) -> Reading[None]:
         cursor = self._cursor
-        yield from read_reasoning(cursor, opened, self._give_passed)
+        yield from read_reasoning(cursor, opened, self._give_passed, partial(find_last_calls, self._tools))
         yield from cursor.skip_space()
         while True:
             self._give_text(cursor.at)
@@ -88,7 +109,7 @@ class CallFinder:
     def _read_calls(self) -> Reading[None]:
         """One or more, with their markers and brackets."""
         cursor = self._cursor
-        opener = yield from cursor.take(*_OPENERS)
+        opener = yield from cursor.take(*CALL_OPENERS)
         yield from cursor.skip_space()
         listed = yield from cursor.take("[")
         self._needs_arguments = self._is_constrained or (self._has_spoken and not opener)
@@ -247,7 +268,7 @@ class CallFinder:
             self._space = ""
 
     def _add_to_call(self, event: Event) -> None:
-        if self._parallel or not self.num_calls:
+        if self._tools.parallel or not self.num_calls:
             self._events.append(event)
 
     def _give_passed(self, text: str) -> None:

@@ -63,6 +63,7 @@ MARKED_FORMATS = (
     CallFormat("```tool_code", "```", "python", padding="\n"),  # Gemma 3
 )
 CALL_FORMATS = (*MARKED_FORMATS, *LLAMA)
+CALL_OPENERS = tuple({each.opener: None for each in CALL_FORMATS if each.opener})
 
 MARKERS = sorted(
     {ARGUMENTS, CALL_ID, FUNCTION, END_OF_FUNCTION, PARAMETER, END_OF_PARAMETER}

@@ -1,7 +1,12 @@
 """Telling a model's reasoning from its answer."""
 
+from collections.abc import Callable
+
 from .cursor import Cursor, Emit, Reading
-from .markers import REASONING_FORMATS, ReasoningFormat, unmarked
+from .markers import CALL_OPENERS, REASONING_FORMATS, ReasoningFormat, unmarked
+
+# Given the end of an output from a call's opener on: where the whole calls start that it ends with, or its length.
+FindLastCalls = Callable[[str], int]
 
 _BY_OPENER = {each.opener: each for each in REASONING_FORMATS}
 
@@ -16,10 +21,13 @@ def opened_by(prompt_end: str, continued: str = "") -> ReasoningFormat | None:
     return None
 
 
-def read_reasoning(cursor: Cursor, opened: ReasoningFormat | None, emit: Emit) -> Reading[bool]:
+def read_reasoning(
+    cursor: Cursor, opened: ReasoningFormat | None, emit: Emit, find_calls: FindLastCalls | None = None
+) -> Reading[bool]:
     """Passes and emits the reasoning at the start of an output. Returns False, having passed nothing, if it has none.
 
-    `emit` is also called as the reasoning begins, with "".
+    `emit` is also called as the reasoning begins, with "". With `find_calls`, reasoning that is never closed ends
+    before the calls that the output ends with. So it is held back from a call's opener on.
     """
     yield from cursor.skip_space()
     opener = yield from cursor.take(*_BY_OPENER)
@@ -31,7 +39,14 @@ def read_reasoning(cursor: Cursor, opened: ReasoningFormat | None, emit: Emit) -
     if opened is None:
         return False
     emit("")
-    yield from cursor.pass_until(emit, opened.closer)
+    yield from cursor.pass_until(emit, opened.closer, *(CALL_OPENERS if find_calls else ()))
+    if find_calls:
+        start = cursor.at
+        is_closed = yield from cursor.pass_until(lambda text: None, opened.closer)
+        end = cursor.at if is_closed else start + find_calls(cursor.text[start:])
+        cursor.at = start
+        emit(cursor.text[start:end])
+        cursor.at = end
     yield from cursor.take(opened.closer)
     return True
 
@@ -39,7 +54,8 @@ def read_reasoning(cursor: Cursor, opened: ReasoningFormat | None, emit: Emit) -
 class ReasoningSplitter:
     """The reasoning loses its markers and the white space around it. An output with none is left as it is."""
 
-    def __init__(self, opened: ReasoningFormat | None) -> None:
+    def __init__(self, opened: ReasoningFormat | None, find_calls: FindLastCalls | None = None) -> None:
+        self._find_calls = find_calls
         self.is_reasoning = opened is not None
         self._cursor = Cursor()
         self._parser = self._read(opened)
@@ -56,7 +72,7 @@ class ReasoningSplitter:
         return found
 
     def _read(self, opened: ReasoningFormat | None) -> Reading[None]:
-        if (yield from read_reasoning(self._cursor, opened, self._add_reasoning)):
+        if (yield from read_reasoning(self._cursor, opened, self._add_reasoning, self._find_calls)):
             self.is_reasoning = False
             yield from self._cursor.skip_space()
         yield from self._cursor.pass_until(self._answer.append)

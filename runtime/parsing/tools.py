@@ -12,11 +12,11 @@ Schema = dict[str, Any]
 ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "$comment", "$schema"})
 DEFINITIONS = ("$defs", "definitions")
 
-_LONGEST_NAME = 256
+Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
 class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(min_length=1, max_length=_LONGEST_NAME)]
+    name: Name
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None  # its calls always meet its schema
@@ -40,7 +40,7 @@ class Function(Struct, omit_defaults=True):
                 found.append({})
                 continue
             keywords = schema.keys() - ANNOTATIONS
-            if keywords == {"$ref"} and (defined := self._defined(schema["$ref"])) is not None:
+            if keywords == {"$ref"} and (defined := self.defined(schema["$ref"])) is not None:
                 waiting.append(defined)
             elif keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
                 waiting += reversed(schema["anyOf"])
@@ -50,7 +50,8 @@ class Function(Struct, omit_defaults=True):
                 found.append(schema)
         return found
 
-    def _defined(self, reference: object) -> object:
+    def defined(self, reference: object) -> object:
+        """The schema that a `$ref` names, or None."""
         for keyword in DEFINITIONS:
             defined = (self.parameters or {}).get(keyword)
             if isinstance(defined, dict):

@@ -14,7 +14,7 @@ class StopFilter:
         self._stops = sorted(stops)
         self._begun: dict[str, int] = {}  # each unfinished match, and where in `held` it starts
         self.held = ""
-        self.stopped = False
+        self.stopped_by: str | None = None
 
     def push(self, text: str, special: str = "", mark: str = "", may_stop: bool = True) -> str:
         """Takes a token's text, or its spelling if it is special. Returns the text that is now safe to show.
@@ -33,15 +33,14 @@ class StopFilter:
         self.held += mark
 
         found = found if may_stop else []
-        self.stopped = bool(found)
-        end = min(found or self._begun.values(), default=len(self.held))
+        end, self.stopped_by = min(found) if found else (min(self._begun.values(), default=len(self.held)), None)
         safe = self.held[:end]
-        self.held = "" if self.stopped else self.held[end:]
+        self.held = "" if found else self.held[end:]
         self._begun = {matched: start - end for matched, start in self._begun.items()}
         return safe
 
-    def _follow(self, characters: str, is_text: bool) -> tuple[dict[str, int], list[int]]:
-        """The matches that are unfinished after these characters, and the starts of those that they finish."""
+    def _follow(self, characters: str, is_text: bool) -> tuple[dict[str, int], list[tuple[int, str]]]:
+        """The matches that are unfinished after these characters, and those that they finish, after their starts."""
         begun = self._begun
         found = []
         for offset, character in enumerate(characters):
@@ -52,7 +51,7 @@ class StopFilter:
             for matched, start in longer.items():
                 stop = self._first_from(matched)
                 if stop == matched:
-                    found.append(start)
+                    found.append((start, stop))
                 elif stop.startswith(matched):
                     begun[matched] = start
         return begun, found

@@ -135,12 +135,12 @@ def test_the_filter_agrees_with_searching_the_whole_text_for_every_stop_string()
     for _ in range(500):
         stops, text, shown = [word(6) for _ in range(chance.randint(1, 5))], "", ""
         found = StopFilter(stops)
-        while not found.stopped and len(text) < 40:
+        while not found.stopped_by and len(text) < 40:
             text += (piece := word(3))
             shown += found.push(piece)
             starts = [text.find(stop) for stop in stops if stop in text]
             open_ends = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)]
-            assert (found.stopped, shown) == (bool(starts), text[: min(starts or open_ends, default=None)])
+            assert (bool(found.stopped_by), shown) == (bool(starts), text[: min(starts or open_ends, default=None)])
 
 
 @pytest.mark.parametrize(

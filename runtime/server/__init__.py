@@ -1,20 +1,25 @@
-"""The OpenAI-compatible server. Importable without the `serve` extra."""
+"""The server, with OpenAI's and Anthropic's APIs. Importable without the `serve` extra."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from ...errors import ForedraftError, importing
-from ..generator import Generator, pipeline_of
+from ..generator import Generator
 
-DEFAULT_BODY = 1_000_000
-DEFAULT_BODY_WITH_IMAGES = 32_000_000  # a few photos, in base64
 NEEDS_PACKAGE = "Serving needs a package that is missing"
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[^\s/A-Z*]+")
 _HOST = re.compile(r"\*|[\w.-]+(:\d+)?", re.ASCII)
 
-App = Callable[[Any, Any, Any], Awaitable[None]]
+
+class App(Protocol):
+    """An ASGI application."""
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None: ...
+
+    def switch_to(self, generator: Generator) -> None:
+        """New requests go to `generator`. Those under way stay with the earlier one, which can then be drained."""
 
 
 def create_app(
@@ -33,8 +38,6 @@ def create_app(
     the largest request. Without `separate_reasoning`, a chat's reasoning stays in its content. Web pages may call it
     only from `cors_origins`, and `allowed_hosts` are further names that it answers to.
     """
-    if not isinstance(generator, Generator):
-        raise ForedraftError(f"create_app was given {generator!r}: expected a Generator, as in Generator('bundle').")
     keys: list[Any] = (
         [] if api_key is None else list(api_key) if isinstance(api_key, list | tuple) and api_key else [api_key]
     )
@@ -42,9 +45,7 @@ def create_app(
         raise ForedraftError("The API key is not valid: expected ASCII text without spaces. Choose another, or none.")
     if name is not None and not (isinstance(name, str) and name and name.isprintable()):
         raise ForedraftError(f"name={name!r} is not valid: expected some printable text.")
-    if max_body is None:
-        max_body = DEFAULT_BODY_WITH_IMAGES if generator.takes_images else DEFAULT_BODY
-    if type(max_body) is not int or max_body < 1:
+    if max_body is not None and (type(max_body) is not int or max_body < 1):
         raise ForedraftError(f"max_body={max_body!r} is not valid: expected a whole number of bytes, 1 or more.")
     if not isinstance(separate_reasoning, bool):
         raise ForedraftError(f"separate_reasoning={separate_reasoning!r} is not valid: expected True or False.")
@@ -52,7 +53,7 @@ def create_app(
     check_hosts(allowed_hosts)
     with importing("serve", NEEDS_PACKAGE):
         from .app import Server
-    return Server(pipeline_of(generator), keys, name, max_body, separate_reasoning, cors_origins, allowed_hosts).app
+    return Server(generator, keys, name, max_body, separate_reasoning, cors_origins, allowed_hosts)
 
 
 def check_origins(origins: object) -> None:

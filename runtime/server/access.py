@@ -15,10 +15,11 @@ from .streaming import error_response
 
 def key_of(headers: Headers, api_keys: Sequence[str]) -> str | None:
     """The one that a request bears, or None if the server has none. Raises ApiError otherwise."""
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    matching = [key for key in api_keys if hmac.compare_digest(given.strip().encode(), key.encode())]
-    if api_keys and not (matching and scheme.lower() == "bearer"):
-        message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`."
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    matching = [key for each in given for key in api_keys if hmac.compare_digest(each.strip().encode(), key.encode())]
+    if api_keys and not matching:
+        message = "The API key is missing or wrong. Send the header `Authorization: Bearer KEY`, or `x-api-key: KEY`."
         raise ApiError(401, message, code="invalid_api_key")
     return matching[0] if matching else None
 

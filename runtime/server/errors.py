@@ -1,4 +1,4 @@
-"""Failures in OpenAI's shape, each with a cause that can be logged."""
+"""Failures in OpenAI's shape and in Anthropic's, each with a cause that can be logged."""
 
 from ...errors import (
     ClosedError,
@@ -13,6 +13,8 @@ from ...errors import (
 GONE = 499  # the status by which the log and the metrics know a client that left
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+_ANTHROPIC_KINDS |= {500: "api_error", 503: "overloaded_error"}
 
 
 class ApiError(Exception):
@@ -23,6 +25,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.cause = cause or message
+        self.for_anthropic = message
         self.unexpected: Exception | None = None
         kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.details = {"message": message, "type": kind, "param": param, "code": code}
@@ -31,12 +34,21 @@ class ApiError(Exception):
     def body(self) -> dict[str, object]:
         return {"error": self.details}
 
+    @property
+    def anthropic_body(self) -> dict[str, object]:
+        kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.for_anthropic}}
+
 
 def refusal(error: ForedraftError) -> ApiError:
     """For an error that came up while a request was prepared, which is therefore the client's."""
     message = str(error)
     if isinstance(error, ContextError):  # LangChain knows it by these first words, and not by its code
-        return ApiError(400, f"The prompt is too long. {message}", code="context_length_exceeded")
+        failure = ApiError(400, f"The prompt is too long. {message}", code="context_length_exceeded")
+        if error.prompt_tokens and error.context:  # Claude Code reads these, to compact the conversation by enough
+            counts = f"{error.prompt_tokens} tokens > {error.context - 1} maximum"
+            failure.for_anthropic = f"prompt is too long: {counts}. {message}"
+        return failure
     if isinstance(error, OptionError):
         return ApiError(400, message, error.option, cause=f"The value of {error.option} can't be used.")
     if isinstance(error, TemplateError):

@@ -1,15 +1,16 @@
 """`foredraft serve`: listening, and stopping without cutting answers short."""
 
-import gc
 import ipaddress
 import os
 import signal
 import socket
 import sys
+from contextlib import closing
 
 from ...engines.progress import Announce
 from ...errors import ForedraftError, importing
 from . import NEEDS_PACKAGE
+from .hosting import Host
 from .settings import ServerSettings
 
 
@@ -32,19 +33,14 @@ def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -
             import uvicorn  # noqa: F401  (so that a missing extra shows before the model loads)
 
             from .shutdown import GracefulServer
-        with settings.load() as generator:
-            server = GracefulServer(settings.app_for(generator), generator.close)
+        with closing(Host(settings)) as hosted:
+            server = GracefulServer(hosted.app, hosted.close)
             for stop in (signal.SIGINT, signal.SIGTERM):  # also before uvicorn takes them, and after
                 signal.signal(stop, server.handle_exit)
-            _favour_the_event_loop()
+            # An answer takes the GIL a dozen times, and waits each time for any thread that is preparing a request.
+            sys.setswitchinterval(0.001)
             announce(ready)
             server.run([listener])
-
-
-def _favour_the_event_loop() -> None:
-    """An answer takes the GIL a dozen times, and waits each time for any thread that is preparing a request."""
-    sys.setswitchinterval(0.001)
-    gc.freeze()  # a collection holds the GIL too, and need not visit what is loaded for good
 
 
 def _bind(host: str, port: int) -> socket.socket:

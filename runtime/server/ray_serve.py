@@ -17,6 +17,7 @@ from ...engines.kernels.library import manifest_as_run
 from ...engines.registry import find_backend
 from ...errors import ForedraftError
 from . import App
+from .hosting import Host
 from .settings import GRACE, ServerSettings
 
 _APPLICATION = "foredraft"
@@ -26,7 +27,7 @@ class Replica:
     def __init__(self, settings: ServerSettings, in_cluster: bool) -> None:
         if not in_cluster:
             _listen_on_loopback()
-        self._app = settings.app_for(settings.load())
+        self._app = Host(settings).app
 
     def __serve_build_asgi_app__(self) -> App:
         return self._app

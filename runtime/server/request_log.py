@@ -1,6 +1,7 @@
 """A line of log for each request. It has counts and causes, and never a word of the request or of its answer."""
 
 import logging
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .errors import GONE, ApiError, as_api_error
 _OUTCOME = "foredraft.outcome"  # its key in the ASGI scope
 _POLLED = ("/health", "/metrics")
 _LONGEST_PATH = 100
+_RESPONSE_ID = re.compile(r"(?<=resp_)\w+")  # without an API key, knowing it is enough to read the response
 
 _log = logging.getLogger("foredraft.server")
 
@@ -67,7 +69,7 @@ class RequestLog:
 
 
 def _write(scope: Scope, outcome: Outcome, seconds: float) -> None:
-    path = visible(scope["path"][:_LONGEST_PATH]).replace("\n", "\\n")
+    path = visible(_RESPONSE_ID.sub("...", scope["path"][:_LONGEST_PATH])).replace("\n", "\\n")
     line = f"{scope['method']} {path} {outcome.status} in {seconds:.3f} s"
     if stats := outcome.stats:
         line += (

@@ -44,9 +44,10 @@ class ServerSettings:
             prompt_cache_bytes=self.prompt_cache_bytes,
         )
 
-    def app_for(self, generator: Generator) -> App:
-        """Also starts the log."""
+    def start_log(self) -> None:
         log_to_stderr(self.log_level)
+
+    def app_for(self, generator: Generator) -> App:
         return create_app(
             generator,
             api_key=self.api_keys or None,

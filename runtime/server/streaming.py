@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, aclosing, suppress
 from typing import NamedTuple, TypeVar
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -30,7 +31,12 @@ def json_response(value: object, status: int = 200) -> Response:
 
 def error_response(scope: Scope, failure: ApiError) -> Response:
     outcome_of(scope).fail(failure)
-    return json_response(failure.body, failure.status)
+    return json_response(failure.anthropic_body if is_anthropics(scope) else failure.body, failure.status)
+
+
+def is_anthropics(scope: Scope) -> bool:
+    """Whether the client speaks Anthropic's API, whose clients name its version on every route."""
+    return "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
 
 
 class Answer(NamedTuple):
@@ -39,6 +45,7 @@ class Answer(NamedTuple):
     choices: Choices
     reply: Reply
     streamed: bool
+    preparers: Preparers
 
 
 class Exchange(Response):
@@ -47,13 +54,11 @@ class Exchange(Response):
     def __init__(
         self,
         answer: AbstractAsyncContextManager[Answer],
-        preparers: Preparers,
         count: Callable[[int, Sequence[Stats]], None],
     ) -> None:
         """Entering `answer` prepares the request."""
         super().__init__()
         self._preparing = answer
-        self._preparers = preparers
         self._count = count
         self._status = GONE
         self._streaming = False
@@ -86,8 +91,11 @@ class Exchange(Response):
         except Exception as error:
             failure = as_api_error(error)
             self._status = failure.status
+            if not self._streaming:
+                await error_response(scope, failure)(scope, receive, send)
+                return
             outcome_of(scope).fail(failure)
-            ending = answer.reply.failure_events(failure) if self._streaming else [failure.body]
+            ending = answer.reply.failure_events(failure)
         else:
             self._status = 200
         if self._streaming:
@@ -99,7 +107,7 @@ class Exchange(Response):
     async def _whole(self, answer: Answer) -> list[Json]:
         chunks = await answer.choices.whole()
         self._stats = {index: chunk.stats for index, chunk in enumerate(chunks) if chunk.stats}
-        return [await self._describe(chunks, answer.reply.whole, chunks)]
+        return [await _describe(answer, chunks, answer.reply.whole, chunks)]
 
     async def _stream(self, answer: Answer, send: Send) -> list[Json]:
         """Returns the events that end it."""
@@ -108,16 +116,9 @@ class Exchange(Response):
             async for index, chunk in chunks:
                 if chunk.stats:
                     self._stats[index] = chunk.stats
-                await self._send_events(send, reply, await self._describe([chunk], reply.events, index, chunk))
+                await self._send_events(send, reply, await _describe(answer, [chunk], reply.events, index, chunk))
                 await asyncio.sleep(0)  # or a backlog would be written on to a client that has left
         return reply.last_events([self._stats[index] for index in sorted(self._stats)])
-
-    async def _describe(self, chunks: Sequence[Chunk], how: Callable[..., _Described], *what: object) -> _Described:
-        """Calls `how`, on another thread if it has much to describe."""
-        logprobs = sum(len(chunk.logprobs or ()) + len(chunk.prompt_logprobs or ()) for chunk in chunks)
-        if logprobs > _FEW_LOGPROBS or sum(len(chunk.text) for chunk in chunks) > _FEW_CHARACTERS:
-            return await self._preparers.run("long", lambda check: how(*what))
-        return how(*what)
 
     async def _send_events(self, send: Send, reply: Reply, events: Iterable[Json]) -> None:
         if not self._streaming:
@@ -125,3 +126,13 @@ class Exchange(Response):
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if body := b"".join(map(reply.encode_event, events)):
             await send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+async def _describe(
+    answer: Answer, chunks: Sequence[Chunk], how: Callable[..., _Described], *what: object
+) -> _Described:
+    """Calls `how`, on another thread if it has much to describe."""
+    logprobs = sum(len(chunk.logprobs or ()) + len(chunk.prompt_logprobs or ()) for chunk in chunks)
+    if logprobs > _FEW_LOGPROBS or sum(len(chunk.text) for chunk in chunks) > _FEW_CHARACTERS:
+        return await answer.preparers.run("long", lambda check: how(*what))
+    return how(*what)

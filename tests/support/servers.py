@@ -48,6 +48,15 @@ def client_of(generator, **settings):
         yield client
 
 
+def anthropic_client(client, **settings):
+    """For the server that an OpenAI client calls."""
+    import anthropic
+
+    url = str(client.base_url).removesuffix("/v1/")
+    http = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(**{"api_key": "none"} | settings, base_url=url, max_retries=0, http_client=http)
+
+
 def valid(reply):
     """The client builds its objects without checking them. This checks one strictly, as it was sent."""
     type(reply).model_validate_json(reply.to_json(warnings=False), strict=True)

@@ -1,18 +1,22 @@
 """Reading one choice of a chat as it is written: its content, its calls, and the log probabilities of that content."""
 
 from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 
 from ...decoding.call import CheckedCall
 from ...decoding.output_text import LocatedLogprob
 from ...parsing.call_finder import CallFinder
-from ...parsing.events import Event
+from ...parsing.events import Event, merged
 from ...parsing.markers import unmarked
 from ...results import Chunk, TokenLogprob
 from . import transcripts
 
 
 class AnswerReader:
-    def __init__(self, call: CheckedCall, choice: int = 0) -> None:
+    def __init__(self, call: CheckedCall, choice: int, needs_whole: Callable[[str], bool]) -> None:
+        """A call of a function for which `needs_whole` is true comes at once, or not at all if it is broken."""
+        self._needs_whole = needs_whole
+        self._held: list[Event] = []
         self._turn = call.turn
         self._choice = choice
         self._finder = None
@@ -43,7 +47,17 @@ class AnswerReader:
             self._events += events
             if chunk.finish_reason:
                 self._turn.answers[self._choice] = transcripts.of_answer(self._events)
-        return events
+        return merged(self._released(events))
+
+    def _released(self, events: Sequence[Event]) -> Iterator[Event]:
+        for event in events:
+            if not (self._held or (event.kind == "name" and self._needs_whole(event.text))):
+                yield event
+                continue
+            self._held.append(event)
+            if event.kind in ("end", "broken"):
+                yield from self._held if event.kind == "end" else ()
+                self._held = []
 
     def logprobs(self, chunk: Chunk) -> list[TokenLogprob]:
         """After `events` for the same chunk: those of the tokens whose text it gave as content, and of an end token."""

@@ -19,6 +19,7 @@ _MOST_CONTAINERS = 40_000  # objects and arrays in a body. Decoding them holds t
 _PLACE = re.compile(r" - at `(\$[\w.\[\]]*)`\Z")  # in msgspec's errors. It has field names, and no keys of a client's
 
 _Stop = Annotated[str, Meta(max_length=_LONGEST_STOP)]
+Stops = Annotated[list[_Stop], Meta(max_length=_MOST_STOPS)]
 Alternatives = Annotated[int, Meta(ge=0, le=_MOST_ALTERNATIVES)]
 
 
@@ -32,9 +33,10 @@ class Unsupported(Struct, frozen=True):
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     ignored: ClassVar[frozenset[str]] = frozenset(
         {"model", "metadata", "service_tier", "verbosity", "prompt_cache_options", "prompt_cache_retention"}
+        | {"client_metadata", "storage_routing", "access_programs"}
     )
     unsupported: ClassVar[Mapping[str, Unsupported]] = {
-        "store": Unsupported((False,), "This server stores nothing, so leave it out."),
+        "store": Unsupported((False,), "Only /v1/responses stores its answers, so leave it out."),
         "modalities": Unsupported((["text"],)),
         "skip_special_tokens": Unsupported((True,)),
     }
@@ -46,7 +48,11 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
     @property
     def names(self) -> bytes:
         """A digest of what the client calls itself. Requests that differ in it share nothing."""
-        return hashlib.sha256(msgspec.json.encode([self.user, self.safety_identifier, self.prompt_cache_key])).digest()
+        return digest_of([self.user, self.safety_identifier, self.prompt_cache_key])
+
+
+def digest_of(value: object) -> bytes:
+    return hashlib.sha256(msgspec.json.encode(value)).digest()
 
 
 class TextPart(Struct):
@@ -81,7 +87,7 @@ class _Options(Body, kw_only=True):
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=_MOST_STOPS)] | None = None
+    stop: _Stop | Stops | None = None
     # Beyond OpenAI's:
     top_k: int | None = None
     min_p: float | None = None
@@ -194,6 +200,12 @@ def invalid(error: msgspec.ValidationError, within: str = "$") -> ApiError:
     fault = _PLACE.sub("", str(error))[:300] + ("" if place == "$" else f" - at `{place}`")
     cause = "A field is unknown or missing." if place == "$" else f"The field {place[2:]} is not valid."
     return ApiError(400, f"The request is not valid: {fault}. Correct or remove that field.", cause=cause)
+
+
+def unsupported_type(what: str, kind: object, remedy: str, param: str) -> ApiError:
+    """For a tool, an item or a part of the field `param`."""
+    cause = f"{param} has a type that is not supported."
+    return ApiError(400, f"{what} of type {str(kind)[:50]} is not supported. {remedy}", param, cause=cause)
 
 
 def _only(what: str, *values: object) -> object:

@@ -8,10 +8,10 @@ from msgspec import Meta, Struct
 
 from ...decoding.call import CheckedCall
 from ...parsing.events import Event, without_broken
-from ...parsing.tools import Function
+from ...parsing.tools import Function, Name
 from ...results import Chunk, TokenLogprob
 from ..errors import ApiError
-from . import transcripts
+from . import custom_tools, transcripts
 from .answers import AnswerReader
 from .body import Alternatives, ChoicesBody, read_body
 from .framing import Conversation, ToolChoice
@@ -19,18 +19,41 @@ from .reply import ChoicesReply, Json, new_call_id
 from .service import Job, Service
 
 
-class _Tool(Struct):
-    type: Literal["function"]
+class _FunctionTool(Struct, tag="function"):
     function: Function
+
+
+class _Grammar(Struct):
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str = ""
+
+
+class _Format(Struct):
+    grammar: _Grammar | None = None
+
+
+class _Custom(Struct):
+    name: Name
+    description: str | None = None
+    format: _Format | None = None
+
+
+class _CustomTool(Struct, tag="custom"):
+    custom: _Custom
+
+    @property
+    def function(self) -> Function:
+        custom = self.custom
+        grammar = (custom.format and custom.format.grammar) or _Grammar()
+        return custom_tools.as_function(custom.name, custom.description, grammar.syntax, grammar.definition)
+
+
+_Tool = _FunctionTool | _CustomTool
 
 
 class _AllowedTools(Struct):
     mode: Literal["auto", "required"]
     tools: list[_Tool]
-
-
-class _OneTool(Struct, tag="function"):
-    function: Function
 
 
 class _SomeTools(Struct, tag="allowed_tools"):
@@ -43,7 +66,7 @@ class ChatBody(ChoicesBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: tuple[_Tool, ...] = ()
-    tool_choice: Literal["none", "auto", "required"] | _OneTool | _SomeTools = "auto"
+    tool_choice: Literal["none", "auto", "required"] | _Tool | _SomeTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     # Beyond OpenAI's:
@@ -58,13 +81,14 @@ class ChatBody(ChoicesBody, kw_only=True):
             variables["add_generation_prompt"] = self.add_generation_prompt
         continues = variables.pop("continue_final_message", self.continue_final_message)
         functions = [tool.function for tool in self.tools]
-        return Conversation(self.messages, functions, self._choice, variables, self.reasoning_effort, continues)
+        schema = self.options(self.schema)["json_schema"]
+        return Conversation(self.messages, functions, self._choice, variables, self.reasoning_effort, continues, schema)
 
     @property
     def _choice(self) -> ToolChoice:
         choice = self.tool_choice
         parallel = self.parallel_tool_calls
-        if isinstance(choice, _OneTool):
+        if isinstance(choice, _Tool):
             return ToolChoice("required", [choice.function.name], parallel)
         if isinstance(choice, _SomeTools):
             allowed = choice.allowed_tools
@@ -97,7 +121,8 @@ class _ChatReply(ChoicesReply):
 
     def __init__(self, service: Service, body: ChatBody, call: CheckedCall) -> None:
         super().__init__(service.name, service.bytes_of, body.n, body.wants_usage)
-        self._readers = [AnswerReader(call, choice) for choice in range(body.n)]
+        self._custom = {tool.custom.name for tool in body.tools if isinstance(tool, _CustomTool)}
+        self._readers = [AnswerReader(call, choice, self._custom.__contains__) for choice in range(body.n)]
         self._calls_begun: dict[int, int] = {}  # by choice, once that has begun
 
     def _choice(self, index: int, chunk: Chunk, streamed: bool) -> Json:
@@ -128,6 +153,10 @@ class _ChatReply(ChoicesReply):
                 self._calls_begun[index] += 1
             elif kind == "arguments":
                 calls.setdefault(self._calls_begun[index] - 1, {"function": {}})["function"]["arguments"] = text
+        for call in calls.values():
+            if call["function"].get("name") in self._custom:
+                name, arguments = call.pop("function").values()
+                call |= {"type": "custom", "custom": {"name": name, "input": custom_tools.input_of(arguments)}}
         return calls
 
     def _logprob(self, entry: TokenLogprob) -> msgspec.Raw:

@@ -106,9 +106,9 @@ class _TextReply(ChoicesReply):
         }
 
     def _alternatives(self, entry: TokenLogprob) -> dict[str, float]:
-        """Of two tokens with one text, the likelier stands."""
+        """With the token itself, as OpenAI's have. Of two tokens with one text, the likelier stands."""
         found: dict[str, float] = {}
-        for token, logprob in entry.top:
+        for token, logprob in (*entry.top, (entry.token_id, entry.logprob)):
             found.setdefault(self._text(token), logprob)
         return found
 

@@ -1,7 +1,7 @@
 """Putting a conversation and its tools to a model, in a way that its chat template takes.
 
-Templates differ in what they refuse or silently drop. So a sample conversation is rendered with ever more of the
-`REWRITES`, until all of it is in the prompt.
+Templates differ in what they refuse or silently drop. So sample conversations are rendered, to find the `REMEDIES` for
+their order of roles and the fewest `REWRITES` of their calls that get all of them into the prompt.
 """
 
 import json
@@ -15,18 +15,23 @@ import msgspec
 from ....errors import TemplateError
 from ...parsing.markers import CALL_FORMATS, HERMES, LLAMA, MARKED_FORMATS, PYTHON_TAG, CallFormat
 from ...parsing.tools import Function, ToolUse
+from ...parsing.typed_schemas import with_plain_types
 from ...request_builder import Call
 from ...text.chat_template import Chat, ChatTemplate
 from ...text.tokenizer import Tokenizer
 from ..errors import ApiError
 from .messages import Message, normalized, text_of
-from .rewrites import IN_PLAIN_WORDS, OF_ROLES, REWRITES, Rewrite
+from .rewrites import IN_PLAIN_WORDS, REWRITES, Rewrite
+from .roles import REMEDIES, Restatement, answer_after_results
 
 _TAUGHT = HERMES._replace(padding="")  # to a model whose template knows no tools
 _INSTRUCTIONS = (
     "You have these tools:\n{tools}\nTo use one, answer with nothing but "
     f'{_TAUGHT.opener}{{{{"name": ..., "arguments": {{{{...}}}}}}}}{_TAUGHT.closer}'
 )
+# Only a grammar holds the answer to it. A model that is not told would go on calling tools.
+_SCHEMA_INSTRUCTIONS = "When you need no further tool, answer with nothing but JSON that meets this schema:\n{schema}"
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _MOST_REWRITES = 4
 _SAMPLE_TOOL = Function(
     "f", "A tool.", {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
@@ -48,6 +53,12 @@ class Conversation(NamedTuple):
     variables: Mapping[str, Any]  # for the template
     effort: str | None  # of reasoning
     continues: object = False  # its last message
+    schema: Mapping[str, Any] | None = None  # of the answer
+
+    @property
+    def shown_schema(self) -> Mapping[str, Any] | None:
+        """The one that its prompt states."""
+        return self.schema if self.functions and self.choice.mode == "auto" else None
 
 
 class Framer:
@@ -59,14 +70,21 @@ class Framer:
         """The call for it, with these further options."""
         messages = normalized(conversation.messages)
         functions = _offered(conversation)
-        if functions or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            messages = self._restated(messages, functions, self._rewrites)
+        if schema := conversation.shown_schema:
+            messages = _instructed(messages, _SCHEMA_INSTRUCTIONS.format(schema=json.dumps(schema, ensure_ascii=False)))
+        has_tools = functions or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+        messages = self._restated(messages, functions, self._rewrites if has_tools else ())
+        if has_tools and not self._takes_user_after_results:
+            messages = list(answer_after_results(messages))
         if any(map(_is_empty_answer, messages)) and not self._takes_empty_answers:
             messages = [message | {"content": " "} if _is_empty_answer(message) else message for message in messages]
 
         variables = dict(conversation.variables)
         if effort := conversation.effort:
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+            variables = {
+                "reasoning_effort": self._efforts.get(effort, effort),
+                "enable_thinking": effort != "none",
+            } | variables
         framing = {
             "tools": self._for_template(functions),
             "template_variables": variables,
@@ -93,12 +111,44 @@ class Framer:
     @cached_property
     def _rewrites(self) -> Sequence[Rewrite]:
         """The fewest that get the samples into the prompt."""
-        needed, optional = ((), REWRITES) if self._template.reads_tools else (IN_PLAIN_WORDS, OF_ROLES)
+        if not self._template.reads_tools:
+            return IN_PLAIN_WORDS
         for count in range(_MOST_REWRITES + 1):
-            for chosen in combinations(optional, count):
-                if all(self._shows_sample(calls, needed + chosen) for calls in (2, 1)):
-                    return needed + chosen
-        return needed
+            for chosen in combinations(REWRITES, count):
+                if all(self._shows_sample(calls, chosen) for calls in (2, 1)):
+                    return chosen
+        return ()
+
+    @cached_property
+    def _restatements(self) -> Sequence[Restatement]:
+        return [remedy.restate for remedy in REMEDIES if not all(map(self._shows_roles, remedy.samples))]
+
+    @cached_property
+    def _takes_user_after_results(self) -> bool:
+        return self._shows_sample(1, self._rewrites, [{"role": "user", "content": "sample sequel"}])
+
+    @cached_property
+    def _efforts(self) -> Mapping[str, str]:
+        """For each effort, the nearest that the template takes. Qwen's have no `high`, and Mistral's no other."""
+        question = [{"role": "user", "content": "Hi"}]
+        taken = [
+            rank
+            for rank, effort in enumerate(_EFFORTS)
+            if self._rendered(question, None, {"reasoning_effort": effort, "enable_thinking": True}) is not None
+        ]
+        return {
+            effort: _EFFORTS[min(reversed(taken), key=lambda other: abs(other - rank), default=rank)]
+            for rank, effort in enumerate(_EFFORTS)
+        }
+
+    @cached_property
+    def _reads_references(self) -> bool:
+        """Gemma's templates write each parameter's `type`, and nothing of a `$ref` or an `anyOf`."""
+        defined = {"b": {"type": "string", "description": "sample definition"}}
+        one_of = {"anyOf": [{"type": "string", "description": "sample alternative"}]}
+        schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/b"}, "c": one_of}, "$defs": defined}
+        text = self._rendered([{"role": "user", "content": "Hi"}], [_described(Function("f", "A tool.", schema))]) or ""
+        return "sample definition" in text and "sample alternative" in text
 
     @cached_property
     def _takes_empty_answers(self) -> bool:
@@ -110,17 +160,29 @@ class Framer:
     ) -> list[Message]:
         if functions and not self._template.reads_tools:
             tools = "\n".join(json.dumps(_described(function), ensure_ascii=False) for function in functions)
-            own = [text_of(messages[0])] if messages[0]["role"] == "system" else []
-            system = {"role": "system", "content": "\n\n".join([*own, _INSTRUCTIONS.format(tools=tools)])}
-            messages = [system, *messages[len(own) :]]
+            messages = _instructed(messages, _INSTRUCTIONS.format(tools=tools))
         for rewrite in how:
             messages = list(rewrite(messages, self._formats[0]))
+        for restate in self._restatements:
+            messages = list(restate(messages))
         return messages
 
     def _for_template(self, functions: Sequence[Function]) -> list[dict[str, Any]] | None:
-        return [*map(_described, functions)] if functions and self._template.reads_tools else None
+        if not (functions and self._template.reads_tools):
+            return None
+        if not self._reads_references:
+            functions = [msgspec.structs.replace(each, parameters=with_plain_types(each)) for each in functions]
+        return [*map(_described, functions)]
 
-    def _shows_sample(self, num_calls: int, rewrites: Sequence[Rewrite]) -> bool:
+    def _shows_roles(self, order: str) -> bool:
+        """True if the prompt has every message, and all but a system message at the start in their order."""
+        sample = [{"role": role, "content": f"sample text {index}"} for index, role in enumerate(order.split())]
+        text = self._rendered(sample) or ""
+        places = [text.find(message["content"]) for message in sample]
+        ordered = places[order.startswith("system") :]
+        return min(places) >= 0 and ordered == sorted(ordered)
+
+    def _shows_sample(self, num_calls: int, rewrites: Sequence[Rewrite], sequel: Sequence[Message] = ()) -> bool:
         """True if the prompt has all but the text beside the calls, and none of that after the last result."""
         calls = [
             {"id": f"call_{n}", "type": "function", "function": {"name": "f", "arguments": {"a": f"sample value {n}"}}}
@@ -134,17 +196,26 @@ class Framer:
             *opening,
             {"role": "assistant", "content": "sample remark", "tool_calls": calls},
             *results,
+            *sequel,
         ]
         messages = self._restated(normalized(sample), [_SAMPLE_TOOL], rewrites)
         text = self._rendered(messages, self._for_template([_SAMPLE_TOOL])) or ""
         wanted = [*(f"sample value {n}" for n in range(num_calls)), *(each["content"] for each in (*opening, *results))]
         return all(part in text for part in wanted) and text.find("sample remark") < text.find(wanted[-1])
 
-    def _rendered(self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None) -> str | None:
+    def _rendered(
+        self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None, variables: Mapping[str, Any] = {}
+    ) -> str | None:
         try:
-            return self._template.render(Chat(messages, tools))
+            return self._template.render(Chat(messages, tools, variables))
         except TemplateError:
             return None
+
+
+def _instructed(messages: list[Message], text: str) -> list[Message]:
+    """With `text` at the end of the first system message."""
+    own = [text_of(messages[0])] if messages[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, text])}, *messages[len(own) :]]
 
 
 def _offered(conversation: Conversation) -> list[Function]:

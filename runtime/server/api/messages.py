@@ -7,6 +7,7 @@ from typing import Any
 
 from ...text.chat_template import is_image_part, is_text_part
 from ..errors import ApiError
+from . import custom_tools
 
 Message = dict[str, Any]
 
@@ -54,12 +55,17 @@ def _normalized(message: Message) -> Message:
         raise ApiError(400, f"The server reads no file. Send an image as {expected}.", "messages")
     if role == "developer":
         message["role"] = "system"
+    if role == "assistant" and isinstance(content, list):
+        message["content"] = [_text_part(part.get("refusal")) if _is_refusal(part) else part for part in content]
+    if role == "assistant" and (refusal := message.pop("refusal", None)) and not content:
+        message["content"] = refusal
     if role in ("assistant", "tool"):
         message.setdefault("content", "")
     if role == "tool" and message["content"] and has_only_text(message["content"]):
         message["content"] = text_of(message)
     if calls := message.pop("tool_calls", None):
-        if not isinstance(calls, list) or not all(map(_is_call, calls)):
+        calls = [*map(_as_function_call, calls)] if isinstance(calls, list) else [None]
+        if not all(map(_is_call, calls)):
             expected = '{"function": {"name": "f", "arguments": "{}"}}'
             raise ApiError(400, f"Each of a message's tool_calls must be like {expected}.", "messages")
         message["tool_calls"] = [call | {"function": _with_arguments(call["function"])} for call in calls]
@@ -68,6 +74,17 @@ def _normalized(message: Message) -> Message:
 
 def has_only_text(content: object) -> bool:
     return isinstance(content, list) and all(map(is_text_part, content))
+
+
+def _is_refusal(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "refusal"
+
+
+def _as_function_call(call: Any) -> Any:
+    if not (isinstance(call, dict) and isinstance(custom := call.get("custom"), dict)):
+        return call
+    function = {"name": custom.get("name"), "arguments": custom_tools.arguments_for(custom.get("input"))}
+    return {"id": call.get("id"), "type": "function", "function": function}
 
 
 def _is_call(call: object) -> bool:

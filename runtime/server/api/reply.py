@@ -39,6 +39,13 @@ class Reply(ABC):
         return b"data: %b\n\n" % msgspec.json.encode(event)
 
 
+class NamedEventsReply(Reply):
+    """Each of its events is sent under the name of its type."""
+
+    def encode_event(self, event: Json) -> bytes:
+        return b"event: %b\n%b" % (event["type"].encode(), super().encode_event(event))
+
+
 class ChoicesReply(Reply):
     end_of_stream = b"data: [DONE]\n\n"
     _prefix: ClassVar[str]

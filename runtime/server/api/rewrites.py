@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 from ...parsing.markers import CallFormat
@@ -93,22 +92,8 @@ def results_from_user(messages: Sequence[Message], form: CallFormat) -> Iterator
             yield message
 
 
-def system_from_user(messages: Sequence[Message], form: CallFormat) -> Iterator[Message]:
-    if [message["role"] for message in messages[:2]] == ["system", "user"]:
-        messages = [_joined(messages[:2]), *messages[2:]]
-    return iter(messages)
-
-
-def alternating(messages: Sequence[Message], form: CallFormat) -> Iterator[Message]:
-    """Joins the user's messages that follow each other, such as results."""
-    for role, run in groupby(messages, lambda message: message["role"]):
-        neighbours = list(run)
-        yield from [_joined(neighbours)] if role == "user" else neighbours
-
-
 # In the order in which they are applied, and preferred.
 IN_PLAIN_WORDS: tuple[Rewrite, ...] = (calls_in_content, results_from_user)
-OF_ROLES: tuple[Rewrite, ...] = (system_from_user, alternating)
 REWRITES: tuple[Rewrite, ...] = (
     short_ids,
     arguments_as_text,
@@ -116,7 +101,6 @@ REWRITES: tuple[Rewrite, ...] = (
     one_call_a_turn,
     no_text_beside_calls,
     *IN_PLAIN_WORDS,
-    *OF_ROLES,
 )
 
 
@@ -140,11 +124,6 @@ def _written(function: Message, form: CallFormat) -> str:
         return _as_json(function)
     arguments = (f"{key}={_as_json(value)}" for key, value in function["arguments"].items())
     return f"{function['name']}({', '.join(arguments)})"
-
-
-def _joined(messages: Sequence[Message]) -> Message:
-    contents = [each for message in messages for each in ("\n\n", message.get("content"))]
-    return {"role": "user", "content": joined(*contents[1:])}
 
 
 def _as_json(value: Any) -> str:

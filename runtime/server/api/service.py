@@ -4,18 +4,29 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...decoding.call import CheckedCall
+from ...pipeline import Pipeline
 from ...request_builder import Call
+from ...text.prompt_limits import Check, always_wanted
 from .body import GeneratingBody
 from .framing import Framer
-from .reply import BytesOf, Reply
+from .reply import Reply
 
 
 class Service(NamedTuple):
     name: str  # the model's
+    pipeline: Pipeline
     framer: Framer
-    bytes_of: BytesOf
-    spell: Callable[[Sequence[int]], str]
     separates_reasoning: bool  # in every chat
+    api_key: str | None = None  # that the request bears
+
+    def bytes_of(self, token: int) -> bytes:
+        return self.pipeline.builder.grammars.bytes_of(token)
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        return self.pipeline.tokenizer.spell(tokens)
+
+    def tokenize(self, call: Call, check: Check = always_wanted) -> list[int]:
+        return self.pipeline.builder.tokenize(call.prompts[0], call.options, check)
 
 
 class Job(NamedTuple):

@@ -1,17 +1,17 @@
-"""`/tokenize` and `/detokenize`, with vLLM's fields."""
+"""`/tokenize` and `/detokenize`, with vLLM's fields, and the routes that count a request's tokens."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ...pipeline import Pipeline
 from ...text.prompt_limits import Check, PromptLimits
 from ...text.prompts import checked_ids
 from ..errors import ApiError
 from .body import Body, read_body
 from .chat import ChatBody
 from .reply import Json
-from .service import Service
+from .service import Job, Service
 
 
 class _TokenizeBody(ChatBody, kw_only=True):
@@ -26,21 +26,30 @@ class _DetokenizeBody(Body, kw_only=True):
     tokens: list[Annotated[int, Meta(ge=0)]]
 
 
-def tokenize(data: bytes, service: Service, pipeline: Pipeline, check: Check) -> Json:
+def tokenize(data: bytes, service: Service, check: Check) -> Json:
     body = read_body(data, _TokenizeBody)
+    pipeline = service.pipeline
     context = pipeline.limits.context
     if (body.prompt is None) == (not body.messages):
         raise ApiError(400, "Give either prompt or messages.", "prompt")
     if body.prompt is None:
         call = service.framer.frame(body.conversation, {"allow_special_tokens": body.allow_special_tokens})
-        ids = pipeline.builder.tokenize(call.prompts[0], call.options, check)
+        ids = service.tokenize(call, check)
     else:
         PromptLimits(context).check_characters(len(body.prompt))
         ids = pipeline.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     return {"count": len(ids), "max_model_len": context, "tokens": ids}
 
 
-def detokenize(data: bytes, service: Service, pipeline: Pipeline, check: Check) -> Json:
+def count_tokens(
+    read: Callable[[bytes, Service], Job], head: Json, data: bytes, service: Service, check: Check
+) -> Json:
+    """Of the prompt that a route would generate from, which `read` is the reader of."""
+    return head | {"input_tokens": len(service.tokenize(read(data, service).call, check))}
+
+
+def detokenize(data: bytes, service: Service, check: Check) -> Json:
     ids = read_body(data, _DetokenizeBody).tokens
-    PromptLimits(pipeline.limits.context).check_ids(len(ids))
-    return {"prompt": service.spell(checked_ids(ids, pipeline.limits.vocabulary) if ids else [])}
+    limits = service.pipeline.limits
+    PromptLimits(limits.context).check_ids(len(ids))
+    return {"prompt": service.spell(checked_ids(ids, limits.vocabulary) if ids else [])}

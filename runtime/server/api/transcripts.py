@@ -24,7 +24,10 @@ def of_ids(ids: Sequence[int]) -> str:
 
 
 def of_conversation(conversation: Conversation) -> str:
-    lines = ["chat\n", _line([conversation.functions, conversation.variables, conversation.effort])]
+    lines = [
+        "chat\n",
+        _line([conversation.functions, conversation.variables, conversation.effort, conversation.shown_schema]),
+    ]
     for message in normalized(conversation.messages):
         if has_only_text(message.get("content")):
             message["content"] = text_of(message)

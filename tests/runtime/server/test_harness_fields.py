@@ -141,3 +141,11 @@ def test_a_prompt_beyond_the_context_has_openais_code(shared_client, prompt):
     with pytest.raises(openai.BadRequestError) as refusal:
         shared_client.completions.create(model="any", prompt=prompt)
     assert refusal.value.code == "context_length_exceeded"
+
+
+def test_a_completions_alternatives_include_the_token_that_was_drawn(shared_client):
+    asked = {"model": "any", "prompt": "Hi", "logprobs": 1, "temperature": 2, "seed": 1}
+    found = shared_client.completions.create(**asked).choices[0].logprobs
+    pairs = zip(found.tokens, found.token_logprobs, strict=True)
+    assert all(top[token] >= logprob for (token, logprob), top in zip(pairs, found.top_logprobs, strict=True))
+    assert max(map(len, found.top_logprobs)) == 2

@@ -1,10 +1,11 @@
 """Images over HTTP, through the official client."""
 
+import anthropic
 import openai
 import pytest
 
 from foredraft import Generator
-from servers import client_of, valid
+from servers import anthropic_client, client_of, valid
 from vision import inline, picture, saved, user
 
 PHOTO = picture(50, 37)
@@ -21,7 +22,7 @@ def ask(client, *messages, **fields):
     return client.chat.completions.create(model="m", messages=messages, max_tokens=6, temperature=0, **fields)
 
 
-def test_both_apis_answer_as_python_does(served):
+def test_every_api_answer_as_python_does(served):
     generator, client = served
     expected = generator.generate([user(PHOTO, "What?")], max_tokens=6, temperature=0)
     other = generator.generate([user(picture(50, 37, 1), "What?")], max_tokens=6, temperature=0)
@@ -38,6 +39,14 @@ def test_both_apis_answer_as_python_does(served):
     content = [{"type": "input_image", "image_url": URL, "detail": "auto"}, {"type": "input_text", "text": "What?"}]
     given = [{"role": "user", "content": content}]
     assert valid(client.responses.create(input=given, max_output_tokens=6, temperature=0)).output_text == expected.text
+
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": URL.partition(",")[2]}}
+    asked = {"model": "m", "max_tokens": 6, "extra_body": {"temperature": 0}}
+    message = anthropic_client(client).messages.create(messages=[user(block, "What?")], **asked)
+    assert valid(message).content[0].text == expected.text
+    with pytest.raises(anthropic.BadRequestError, match="no other is fetched"):
+        linked = {"type": "image", "source": {"type": "url", "url": f"{client.base_url}models"}}
+        anthropic_client(client).messages.create(messages=[user(linked)], **asked)
 
 
 def test_the_next_turn_reuses_the_image_and_no_other(served):

@@ -14,7 +14,8 @@ from support import HELLO, MARKED_TEMPLATE, fail_after, invoke
 SECRET = "swordfish"
 CHAT = {"messages": [{"role": "user", "content": SECRET}]}
 REFUSING = (
-    "{% if messages[0].role == 'system' %}{{ raise_exception(messages[0].content) }}{% endif %}" + MARKED_TEMPLATE
+    "{% if messages[0].role == 'system' and 'fish' in messages[0].content %}"
+    "{{ raise_exception(messages[0].content) }}{% endif %}" + MARKED_TEMPLATE
 )
 # Each error's message quotes the secret, and its line of log must not.
 QUOTING = [
@@ -49,6 +50,7 @@ def test_each_request_gets_a_line_with_its_cause_and_never_its_text(speaking, ca
             assert line_of("chat/completions", body, quotes=True) == ("WARNING", f"{route} 400: {cause}")
         assert "2001 tokens" in line_of("completions", {"prompt": "x" * 2000})[1]
         assert line_of(f"a%0Ab%1B?key={SECRET}") == ("WARNING", r"GET /v1/a\nb\x1b 404: Not Found.")
+        assert line_of(f"responses/resp_{SECRET}")[1].startswith("GET /v1/responses/resp_... 404")
 
         fail_after(generator, 3)
         failing = CHAT | {"stream": True, "speculate": "off"}

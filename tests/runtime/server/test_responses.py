@@ -8,6 +8,7 @@ import pydantic
 import pytest
 
 from calls import PARAMETERS
+from foredraft.runtime.server.api.responses import store
 from servers import client_of, valid
 from support import HELLO, MARKED_TEMPLATE, fail_after
 
@@ -41,8 +42,9 @@ def agent_client(speaking, prompts):
 
 def summary(response):
     """Each output item's type and text."""
+    fields = {"function_call": "arguments", "custom_tool_call": "input"}
     return [
-        (item.type, item.arguments if item.type == "function_call" else item.content[0].text)
+        (item.type, getattr(item, fields[item.type]) if item.type in fields else item.content[0].text)
         for item in response.output
     ]
 
@@ -94,6 +96,137 @@ def test_a_tool_loop(agent_client, prompts):
     assert prompts[1].endswith("When?<eot>assistant(I need the table.)Looking.{'port': 'Brest'}<eot>tool()12:04<eot>§")
 
 
+def test_a_tool_loop_by_stored_responses(agent_client, prompts):
+    first = both_ways(agent_client, input="When?", tools=TOOLS, instructions="Not carried on.")
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "12:04"}
+    second = both_ways(agent_client, input=[result], previous_response_id=first.id, tools=TOOLS)
+    assert (second.output_text, second.previous_response_id) == ("At noon, ř.", first.id)
+    *_, last = agent_client.responses.create(model="any", input="Why?", previous_response_id=second.id, stream=True)
+    assert valid(agent_client.responses.retrieve(last.response.id)) == last.response
+
+    history = "user()When?<eot>assistant(I need the table.)Looking.{'port': 'Brest'}<eot>tool()12:04<eot>"
+    assert prompts[1:] == [f"1|||{history}§", f"|||{history}assistant(Easy.)At noon, ř.<eot>user()Why?<eot>§"]
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    again = agent_client.responses.create(
+        input=[{"role": "user", "content": "When?"}, *references, result], tools=TOOLS
+    )
+    assert len(prompts) == 3 and again.usage.input_tokens == second.usage.input_tokens  # so it is the same prompt
+
+    counted = agent_client.responses.input_tokens.count(input=[result], previous_response_id=first.id, tools=TOOLS)
+    assert valid(counted).input_tokens == second.usage.input_tokens
+    listed = [valid(item) for item in agent_client.responses.input_items.list(second.id, order="asc", limit=2)]
+    assert [item.type for item in listed] == ["message", *(item.type for item in first.output), result["type"]]
+    assert agent_client.responses.input_items.list(second.id).data == listed[::-1]
+
+    agent_client.responses.delete(first.id)
+    assert agent_client.responses.create(input="And?", previous_response_id=second.id).status == "completed"
+    with pytest.raises(openai.BadRequestError, match="No such response") as refused:
+        agent_client.responses.create(input="And?", previous_response_id=first.id)
+    assert refused.value.code == "previous_response_not_found"
+
+
+def test_a_stored_response_stays_within_its_scope(shared_generator):
+    own = {"user": "ann", "extra_body": {"cache_salt": "s"}, "input": "Hi", "max_output_tokens": 2}
+    with client_of(shared_generator, api_key=["none", "other"]) as client:
+        stranger = client.with_options(api_key="other")
+        stored = client.responses.create(**own)
+        reference = {"input": [{"type": "item_reference", "id": stored.output[0].id}]}
+        for how in ({"previous_response_id": stored.id}, reference):
+            assert client.responses.create(**own | how).usage
+            for asker, changes in ((stranger, {}), (client, {"user": "bob"}), (client, {"extra_body": {}})):
+                with pytest.raises(openai.BadRequestError, match="No such response"):
+                    asker.responses.create(**own | how | changes)
+        salted = {"extra_query": {"cache_salt": "s"}}
+        for asker, query in ((stranger, salted), (client, {})):
+            for act in (asker.responses.retrieve, asker.responses.input_items.list, asker.responses.delete):
+                with pytest.raises(openai.NotFoundError):
+                    act(stored.id, **query)
+        assert client.responses.retrieve(stored.id, **salted) == stored
+
+
+def test_the_store_is_bounded_and_a_flood_evicts_only_its_own_responses(shared_generator, monkeypatch):
+    monkeypatch.setattr(store, "MOST_BYTES", 12_000)
+    with client_of(shared_generator, api_key=["none", "other"]) as client:
+        flooder = client.with_options(api_key="other")
+        quiet = client.responses.create(input="Hi", max_output_tokens=1)
+        ids = [flooder.responses.create(input="Hi", max_output_tokens=1).id for _ in range(12)]
+        assert client.responses.retrieve(quiet.id) == quiet and flooder.responses.retrieve(ids[-1])
+        with pytest.raises(openai.NotFoundError):
+            flooder.responses.retrieve(ids[0])
+        large = client.responses.create(input=[{**HELLO[0], "id": "x" * 7000}], max_output_tokens=1)
+        assert large.to_dict()["store"] is False and client.responses.retrieve(quiet.id)
+
+
+def test_truncation_lets_a_conversation_outgrow_the_context(speaking, prompts):
+    generator = speaking(lambda prompt: prompts.append(prompt) or "Noted.", SHOWS_ALL, context=600)
+    with client_of(generator) as client:
+        last = None
+        for turn in range(30):
+            asked = {"input": f"Fact {turn} is long enough.", "instructions": "Rule.", "previous_response_id": last}
+            response = client.responses.create(**asked, truncation="auto")
+            assert response.output_text == "Noted." and 0 < response.usage.input_tokens <= 450
+            assert prompts[-1].startswith("|||system()Rule.<eot>user()Fact") and f"Fact {turn} " in prompts[-1]
+            last = response.id
+        assert "Fact 0 " not in prompts[-1] and sum(prompt.count("Fact") for prompt in prompts[-10:]) > 40
+        with pytest.raises(openai.BadRequestError, match="too long"):
+            client.responses.create(**asked)
+        with pytest.raises(openai.BadRequestError, match="too long"):
+            client.responses.create(input="x" * 700, previous_response_id=last, truncation="auto")
+
+
+def test_namespaces_custom_tools_and_a_search_for_tools(speaking, prompts):
+    def call(name, **arguments):
+        return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+    patch = '*** Begin\n+"a"\n'
+    said = call("tide", port="A") + call("harbour__tide", port="B") + call("fees") + call("patch", input=patch)
+    template = "{{ tools | tojson }}{{ messages | tojson }}§"
+
+    def answer(prompt):
+        prompts.append(prompt)
+        return call("tool_search", query="fees") if "Search" in prompt and "Tools found" not in prompt else said
+
+    fees = {"type": "function", "name": "fees"}
+    harbour = {"type": "namespace", "name": "harbour", "description": "The office.", "tools": [*TOOLS, fees]}
+    custom = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "a: B"}}
+    with client_of(speaking(answer, template, context=4000)) as client:
+        tools = [harbour, *TOOLS, custom]
+        response = both_ways(client, input="Go", tools=[*tools, {"type": "web_search"}])
+        named = [(item.namespace, item.name) for item in response.output]
+        assert named == [(None, "tide"), ("harbour", "tide"), ("harbour", "fees"), (None, "patch")]
+        assert summary(response)[-1] == ("custom_tool_call", patch) and len(response.tools) == 3
+        assert "The office." in prompts[0] and "a: B" in prompts[0] and "web_search" not in prompts[0]
+        done = {"type": "custom_tool_call_output", "call_id": response.output[-1].call_id, "output": "Patched."}
+        client.responses.create(input=[done], previous_response_id=response.id, tools=tools)
+        sent_back = [
+            {"name": "harbour__tide", "arguments": {"port": "B"}},
+            {"name": "patch", "arguments": {"input": patch}},
+        ]
+        assert all(json.dumps(each) in prompts[-1] for each in sent_back) and "Patched." in prompts[-1]
+
+        clock = {
+            "type": "custom",
+            "name": "clock",
+            "format": {"type": "grammar", "syntax": "regex", "definition": "1|2"},
+        }
+        (forced,) = both_ways(
+            client,
+            input="Go",
+            tools=[clock],
+            tool_choice={"type": "custom", "name": "clock"},
+            parallel_tool_calls=False,
+        ).output
+        assert forced.input in ("1", "2")
+
+        search = [{"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}]
+        (looking,) = valid(client.responses.create(input="Search", tools=search)).output
+        assert (looking.type, looking.arguments) == ("tool_search_call", {"query": "fees"})
+        found = {"type": "tool_search_output", "call_id": looking.call_id, "tools": [harbour]}
+        items = [{"type": "additional_tools", "role": "developer", "tools": [custom]}, *HELLO, looking, found]
+        later = client.responses.create(input=items, tools=search).output
+        assert [item.name for item in later if item.type != "message"] == ["tide", "fees", "patch"]
+
+
 def test_structured_output_holds_after_the_reasoning(agent_client):
     class Tide(pydantic.BaseModel):
         high: bool
@@ -117,14 +250,13 @@ def test_the_length_limit_makes_it_incomplete_and_that_can_be_sent_back(agent_cl
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
-        ({"store": True}, "store"),
         ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "x"}]}]}, "input_file"),
         ({"input": [{"type": "web_search_call", "id": "1"}]}, "web_search_call"),
         ({"input": [{"content": "x"}]}, "needs its role"),
         ({"input": []}, "input is empty"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "file_search"}]}, "file_search"),
         ({"tools": [{"type": "function"}]}, r"`name` - at `\$.tools\[0\]`"),
         ({"tool_choice": {"type": "file_search"}}, "file_search"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "other"}}, "not in `tools`"),
@@ -133,12 +265,12 @@ def test_the_length_limit_makes_it_incomplete_and_that_can_be_sent_back(agent_cl
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_needs_stored_state_or_a_hosted_tool_is_refused_by_name(shared_client, fields, named):
+def test_what_is_not_stored_or_needs_a_hosted_tool_is_refused_by_name(shared_client, fields, named):
     with pytest.raises(openai.BadRequestError, match=named):
         shared_client.responses.create(**{"model": "any", "input": "Hi"} | fields)
 
 
-def test_fields_that_ask_for_nothing_are_taken_and_nothing_is_stored(shared_client):
+def test_fields_that_ask_for_nothing_are_taken_and_store_false_stores_nothing(shared_client):
     idle = {
         "store": False,
         "previous_response_id": None,
@@ -148,7 +280,7 @@ def test_fields_that_ask_for_nothing_are_taken_and_nothing_is_stored(shared_clie
     response = shared_client.responses.create(
         model="any", input="Hi", max_output_tokens=3, text={"verbosity": "low"}, **idle
     )
-    with pytest.raises(openai.NotFoundError, match="stores nothing"):
+    with pytest.raises(openai.NotFoundError, match="No such response"):
         shared_client.responses.retrieve(response.id)
 
 

@@ -1,12 +1,18 @@
 """Tool calls through the server: as OpenAI's client expects them, and back into any template."""
 
+import enum
 import json
+import re
 
+import numpy as np
+import pydantic
 import pytest
 
 from calls import ARGUMENTS, TOOLS, WRITERS
+from foredraft.runtime.parsing.tools import Function
+from foredraft.runtime.parsing.typed_schemas import with_plain_types
 from foredraft.runtime.server.api.framing import Conversation, Framer, ToolChoice
-from foredraft.runtime.text.chat_template import ChatTemplate
+from foredraft.runtime.text.chat_template import Chat, ChatTemplate
 from servers import client_of, valid
 from support import HELLO, MARKED_TEMPLATE, TEMPLATE, pipeline
 
@@ -162,6 +168,125 @@ def test_whatever_the_server_returns_can_be_sent_back_with_its_results(speaking,
                 assert all(
                     part in prompt for part in ["Be brief.", *ports[:count], *(f"12:0{n}" for n in range(count))]
                 )
+
+
+STRICT_ABOUT_ROLES = TEMPLATES | {
+    "qwen3.5": template("(m.role == 'system' and not loop.first) or 'user' not in messages | map(attribute='role')"),
+    "silent": template(message="{% if m.role != 'system' or loop.first %}{{ m.content }}{% endif %}"),
+    "hoisting": "{{ messages | selectattr('role', 'eq', 'system') | list }}"
+    + template(message="{% if m.role != 'system' %}{{ m.content }}{% endif %}"),
+    "ministral": template("m.role == 'user' and loop.index0 and loop.previtem.role in ('tool', 'user')"),
+}
+
+
+@pytest.mark.parametrize("family", sorted(STRICT_ABOUT_ROLES.keys() - {"devstral"}))  # whose calls need a question
+def test_any_order_of_roles_reaches_the_prompt_in_that_order(shared_generator, family):
+    written = ChatTemplate({"default": STRICT_ABOUT_ROLES[family]}, {})
+    framer, random = Framer(written, pipeline(shared_generator).tokenizer), np.random.default_rng(0)
+    for _ in range(60):
+        messages = []
+        roles = random.choice(["system", "developer", "user", "assistant", "tool"], random.integers(1, 7)).tolist()
+        for index, role in enumerate(roles):
+            if role == "tool":
+                messages.append({"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "tide"}}]})
+            messages.append({"role": role, "content": f"text {index}", "tool_call_id": "1"})
+        call = framer.frame(Conversation(messages, [], ToolChoice("auto", None, True), {}, None), {})
+        assert re.findall(r"text (\d)", written.render(Chat(call.prompts[0]))) == [*map(str, range(len(roles)))], roles
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(speaking):
+    prompts = []
+    picky = "{{ raise_exception('No') if reasoning_effort not in ('low', 'medium', 'xhigh') else reasoning_effort }}§"
+    with client_of(speaking(lambda prompt: prompts.append(prompt) or "", picky)) as client:
+        for effort in ("minimal", "medium", "high"):
+            client.chat.completions.create(model="any", messages=HELLO, reasoning_effort=effort)
+    assert prompts == ["low§", "medium§", "xhigh§"]
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4"])
+@pytest.mark.parametrize("separate", [True, False])
+def test_whole_calls_that_end_reasoning_which_never_closes_are_calls(speaking, family, separate):
+    write, special = WRITERS[family]
+    drafted, calls = write([("tide", {"port": "Hull"})]), [("tide", {"port": "Brest"}), ("tide", {"port": "Cork"})]
+    answers = {
+        "open": f"<think>Maybe {drafted} or rather\n{write(calls)}",
+        "musing": f"<think>Maybe {drafted} or not.",
+        "closed": f"<think>Maybe {drafted}</think>No.",
+        "cut": f"<think>Maybe {drafted[:-25]}",
+    }
+
+    def answer(prompt):
+        return next(text for name, text in answers.items() if f"case {name}" in prompt)
+
+    with client_of(speaking(answer, READS_TOOLS, special), separate_reasoning=separate) as client:
+        for name in answers:
+            asked = {"messages": [{"role": "user", "content": f"case {name}"}]}
+            assert both_ways(client, **asked)[1:] == ((calls, "tool_calls") if name == "open" else ([], "stop"))
+            message = client.chat.completions.create(**ASKED | asked).choices[0].message
+            thought = message.reasoning_content if separate else message.content
+            assert "Maybe" in thought and "Brest" not in thought and ("Hull" in thought or name == "cut")
+
+
+def test_beside_tools_the_model_is_shown_the_schema_of_its_answer(speaking):
+    prompts = []
+    with client_of(speaking(lambda prompt: prompts.append(prompt) or '{"high": true}', template())) as client:
+        client.chat.completions.create(**ASKED | FORMAT)
+        client.chat.completions.create(model="any", messages=HELLO, **FORMAT)
+    shown = json.dumps(FORMAT["response_format"]["json_schema"]["schema"])
+    assert [shown in prompt for prompt in prompts] == [True, False]
+
+
+def test_a_template_that_reads_only_types_gets_them_for_references_and_unions(speaking):
+    class Port(pydantic.BaseModel):
+        name: str
+        near: "Port | None" = None
+
+    class Asked(pydantic.BaseModel):
+        port: Port
+        unit: enum.Enum("Unit", {"m": "m", "ft": "ft"})
+        days: int | None = pydantic.Field(description="Ahead.")
+        when: str | float
+        stops: list[Port]
+
+    prompts = []
+    gemma = (
+        "{% for tool in tools %}{% for name, p in tool.function.parameters.properties.items() %}"
+        "{{ name }}:{{ p.type | upper }}{{ '?' if p.nullable }}{{ p.enum }}{{ p.description }}"
+        "{{ (p.properties or p.get('items', {}).properties or {}) | join(',') }} {% endfor %}{% endfor %}§"
+    )
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": Asked.model_json_schema()}}]
+    with client_of(speaking(lambda prompt: prompts.append(prompt) or "", gemma)) as client:
+        client.chat.completions.create(model="any", messages=HELLO, tools=tools)
+    assert prompts == [
+        "port:OBJECTname,near unit:STRING['m', 'ft'] days:INTEGER?Ahead. when:STRING|NUMBER stops:ARRAYname,near §"
+    ]
+
+
+def test_references_that_multiply_are_written_out_within_a_bound():
+    defined = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 9} for n in range(30)}
+    nested = {"type": "object", "properties": {name: {"$ref": "#/$defs/nested"} for name in "abcdefghi"}}
+    for start in ("0", "nested"):
+        schema = {"properties": {"a": {"$ref": f"#/$defs/{start}"}}, "$defs": defined | {"nested": nested}}
+        assert len(json.dumps(with_plain_types(Function("f", None, schema)))) < 100_000
+
+
+def test_a_chats_custom_tool_and_a_refusal_can_be_sent_back(speaking):
+    prompts = []
+    said = '<tool_call>{"name": "shell", "arguments": {"input": "ls \\"a\\""}}</tool_call>'
+    asked = {"model": "any", "messages": HELLO, "tools": [{"type": "custom", "custom": {"name": "shell"}}]}
+    with client_of(speaking(lambda prompt: prompts.append(prompt) or said, template())) as client:
+        message = valid(client.chat.completions.create(**asked)).choices[0].message
+        assert [(call.type, call.custom.input) for call in message.tool_calls] == [("custom", 'ls "a"')]
+        deltas = [
+            event.to_dict()["choices"][0]["delta"] for event in client.chat.completions.create(**asked, stream=True)
+        ]
+        assert [call["custom"] for delta in deltas for call in delta.get("tool_calls", ())] == [
+            message.tool_calls[0].custom.to_dict()
+        ]
+        refusals = [{"content": [{"type": "refusal", "refusal": "Never."}]}, {"content": None, "refusal": "Nor that."}]
+        earlier = [each for refusal in refusals for each in (*HELLO, {"role": "assistant", **refusal})]
+        client.chat.completions.create(**asked | {"messages": [*earlier, *HELLO, message]})
+    assert all(part in prompts[-1] for part in ("assistant:Never.", "assistant:Nor that.", said[11:-12]))
 
 
 def test_a_call_that_the_template_drops_is_written_in_the_models_format_and_its_arguments_stay_text(speaking):

@@ -1,0 +1,107 @@
+"""What `foredraft serve` runs: the app on its bundle, and on any bundle that later takes that one's place."""
+
+import gc
+import logging
+import math
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from ...engines.bundle.manifest import MANIFEST_FILE
+from ...engines.bundle.reader import ENGINES_FOLDER
+from ...errors import ForedraftError
+from ..generator import Generator, pipeline_of
+from .settings import ServerSettings
+
+POLL = 0.5  # seconds between looks at the bundle
+
+_log = logging.getLogger("foredraft.server")
+
+
+class Host:
+    """A new bundle loads beside the old one, which then finishes its requests. One that fails to load is not used."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings = settings
+        settings.start_log()
+        self._loaded = _contents(settings.bundle)  # before loading, so that a change meanwhile is seen
+        self._open = [settings.load()]  # the last takes the requests, and any others are draining
+        try:
+            self.app = settings.app_for(self._open[0])
+        except BaseException:
+            self._open[0].close()
+            raise
+        _collect_garbage()
+        self._closing = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="foredraft-watch", daemon=True)
+        self._watcher.start()
+
+    def close(self) -> None:
+        """Ends the requests that are left in errors."""
+        self._closing.set()
+        for generator in list(self._open):
+            generator.close()
+        self._watcher.join()  # it may be loading
+
+    def _watch(self) -> None:
+        """Files must rest for a poll, since a copy may be under way. A load that failed waits for another change."""
+        folder = self._settings.bundle
+        seen = tried = None
+        while not self._closing.wait(POLL):
+            contents = _contents(folder)
+            before, seen = seen, None if contents in (None, self._loaded) else _stamps(folder)
+            if seen and seen == before and seen != tried:
+                try:
+                    self._swap()
+                    self._loaded, tried = contents, None
+                except Exception as error:
+                    tried = seen
+                    unexpected = not isinstance(error, ForedraftError)
+                    _log.error("%s has changed, but the earlier bundle stays. %s", folder, error, exc_info=unexpected)
+
+    def _swap(self) -> None:
+        old, new = self._open[-1], self._settings.load()
+        self._open.append(new)
+        try:
+            whole = pipeline_of(new).bundle.manifest.target.geometry.context
+            if new.context < min(old.context, whole):
+                raise ForedraftError(
+                    f"Beside it, the new one has memory for a context of only {new.context}. Restart the server."
+                )
+            if self._closing.is_set():
+                raise ForedraftError("The server is shutting down.")
+            self.app.switch_to(new)
+        except BaseException:
+            self._open.pop().close()
+            raise
+        _log.info("%s has changed, and new requests now go to it.", self._settings.bundle)
+        threading.Thread(target=self._retire, args=([old],), name="foredraft-drain", daemon=True).start()
+
+    def _retire(self, held: list[Generator]) -> None:
+        """A thread keeps its arguments alive, so the generator comes in a list that it can be taken from."""
+        held[0].close(drain=math.inf)
+        self._open.remove(held.pop())
+        _collect_garbage()
+
+
+def _contents(folder: Path) -> list[bytes] | None:
+    """Of the files that hold every other's checksum. None while there is no manifest."""
+    with suppress(OSError):
+        return [
+            path.read_bytes() for path in (folder / MANIFEST_FILE, *sorted(folder.glob(f"{ENGINES_FOLDER}/*.json")))
+        ]
+    return None
+
+
+def _stamps(folder: Path) -> list[tuple[Path, int, int]] | None:
+    with suppress(OSError):
+        found = {path: path.stat() for path in sorted([*folder.iterdir(), *folder.glob(f"{ENGINES_FOLDER}/*")])}
+        return [(path, each.st_size, each.st_ctime_ns) for path, each in found.items()]
+    return None
+
+
+def _collect_garbage() -> None:
+    """What is left is then frozen: a collection holds the GIL, and need not visit what stays loaded."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()

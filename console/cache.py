@@ -45,7 +45,7 @@ def print_listing(listing: Listing) -> None:
         [row.model or "?", row.draft or "-", row.backend or "?", format_bytes(row.size), row.status, row.name]
         for row in listing.bundles
     ]
-    print_table(Table(["Model", "Draft", "Backend", "Size", "Status", "Name"], rows))
+    print_table(Table(["Model", "Draft", "Backend", "Size", "Status", "Name"], rows), whole_lines=True)
     total = format_bytes(sum(row.size for row in listing.bundles))
     note(f"{total} in {listing.folder}. To free some, run `foredraft cache remove` with a model or a name.")
 

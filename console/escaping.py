@@ -20,9 +20,9 @@ class _PlainConsole(Console):
         return super().render_str(visible(text), **options)
 
 
-def plain_console(stderr: bool = False) -> Console:
+def plain_console(stderr: bool = False, whole_lines: bool = False) -> Console:
     """One that reads nothing in a string as markup or as a control character, and gives a pipe whole lines."""
     console = _PlainConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
+    if whole_lines or not console.is_terminal:
         console.width = 10_000
     return console

@@ -22,8 +22,9 @@ def ratio(spread: Spread) -> str:
     return f"{spread.value:.2f}x ({spread.low:.2f} to {spread.high:.2f}, {spread.answers} answers)"
 
 
-def print_table(table: Table) -> None:
-    console = plain_console()
+def print_table(table: Table, whole_lines: bool = False) -> None:
+    """With `whole_lines`, no cell is folded to fit a terminal, so each can be copied."""
+    console = plain_console(whole_lines=whole_lines)
     shown = rich.table.Table(box=None, pad_edge=False)
     for head in table.heads:
         shown.add_column(visible(head), overflow="fold")

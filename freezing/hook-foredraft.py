@@ -1,6 +1,6 @@
 """PyInstaller runs this for an application that imports Foredraft, and reads the names that it sets."""
 
-from PyInstaller.utils.hooks import collect_all, collect_data_files, collect_dynamic_libs, is_package
+from PyInstaller.utils.hooks import collect_all, collect_data_files, collect_dynamic_libs, copy_metadata, is_package
 
 # GPU packages that are imported by name, or that load their own modules and libraries so. Each comes whole, if it is
 # installed. A frozen application finds NVIDIA's libraries where they were in `site-packages`.
@@ -18,6 +18,9 @@ datas = [
     *collect_data_files("foredraft.runtime.diagnostics", includes=["*.jsonl"]),
     *collect_data_files("foredraft.console.page", includes=["templates/*"]),
 ]
+
+if is_package("llguidance"):
+    datas += copy_metadata("llguidance")  # it reads its own version as it is imported
 
 hiddenimports: list[str] = []
 

@@ -1,26 +1,42 @@
 """PyInstaller runs this for an application that imports Foredraft, and reads the names that it sets."""
 
-from PyInstaller.utils.hooks import collect_all, collect_data_files, collect_dynamic_libs, copy_metadata, is_package
+from pathlib import Path
 
+from PyInstaller.utils.hooks import check_requirement, collect_all, collect_dynamic_libs, copy_metadata, is_package
+
+from foredraft.engines.kernels.compiler import LIBRARY
+
+_PACKAGE = Path(__file__).parents[1]
 # GPU packages that are imported by name, or that load their own modules and libraries so. Each comes whole, if it is
-# installed. A frozen application finds NVIDIA's libraries where they were in `site-packages`.
+# installed.
 _GPU_PACKAGES = (
     *("cuda.bindings", "cuda.pathfinder", "onnxruntime_ep_webgpu"),
     *("tensorrt", "tensorrt_bindings", "tensorrt_libs"),
     *("tensorrt_rtx", "tensorrt_rtx_bindings", "tensorrt_rtx_libs"),
 )
 
+
+def _own_files(*patterns: str) -> list[tuple[str, str]]:
+    """Each file, and its folder in the application. PyInstaller's helpers get that wrong for an editable install."""
+    paths = sorted(path for pattern in patterns for path in _PACKAGE.glob(pattern))
+    return [(str(path), str("foredraft" / path.parent.relative_to(_PACKAGE))) for path in paths]
+
+
 # The CPU's kernels, which ctypes and onnxruntime load by their path.
-binaries = collect_dynamic_libs("foredraft.engines.kernels", search_patterns=["*.so", "*.dylib", "*.dll"])
+binaries = _own_files(f"engines/kernels/{LIBRARY}")
 
-datas = [
-    *collect_data_files("foredraft.engines.cuda_kernels", includes=["*.cu", "*.h"]),  # compiled on the device
-    *collect_data_files("foredraft.runtime.diagnostics", includes=["*.jsonl"]),
-    *collect_data_files("foredraft.console.page", includes=["templates/*"]),
-]
-
+datas = _own_files(
+    "engines/cuda_kernels/*.cu",  # they are compiled on the device
+    "engines/cuda_kernels/*.h",
+    "runtime/diagnostics/*.jsonl",
+    "console/page/templates/*",
+)
 if is_package("llguidance"):
     datas += copy_metadata("llguidance")  # it reads its own version as it is imported
+
+if check_requirement("onnxruntime-gpu") and is_package("nvidia"):
+    # NVRTC and CUDA's other libraries from the `cuda` extra. The system's loader looks in the application's top folder.
+    binaries += collect_dynamic_libs("nvidia", destdir=".", search_patterns=["*.so", "*.so.*", "*.dll"])
 
 hiddenimports: list[str] = []
 

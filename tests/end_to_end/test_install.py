@@ -126,12 +126,14 @@ def test_pyinstaller_freezes_an_application_with_its_kernels(environment, wheel,
     wanted = f"foredraft[cpu,export,serve] @ {wheel.as_uri()}"
     run(environment / "python", "-m", "pip", "install", wanted, "pyinstaller", cwd=tmp_path)
     shutil.copy(Path(__file__).with_name("frozen_app.py"), tmp_path / "app.py")
+    (tmp_path / "torch.py").touch()  # as if it were installed
     monkeypatch.setenv("PYINSTALLER_CONFIG_DIR", str(tmp_path / "pyinstaller"))
     run(environment / "pyinstaller", "app.py", cwd=tmp_path)
 
     frozen = json.loads(run(tmp_path / "dist" / "app" / "app", bundles["int8"], "frozen.log", cwd=tmp_path))
     installed = json.loads(run(environment / "python", "app.py", bundles["int8"], "installed.log", cwd=tmp_path))
-    assert (frozen.pop("exporter"), installed.pop("exporter")) == ([], ["onnx", "safetensors", "huggingface_hub"])
+    assert installed.pop("exporter") == ["onnx", "safetensors", "huggingface_hub", "torch"]
+    assert frozen.pop("exporter") == []
     assert frozen == installed and frozen["variant"] == variants()[0]
     plain, referring = map(json.loads, frozen["answers"])
     assert plain in ({"ok": True}, {"ok": False}) and re.fullmatch("[A-Z]{3}", referring["code"])

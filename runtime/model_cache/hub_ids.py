@@ -18,6 +18,7 @@ from .entries import Entry, cached_entries
 from .record import HUB_ID
 
 _DEFAULT_BACKEND = "cpu"  # of `run`
+_LONGEST_ID = 193  # characters: 96 for the owner and for the name
 
 
 class _Rank(NamedTuple):
@@ -32,8 +33,7 @@ class _Rank(NamedTuple):
 
 
 def open_path_or_id(given: str | os.PathLike[str], backend: str | None, context: int | None) -> Bundle:
-    """Only a string that names no file or folder can be a Hub id."""
-    if not isinstance(given, str) or os.path.lexists(given) or not HUB_ID.fullmatch(given) or given.endswith(".gguf"):
+    if not isinstance(given, str) or not _is_hub_id(given):
         return open_bundle(Path(os.path.expanduser(given)))  # noqa: PTH111  (Path's may raise)
     if backend is not None:
         find_backend(backend)
@@ -60,6 +60,12 @@ def open_path_or_id(given: str | os.PathLike[str], backend: str | None, context:
         f"folder written by `foredraft export MODEL -o BUNDLE`. For a model on the Hugging Face Hub, first run "
         f"`{command}`, which caches it."
     )
+
+
+def _is_hub_id(name: str) -> bool:
+    """A file or a folder of that name comes first."""
+    has_shape = len(name) <= _LONGEST_ID and HUB_ID.fullmatch(name) and not name.lower().endswith(".gguf")
+    return bool(has_shape) and not os.path.lexists(name)
 
 
 def _ranked(hub_id: str, backend: str | None, context: int | None) -> list[tuple[_Rank, Entry]]:

@@ -126,6 +126,7 @@ def test_the_folder_map_has_every_folder():
         *CHECKOUT.glob("[a-z]*/__init__.py"),
         *CHECKOUT.glob("[a-z]*/*/__init__.py"),
         *CHECKOUT.glob("[a-z]*/*/*/__init__.py"),
+        *CHECKOUT.glob("[a-z]*/*/*/*/__init__.py"),
     ]
     unmapped = ("benchmarks", "build")  # `pip install .` leaves the second
     folders = {path.parent.name for path in packages if path.relative_to(CHECKOUT).parts[0] not in unmapped}

@@ -378,7 +378,7 @@ def distill(output: Path, force: bool, **settings: Any) -> None:
 @flags.context
 @flags.device
 def serve(model: str, draft: str | None, replicas: int | None, **settings: Any) -> None:
-    """Answer the OpenAI API over HTTP."""
+    """Answer OpenAI's and Anthropic's APIs over HTTP."""
     with _as_wrong_usage():
         check_origins(settings["cors_origins"])
         check_hosts(settings["allowed_hosts"])

@@ -54,7 +54,7 @@ class OptionError(ForedraftError):
 class ContextError(ForedraftError):
     """The prompt is too long for the `context`. The message quotes none of it.
 
-    `prompt_tokens` is an estimate for a prompt that is far too long, and None if it had too many characters to count.
+    `prompt_tokens` is an estimate for a prompt that is far too long, and None past a limit on characters or images.
     """
 
     def __init__(self, message: str, prompt_tokens: int | None = None, context: int | None = None) -> None:

@@ -1,6 +1,8 @@
 """Large blocks of the host's memory, straight from the system, so that freeing one gives it back."""
 
+import ctypes
 import mmap
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -22,3 +24,10 @@ def on_huge_pages(memory: mmap.mmap) -> Bytes:
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
+
+
+def give_back_freed() -> None:
+    """glibc keeps small blocks that were freed, such as a tokenizer's, for the thread that had them."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # musl
+            ctypes.CDLL(None).malloc_trim(0)

@@ -94,7 +94,7 @@ def _own_text(bundle: Path, context: int, report: Report) -> list[_Seen]:
         try:
             if pipeline.models["target"].per_pass == 1:
                 raise ForedraftError("It needs Foredraft's CPU kernels, which don't run this model here.")
-            tokenize = pipeline.builder.tokenize
+            tokenize = pipeline.tokenize
             writer = PromptWriter(pipeline.tokenizer, lambda prompt, **options: tokenize(prompt, options), context)
             seen: list[_Seen] = []
             for done, found in enumerate(pool.map(partial(_converse, pipeline, writer), range(_CONVERSATIONS)), 1):
@@ -144,5 +144,5 @@ def _converse(pipeline: Pipeline, writer: PromptWriter, number: int) -> list[_Se
     written = write(opening.ids, min_tokens=opening.min_tokens, max_tokens=opening.max_tokens, stop_token_ids=stops)
     has_template = "default" in pipeline.bundle.manifest.text.chat_templates
     prompt = framed(writer.question(opening, written), has_template, raw=False, system=None)
-    write(pipeline.builder.tokenize(prompt, {})[1 - pipeline.limits.context :], max_tokens=_ANSWER)
+    write(pipeline.tokenize(prompt, {})[1 - pipeline.limits.context :], max_tokens=_ANSWER)
     return seen

@@ -61,7 +61,7 @@ class Generator:
 
     def tokenize(self, prompt: Prompt, **options: object) -> list[int]:
         """The ids that `generate` would start from, even if the context is too small for them."""
-        return self._pipeline.builder.tokenize(prompt, options)
+        return self._pipeline.tokenize(prompt, options)
 
     def generate(self, prompt: Prompt, **options: object) -> Result:
         """Continue `prompt`: raw text, a list of chat messages, or a list of token ids."""

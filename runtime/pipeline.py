@@ -141,6 +141,9 @@ class Pipeline:
         verify_cost = VerifyCost(self.limits.widest_pass, clock or time.perf_counter)
         self.dispatcher = Dispatcher(scheduler, verify_cost, self._max_queue)
 
+    def tokenize(self, prompt: Prompt, given: Mapping[str, object]) -> list[int]:
+        return self.builder.tokenize(Call([prompt], given))
+
     def request(self, prompt: Prompt, given: Mapping[str, object]) -> Request:
         """A request for the `dispatcher`. All bad input is refused here."""
         called_at = time.perf_counter()

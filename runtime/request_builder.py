@@ -41,6 +41,7 @@ class Call(NamedTuple):
     for_chat_api: bool = False  # see `CheckedCall`
     asks_for_reasoning: bool = True  # False where it is kept apart only because the server always does
     client: Hashable = None  # see `Scope`
+    is_anonymous: bool = False  # it then shares nothing, except with the turns that it repeats
     transcripts: Sequence[str] = ()  # by prompt, if the caller is anonymous: see `Turn`
 
 
@@ -90,10 +91,11 @@ class RequestBuilder:
                 )
         return checked_speculation(options, self._neural, self._limits.widest_pass)
 
-    def tokenize(self, prompt: Prompt, given: Mapping[str, object], check: Check = always_wanted) -> list[int]:
-        """Even if the context is too small for them."""
+    def tokenize(self, call: Call, check: Check = always_wanted) -> list[int]:
+        """Of its first prompt, even if the context is too small for them."""
+        options = self.options(call.options)
         limits = PromptLimits(self._limits.context, bounds_tokens=False)
-        return self._encode(prompt, self.options(given), Scope().for_one_call(), limits, check)[0].ids
+        return self._encode(call.prompts[0], options, _scope_of(call, options), limits, check)[0].ids
 
     def check(self, call: Call, called_at: float, check: Check = always_wanted) -> Checked:
         options = self.options(call.options)
@@ -101,8 +103,7 @@ class RequestBuilder:
         is_constrained = constraint is not None and constraint.is_whole
         if is_constrained and call.options.get("stop") is None:  # the checkpoint's stop strings could only cut it short
             options = msgspec.structs.replace(options, stop=())
-        scope = Scope(call.client, options.cache_salt)
-        scope = scope.for_one_call() if call.transcripts else scope
+        scope = _scope_of(call, options)
         prompts = [self._encode(prompt, options, scope, self._prompt_limits, check) for prompt in call.prompts]
         prediction = None if options.prediction is None else self._encode_prediction(options.prediction)
         calls = [
@@ -180,7 +181,7 @@ class RequestBuilder:
                 f"The prompt has an image, and this bundle reads only text: {self._why_no_vision}. Leave the image "
                 "out, or export a model that takes images."
             )
-        return take_images(prompt, self._images.framing.margin)
+        return take_images(prompt, self._images.framing.margin, limits.context)
 
     def _opened_by(self, prompt: EncodedPrompt) -> ReasoningFormat | None:
         return opened_by(self._tokenizer.spell(prompt.ids[-_PROMPT_END:]), prompt.continued or "")
@@ -190,3 +191,8 @@ class RequestBuilder:
             raise OptionError("prediction", f"prediction has {len(text)} characters, and the limit is {most}. Cut it.")
         ids = self._tokenizer.encode(text, add_special_tokens=False)
         return [token for token in ids if token < self._limits.vocabulary]
+
+
+def _scope_of(call: Call, options: Options) -> Scope:
+    scope = Scope(call.client, options.cache_salt)
+    return scope.for_one_call() if call.is_anonymous else scope

@@ -6,7 +6,6 @@ from typing import Any
 from ...errors import ForedraftError
 from ...runtime.generator import Generator, pipeline_of
 from ...runtime.images.parts import MOST_IMAGES, read_image_file
-from ...runtime.request_builder import Call
 from ...runtime.text.truncation import truncated
 from .. import terminal
 from ..prefill import with_prefill_progress
@@ -56,13 +55,4 @@ class Conversation:
         self._messages = [*kept, {"role": "assistant", "content": answer}]
 
     def _count(self, messages: list[Message]) -> int:
-        """Their tokens. Messages that pass another limit, such as on images or pixels, count as a full context.
-
-        If the new message is refused by itself too, `stream` says why. `Generator.tokenize` would give the same
-        number, but would decode every earlier image again at each turn.
-        """
-        try:
-            checked = pipeline_of(self._generator).builder.check(Call([messages], self._options), called_at=0)
-        except ForedraftError:
-            return self._generator.context
-        return len(checked.calls[0].prompt.ids)
+        return len(self._generator.tokenize(messages, **self._options))

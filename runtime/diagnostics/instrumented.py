@@ -85,7 +85,7 @@ class InstrumentedGenerator:
 
     def encode(self, prompt: Prompt, **options: object) -> list[int]:
         """The ids that `generate` would start from, even if the context is too small for them."""
-        return self.pipeline.builder.tokenize(prompt, options)
+        return self.pipeline.tokenize(prompt, options)
 
     def text_of(self, *tokens: int) -> str:
         return self.pipeline.tokenizer.spell(tokens)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import ForedraftError
+from ...errors import ContextError, ForedraftError
 from ..text.chat_template import IMAGE_PART, as_token, is_image_part
 
 MOST_IMAGES = 64  # in a prompt
@@ -63,7 +63,7 @@ def _check_bytes(count: int, name: str) -> None:
         raise ForedraftError(f"An image may have {MOST_BYTES // 10**6} MB, and {name} has more. Scale it down.")
 
 
-def take_images(messages: Sequence[Any], margin: str) -> tuple[list[Any], list[GivenImage]]:
+def take_images(messages: Sequence[Any], margin: str, context: int) -> tuple[list[Any], list[GivenImage]]:
     """The messages with each image as templates expect it, and those images in order. See `Framing` for `margin`."""
     images: list[GivenImage] = []
     around = [{"type": "text", "text": as_token(margin)}] if margin else []
@@ -72,7 +72,8 @@ def take_images(messages: Sequence[Any], margin: str) -> tuple[list[Any], list[G
         if not is_image_part(part):
             return [part]
         if len(images) == MOST_IMAGES:
-            raise ForedraftError(f"The prompt has more than {MOST_IMAGES} images, which is the limit. Send fewer.")
+            message = f"The prompt has more than {MOST_IMAGES} images, which is the limit. Send fewer."
+            raise ContextError(message, context=context)
         images.append(_given(part, f"Image {len(images) + 1}"))
         return [*around, IMAGE_PART, *around]
 

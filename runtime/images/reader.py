@@ -10,7 +10,7 @@ from ...engines.backend import Floats
 from ...engines.bundle.image_sizing import Layout, Size, Sizing, Tiles
 from ...engines.bundle.vision import Pixels, Vision
 from ...engines.vision.encoder import Encoder
-from ...errors import ForedraftError, TemplateError, importing
+from ...errors import ContextError, TemplateError, importing
 from ..text.prompt_limits import Check, PromptLimits
 from ..text.tokenizer import Tokenizer
 from .parts import GivenImage
@@ -91,9 +91,10 @@ class ImageReader:
             if limits.bounds_tokens and tokens > limits.context:
                 raise limits.too_long(tokens, "at least ", 'Send fewer images, or give some `"detail": "low"`.')
             if pixels > MOST_PIXELS_IN_ALL:
-                raise ForedraftError(
+                raise ContextError(
                     f"The prompt's images have more than {MOST_PIXELS_IN_ALL // 10**6} million pixels together, which "
-                    "is the limit. Scale them down, or send fewer."
+                    "is the limit. Scale them down, or send fewer.",
+                    context=limits.context,
                 )
         return contents
 

@@ -195,7 +195,7 @@ class Server:
             jobs.append(read(data, service))
             if jobs[0].call.options.get("logprobs") is not None:
                 service.bytes_of(0)  # refuses now, if llguidance can't read the tokenizer
-            return jobs[0].call_by(api_key)
+            return jobs[0].scoped_call(service)
 
         with self._reserving(api_key) as (service, reservation):
             pipeline = service.pipeline

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...engines.bundle.manifest import MANIFEST_FILE
 from ...engines.bundle.reader import ENGINES_FOLDER
+from ...engines.host_memory import give_back_freed
 from ...errors import ForedraftError
 from ..generator import Generator, pipeline_of
 from .settings import ServerSettings
@@ -105,3 +106,4 @@ def _collect_garbage() -> None:
     gc.unfreeze()
     gc.collect()
     gc.freeze()
+    give_back_freed()

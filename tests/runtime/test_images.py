@@ -135,6 +135,13 @@ def test_one_pixel_makes_another_image_in_memory_and_on_disk(vision_bundles, tmp
         assert ask(generator, picture(50, 37, 1)) < end - 1
 
 
+def test_counting_a_chats_tokens_decodes_no_image_again(seeing):
+    chat = [user(saved(PHOTO), "What?")]
+    seeing.generate(chat, max_tokens=1)
+    with mock.patch("foredraft.runtime.images.decoding.upright", side_effect=SystemExit):
+        assert seeing.tokenize(chat).count(IMAGE) == 90
+
+
 def test_the_callers_image_may_change_once_the_call_has_returned(seeing):
     own = PHOTO.copy()
     stream = seeing.stream([user(own, "What?")], **OPTIONS)

@@ -25,8 +25,13 @@ class Service(NamedTuple):
     def spell(self, tokens: Sequence[int]) -> str:
         return self.pipeline.tokenizer.spell(tokens)
 
-    def tokenize(self, call: Call, check: Check = always_wanted) -> list[int]:
-        return self.pipeline.builder.tokenize(call.prompts[0], call.options, check)
+    def scoped(self, call: Call, body: GeneratingBody) -> Call:
+        """A client that gives neither a key nor a salt is anonymous, whatever it calls itself."""
+        is_anonymous = self.api_key is None and body.cache_salt is None
+        return call._replace(client=(self.api_key, body.names), is_anonymous=is_anonymous)
+
+    def tokenize(self, call: Call, body: GeneratingBody, check: Check = always_wanted) -> list[int]:
+        return self.pipeline.builder.tokenize(self.scoped(call, body), check)
 
 
 class Job(NamedTuple):
@@ -36,8 +41,6 @@ class Job(NamedTuple):
     transcripts: Callable[[], Sequence[str]]  # by prompt: see `Turn`
     n: int = 1
 
-    def call_by(self, api_key: str | None) -> Call:
-        """With its scope. A client that gives neither a key nor a salt is anonymous, whatever it calls itself."""
-        call = self.call._replace(client=(api_key, self.body.names))
-        is_anonymous = api_key is None and self.body.cache_salt is None
-        return call._replace(transcripts=self.transcripts()) if is_anonymous else call
+    def scoped_call(self, service: Service) -> Call:
+        call = service.scoped(self.call, self.body)
+        return call._replace(transcripts=self.transcripts()) if call.is_anonymous else call

@@ -33,8 +33,10 @@ def tokenize(data: bytes, service: Service, check: Check) -> Json:
     if (body.prompt is None) == (not body.messages):
         raise ApiError(400, "Give either prompt or messages.", "prompt")
     if body.prompt is None:
-        call = service.framer.frame(body.conversation, {"allow_special_tokens": body.allow_special_tokens})
-        ids = service.tokenize(call, check)
+        call = service.framer.frame(
+            body.conversation, {"allow_special_tokens": body.allow_special_tokens, "cache_salt": body.cache_salt}
+        )
+        ids = service.tokenize(call, body, check)
     else:
         PromptLimits(context).check_characters(len(body.prompt))
         ids = pipeline.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
@@ -45,7 +47,8 @@ def count_tokens(
     read: Callable[[bytes, Service], Job], head: Json, data: bytes, service: Service, check: Check
 ) -> Json:
     """Of the prompt that a route would generate from, which `read` is the reader of."""
-    return head | {"input_tokens": len(service.tokenize(read(data, service).call, check))}
+    job = read(data, service)
+    return head | {"input_tokens": len(service.tokenize(job.call, job.body, check))}
 
 
 def detokenize(data: bytes, service: Service, check: Check) -> Json:

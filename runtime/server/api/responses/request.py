@@ -110,7 +110,7 @@ def read_response(store: ResponseStore, data: bytes, service: Service) -> Job:
     if body.truncation == "auto":
         context = service.pipeline.limits.context
         messages = truncated(
-            messages, lambda kept: len(service.tokenize(call_with(kept))), context, options["max_tokens"]
+            messages, lambda kept: len(service.tokenize(call_with(kept), body)), context, options["max_tokens"]
         )
 
     is_stored = body.store and store.has_room_for(size_of(encoded))

@@ -51,7 +51,7 @@ class Generator:
 
     @property
     def context(self) -> int:
-        """The tokens that prompt and output may have together."""
+        """The most tokens that a prompt and its output may have together."""
         return self._pipeline.limits.context
 
     @property
@@ -60,7 +60,7 @@ class Generator:
         return self._pipeline.encoder is not None
 
     def tokenize(self, prompt: Prompt, **options: object) -> list[int]:
-        """The ids that `generate` would start from, even if the context is too small for them."""
+        """Return the token ids that `generate` would start from, even if the context is too small for them."""
         return self._pipeline.tokenize(prompt, options)
 
     def generate(self, prompt: Prompt, **options: object) -> Result:
@@ -68,12 +68,19 @@ class Generator:
         return self._pipeline.finish(self._pipeline.request(prompt, options))
 
     def stream(self, prompt: Prompt, **options: object) -> abc.Generator[Chunk, None, None]:
-        """As `generate`, a chunk a step. Bad input is refused here, before the first chunk is asked for."""
+        """Continue `prompt`, and yield the output as it is made, in one `Chunk` for each decoding step.
+
+        It takes the same arguments as `generate`. Bad input is refused by this call, before the first chunk is asked
+        for.
+        """
         request = self._pipeline.request(prompt, options)
         return self._pipeline.dispatcher.chunks(request, streamed=True)
 
     async def agenerate(self, prompt: Prompt, **options: object) -> Result:
-        """As `generate`, without blocking the event loop. Cancelling it ends the request."""
+        """Continue `prompt` and return the whole result, without blocking the event loop.
+
+        It takes the same arguments as `generate`. Cancelling it ends the request.
+        """
         dispatcher = self._pipeline.dispatcher
         with dispatcher.reserve() as reservation:
             request, _ = await self._pipeline.arequest(lambda: Call([prompt], options), is_long(prompt, options))
@@ -81,7 +88,7 @@ class Generator:
                 return request.result(await anext(chunks))
 
     def astream(self, prompt: Prompt, **options: object) -> AsyncGenerator[Chunk, None]:
-        """As `stream`, for `async for`."""
+        """Continue `prompt`, and yield the output's chunks to `async for`. It takes the same arguments as `stream`."""
         request = self._pipeline.request(prompt, options)
         return self._pipeline.dispatcher.achunks(request, streamed=True)
 
@@ -97,7 +104,10 @@ class Generator:
         self._pipeline.close(drain)
 
     async def aclose(self, drain: float = 0) -> None:
-        """As `close`, without blocking the event loop. If it is cancelled, the generator still closes."""
+        """Close the generator without blocking the event loop, giving calls under way `drain` seconds to finish.
+
+        If this is cancelled, the generator still closes.
+        """
         check_drain(drain)
         self._pipeline.dispatcher.stop_taking_calls()
         await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.close, drain))
@@ -116,5 +126,5 @@ class Generator:
 
 
 def pipeline_of(generator: Generator) -> Pipeline:
-    """For the server, which shares the pipeline of a generator that the application owns."""
+    """Return the pipeline inside `generator`. The server uses this to share a generator that the application owns."""
     return generator._pipeline

@@ -8,7 +8,10 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """Natural-log probabilities from the target's raw logits, before penalties, temperature and filters."""
+    """The log probabilities of one token and of the likeliest tokens at its position.
+
+    They are natural logarithms, from the target's raw logits, before penalties, temperature and filters.
+    """
 
     token_id: int
     logprob: float
@@ -27,8 +30,8 @@ class Stats:
     decode_seconds: float  # from the first new token to the last, drafting included
     lossless: bool  # False under a relaxed acceptance rule
     reasoning_tokens: int = 0  # new tokens up to the reasoning's end, where that is kept out of the text
-    accepted_prediction_tokens: int = 0  # those of `prediction` that appeared in the output
-    rejected_prediction_tokens: int = 0  # and those that didn't
+    accepted_prediction_tokens: int = 0  # tokens of `prediction` that appeared in the output
+    rejected_prediction_tokens: int = 0  # tokens of `prediction` that did not appear in the output
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,13 @@ class Result:
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
     stats: Stats
-    reasoning: str = ""  # with `separate_reasoning`
-    prompt_logprobs: list[TokenLogprob | None] | None = None  # by token. The first has none
+    reasoning: str = ""  # filled only with `separate_reasoning`
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # one for each prompt token; None for the first
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """What one step added. Joined, the chunks of a stream equal the `Result`."""
+    """The output that one decoding step added to a stream. Joined, the chunks of a stream equal the `Result`."""
 
     text: str
     token_ids: list[int]

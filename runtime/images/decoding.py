@@ -1,4 +1,4 @@
-"""An image's file as upright RGB pixels, cut into views. The runtime's only module that touches Pillow."""
+"""Decoding an image's file to upright RGB pixels, and cutting it into views. No other runtime module uses Pillow."""
 
 import io
 import threading
@@ -16,7 +16,7 @@ from ...errors import ForedraftError
 
 MOST_PIXELS = 70_000_000  # a phone's 64 megapixels fit
 
-# Pillow reads many more, some of them by starting other programs.
+# The only formats that are read. Pillow knows many more, and reads some of them by starting other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _END_OF_JPEG = b"\xff\xd9"
 
@@ -24,7 +24,10 @@ _changing_warnings = threading.Lock()
 
 
 def checked_size(content: object, name: str) -> Size:
-    """Before any turning. Without decoding it, this refuses an image that is too large or is cut short."""
+    """Return an image's width and height, before any EXIF rotation.
+
+    Without decoding the pixels, this refuses an image that is too large or is cut short. `name` is used in errors.
+    """
     if not isinstance(content, bytes | Image.Image):
         raise ForedraftError(
             f"{name} is of type {type(content).__name__}: expected a path, bytes or a Pillow image. For an array, use "
@@ -41,7 +44,10 @@ def checked_size(content: object, name: str) -> Size:
 
 
 def upright(content: bytes | Image.Image, name: str) -> Image.Image:
-    """A copy, as a viewer would show it on a white page. Of an animation, that is the first frame."""
+    """Decode an image to an RGB copy as a viewer would show it: rotated by its EXIF tag, and on a white background.
+
+    An animation gives its first frame.
+    """
     with _explaining(name):
         image = ImageOps.exif_transpose(_opened(content))
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
@@ -72,7 +78,10 @@ def _opened(content: bytes | Image.Image) -> Image.Image:
 
 
 def _check_whole(image: Image.Image, content: bytes) -> None:
-    """A decoder would notice only on reaching the end. `verify` reads a PNG's checksums, and nothing of a JPEG."""
+    """Raise if an image's file is cut short, which a decoder would notice only on reaching the end.
+
+    Pillow's `verify` reads a PNG's checksums but nothing of a JPEG, so a JPEG is searched for its end marker.
+    """
     if isinstance(image, JpegImageFile) and image.fp and content.find(_END_OF_JPEG, image.fp.tell()) < 0:
         raise OSError("image file is truncated")
     image.verify()

@@ -22,7 +22,7 @@ class GivenImage(NamedTuple):
     is_low_detail: bool
 
     def content(self) -> Any:
-        """The bytes of its file, or else whatever the caller gave."""
+        """Return the bytes of the image's file. Any other object, such as a Pillow image, is returned as it is."""
         source = self.source
         if isinstance(source, str) and source[:5].lower() == "data:":
             return self._from_data_url(source)
@@ -64,7 +64,11 @@ def _check_bytes(count: int, name: str) -> None:
 
 
 def take_images(messages: Sequence[Any], margin: str, context: int) -> tuple[list[Any], list[GivenImage]]:
-    """The messages with each image as templates expect it, and those images in order. See `Framing` for `margin`."""
+    """Take the images out of a chat's messages.
+
+    Returns the messages, with each image replaced by the part that templates expect, and the images in order. `margin`
+    goes on both sides of each image: see `Framing`.
+    """
     images: list[GivenImage] = []
     around = [{"type": "text", "text": as_token(margin)}] if margin else []
 

@@ -31,14 +31,20 @@ class _Digested(NamedTuple):
 
 
 class _Picture(NamedTuple):
-    """It holds no pixels, so a long queue takes no more memory than its files do."""
+    """An image of a prompt: its layout and digests, and a function that returns the pixels of its views.
+
+    It does not hold those pixels, so a long queue takes no more memory than the images that it was given.
+    """
 
     digested: _Digested
     views: Callable[[], list[Pixels]]
 
 
 class ImageReader:
-    """What it keeps is by scope, since a quicker answer would tell one client what another has sent."""
+    """Decodes a prompt's images and gives them their rows, with caches of recent digests, pixels and features.
+
+    The caches are keyed by scope, since a quicker answer would tell one client what another has sent.
+    """
 
     def __init__(self, vision: Vision, has_axes: bool, tokenizer: Tokenizer, encoder: Encoder) -> None:
         self.framing = vision.framing
@@ -55,7 +61,10 @@ class ImageReader:
     def place(
         self, ids: Sequence[int], given: Sequence[GivenImage], scope: Hashable, limits: PromptLimits, check: Check
     ) -> tuple[list[int], PromptImages]:
-        """`ids` have a marker for each image. Returns them with its framing and placeholders instead."""
+        """Expand each image marker in `ids` into that image's framing tokens and a placeholder for each of its rows.
+
+        `ids` must have one marker for each image in `given`. Returns the new ids, and the prompt's images.
+        """
         if (markers := ids.count(self.framing.marker)) != len(given):
             raise TemplateError(
                 f"The prompt has {len(given)} image(s), and the model's chat template wrote a place for {markers}. Put "
@@ -78,7 +87,10 @@ class ImageReader:
             kept.clear()
 
     def _checked_contents(self, given: Sequence[GivenImage], tokens: int, limits: PromptLimits) -> list[Any]:
-        """Refuses all that can be told without decoding. `tokens` are the text's."""
+        """Return each image's content, after making every check that needs no decoding.
+
+        `tokens` is the number of tokens in the prompt's text, to which the images' are added to check the context.
+        """
         with importing("vision", "Reading images needs Pillow"):
             from .decoding import checked_size
         contents = []
@@ -155,7 +167,7 @@ class ImageReader:
         return sizing.within(LOW_DETAIL_TOKENS) if image.is_low_detail else sizing
 
     def _grid(self, view: Size) -> Size:
-        """Its tokens across and down."""
+        """Return how many tokens a view of this size has across and down."""
         return view[0] // self._vision.sizing.cell, view[1] // self._vision.sizing.cell
 
 

@@ -9,7 +9,10 @@ _Value = TypeVar("_Value")
 
 
 class Recent(Generic[_Value]):
-    """The value that was used longest ago goes first. The latest stays, however large it is."""
+    """A thread-safe cache of computed values, within a budget of size.
+
+    The least recently used value is evicted first. The latest always stays, however large it is.
+    """
 
     def __init__(self, most_bytes: int, size_of: Callable[[_Value], int]) -> None:
         self._most_bytes = most_bytes
@@ -30,6 +33,6 @@ class Recent(Generic[_Value]):
         return value
 
     def clear(self) -> None:
-        """It waits for no other thread, so it also serves after a fork."""
+        """Drop every value. This replaces the lock instead of waiting for it, so it also works after a fork."""
         self._lock = threading.Lock()
         self._values: OrderedDict[Hashable, tuple[_Value, int]] = OrderedDict()

@@ -1,7 +1,7 @@
 """An image's rows among a request's tokens.
 
-There each has an id below zero, made from a hash of its view's pixels. So whatever compares tokens to reuse a prefix,
-in memory or on disk, tells images apart.
+Each such row has a token id below zero, made from a hash of its view's pixels. So whatever compares tokens to reuse a
+prefix, in memory or on disk, tells images apart.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,16 +16,16 @@ _HASH_BYTES = 16
 
 
 class View(NamedTuple):
-    """One that has its place in a prompt."""
+    """An image or a tile of one, with the slots that its rows take in a prompt."""
 
     slots: range
     across: int  # tokens in a row of its grid
     digest: bytes
-    features: Callable[[], Floats]  # which may run the encoder
+    features: Callable[[], Floats]  # calling this may run the encoder
 
 
 def graph_token(token: int) -> int:
-    """What a graph is given for any token."""
+    """Return the id that a graph is given for `token`: the token itself, or the real id packed into an image's row."""
     return ~token % (1 << _FIELD) if token < 0 else token
 
 
@@ -34,13 +34,13 @@ def without_images(tokens: Sequence[int]) -> list[int]:
 
 
 def first_image_row(tokens: Sequence[int], start: int, end: int) -> int:
-    """Its slot, or `end` if there is none between the two."""
+    """Return the first slot from `start` up to `end` that holds an image's row, or `end` if there is none."""
     return next((slot for slot in range(start, end) if tokens[slot] < 0), end)
 
 
 class PromptImages:
     def __init__(self, ids: Sequence[int], views: Sequence[View], looked_up: int, has_axes: bool) -> None:
-        """`ids` have a placeholder in each slot of the `views`. See `Framing` for `looked_up`."""
+        """`ids` must have a placeholder in each slot of the `views`. See `Framing` for `looked_up`."""
         self.tokens = list(ids)
         for view in views:
             hashed = int.from_bytes(view.digest[:_HASH_BYTES], "big")
@@ -50,10 +50,11 @@ class PromptImages:
         self._end = views[-1].slots.stop
         self._axis_offsets = _axis_offsets(views, self._end + 1) if has_axes else None
         self._afterwards = None if self._axis_offsets is None else ImageInput((), self._axis_offsets[-1:])
-        self._latest: tuple[View, Floats] | None = None  # so that no cache can drop it between two chunks
+        # Held here, so that no cache can drop the features between two chunks.
+        self._latest: tuple[View, Floats] | None = None
 
     def for_graph(self, part: ForwardInput) -> ForwardInput:
-        """A pass of the target, with the features of those rows that are an image's."""
+        """Return the input for a pass of the target, with the features and position offsets that the images need."""
         start, end = part.start, part.start + len(part.tokens)
         if start >= self._end:
             self._latest = None
@@ -74,9 +75,9 @@ class PromptImages:
 
 
 def _axis_offsets(views: Sequence[View], slots: int) -> Ids:
-    """[slots, 3]: under multimodal RoPE, each slot's time, height and width, less the slot's own number.
+    """Return [slots, 3]: each slot's time, height and width under multimodal RoPE, minus the slot's own number.
 
-    An image takes one moment. The text after it resumes beyond its largest position.
+    All the rows of an image have the same time. The text after it resumes beyond the image's largest position.
     """
     offsets = np.zeros((slots, 3), np.int64)
     for view in views:

@@ -1,4 +1,4 @@
-"""A graph's KV caches, as its attention layers see them: that of the sliding layers, if apart, and that of the rest."""
+"""A graph's attention layers, grouped by KV cache: the sliding layers may have a cache apart from the others'."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,12 @@ from .writer import GraphWriter, Value
 
 @dataclass(eq=False)
 class CacheGroup:
+    """The attention layers that share one KV cache's geometry and write index."""
+
     shape: Shape  # with its own layers' heads
     geometry: Geometry
     write_index: Value
-    latest: int = -1  # the last of its layers to have been written
+    latest: int = -1  # the index, within the group, of the layer that was written last
 
     @property
     def is_sliding(self) -> bool:
@@ -25,7 +27,7 @@ class CacheGroup:
 
     @property
     def pasts(self) -> tuple[str, str]:
-        """Of the latest layer."""
+        """The names of the graph's inputs for the keys and values of the group's `latest` layer."""
         return graph_io.past_names(self.latest, self.geometry.prefix)
 
     @property
@@ -48,7 +50,10 @@ class CacheGroups:
         return list(self._written)
 
     def enter(self, block: Attention) -> CacheGroup:
-        """The block's group, whose latest layer is then its own, or the one whose keys and values it shares."""
+        """Registers the next attention block, and returns its group.
+
+        The group's `latest` is then the block's own layer, or the layer whose keys and values the block shares.
+        """
         group = self.sliding if block.sliding else self.whole
         if not block.shares_cache:
             self._latest[block.sliding] = self._written[group]
@@ -58,9 +63,9 @@ class CacheGroups:
 
 
 def sliding_columns(graph: GraphWriter, mask: Value, group: CacheGroup, count_columns: Value) -> Value:
-    """From the float32 `mask` [B, 1, T, S] to one with a column for each slot of the sliding layers' short cache.
+    """Converts the float32 `mask` [B, 1, T, S] to one with a column for each slot of the sliding layers' short cache.
 
-    `count_columns` is 0, 1, ..., S - 1. It computes in float32, for which WebGPU has every kernel.
+    `count_columns` is 0, 1, ..., S - 1. The nodes compute in float32, for which WebGPU has every kernel.
     """
     op = graph.op
     constant = graph.constant

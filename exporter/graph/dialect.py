@@ -23,19 +23,19 @@ _Writer = TypeVar("_Writer")
 
 @dataclass(frozen=True)
 class Plan:
-    """What is asked of one graph."""
+    """The options with which one graph is written: its precision, its context, and what it keeps or reads."""
 
     precision: str
     context: int
-    paged_context: int = 0  # of its paged variant, if that is longer
+    paged_context: int = 0  # the context of its paged variant, if that is longer
     is_draft: bool = False  # it only guesses, so speed counts for more than the last bit
     draft_vocabulary: Array | None = None  # the ids that its output layer covers, if not all
-    state_width: int = 0  # of the hidden states that it keeps for each token
-    copied_widths: tuple[int, ...] = ()  # of the first of those, which are copies of keys and values
-    keeps_last_state: bool = False  # one of them is from the last layer, which must then run for every row
+    state_width: int = 0  # the total width of the hidden states that it keeps for each token
+    copied_widths: tuple[int, ...] = ()  # the widths of the leading states that are copies of keys and values
+    keeps_last_state: bool = False  # a kept state is from the last layer, which must then run for every row
     target_states: HiddenStateCache | None = None  # what a head reads
     flags_guesses: bool = False  # a head that takes `graph_io.IS_GUESS`
-    features: int = 0  # of a head's `graph_io.FEATURES`
+    features: int = 0  # the width of a head's `graph_io.FEATURES`
     images: ImageGeometry | None = None  # of a target that has an image encoder
     floats_from_spread: float = math.inf  # attention with this `score_spread` or more doesn't quantize its projections
 
@@ -54,7 +54,7 @@ class Net(Protocol):
     def context(self) -> int: ...
 
     def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
-        """The first layer's input."""
+        """Embeds the pass's tokens, applies `norm` if there is one, and returns the first layer's input."""
 
     def layer(self, stream: Stream, layer: Layer) -> Stream: ...
 
@@ -63,13 +63,16 @@ class Net(Protocol):
 
 
 class Dialect(Net, Protocol):
-    """The methods from `embed` on are for heads and their targets. They take and give float32."""
+    """Writes a model's graph in one backend's ONNX operators.
+
+    The methods from `embed` on are for heads and their targets. They take and return float32 tensors.
+    """
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None: ...
 
     @classmethod
     def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
-        """The `geometry` that a graph will have."""
+        """Returns the `geometry` that a graph of this shape and plan will have, without writing the graph."""
 
     @property
     def geometry(self) -> Geometry: ...
@@ -79,7 +82,7 @@ class Dialect(Net, Protocol):
 
     @property
     def activations(self) -> Activations:
-        """An estimate, once the graph has ended."""
+        """An estimate of the memory that a pass's activations take. Valid once the graph has ended."""
 
     @property
     def paged(self) -> PagedVariant | None: ...
@@ -93,35 +96,38 @@ class Dialect(Net, Protocol):
     def activate(self, x: Value, activation: Activation) -> Value: ...
 
     def mix(self, x: Value, block: Mixer) -> Value:
-        """The block alone, for a head whose layers are no `Layer`."""
+        """Writes a mixer alone, without norms or a residual sum, for a head whose layers don't fit `Layer`."""
 
     def feed_forward(self, x: Value, block: FeedForward) -> Value:
-        """Likewise."""
+        """Writes a feed-forward alone, without norms or a residual sum, for a head whose layers don't fit `Layer`."""
 
     @property
     def positions(self) -> Value:
-        """Of the rows of a `Stream`."""
+        """The tensor that holds the position of each row of a `Stream`."""
 
     def narrow(self, x: Value) -> Value:
-        """To the type of `Stream.normed`, which `lm_head` takes too."""
+        """Casts float32 `x` to the type of `Stream.normed`, which `lm_head` takes too."""
 
     def widen(self, x: Value) -> Value:
-        """And back."""
+        """Casts `x` from the type of `Stream.normed` to float32."""
 
     def keep_states(self, states: Sequence[Value]) -> None:
-        """Put these in the KV cache, side by side. Call it once, before `lm_head`, if the plan has a `state_width`."""
+        """Stores these hidden states side by side in the KV cache.
+
+        Call it once, before `lm_head`, if the plan has a `state_width`.
+        """
 
     def score(self, x: Value, linear: Linear, common: Array | None = None) -> tuple[Value, Value]:
-        """The first half of `lm_head`: the requested rows of `x` and their logits, each [R, ...]."""
+        """Returns the requested rows of `x` and their logits, each [R, ...]. `lm_head` is this followed by `end`."""
 
     def end(self, logits: Value, features: Value = "") -> None:
-        """The second half."""
+        """Ends the graph by writing its outputs from `logits`, and from a head's `features` if it has any."""
 
     def largest(self, logits: Value, width: int, count: int) -> tuple[Value, Value]:
-        """The `count` largest of each row of `width` logits, best first, and their columns."""
+        """Returns the `count` largest of each row of `width` logits, best first, and their columns."""
 
     def use_mask(self, mask: Value) -> None:
-        """Attend under this mask in place of the graph's input. Call it first."""
+        """Makes attention use `mask` in place of the graph's mask input. Call it before writing any layer."""
 
 
 def writer_for(writers: Mapping[type, _Writer], block: object) -> _Writer:

@@ -1,4 +1,4 @@
-"""Hidden states on their way into the tensors of a KV cache, and out again. See `geometry.HiddenStateCache`."""
+"""Storing hidden states in the tensors of a KV cache, and reading them back. See `geometry.HiddenStateCache`."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,15 @@ from ...engines.bundle import graph_io
 from ...engines.bundle.geometry import Geometry
 from .writer import GraphWriter, Value
 
-SHRINK = 32.0  # in float16, which a residual stream may exceed: Gemma 3's does tenfold
+SHRINK = 32.0  # states are divided by this in float16, whose range a residual stream may exceed: Gemma 3's does tenfold
 
 
 def into_lines(graph: GraphWriter, states: Sequence[Value], geometry: Geometry, width: int) -> Value:
-    """From float32 [B, T, `width` in all] to float32 [B, T, tensors * kv heads, head size]."""
+    """Joins hidden states and pads them to the layout of the KV cache's state tensors.
+
+    `states` are float32 [B, T, `width` in all], and the result is float32 [B, T, tensors * kv heads, head size]. For a
+    float16 cache, it is divided by `SHRINK`.
+    """
     lines = geometry.state_tensors * geometry.kv_heads
     x = graph.op("Concat", *states, axis=2) if len(states) > 1 else states[0]
     if spare := lines * geometry.head_size - width:
@@ -30,9 +34,10 @@ def from_cache(
     lane: Value | None = None,
     first: int = 0,
 ) -> Value:
-    """The states in `slots` [T], as float32 [1, T, `width`]. Without a `lane` [1], the tensors have but one.
+    """Reads the hidden states in `slots` [T] from a KV cache's `tensors`, as float32 [1, T, `width`].
 
-    They are the channels from `first` on.
+    The result has the channels from `first` on. `lane` [1] picks the sequence. Without it, the tensors must have only
+    one lane.
     """
     _, heads, _, head_size = tensors[0].sized({graph_io.BATCH: 1})
     skipped, first = divmod(first, heads * head_size)

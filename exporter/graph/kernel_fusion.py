@@ -12,7 +12,7 @@ _GATES = {"QuickGelu": "silu", "Gelu": "gelu"}  # as the CPU's dialect writes th
 
 
 def fuse(nodes: Sequence[NodeProto], outputs: Collection[Value]) -> list[NodeProto]:
-    """Changes some of `nodes`, and returns those that remain."""
+    """Folds gates, norms and residual sums into `Product` nodes, in place, and returns the nodes that remain."""
     nodes = _without_identities(nodes, outputs)
     links = _Links(nodes, outputs)
     for node in nodes:
@@ -32,11 +32,11 @@ class _Links:
                 self.readers[name].append(node)
 
     def only_reader(self, name: Value) -> NodeProto:
-        """An empty node, if there are several."""
+        """Returns the one node that reads the tensor `name`, or an empty node if not exactly one does."""
         return self.readers[name][0] if len(self.readers[name]) == 1 else NodeProto()
 
     def product_of(self, name: Value) -> NodeProto | None:
-        """The `Product` that writes it, if it has a single reader."""
+        """Returns the `Product` node that writes the tensor `name`, if there is one and the tensor has one reader."""
         writer = self._writers.get(name)
         return writer if writer and writer.op_type == "Product" and len(self.readers[name]) == 1 else None
 
@@ -67,7 +67,8 @@ def _fuse_norm(norm: NodeProto, links: _Links) -> None:
         _set(product, epsilon=helper.get_node_attr_value(norm, "epsilon"))
     if len(terms) == 1:
         norm.Clear()
-    elif earlier := links.product_of(terms[1]):  # it takes the norm's place, where the residual is known
+    # That product moves to the norm's place in the order, where the residual has been computed.
+    elif earlier := links.product_of(terms[1]):
         earlier.input[RESIDUAL] = terms[0]
         earlier.output[0] = total
         norm.CopyFrom(earlier)

@@ -13,7 +13,7 @@ X, RESIDUAL, VALUES, SCALES, LOW_BITS, ZERO_POINTS, INPUT_SCALES, NORM_WEIGHTS =
 
 
 def bypass(graph: GraphWriter, result: Value, source: Value) -> Value:
-    """The kernels have no need of what made `result` from `source`. Returns `result`."""
+    """Makes the kernels' variant use `source` for `result`, skipping the nodes between them. Returns `result`."""
     graph.add_variant(KERNELS, [result], [graph.op("Identity", source)])
     return result
 
@@ -31,7 +31,10 @@ def product(
     zero_points: Value = "",
     input_scales: Value = "",
 ) -> Value:
-    """Returns `result`. `kernel_fusion.py` gives the node a norm, a gate and a residual."""
+    """Writes a `Product` node that computes `result` in the kernels' variant, and returns `result`.
+
+    `kernel_fusion.py` later folds a norm, a gate and a residual into the node.
+    """
     given = [x, "", values, scales, low_bits, zero_points, input_scales, ""]
     own = graph.op(f"{DOMAIN}.Product", *given, K=inputs, rotation=rotation, epsilon=0.0, gate="none")
     graph.add_variant(KERNELS, [result], [own])
@@ -39,6 +42,9 @@ def product(
 
 
 def spread(graph: GraphWriter, result: Value, logits: Value, ids: Array, vocabulary: int) -> None:
-    """`result` has the `logits` of these `ids` in rows of the whole vocabulary."""
+    """Writes a `Spread` node that computes `result` in the kernels' variant.
+
+    `result` has rows of the whole vocabulary, with `logits` in the columns `ids` and `LEFT_OUT` in the others.
+    """
     given = [logits, graph.weight(ids.astype(np.int32)), graph.constant(LEFT_OUT, "float32")]
     graph.add_variant(KERNELS, [result], [graph.op(f"{DOMAIN}.Spread", *given, width=vocabulary)])

@@ -12,7 +12,7 @@ from .writer import GraphWriter, Value
 
 
 def slots_of_pass(graph: GraphWriter, geometry: Geometry, start: Value = graph_io.WRITE_INDEX) -> Value:
-    """Where `ScatterElements` puts each element of a pass's keys or values."""
+    """Returns the slot at which `ScatterElements` is to put each element of a pass's keys or values."""
     op = graph.op
     constant = graph.constant
     if geometry.capturable:
@@ -24,16 +24,20 @@ def slots_of_pass(graph: GraphWriter, geometry: Geometry, start: Value = graph_i
 
 
 def count_along_mask(graph: GraphWriter, axis: int, most: int) -> Value:
-    """0, 1, 2, ... in float32, one for each of the mask's rows or columns.
+    """Returns 0, 1, 2, ... in float32, with one number for each of the mask's rows (axis 2) or columns (axis 3).
 
-    `Range` would take a scalar, which WebGPU makes from a shape by copying it to the device and back.
+    It slices a table of `most` numbers. `Range` would take a scalar, which WebGPU makes from a shape by copying it to
+    the device and back.
     """
     length = graph.op("Shape", graph_io.MASK, start=axis, end=axis + 1)
     return graph.op("Slice", graph.weight(np.arange(most, dtype=np.float32)), graph.constant([0]), length)
 
 
 def build_mover(graph: GraphWriter, geometry: Geometry) -> None:
-    """A graph that copies cache slots to others. Chains never need it, so it is not part of every pass."""
+    """Writes a graph that copies slots of the KV cache to others.
+
+    Chains never need it, so it is not part of every pass.
+    """
     sources, places = (
         _for_every_element(graph, name, geometry) for name in (auxiliary_io.FROM_SLOTS, auxiliary_io.TO_SLOTS)
     )
@@ -61,6 +65,6 @@ def build_state_copier(graph: GraphWriter, name: str, geometry: Geometry) -> Non
 
 
 def _for_every_element(graph: GraphWriter, slots: Value, geometry: Geometry) -> Value:
-    """[B, rows] to [B, kv heads, rows, head size], in the int32 that WebGPU computes in."""
+    """Expands `slots` [B, rows] to [B, kv heads, rows, head size], in the int32 that WebGPU computes in."""
     slots = graph.op("Cast", graph.op("Unsqueeze", slots, graph.constant([1, 3])), to=TensorProto.INT32)
     return graph.op("Expand", slots, graph.constant([1, geometry.kv_heads, 1, geometry.head_size]))

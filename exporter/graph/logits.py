@@ -1,4 +1,4 @@
-"""The end of every graph: logits and their top few, from a head that may cover the likely tokens alone."""
+"""The end of every graph: the logits and their top few, from an output layer that may cover only the likely tokens."""
 
 import string
 from collections.abc import Sequence
@@ -13,14 +13,15 @@ from ..layers.basic import Array, Linear
 from . import kernel_nodes
 from .writer import GraphWriter, Value
 
-_MOST_RUNS = 64  # of consecutive ids, to be copied by a node each
-_WEBGPU_SORTS = 2048  # the widest `TopK` that is one kernel there. One of 32,768 is 122
+_MOST_RUNS = 64  # the most runs of consecutive ids that are copied by a node each
+_WEBGPU_SORTS = 2048  # the widest `TopK` that is one kernel on WebGPU. A width of 32,768 takes 122
 
 
 def likely_tokens(tokenizer: Tokenizer, end_tokens: tuple[int, ...], vocabulary: int, count: int) -> Array | None:
-    """`count` ids in ascending order, or None if that is all of them.
+    """Returns the ids of the `count` likeliest tokens in ascending order, or None if that is the whole vocabulary.
 
-    Tokenizers number their pieces from the commonest down. Some put single characters and end tokens last.
+    Tokenizers number their pieces from the commonest down. Some put single characters and end tokens last, so those are
+    chosen first.
     """
     if count >= vocabulary:
         return None
@@ -30,7 +31,7 @@ def likely_tokens(tokenizer: Tokenizer, end_tokens: tuple[int, ...], vocabulary:
 
 
 def trim(head: Linear, ids: Array | None) -> Linear:
-    """A drafter's may have those rows alone already."""
+    """Returns the output layer with only the rows `ids`, if given. A drafter's layer may have only those already."""
     return head if ids is None or len(ids) == len(head.weight) else head.rows(ids)
 
 
@@ -52,7 +53,10 @@ def capped(graph: GraphWriter, logits: Value, cap: float | None) -> Value:
 def write_scores(
     graph: GraphWriter, logits: Value, ids: Array | None, geometry: Geometry, features: Value = ""
 ) -> None:
-    """`logits` is float32 [R, ids], or [R, vocabulary] without `ids`. `features` is `graph_io.FEATURES`."""
+    """Writes the graph's outputs: the logits, their top few, and the summaries that `geometry` asks for.
+
+    `logits` is float32 [R, ids], or [R, vocabulary] without `ids`. `features`, if given, becomes `graph_io.FEATURES`.
+    """
     if ids is None:
         if geometry.capturable:  # WebGPU makes an output of `Identity` by a copy, which a replay leaves out
             logits = graph.rename(logits, graph_io.LOGITS)
@@ -90,7 +94,7 @@ def largest(
     geometry: Geometry,
     names: Sequence[Value | None] = (None, None),
 ) -> tuple[Value, Value]:
-    """The `count` largest of each row of `width` logits, best first, and their columns."""
+    """Returns the `count` largest of each row of `width` logits, best first, and their columns."""
     usual = graph.node("TopK", [logits, graph.constant([count])], names)
     if geometry.capturable and width > _WEBGPU_SORTS:
         top, columns = _top_by_chunks(graph, logits, width, count)
@@ -116,7 +120,10 @@ def _top_by_chunks(graph: GraphWriter, x: Value, width: int, count: int) -> tupl
 
 
 def _write_packed_summaries(graph: GraphWriter, logits: Value, features: Value) -> None:
-    """Packed from the sums before they are squeezed: that too is a copy, which WebGPU's replay leaves out."""
+    """Writes each row's top ids, top logits, sum, log-sum-exp and features as one output, `PACKED_SUMMARIES`.
+
+    The sums are packed before they are squeezed, since `Squeeze` is a copy, which WebGPU's replay leaves out.
+    """
     along_rows = graph.constant([1])
     totals = {
         graph_io.LOGIT_SUMS: graph.op("ReduceSum", logits, along_rows),
@@ -130,7 +137,10 @@ def _write_packed_summaries(graph: GraphWriter, logits: Value, features: Value) 
 
 
 def _logsumexp(graph: GraphWriter, logits: Value) -> Value:
-    """[R, 1]. Spelled out, since not every `ReduceLogSumExp` kernel subtracts the largest logit first."""
+    """Returns each row's log-sum-exp, [R, 1].
+
+    It is spelled out, since not every `ReduceLogSumExp` kernel subtracts the largest logit first.
+    """
     op = graph.op
     along_rows = graph.constant([1])
     peak = op("Slice", graph_io.TOP_LOGITS, graph.constant([0]), graph.constant([1]), along_rows)
@@ -139,7 +149,10 @@ def _logsumexp(graph: GraphWriter, logits: Value) -> Value:
 
 
 def _spread(graph: GraphWriter, logits: Value, runs: list[Array], vocabulary: int) -> list[Value]:
-    """Each run of consecutive ids, padded to the next. Copying runs is much faster than gathering by token."""
+    """Splits `logits` by runs of consecutive ids, and pads the parts so that they join to the whole vocabulary.
+
+    Copying runs is much faster than gathering by token.
+    """
     parts = graph.node("Split", [logits, graph.constant([len(run) for run in runs])], [None] * len(runs), axis=1)
     filler = graph.constant(graph_io.LEFT_OUT, "float32")
     padded = []
@@ -159,7 +172,10 @@ def _scatter(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> 
 
 
 def _gather(graph: GraphWriter, logits: Value, ids: Array, vocabulary: int) -> None:
-    """As `_scatter`, with no arithmetic on shapes. A token that is left out reads a column of padding."""
+    """Writes `graph_io.LOGITS` from the logits of `ids` by a `Gather`, which needs no arithmetic on shapes.
+
+    A token that is not in `ids` reads a column of padding.
+    """
     columns = np.full(vocabulary, len(ids), np.int32)
     columns[ids] = np.arange(len(ids))
     padded = graph.op("Pad", logits, graph.constant([0, 0, 0, 1]), graph.constant(graph_io.LEFT_OUT, "float32"))

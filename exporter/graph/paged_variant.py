@@ -15,23 +15,33 @@ from .writer import GraphWriter, Value
 
 
 class PagedVariant(Protocol):
-    """What writes a paged variant's nodes beside the standard graph's. Each `result` is a tensor of the latter."""
+    """Writes a paged variant's nodes beside those of the standard graph.
+
+    A method's `result` is the tensor of the standard graph that the new nodes compute in the variant.
+    """
 
     @property
     def paging(self) -> Paging | None:
-        """Once the graph has ended. None if it can have no such variant."""
+        """The variant's page layout, once the graph has ended. None if the graph can have no paged variant."""
 
     @property
     def last_layers(self) -> Mapping[bool, int]:
-        """See `PageLines`."""
+        """The first line in a page of the last sliding layer (key True) and of the last other layer (key False)."""
 
     def recall_states(self, result: Value, width: int, target_slots: Value = "") -> None:
-        """`result` is the target's hidden states in those slots, or else each row's parent's own."""
+        """Writes nodes that compute `result` by reading hidden states from the pages.
+
+        With `target_slots`, they read the target's states in those slots. Otherwise each row reads the state that this
+        graph kept for the row's parent.
+        """
 
     def attend_to_target(
         self, block: Attention, shape: Shape, first_line: int | None, anchors: Value, queries: Value, result: Value
     ) -> None:
-        """`result` is what the normalized `queries` find in the target's tokens before the `anchors`."""
+        """Writes nodes that compute `result`: the normalized `queries` attending to the target's KV cache.
+
+        Each query sees the target's tokens before its position in `anchors`.
+        """
 
     def hide_first_slot(self) -> None: ...
 
@@ -40,13 +50,13 @@ class PageLines:
     """Gives each attention layer its lines of a page."""
 
     def __init__(self, state_lines: int, sliding: SlidingLayers | None) -> None:
-        """The `sliding` layers have pages of their own, if they are given."""
+        """Reserves a page's first `state_lines` for hidden states. `sliding` layers, if given, get separate pages."""
         self.sliding = sliding
-        self.taken = {False: state_lines, True: 0}  # by whether the page is one of those
+        self.taken = {False: state_lines, True: 0}  # lines in use, by whether the page is the sliding layers'
         self.last_layers: dict[bool, int] = {}  # the first line of the latest layer that slides, and of the other kind
 
     def enter(self, block: Attention, kv_heads: int, head_size: int) -> int:
-        """The first line of the block's keys and values, or of those that it shares."""
+        """Allots lines to the block's keys and values and returns the first, or returns the first that it shares."""
         is_apart = block.sliding and self.sliding is not None
         if not block.shares_cache:
             self.last_layers[block.sliding] = self.taken[is_apart]
@@ -54,7 +64,7 @@ class PageLines:
         return self.last_layers[block.sliding]
 
     def paging(self, context: int, short_rope_length: int) -> Paging | None:
-        """None if a sliding layer could not be written."""
+        """Returns the page layout of the layers entered so far, or None if a sliding layer could not be written."""
         paging = Paging(context, self.taken[False], short_rope_length, self.sliding)
         return paging if paging.sliding_lines == self.taken[True] else None
 
@@ -66,7 +76,10 @@ def pages_of(block: Attention, of_target: bool = False) -> Value:
 
 
 def finished(variant: GraphWriter, geometry: Geometry) -> GraphWriter | None:
-    """`geometry` is the paged one. None if some node still needs the standard graph's mask or KV cache."""
+    """Sorts and prunes a paged variant's nodes, and returns it. `geometry` is the paged one.
+
+    Returns None if some node still needs the standard graph's mask or KV cache.
+    """
     variant.rewrite(_in_order)
     variant.prune(tensor.name for tensor in graph_io.outputs(geometry))
     known = {"", *(tensor.name for tensor in (*variant.initializers, *graph_io.inputs(geometry)))}  # type: ignore[attr-defined]
@@ -75,7 +88,10 @@ def finished(variant: GraphWriter, geometry: Geometry) -> GraphWriter | None:
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """Each after those that it reads. One of ours may have been written after a standard node that now reads it."""
+    """Returns the nodes sorted so that each follows those whose outputs it reads.
+
+    One of our nodes may have been written after a standard node that now reads it.
+    """
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = {index: [makers[name] for name in node.input if name in makers] for index, node in enumerate(nodes)}
     if all(earlier < index for index, own in needs.items() for earlier in own):

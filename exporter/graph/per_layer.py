@@ -14,7 +14,10 @@ from .writer import GraphWriter, Value
 def per_layer_inputs(
     graph: GraphWriter, net: Dialect, embedded: Value, looked_up: Value, embedding: PerLayerEmbedding
 ) -> list[Value]:
-    """One for each layer. `looked_up` is `graph_io.LOOKED_UP`, with the rows that `embedded` has."""
+    """Writes the per-layer embeddings, and returns each layer's own input.
+
+    `looked_up` is `graph_io.LOOKED_UP`, with the rows that `embedded` has.
+    """
     op = graph.op
     size = len(embedding.norm.weight)
     layers = embedding.table.shape[1] // size
@@ -27,7 +30,7 @@ def per_layer_inputs(
 
 
 def end_layer(graph: GraphWriter, net: Dialect, residual: Value, layer: Layer, own_input: Callable[[], Value]) -> Value:
-    """The residual stream after the layer's last block and its scale."""
+    """Adds the layer's per-layer block and image features, if any, to `residual`, and returns the scaled sum."""
     op = graph.op
     if block := layer.per_layer:
         x = op("Mul", net.activate(net.linear(residual, block.gate), block.activation), own_input())

@@ -14,9 +14,10 @@ from .writer import GraphWriter, Value
 
 
 class Projections:
-    """Writes that for one graph's layers, most of which need none of it.
+    """Writes the norms, scales and rotations of queries and keys that attention's own operators can't apply.
 
-    A layer whose keys are centred, or whose RoPE has axes or changes its factors, is also normalized and rotated here.
+    Most layers need none. A layer whose keys are centred, or whose RoPE has axes or changes its factors, also has its
+    heads normalized and rotated here.
     """
 
     def __init__(
@@ -30,9 +31,10 @@ class Projections:
         add_variant: Callable[[Rope, list[Value]], None] | None = None,
         axis_positions: Value = graph_io.AXIS_POSITIONS,
     ) -> None:
-        """`positions` and `long_rope` are [B, T]. `widen` pads the heads on an array's first axis to the graph's.
+        """Prepares for the layers of one graph, whose `positions` and `long_rope` are [B, T].
 
-        `add_variant` is told each RoPE's factors, to give a variant its own.
+        `widen` pads the heads on an array's first axis to the graph's head size. `add_variant` is called with each RoPE
+        and its factors, so that a variant can compute its own.
         """
         self._add_variant = add_variant
         self._graph = graph
@@ -45,7 +47,10 @@ class Projections:
         self._factors: dict[Rope, list[Value]] = {}
 
     def joined(self, block: Attention) -> Linear:
-        """Queries, keys and values side by side. Large biases are left for `adjust`, or float16 would round the sum."""
+        """Returns one linear layer that computes the block's queries, keys and values side by side.
+
+        Where keys are centred, the large bias is left for `adjust` to add, or float16 would round the sum.
+        """
         linear = join(*block.projections)
         return linear if block.key_centre is None else replace(linear, bias=None)
 
@@ -53,9 +58,10 @@ class Projections:
         return block.whole_norms is not None or block.query_scales is not None or self._rotates(block)
 
     def adjust(self, x: Value, block: Attention, heads: Sequence[int], head_size: int) -> tuple[Value, Attention]:
-        """`x` is from the `joined` layer, in float32. Returns the same, and the block less what has been done.
+        """Applies the adjustments that the block needs to `x`, the float32 output of the `joined` layer.
 
-        `heads` are those of the queries, keys and values. `head_size` is the graph's.
+        Returns the adjusted `x`, and the block without its RoPE and head norms if those were applied here. `heads` are
+        the numbers of query, key and value heads. `head_size` is the graph's.
         """
         graph = self._graph
         if block.key_centre is not None and (bias := join(*block.projections).bias) is not None:
@@ -80,7 +86,7 @@ class Projections:
         return block.key_centre is not None or bool(is_special)
 
     def _finished(self, x: Value, place: int, block: Attention, head_size: int) -> Value:
-        """The queries, keys or values, by `place`, with their heads normalized and rotated as the block has them."""
+        """Normalizes and rotates the heads of `x`: the queries, keys or values for a `place` of 0, 1 or 2."""
         graph = self._graph
         rope = block.rope if place < 2 else None
         if rope is None and place >= len(block.norms):
@@ -121,25 +127,31 @@ class Projections:
 
 
 def rotation_factors(cosines: Array, sines: Array) -> tuple[Array, Array]:
-    """What a head is multiplied by, as it is and with its halves swapped. The sum of both is the rotated head."""
+    """Returns RoPE's two factors: one for a head as it is, and one for the head with its halves swapped.
+
+    The sum of the two products is the rotated head.
+    """
     return np.hstack([cosines, cosines]), np.hstack([-sines, sines])
 
 
 def rotate(graph: GraphWriter, x: Value, rope: Rope, positions: Value, most: int) -> Value:
-    """`x` is [B, T, heads, head size], at `positions` [B, T] below `most`."""
+    """Applies RoPE to `x` [B, T, heads, head size], at `positions` [B, T], which are all below `most`."""
     tables = rotation_factors(*rope.tables(most))
     return turn(graph, x, _rows_at(graph, tables, positions), tables[0].shape[1])
 
 
 def of_own_axes(graph: GraphWriter, factors: Sequence[Value], rope: Rope, head_size: int) -> list[Value]:
-    """From factors [B, T, 3, head size] for a row's three positions, each channel's own: [B, T, 1, head size]."""
+    """Picks each channel's rotation factor from the position axis that turns it, under multimodal RoPE.
+
+    Each of `factors` is [B, T, 3, head size], for a row's three positions. Each result is [B, T, 1, head size].
+    """
     axes = np.tile(np.pad(rope.axes, (0, head_size // 2 - len(rope.axes))), 2)
     is_own = graph.constant(np.arange(3)[:, None] == axes, "float32")
     return [graph.op("ReduceSum", graph.op("Mul", each, is_own), graph.constant([2])) for each in factors]
 
 
 def _rows_at(graph: GraphWriter, tables: Sequence[Array], positions: Value) -> list[Value]:
-    """Of each table, as [B, T, 1, head size]."""
+    """Looks up the rows at `positions` in each table, as [B, T, 1, head size]."""
     return [graph.op("Gather", graph.floats(table[:, None], "float32"), positions) for table in tables]
 
 

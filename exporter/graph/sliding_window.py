@@ -8,10 +8,10 @@ from .writer import GraphWriter, Value
 
 
 def within_window(graph: GraphWriter, mask: Value, positions: Value, window: int) -> Value:
-    """`mask` [B, 1, T, S], in which a row also loses the columns that are `window` or more positions behind it.
+    """Returns `mask` [B, 1, T, S] with the columns hidden that are `window` or more positions behind each row.
 
-    Columns count slots, and a tree's branches share positions. So the pass's own columns look their positions up,
-    and the cached ones count back from row 0's.
+    Columns count slots, and a tree's branches share positions. So the pass's own columns look their positions up, and
+    the cached ones count back from row 0's.
     """
     op = graph.op
     constant = graph.constant
@@ -29,7 +29,10 @@ def within_window(graph: GraphWriter, mask: Value, positions: Value, window: int
 
 
 def within_window_on_device(graph: GraphWriter, mask: Value, window: int, capacity: int) -> Value:
-    """As `within_window`, for a graph that is captured. It computes in float32, for which WebGPU has every kernel."""
+    """Returns `mask` with the columns hidden that are `window` or more positions behind each row.
+
+    This is the form of `within_window` for a captured graph. It computes in float32, for which WebGPU has every kernel.
+    """
     op = graph.op
     constant = graph.constant
     zero = constant(0, "float32")

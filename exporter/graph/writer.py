@@ -25,12 +25,12 @@ class GraphWriter:
         self._weights = weights
         self._weights_name = weights_name
         self._nodes: list[onnx.NodeProto] = []
-        self._elsewhere = 0  # nodes that have names, and are not among those
+        self._elsewhere = 0  # counts nodes that were named but are not in `_nodes`, so that new names stay unique
         self._initializers: list[onnx.TensorProto] = []
         self._constants: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
         self._constants_made = 0
         self.variants: dict[str, dict[Value, Value]] = {}  # by provider: each tensor of its own, and the usual one
-        self.kept_weights = 0  # pre-quantized ones that are stored as the checkpoint has them
+        self.kept_weights = 0  # how many pre-quantized weights are stored as the checkpoint has them
         self.table: Matrix | None = None  # see `manifest.Table`
         self.scope = "input"  # prefixes the names of what is added next, for readable profiles
 
@@ -43,7 +43,7 @@ class GraphWriter:
         return self._initializers
 
     def fork(self) -> "GraphWriter":
-        """A graph with these weights and no nodes, which may include any of this one's."""
+        """Returns a graph with the same weights and no nodes. Any of this graph's nodes may be added to it."""
         other = copy.copy(self)
         other._nodes = []
         other._elsewhere = len(self._nodes) + self._elsewhere
@@ -52,11 +52,11 @@ class GraphWriter:
         return other
 
     def add_variant(self, provider: str, usual: Sequence[Value], own: Sequence[Value]) -> None:
-        """On `provider`, the tensors `own` take the place of the `usual` ones. Call it before either is read."""
+        """Records that on `provider`, the tensors `own` replace the `usual` ones. Call it before either is read."""
         self.variants.setdefault(provider, {}).update(zip(own, usual, strict=True))
 
     def variant(self, provider: str) -> "GraphWriter":
-        """The graph for `provider`, on the same weights. `prune` drops what only the usual one needs."""
+        """Returns the graph for `provider`, on the same weights. Call `prune` to drop what only the usual one needs."""
         names = self.variants[provider]
         replaced = set(names.values())
         other = self.fork()
@@ -69,7 +69,7 @@ class GraphWriter:
         return other
 
     def prune(self, outputs: Iterable[Value]) -> None:
-        """Drop what these don't depend on."""
+        """Drops the nodes and weights that `outputs` don't depend on."""
         needed = set(outputs)
         kept = []
         for node in reversed(self._nodes):
@@ -115,7 +115,7 @@ class GraphWriter:
         self._initializers += initializers
 
     def constant(self, value: Any, dtype: str = "int64") -> Value:
-        """A small tensor, stored once in the graph file however often it is asked for."""
+        """Adds a small tensor, which is stored once in the graph file however often it is asked for."""
         array = np.asarray(value, dtype)
         key = (dtype, array.shape, array.tobytes())
         if key not in self._constants:
@@ -129,14 +129,14 @@ class GraphWriter:
         return self.op("Gather", self.op("Shape", x), self.constant(axis))
 
     def weight(self, array: Array) -> Value:
-        """A tensor written to the weights file at once, so that the caller can let go of it."""
+        """Adds a tensor and writes it to the weights file at once, so that the caller can let go of it."""
         return self.streamed([array], onnx_type(array.dtype.name), array.shape)
 
     def int4_weight(self, packed: Array, shape: tuple[int, ...]) -> Value:
         return self.streamed([packed], onnx.TensorProto.INT4, shape)
 
     def floats(self, array: Array, dtype: str) -> Value:
-        """A weight, converted to the float type `dtype`."""
+        """Adds `array` as a weight, converted to the float type `dtype`."""
         return self.weight(self.converted(array, dtype))
 
     def converted(self, array: Array, dtype: str) -> Array:
@@ -147,7 +147,7 @@ class GraphWriter:
         return converted
 
     def streamed(self, parts: Iterable[Array], data_type: int, shape: tuple[int, ...]) -> Value:
-        """A weight whose bytes are those of `parts`, one after another. Making them must add no other weight."""
+        """Adds a weight whose bytes are those of `parts`, one after another. Making them must add no other weight."""
         self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
         offset = self._weights.tell()
         for part in parts:

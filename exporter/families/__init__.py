@@ -40,7 +40,7 @@ class Family(Protocol):
 
     @property
     def table(self) -> str:
-        """How the name of its embedding ends."""
+        """The end of the name of the model's embedding tensor, such as `embed_tokens.weight`."""
 
     def build(self, net: Net, tensors: Tensors) -> None: ...
 

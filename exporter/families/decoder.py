@@ -24,9 +24,9 @@ _MOST_LAYERS_OR_HEAD_SIZE = 1 << 14
 
 
 class DecoderConfig(msgspec.Struct, frozen=True):
-    """Defaults must be transformers' for the family, since a nested `text_config` leaves out what equals them.
+    """The settings that a decoder reads from its config.json, with Llama's defaults.
 
-    These are Llama's.
+    A family's defaults must be those of transformers, since a nested `text_config` leaves out what equals them.
     """
 
     vocab_size: Size = 32000
@@ -47,7 +47,7 @@ class DecoderConfig(msgspec.Struct, frozen=True):
 
     @property
     def inner_width(self) -> int:
-        """Of a dense MLP."""
+        """The width of a dense MLP's hidden layer."""
         return self.intermediate_size
 
     def has_bias(self, projection: str) -> bool:
@@ -62,10 +62,10 @@ class Decoder(Generic[_Config]):
     config_type: type[_Config]
     default_theta: ClassVar[float] = 10_000.0
     unimplemented: ClassVar[tuple[str, ...]] = ()  # settings that are refused if they are on
-    implemented: ClassVar[tuple[str, ...]] = ()  # of those that any family refuses
+    implemented: ClassVar[tuple[str, ...]] = ()  # settings that families refuse by default, but this one implements
     rotates_partly: ClassVar[bool] = False
     normalizes_heads: ClassVar[bool] = False
-    names: ClassVar[dict[str, str]] = {}  # its own for those of Llama's and Qwen3's modules that it calls otherwise
+    names: ClassVar[dict[str, str]] = {}  # the family's name for each module that Llama or Qwen3 names differently
 
     def __init__(self, config: dict[str, Any]) -> None:
         refuse_settings(config | dict.fromkeys(self.implemented), self.unimplemented)
@@ -131,11 +131,11 @@ class Decoder(Generic[_Config]):
         return None
 
     def windows(self) -> list[int | None]:
-        """For each layer."""
+        """Returns each layer's sliding window, or None for a layer that has none."""
         return [None] * self.shape.layers
 
     def rope(self, config: dict[str, Any], index: int) -> dict[str, Any] | None:
-        """The settings of one layer, or None if it doesn't rotate."""
+        """Returns the RoPE settings of layer `index`, or None if that layer doesn't rotate."""
         return {"rope_theta": self.default_theta} | rope_section(config)
 
     def embedding(self, model: Weights) -> Embedding:
@@ -151,22 +151,22 @@ class Decoder(Generic[_Config]):
         return Norm(weights.read(f"{self.names.get(name, name)}.weight", size), self.config.epsilon)
 
     def input_norm(self, model: Weights, index: int) -> Norm | None:
-        """Of that layer, or after the last, of the output layer."""
+        """Reads the norm of layer `index`'s input. An index just past the last layer gives the output layer's norm."""
         if index == self.shape.layers:
             return self.norm(model, "norm", self.shape.width)
         return self.norm(model.under(f"layers.{index}"), "input_layernorm", self.shape.width)
 
     def inner_norms(self, layer: Weights) -> tuple[Norm | None, Norm | None, Norm | None]:
-        """Of the mixer's output, the feed-forward's input and the feed-forward's output."""
+        """Reads the norms of the mixer's output, the feed-forward's input and its output. Each may be None."""
         return None, self.norm(layer, "post_attention_layernorm", self.config.hidden_size), None
 
     def attention_projections(self, weights: Weights, queries: int, keys: int, inputs: int) -> list[Linear]:
-        """Query, key and value."""
+        """Reads the query, key and value projections."""
         sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         return [self.linear(weights, name, outputs, inputs) for name, outputs in sizes.items()]
 
     def mlp_projections(self, weights: Weights, inner: int = 0) -> tuple[Linear, Linear, Linear]:
-        """Gate, up and down. `inner` is the hidden layer's width, if not the config's."""
+        """Reads the gate, up and down projections. `inner` is the hidden layer's width, if not the config's."""
         width = self.config.hidden_size
         inner = inner or self.config.inner_width
         gate, up = (self.linear(weights, name, inner, width) for name in ("gate_proj", "up_proj"))
@@ -176,7 +176,7 @@ class Decoder(Generic[_Config]):
         return weights.linear(self.names.get(name, name), outputs, inputs, self.config.has_bias(name))
 
     def checked_types(self, layer_types: list[str], other: str) -> list[str]:
-        """Each must be full attention, or the `other` type."""
+        """Returns `layer_types`, after checking that it has one type for each layer: full attention or `other`."""
         if unknown := set(layer_types) - {FULL, other}:
             raise UnsupportedError(f"layers of type {min(unknown)!r} are not implemented")
         if len(layer_types) != self.shape.layers:
@@ -189,7 +189,7 @@ class Decoder(Generic[_Config]):
         return [window if kind == SLIDING else None for kind in layer_types]
 
     def attention(self, weights: Weights, index: int, context: int, inputs: int = 0) -> Attention:
-        """`inputs` is the width that it reads, if not the model's."""
+        """Reads layer `index`'s attention block. `inputs` is the width of its input, if not the model's width."""
         shape = self.shape
         queries = shape.heads * shape.head_size
         keys = shape.kv_heads * shape.head_size
@@ -199,7 +199,7 @@ class Decoder(Generic[_Config]):
     def attention_of(
         self, weights: Weights, index: int, context: int, query: Linear, key: Linear | None, value: Linear | None
     ) -> Attention:
-        """Reads the rest of the block."""
+        """Builds an attention block around these projections, reading its head norms and its output projection."""
         window = self._windows[index]
         shape = self.shape.of_layer(sliding=window is not None)
         settings = self._ropes[index]

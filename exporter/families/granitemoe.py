@@ -27,7 +27,10 @@ class GraniteMoe(Granite):
 
 
 def granite_experts(layer: Weights, config: GraniteConfig, count: int, chosen: int, activation: Activation) -> Experts:
-    """Published checkpoints have the first of each pair of names, and transformers' modules the second."""
+    """Reads a layer's experts, with the residual multiplier folded into their down projections.
+
+    It accepts both the tensor names of published checkpoints and those of transformers' modules.
+    """
     weights = layer.under("block_sparse_moe")
     is_published = weights.has("input_linear.weight")
     router = weights.linear("router.layer" if is_published else "router", count, config.hidden_size)

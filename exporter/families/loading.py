@@ -35,7 +35,10 @@ def read_activation(setting: str, name: str) -> Activation:
 
 
 def refuse_settings(config: dict[str, Any], names: Iterable[str]) -> None:
-    """Each of `names` changes the arithmetic if it is on. So do two settings that any config may have."""
+    """Raises UnsupportedError if `config` turns on any of `names`, each of which would change the arithmetic.
+
+    It also refuses two settings that any config may have: `per_layer_config`, and `is_causal: false`.
+    """
     found = [name for name in (*names, "per_layer_config") if config.get(name)]
     if config.get("is_causal") is False:
         found.append("is_causal")
@@ -44,7 +47,10 @@ def refuse_settings(config: dict[str, Any], names: Iterable[str]) -> None:
 
 
 def plan_recurrence(layers: int, taps: int, width: int, state: tuple[int, int, int] | None) -> Recurrence | None:
-    """For so many layers, whose convolution reads `taps` rows of `width` inputs."""
+    """Returns the layout of `layers` recurrent layers, whose convolution reads `taps` rows of `width` inputs.
+
+    Returns None if there are no such layers.
+    """
     if not layers:
         return None
     if taps < 2:
@@ -63,7 +69,10 @@ class Weights:
 
     @classmethod
     def of_model(cls, tensors: Tensors, table: str, usual_prefix: str, tied: bool) -> "Weights":
-        """The model whose embedding's name ends in `table`. A stored head outranks a tie, as in transformers."""
+        """Finds the weights of the model whose embedding's name ends in `table`, and ties or requires its `lm_head`.
+
+        As in transformers, a stored `lm_head` is used even if `tied` is set.
+        """
         model = cls(tensors, tensors.prefix_of(table, usual_prefix))
         if tied:
             tensors.tie(model.prefix + table, f"{model._head}.weight")

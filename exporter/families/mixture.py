@@ -23,7 +23,10 @@ def read_experts(
     activation: Activation,
     stacks: tuple[str, str] | None = None,
 ) -> Experts:
-    """An expert is not read until it is asked for. `stacks` are their names, if not the usual ones."""
+    """Returns a block of experts, which reads each expert's weights only when they are asked for.
+
+    `stacks` names the stacked gate-and-up tensor and the stacked down tensor, if they don't have the usual names.
+    """
     count, width = router.weight.shape
     first, second = stacks or _STACKS
     is_stacked = weights.has(first)

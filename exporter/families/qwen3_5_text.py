@@ -42,7 +42,7 @@ class Qwen35Config(DecoderConfig, frozen=True):
 
     @property
     def channels(self) -> int:
-        """Of a DeltaNet's queries, keys and values."""
+        """The total width of a DeltaNet's queries, keys and values."""
         keys = self.linear_num_key_heads * self.linear_key_head_dim
         return 2 * keys + self.linear_num_value_heads * self.linear_value_head_dim
 
@@ -78,7 +78,7 @@ class Qwen35(Decoder[Qwen35Config]):
         return self.attention(layer.under("self_attn"), index, context)
 
     def attention(self, weights: Weights, index: int, context: int, inputs: int = 0) -> Attention:
-        """`q_proj` has a gate after each head's query."""
+        """Reads a gated attention block, whose `q_proj` stores a gate after each head's query."""
         shape = self.shape
         both = self.linear(weights, "q_proj", 2 * shape.heads * shape.head_size, shape.width)
         queries, gates = np.arange(len(both.weight)).reshape(shape.heads, 2, -1).swapaxes(0, 1).reshape(2, -1)

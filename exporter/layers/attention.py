@@ -15,17 +15,20 @@ from .rope import Rope
 @dataclass(frozen=True)
 class Attention:
     query: Linear
-    key: Linear | None  # both None if it shares those of the latest layer that slides as it does, or doesn't
+    # Key and value are None if it reuses the keys and values of the latest layer with the same `sliding`.
+    key: Linear | None
     value: Linear | None
     output: Linear
     scale: float  # of the scores
     rope: Rope | None = None
     window: int | None = None  # how many positions a token sees, its own included
     norms: tuple[Norm, ...] = ()  # of each query, key and value head, as far as given, before they are rotated
-    sliding: bool = False  # also where the window is longer than the context
-    causal: bool = True  # else every row sees all that any row does. Only heads use that, and they aren't computed
+    sliding: bool = False  # true for a sliding layer even where its window is longer than the context
+    # If False, every row sees all that any row does. Only drafters' heads use that, and `compute` is never called for
+    # them.
+    causal: bool = True
     whole_images: bool = False  # an image's rows see each other, the later ones too
-    gate: Linear | None = None  # the result is multiplied by its sigmoid
+    gate: Linear | None = None  # attention's result is multiplied by the sigmoid of this layer's output
     whole_norms: tuple[Norm, Norm] | None = None  # of the queries and of the keys, over all their heads
     query_scales: Array | None = None  # by position
     key_centre: Array | None = None  # [kv head, head size], which a graph subtracts from each key after its rotation
@@ -40,7 +43,7 @@ class Attention:
         return [linear for linear in (self.query, self.key, self.value) if linear]
 
     def compute(self, x: Array, sample: Sample) -> tuple[Array, "Attention"]:
-        """The block that it returns is also fitted to float16: see `float16_fit.py`."""
+        """Returns the block's output for `x`, and the block calibrated and fitted to float16: see `float16_fit.py`."""
         projected = [linear.compute(x) for linear in self.projections]
         shape = sample.shape.of_layer(self.sliding)
         fitted = self._rescaled(projected, shape)
@@ -51,7 +54,7 @@ class Attention:
         return result, fitted._compute_from([linear.compute(x) for linear in fitted.projections], x, sample)[1]
 
     def _rescaled(self, projected: list[Array], shape: Shape) -> "Attention":
-        """The same function, with no projection that is huge, tiny, or drowned in its bias. Usually `self`."""
+        """Returns an equivalent block with no projection that is huge, tiny, or drowned in its bias. Usually `self`."""
         if not (self.key and self.value) or shape.sharing_layers:
             return self
         queries, keys, values = projected
@@ -126,7 +129,10 @@ class Attention:
         return result, calibrated
 
     def _heads(self, projected: Array, place: int, shape: Shape) -> Array:
-        """Queries, keys or values, by `place`: [kv head, query heads that share it, token, head size]."""
+        """Splits the queries, keys or values (`place` 0, 1 or 2) into heads, and applies their norm if they have one.
+
+        The result is [kv head, query heads that share it, token, head size].
+        """
         x = projected.reshape(len(projected), shape.kv_heads, -1, shape.head_size).transpose(1, 2, 0, 3)
         return self.norms[place].compute(x) if place < len(self.norms) else x
 
@@ -134,7 +140,7 @@ class Attention:
         return self.scale * math.sqrt((np.square(queries).mean(axis=2) * keys.var(axis=2)).sum(axis=-1).max())
 
     def _rotated(self, x: Array) -> Array:
-        """Of one sequence."""
+        """Applies the block's RoPE, if any, to the queries or keys of one sequence."""
         return Rope.turn(x, *self.rope.tables(x.shape[2])) if self.rope else x
 
     def _attend(self, q: Array, k: Array, v: Array) -> Array:

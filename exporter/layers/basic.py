@@ -29,7 +29,7 @@ class Shape:
     width: int  # of the residual stream
     recurrence: Recurrence | None = None
     sliding: SlidingLayers | None = None  # their heads may differ from the others'
-    sharing_layers: int = 0  # that attend to an earlier layer's keys and values
+    sharing_layers: int = 0  # how many layers attend to an earlier layer's keys and values
     lookup_width: int = 0  # of a `PerLayerEmbedding`
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
@@ -37,11 +37,11 @@ class Shape:
 
     @property
     def cached_layers(self) -> int:
-        """Those that have a KV cache."""
+        """The number of layers that have a KV cache of their own."""
         return self.layers - self.sharing_layers - (self.recurrence.layers if self.recurrence else 0)
 
     def of_layer(self, sliding: bool) -> "Shape":
-        """With the heads of that kind of layer."""
+        """Returns this shape with the KV heads and head size of a sliding layer, or of a full one."""
         if sliding and self.sliding:
             return replace(self, kv_heads=self.sliding.kv_heads, head_size=self.sliding.head_size)
         return self
@@ -63,12 +63,12 @@ class Linear:
     grid: Grid | None = None  # the same weights, if the checkpoint has them as integers
 
     def rows(self, index: slice | Array) -> "Linear":
-        """The layer that has these outputs alone."""
+        """Returns a layer that has only the outputs at `index`."""
         bias = None if self.bias is None else self.bias[index]
         return Linear(self.weight[index], bias, self.input_power, self.grid.rows(index) if self.grid else None)
 
     def scaled(self, factor: float) -> "Linear":
-        """The layer whose outputs are so many times this one's."""
+        """Returns a layer whose outputs are `factor` times this one's."""
         if factor == 1:
             return self
         outputs, inputs = self.weight.shape
@@ -78,7 +78,10 @@ class Linear:
         return Linear(weight, bias, self.input_power, grid)
 
     def compute(self, x: Array) -> Array:
-        """In fixed blocks of outputs, each on one thread, so that the bits don't depend on the number of cores."""
+        """Applies the layer to `x`.
+
+        It works in fixed blocks of outputs, each on one thread, so that the bits don't depend on the number of cores.
+        """
         weight = self.weight.astype(np.float32, copy=False)
         product = np.empty((*x.shape[:-1], len(weight)), np.result_type(x, weight))
 
@@ -96,7 +99,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
-    """By the root mean square, or with a bias, by mean and variance. Always computed in float32."""
+    """An RMSNorm, or a LayerNorm if it has a bias. Always computed in float32."""
 
     weight: Array
     epsilon: float
@@ -104,7 +107,7 @@ class Norm:
     folded: Array | None = None  # factors in the weight and the bias that belong to the next layer
 
     def channels(self, order: Array) -> "Norm":
-        """The norm for inputs in that order."""
+        """Returns the equivalent norm for inputs whose channels are permuted by `order`."""
         return Norm(self.weight[order], self.epsilon, None if self.bias is None else self.bias[order])
 
     def compute(self, x: Array) -> Array:
@@ -128,7 +131,7 @@ class PerLayerEmbedding:
     scale: float
 
     def compute(self, embedded: Array, tokens: Array) -> Array:
-        """[layers, tokens, size]"""
+        """Returns each layer's own input for these tokens: [layers, tokens, size]."""
         by_layer = len(tokens), -1, len(self.norm.weight)
         looked_up = self.table[tokens].astype(np.float32).reshape(by_layer) * self.table_scale
         x: Array = (self.norm.compute(self.projection.compute(embedded).reshape(by_layer)) + looked_up) * self.scale
@@ -148,7 +151,7 @@ def join(*parts: Linear) -> Linear:
 
 
 def split(linear: Linear, *outputs: int) -> list[Linear]:
-    """The inverse of `join`, for a checkpoint that stores several layers as one."""
+    """Splits a layer into several with these numbers of `outputs`, for a checkpoint that stores them joined."""
     ends = np.cumsum(outputs)
     return [linear.rows(slice(end - count, end)) for end, count in zip(ends, outputs, strict=True)]
 

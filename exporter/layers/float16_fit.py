@@ -14,19 +14,19 @@ from .rope import Rope
 _ROUNDING = 2e-4  # the usual relative error of a float16
 _HARMLESS_IN_A_SCORE = 0.02  # SmolLM2 and GPT-2 stay below 0.006
 _LARGE_BIAS = 32  # times the rest of the values
-_SMALLEST_USUAL = 2.0**-10  # of a root mean square
+_SMALLEST_USUAL = 2.0**-10  # the smallest root mean square that needs no rescaling
 _LARGEST = 2.0**13
 
 
 def key_centre(queries: Array, keys: Array, scale: float, rope: Rope | None, context: int) -> Array | None:
-    """[kv head, head size], to subtract from every key after its rotation. None where that would gain little.
+    """Returns a centre [kv head, head size] to subtract from every rotated key, or None if that would gain little.
 
-    It shifts all of a query's scores alike, which softmax ignores. The arguments are [kv head, query heads that share
-    it, token, head size], before their rotation.
+    Subtracting it shifts all of a query's scores alike, which softmax ignores. `queries` and `keys` are [kv head, query
+    heads that share it, token, head size], before their rotation.
     """
 
     def by_pair(power: Array) -> Array:
-        """Rotation spreads a channel's power over its pair."""
+        """Averages each channel's power with that of its RoPE partner, since rotation spreads it over the pair."""
         return (power + np.roll(power, power.shape[-1] // 2, axis=-1)) / 2 if rope else power
 
     def score_error(key_power: Array) -> float:
@@ -44,7 +44,10 @@ def key_centre(queries: Array, keys: Array, scale: float, rope: Rope | None, con
 
 
 def is_drowned(values: Array, bias: Array) -> bool:
-    """True if `values` [token, channel] are little but their `bias`. Attention passes a constant through as it is."""
+    """True if `bias` dwarfs the rest of `values` [token, channel].
+
+    Attention passes a constant through unchanged, so such a bias can move to the output projection.
+    """
     return bool(np.abs(bias).max() > _LARGE_BIAS * math.sqrt(np.square(values - bias, dtype=np.float64).mean()) > 0)
 
 

@@ -33,13 +33,13 @@ class Grid:
         return replace(self, values=self.values[index], zeros=self.zeros[index], scales=self.scales[index])
 
     def fits_blocks(self, sizes: Sequence[int]) -> int | None:
-        """The first of these sizes whose blocks each lie within a group."""
+        """Returns the first of these block sizes whose blocks each lie within one group, or None if there is none."""
         return next((size for size in sizes if self.group % size == 0 or self.group >= self.values.shape[1]), None)
 
     def in_blocks(self, sizes: Sequence[int], multiple: int = 1) -> "Grid | None":
-        """The same weights in blocks of the first size that fits, padded with zeros to whole blocks.
+        """Returns the same weights in blocks of the first of `sizes` that fits, or None if none does.
 
-        `multiple` is a further number that the padded inputs must divide by.
+        The inputs are padded with zero weights to whole blocks, and to a multiple of `multiple`.
         """
         inputs = self.values.shape[1]
         size = self.fits_blocks(sizes)

@@ -32,7 +32,10 @@ class Sample:
         self.peaks.append(float(max(x.max(initial=0), -x.min(initial=0))))
 
     def calibrator(self, inputs: Array) -> Callable[[Linear], Linear]:
-        """Returns a function that gives a linear layer which reads `inputs` their `input_power`, if that is wanted."""
+        """Returns a function that sets `input_power` on a linear layer that reads `inputs`, and records their peak.
+
+        The function returns the layer unchanged if this sample doesn't calibrate, or if the power is not finite.
+        """
         self.watch(inputs)
         if not self.calibrates:
             return lambda linear: linear
@@ -44,17 +47,26 @@ class Sample:
 
 class Mixer(Protocol):
     def compute(self, x: Array, sample: Sample) -> tuple[Array, "Mixer"]:
-        """Its output in float32, and itself with each linear layer calibrated."""
+        """Runs the block on `x` in numpy.
+
+        Returns its float32 output, and the block with its linear layers calibrated.
+        """
 
 
 class FeedForward(Protocol):
     def compute(self, x: Array, sample: Sample) -> tuple[Array, "FeedForward"]:
-        """As a mixer's."""
+        """Runs the block on `x` in numpy.
+
+        Returns its float32 output, and the block with its linear layers calibrated.
+        """
 
 
 @dataclass(frozen=True)
 class PerLayerBlock:
-    """norm(output(activation(gate(the residual stream)) * the layer's own input)), which is added to that stream."""
+    """A block that adds a layer's own input, from a `PerLayerEmbedding`, to the residual stream.
+
+    It adds norm(output(activation(gate(the residual stream)) * the layer's own input)).
+    """
 
     gate: Linear
     activation: Activation
@@ -64,17 +76,21 @@ class PerLayerBlock:
 
 @dataclass(frozen=True)
 class Layer:
-    """It is given its input already normalized, since backends fuse each sum with the norm that follows it."""
+    """One decoder layer: a mixer and a feed-forward, with their norms.
+
+    Its input arrives already normalized, and it holds the next layer's norm, since backends fuse each residual sum with
+    the norm that follows it.
+    """
 
     index: int
     mixer: Mixer
     middle_norm: Norm | None  # of the feed-forward's input
     feed_forward: FeedForward
     next_norm: Norm | None  # of the next layer's input, or the output layer's
-    # Of each block's output, before it is added:
+    # Norms of each block's output, before that is added to the residual stream:
     mixer_output_norm: Norm | None = None
     feed_forward_output_norm: Norm | None = None
-    # After both:
+    # Applied after both blocks:
     per_layer: PerLayerBlock | None = None
     adds_image: bool = False  # a further part of an image's features is added to its rows
     scale: float = 1.0  # of the residual stream

@@ -17,11 +17,11 @@ _UNIMPLEMENTED = ("mrope_section", "short_mscale", "long_mscale", "llama_4_scali
 
 @dataclass(frozen=True)
 class Rope:
-    """Channel i of a head is paired with channel i + head size / 2."""
+    """A rotary position embedding, in which channel i of a head is paired with channel i + head size / 2."""
 
     frequencies: tuple[float, ...]  # radians a position, for each pair that turns
     magnitude: float = 1.0  # of those pairs
-    still_pairs: int = 0  # the last of a head, which pass through as they are
+    still_pairs: int = 0  # how many pairs at the end of a head are not rotated
     long: "Rope | None" = None  # what takes its place in a sequence that is longer than `RopeSettings.short_length`
     axes: tuple[int, ...] = ()  # under multimodal RoPE: which of a token's three positions turns each pair
 
@@ -35,12 +35,12 @@ class Rope:
 
     @staticmethod
     def turn(x: Array, cosines: Array, sines: Array) -> Array:
-        """`x` is [..., head size], and the others are from `tables`."""
+        """Rotates `x` [..., head size] by `cosines` and `sines` from `tables`."""
         first, second = np.split(x, 2, axis=-1)
         return np.concatenate([first * cosines - second * sines, second * cosines + first * sines], axis=-1)
 
     def pairing(self, heads: int) -> Array:
-        """The order of channels that gives this layout, from one where a head's turning channels all come first.
+        """Returns the permutation of channels to `Rope`'s layout, from one where a head's rotated channels come first.
 
         Reordering queries and keys alike changes no score, so partial rotation needs no operator of its own.
         """
@@ -112,12 +112,12 @@ def rope_section(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def text_rope_section(config: dict[str, Any]) -> dict[str, Any]:
-    """As `rope_section`, for a family with multimodal RoPE. On text, that is the plain kind."""
+    """Returns the config's RoPE settings without the `mrope_` ones, since on text multimodal RoPE is the plain kind."""
     return {name: value for name, value in rope_section(config).items() if not name.startswith("mrope_")}
 
 
 def read_rope(section: dict[str, Any], head_size: int, max_positions: int) -> RopeSettings:
-    """Raises `msgspec.ValidationError` on a bad value."""
+    """Parses and checks a section of RoPE settings. Raises `msgspec.ValidationError` on a bad value."""
     if (kind := section["rope_type"]) not in (*_KINDS, "proportional"):
         raise UnsupportedError(f"RoPE scaling of kind {kind!r} is not implemented, only {', '.join(_KINDS)}")
     for name, value in section.items():
@@ -145,7 +145,11 @@ def _llama3(plain: Array, settings: RopeSettings) -> tuple[Array, float]:
 
 
 def _yarn(plain: Array, settings: RopeSettings) -> tuple[Array, float]:
-    """As `_llama3`, but the ramp is linear in the pair's index, and attention is sharpened to match."""
+    """Returns YaRN's frequencies and magnitude.
+
+    Pairs that turn few times over the original context are stretched, along a ramp that is linear in the pair's index,
+    and attention is sharpened to match.
+    """
     factor = settings.stretch
 
     def pair_that_turns(times: float) -> float:
@@ -170,7 +174,7 @@ def _yarn(plain: Array, settings: RopeSettings) -> tuple[Array, float]:
 
 
 def _long(plain: Array, settings: RopeSettings) -> tuple[Array, float]:
-    """With the short factors."""
+    """Returns long RoPE's frequencies under its short factors, and its magnitude."""
     if not len(settings.short_factor) == len(settings.long_factor) == len(plain):
         raise msgspec.ValidationError(f"its RoPE needs {len(plain)} numbers each in `short_factor` and `long_factor`")
     original = settings.original_max_position_embeddings

@@ -73,7 +73,7 @@ def _check_destination(destination: Path, force: bool) -> None:
 
 @contextmanager
 def _locked(staging: Path, destination: Path) -> Iterator[None]:
-    """Holds the system's lock on a file in `staging`, which ends with the process however that ends."""
+    """Locks a file in `staging` against other writers. The system releases the lock however the process ends."""
     staging.mkdir(parents=True, exist_ok=True)
     with (staging / "lock").open("ab") as lock:
         if not try_lock(lock):
@@ -103,7 +103,7 @@ def _replace(destination: Path, new: Path, old: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system and the file system can."""
+    """Swaps two folders atomically, and returns True. Returns False where the system or the file system can't."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 

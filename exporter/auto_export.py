@@ -48,9 +48,10 @@ def find_bundle(
     offline: bool = False,
     context: int | None = None,
 ) -> Path:
-    """If `offline`, a Hub id stands only for a bundle that has been exported from it before.
+    """Returns the bundle for `model`: the folder itself, or for a checkpoint, a cached export that is made if need be.
 
-    One that is exported here holds the `context` that is asked for.
+    If `offline`, a Hub id is accepted only if a bundle has been exported from it before. A bundle that is exported here
+    holds at least the `context` that is asked for.
     """
     path = Path(model)
     if not _is_checkpoint(model):
@@ -98,7 +99,7 @@ def _exported(
 
 
 def is_current(entry: Entry) -> bool:
-    """Whether the command that exported this whole bundle would use it again."""
+    """Whether the command that exported this complete cache entry would reuse it, rather than export again."""
     if not (record := entry.record):
         return False
     settings = ExportSettings(record.model, record.draft, record.backend, context=record.context)
@@ -112,7 +113,10 @@ def _name(settings: ExportSettings) -> str:
 
 
 def _keep_record(bundle: Path, settings: ExportSettings) -> None:
-    """For `foredraft cache` and `Generator`. A bundle runs without one, as it must in a read-only cache folder."""
+    """Records what the bundle was exported from, for `foredraft cache` and `Generator`.
+
+    A failure is ignored: a bundle runs without its record, as it must in a read-only cache folder.
+    """
 
     def absolute(source: str) -> str:
         return str(Path(source).resolve()) if Path(source).is_dir() else source
@@ -145,7 +149,7 @@ def _require_local(settings: ExportSettings) -> None:
 
 
 def _local_base(adapter: Path) -> Path | None:
-    """The folder of the model that an adapter names, if it is one and names a folder."""
+    """Returns the folder of an adapter's base model, or None if `adapter` is no adapter or names no local folder."""
     try:
         base = json.loads((adapter / "adapter_config.json").read_bytes())["base_model_name_or_path"]
         return next((folder for folder in (Path(base), adapter / base) if base and folder.is_dir()), None)
@@ -154,18 +158,25 @@ def _local_base(adapter: Path) -> Path | None:
 
 
 def _is_checkpoint(model: str) -> bool:
-    """Anything else is opened as a bundle, which says what is wrong with it if it isn't one."""
+    """Whether `model` names a checkpoint or an adapter to export, rather than a bundle.
+
+    Anything else is opened as a bundle, which reports what is wrong with it if it isn't one.
+    """
     path = Path(model)
     if path.exists():
         has_source = any(any(path.glob(name)) for name in ("config.json", "adapter_config.json", "*.gguf"))
         return has_source and not (path / MANIFEST_FILE).exists()
-    if len(path.parts) == 2 and any(path.parent.glob(f"*/{MANIFEST_FILE}")):  # a slip in a folder of bundles
+    if len(path.parts) == 2 and any(path.parent.glob(f"*/{MANIFEST_FILE}")):  # a mistyped name in a folder of bundles
         return False
     return HUB_ID.fullmatch(model) is not None or "-gguf:" in model.lower()
 
 
 def _identity(source: str) -> object:
-    """A Hub id stands for itself, so that reuse needs no network. A folder changes with its files or its base's."""
+    """Returns the part of a cache key that identifies `source`.
+
+    For a Hub id that is the id, so that reuse needs no network. For a folder it is the names, sizes and times of its
+    files and of its base model's.
+    """
     if not Path(source).is_dir():
         return source
     folders = filter(None, [Path(source), _local_base(Path(source))])
@@ -177,7 +188,10 @@ def _identity(source: str) -> object:
 
 @cache
 def _exporter_digest() -> str:
-    """Of all that decides what an export writes. Between two releases, that changes and the version doesn't."""
+    """Returns a digest of the code and data that decide what an export writes.
+
+    The version alone won't do, since those change between two releases.
+    """
     package = Path(__file__).parents[1]
     digest = hashlib.sha256(f"{VERSION} {has_library()}".encode())
     for path in sorted(path for pattern in _EXPORTER_FILES for path in package.glob(pattern)):

@@ -6,7 +6,10 @@ from ..errors import ForedraftError
 
 
 class UnsupportedError(ForedraftError):
-    """The message is a clause with no remedy. `Checkpoint` adds the model's name, and export a way forward."""
+    """A checkpoint has an architecture or a setting that is not implemented.
+
+    The message is a clause with no remedy. `Checkpoint` adds the model's name, and export adds a way forward.
+    """
 
 
 class PrecisionError(ForedraftError):

@@ -54,9 +54,10 @@ def export(
     announce: Announce = lambda message: None,
     same_target: Bundle | None = None,
 ) -> Manifest:
-    """`same_target` was exported with the same settings but for the draft, and lends its target's files.
+    """Exports the target and any draft to a bundle at `destination`, and returns its manifest.
 
-    A target that is wrong in its precision is exported again in a finer one.
+    A target that is wrong in its precision is exported again in a finer one. `same_target` is a bundle that was
+    exported with the same settings but for the draft, and whose target's files can be reused.
     """
     while True:
         try:
@@ -183,7 +184,10 @@ def _export(
 
 
 def open_models(settings: ExportSettings) -> dict[str, Model]:
-    """`via` is for whichever has no native family. Where both have one, it can only be meant for the target."""
+    """Opens the target and any draft, and returns them by role.
+
+    `settings.via` applies to whichever has no native family. Where both have one, it applies to the target.
+    """
     checkpoints = {"target": open_checkpoint(settings.target, settings.revision, adapter=settings.adapter)}
     if kind := checkpoints["target"].head_kind:
         raise ForedraftError(
@@ -218,7 +222,7 @@ def _open_model(checkpoint: Checkpoint, settings: ExportSettings) -> Model:
 
 
 def _without_a_family(checkpoint: Checkpoint, backend: str) -> str:
-    """The remedy. It names Optimum only where that can work."""
+    """Returns the remedy for a checkpoint that has no native family. It suggests Optimum only where that can work."""
     if backend not in PROVIDERS:
         return f"The {backend} backend needs a native family: choose a model of one, or export for `--backend cuda`."
     if checkpoint.adapter or checkpoint.quantization:
@@ -229,7 +233,10 @@ def _without_a_family(checkpoint: Checkpoint, backend: str) -> str:
 def _add_vision(
     target: Model, settings: ExportSettings, text: TextFiles, announce: Announce
 ) -> tuple[VisionExport | None, str | None]:
-    """Has the target take images, and returns its encoder. Where it can't, but its checkpoint could, returns why."""
+    """Sets the target up to take images, and returns (its encoder, None).
+
+    Returns (None, the reason) if the checkpoint has vision that is left out, and (None, None) if it has no vision.
+    """
     checkpoint = target.checkpoint
     if not checkpoint.has_vision:
         return None, None
@@ -254,7 +261,7 @@ def _check_label(label: str | None) -> None:
 
 
 def _within_context(text: TextSettings, context: int) -> TextSettings:
-    """Without a `max_length` that the context enforces anyway, as most do."""
+    """Returns the settings without a `max_length` that the context enforces anyway, as it does for most checkpoints."""
     if (text.generation.max_length or 0) < context:
         return text
     return msgspec.structs.replace(text, generation=msgspec.structs.replace(text.generation, max_length=None))
@@ -277,7 +284,7 @@ def _context(settings: ExportSettings, target: Model) -> int:
 
 
 def _with_license(licenses: Path, announce: Announce, name: str, files: Repository, origin: Origin) -> Origin:
-    """Copies the licence files of `files` to the folder `name` in `licenses`."""
+    """Copies the licence files of `files` to `licenses / name`, and returns `origin` with the licence's name."""
     return msgspec.structs.replace(origin, license=copy_license(files, licenses / name, announce))
 
 

@@ -1,4 +1,4 @@
-"""One model on its way into a bundle, whether a family writes its graph or Optimum traces it."""
+"""Writing one model's files into a bundle, whether a family writes its graph or Optimum traces it."""
 
 import io
 from collections.abc import Callable
@@ -54,6 +54,8 @@ class Written:
 
 
 class Model(Protocol):
+    """A target or a draft to export: a native model, a graph from Optimum, or a head."""
+
     @property
     def checkpoint(self) -> Checkpoint: ...
 
@@ -61,7 +63,10 @@ class Model(Protocol):
     def max_positions(self) -> int: ...
 
     def plan(self, settings: ExportSettings, role: str, context: int, text: TextFiles) -> Plan:
-        """Raises ForedraftError if `settings` ask for a backend or a precision that it can't have."""
+        """Returns the plan of the model's graph in this `role`.
+
+        Raises ForedraftError if `settings` ask for a backend or a precision that the model can't have.
+        """
 
     def fetch(self) -> None:
         """Download its weights, if it has any to download."""
@@ -136,7 +141,10 @@ class GraphFiles:
         return f"{self.role}.{_variant_name(paging)}.onnx"
 
     def _write_paged(self, whole: GraphWriter, written: Written, paging: Paging) -> Paging | None:
-        """None if the model has a layer that only the standard graph can run."""
+        """Writes the graph's paged variant, and returns its final `Paging`.
+
+        Returns None, and writes nothing, if the model has a layer that only the standard graph can run.
+        """
         geometry = written.geometry.paged(paging)
         outputs = graph_io.outputs(geometry)
         if not (
@@ -175,7 +183,7 @@ class GraphFiles:
         return name
 
     def _write_auxiliaries(self, writer: GraphWriter, written: Written) -> dict[str, str]:
-        """A GPU graph's variants, and any gatherers and state copiers. Returns their files by name."""
+        """Writes a GPU graph's variants, and any gatherers and state copiers. Returns their files by name."""
         geometry = written.geometry
         gatherers = auxiliary_io.gatherers(geometry) if geometry.capturable else {}
         copiers = auxiliary_io.state_copiers(geometry) if geometry.capturable else {}

@@ -34,7 +34,7 @@ _LARGEST_FLOAT16 = 65504
 
 class NativeModel:
     def __init__(self, checkpoint: Checkpoint, taps: Sequence[Tap] = ()) -> None:
-        """`taps` are the hidden states that it keeps for a head."""
+        """Reads the checkpoint's family. `taps` are the hidden states that the graph is to keep for a head."""
         self.checkpoint = checkpoint
         with checkpoint.explaining():
             self.family = read_family(checkpoint.config)
@@ -64,7 +64,7 @@ class NativeModel:
         return Plan(precision, context, is_draft=True, draft_vocabulary=likely)
 
     def geometry(self, backend: str, plan: Plan) -> Geometry:
-        """What its graph's will be."""
+        """Returns the geometry that the model's graph will have on `backend`, without writing the graph."""
         return DIALECTS[backend].plan_geometry(self.family.shape, plan)
 
     def fetch(self) -> None:
@@ -110,7 +110,10 @@ class NativeModel:
         return checked_target(files.folder, graph, computed, files.announce) if computed else graph
 
     def _check_range(self, computed: ReferenceLogits, plan: Plan, dialect: Dialect) -> None:
-        """The CPU runs a float16 graph mostly in float32, so running that would miss an overflow."""
+        """Raises an error if the numpy pass overflowed, or if its activations exceed a float16 graph's range.
+
+        The CPU runs a float16 graph mostly in float32, so running the graph would miss an overflow.
+        """
         source = self.checkpoint.source
         if computed.reference is None:
             raise ForedraftError(
@@ -142,5 +145,8 @@ class NativeModel:
 
 
 def fast_precision(checkpoint: Checkpoint) -> str | None:
-    """For a scratch bundle that runs full batches. Arithmetic bounds those, so fewer bits would be no faster."""
+    """Returns the precision for a scratch bundle that runs full batches: int8, or None for a pre-quantized checkpoint.
+
+    Arithmetic bounds such batches, so fewer bits would be no faster.
+    """
     return None if checkpoint.quantization else "int8"

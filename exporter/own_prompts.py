@@ -24,7 +24,10 @@ _CHOICE = re.compile(r"<([^<>]*)>")
 
 
 class _Task(NamedTuple):
-    """In its texts, <a|b> is a random choice, WORD a word of the vocabulary, NAME a name and NUMBER a number."""
+    """One kind of prompt, with the templates from which its openings are drawn.
+
+    In a template, <a|b> is a random choice, WORD a word of the vocabulary, NAME a name and NUMBER a number.
+    """
 
     name: str
     weight: int
@@ -148,10 +151,13 @@ class Opening:
 
 
 class PromptWriter:
-    """Runs no model, so that a caller can continue many openings in one batch."""
+    """Draws openings for a target to continue, and turns its continuations into prompts.
+
+    It runs no model, so that a caller can continue many openings in one batch.
+    """
 
     def __init__(self, tokenizer: Tokenizer, tokenize: Callable[..., list[int]], context: int, seed: int = 0) -> None:
-        """`tokenize` is as `Generator.tokenize`. A prompt aims to leave half of the `context` for its answer."""
+        """`tokenize` works like `Generator.tokenize`. A prompt aims to leave half of the `context` for its answer."""
         self._tokenizer = tokenizer
         self._tokenize = tokenize
         self._context = context
@@ -164,7 +170,7 @@ class PromptWriter:
         }
 
     def opening(self, number: int) -> Opening:
-        """The same for the same seed and number."""
+        """Draws a random opening, which is always the same for the same seed and `number`."""
         chance = random.Random(f"{self._seed} {number}")
         (task,) = chance.choices(_TASKS, [task.weight for task in _TASKS])
         text, frame = (self._filled(chance.choice(forms), chance) for forms in (task.openings, task.frames))
@@ -177,7 +183,10 @@ class PromptWriter:
         return Opening(task.name, text, frame, ids, fewest, most, self._stop_tokens[task.stops])
 
     def question(self, opening: Opening, written: list[int]) -> Question:
-        """`written` is the target's continuation. An unfinished last sentence is dropped, if there are others."""
+        """Returns the prompt made of `opening` and `written`, the target's continuation of it.
+
+        If the token limit cut the last sentence short, that sentence is dropped, unless it is the only one.
+        """
         last = opening.ids[-1:]  # a decoder may drop the space at the start of a text
         added = self._tokenizer.decode(last + written)[len(self._tokenizer.decode(last)) :]
         if len(written) >= opening.max_tokens and (finished := _LAST_SENTENCE_END.match(added)):

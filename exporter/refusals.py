@@ -17,16 +17,16 @@ _NOT_GENERATIVE = ("Classification", "QuestionAnswering", "ForMaskedLM")
 _GENERATIVE = ("CausalLM", "LMHead", "Generation")  # in a class's name
 _ENCODER_SETTINGS = ("type_vocab_size", "mask_token_id")
 _CLASS_ENDINGS = ("forcausallm", "lmheadmodel", "forconditionalgeneration", "model")
-# In a model's type, a layer's type or a setting's name.
+# Signs of a recurrent model, in its type, a layer's type or a setting's name.
 _RECURRENT = ("mamba", "jamba", "rwkv", "recurrent", "xlstm", "linear_attention", "ssm_", "conv_l_cache")
 
 
 def open_checkpoint(
     source: str, revision: str | None = None, is_draft: bool = False, adapter: str | None = None
 ) -> Checkpoint:
-    """A checkpoint that a family or Optimum may be able to export, or a drafter's head.
+    """Opens a checkpoint that a family or Optimum may be able to export, or a drafter's head, and refuses any other.
 
-    If `source` is an adapter, this is its base model with that adapter.
+    If `source` is an adapter, the result is its base model with that adapter.
     """
     files = Repository(source, revision)
     if files.has(lora.CONFIG) and not (files.has("config.json") and Checkpoint(files).find_weights()):
@@ -90,7 +90,10 @@ def _refuse_impossible(config: dict[str, Any]) -> None:
 
 
 def _refuse_encoder(checkpoint: Checkpoint) -> None:
-    """A class without a head proves nothing alone, since causal models are also saved as `BloomModel`."""
+    """Raises ForedraftError if the checkpoint looks like an encoder or an embedding model.
+
+    A class name without an output layer proves nothing alone, since causal models are also saved as `BloomModel`.
+    """
     config = checkpoint.config
     remedy = "Choose a causal language model."
     for setting, both_ways in (("is_causal", (False,)), ("use_bidirectional_attention", (True, "all"))):

@@ -17,7 +17,7 @@ DEFAULT_DRAFT_VOCABULARY = 32768
 @dataclass(frozen=True)
 class ExportSettings:
     target: str  # a checkpoint folder or a Hugging Face id
-    draft: str | None = None  # likewise, NO_DRAFT or OWN_DRAFT. Default: the latter, if there is one
+    draft: str | None = None  # a folder, an id, NO_DRAFT or OWN_DRAFT. Default: the target's own head, if any
     backend: str = "cpu"
     precision: str | None = None  # default: see `native_precision`
     draft_precision: str | None = None
@@ -37,14 +37,15 @@ class ExportSettings:
 
     @property
     def draft_keyword(self) -> str | None:
-        """NO_DRAFT or OWN_DRAFT, if that is the draft. A checkpoint's folder of such a name outranks it."""
+        """NO_DRAFT or OWN_DRAFT if `draft` is that keyword, or else None. A checkpoint folder of that name wins."""
         is_keyword = self.draft in (NO_DRAFT, OWN_DRAFT) and not Path(str(self.draft), "config.json").is_file()
         return self.draft if is_keyword else None
 
     def native_precision(self, role: str, own: str | None = None) -> str:
-        """`own` is a pre-quantized checkpoint's.
+        """Returns the precision for a native model in `role`: the one that was asked for, or else a default.
 
-        A CPU's draft takes as long as reading its weights does, and a rougher guess harms no output.
+        `own` is a pre-quantized checkpoint's precision. On a CPU, a quantized target's draft defaults to int4, since a
+        draft takes as long as reading its weights does, and a rougher guess harms no output.
         """
         kind = find_backend(self.backend)
         own = None if own in kind.slow_precisions else own

@@ -22,9 +22,9 @@ def ship(
     progress: Progress = no_progress,
     form: str | None = None,
 ) -> list[Outcome]:
-    """Build as `build_engines` does, and write those engines, the text files and a manifest to `destination`.
+    """Builds the bundle's TensorRT engines, and writes them, the text files and a manifest to `destination`.
 
-    If their GPU is here, nothing is written unless they pass their trial.
+    If the engines' GPU is here, nothing is written unless they pass their trial.
     """
     manifest = open_bundle(folder).manifest.for_shipping()
     if _is_within(destination, folder):
@@ -47,6 +47,9 @@ def ship(
 
 
 def _is_within(path: Path, folder: Path) -> bool:
-    """Compares folders, not their names, since a link or another letter case can give one folder several."""
+    """Whether `path` is `folder` or lies inside it.
+
+    It compares folders, not their names, since a link or another letter case can give one folder several names.
+    """
     resolved = Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links
     return any(place.exists() and place.samefile(folder) for place in (resolved, *resolved.parents))

@@ -10,7 +10,10 @@ FILE = "trained_prompts.txt"  # in the drafter's folder: a fingerprint a line
 
 
 def fingerprint(question: Question) -> str:
-    """Of its words, whether it was given as text or as messages. It is short, and holds none of them."""
+    """Returns a short hash of a prompt's words, which is the same whether it was given as text or as messages.
+
+    The hash holds none of the words.
+    """
     content = question.content
     said = [content] if isinstance(content, str) else [m.get("content") for m in content if m.get("role") == "user"]
     words = " ".join(map(str, said)).split()
@@ -22,6 +25,9 @@ def encode(questions: Iterable[Question]) -> bytes:
 
 
 def read(drafter: str) -> set[str]:
-    """Empty if it has no record, as one on the Hub or from an earlier release hasn't."""
+    """Returns the fingerprints of the prompts that a drafter was trained on.
+
+    The set is empty for a drafter with no record, such as one on the Hub or from an earlier release.
+    """
     path = Path(drafter, FILE)
     return set(path.read_text("utf-8-sig", errors="replace").split()) if path.is_file() else set()

@@ -39,9 +39,10 @@ _Seen = tuple[Branch, TokenLogprob]
 def warmed(
     bundle: Bundle, export_for_cpu: Callable[[Path], object], progress: Progress, announce: Announce
 ) -> Manifest:
-    """Adds the table to a bundle that is being written, if its target can run here. It always gets the same table.
+    """Adds `recycle`'s starting table to a bundle that is being written, and returns the updated manifest.
 
-    The target runs in a scratch bundle, alone and quantized. `export_for_cpu` writes that, if `bundle` can't lend it.
+    The table is left out if the target can't run here, or has a small vocabulary. A target always gets the same table.
+    It runs alone and quantized in a scratch bundle, which `export_for_cpu` writes if `bundle`'s own files can't serve.
     """
     target = bundle.manifest.target
     if target.geometry.vocabulary < _LEAST_VOCABULARY:
@@ -63,7 +64,7 @@ def warmed(
 
 
 def with_table_of(lender: Bundle, bundle: Bundle) -> Manifest:
-    """As `warmed`, from another bundle of the same target."""
+    """Gives `bundle` the table of `lender`, a bundle of the same target, if that has one. Returns the manifest."""
     if not lender.manifest.warm_table:
         return bundle.manifest
     link_or_copy(lender.folder / lender.manifest.warm_table, bundle.folder / _FILE)
@@ -87,7 +88,10 @@ def _link_target(bundle: Bundle, destination: Path) -> None:
 
 
 def _own_text(bundle: Path, context: int, report: Report) -> list[_Seen]:
-    """Raises ForedraftError if this `cpu` bundle can't run here, or only a request at a time."""
+    """Has the target write and answer prompts, and returns each token's context and top candidates.
+
+    Raises ForedraftError if this `cpu` bundle can't run here, or can run only one request at a time.
+    """
     context = min(context, _CONTEXT)
     pipeline = Pipeline(bundle, "cpu", None, _AT_ONCE, _AT_ONCE * context, context=context, shares_weights=False)
     with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -106,7 +110,10 @@ def _own_text(bundle: Path, context: int, report: Report) -> list[_Seen]:
 
 
 def entries_of(seen: Iterable[_Seen]) -> list[Entry]:
-    """The mean distribution after each context. That of the next shorter context counts as one more sighting."""
+    """Returns the table's entries: the mean distribution of the next token after each context of up to two tokens.
+
+    The mean of the next shorter context counts as one more sighting.
+    """
     totals: dict[Branch, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     counts: Counter[Branch] = Counter()
     for before, written in seen:
@@ -129,7 +136,7 @@ def entries_of(seen: Iterable[_Seen]) -> list[Entry]:
 
 
 def _converse(pipeline: Pipeline, writer: PromptWriter, number: int) -> list[_Seen]:
-    """The target writes a prompt, and answers it."""
+    """Has the target write prompt `number` and answer it. Returns each token's context and top candidates."""
     seen: list[_Seen] = []
 
     def write(ids: list[int], **limits: object) -> list[int]:

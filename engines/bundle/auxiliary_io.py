@@ -1,4 +1,7 @@
-"""The small graphs that copy within a device's memory for `cuda` and `webgpu`, where it has no addresses."""
+"""The tensors of the small auxiliary graphs that copy within device memory, for `cuda` and `webgpu`.
+
+They make copies for which the runtime has no addresses.
+"""
 
 from typing import NamedTuple
 
@@ -17,7 +20,7 @@ SLIDING_MOVER = "sliding.mover"
 
 
 def mover_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    """Of the graph that moves accepted rows. It returns `presents`."""
+    """Returns the inputs of the mover, the graph that moves accepted rows. Its outputs are `graph_io.presents`."""
     return (Tensor(FROM_SLOTS, "int64", (BATCH, MOVED)), Tensor(TO_SLOTS, "int64", (BATCH, MOVED)), *pasts(geometry))
 
 
@@ -31,7 +34,10 @@ class Gatherer(NamedTuple):
 
 
 def gatherers(geometry: Geometry) -> dict[str, Gatherer]:
-    """The picker takes rows of logits. The resizer takes a layer's keys or values to a buffer of another length."""
+    """Describes the two gathering graphs, by name.
+
+    The picker selects rows of logits. The resizer copies a layer's keys or values to a buffer of another length.
+    """
 
     def gatherer(dtype: str, shape: tuple[int | str, ...], axis: int) -> Gatherer:
         taken = (*shape[:axis], MOVED, *shape[axis + 1 :])
@@ -45,14 +51,14 @@ def gatherers(geometry: Geometry) -> dict[str, Gatherer]:
 
 
 class StateCopier(NamedTuple):
-    """A graph that copies the `state_pasts` of the lane TARGET_LANE."""
+    """The tensors of a graph that saves or restores one lane of `state_pasts`. The input TARGET_LANE says which."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
 
 
 def saved_states(geometry: Geometry) -> tuple[Tensor, ...]:
-    """One lane of each of `state_pasts`."""
+    """Returns the tensors of a saved state: one lane of each of `state_pasts`."""
     return tuple(Tensor(f"saved.{past.name}", past.dtype, (1, *past.shape[1:])) for past in state_pasts(geometry))
 
 

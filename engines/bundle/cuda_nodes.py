@@ -9,29 +9,31 @@ from typing import ClassVar
 
 WORKING_TYPE = "narrow"
 
-# What says where each row is, in its sequence and in the KV cache. See `paging.py`.
+# The inputs that say where each row is, in its sequence and in the KV cache. See `paging.py`.
 _PLACING = ("row_table", "pages", "positions")
-# `frequencies` is [short or long RoPE, pairs of a head, radians a position and magnitude].
+# The inputs of RoPE. `frequencies` is [short or long RoPE, pairs of a head, radians a position and magnitude].
 _TURNING = (*_PLACING, "frequencies", "long_rope", "query_scales", "key_centre")
 
 
 @dataclass(frozen=True)
 class Node:
     INPUTS: ClassVar[tuple[str, ...]]
-    HOST_INPUTS: ClassVar[tuple[str, ...]] = ()  # after those: weights that are repacked on their way to the GPU
-    OUTPUTS: ClassVar[dict[str, str]]  # and their types
-    SCRATCH: ClassVar[str] = ""  # an output that every node has, and that no other reads
+    # Further inputs, after INPUTS: weights that are repacked on their way to the GPU.
+    HOST_INPUTS: ClassVar[tuple[str, ...]] = ()
+    OUTPUTS: ClassVar[dict[str, str]]  # each output's name and type
+    SCRATCH: ClassVar[str] = ""  # names an output that every such node has, and that no other node reads
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Layer(Node):
-    """One attention layer's heads, and where its keys and values are."""
+    """The attributes that describe one attention layer: its heads, and where its keys and values are in a page."""
 
     heads: int = 0
     kv_heads: int = 0
     head_size: int = 0
-    first_line: int = 0  # in each page
-    computes_positions: int = 0  # the graph does, so they can't be read while the nodes before this one run
+    first_line: int = 0  # where the layer's keys and values start in each page
+    # The graph computes the positions itself, so they can't be read while the nodes before this one still run.
+    computes_positions: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +56,10 @@ class Product(_Layer):
 
     input_width: int
     output_width: int
-    stored_inputs: int  # with W's padding
+    stored_inputs: int  # `input_width`, plus W's padding
     bits: int = 16
     block: int = 32  # inputs that share a scale
-    experts: int = 0  # their gates and values alternate. A dense gate is the first half of the outputs
+    experts: int = 0  # an expert's gates and values alternate. A dense gate is the first half of the outputs
     repeats: int = 1  # how many of the experts' choices read each row of x
     ending: str = "narrow"
     has_bias: int = 0
@@ -73,14 +75,18 @@ class Heads(_Layer):
     INPUTS = ("projected", "norm_weights", *_TURNING, "axis_positions", "pair_axes")
     OUTPUTS: ClassVar = {"narrow": WORKING_TYPE}
 
-    normed_heads: int  # the first so many
+    normed_heads: int  # how many heads, counted from the first, are normalized
     is_whole: int = 0  # one norm spans all queries, and one all keys
     epsilon: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(_Layer):
-    """Each row attends to its sequence's cached tokens, its ancestors and itself, or if not causal, to all its rows."""
+    """Attention on the paged KV cache.
+
+    Each row attends to its sequence's cached tokens, its ancestors and itself. If the node is not causal, it attends to
+    all the rows of its sequence.
+    """
 
     INPUTS = ("queries", "output_scales", *_PLACING, "image_index")
     OUTPUTS: ClassVar = {"results": WORKING_TYPE, "partials": "float32"}
@@ -90,7 +96,7 @@ class Attention(_Layer):
     window: int = 0
     is_causal: int = 1
     whole_images: int = 0  # a row whose `image_index` is not 0 is not causal
-    first_seen: int = 0  # position
+    first_seen: int = 0  # the first position that any row attends to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +107,8 @@ class Norm(Node):
     OUTPUTS: ClassVar = {"total": "float32", "normed": WORKING_TYPE}
 
     width: int
-    is_wide: int = 0  # x
-    chosen: int = 0  # x is the sum of so many experts' rows, each times its share
+    is_wide: int = 0  # x is float32
+    chosen: int = 0  # if not 0, x is the sum of this many experts' rows, each times its share
     scale: float = 1.0
     output_epsilon: float = 0.0
     epsilon: float = 0.0
@@ -110,7 +116,11 @@ class Norm(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Summary(Node):
-    """`graph_io.summaries`. With `ids` and `columns`, the logits are of some tokens only, and it spreads them too."""
+    """Computes `graph_io.summaries` from logits.
+
+    With `ids` and `columns`, the logits are for some tokens only, and the node also spreads them over the whole
+    vocabulary.
+    """
 
     INPUTS = ("logits", "ids", "columns")
     OUTPUTS: ClassVar = dict.fromkeys(("top_logits", "sums", "logsumexp", "all_logits"), "float32") | {
@@ -133,14 +143,18 @@ class Keep(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Recall(Node):
-    """[1, T, width]: the hidden states in `slots` of each row's sequence, or without those, in its parent's slot."""
+    """Reads hidden states back from their pages, as [1, T, width].
+
+    Each row gets the state in its entry of `slots` within its sequence or, without that input, the state in its
+    parent's slot.
+    """
 
     INPUTS = ("slots", "row_table", "pages")
     OUTPUTS: ClassVar = {"states": "float32"}
 
     width: int
     scale: float
-    is_bfloat16: int  # the model that kept them
+    is_bfloat16: int  # whether the model that stored the states computes in bfloat16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +167,7 @@ class ExactProduct(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Route(Node):
-    """Each row's experts: their `shares`, and the `jobs` for `Product`."""
+    """Chooses each row's experts. Outputs their `shares` of the result, and the `jobs` for `Product`."""
 
     INPUTS = ("logits", "row_table")
     OUTPUTS: ClassVar = {"shares": "float32", "jobs": "int32", "tickets": "int32"}

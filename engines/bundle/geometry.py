@@ -15,9 +15,9 @@ WIDEST_GPU_PREFILL = 256  # a GPU spends most of a narrower pass reading weights
 SHORTEST_GPU_SPAN = 256
 TOP_K = 64  # covers the top-k that checkpoints sample with: 20, 40, 50 or 64
 MOST_UNSETTLED = 32  # tokens that can be taken back from a recurrent state
-_WIDE_STEP = 128  # rows, to which a GPU pads its widest passes
+_WIDE_STEP = 128  # a GPU's widest passes are padded to a multiple of this many rows
 _SLIDING_SLACK = 128  # tokens that are decoded, at least, before a sliding layer drops more
-_SLIDING_COPIES = 3  # of a lone sequence's windows: the live ones, and those that are saved
+_SLIDING_COPIES = 3  # copies of a lone sequence's windows: the live one, and those that are saved
 
 FloatType = Literal["float32", "float16", "bfloat16"]
 ITEM_BYTES = {"int64": 8, "int32": 4, "float32": 4, "float16": 2, "bfloat16": 2}
@@ -49,14 +49,14 @@ class Recurrence(msgspec.Struct, frozen=True):
 
 
 class SlidingCache(msgspec.Struct, frozen=True):
-    """The KV cache of the sliding layers, where they have one apart. See `engines/states/sliding.py`."""
+    """The sizes of the sliding layers' KV cache, where it is separate. See `engines/states/sliding.py`."""
 
     layers: _Count
     kv_heads: _Count
     head_size: _Count
     window: _Count
     kept: _Count  # slots that take memory
-    capacity: _Count  # those, or the other layers' capacity
+    capacity: _Count  # either `kept`, or the other layers' capacity
 
 
 class ImageGeometry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -71,7 +71,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     """The sizes from which a graph's inputs and outputs follow."""
 
     vocabulary: _Count
-    layers: _Size  # with attention
+    layers: _Size  # those with attention
     kv_heads: _Count
     head_size: _Count
     context: _Count  # positions: prompt and output together
@@ -83,27 +83,29 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
     in_cpu_dialect: bool = False  # the CPU's own graph: not one for a GPU, Optimum's or a DFlash head's
     sums_logits: bool = False
     read_only_cache: bool = False  # a pass returns its keys and values, and the caller stores them
-    state_tensors: _Size = msgspec.field(default=0, name="state_sheets")  # in its KV cache, after keys and values
-    target_states: HiddenStateCache | None = None  # what a head reads
+    # How many tensors of hidden states its KV cache has, after the keys and values.
+    state_tensors: _Size = msgspec.field(default=0, name="state_sheets")
+    target_states: HiddenStateCache | None = None  # for a head: the target's hidden states, which it reads
     returns_logsumexp: bool = False
     tree_mask: bool = False  # it takes TREE_MASK in place of MASK, so no shape depends on the sequence's length
     capturable: bool = False  # onnxruntime can capture a pass as one graph. It also returns PACKED_SUMMARIES
     flags_guesses: bool = False  # a head that takes IS_GUESS
-    guess_offset: _Size = 0  # a head that knows a guess by this much added to its token id instead
+    guess_offset: _Size = 0  # for a head without IS_GUESS: a guess is marked by adding this to its token id
     recurrence: Recurrence | None = None
     sliding: SlidingCache | None = None  # its layers are not among `layers`
     prefix: str = ""  # SLIDING, in the `sliding_geometry` alone
-    lookup_width: _Size = 0  # of LOOKED_UP
-    features: _Size = 0  # of FEATURES
-    # Under long RoPE, the longest sequence that has the short factors, if the context is longer. It takes LONG_ROPE.
+    lookup_width: _Size = 0  # the width of the input LOOKED_UP, or 0 without it
+    features: _Size = 0  # the width of the output FEATURES, or 0 without it
+    # Under long RoPE, the longest sequence that uses the short factors. It is set only if the context is longer than
+    # that, and the graph then takes LONG_ROPE.
     short_rope_length: _Size = 0
     images: ImageGeometry | None = None
     # Never in a manifest. Keys and values are float16, and each SPAN_BUCKET slots' keys are stored transposed.
     transposes_keys: bool = False
-    paging: Paging | None = None  # never in a manifest either, where it is the graph's
+    paging: Paging | None = None  # set by `paged`. A manifest stores it in `Graph.paging`, never here
 
     def paged(self, paging: Paging, widest_prefill: int = 0) -> "Geometry":
-        """Of the graph's paged variant. Its prefill may be made wider than the standard one's."""
+        """Returns the geometry of the graph's paged variant. `widest_prefill` can widen its prefill, not narrow it."""
         own = {
             "widest_prefill": max(widest_prefill, self.widest_prefill),
             "short_rope_length": paging.short_rope_length,
@@ -118,21 +120,21 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def page_layouts(self) -> list[PageLayout]:
-        """Of a paged variant's groups: its own, and then any that its sliding layers have apart."""
+        """The layout of each group of pages in a paged variant: the main one, then any for the sliding layers."""
         assert self.paging
         whole = PageLayout(self.paging.lines, self.head_size, self.paging.state_width)
         return [whole, PageLayout(self.paging.sliding_lines, self.sliding.head_size)] if self.sliding else [whole]
 
     @property
     def pads_recurrent_lanes(self) -> bool:
-        """Its recurrent layers take their states as tensors, with a lane for each sequence."""
+        """Whether recurrent layers take their states as tensors, and so need a lane for each sequence."""
         return bool(self.recurrence) and not (self.paging and self.paging.on_host)
 
     def capacity_for(self, context: int) -> int:
         return span_for(context + max(self.widest_pass, self.widest_prefill))
 
     def span_holding(self, slots: int) -> int:
-        """The shortest of `spans` that has so many slots."""
+        """Returns the shortest of `spans` that has at least `slots` slots."""
         span = max(power_of_two(slots), SHORTEST_GPU_SPAN)
         return span if span < self.context else self.capacity
 
@@ -146,12 +148,15 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def cache_in_blocks(self) -> bool:
-        """The graph reads all the keys and values that it is given, which may be fewer than the capacity."""
+        """Whether the graph takes keys and values in blocks of slots.
+
+        It reads all that it is given, which may be fewer than the capacity.
+        """
         return self.read_only_cache and self.tree_mask
 
     @property
     def kv_type(self) -> FloatType:
-        """Of keys and values. Hidden states always have the `cache_type`."""
+        """The element type of keys and values. Hidden states always have the `cache_type`."""
         return "float16" if self.transposes_keys else self.cache_type
 
     @property
@@ -166,14 +171,17 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def returned_tensors(self) -> int:
-        """The last so many, which a pass doesn't write. It returns their new rows, for the caller to store."""
+        """How many of the KV cache's tensors, counted from the last, a pass doesn't write.
+
+        The pass returns their new rows instead, for the caller to store.
+        """
         if self.read_only_cache:
             return self.tensors
         return self.state_tensors if self.in_cpu_dialect and not self.paging else 0
 
     @property
     def slot_bytes(self) -> int:
-        """What one token takes in the KV cache."""
+        """The bytes that one token takes in the KV cache."""
         if self.paging:
             return self.paging.slot_bytes
         states = self.state_tensors * self.head_size * ITEM_BYTES[self.cache_type]
@@ -181,17 +189,17 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def row_bytes(self) -> int:
-        """Of one head's key or value."""
+        """The bytes of one head's key or value for one token."""
         return self.head_size * ITEM_BYTES[self.kv_type]
 
     @property
     def all_layers(self) -> int:
-        """Those that keep anything of earlier tokens."""
+        """The number of layers that keep anything of earlier tokens: attention, recurrent and sliding."""
         return self.layers + sum(kind.layers for kind in (self.recurrence, self.sliding) if kind)
 
     @property
     def sliding_geometry(self) -> "Geometry":
-        """As if the sliding layers' KV cache were the only one. Without those, it has no layers."""
+        """A geometry whose only KV cache is the sliding layers'. It has no layers if `sliding` is None."""
         bare = {"state_tensors": 0, "target_states": None, "tree_mask": False, "recurrence": None, "sliding": None}
         geometry = msgspec.structs.replace(self, layers=0, prefix=SLIDING, paging=None, **bare)
         if not (own := self.sliding):
@@ -201,7 +209,7 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def state_bytes(self) -> int:
-        """What one sequence's `graph_io.state_pasts` take."""
+        """The bytes of one sequence's `graph_io.state_pasts`: its recurrent states or its sliding windows."""
         if self.sliding:
             slot_bytes = self.paging.sliding_lines * LINE_BYTES if self.paging else self.sliding_geometry.slot_bytes
             return self.sliding.kept * slot_bytes
@@ -212,12 +220,12 @@ class Geometry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def spare_saves(self) -> int:
-        """How many states are saved, beside one for each sequence."""
+        """How many saved states there is room for, beyond one for each sequence."""
         return 2 if self.recurrence else 1
 
 
 class SlidingLayers(NamedTuple):
-    """Those of a model's layers with a KV cache that have a window."""
+    """The sizes of a model's sliding-window layers, counting only those that have a KV cache."""
 
     layers: int
     kv_heads: int
@@ -225,7 +233,7 @@ class SlidingLayers(NamedTuple):
     window: int
 
     def kept(self, widest_prefill: int) -> int:
-        """The slots that take memory, if they drop what lies before the window."""
+        """Returns how many slots take memory if the layers drop what lies before their window."""
         return span_for(self.window + WIDEST_PASS + widest_prefill + _SLIDING_SLACK)
 
     def should_drop(self, widest_prefill: int, capacity: int) -> bool:
@@ -252,7 +260,11 @@ def plan_geometry(
     short_rope_length: int = 0,
     images: ImageGeometry | None = None,
 ) -> Geometry:
-    """`gpu_type` is what a GPU's graph computes in. Without it, the graph is the CPU's. `layers` include `sliding`."""
+    """Works out a graph's geometry from its model's sizes.
+
+    `gpu_type` is the type that a GPU's graph computes in. Without it, the graph is the CPU's. `layers` includes the
+    `sliding` ones.
+    """
     widest_prefill = WIDEST_GPU_PREFILL if gpu_type else WIDEST_PASS
     if tree_mask and recurrence and recurrence.state:
         widest_prefill //= 2  # TensorRT's delta rule takes time with the cube of the rows
@@ -293,7 +305,10 @@ def plan_geometry(
 
 
 def span_for(end: int) -> int:
-    """Mask columns for a pass that fills the KV cache up to slot `end`: one spare for padding, then a bucket."""
+    """Returns the mask's width for a pass that fills the KV cache up to slot `end`.
+
+    That is one spare column for padding, rounded up to a multiple of SPAN_BUCKET.
+    """
     return (end // SPAN_BUCKET + 1) * SPAN_BUCKET
 
 

@@ -34,7 +34,7 @@ FEATURES = "features"
 IMAGE_ROWS = "image_rows"
 IMAGE_INDEX = "image_index"
 AXIS_POSITIONS = "axis_positions"
-# Of a paged graph: see `paging.py`.
+# The tensors that only a paged graph has: see `paging.py`.
 ROW_TABLE = "row_table"
 PAGES = "pages"
 TARGET_PAGES = "target.pages"
@@ -54,8 +54,8 @@ MOVED = "P"
 TARGET_BATCH = "L"  # the target's B, in a head's graph
 BLOCKS = "N"  # S, in blocks of SPAN_BUCKET slots
 RECURRING = "Q"  # the rows that recurrent layers run: those that are replayed, and then T
-IMAGE_LINES = "I"  # one of zeros, and in a pass with an image one more for each row
-SEQUENCES = "sequences"  # this and the next three are the page tables'
+IMAGE_LINES = "I"  # the lines of IMAGE_ROWS: one of zeros and, in a pass with an image, one more for each row
+SEQUENCES = "sequences"  # this and the next three are the axes of the page tables
 PAGES_EACH = "pages_each"
 TARGET_SEQUENCES = "target.sequences"
 TARGET_PAGES_EACH = "target.pages_each"
@@ -78,17 +78,17 @@ class Tensor(msgspec.Struct, frozen=True):
 
 
 def axes(rows: int, span: int, num_logits: int) -> dict[str, int]:
-    """The sizes of a pass for one request."""
+    """Returns the size of each symbolic axis in a pass for one request."""
     return {BATCH: 1, ROWS: rows, SPAN: span, SCORED: num_logits}
 
 
 def largest_axes(geometry: Geometry) -> dict[str, int]:
-    """A buffer of these sizes holds any pass."""
+    """Returns the axes' largest sizes, so that a buffer of these sizes holds any pass."""
     return with_images(axes(geometry.widest_prefill, geometry.capacity, geometry.widest_pass))
 
 
 def with_images(sizes: dict[str, int]) -> dict[str, int]:
-    """The sizes of the same pass, if any of its rows may be an image's."""
+    """Returns `sizes` with room in IMAGE_ROWS for every row of the pass to belong to an image."""
     return sizes | {IMAGE_LINES: 1 + sizes[BATCH] * sizes[ROWS]}
 
 
@@ -105,7 +105,10 @@ def state_names(tensor: int) -> tuple[str, str]:
 
 
 def recent_names(layer: int) -> tuple[str, str]:
-    """Past and present. `layer` counts the recurrent ones, here and in `recurrent_names`."""
+    """Returns the past and present names of a recurrent layer's recent inputs.
+
+    `layer` counts only recurrent layers, here and in `recurrent_names`.
+    """
     return f"past.recent.{layer}", f"present.recent.{layer}"
 
 
@@ -122,12 +125,15 @@ def recurrent_pasts(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def recurrent_presents(geometry: Geometry) -> tuple[Tensor, ...]:
-    """Each may share its buffer with its past."""
+    """Returns the outputs that update `recurrent_pasts`. Each may share its buffer with its past."""
     return _recurrent(1, geometry)
 
 
 def state_pasts(geometry: Geometry) -> tuple[Tensor, ...]:
-    """What can't simply be rolled back, and so is saved: the recurrent tensors, or the sliding layers' KV cache."""
+    """Returns the inputs that can't be rolled back, and so must be saved.
+
+    They are the recurrent tensors, or the sliding layers' KV cache.
+    """
     return recurrent_pasts(geometry) + (() if geometry.paging else pasts(geometry.sliding_geometry))
 
 
@@ -136,17 +142,23 @@ def state_presents(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def pasts(geometry: Geometry) -> tuple[Tensor, ...]:
-    """Key and value, layer by layer, and then any states. `presents` and NEW_ROWS keep this order."""
+    """Returns the KV cache's input tensors: key and value, layer by layer, and then any hidden states.
+
+    `presents` and NEW_ROWS keep this order.
+    """
     return _caches(past_names, 0, geometry)
 
 
 def presents(geometry: Geometry) -> tuple[Tensor, ...]:
-    """Each shares its buffer with its past."""
+    """Returns the KV cache's output tensors, which a pass writes in place: each shares its buffer with its past."""
     return _caches(present_names, 1, geometry)[: geometry.tensors - geometry.returned_tensors]
 
 
 def target_states(geometry: Geometry) -> tuple[Tensor, ...]:
-    """A head's graph reads these in place: they are the last tensors of the target's KV cache."""
+    """Returns a head's inputs for the target's hidden states.
+
+    The head reads them in place, from the last tensors of the target's KV cache.
+    """
     if not (tensors := geometry.target_states):
         return ()
     shape = (TARGET_BATCH, tensors.kv_heads, tensors.capacity, tensors.head_size)
@@ -178,7 +190,7 @@ def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
     if geometry.short_rope_length:  # 1 for a row whose sequence is longer than that, else 0
         tensors.append(Tensor(LONG_ROPE, "float32", (BATCH, ROWS)))
     if images := geometry.images:
-        tensors.append(Tensor(IMAGE_INDEX, "int64", (BATCH, ROWS)))  # each row's line of the next, or 0 for text
+        tensors.append(Tensor(IMAGE_INDEX, "int64", (BATCH, ROWS)))  # each row's line of IMAGE_ROWS, or 0 for text
         tensors.append(Tensor(IMAGE_ROWS, "float32", (IMAGE_LINES, images.width)))
         if images.has_axes:
             tensors.append(Tensor(AXIS_POSITIONS, "int64", (BATCH, ROWS, 3)))
@@ -186,7 +198,10 @@ def step_inputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def summaries(geometry: Geometry) -> tuple[Tensor, ...]:
-    """What a pass copies from a GPU. It settles every greedy token, and most sampled ones."""
+    """Returns the small outputs that a pass copies from a GPU in place of the whole logits.
+
+    They settle every greedy token, and most sampled ones.
+    """
     tensors = [
         Tensor(TOP_IDS, "int64", (SCORED, geometry.top_k)),  # best first: column 0 is the argmax
         Tensor(TOP_LOGITS, "float32", (SCORED, geometry.top_k)),
@@ -201,7 +216,10 @@ def summaries(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def packed_summaries(geometry: Geometry) -> Tensor:
-    """The `summaries` side by side, so that one copy brings them from the device. float32 holds any id exactly."""
+    """Returns the output that has the `summaries` side by side, so that one copy brings them from the device.
+
+    It is float32, which holds any token id exactly.
+    """
     return Tensor(PACKED_SUMMARIES, "float32", (SCORED, 2 * geometry.top_k + 2 + geometry.features))
 
 
@@ -216,14 +234,14 @@ def unpack_summaries(packed: NDArray[np.float32], top_k: int) -> dict[str, NDArr
 
 
 def branches_width(branches: int, candidates: int) -> int:
-    """Of DSpark's FEATURES."""
+    """Returns the width of DSpark's FEATURES: for each branch a token, and its candidates' ids and logits."""
     return branches * (1 + 2 * candidates)
 
 
 def split_branches(features: NDArray[np.float32], branches: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """DSpark's FEATURES, with a row for each depth: each branch's last token, its candidates' ids, and their logits.
+    """Splits DSpark's FEATURES into each branch's last token, its candidates' ids, and their logits.
 
-    The first is [R, branches], and the others are [R, branches, candidates], best first.
+    There is a row for each depth. The tokens are [R, branches], and the others [R, branches, candidates], best first.
     """
     parts = features[:, branches:].reshape(len(features), 2, branches, -1)
     return features[:, :branches].astype(np.int64), parts[:, 0].astype(np.int64), parts[:, 1].copy()
@@ -235,20 +253,21 @@ def step_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def new_rows(geometry: Geometry) -> tuple[Tensor, ...]:
-    """One tensor, or none if a pass writes the whole KV cache itself."""
+    """Returns the output for the rows that the caller must store, or () if a pass writes the whole cache itself."""
     rows = (geometry.returned_tensors, BATCH, geometry.kv_heads, ROWS, geometry.head_size)
     return (Tensor(geometry.prefix + NEW_ROWS, geometry.cache_type, rows),) if geometry.returned_tensors else ()
 
 
 def bulk_outputs(geometry: Geometry) -> tuple[Tensor, ...]:
-    """The step outputs that are no summaries, and stay where they are computed."""
+    """Returns the step outputs other than the `summaries`. They stay on the device that computed them."""
     return tuple(tensor for tensor in step_outputs(geometry) if tensor not in summaries(geometry))
 
 
 def page_tables(geometry: Geometry) -> tuple[Tensor, ...]:
-    """A paged graph's own, and for a head its target's. They hold the addresses of pages.
+    """Returns the inputs that hold the addresses of pages: a paged graph's own tables, and for a head its target's.
 
-    Where a model's sliding layers have no pages of their own, both of its tables are the same.
+    Each model has a main table and one for sliding layers. They are the same unless those layers have pages of their
+    own.
     """
     tables = dict.fromkeys((PAGES, SLIDING_PAGES), (SEQUENCES, PAGES_EACH))
     if geometry.target_states:
@@ -274,7 +293,7 @@ def outputs(geometry: Geometry) -> tuple[Tensor, ...]:
 
 
 def resizable(tensors: Iterable[Tensor], geometry: Geometry) -> tuple[Tensor, ...]:
-    """The same, with S slots in place of the capacity for keys and values. Hidden states keep theirs."""
+    """Returns `tensors` with S slots in place of the capacity for keys and values. Hidden states are unchanged."""
     names = {name for layer in range(geometry.layers) for name in past_names(layer) + present_names(layer)}
     shape = (BATCH, geometry.kv_heads, SPAN, geometry.head_size)
     return tuple(Tensor(tensor.name, tensor.dtype, shape) if tensor.name in names else tensor for tensor in tensors)

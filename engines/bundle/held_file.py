@@ -25,7 +25,7 @@ def changed_error(path: Path) -> ForedraftError:
 
 
 class HeldFile:
-    """The file that was at `path` when this was made. Moving or deleting it does no harm, and a write is noticed."""
+    """An open file that stays readable if its path is moved or deleted, and that detects a write to it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -43,16 +43,19 @@ class HeldFile:
 
     @property
     def is_changed(self) -> bool:
-        """A copy may restore the time of modification, so the time of the last status change counts too."""
+        """Whether the file has been written since it was opened.
+
+        A copy over it may restore the time of modification, so the time of the last status change counts too.
+        """
         before, now = self._seen, os.fstat(self.fileno())
         if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
             return True
-        if _standing(now) != _standing(before):  # which explains a new status
+        if _standing(now) != _standing(before):  # a change of links, mode or owner explains a new ctime
             self._seen = now
         return now.st_ctime_ns != self._seen.st_ctime_ns
 
     def check(self) -> None:
-        """Call it after reading. Raises ForedraftError if what was read may be another file's."""
+        """Raises ForedraftError if the file has changed, so that what was read may be wrong. Call it after reading."""
         if self.is_changed:
             raise changed_error(self.path)
 

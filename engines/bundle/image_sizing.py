@@ -16,10 +16,14 @@ _LONGEST_TILED = 4096  # pixels
 
 
 class Layout(NamedTuple):
-    """An image is resized to each of `steps` in turn. The result is its only view, unless it is cut into tiles."""
+    """How one image is resized, and cut into views.
+
+    It is resized to each of `steps` in turn. The result is its only view, unless it is cut into tiles.
+    """
 
     steps: tuple[Size, ...]
-    tile: int = 0  # their side. They come row by row, and then the whole image at their size
+    # a tile's side, or 0 for none. The views are the tiles row by row, and then the whole image at that size
+    tile: int = 0
 
     @property
     def tile_grid(self) -> Size:
@@ -45,7 +49,7 @@ class Square(_Sizing, frozen=True, tag="square"):
         return (self.side // self.cell) ** 2
 
     def within(self, tokens: int) -> "Square":
-        """The rule that gives an image at most so many tokens, or else as few as it can."""
+        """Returns this rule, limited to `tokens` tokens an image or else as few as it can. A square is fixed."""
         return self
 
     def layout(self, width: int, height: int) -> Layout:
@@ -141,5 +145,8 @@ def _with_longer_side(pixels: int, is_wide: bool, ratio: float) -> Size:
 
 
 def _in_cells(across: int, down: int, cell: int, most: int) -> Layout:
-    """A thin strip is one cell thick, and is squeezed if that makes it too long."""
+    """Returns the layout of `across` by `down` cells, with each side held between 1 and `most`.
+
+    So a thin strip is one cell thick, and is squeezed if that makes it too long.
+    """
     return Layout(((min(max(across, 1), most) * cell, min(max(down, 1), most) * cell),))

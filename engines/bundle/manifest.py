@@ -17,15 +17,15 @@ MANIFEST_FILE = "manifest.json"
 CACHE_RECORD_FILE = "cached.json"  # only in a bundle that `run` exported by itself: see `runtime/model_cache`
 LICENSES_FOLDER = "licenses"
 FORMAT = "foredraft-bundle"
-FORMAT_VERSION = 6  # that is written. Every earlier one is read too
-CHECKSUM = "checksum"  # the key of the manifest's own
+FORMAT_VERSION = 6  # the version that is written. Every earlier one is read too
+CHECKSUM = "checksum"  # the key under which a manifest stores its own checksum
 CHECKSUM_SINCE = 6
-KERNELS = "kernels"  # among a `cpu` graph's auxiliaries: itself on the operators of `engines/kernels`
-PAGED = "paged"  # among a `cuda` graph's: itself on the operators of `engines/cuda_kernels`
+KERNELS = "kernels"  # the auxiliary of a `cpu` graph that is its variant on the operators of `engines/kernels`
+PAGED = "paged"  # the auxiliary of a `cuda` graph that is its variant on the operators of `engines/cuda_kernels`
 
 
 def checksum_of(fields: dict[str, Any]) -> str:
-    """Of a manifest's JSON, but for the checksum itself. White space and the order of keys don't count."""
+    """Returns the SHA-256 of a manifest's JSON without its checksum. White space and the order of keys don't count."""
     others = {key: value for key, value in fields.items() if key != CHECKSUM}
     return hashlib.sha256(json.dumps(others, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
@@ -39,23 +39,24 @@ class Activations(msgspec.Struct, frozen=True):
     """Bytes of intermediate results in the widest pass, as the exporter estimates them."""
 
     fixed: int = 0
-    per_slot: int = 0  # of the KV cache
+    per_slot: int = 0  # further bytes for each slot of the KV cache
 
 
 class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     """How to run a draft that reads the target's hidden states."""
 
     kind: Literal["medusa", "eagle3", "dflash", "dspark", "mtp", "assistant"]
-    guesses: Annotated[int, msgspec.Meta(ge=1)] = 1  # that one pass makes
-    mask_token: Annotated[int, msgspec.Meta(ge=0)] = 0  # what DFlash is given for each
+    guesses: Annotated[int, msgspec.Meta(ge=1)] = 1  # how many one pass makes
+    mask_token: Annotated[int, msgspec.Meta(ge=0)] = 0  # the token that DFlash is given in the place of each guess
     guesses_from_anchor: bool = False  # DFlash's rows score the next token, not their own
     takes_trees: bool = False  # an EAGLE-3 row finds its parent's state by the mask, and not in the slot before
-    candidates: Annotated[int, msgspec.Meta(ge=0)] = 0  # that DFlash 2 ranks for a row, or DSpark for a branch
+    # how many tokens DFlash 2 ranks for a row, or DSpark for a branch
+    candidates: Annotated[int, msgspec.Meta(ge=0)] = 0
     branches: Annotated[int, msgspec.Meta(ge=0)] = 0  # the paths that DSpark's graph follows: `graph_io.split_branches`
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Exactly which files a checkpoint or an adapter was. It has a commit or a digest."""
+    """Identifies exactly which files a checkpoint or an adapter had, by a commit or by a digest."""
 
     name: str
     commit: str | None = None  # on the Hub
@@ -84,21 +85,24 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     activations: Activations = Activations()
-    mover: str | None = None  # see `auxiliary_io.mover_inputs`
+    mover: str | None = None  # the file of the graph that moves accepted rows: see `auxiliary_io.mover_inputs`
     traced: bool = False  # by Optimum: it ignores the mask, and so takes chains alone
     tokenizer: str | None = None  # a draft's own, where it is not the target's
-    reference: str | None = None  # a target's: see `reference.Reference`
-    head: Head | None = None  # a draft's, if it is no model of its own
+    reference: str | None = None  # the file of a target's reference values: see `reference.Reference`
+    head: Head | None = None  # set for a draft that is a head, and not a model of its own
     # By name: its variants for providers or kernels, and a GPU's small graphs.
     auxiliaries: dict[str, str] = msgspec.field(default_factory=dict, name="companions")
     table: Table | None = None  # per-layer embeddings, or DFlash 2's codebooks
-    sharing_layers: int = 0  # they attend to another's KV cache, and so are not in the geometry
-    needs_float32_cache: bool = False  # export found that, and so wrote no graphs for the kernels
+    sharing_layers: int = 0  # layers that attend to another layer's KV cache, and so are not in the geometry
+    needs_float32_cache: bool = False  # if export finds that it does, the bundle has no graph for the kernels
     paging: Paging | None = None  # of its KERNELS or PAGED variant. Format version 5 has the former without pages
 
     @property
     def quantizes_activations(self) -> bool:
-        """Then a difference in the last bit can become another token. Other graphs quantize their weights alone."""
+        """Whether the graph quantizes activations, so that a difference in the last bit can become another token.
+
+        Other quantized graphs quantize their weights alone.
+        """
         return self.precision.startswith("int") and self.geometry.in_cpu_dialect
 
     @property
@@ -109,7 +113,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def mixes_rows(self) -> bool:
-        """A row reads others by their place in the pass, so no second sequence can share that."""
+        """Whether a row reads others by their index in the pass, so that no second sequence can share the pass."""
         return self.head is not None and (self.head.kind == "medusa" or self.head.candidates > 0)
 
     @property
@@ -117,7 +121,10 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
         return KERNELS in self.auxiliaries
 
     def at_exported_context(self) -> "Graph":
-        """For estimating memory: a paged variant that is yet to be chosen gets the standard graph's context."""
+        """Returns the graph with its paged variant limited to the standard graph's context, for estimating memory.
+
+        A graph that has no paged variant, or already is one, is returned as it is.
+        """
         if not self.paging or self.geometry.paging:
             return self
         return msgspec.structs.replace(self, paging=msgspec.structs.replace(self.paging, context=self.geometry.context))
@@ -133,7 +140,10 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
         return self._paged(PAGED, widest_prefill)
 
     def _paged(self, name: str, widest_prefill: int = 0) -> "Graph":
-        """Its attention keeps no scores, so no activation grows with the context."""
+        """Returns the paged variant whose file is the auxiliary `name`.
+
+        Its attention keeps no scores, so no activation grows with the context.
+        """
         assert self.paging
         geometry = self.geometry.paged(self.paging, widest_prefill)
         activations = Activations(self.activations.fixed * geometry.widest_prefill // self.geometry.widest_prefill)
@@ -149,12 +159,12 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def onnx_files(self) -> list[str]:
-        """Its graphs and their weights, which an engine takes the place of."""
+        """The files of all its graphs and their weights, which a TensorRT engine takes the place of."""
         return [self.graph, self.weights, *filter(None, [self.mover]), *self.auxiliaries.values()]
 
     @property
     def large_files(self) -> list[str]:
-        """Those that are checked while it loads, and not before."""
+        """The weights and any table: the files whose checksums are checked during loading, and not before."""
         return [self.weights, self.table.file] if self.table else [self.weights]
 
     @property
@@ -164,7 +174,7 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class SamplingDefaults(msgspec.Struct, frozen=True):
-    """What a call gets for the options that it leaves out. These values mean greedy and unfiltered."""
+    """The sampling options for a call that leaves them out. The fields' own defaults mean greedy and unfiltered."""
 
     temperature: Annotated[float, msgspec.Meta(ge=0)] = 0.0
     top_k: Annotated[int, msgspec.Meta(ge=0)] = 0
@@ -178,15 +188,16 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 class BanRules(msgspec.Struct, frozen=True, omit_defaults=True):
     """Tokens that are never chosen. The counts have transformers' names and meanings, and 0 is off."""
 
-    sequences: tuple[Annotated[tuple[_Count, ...], msgspec.Meta(min_length=1)], ...] = ()  # none is ever completed
-    at_start: tuple[_Count, ...] = ()  # as the first new token
+    # token sequences that are never completed
+    sequences: tuple[Annotated[tuple[_Count, ...], msgspec.Meta(min_length=1)], ...] = ()
+    at_start: tuple[_Count, ...] = ()  # banned as the first new token
     no_repeat_ngram_size: _Count = 0
     min_new_tokens: _Count = 0
     min_length: _Count = 0
 
 
 class GenerationDefaults(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a checkpoint asks of greedy and sampled calls alike."""
+    """A checkpoint's generation defaults that apply to greedy and sampled calls alike."""
 
     repetition_penalty: Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)] = 1.0
     stop: tuple[Annotated[str, msgspec.Meta(min_length=1)], ...] = ()
@@ -204,7 +215,8 @@ class TextSettings(msgspec.Struct, frozen=True, omit_defaults=True):
     end_tokens: tuple[int, ...]
     sampling: SamplingDefaults
     generation: GenerationDefaults = GenerationDefaults()
-    control_tokens: tuple[str, ...] | None = None  # beside the special ones. By default, those that a template spells
+    # Control tokens beside the special ones. By default, they are those that a template spells.
+    control_tokens: tuple[str, ...] | None = None
     splits_special_tokens: bool = False  # a special token's spelling is ordinary text everywhere
 
 
@@ -232,7 +244,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def roles(self) -> list[str]:
-        """Of its graphs, and of any image encoder. On TensorRT, each has engines of its own."""
+        """The roles of its graphs and of any image encoder. On TensorRT, each has engines of its own."""
         return [*self.graphs, *([VISION] if self.vision else [])]
 
     @property

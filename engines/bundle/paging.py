@@ -10,9 +10,9 @@ import msgspec
 
 PAGE = 64
 LINE = 32
-LINE_BYTES = 2 * LINE  # in one slot
+LINE_BYTES = 2 * LINE  # the bytes of one line for one slot
 MOST_SHARED_ROWS = 128  # a wider pass is a chunk of one prompt, on a GPU
-SPARE_SEQUENCES = 256  # beside those that run. They keep prefixes, as far as there is memory
+SPARE_SEQUENCES = 256  # beside the running sequences. They keep prefixes for reuse, as far as there is memory
 
 _Count = Annotated[int, msgspec.Meta(ge=1)]
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -23,14 +23,14 @@ class Row(NamedTuple):
 
     sequence: int  # its line of the page table
     start: int  # the slot of its sequence's first row
-    number: int  # among its sequence's rows
-    rows: int  # of its sequence
+    number: int  # its index among its sequence's rows in this pass
+    rows: int  # how many rows its sequence has in this pass
     parent: int  # the `number` of the row that it continues, or -1 for the cached tokens
     is_tree: int  # some row of its sequence doesn't continue the one before it
 
 
 class PageLayout(NamedTuple):
-    """What the pages of one group hold. On a GPU only `lines` counts, since all that is there lies slot by slot."""
+    """The contents of one group's pages. On a GPU only `lines` matters, since everything there lies slot by slot."""
 
     lines: int
     head_size: int
@@ -38,14 +38,17 @@ class PageLayout(NamedTuple):
 
 
 class Paging(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What sets a graph's paged variant apart. No tensor of it depends on the context, so that may be longer."""
+    """What a graph's paged variant has that the standard graph doesn't.
+
+    None of its tensors depends on the context, so its `context` may be longer than the standard graph's.
+    """
 
     context: _Count
     lines: _Size  # of a page: any hidden states, and then keys and values, layer by layer
     short_rope_length: _Size = 0  # see `Geometry`
-    # Where sliding layers have pages of their own, which go back as the window moves on: `geometry.SlidingLayers`.
+    # A `geometry.SlidingLayers`, if sliding layers have pages of their own, which are freed as the window moves on.
     sliding: tuple[_Count, _Count, _Count, _Count] | None = None
-    # The operators of onnxruntime's in it that may round a row differently in another pass.
+    # onnxruntime's operators in this variant that may round a row differently in another pass.
     inexact: tuple[str, ...] = ()
     on_host: bool = False  # it is for `engines/kernels`, and not for `engines/cuda_kernels`
     state_width: _Size = 0  # of the hidden states in a page on the host, which are float32
@@ -65,7 +68,7 @@ def lines_for(channels: int) -> int:
 
 
 def state_lines(width: int) -> int:
-    """For so many channels of float32."""
+    """Returns the lines that `width` channels of float32 hidden states take."""
     return 2 * lines_for(width)
 
 

@@ -36,7 +36,8 @@ ENGINES_FOLDER = "engines"
 _ENGINE_FILE = re.compile(r"(target|draft|vision)\..*\.(engine|json|partial)|tensorrt.*\.timing(\..*\.partial)?")
 _RESTORE = "Copy the bundle again, or export it again."
 
-Stamp = tuple[int, ...] | None  # what tells one state of a file from another. None if there is no such file
+# a file's inode, size and times, which show whether it has changed. None if it is missing
+Stamp = tuple[int, ...] | None
 
 
 class _Header(msgspec.Struct):
@@ -49,7 +50,7 @@ class _Header(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Bundle:
-    """A bundle whose files are all there at their recorded sizes, and intact but for unread weights."""
+    """An opened bundle. Its files all have their recorded sizes, and all but the weights have been checksummed."""
 
     folder: Path
     manifest: Manifest
@@ -65,9 +66,10 @@ class Bundle:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Around all that reads its files by name. Raises ForedraftError if they are no longer those that were checked.
+        """A context for any code that reads the bundle's files by name.
 
-        That outranks the body's error.
+        On exit it raises ForedraftError if they are no longer the files that were checked. That error replaces any from
+        the body.
         """
         try:
             yield
@@ -78,9 +80,10 @@ class Bundle:
 
     @contextmanager
     def checking_weights(self) -> Iterator[None]:
-        """Check the weights on another thread while the body loads them. Damage outranks the body's error.
+        """Checks the weights' checksums on another thread while the body loads them.
 
-        The encoder's are checked with the first image, when they are read.
+        If they are damaged, that error replaces any from the body. The image encoder's weights are checked later, when
+        the first image reads them.
         """
         with ThreadPoolExecutor(1) as pool:
             check = pool.submit(self.check_weights, of_encoder=False)
@@ -118,7 +121,7 @@ def _read_header(folder: Path) -> _Header | None:
 
 
 def format_version(folder: Path) -> int | None:
-    """Also one that this release can't read. None if no bundle is there."""
+    """Returns the bundle's format version, even one that this release can't read. None if no bundle is there."""
     header = _read_header(folder)
     return header.format_version if header else None
 
@@ -162,7 +165,10 @@ def _stamp(path: Path) -> Stamp:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Without checking the files that it names. Raises ForedraftError or OSError."""
+    """Reads and validates a bundle's manifest, without checking the files that it names.
+
+    Raises ForedraftError or OSError.
+    """
     path = folder / MANIFEST_FILE
     if not path.is_file():
         if (folder / "config.json").is_file():
@@ -248,7 +254,10 @@ def check_digest(path: Path, record: FileRecord, remedy: str = _RESTORE) -> None
 
 
 def check_content(file: HeldFile, content: memoryview, record: FileRecord, remedy: str = _RESTORE) -> None:
-    """As `check_digest`, for all that was read from a file whose name may now be another's."""
+    """Raises ForedraftError unless `content`, the whole of `file` as it was read, has the recorded checksum.
+
+    Unlike `check_digest` it doesn't open the path, which may name another file by now.
+    """
     if hashlib.sha256(content).hexdigest() != record.sha256:
         file.check()
         raise _damaged(file.path, remedy)

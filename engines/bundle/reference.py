@@ -20,8 +20,8 @@ _LIMITS = {
     "int6": (0.05, 0.75),
     "int4": (0.35, 0.40),
 }
-_LEAST_REST = 1e-5  # the stored values resolve no less
-_FEWEST_COUNTED = 32  # tokens, for a share of them to mean anything
+_LEAST_REST = 1e-5  # a floor for the probability of all other tokens, since the stored values resolve no less
+_FEWEST_COUNTED = 32  # with fewer tokens than this, the share of equal top tokens means nothing
 
 
 class Reference(msgspec.Struct, frozen=True):
@@ -56,7 +56,7 @@ def read_reference(bundle: Bundle) -> Reference | None:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A model's logits against the reference values."""
+    """How closely a model's logits match the reference values."""
 
     precision: str
     tokens: int
@@ -87,7 +87,7 @@ class Comparison:
 
 
 def compare(reference: Reference, precision: str, rows: Iterable[NDArray[np.float32]]) -> Comparison:
-    """`rows` are the logits after each of the reference's tokens."""
+    """Compares a model's logits with the reference values. `rows` are its logits after each reference token."""
     divergences = []
     equal = []
     for logits, ids, logprobs in zip(rows, reference.top_ids, reference.top_logprobs, strict=True):
@@ -102,7 +102,10 @@ def compare(reference: Reference, precision: str, rows: Iterable[NDArray[np.floa
 
 
 def divergence(expected: NDArray[np.float64], found: NDArray[np.float64]) -> float:
-    """KL(expected || found) from a few tokens' log probabilities. The rest count as one, which only lowers it."""
+    """Returns KL(expected
+
+    found), given the log probabilities of a few tokens. All other tokens count as one, which can only lower the result.
+    """
     expected, found = (np.append(row, np.log(max(1 - np.exp(row).sum(), _LEAST_REST))) for row in (expected, found))
     # The last two terms would sum to 0 but for rounding, and keep each token's share from being negative.
     return float((np.exp(expected) * (expected - found) - np.exp(expected) + np.exp(found)).sum())

@@ -17,7 +17,7 @@ FEATURES = "features"
 NUM_PATCHES = "N"  # this and the next are symbolic axes
 NUM_TOKENS = "T"
 
-SAMPLE_CELLS = (3, 2)  # across and down
+SAMPLE_CELLS = (3, 2)  # the size of `Vision.sample_pixels` in cells, across and down
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 _Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -27,23 +27,23 @@ _Token = Annotated[int, msgspec.Meta(ge=0)]
 class Framing(msgspec.Struct, frozen=True, omit_defaults=True):
     """How an image appears in a prompt."""
 
-    marker: _Token  # what the chat template writes for it. All that follows takes this token's place
-    placeholder: _Token  # there is one for each row of features
-    looked_up: _Token  # what a graph is given for such a row
+    marker: _Token  # what the chat template writes for an image. The fields below say what replaces this token
+    placeholder: _Token  # the token that stands for one row of features
+    looked_up: _Token  # the token that a graph is given for such a row
     opening: str = ""  # the text before the placeholders of the whole image
     closing: str = ""
     margin: str = ""  # the text on either side of the marker, which may join the prompt's own in one token
 
 
 class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The encoder turns one view of an image into a row of features for each of its tokens."""
+    """The manifest's entry for an image encoder, which turns one view into a row of features for each token."""
 
     family: str
     parameters: int
     precision: str
     graph: str
     weights: str
-    patch: _Count  # its side in pixels. Several patches make a cell
+    patch: _Count  # a patch's side in pixels. Several patches make a cell
     width: _Count  # of a row of features
     sizing: Sizing
     resample: Annotated[int, msgspec.Meta(ge=0, le=5)]  # Pillow's number for the filter
@@ -53,7 +53,7 @@ class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def onnx_files(self) -> list[str]:
-        """Its graphs and their weights, which an engine takes the place of."""
+        """The files of the encoder's graphs and their weights, which a TensorRT engine takes the place of."""
         return [self.graph, self.weights, *self.variants.values()]
 
     @property
@@ -62,7 +62,11 @@ class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        """A patch has its pixels row by row, from 0 to 255. Its place is its row and column, and their counts."""
+        """The encoder's two inputs, PATCHES and PLACES.
+
+        A patch has its pixels row by row, from 0 to 255. Its place is its row, its column, and the numbers of rows and
+        columns.
+        """
         patches = Tensor(PATCHES, "float32", (1, NUM_PATCHES, 3 * self.patch**2))
         return patches, Tensor(PLACES, "float32", (1, NUM_PATCHES, 4))
 
@@ -80,7 +84,10 @@ class Vision(msgspec.Struct, frozen=True, omit_defaults=True):
         return [self.axes(1), self.axes(most), self.axes(most)]
 
     def inputs_for(self, pixels: Pixels) -> dict[str, NDArray[np.float32]]:
-        """Patches come cell by cell, so that a graph joins those of a cell by a reshape."""
+        """Cuts a view's pixels into the encoder's inputs.
+
+        Patches come cell by cell, so that a graph can join those of a cell by a reshape.
+        """
         height, width, _ = pixels.shape
         group = self.sizing.cell // self.patch
         rows, columns = height // self.patch, width // self.patch

@@ -7,12 +7,12 @@ from ..bundle.paging import LINE, MOST_SHARED_ROWS, lines_for
 from .compiler import Kernel
 from .operator import Inputs, Launch, Operator, Shapes, blocks_for, pages_each
 
-_QUERIES = 16  # of a tile
+_QUERIES = 16  # in a tile
 _SHARES = 8
 _WIDE_WARPS = 4
-_MOST_VALUE_LINES = 4  # what a thread has registers for
-_TREE_ROWS = 8  # of a tile, at most
-_RESIDENT = 2  # narrow blocks on a processor
+_MOST_VALUE_LINES = 4  # as many as a thread has registers for
+_TREE_ROWS = 8  # the most rows of a tree in one tile
+_RESIDENT = 2  # blocks of the narrow kernel that run on one processor at once
 _WIDE_RESIDENT = 4
 _FLOAT_BYTES = 4
 
@@ -36,11 +36,14 @@ class Heads(Operator[cuda_nodes.Heads]):
 
 
 class Attention(Operator[cuda_nodes.Attention]):
-    """Its `memory` holds the counters by which a tile's blocks learn which of them is the last."""
+    """Runs an attention node, with one kernel for a few rows and one for a prompt.
+
+    Its `memory` holds the counters by which a tile's blocks learn which of them is the last.
+    """
 
     @cached_property
     def kernels(self) -> list[Kernel]:
-        """The narrow one and the wide one."""
+        """The narrow kernel, for up to MOST_SHARED_ROWS rows, and the wide kernel, for more."""
         node = self.node
         width = self._value_lines * LINE
         is_small = node.head_size <= 64
@@ -80,7 +83,10 @@ class Attention(Operator[cuda_nodes.Attention]):
 
     @property
     def _splits(self) -> int:
-        """More where there are few key heads, so that a long sequence still has many blocks."""
+        """How many splits the positions are dealt out to.
+
+        Fewer key heads get more splits, so that a long sequence still has many blocks.
+        """
         return 8 if self.node.kv_heads >= 8 else 16 if self.node.kv_heads >= 3 else 32
 
     @property

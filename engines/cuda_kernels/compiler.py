@@ -15,14 +15,14 @@ from ..files import write_atomically
 from ..user_cache import NO_CACHE, cache_folder
 
 _HEADERS = ("hardware.h", "common.h")
-# Without the first, two kernels could fuse the same source's multiplications and additions differently.
-# From its own cache, NVRTC gives the code without ptxas's report of spills.
+# Without --fmad=false, two kernels could fuse the same source's multiplications and additions differently. Without
+# --no-cache, NVRTC could return code from its own cache, which lacks ptxas's report of spills.
 _OPTIONS = ("--fmad=false", "--no-cache", "--std=c++17", "--disable-warnings", "--ptxas-options=--verbose")
 _DIGEST_BYTES = 32
 
 
 class Kernel(NamedTuple):
-    """One source file at one shape, and what its launches have in common."""
+    """A kernel to compile: a source file, the macros that fix its shape, and the settings that its launches share."""
 
     file: str
     macros: tuple[tuple[str, int], ...]
@@ -41,7 +41,7 @@ class Kernel(NamedTuple):
 
 @cache
 def source_of(file: str) -> str:
-    """With all that it includes."""
+    """Returns the text of a CUDA file in this folder, with its quoted `#include`s expanded."""
     text = files(__package__).joinpath(file).read_text("utf-8")
     return re.sub(r'^#include "(.+)"$', lambda found: source_of(found[1]), text, flags=re.MULTILINE)
 
@@ -68,20 +68,23 @@ def import_nvrtc() -> Any:
 
 
 def fingerprint() -> str:
-    """Of the sources and the compiler."""
+    """Returns a hash of all the CUDA sources and of NVRTC's version."""
     names = sorted(entry.name for entry in files(__package__).iterdir() if entry.name.endswith((".cu", ".h")))
     return hashlib.sha256(repr([*map(source_of, names), import_nvrtc().nvrtcVersion()[1:]]).encode()).hexdigest()
 
 
 def compile_all(kernels: Iterable[Kernel], sm: int) -> dict[Kernel, bytes]:
-    """Each one's machine code. NVRTC releases the GIL, so all cores work."""
+    """Returns each kernel's machine code, from the cache folder or else compiled.
+
+    NVRTC releases the GIL, so the kernels compile on all cores.
+    """
     wanted = list(dict.fromkeys(kernels))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return dict(zip(wanted, pool.map(lambda kernel: _cached(kernel, sm), wanted), strict=True))
 
 
 def compile_kernel(kernel: Kernel, sm: int) -> tuple[bytes, int]:
-    """Its machine code, and the bytes that a thread keeps in memory for want of registers.
+    """Compiles a kernel. Returns its machine code, and the bytes that a thread spills from registers to memory.
 
     Two macros trade registers for speed and change no bit, so they are lowered where registers would spill: RESIDENT,
     the blocks that must fit a processor together, and then AT_ONCE, the reads that a thread has under way.
@@ -101,7 +104,7 @@ def compile_kernel(kernel: Kernel, sm: int) -> tuple[bytes, int]:
 
 
 def _compile(kernel: Kernel, sm: int) -> tuple[bytes, str]:
-    """Its machine code, and what the compiler said."""
+    """Runs NVRTC once. Returns the machine code and the compiler's log."""
     nvrtc = import_nvrtc()
     given = [option.encode() for option in (f"-arch=sm_{sm}", *_OPTIONS, *kernel.definitions)]
     _, program = nvrtc.nvrtcCreateProgram(_whole_source(kernel).encode(), kernel.file.encode(), 0, [], [])
@@ -127,7 +130,10 @@ def _whole_source(kernel: Kernel) -> str:
 
 
 def _cached(kernel: Kernel, sm: int) -> bytes:
-    """A file starts with its content's digest, since the driver would run damaged code."""
+    """Returns a kernel's machine code from the cache folder, compiling and storing it if it isn't there.
+
+    Each file starts with its content's digest, since the driver would run damaged code.
+    """
     subject = [_whole_source(kernel), kernel.macros, sm, _OPTIONS, import_nvrtc().nvrtcVersion()[1:]]
     name = f"cuda-kernels/{hashlib.sha256(repr(subject).encode()).hexdigest()[:32]}"
     with suppress(*NO_CACHE):

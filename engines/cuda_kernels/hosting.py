@@ -1,4 +1,4 @@
-"""Making a `Program`'s operators onnxruntime's, through `engines/kernels/hosted_operators.c`.
+"""Registering a `Program`'s operators with onnxruntime, through `engines/kernels/hosted_operators.c`.
 
 onnxruntime calls back on the thread that opens or runs a session. A captured pass is replayed with no such call.
 """
@@ -55,7 +55,10 @@ def register(options: Any, provider: str, working_type: str) -> None:
 
 @contextmanager
 def serving(program: Program) -> Iterator[None]:
-    """Around opening or running a session. What one of its nodes raised outranks the error that onnxruntime makes."""
+    """Routes this thread's callbacks from onnxruntime to `program`, while the body opens or runs a session.
+
+    If a node raised an exception, that is raised in place of onnxruntime's own error.
+    """
     _current.program, _current.error = program, None
     try:
         yield
@@ -68,7 +71,10 @@ def serving(program: Program) -> Iterator[None]:
 
 @cache
 def _host(provider: str, working_type: str) -> _Host:
-    """It lasts as long as the process, since the library keeps its address."""
+    """Returns the C struct with the operators' signatures and callbacks.
+
+    It is cached for the life of the process, since the library keeps its address.
+    """
     numbers = _ELEMENT_TYPES | {WORKING_TYPE: _ELEMENT_TYPES[working_type]}
     signatures = (_Signature * len(_NODES))()
     for index, kind in enumerate(_NODES):
@@ -80,7 +86,10 @@ def _host(provider: str, working_type: str) -> _Host:
 
 
 def _guarded(work: Callable[..., int], *arguments: Any) -> None:
-    """The last argument points to the result. No exception can pass through C, not even Ctrl-C."""
+    """Runs `work` as a callback from C, and stores its result through the last argument, a pointer.
+
+    No exception can pass through C, not even Ctrl-C, so any is kept for `serving` to raise.
+    """
     try:
         arguments[-1][0] = work(*arguments[:-1])
     except BaseException as error:

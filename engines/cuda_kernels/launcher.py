@@ -23,7 +23,7 @@ class Launcher:
             self._functions[kernel] = self.device.load_kernel(code, b"run", kernel.shared_bytes)
 
     def launch(self, kernel: Kernel, blocks: tuple[int, ...], arguments: Mapping[str, float]) -> None:
-        """A field of the kernel's `Arguments` that is not among `arguments` is null, or zero."""
+        """Queues a loaded kernel. A field of its `Arguments` struct that `arguments` lacks is null, or zero."""
         formats = argument_formats(kernel.file)
         packed = struct.pack("".join(formats.values()), *(arguments.get(name, 0) for name in formats))
         pointers = (ctypes.c_char_p * 1)(packed)

@@ -28,18 +28,21 @@ class Launch(NamedTuple):
 
 
 class Target(NamedTuple):
-    """What kernels are chosen for."""
+    """The GPU and the working type that kernels are chosen for."""
 
     chip: Chip
     is_bfloat16: bool
 
 
-Inputs = Mapping[str, Buffer]  # those that a node is given
-Shapes = dict[str, tuple[int, ...]]  # of outputs
+Inputs = Mapping[str, Buffer]  # the inputs that a node is given, by name
+Shapes = dict[str, tuple[int, ...]]  # the shapes of outputs, by name
 
 
 class Operator(ABC, Generic[_Node]):
-    """One node. It is asked at load which kernels it may need, and while a pass is captured what to launch."""
+    """The base class for running one node of a graph.
+
+    It is asked at load which `kernels` it may need, and while a pass is captured to `plan` a launch.
+    """
 
     def __init__(self, node: _Node, target: Target, host_inputs: Inputs) -> None:
         self.node = node
@@ -60,11 +63,14 @@ class Operator(ABC, Generic[_Node]):
 
     @property
     def staging_bytes(self) -> int:
-        """What `prepare` needs on the GPU while it runs."""
+        """The bytes of temporary GPU memory that `prepare` needs."""
         return 0
 
     def prepare(self, stage: Callable[[int, int], int], launch: Callable[[Launch], None]) -> None:
-        """Fills its `memory`. `stage(host address, bytes)` copies to the GPU, and returns the address there."""
+        """Fills the operator's `memory` at load.
+
+        `stage(host address, bytes)` copies to the GPU, and returns the address there.
+        """
 
     def kernel(self, file: str, threads: int, shared_bytes: int = 0, **macros: int) -> Kernel:
         kernel = Kernel.of(file, threads, shared_bytes, BFLOAT16=self.target.is_bfloat16, **macros)
@@ -76,5 +82,5 @@ def blocks_for(count: int, each: int) -> int:
 
 
 def pages_each(given: Inputs) -> dict[str, int]:
-    """The width of the page table, if there is one."""
+    """Returns the kernel argument `pages_each`, the width of the page table, or {} if the node has no table."""
     return {"pages_each": given["pages"].shape[1]} if "pages" in given else {}

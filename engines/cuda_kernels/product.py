@@ -11,27 +11,28 @@ from ..bundle import cuda_nodes
 from .compiler import Kernel
 from .operator import Inputs, Launch, Operator, Shapes, blocks_for, pages_each
 
-JOB_ROWS = 16  # of an expert's, in one block
+JOB_ROWS = 16  # the most rows of one expert that a block takes
 
 _ENDINGS = ("narrow", "wide", "silu_gate", "gelu_gate", "residual", "to_heads")  # as in product.h
-_TILE = 16  # outputs
-_GROUP = 64  # inputs
-_SUMS_BYTES = 512  # of one tile and eight rows
+_TILE = 16  # outputs in a tile
+_GROUP = 64  # inputs in a group
+_SUMS_BYTES = 512  # the sums of one tile for eight rows
 _RESERVED_BYTES = 2048  # of shared memory, in each block: the driver's, and what a kernel declares itself
 
 _MOST_SHARES = 16
-_WIDEST_NARROW = 32  # rows
+_WIDEST_NARROW = 32  # the most rows that a dense product gives to the narrow kernel
 _MOST_TILES = 5  # of a narrow block: what a thread has registers for
 _LEAST_STAGES = 3  # of a tiled block: one being read, one whole, and one being filled
 
 
 class _Narrowing(NamedTuple):
-    """A block of product_narrow.cu."""
+    """The shape of a thread block of product_narrow.cu, the kernel for a few rows."""
 
-    parts: int  # of eight rows
+    parts: int  # how many sets of eight rows it takes
     ahead: int  # groups of x that a warp holds
-    per_processor: int  # so many blocks share the tiles, if they can hold them
-    room_for: int  # so many fit a processor's shared memory: one more, so that the next kernel's can start beside them
+    per_processor: int  # blocks on each processor that share the tiles, if they can hold them
+    # Blocks that must fit a processor's shared memory: `per_processor` + 1, so the next kernel's can start beside them.
+    room_for: int
 
 
 _EIGHT_ROWS = _Narrowing(parts=1, ahead=3, per_processor=2, room_for=3)
@@ -39,7 +40,7 @@ _SIXTEEN_ROWS = _Narrowing(parts=JOB_ROWS // 8, ahead=1, per_processor=1, room_f
 
 
 class _Tiling(NamedTuple):
-    """A block of product_tiled.cu."""
+    """The shape of a thread block of product_tiled.cu, the kernel for many rows."""
 
     output_warps: int
     row_warps: int
@@ -131,14 +132,17 @@ class Product(Operator[cuda_nodes.Product]):
         return self.kernel("product_narrow.cu", 32 * self._shares, shared_bytes, **self._macros, **own)
 
     def _narrow_tiles(self, block: _Narrowing) -> int:
-        """The fewest with which all blocks run at once. More tiles read x less often, but leave processors idle."""
+        """Returns the tiles for each narrow block: the fewest with which all blocks run at once, as far as they fit.
+
+        More tiles read x less often, but leave processors idle.
+        """
         tile_bytes = self._shares * max(self._record_bytes, block.parts * _SUMS_BYTES)
         most = max(min(self._room(block.room_for) // tile_bytes, self._shares // block.parts, _MOST_TILES), 1)
         at_once = block.per_processor * self.target.chip.processors
         return min(blocks_for(self._tiles * (4 if self.node.experts else 1), at_once), most)
 
     def _room(self, blocks: int) -> int:
-        """Shared memory for each of so many blocks on a processor."""
+        """Returns the bytes of shared memory that each block may use, if `blocks` of them share a processor."""
         return self.target.chip.shared_bytes // blocks - _RESERVED_BYTES
 
     @cached_property
@@ -162,7 +166,7 @@ class Product(Operator[cuda_nodes.Product]):
 
     @property
     def _pairing(self) -> tuple[int, int]:
-        """The `stride` and `strided` of weights.h."""
+        """Which outputs one thread finishes as a pair: the `stride` and `strided` of weights.h."""
         node = self.node
         if node.ending == "to_heads":
             return node.head_size // 2, (node.heads + node.kv_heads) * node.head_size // 2
@@ -170,7 +174,7 @@ class Product(Operator[cuda_nodes.Product]):
 
     @property
     def _stored_bytes(self) -> dict[str, int]:
-        """Of the host inputs."""
+        """The bytes of each host input, as the weights file stores it."""
         node = self.node
         outputs = max(node.experts, 1) * node.output_width
         blocks = node.stored_inputs // node.block

@@ -23,12 +23,15 @@ OPERATORS: dict[type[cuda_nodes.Node], type[Operator[Any]]] = {
     cuda_nodes.Route: small_operators.Route,
 }
 
-# Given an output's name and shape: its address, or 0 if the node lacks that output.
+# Makes an output, given its name and shape. Returns its address, or 0 if the node lacks that output.
 MakeOutput = Callable[[str, tuple[int, ...]], int]
 
 
 class Program:
-    """`add` every node, then `load`, and from then on `run` any. The last two belong inside `with device:`."""
+    """The operators of one graph, with their kernels and weights on the GPU.
+
+    `add` every node, then `load`, and from then on `run` any. `load` and `run` belong inside `with device:`.
+    """
 
     def __init__(self, launcher: Launcher, is_bfloat16: bool) -> None:
         self.operators: list[Operator[Any]] = []
@@ -37,13 +40,16 @@ class Program:
         self._attributes: list[dict[str, Any]] = []
 
     def add(self, node: cuda_nodes.Node, host_inputs: Inputs) -> int:
-        """Returns the node's number. Its `host_inputs` must last until it is loaded."""
+        """Adds a node, and returns its number for `run`. Its `host_inputs` must stay valid until `load` returns."""
         self.operators.append(OPERATORS[type(node)](node, self._target, host_inputs))
         self._attributes.append(asdict(node))
         return len(self.operators) - 1
 
     def load(self) -> None:
-        """All weights share one allocation, since the driver rounds each up to 2 MB."""
+        """Loads every operator's kernels, and repacks its weights onto the GPU.
+
+        All weights share one allocation, since the driver rounds each up to 2 MB.
+        """
         device = self._launcher.device
         self._launcher.load(kernel for operator in self.operators for kernel in operator.kernels)
         size = max(sum(aligned(operator.memory_bytes) for operator in self.operators), 1)

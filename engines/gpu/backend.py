@@ -14,7 +14,10 @@ from .contexts import Bound, Contexts
 
 
 class GpuBackend(ABC):
-    """A subclass decides where the KV caches are, and how a pass is laid out. `device` owns all that they allocate."""
+    """The base class of the backends for TensorRT and for our CUDA kernels.
+
+    A subclass decides where the KV caches are, and how a pass is laid out. `device` owns all that they allocate.
+    """
 
     states: SavedStates | None
     storage: Storage | None = None
@@ -36,7 +39,7 @@ class GpuBackend(ABC):
         return None
 
     def open(self, seq_id: int) -> None:  # noqa: B027
-        """Every sequence is open from the start."""
+        """Does nothing, since every sequence is open from the start."""
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
         with self._device:
@@ -57,7 +60,7 @@ class GpuBackend(ABC):
 
     @abstractmethod
     def _forward(self, passes: Mapping[int, ForwardInput], resumed: Mapping[int, Resumed]) -> Mapping[int, PassScores]:
-        """Writes a bound context's inputs, and calls `_start` and then `_finish`."""
+        """Runs one pass. It must write a bound context's inputs, and call `_start` and then `_finish`."""
 
     def _start(self, bound: Bound) -> None:
         self._in_flight = True
@@ -67,7 +70,7 @@ class GpuBackend(ABC):
             self._contexts.enqueue(bound)
 
     def _finish(self, bound: Bound) -> None:
-        """Waits for the summaries, and for whatever has been queued since `_start`."""
+        """Works off the backlog, and then waits for the summaries and for whatever was queued since `_start`."""
         work_off(self.backlog)
         self._device.synchronize()
         self._in_flight = False
@@ -75,7 +78,7 @@ class GpuBackend(ABC):
         self._last = bound.execution
 
     def _scores(self, bound: Bound, rows: slice, cold: bool) -> PassScores:
-        """A view of these of its scored rows."""
+        """Returns the scores of these `rows` of a finished pass, as views of its buffers."""
         fetch = partial(self._logits, bound.logits + rows.start * self._row.nbytes)
         return PassScores.of(bound.received.arrays, rows, math.isfinite(sum(bound.logit_sums[rows])), cold, fetch)
 

@@ -18,7 +18,8 @@ from .pinned import PinnedBlock, size_of
 _NOT_CAPTURED = "Foredraft could not capture a pass as a CUDA graph, so its kernels are launched one by one"
 
 Arrays = Mapping[str, NDArray[Any]]
-# Given a bucket and its inputs' pinned arrays: what fills those, further axes, and the addresses of all other tensors.
+# Takes a bucket and its inputs' pinned arrays. Returns the object that fills those arrays, the sizes of further axes,
+# and the addresses of all other tensors.
 Layout = Callable[[Bucket, Arrays], tuple[Any, Axes, Mapping[str, int]]]
 
 
@@ -30,8 +31,8 @@ class Bound:
     context: int
     sent: PinnedBlock
     received: PinnedBlock
-    inputs: Any  # what writes to `sent`
-    logits: int  # their address
+    inputs: Any  # the object that writes a pass's inputs to `sent`
+    logits: int  # the address of the logits on the GPU
     logit_sums: memoryview
     warm: bool = False  # its shapes have been run
     graph: Any = None
@@ -39,12 +40,16 @@ class Bound:
 
 
 class Contexts:
-    """A pass is one upload, the engine's kernels, and one small download. Whole logits stay on the GPU."""
+    """Makes, binds and captures an engine's execution contexts, and owns the buffers of their passes.
+
+    A pass is one upload, the engine's kernels, and one small download. Whole logits stay on the GPU.
+    """
 
     def __init__(self, device: Device, engine: Engine, layout: Layout, largest: Sequence[Axes], regions: int) -> None:
-        """`largest` are the axes of the largest passes. Results lie in the region of their bucket's first lane.
+        """Allocates buffers for the largest passes, whose axes are `largest`, with results in so many `regions`.
 
-        So passes that run one after another for different lanes overwrite none of each other's. A batch may fill all.
+        A pass's results lie in the region of its bucket's first lane, so passes that run one after another for
+        different lanes don't overwrite each other's. A batch may fill all the regions.
         """
         geometry = engine.geometry
         self._device = device
@@ -65,12 +70,15 @@ class Contexts:
         self._warned = False
 
     def add(self, bucket: Bucket) -> Bound:
-        """A context for this bucket alone. Run it once, and then `capture` it."""
+        """Makes a context for this bucket alone, and binds it. Run it once, and then `capture` it."""
         pinned = self._device.allocate_pinned(size_of(self._sent_tensors, bucket.axes))
         return self._bind(self._engine.add_context(bucket, captured=True), bucket, pinned)
 
     def capture(self, bound: Bound) -> None:
-        """An engine settles a new shape and allocates on its first run, which therefore can't be the captured one."""
+        """Records a context's pass as a CUDA graph. If that fails, it warns once and the pass stays uncaptured.
+
+        The context must have run already, since an engine settles a new shape and allocates on its first run.
+        """
         capturable = self._engine.can_capture(bound.context)
         if capturable and (found := self._device.capture(partial(self.enqueue, bound), self._engine.has_arena)):
             bound.execution = Execution(captured=True, kernels=found.kernels)

@@ -35,15 +35,21 @@ class Bucket(NamedTuple):
 
 
 class Engine(Protocol):
-    """It queues its work on the device's stream, and never waits for it. A context keeps what it is bound to."""
+    """Launches a graph's kernels, through execution contexts that keep what they are bound to.
 
-    has_arena: bool  # which may grow while a pass is captured, and keeps that memory for good
+    It queues its work on the device's stream, and never waits for it.
+    """
+
+    has_arena: bool  # it has a memory arena, which may grow while a pass is captured, and keeps that memory for good
 
     @property
     def geometry(self) -> Geometry: ...
 
     def add_context(self, bucket: Bucket, captured: bool) -> int:
-        """For this bucket, or if it is not to be `captured`, for any like it. Returns the context's number."""
+        """Makes an execution context, and returns its number.
+
+        One that is to be `captured` serves this bucket alone. Any other may serve all buckets like it.
+        """
 
     def bind(self, context: int, axes: Axes, addresses: Mapping[str, int]) -> None: ...
 

@@ -11,7 +11,7 @@ from .row_mover import RowMover
 
 
 class SavedState:
-    """An allocation, which goes back to `free` with the last reference."""
+    """The GPU memory of one saved state. Its address returns to the `free` list when the last reference goes."""
 
     def __init__(self, address: int, free: list[int]) -> None:
         self.address = address
@@ -19,10 +19,13 @@ class SavedState:
 
 
 class LaneStates:
-    """Each tensor has a lane for every sequence. Tensors of one shape lie one after another, in one box."""
+    """A model's recurrent or sliding state tensors on the GPU, each with a lane for every sequence.
+
+    Tensors of one shape lie one after another, in one `Box`.
+    """
 
     def __init__(self, device: Device, geometry: Geometry, lanes: int, mover: RowMover | None = None) -> None:
-        """Sliding layers need the `mover`."""
+        """Allocates the states of so many `lanes`. `mover` is needed only for sliding layers."""
         self._device = device
         self._geometry = geometry
         self._sliding = geometry.sliding_geometry
@@ -48,7 +51,7 @@ class LaneStates:
         self._device.zero(self._pasts, self._lanes * self._geometry.state_bytes)
 
     def addresses(self, lane: int) -> dict[str, int]:
-        """Of the pasts and the presents, for a batch that begins at `lane`."""
+        """Returns the address of each past and present tensor, by name, for a batch that begins at `lane`."""
         sides = (
             (graph_io.state_pasts(self._geometry), self._pasts),
             (graph_io.state_presents(self._geometry), self._presents),
@@ -60,12 +63,12 @@ class LaneStates:
         }
 
     def tensors(self, lane: int, address: int = 0) -> Iterator[Box]:
-        """That lane of each past. Its `head_pitch` is its size."""
+        """Yields a box for this lane of each past tensor. A box's `head_pitch` is the lane's size in bytes."""
         for box, tensors in self._boxes(address or self._pasts, lane, self._lanes):
             yield from map(box.tensor, range(tensors))
 
     def advance(self, lanes: range) -> None:
-        """After a pass of these lanes, its recurrent presents become the pasts."""
+        """Copies these lanes' recurrent presents over their pasts. Call it after their pass."""
         pasts, presents = (self._boxes(side, lanes.start, self._lanes) for side in (self._pasts, self._presents))
         self._copy(pasts, presents, len(lanes))
 
@@ -84,14 +87,14 @@ class LaneStates:
             self._device.zero(box.address, box.head_pitch)
 
     def slide(self, lane: int, rows: range) -> None:
-        """In pieces that don't overlap their sources."""
+        """Moves the slots `rows` to the start of a lane's sliding cache, in pieces that don't overlap their sources."""
         for first in range(0, len(rows), rows.start):
             self._copy_rows(
                 self._slots(lane, first), self._slots(lane, rows.start + first), len(rows[first:][: rows.start])
             )
 
     def store(self, lane: int, index: int, count: int, rows: Box) -> None:
-        """Takes `count` of the sliding layers' new rows."""
+        """Copies `count` new rows of the sliding layers from `rows` into a lane, starting at slot `index`."""
         self._copy_rows(self._slots(lane, index), rows, count)
 
     def move(self, lane: int, pairs: Sequence[tuple[int, int]]) -> None:
@@ -100,7 +103,7 @@ class LaneStates:
         self._mover.move(self._slots(lane, 0), sliding.tensors, sliding.kv_heads, sliding.row_bytes, pairs)
 
     def _slots(self, lane: int, first: int) -> Box:
-        """Of the sliding layers' heads, from that one on."""
+        """Returns a box of all the sliding layers' heads in one lane, starting at slot `first`."""
         sliding = self._sliding
         ((box, _),) = self._boxes(self._pasts, lane, self._lanes)
         return box._replace(head_pitch=sliding.capacity * sliding.row_bytes).after(first * sliding.row_bytes)
@@ -110,7 +113,10 @@ class LaneStates:
         self._device.copy_box(destination, source, count * sliding.row_bytes, sliding.kv_heads, sliding.tensors)
 
     def _boxes(self, address: int, lane: int, lanes: int) -> list[tuple[Box, int]]:
-        """Each with its number of tensors, in an allocation of so many `lanes`. Their heads are the lanes."""
+        """Returns a box and a number of tensors for each shape, starting at `lane`.
+
+        The allocation at `address` has so many `lanes`. Lanes take the place of a box's heads.
+        """
         boxes = []
         for tensors, width in self._tensors.values():
             boxes.append((Box(address + lane * width, lanes * width, width), tensors))

@@ -18,7 +18,7 @@ def size_of(tensors: Sequence[Tensor], axes: Mapping[str, int]) -> int:
 
 
 class PinnedBlock:
-    """Lays `tensors` out alike at the start of `pinned` and at `address` on the GPU."""
+    """Tensors at the same offsets in `pinned` host memory and at `address` on the GPU, so that one copy moves all."""
 
     def __init__(
         self, tensors: Sequence[Tensor], axes: Mapping[str, int], pinned: NDArray[np.uint8], address: int

@@ -60,7 +60,7 @@ _ARGUMENT = struct.Struct(f"<3Q2I{WIDEST_GPU_PREFILL}s")
 
 
 class RowMover:
-    """Where the driver can't compile the kernel, each row is a copy of its own."""
+    """Moves rows within a KV cache by one kernel launch, or row by row if the driver can't compile the kernel."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -74,7 +74,10 @@ class RowMover:
             logging.getLogger("foredraft").warning("Accepted rows will be moved one by one. %s", error)
 
     def move(self, box: Box, tensors: int, heads: int, slot: int, pairs: Sequence[tuple[int, int]]) -> None:
-        """`pairs` are `backend.moves`, of slots that have `slot` bytes."""
+        """Copies slots in every head of every tensor.
+
+        `pairs` come from `backend.moves`, and `slot` is a slot's bytes.
+        """
         if self._kernel is None or slot % _WORD:
             for source, destination in pairs:
                 self._device.copy_box(box.after(destination * slot), box.after(source * slot), slot, heads, tensors)

@@ -1,4 +1,4 @@
-"""What a trial checks: a model's wide passes against the bundle's reference values, and all others against those."""
+"""A trial's checks: a model's wide passes against the reference values, and its other passes against the wide ones."""
 
 import itertools
 from collections import defaultdict
@@ -18,18 +18,19 @@ from .trial_results import Trial
 
 _TEXT = 288  # tokens, for a bundle that has no reference values
 _BATCH_TEXT = 64
-_FIRST_TOKENS = 17  # that are prefilled
-_KEPT = 32  # of each row's likeliest tokens
-# Between one token's distributions in two buckets. Rounding explains up to 0.002, and a wrong row about 1 or more.
+_FIRST_TOKENS = 17  # tokens that are prefilled before the narrow passes
+_KEPT = 32  # how many of each row's likeliest tokens are compared
+# The most KL between one token's distributions in two buckets. Rounding explains up to 0.002, and a wrong row gives
+# about 1 or more.
 _MOST_DIVERGENCE = 0.05
 
 
 class _WrongError(Exception):
-    """Says what was computed wrongly."""
+    """A check failed. The message says what was computed wrongly."""
 
 
 def judged(run: Callable[[], Trial]) -> Trial:
-    """Its result, or the one that its error stands for."""
+    """Calls `run` and returns its trial. If it raises a known error, returns a "wrong" or "failed" trial instead."""
     try:
         return run()
     except NotFiniteError:
@@ -46,10 +47,13 @@ def trial_text(graph: Graph, reference: Reference | None) -> list[int]:
 
 
 class Checks:
-    """Of one model that is no head. A graph that `keeps_bits` must give a token the very same logits in every pass."""
+    """Checks that a model, which must not be a head, gives the same logits in every kind of pass.
+
+    A graph that `keeps_bits` must give a token the very same bits.
+    """
 
     def __init__(self, model: Backend, graph: Graph, reference: Reference | None, widths: Sequence[int]) -> None:
-        """`reference` is the bundle's. `widths` are those of the narrow passes, in turn."""
+        """`reference` has the bundle's reference values. `widths` are the widths of narrow passes to take in turn."""
         self._model = model
         self._graph = graph
         self._reference = reference
@@ -58,7 +62,10 @@ class Checks:
         self._expected: list[tuple[Any, Any]] = []  # after each token: the likeliest next ones, and their logprobs
 
     def run(self, is_target: bool, batches: Sequence[int]) -> str:
-        """`batches` are the numbers of sequences to try beside one. Returns a summary."""
+        """Runs all the checks and returns a summary, or raises an error for `judged`.
+
+        `batches` are the numbers of sequences to try together, after a lone one.
+        """
         model = self._model
         wide = map(self._noted, logits_after_each(model, self._tokens, model.limits.widest_pass))
         if self._reference and is_target:
@@ -123,7 +130,10 @@ class Checks:
 
 
 def _with_a_decoy(model: Backend, start: int, tokens: list[int], width: int) -> tuple[ForwardInput, list[int]]:
-    """A pass of the text, and the rows that hold it. In a tree, row 1 is a wrong guess that no other row may see."""
+    """Returns a pass of `width` rows over the text from `start`, and the rows that hold the text.
+
+    If the model takes trees, row 1 is a wrong guess that no other row may see.
+    """
     if width == 1 or not model.limits.takes_trees:
         return ForwardInput.chain(start, tokens[start : start + width], width), list(range(width))
     first, *rest = tokens[start : start + width - 1]

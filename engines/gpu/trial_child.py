@@ -20,9 +20,9 @@ _WINDOWS_CRASHES = 0xC0000000  # exit statuses from this one on are exceptions t
 
 
 def run(module: str, task: bytes) -> Trial | None:
-    """Calls `main` of that module, which is to `answer`.
+    """Runs a trial in a child process, through the `main` of `module`, which must call `answer`.
 
-    None if this program can start no Python that has Foredraft, as a frozen application can't.
+    Returns None if this program can start no Python that has Foredraft, as in a frozen application.
     """
     if not (python := own_python()):
         return None
@@ -46,14 +46,17 @@ def run(module: str, task: bytes) -> Trial | None:
 
 
 def answer(work: Callable[[bytes], Trial]) -> None:
-    """The child's side: a task on standard input, and its result on standard output."""
+    """Runs `work` in the child process.
+
+    It reads the task from standard input, and writes the trial to standard output.
+    """
     if sys.platform != "win32":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the whole engine
     task = sys.stdin.buffer.read()
     with os.fdopen(os.dup(1), "wb") as results:
-        os.dup2(2, 1)  # for whatever a library prints
+        os.dup2(2, 1)  # so that whatever a library prints goes to standard error
         results.write(_STARTED)
         results.flush()
         try:
@@ -64,7 +67,7 @@ def answer(work: Callable[[bytes], Trial]) -> None:
 
 
 def _crash(status: int) -> str | None:
-    """What an exit status stands for, if it is a crash. A process that was killed from outside has not crashed."""
+    """Names the crash that an exit status stands for, or returns None. Being killed from outside is not a crash."""
     if status >= _WINDOWS_CRASHES:
         return f"exception {status:#x}"
     return next((name for name in _CRASH_SIGNALS if -status == getattr(signal, name, None)), None)

@@ -14,14 +14,14 @@ from ..files import try_lock, write_atomically
 from ..user_cache import NO_CACHE, cache_folder
 from .engine import Widths
 
-_WORTH_A_BUCKET = 0.97  # a narrower one must take less than this share of the next one's time
+_WORTH_A_BUCKET = 0.97  # a narrower bucket is kept only if it takes less than this share of the next one's time
 
 _unsaved: dict[str, "Trial"] = {}  # by file name, where the cache folder can't be written
 
 
 class Timing(msgspec.Struct, frozen=True):
     sequences: int
-    rows: int  # of each
+    rows: int  # of each sequence
     cached: int
     seconds: float
 
@@ -38,7 +38,10 @@ class Trial(msgspec.Struct, frozen=True):
 
     @property
     def widths(self) -> Widths:
-        """A width is left out unless it is faster than every wider one, so a pass runs in the fastest that holds it."""
+        """The widths that are worth padding to, by number of sequences.
+
+        A width is left out unless it is faster than every wider one, so a pass runs in the fastest that holds it.
+        """
         widths = {}
         for sequences, by_rows in self._totals().items():
             kept: list[int] = []
@@ -50,7 +53,7 @@ class Trial(msgspec.Struct, frozen=True):
 
     @property
     def seconds(self) -> float:
-        """What forms are compared by: a lone request's plain step and its widest one, at each length."""
+        """The time by which forms are compared: a lone request's plain step plus its widest, summed over lengths."""
         by_rows = self._totals()[1]
         return min(by_rows.values()) + by_rows[max(by_rows)]
 
@@ -70,7 +73,7 @@ def trials_folder() -> Path:
 
 
 def read_result(name: str) -> Trial | None:
-    """None if there has been no such trial, or its file is damaged."""
+    """Returns the trial that was saved under `name`, or None if there is none or its file is damaged."""
     if name in _unsaved:
         return _unsaved[name]
     try:
@@ -80,7 +83,10 @@ def read_result(name: str) -> Trial | None:
 
 
 def save_result(name: str, trial: Trial, subject: object = None) -> None:
-    """If it can be kept only until this process ends, a warning says so of the `subject`."""
+    """Saves a trial under `name` in the cache folder, or in memory if that can't be written.
+
+    In that case, if a `subject` is given, a warning says that every start will try it again.
+    """
     try:
         trials_folder().mkdir(parents=True, exist_ok=True)
         write_atomically(trials_folder() / name, msgspec.json.format(msgspec.json.encode(trial)))
@@ -103,7 +109,10 @@ def forget_result(name: str) -> None:
 
 @contextmanager
 def one_at_a_time() -> Iterator[None]:
-    """Processes that start together would spoil each other's timings. All but the first find the results."""
+    """Holds a lock that lets one process at a time run trials.
+
+    Processes that start together would spoil each other's timings. With the lock, all but the first find the results.
+    """
     with ExitStack() as held:
         with suppress(*NO_CACHE):
             trials_folder().mkdir(parents=True, exist_ok=True)

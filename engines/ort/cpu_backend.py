@@ -20,7 +20,7 @@ from .providers import calling
 
 
 class _Binding:
-    """One sequence's buffers on the graph."""
+    """One sequence's KV cache, inputs and outputs, bound to the session, and the running of its passes."""
 
     def __init__(self, session: Any, geometry: Geometry, cache: HostKvCache, table: TokenTable | None) -> None:
         self._table = table
@@ -68,7 +68,7 @@ class _Binding:
 
 
 class CpuBackend:
-    """Its sequences take turns."""
+    """Runs a graph that has no pages on the CPU. A pass serves one sequence, so sequences take turns."""
 
     per_pass = 1
     cache_bytes = backlog = None
@@ -76,7 +76,7 @@ class CpuBackend:
     def __init__(
         self, folder: Path, graph: Graph, session: Any, sequences: int = 1, target: "CpuBackend | None" = None
     ) -> None:
-        """A head is given the `target` whose states it reads."""
+        """For a head, `target` is the backend whose hidden states it reads."""
         # The standard attention sums slot i in vector lane i mod 8, so a tree's rows are rounded differently.
         takes_trees = graph.geometry.transposes_keys or not (graph.quantizes_activations or graph.traced)
         self.limits = Limits.of(graph.geometry, sequences, takes_trees, copies=True)

@@ -23,7 +23,10 @@ from .providers import Weights, calling, open_session
 def open_cpu_session(
     folder: Path, graph: Graph, threads: int | None, records: Mapping[str, FileRecord] | None = None
 ) -> Any:
-    """With the `records` of the bundle's files, a graph on the kernels shares its weights with other processes."""
+    """Opens an onnxruntime session for a graph on the CPU.
+
+    Given the `records` of the bundle's files, a graph on the kernels shares its weights with other processes.
+    """
 
     def session_on(content: Bytes) -> Any:
         weights = Weights(graph.weights, content) if len(content) else None

@@ -27,7 +27,7 @@ _logger = logging.getLogger("foredraft")
 _CAPTURED = Execution(captured=True)
 _REPLAY_BUCKETS = (0, 4, MOST_UNSETTLED)  # few, since each has graphs of its own
 _READY_ROWS = (1, 2, 4, 8, 16)  # the buckets that steps of decoding use
-_WORTH_CAPTURING = 64  # passes of one shape, which until then run in a larger one that is ready
+_WORTH_CAPTURING = 64  # a shape is captured after this many passes. Until then it runs in a larger one that is ready
 
 
 @dataclass
@@ -38,12 +38,15 @@ class _Batch:
     states: tuple[DeviceKvCache, Any] | None  # for a head: the target's KV cache, and its lane there as a device buffer
     captured: dict[PassShape, CapturedRun] = field(default_factory=dict)
     plain: dict[range, Any] = field(default_factory=dict)  # a binding, by its lanes
-    ready: list[PassShape] = field(default_factory=list)  # those that were captured at load, the smallest first
-    wanted: Counter[PassShape] = field(default_factory=Counter)  # how often each has run in one of those
+    ready: list[PassShape] = field(default_factory=list)  # the shapes that were captured at load, the smallest first
+    wanted: Counter[PassShape] = field(default_factory=Counter)  # how often each shape was needed before its capture
 
 
 class OrtGpuBackend:
-    """Pads a pass to a bucket's shape, and replays its captured graph. A wide prefill runs kernel by kernel."""
+    """Runs a graph of standard operators on `cuda` or `webgpu`.
+
+    It pads a pass to a bucket's shape, and replays that bucket's captured graph. A wide prefill runs kernel by kernel.
+    """
 
     storage = cache_bytes = backlog = None
 
@@ -57,7 +60,7 @@ class OrtGpuBackend:
         target: "OrtGpuBackend | None" = None,
         tensor_cores: bool = True,
     ) -> None:
-        """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
+        """With `batched`, sequences share passes. For a head, `target` is the backend whose hidden states it reads."""
         self.limits = Limits.of(graph.geometry, sequences, takes_trees=not graph.traced)
         self.per_pass = sequences if batched and not graph.traced else 1
         self.states = states_of(graph.geometry, self, turn_on(provider))
@@ -70,10 +73,10 @@ class OrtGpuBackend:
         self._fallback: str | None = None  # why nothing is captured
         self._execution = Execution()
         self._graph_ids = itertools.count(1)
-        self._plain_widths: set[int] = set()  # that have run
+        self._plain_widths: set[int] = set()  # the widths that have run uncaptured
         self._logit_buffers: dict[int, Any] = {}  # of captured runs, by rows
-        self._logits: Any = None  # the last pass's
-        self._downloaded: dict[int, Floats] = {}  # its rows that have been asked for
+        self._logits: Any = None  # the last pass's, on the device
+        self._downloaded: dict[int, Floats] = {}  # the rows of `_logits` that have been asked for
         with self._calling("load"):
             path = folder / graph.auxiliaries.get(provider, graph.graph)
             self._session = self._open_session(path, graph.traced, tensor_cores)
@@ -98,7 +101,10 @@ class OrtGpuBackend:
             self._plain.run(self._bind(self._batches[0], lanes), shape, idle)
 
     def capture_ahead(self) -> None:
-        """Captures what a lone request decodes in, so that its first answer is as fast as later ones. Call it first."""
+        """Captures the shapes that a lone request decodes in, so that its first answer is as fast as later ones.
+
+        Call it before any request.
+        """
         on_gpu_thread(self._capture_ahead)
         on_lasting_thread(self._capture_ahead)  # the main thread has graphs of its own
         self._batches[0].ready = sorted(self._batches[0].captured, key=lambda shape: shape[1:])
@@ -132,7 +138,7 @@ class OrtGpuBackend:
             self.states.trim(seq_id, slots)
 
     def save(self, seq_id: int, rows: range) -> list[Any]:
-        """This, `restore` and `slide` make it the `StateBuffers` of its states."""
+        """Returns a copy of a sequence's state. With `restore` and `slide`, this implements `StateBuffers`."""
         batch, lane = self._lane_of(seq_id)
         with self._calling("save the state of"):
             return batch.cache.save_state(lane)
@@ -170,7 +176,7 @@ class OrtGpuBackend:
             try:
                 return opened(capture=True)
             except ForedraftError as error:
-                session = opened()  # which raises if capture was not the trouble
+                session = opened()  # this raises if capture was not the trouble
                 self._fall_back(one_line(error.__cause__ or error))
                 return session
         return opened(optimize=traced)
@@ -194,7 +200,11 @@ class OrtGpuBackend:
         batch.cache.lengths[0] = 0
 
     def _ready_shape(self, batch: _Batch, shape: PassShape) -> PassShape:
-        """A larger one that has been captured, until this one has been wanted often enough to repay its own capture."""
+        """Returns the shape to run a pass of `shape` in.
+
+        That is a larger one that was captured at load, if any, until `shape` has been wanted often enough to repay its
+        own capture.
+        """
         if shape in batch.captured or batch.wanted[shape] >= _WORTH_CAPTURING:
             return shape
         batch.wanted[shape] += 1
@@ -231,7 +241,10 @@ class OrtGpuBackend:
         return scores
 
     def _run(self, batch: _Batch, lanes: Lanes) -> tuple[Summaries, int, bool]:
-        """Returns the summaries, the span, and whether the pass was cold. Idle lanes are yet to be added to `lanes`."""
+        """Runs a pass, captured if it can be. Returns the summaries, the span, and whether the pass was cold.
+
+        `lanes` doesn't have the idle lanes yet.
+        """
         rows = max(len(part.tokens) for part in lanes.passes.values())
         num_logits = sum(part.num_logits for part in lanes.passes.values())
         if self._fallback or rows > self._geometry.widest_pass or has_images(lanes.passes.values()):
@@ -301,7 +314,10 @@ class OrtGpuBackend:
         return PassShape(bound, rows, span, num_logits, room), Lanes(passes, idle, resumed)
 
     def _lanes_for(self, passes: Mapping[int, ForwardInput]) -> range:
-        """The part of the KV cache to bind. There are few choices, since each has graphs of its own."""
+        """Returns the lanes of the KV cache to bind.
+
+        There are few choices, since each needs captured graphs of its own.
+        """
         if not self._device.has_addresses:
             return range(self.per_pass)
         last = max(passes)

@@ -121,7 +121,7 @@ class Device:
         session.run_with_iobinding(binding)
 
     def download_rows(self, logits: Any, row: int) -> dict[int, Floats]:
-        """That row of the logits, by its number. A bundle that has no picker gives all of them."""
+        """Downloads one row of the logits, and returns it keyed by its index. Without a picker, returns all rows."""
         rows, vocabulary = logits.shape()
         if rows > 1 and auxiliary_io.PICKER in self._gatherers:
             host = np.empty((1, vocabulary), np.float32)
@@ -152,10 +152,10 @@ class DeviceKvCache:
         tensors = graph_io.resizable(graph_io.pasts(geometry), geometry)
         self.buffers = [device.zeros(tensor.sized(axes), tensor.dtype) for tensor in tensors]
         self._states = [device.zeros(past.sized(axes), past.dtype) for past in graph_io.state_pasts(geometry)]
-        self._mover_bindings: dict[bool, Any] = {}  # by whether it is the sliding layers'
+        self._mover_bindings: dict[bool, Any] = {}  # keyed by whether the mover is the sliding layers'
 
     def bind(self, binding: Any, lanes: range) -> None:
-        """Past and present get one buffer, which makes a pass append in place."""
+        """Binds these lanes of the cache and states. Past and present get one buffer, so a pass appends in place."""
         self._bind(binding, lanes, states=False)
         self._bind(binding, lanes, states=True)
 
@@ -191,7 +191,7 @@ class DeviceKvCache:
         self._device.copy_lane(auxiliary_io.RESTORER, lane, self._states + saved, self._states)
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
-        """Bind the last buffers, which are never resized, as these inputs of a head's graph."""
+        """Binds the hidden states, which are the last buffers and never resized, as these inputs of a head's graph."""
         for tensor, buffer in zip(tensors, self.buffers[-len(tensors) :], strict=True):
             binding.bind_ortvalue_input(tensor.name, buffer)
 
@@ -212,7 +212,7 @@ class DeviceKvCache:
         """Copy the first slot of each pair to the second, in one run of the mover, or of the sliding layers' one."""
         mover = self._device.sliding_mover if sliding else self._device.mover
         lanes = len(self.lengths)
-        if mover is None:  # it has no such cache
+        if mover is None:  # the model has no such cache
             return
         if sliding not in self._mover_bindings:
             binding = mover.io_binding()

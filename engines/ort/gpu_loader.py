@@ -1,4 +1,4 @@
-"""Loading a model on one of onnxruntime's GPU providers, so that no request meets what could be done beforehand."""
+"""Loading a model on one of onnxruntime's GPU providers, with one-time work done before the first request."""
 
 import logging
 from collections.abc import Callable
@@ -16,7 +16,11 @@ from .providers import TensorCoresError
 def open_gpu_model(
     folder: Path, graph: Graph, provider: str, sequences: int, batched: bool, target: OrtGpuBackend | None
 ) -> OrtGpuBackend:
-    """Takes the arguments of `OrtGpuBackend`."""
+    """Opens an `OrtGpuBackend` with these arguments.
+
+    On `cuda`, unless the graph is Optimum's, it also reserves memory and captures passes ahead. If tensor cores lack a
+    kernel for the model, it warns and opens it without them.
+    """
     create = partial(OrtGpuBackend, folder, graph, provider, sequences, batched, target)
     # WebGPU discards its graphs whenever a KV cache grows, and the shapes of Optimum's change with every token.
     if provider != "cuda" or graph.traced:
@@ -32,7 +36,7 @@ def open_gpu_model(
 
 
 def with_cuda_workspace(manifest: Manifest) -> Manifest:
-    """With twice the exporter's estimate of the activations that grow with the context.
+    """Returns the manifest with twice the exporter's estimate of the activations that grow with the context.
 
     That estimate is at least 6 bytes for each head, row and slot. CUDA's attention takes 8, and the rest covers the
     copies of the mask and what the arena can't reuse.

@@ -27,7 +27,7 @@ class PassShape(NamedTuple):
     replayed: int = 0  # rows that recurrent layers have room for, beside the pass's own
 
     def can_serve(self, other: "PassShape") -> bool:
-        """Whether a pass of that shape can run in this one, with a longer mask or more scored rows."""
+        """Whether a pass of the `other` shape can run in this one, padded with a longer mask or more scored rows."""
         is_larger = self.span >= other.span and self.num_logits >= other.num_logits
         return is_larger and self._replace(span=other.span, num_logits=other.num_logits) == other
 
@@ -38,7 +38,7 @@ class PassShape(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """What each lane does in a pass. All three are by lane."""
+    """What each lane does in a pass. All three fields are keyed by lane."""
 
     passes: Mapping[int, ForwardInput]
     idle: Mapping[int, int]  # see `BatchInputs.write`
@@ -50,7 +50,10 @@ class Lanes(NamedTuple):
 
 
 def span_bucket(span: int, capacity: int) -> int:
-    """256, 384, 512, 768, 1024, ...: attention reads every column, so there are two buckets to a doubling."""
+    """Rounds a span up to 256, 384, 512, 768, 1024, ..., or at most `capacity`.
+
+    Attention reads every column, so there are two buckets to a doubling.
+    """
     bucket = max(power_of_two(span), SHORTEST_GPU_SPAN)
     if SHORTEST_GPU_SPAN < span <= bucket * 3 // 4:
         bucket = bucket * 3 // 4
@@ -58,7 +61,7 @@ def span_bucket(span: int, capacity: int) -> int:
 
 
 class PlainRun:
-    """Takes any shape. Its inputs and summaries are in host memory, and onnxruntime copies them."""
+    """Runs passes of any shape, uncaptured. Inputs and summaries are in host memory, and onnxruntime copies them."""
 
     def __init__(self, device: Device, geometry: Geometry, session: Any) -> None:
         self._device = device
@@ -70,10 +73,10 @@ class PlainRun:
         self.logits: Any = None
 
     def run(self, binding: Any, shape: PassShape, lanes: Lanes) -> Summaries:
-        """`binding` has the KV cache."""
+        """Runs one pass, and returns its summaries. The KV cache must already be bound to `binding`."""
         self._sent.reshape(graph_io.with_images(shape.axes) if has_images(lanes.passes.values()) else shape.axes)
         lanes.write(BatchInputs(self._sent.arrays, shape.lanes, self._device.table))
-        self._sent.bind(binding.bind_input)  # which is what copies them
+        self._sent.bind(binding.bind_input)  # binding is what copies them to the device
         self._summaries.reshape(shape.axes)
         self._summaries.bind(binding.bind_output)
         if self.logits is None or self.logits.shape()[0] != shape.num_logits:
@@ -87,10 +90,10 @@ class PlainRun:
 
 
 class CapturedRun:
-    """Takes one shape. Its first run captures a graph, so every input and output is a device buffer that never moves.
+    """Runs passes of one shape, by replaying a graph that its first run captures.
 
-    onnxruntime may repeat that first run. That is harmless unless the pass folds tokens into a recurrent state: it
-    writes the same rows to the same slots again.
+    So every input and output is a device buffer that never moves. onnxruntime may repeat the first run. That only
+    writes the same rows to the same slots again, and is harmless unless the pass folds tokens into a recurrent state.
     """
 
     def __init__(
@@ -103,14 +106,14 @@ class CapturedRun:
         logits: Any,
         graph_id: int,
     ) -> None:
-        """`binding` has the KV cache. `logits` is a buffer that other runs may share."""
+        """The KV cache must already be bound to `binding`. `logits` is a buffer that other runs may share."""
         self.logits = logits
         self.graph_id = graph_id
         self._device = device
         self._session = session
         self._binding = binding
         self._options = run_options(graph_id)
-        self._threads: set[int] = set()  # that have run it
+        self._threads: set[int] = set()  # the threads that have run it
         self._sent = device.mirror(graph_io.step_inputs(geometry), shape.axes, binding)
         self._inputs = BatchInputs(self._sent.arrays, shape.lanes, device.table)
         self._top_k = geometry.top_k
@@ -130,7 +133,7 @@ class CapturedRun:
         return not self._threads
 
     def capture(self, lanes: Lanes) -> None:
-        """Runs the pass with nothing folded, so that the run which does fold is a replay."""
+        """Captures the graph by a run that folds nothing into the recurrent state, so that the real run is a replay."""
         self.run(lanes._replace(resumed={lane: each._replace(folded=0) for lane, each in lanes.resumed.items()}))
 
     def run(self, lanes: Lanes) -> Summaries:

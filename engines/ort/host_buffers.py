@@ -19,15 +19,16 @@ class HostBuffers:
         self.arrays: dict[str, NDArray[Any]] = {}
 
     def reshape(self, axes: dict[str, int]) -> None:
-        """A buffer may move, so `bind` them again."""
+        """Sizes `arrays` for a pass with these axes. A buffer may move, so `bind` them again afterwards."""
         for tensor, buffer in self._buffers.items():
             shape = tensor.sized(axes)
             if len(buffer) < math.prod(shape):
-                buffer = self._buffers[tensor] = np.zeros(2 * math.prod(shape), tensor.dtype)  # untouched, half is free
+                # Twice the size that is needed. The spare half takes no memory until it is touched.
+                buffer = self._buffers[tensor] = np.zeros(2 * math.prod(shape), tensor.dtype)
             self.arrays[tensor.name] = buffer[: math.prod(shape)].reshape(shape)
 
     def bind(self, method: Any) -> None:
-        """`method` is an IO binding's `bind_input` or `bind_output`."""
+        """Binds every array through `method`, which is an IO binding's `bind_input` or `bind_output`."""
         for name, array in self.arrays.items():
             method(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 

@@ -29,11 +29,11 @@ class HostKvCache:
 
     @property
     def tensors(self) -> list[NDArray[Any]]:
-        """In the order of `graph_io.pasts`."""
+        """The arrays of keys, values and hidden states, in the order of `graph_io.pasts`."""
         return [*self._layers.array, *self._hidden.array]
 
     def bind(self, binding: Any) -> None:
-        """Past and present get one buffer, which makes a pass append in place."""
+        """Binds the cache and states to an IO binding. Past and present get one buffer, so a pass appends in place."""
         states = [*self.recurrent, *self._sliding.array]
         for tensors, arrays, bind in (
             (graph_io.pasts(self._geometry), self.tensors, binding.bind_input),
@@ -46,12 +46,12 @@ class HostKvCache:
                 bind(tensor.name, "cpu", 0, part.dtype.type, shape, part.ctypes.data)
 
     def lend_states(self, tensors: Sequence[graph_io.Tensor], binding: Any) -> None:
-        """To a head's graph."""
+        """Binds the hidden states, without a copy, as these inputs of a head's graph."""
         for tensor, part in zip(tensors, self._hidden.array, strict=True):
             binding.bind_input(tensor.name, "cpu", 0, part.dtype.type, part.shape, part.ctypes.data)
 
     def store(self, outputs: Mapping[str, NDArray[Any]], start: int, sliding_index: int) -> None:
-        """Takes a pass's `graph_io.new_rows`."""
+        """Copies a pass's `graph_io.new_rows` into the cache at slot `start`, or `sliding_index` in sliding layers."""
         if (new := outputs.get(graph_io.NEW_ROWS)) is not None:
             layers = len(new) - self._geometry.state_tensors
             self._layers.write(start, new[:layers])
@@ -60,7 +60,7 @@ class HostKvCache:
             self._sliding.write(sliding_index, new)
 
     def of_slots(self, slots: range) -> list[NDArray[Any]]:
-        """Views of their keys, values and hidden states."""
+        """Returns views of the keys, values and hidden states in these slots."""
         return [tensors.around(slots) for tensors in self._whole]
 
     def of_state(self, rows: range) -> list[NDArray[Any]]:
@@ -108,7 +108,7 @@ _Saved = tuple[list[NDArray[Any]], range, NDArray[Any]]  # the recurrent tensors
 
 
 class HostStorage:
-    """The `Storage` of these caches, which are by sequence."""
+    """Implements `Storage` on a list of host KV caches, indexed by sequence."""
 
     def __init__(self, caches: Sequence[HostKvCache]) -> None:
         self._caches = caches
@@ -126,7 +126,7 @@ class HostStorage:
 
 
 class HostStateBuffers(HostStorage):
-    """The `StateBuffers` of the same."""
+    """Implements `StateBuffers` and `Storage` for the recurrent or sliding states in a list of host KV caches."""
 
     def _views(self, seq_id: int, slots: range) -> list[NDArray[Any]]:
         return self._caches[seq_id].of_state(slots)
@@ -142,10 +142,10 @@ class HostStateBuffers(HostStorage):
 
 
 class _Tensors:
-    """An anonymous mapping, which is zeroed and aligned, and takes memory only as slots are filled."""
+    """Cache tensors in one anonymous mapping, which is zeroed and aligned, and takes memory only as slots fill."""
 
     def __init__(self, geometry: Geometry, source: str, of_states: bool = False) -> None:
-        """For its keys and values, or its hidden states."""
+        """Maps room for the geometry's keys and values or, with `of_states`, for its hidden states."""
         count, dtype = (
             (geometry.state_tensors, geometry.cache_type) if of_states else (2 * geometry.layers, geometry.kv_type)
         )
@@ -174,12 +174,12 @@ class _Tensors:
         )
 
     def around(self, rows: range) -> NDArray[Any]:
-        """The memory that holds these slots, and perhaps their neighbours."""
+        """Returns a view of these slots, widened to whole blocks where keys are stored transposed."""
         rows = self._whole_blocks(rows)
         return self.array[..., rows.start : rows.stop, :]
 
     def write(self, first: int, rows: NDArray[Any]) -> None:
-        """For tensors that are not in blocks."""
+        """Copies `rows` into the slots from `first` on. The tensors must not be stored in transposed blocks."""
         if len(rows):
             self.array[..., first : first + rows.shape[-2], :] = rows
 
@@ -194,7 +194,7 @@ class _Tensors:
             self.array[1::2, ..., destination, :] = self.array[1::2, ..., source, :]
 
     def keep(self, rows: range) -> None:
-        """Give back the whole pages of each head's other slots."""
+        """Keeps the slots `rows` of each head, and returns the whole memory pages of its other slots to the system."""
         if not hasattr(mmap, "MADV_DONTNEED") or not self.array.size:
             return
         rows = self._whole_blocks(rows)
@@ -204,7 +204,7 @@ class _Tensors:
             self._advise(mmap.MADV_DONTNEED, first + rows.stop * slot, first + line)
 
     def zero(self) -> None:
-        """Linux zeroes the pages that it is given back, and others need not."""
+        """Zeroes every slot. Linux zeroes the pages that it is given back, so only elsewhere must all be written."""
         self.keep(range(0))
         if sys.platform != "linux" or len(self._memory) % mmap.PAGESIZE:
             self.array[...] = 0
@@ -219,4 +219,4 @@ class _Tensors:
             if first < end:
                 self._memory.madvise(advice, first, end - first)
         except OSError:
-            pass  # a kernel need not know it, and locked memory can't be given back
+            pass  # the system may not know this advice, and locked memory can't be given back

@@ -10,7 +10,10 @@ _Result = TypeVar("_Result")
 
 
 class _GpuThread(threading.Thread):
-    """A daemon, where an executor's worker would refuse work once the main thread has ended."""
+    """A thread that runs queued jobs for the life of the process.
+
+    It is a daemon, since an executor's worker would refuse work once the main thread has ended.
+    """
 
     def __init__(self) -> None:
         super().__init__(name="foredraft-gpu", daemon=True)
@@ -19,7 +22,8 @@ class _GpuThread(threading.Thread):
 
     def run(self) -> None:
         while True:
-            _do(*self.jobs.get())  # which keeps nothing of a job alive while the next is awaited
+            # `_do` is a separate function so that nothing of a job stays alive while the next is awaited.
+            _do(*self.jobs.get())
 
 
 def _do(job: Callable[[], _Result], outcome: "Future[_Result]") -> None:
@@ -34,12 +38,15 @@ _thread: _GpuThread | None = None
 
 
 def on_lasting_thread(job: Callable[[], _Result]) -> _Result:
-    """Returns or raises as `job` does. The main thread does its own jobs, and one thread does those of all others."""
+    """Runs `job` on a long-lived thread, and returns or raises as it does.
+
+    The main thread runs its own jobs, and one shared thread runs those of all others.
+    """
     return job() if threading.current_thread() is threading.main_thread() else on_gpu_thread(job)
 
 
 def on_gpu_thread(job: Callable[[], _Result]) -> _Result:
-    """On the thread that does the jobs of all but the main one."""
+    """Runs `job` on the shared GPU thread, even when the main thread calls, and returns or raises as it does."""
     global _thread
     with _starting:
         if _thread is None or not _thread.is_alive():  # a fork leaves threads behind

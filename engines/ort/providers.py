@@ -39,7 +39,7 @@ class TensorCoresError(ForedraftError):
 
 
 class Weights(NamedTuple):
-    """What a graph is to read in place of its weights file."""
+    """Weights in memory, which a graph reads in place of its weights file."""
 
     name: str  # of that file
     content: Bytes
@@ -51,7 +51,10 @@ def turn_on(backend: str) -> AbstractContextManager[object]:
 
 @contextmanager
 def calling(action: str, source: str, backend: str = "cpu") -> Iterator[None]:
-    """Around every call to onnxruntime."""
+    """Wraps a call to onnxruntime: holds the backend's lock, if any, and turns failures into ForedraftError.
+
+    The message says that onnxruntime cannot do `action` to `source`. Every call to onnxruntime belongs inside it.
+    """
     try:
         with turn_on(backend):
             yield
@@ -62,7 +65,7 @@ def calling(action: str, source: str, backend: str = "cpu") -> Iterator[None]:
 
 
 def import_onnxruntime(backend: str = "cpu") -> Any:
-    # Read once, when the library loads; the call below covers a host application that loaded it first.
+    # onnxruntime reads this once, when it loads. The call below covers a host application that loaded it first.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     package = "onnxruntime-gpu" if backend == "cuda" else "onnxruntime"
     with importing(backend, f"The {backend} backend needs {package}"):
@@ -119,13 +122,14 @@ def open_session(
     prepacks: bool = True,
     keeps_memory: bool = True,
 ) -> Any:
-    """Never on another provider than the one asked for, which onnxruntime would fall back to by itself.
+    """Opens an onnxruntime session on the backend's provider, or raises ForedraftError.
 
-    With `capture`, every run must be given `run_options`. onnxruntime then refuses a graph that computes on the host.
+    It never falls back to another provider, as onnxruntime would by itself. With `capture`, every run must be given
+    `run_options`, and onnxruntime refuses a graph that computes on the host.
     """
     options = _session_options(backend, threads, optimize)
-    options.enable_cpu_mem_arena = keeps_memory  # from one node and pass to the next
-    if not prepacks:  # which takes a copy of each matrix
+    options.enable_cpu_mem_arena = keeps_memory  # an arena keeps memory from one node and pass to the next
+    if not prepacks:  # prepacking takes a copy of each matrix
         options.add_session_config_entry("session.disable_prepacking", "1")
     if on_kernels:
         library.register(options)
@@ -150,7 +154,7 @@ def open_session(
 
 
 def open_on_stream(graph: Path, stream: int, register: Callable[[Any], None]) -> Any:
-    """A CUDA session that queues its work on this stream. `register` gives operators to its `SessionOptions`."""
+    """Opens a CUDA session that queues its work on `stream`. `register` adds operators to its `SessionOptions`."""
     options = _session_options("cuda", None, optimize=False)
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     register(options)
@@ -159,7 +163,7 @@ def open_on_stream(graph: Path, stream: int, register: Callable[[Any], None]) ->
 
 
 def run_options_without_waiting() -> Any:
-    """For a session from `open_on_stream`, whose runs can then be captured."""
+    """Returns run options that don't wait for the GPU, so that an `open_on_stream` session's runs can be captured."""
     options = import_onnxruntime().RunOptions()
     options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     return options
@@ -193,7 +197,7 @@ def _start_session(graph: Path | bytes, backend: str, options: Any, providers: l
 
 
 def run_options(graph_id: int | None) -> Any:
-    """For the runs that capture and replay the graph of this id, or with None, for those that do neither."""
+    """Returns the options for runs that capture and replay the graph `graph_id` or, with None, that do neither."""
     options = import_onnxruntime().RunOptions()
     options.add_run_config_entry(GRAPH_ID_KEY, str(_NO_GRAPH if graph_id is None else graph_id))
     return options
@@ -210,7 +214,7 @@ def one_line(cause: object) -> str:
 
 
 def _cuda_session_entries(tensor_cores: bool) -> dict[str, str]:
-    """Tensor cores for quantized products. A GPU without them ignores these."""
+    """Returns the session settings for quantized products on tensor cores. A GPU without those ignores them."""
     entries = {
         "ep.cuda.fpa_intb_profile_m": "1,2,4,8,16,32,64,256",  # the rows of each bucket, and of a prefill
         # They repack the weights. In an arena, the memory of the first copy would never be given back.
@@ -261,7 +265,10 @@ def _installed(package: str) -> bool:
 
 
 def _default_threads() -> int:
-    """0 has onnxruntime take every physical core, which is wrong for a process confined to a few."""
+    """Returns the number of CPUs that the process is confined to, or 0 if it may use them all.
+
+    Given 0, onnxruntime takes every physical core, which is wrong for a confined process.
+    """
     if hasattr(os, "sched_getaffinity") and (allowed := len(os.sched_getaffinity(0))) != os.cpu_count():
         return allowed
     return 0

@@ -20,7 +20,7 @@ _VERBS = {"wrong": "gave wrong results", "crashed": "crashed", "failed": "could 
 
 
 def why_no_kernels(manifest: Manifest) -> str | None:
-    """What rules them out on any GPU."""
+    """Returns why the bundle can't run on Foredraft's CUDA kernels on any GPU, or None if nothing rules them out."""
     target, draft = manifest.target, manifest.draft
     if library.is_turned_off():
         return library.TURNED_OFF
@@ -39,7 +39,10 @@ def why_no_kernels(manifest: Manifest) -> str | None:
 
 
 def as_planned(manifest: Manifest) -> Manifest:
-    """For estimating memory, with no GPU at hand. A paged graph is given the context that export was asked for."""
+    """Returns the manifest as it would run on `cuda`, for estimating memory with no GPU at hand.
+
+    A paged graph is given the context that export was asked for.
+    """
     if not manifest.target.geometry.paging and not why_no_kernels(manifest):
         graphs = {
             role: graph.at_exported_context().on_cuda_kernels()
@@ -51,7 +54,10 @@ def as_planned(manifest: Manifest) -> Manifest:
 
 
 def as_run_on_cuda(bundle: Bundle) -> Bundle:
-    """On the kernels, unless they can't run here. A warning then says why, unless the user chose so."""
+    """Returns the bundle with its variants for Foredraft's kernels, or for standard operators if those can't run.
+
+    A warning then says why, unless the user's own choices rule the kernels out.
+    """
     target = bundle.manifest.target
     if library.is_turned_off() or target.precision == "fp32" or target.traced:
         return bundle

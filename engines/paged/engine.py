@@ -15,9 +15,10 @@ from ..ort import providers
 
 
 class OrtEngine:
-    """Its contexts share the session's arena, which never gives back memory that a captured pass refers to.
+    """An `Engine` that runs a paged graph in an onnxruntime session, with our CUDA operators.
 
-    The weights are read while it loads, and never again. So no later change to their file reaches it.
+    Its contexts share the session's arena, which never gives back memory that a captured pass refers to. The weights
+    are read while it loads and never again, so no later change to their file reaches it.
     """
 
     has_arena = True

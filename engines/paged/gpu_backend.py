@@ -27,16 +27,17 @@ _REPLAY_BUCKETS = (0, 4, MOST_UNSETTLED)  # few, since each has graphs of its ow
 
 
 def padded_rows(rows: int) -> int:
-    """1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, and from there in steps of 128."""
+    """Rounds a pass's rows up to a bucket: 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, and then steps of 128."""
     if rows <= 32:
         return power_of_two(rows)
     return rows + -rows % (16 if rows <= 64 else 32 if rows <= 128 else 64 if rows <= 256 else 128)
 
 
 class GpuPagedBackend(GpuBackend):
-    """Parts share a launch as far as they fit `MOST_SHARED_ROWS`, and a longer chunk of a prompt has its own.
+    """Runs a paged graph on a GPU, with Foredraft's CUDA kernels.
 
-    Recurrent layers need a lane for each sequence. So their graph's rows are padded to the widest part, lane by lane.
+    Sequences' parts share a launch as far as they fit `MOST_SHARED_ROWS`, and a longer chunk of a prompt has its own.
+    Recurrent layers need a lane for each sequence, so there each lane is padded to the widest part.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class GpuPagedBackend(GpuBackend):
         target: "GpuPagedBackend | None" = None,
         table: TokenTable | None = None,
     ) -> None:
-        """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
+        """With `batched`, sequences share passes. For a head, `target` is the backend whose hidden states it reads."""
         geometry = self._geometry = engine.geometry
         assert geometry.paging
         device = launcher.device
@@ -72,7 +73,10 @@ class GpuPagedBackend(GpuBackend):
         self._contexts = Contexts(device, engine, self._layout, [widest.axes, tallest.axes], regions=1)
 
     def make_ready(self) -> None:
-        """Captures every bucket of sequence 0, and of batches. Call it first. The widest goes first, for the arena."""
+        """Captures every bucket of sequence 0, and of batches. Call it before any request.
+
+        The widest bucket goes first, so that the others reuse its memory in the arena.
+        """
         widths = sorted({padded_rows(rows) for rows in range(1, self._geometry.widest_prefill + 1)}, reverse=True)
         replays = _REPLAY_BUCKETS[::-1] if self._lane_states else (MOST_UNSETTLED,)
         buckets = [
@@ -101,7 +105,10 @@ class GpuPagedBackend(GpuBackend):
         self.cache.trim(seq_id, slots)
 
     def save(self, seq_id: int, rows: range) -> SavedState:
-        """This, `restore` and `slide` make it the `StateBuffers` of its recurrent states."""
+        """Returns a copy of a sequence's recurrent state.
+
+        With `restore` and `slide`, this implements `StateBuffers`.
+        """
         assert self._lane_states
         with self._device:
             return self._lane_states.save(seq_id)
@@ -132,7 +139,10 @@ class GpuPagedBackend(GpuBackend):
         return found | latest
 
     def _groups(self, passes: _Parts) -> Iterator[_Parts]:
-        """Those that share a launch. The one with the most logits goes last, where they need not be copied."""
+        """Divides the parts into groups that each share a launch.
+
+        The group with the most logits goes last, where they need not be copied.
+        """
         groups: list[dict[int, ForwardInput]] = []
         for seq_id, part in sorted(passes.items()):
             if group := next((each for each in groups if self._fits(each | {seq_id: part})), None):
@@ -148,12 +158,18 @@ class GpuPagedBackend(GpuBackend):
         return sum(widths) <= MOST_SHARED_ROWS
 
     def _lanes_for(self, parts: _Parts) -> range:
-        """There are few choices, since each has graphs of its own."""
+        """Returns the lanes to run for these parts.
+
+        There are few choices, since each needs captured graphs of its own.
+        """
         last = max(parts)
         return range(last, last + 1) if len(parts) == 1 else range(min(power_of_two(last + 1), self.limits.sequences))
 
     def _padded_logits(self, rows: int) -> int:
-        """Each row of a shared launch may need logits. A longer chunk of a prompt needs its last row's alone."""
+        """Returns how many rows get logits in a bucket of `rows` rows.
+
+        Each row of a shared launch may need them. A longer chunk of a prompt needs its last row's alone.
+        """
         return min(rows, self._most_logits) if rows <= MOST_SHARED_ROWS else 1
 
     def _launch(self, parts: _Parts, resumed: Mapping[int, Resumed]) -> dict[int, PassScores]:
@@ -195,7 +211,7 @@ class GpuPagedBackend(GpuBackend):
         return self._contexts.captured.get(bucket) or self._contexts.add(bucket)
 
     def _run(self, bound: Bound) -> None:
-        """A new bucket's first pass is a real one, and it is captured afterwards."""
+        """Runs a bound pass and waits for it. A new bucket's first pass runs uncaptured, and is captured afterwards."""
         is_new = not bound.warm
         self._start(bound)
         self._finish(bound)
@@ -215,6 +231,6 @@ class GpuPagedBackend(GpuBackend):
 
 
 def _copied(scores: PassScores) -> PassScores:
-    """On the host, where the next launch doesn't overwrite them."""
+    """Returns a copy of `scores` on the host, with all its logits, which the next launch can't overwrite."""
     logits = [scores.logits(row) for row in range(len(scores.top_ids))]
     return deepcopy(replace(scores, fetch=lambda row: logits[row]))

@@ -14,13 +14,13 @@ from .pages import Page, PageGroup
 
 MOVE = Kernel.of("move.cu", 128)._replace(overlaps=False)
 
-_SLAB_BYTES = 32 << 20  # that are asked of the driver at a time, or one page if that is more
+_SLAB_BYTES = 32 << 20  # how much is asked of the driver at a time, or one page if that is more
 _CHANNELS_A_THREAD = 8
 
 
 class GpuPages(PageGroup):
     def __init__(self, launcher: Launcher, shape: tuple[int, int], layout: PageLayout) -> None:
-        """`shape` is the page table's."""
+        """`shape` is the page table's: sequences by pages."""
         device = self._device = launcher.device
         super().__init__(layout, device.allocate_pinned(8 * shape[0] * shape[1]).view(np.int64).reshape(shape))
         self._launcher = launcher
@@ -39,7 +39,7 @@ class GpuPages(PageGroup):
             self._launcher.launch(MOVE, (blocks_for(self._lines * LINE, _CHANNELS_A_THREAD * MOVE.threads),), arguments)
 
     def read_first_lines(self, seq_id: int, slots: range, lines: int) -> Bytes:
-        """[pages, bytes]: as `read`, but only the start of each page, where its hidden states are."""
+        """Downloads the first `lines` lines, where hidden states are, of each page with these slots: [pages, bytes]."""
         pages = [page for page in self._holding(seq_id, slots) if page]
         content = np.empty((len(pages), self.page_bytes // self._lines * lines), np.uint8)
         with self._device as device:

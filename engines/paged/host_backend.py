@@ -26,7 +26,7 @@ class HostPagedBackend:
     def __init__(
         self, folder: Path, graph: Graph, session: Any, sequences: int = 1, target: "HostPagedBackend | None" = None
     ) -> None:
-        """A head is given the `target` whose states it reads."""
+        """For a head, `target` is the backend whose hidden states it reads."""
         geometry = graph.geometry
         self.limits = Limits.of(geometry, sequences, copies=True, spare_sequences=SPARE_SEQUENCES)
         self.per_pass = 1 if graph.mixes_rows else sequences
@@ -56,7 +56,7 @@ class HostPagedBackend:
         return self.cache.page_bytes_in_use + (self._recurrent.bytes_in_use if self._recurrent else 0)
 
     def open(self, seq_id: int) -> None:
-        """Every sequence is open from the start."""
+        """Does nothing, since every sequence is open from the start."""
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, PassScores]:
         return run_with_states(self.states, passes, self._forward)

@@ -10,6 +10,9 @@ from .host_backend import HostPagedBackend
 
 
 def host_backend(folder: Path, graph: Graph, session: Any, sequences: int = 1, target: Any = None) -> Backend:
-    """`graph` is the variant that `session` runs. A head is given the `target` whose states it reads."""
+    """Returns the CPU backend, paged or not, for `graph`, which is the variant that `session` runs.
+
+    For a head, `target` is the backend whose hidden states it reads.
+    """
     kind = HostPagedBackend if graph.geometry.paging else CpuBackend
     return kind(folder, graph, session, sequences, target)

@@ -28,7 +28,7 @@ class _HostPage(Page):
 
 class HostPages(PageGroup):
     def __init__(self, shape: tuple[int, int], layout: PageLayout) -> None:
-        """`shape` is the page table's."""
+        """`shape` is the page table's: sequences by pages."""
         super().__init__(layout, np.zeros(shape, np.int64))
         self._layout = layout
         self.address = self._table.ctypes.data
@@ -67,7 +67,7 @@ class HostRecurrentStates:
         return len(self._in_use) * self._state_bytes
 
     def resume(self, seq_id: int, resumed: Resumed) -> None:
-        """For the next pass."""
+        """Writes the sequence's line of the `graph_io.RESUMED` table, for the next pass."""
         self.table[seq_id] = self._live[seq_id].ctypes.data, resumed.replayed, resumed.folded
 
     def drop(self, seq_id: int) -> None:

@@ -17,10 +17,13 @@ _PADDING = (0,) * len(Row._fields)
 
 
 class PagedInputs:
-    """Fills the arrays of `graph_io.step_inputs`. Packing a list takes a fraction of the time of a call to numpy."""
+    """Fills the arrays of `graph_io.step_inputs` for a paged graph.
+
+    It packs lists with `struct`, which takes a fraction of the time of a call to numpy.
+    """
 
     def __init__(self, arrays: Arrays, table: TokenTable | None) -> None:
-        """`table` is the graph's."""
+        """`arrays` are the inputs to fill, by name. `table` is the graph's token table, if it has one."""
         self._arrays = arrays
         self._table = table if graph_io.LOOKED_UP in arrays else None
         self._rows = arrays[graph_io.TOKENS].size
@@ -33,9 +36,9 @@ class PagedInputs:
         ]
 
     def write(self, parts: Sequence[tuple[int, int, ForwardInput]]) -> None:
-        """Each is a first row, in ascending order, a sequence, and its part. The other rows are padding.
+        """Writes one pass's inputs. Each of `parts` is (first row, sequence, its part), in ascending order of rows.
 
-        They repeat a token that is there, so they overflow only if it does.
+        All other rows are padding. They repeat a token that is in the pass, so they overflow only if it does.
         """
         tokens: list[int] = []
         positions: list[int] = []
@@ -70,7 +73,7 @@ class PagedInputs:
             self._images.write((first, len(part.tokens), part.images) for first, _, part in parts)
 
     def write_resumed(self, by_lane: Mapping[int, Resumed]) -> None:
-        """For each lane of the bucket, counted from its first."""
+        """Writes the rows that each lane's recurrent layers replay and fold. Lanes count from the bucket's first."""
         for lane, resumed in by_lane.items():
             self._arrays[graph_io.REPLAYED][lane] = resumed.replayed
             self._arrays[graph_io.FOLDS][lane, : resumed.folded] = 1
@@ -88,7 +91,7 @@ class PagedInputs:
 
 @lru_cache(maxsize=256)
 def _depths(parents: tuple[int, ...]) -> tuple[list[int], bool]:
-    """Each row's, and whether the rows are a tree and not a chain."""
+    """Returns each row's depth, and whether the rows are a tree and not a chain."""
     depths: list[int] = []
     for parent in parents:
         depths.append(depths[parent] + 1 if parent >= 0 else 0)

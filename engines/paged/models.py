@@ -18,7 +18,7 @@ _PROCESSORS_FOR_WIDEST = 64
 
 
 def on_kernels(bundle: Bundle, chip: Chip) -> Bundle:
-    """With the paged variant of each graph that has one. A large GPU takes a prompt in longer chunks."""
+    """Returns the bundle with the paged variant of each graph that has one. A large GPU gets wider prefill chunks."""
 
     def variant(graph: Graph) -> Graph:
         # The nodes of a recurrent layer count only as many rows as the standard graph takes.
@@ -31,7 +31,10 @@ def on_kernels(bundle: Bundle, chip: Chip) -> Bundle:
 
 @contextmanager
 def open_paged(bundle: Bundle, sequences: int) -> Iterator[dict[str, GpuPagedBackend]]:
-    """By role, for a bundle from `on_kernels`. Target and draft take turns on one stream."""
+    """Loads the paged graphs of a bundle from `on_kernels`, and yields their backends by role.
+
+    Target and draft take turns on one stream.
+    """
     models: dict[str, GpuPagedBackend] = {}
     with closing(Device("cuda")) as device:
         launcher = Launcher(device)

@@ -16,14 +16,14 @@ from ..states.saved import StateBuffers
 
 
 class Page:
-    """Its memory is freed with the last reference to it."""
+    """One page of a KV cache. Its memory is freed with the last reference to it."""
 
     def __init__(self, address: int) -> None:
         self.address = address
         self.may_be_shared = False
 
 
-_Pages = list[Page | None]  # of one sequence. None is one that it has dropped
+_Pages = list[Page | None]  # one sequence's pages, with None for each that it has dropped
 
 
 class Snapshot:
@@ -43,7 +43,7 @@ class PageGroup(ABC):
     address: int  # of the page table, as the kernels read it
 
     def __init__(self, layout: PageLayout, table: NDArray[np.int64]) -> None:
-        """`table` is all zeros, with a line for each sequence."""
+        """`table` is the page table, all zeros, with a line for each sequence."""
         self.shape = table.shape
         self.page_bytes = PAGE * layout.lines * LINE_BYTES
         self._table = table
@@ -71,7 +71,7 @@ class PageGroup(ABC):
                 pages[index] = own
 
     def update_table(self) -> None:
-        """Call it before a pass, while no other is running."""
+        """Brings the page table's stale lines up to date. Call it before a pass, while no other is running."""
         for seq_id in self._stale:
             line = self._table[seq_id]
             pages = self._pages[seq_id]
@@ -81,7 +81,10 @@ class PageGroup(ABC):
         self._stale.clear()
 
     def save(self, seq_id: int, slots: range) -> Snapshot:
-        """This and the next four methods make it the `StateBuffers` of sliding windows."""
+        """Returns a snapshot of the pages that have these slots, and marks them as shared.
+
+        With `restore`, `slide`, `read` and `write`, this implements the `StateBuffers` of sliding windows.
+        """
         snapshot = Snapshot(self._holding(seq_id, slots))
         self._snapshots.add(snapshot)
         for page in filter(None, snapshot.pages):
@@ -98,7 +101,7 @@ class PageGroup(ABC):
         self._pages[seq_id] = self._holding(seq_id, slots)
 
     def read(self, seq_id: int, slots: range) -> list[Bytes]:
-        """The whole pages that have these slots."""
+        """Returns the bytes of each whole page that has any of these slots."""
         return [self._content(page) for page in self._holding(seq_id, slots) if page]
 
     def write(self, seq_id: int, slots: range, content: Bytes) -> None:
@@ -113,7 +116,7 @@ class PageGroup(ABC):
 
     @abstractmethod
     def _new_page(self, original: Any) -> Page:
-        """A copy of the `original` page, unless that is None."""
+        """Returns a new page, which is a copy of `original` unless that is None."""
 
     @abstractmethod
     def _content(self, page: Any) -> Bytes: ...
@@ -153,7 +156,10 @@ class PagedCache:
             group.update_table()
 
     def commit(self, seq_id: int, start: int, rows: Sequence[int]) -> None:
-        """This and the next two are `Backend`'s."""
+        """Keeps `rows` of the sequence's last pass.
+
+        This, `copy` and `trim` implement `Backend`'s methods of those names.
+        """
         for group in self.groups if moves(start, rows) else ():
             if group.page_bytes:
                 group.move(seq_id, start, rows)
@@ -171,5 +177,8 @@ class PagedCache:
 
 
 def table_shape(geometry: Geometry, sequences: int) -> tuple[int, int]:
-    """With a spare entry in each line, since a tree looks up the page after its first."""
+    """Returns the page table's shape: sequences by pages.
+
+    Each line has a spare entry, since a tree looks up the page after its first.
+    """
     return sequences, pages_for(geometry.capacity) + 1

@@ -1,4 +1,4 @@
-"""The trial in which the kernels prove themselves on a device, once for each bundle."""
+"""The trial that checks Foredraft's CUDA kernels on a device, once for each bundle."""
 
 import hashlib
 import os
@@ -25,7 +25,10 @@ _WIDTHS = (1, 1, 4, 16, 40)  # of passes: one for each kernel of a product that 
 
 
 def trial_of(bundle: Bundle) -> Trial:
-    """An earlier one's result, or that of a new one. A trial that could not be run is repeated at the next load."""
+    """Returns the saved trial of the kernels for this bundle and GPU, or runs one.
+
+    A trial that could not be run is not saved, so the next load repeats it.
+    """
     name = _file_name(bundle)
     if known := read_result(name):
         return known
@@ -46,12 +49,15 @@ def try_in_child(folder: Path) -> Trial | None:
 
 
 def main() -> None:
-    """The child's side."""
+    """Runs the trial in the child process that `try_in_child` starts."""
     trial_child.answer(lambda task: try_kernels(open_bundle(Path(os.fsdecode(task)))))
 
 
 def try_kernels(bundle: Bundle) -> Trial:
-    """Holds the target to the reference values, and each model to the same bits in every kind of pass."""
+    """Runs the trial: the target must match the reference values, and each model give the same bits in any pass.
+
+    A head need only give finite logits.
+    """
 
     def check() -> Trial:
         paged = on_kernels(bundle, find_chip())
@@ -60,7 +66,7 @@ def try_kernels(bundle: Bundle) -> Trial:
             details = {}
             for role, model in models.items():
                 graph = graphs[role]
-                if graph.head:  # its logits depend on how its rows are grouped
+                if graph.head:  # a head's logits depend on how its rows are grouped
                     finite_forward(model, {0: ForwardInput.chain(0, [0, 0])})
                     continue
                 checks = Checks(model, graph, read_reference(bundle), _WIDTHS)
@@ -71,7 +77,10 @@ def try_kernels(bundle: Bundle) -> Trial:
 
 
 def _try_here(name: str, bundle: Bundle) -> Trial:
-    """In this process. If it dies, the next start finds the trial unfinished, and takes the standard operators."""
+    """Runs the trial in this process.
+
+    If that dies, the next start finds the trial unfinished, and takes the standard operators.
+    """
     save_result(name, UNFINISHED)
     try:
         return try_kernels(bundle)
@@ -80,7 +89,11 @@ def _try_here(name: str, bundle: Bundle) -> Trial:
 
 
 def _file_name(bundle: Bundle) -> str:
-    """Another graph, GPU, generation of driver, compiler, onnxruntime or Foredraft gets a trial of its own."""
+    """Returns the name under which the trial is saved.
+
+    Another graph, GPU, generation of driver, compiler, onnxruntime or Foredraft gets another name, and so a trial of
+    its own.
+    """
     software = [VERSION, fingerprint(), import_onnxruntime("cuda").__version__]
     subject = msgspec.json.encode([bundle.manifest.files, find_gpu("cuda"), software])
     return f"kernels-{hashlib.sha256(subject).hexdigest()[:24]}.json"

@@ -13,20 +13,23 @@ from ..bundle.geometry import Geometry
 
 
 class StateBuffers(Protocol):
-    """A backend's `graph_io.state_pasts`. `rows` are those slots of a sliding layer's cache that are of use."""
+    """The buffers in which a backend keeps its `graph_io.state_pasts`: recurrent states or sliding windows.
+
+    In each method, `rows` are the slots of a sliding layer's cache that are still needed.
+    """
 
     def save(self, seq_id: int, rows: range) -> Any:
-        """A copy, which is freed with its last reference."""
+        """Returns a copy of the sequence's state, whose memory is freed with the last reference to it."""
 
     def restore(self, seq_id: int, saved: Any) -> None:
-        """None is the state before the first token."""
+        """Replaces the sequence's state with one from `save` or, given None, with the state before the first token."""
 
     def slide(self, seq_id: int, rows: range) -> None:
-        """Keep these alone. Where the cache is shorter than the context, they move to its start."""
+        """Drops all slots but `rows`. Where the cache is shorter than the context, those move to its start."""
 
 
 class Part(Protocol):
-    """These fields of a `ForwardInput`."""
+    """The fields of a `ForwardInput` that saved states need."""
 
     @property
     def start(self) -> int: ...
@@ -43,12 +46,12 @@ class Resumed(NamedTuple):
 
     settled: int = 0  # no later pass can start before this slot
     replayed: int = 0  # of a recurrent state: unsettled tokens of earlier passes, which come before its own
-    folded: int = 0  # the first so many of both
+    folded: int = 0  # how many tokens, of the replayed ones and then its own, the pass folds into a recurrent state
     sliding_index: int = 0  # the slot of a sliding layer's cache that its first row is written to
 
 
 class Reach(NamedTuple):
-    """A pass can start from a state at any slot from `settled` to `end`."""
+    """The slots at which a pass can start from one live or saved state: any from `settled` to `end`."""
 
     settled: int
     end: int
@@ -57,10 +60,14 @@ class Reach(NamedTuple):
 
 
 class SavedStates(ABC):
-    """A live state is forgotten before it changes, and recorded after. So this is true wherever an interrupt lands."""
+    """Tracks each sequence's live state and its saved copies, for layers that can't simply be rolled back.
+
+    A live state is forgotten before it changes and recorded after, so the records are right wherever an interrupt
+    lands.
+    """
 
     def __init__(self, geometry: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None) -> None:
-        """`turn` is held while saved states are freed."""
+        """`turn` is a lock, or other context, that is held while saved states are freed."""
         self._geometry = geometry
         self._buffers = buffers
         self._turn = turn or nullcontext()
@@ -69,22 +76,22 @@ class SavedStates(ABC):
 
     @abstractmethod
     def begin(self, seq_id: int, part: Part) -> Resumed:
-        """Readies the state for a pass."""
+        """Readies the sequence's state for a pass over `part`, and returns how the pass goes on from it."""
 
     @abstractmethod
     def idle(self, seq_id: int) -> Resumed:
-        """What keeps the state, for a sequence that only fills a lane of another's pass."""
+        """Returns the inputs that preserve a sequence's state while it only fills a lane of another's pass."""
 
     def finish(self, seq_id: int, part: Part, resumed: Resumed) -> None:
-        """Call it once the pass has run, unless that overflowed."""
+        """Records the live state after a pass. Call it once the pass has run, unless that overflowed."""
         self._live[seq_id] = Reach(resumed.settled, part.start + len(part.tokens))
 
     def resumable(self, seq_id: int, slots: int) -> int:
-        """The latest start for a pass that is no later than `slots`."""
+        """Returns the latest slot, no later than `slots`, at which the sequence's next pass can start."""
         return min(self._best(seq_id, slots).end, slots)
 
     def save(self, seq_id: int, slots: int, is_anchor: bool = False) -> None:
-        """Keep the live state, if a pass can start from it at `slots` and from none that is kept.
+        """Saves a copy of the live state, if a pass can start from it at `slots` and from no copy that is saved.
 
         A sequence has one anchor at most, which is evicted last.
         """
@@ -107,7 +114,7 @@ class SavedStates(ABC):
             self._saved[destination] = _up_to([best if best.saved is not None else self._copy_of(source, best)], slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
-        """The tokens after the first `slots` are gone."""
+        """Forgets the sequence's tokens after the first `slots`, and any state that can't go back that far."""
         if seq_id in self._saved:
             with self._turn:
                 self._saved[seq_id] = _up_to(self._saved[seq_id], slots)
@@ -118,13 +125,13 @@ class SavedStates(ABC):
             self._live[seq_id] = live._replace(end=min(live.end, slots))
 
     def dump(self, seq_id: int, slots: int) -> list[NDArray[np.uint8]]:
-        """The live state, which has just reached `slots`, as bytes. The buffers must be a `Storage`."""
+        """Returns the live state, which has just reached `slots`, as bytes. The buffers must implement `Storage`."""
         live = self._live[seq_id]._replace(end=slots)
         header = np.array([live.settled], np.int64).view(np.uint8)
         return [header, *cast(Any, self._buffers).read(seq_id, self._rows(live))]
 
     def load(self, seq_id: int, slots: int, content: NDArray[np.uint8]) -> None:
-        """Makes what `dump` gave for `slots`, end to end, the live state."""
+        """Sets the live state from `content`: the arrays that `dump` returned for `slots`, concatenated."""
         live = Reach(int(content[:8].view(np.int64)[0]), slots)
         self._live.pop(seq_id, None)
         self._buffers.restore(seq_id, None)
@@ -151,7 +158,7 @@ class SavedStates(ABC):
         return live._replace(saved=self._buffers.save(seq_id, self._rows(live)))
 
     def _rows(self, reach: Reach) -> range:
-        """See `StateBuffers`."""
+        """Returns the slots of a sliding layer's cache that this state needs. A recurrent state needs none."""
         return range(0)
 
     def _best(self, seq_id: int, slots: int) -> Reach:
@@ -162,7 +169,10 @@ class SavedStates(ABC):
         return max((each for each in found if each.settled <= slots), key=lambda each: each.end)
 
     def _make_room(self) -> None:
-        """The sequence with the most saved states loses the one that saves it the least prefill, but not its anchor."""
+        """Evicts saved states until there is room for one more.
+
+        The sequence that has the most loses the one that saves it the least prefill, but not its anchor.
+        """
         while sum(map(len, self._saved.values())) >= len(self._saved) + self._geometry.spare_saves:
             saved = max(self._saved.values(), key=len)
             gains = [later - earlier for earlier, later in pairwise([0, *(each.end for each in saved[:-1])])]

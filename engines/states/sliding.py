@@ -11,7 +11,10 @@ from .saved import Part, Reach, Resumed, SavedStates, StateBuffers
 
 
 class SlidingWindows(SavedStates):
-    """A state is settled up to the first slot whose window is whole, or up to 0 if nothing has been dropped."""
+    """The saved states of sliding-window layers.
+
+    A state is settled up to the first slot whose window is whole, or up to 0 if nothing has been dropped.
+    """
 
     def __init__(self, geometry: Geometry, buffers: StateBuffers, turn: AbstractContextManager[object] | None) -> None:
         super().__init__(geometry, buffers, turn)
@@ -52,7 +55,7 @@ class SlidingWindows(SavedStates):
         return self._first_kept(live.settled) if live and self._moves else 0
 
     def _with_room(self, seq_id: int, reach: Reach) -> Resumed:
-        """For the widest pass, from the end of `reach`."""
+        """Drops old slots if the widest pass might not fit after `reach`, and returns how a pass goes on from there."""
         rows = self._rows(reach)
         if self._drops and len(rows) + self._geometry.widest_prefill >= self._room:
             self._buffers.slide(seq_id, rows[-self._window - WIDEST_PASS :])

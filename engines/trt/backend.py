@@ -23,15 +23,16 @@ from .kv_cache import KvCache
 
 NAMES = ("tensorrt", "tensorrt-legacy")
 
-# Requests take turns on a draft, where changing lanes at every turn would cost more than it saves. One that has run
-# so many passes in a row is alone.
+# Requests take turns on a draft, where changing lanes at every turn would cost more than it saves. So a request counts
+# as alone only once it has run this many passes in a row.
 _PASSES_OF_A_LONE_DRAFT = 32
 
 
 class TensorRtBackend(GpuBackend):
-    """Only the sequences that have a part in a pass are in its batch. Prefill and wide trees run by themselves.
+    """Runs a model's TensorRT engine, with a lane of the KV cache for each sequence.
 
-    A lone sequence moves to the first lane, whose buckets are all captured.
+    Only the sequences that have a part in a pass are in its batch. Prefill and wide trees run by themselves. A lone
+    sequence moves to the first lane, whose buckets are all captured.
     """
 
     _contexts: FlexibleContexts
@@ -46,7 +47,7 @@ class TensorRtBackend(GpuBackend):
         target: "TensorRtBackend | None" = None,
         table: TokenTable | None = None,
     ) -> None:
-        """`batched` sequences share their passes. A head is given the `target` whose states it reads."""
+        """With `batched`, sequences share passes. For a head, `target` is the backend whose hidden states it reads."""
         geometry = engine.geometry
         super().__init__(device, geometry.vocabulary)
         self.limits = Limits.of(geometry, sequences, copies=True)
@@ -68,24 +69,28 @@ class TensorRtBackend(GpuBackend):
         self._contexts = FlexibleContexts(device, engine, self._layout, [largest, batch], regions=sequences)
         new_rows = graph_io.new_rows(geometry) + graph_io.new_rows(self._sliding)
         self._new_rows = {tensor.name: device.allocate(size_of([tensor], largest)) for tensor in new_rows}
-        self._by_kind: dict[tuple[int, ...], tuple[Bound, PassScores]] = {}  # so that a step works nothing out
+        # `_find`'s results for captured buckets, so that a step of decoding need not work them out again.
+        self._by_kind: dict[tuple[int, ...], tuple[Bound, PassScores]] = {}
         self._patience = 0 if batched else _PASSES_OF_A_LONE_DRAFT
         self._streak = (0, 0)  # the last sequence to run alone, and how many such passes it has had in a row
 
     @property
     def lone_buckets(self) -> list[Bucket]:
-        """Those that a lone request decodes in."""
+        """The buckets that a lone request decodes in."""
         return list(buckets.narrow_buckets(self._geometry, self._widths, [range(1)]))
 
     @property
     def shared_buckets(self) -> list[Bucket]:
-        """Those that only several requests decode in: a target's batches, or a draft's other lanes."""
+        """The buckets that only several requests decode in: a target's batches, or a draft's other lanes."""
         further = range(1, self.limits.sequences)
         groups = [range(0 if self.per_pass > 1 else lane, lane + 1) for lane in further]
         return list(buckets.narrow_buckets(self._geometry, self._widths, groups))
 
     def make_ready(self, wanted: Iterable[Bucket]) -> None:
-        """Captures these buckets, and starts the flexible contexts that all other passes need. Call it first."""
+        """Captures the `wanted` buckets, and starts the flexible contexts for all other passes.
+
+        Call it before any request.
+        """
         geometry = self._geometry
         contexts = self._contexts
         with self._device:
@@ -114,7 +119,7 @@ class TensorRtBackend(GpuBackend):
             self.states.share(source, destination, slots)
 
     def trim(self, seq_id: int, slots: int) -> None:
-        """The memory stays allocated, but those slots need no longer be moved."""
+        """Discards all but a sequence's first `slots` slots. They stay allocated, but need no longer be moved."""
         self.cache.ends[seq_id] = min(self.cache.ends[seq_id], slots)
         if self.states:
             self.states.trim(seq_id, slots)
@@ -143,12 +148,12 @@ class TensorRtBackend(GpuBackend):
         return inputs, {graph_io.TARGET_BATCH: len(cache.lanes)}, addresses
 
     def _lay_out(self, bucket: Bucket) -> None:
-        """Of an empty KV cache, so that there is nothing to move."""
+        """Sets the KV cache's span to the bucket's. The cache must be empty, since nothing is moved."""
         if self._resizes:
             self.cache.span = bucket.span
 
     def _rehearsed(self, bound: Bound) -> Bound:
-        """Runs it once, on a token of no account."""
+        """Runs a bound context once on a dummy token, to warm it up, and returns it."""
         lanes = bound.bucket.lanes
         if len(lanes) == 1:
             bound.inputs.write(*IDLE)
@@ -231,7 +236,7 @@ class TensorRtBackend(GpuBackend):
         self.cache.fit(buckets.span_for(self._geometry, max(part.start for part in passes.values()), rows))
 
     def _run(self, bound: Bound, parts: Sequence[tuple[int, ForwardInput, Resumed | None]]) -> None:
-        """Runs what has been written to its inputs, and waits for the summaries."""
+        """Runs a pass whose inputs are written, stores any rows that it returns, and waits for the summaries."""
         self._start(bound)
         for seq_id, part, resumed in parts:
             self.cache.ends[seq_id] = part.start + len(part.tokens)

@@ -15,7 +15,7 @@ _USUAL_SPAN = 1024
 
 
 def most_sequences(geometry: Geometry) -> int:
-    """The engines of format versions before 5 take one."""
+    """Returns how many sequences an engine takes in a pass. Those of format versions before 5 take one."""
     return BATCH_LANES if geometry.tree_mask else 1
 
 
@@ -62,7 +62,7 @@ def profile_for(geometry: Geometry, bucket: Bucket) -> int:
 
 
 def narrow_rows(widths: Widths, sequences: int) -> Sequence[int]:
-    """What a pass for so many sequences is padded to, narrowest first."""
+    """Returns the widths that a pass for so many `sequences` may be padded to, narrowest first."""
     return next((widths[count] for count in sorted(widths) if count >= sequences), NARROW_ROWS)
 
 
@@ -77,14 +77,17 @@ def padded_rows(geometry: Geometry, narrow: Sequence[int], rows: int, num_logits
 
 
 def span_for(geometry: Geometry, start: int, rows: int) -> int:
-    """The slots that a pass must reach. It is the same for every start within one stretch of `SPAN_STEP`."""
+    """Returns the span of KV cache for a pass of `rows` rows from `start`.
+
+    It is the same for every start within one stretch of `SPAN_STEP`.
+    """
     if not _has_spans(geometry):
         return geometry.capacity
     return geometry.span_holding(start - start % SPAN_STEP + SPAN_STEP - 1 + rows)
 
 
 def narrow_buckets(geometry: Geometry, widths: Widths, groups: Sequence[range]) -> Iterator[Bucket]:
-    """All that steps of decoding can need for these groups of lanes, the shortest span first."""
+    """Yields every bucket that steps of decoding can need for these groups of lanes, the shortest span first."""
     for span in geometry.spans if _has_spans(geometry) else [geometry.capacity]:
         for lanes in groups:
             yield from (Bucket(lanes, rows, rows, span) for rows in narrow_rows(widths, len(lanes)))

@@ -110,7 +110,7 @@ def try_engines(folder: Path, outcomes: Sequence[Outcome]) -> None:
 
 
 def site_with_engines(bundle: Bundle) -> Site | None:
-    """None unless this machine has a GPU and a TensorRT for which each of the bundle's models has an engine."""
+    """Returns this machine's `Site`, or None unless each of the bundle's models has an engine for it."""
     try:
         site = find_site(bundle)
         for role in bundle.manifest.graphs:
@@ -131,7 +131,7 @@ def check_support_here(library: Library, target: Target) -> None:
 
 
 def build_advice(backend: str, folder: Path) -> str:
-    """What to do next with a bundle that has just been exported."""
+    """Returns the message that says how to build the engines of a bundle that has just been exported."""
     command = f"foredraft build {shlex.quote(str(folder))}"
     if backend == _FOR_JETSON:
         return f"Next, copy it to the Jetson, or whichever device will run it, and compile its engines there: {command}"
@@ -171,7 +171,7 @@ def choose_target(sm: tuple[int, ...]) -> tuple[Library, Target]:
         return library, library.target_for(gpu)
 
     if gpu and sm in ((), (gpu.sm,)):
-        return library, library.target_for(gpu)  # which the builder is asked for even if it has no name for it
+        return library, library.target_for(gpu)  # the builder is asked for this GPU even if it has no name for it
     offered = library.named_targets
     sm = sm or tuple(number for number in offered if number >= _OLDEST_BY_DEFAULT)
     if unknown := [number for number in sm if number not in offered]:
@@ -198,7 +198,10 @@ def _plan(bundle: Bundle, role: str, target: Target, form: str | None) -> list[P
 
 
 def _up_to_date(store: EngineStore, role: str, planned: Planned, exactly: bool) -> EngineRecord | None:
-    """Unless `exactly`, an engine that serves further GPUs will do."""
+    """Returns an intact engine that the store already has for `planned`, or None.
+
+    Unless `exactly`, an engine that serves further GPUs will do.
+    """
     for record in store.matching(role, planned.target):
         if record.form == planned.form and (record.target == planned.target or not exactly):
             with suppress(ForedraftError):

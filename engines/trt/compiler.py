@@ -32,7 +32,10 @@ def compile_graph(
     timings: Path,
     report: Callable[[float], None],
 ) -> tuple[Any, Counted]:
-    """Returns the engine as a buffer, and its memory. Classic TensorRT keeps its `timings` in that file."""
+    """Compiles the ONNX graph at `path`. Returns the engine as a buffer, and the memory that it needs.
+
+    Classic TensorRT keeps its timing cache in the file `timings`.
+    """
     trt = library.module
 
     def checked(result: Any) -> Any:
@@ -88,7 +91,10 @@ def compile_graph(
 
 
 def check_support(library: Library, gpu: Gpu) -> None:
-    """Builds and loads an engine of one node, since TensorRT-RTX builds for GPUs on which it then refuses to load."""
+    """Raises ForedraftError if TensorRT-RTX can't load engines on this GPU.
+
+    It builds and loads an engine of one node, since TensorRT-RTX builds for GPUs on which it then refuses to load.
+    """
     trt = library.module
 
     def checked(result: Any) -> Any:
@@ -112,7 +118,7 @@ def check_support(library: Library, gpu: Gpu) -> None:
 
 
 def _start(library: Library) -> tuple[Any, Any]:
-    """A builder and an empty network. That is strongly typed: the graph's types decide, so norms stay in float32."""
+    """Returns a builder and an empty, strongly typed network. The graph's types then decide, so norms stay float32."""
     remedy = "Check that it is for a CUDA version that the driver has."
     builder = library.checked(library.start("Builder"), "start", remedy)
     flags = 1 << int(library.module.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
@@ -128,7 +134,10 @@ def _set_capabilities(library: Library, config: Any, target: Target) -> None:
 
 
 def _interruptibly(build: Callable[[], Any], cancelled: threading.Event) -> Any:
-    """On a thread of its own, since Ctrl-C raised inside one of the builder's callbacks would be swallowed."""
+    """Runs `build` on a thread of its own, and sets `cancelled` when it ends or Ctrl-C comes.
+
+    Ctrl-C raised inside one of the builder's callbacks would be swallowed.
+    """
     with ThreadPoolExecutor(1) as pool:
         try:
             result = pool.submit(build)
@@ -141,7 +150,7 @@ def _interruptibly(build: Callable[[], Any], cancelled: threading.Event) -> Any:
 
 def _monitor(trt: Any, report: Callable[[float], None], cancelled: threading.Event) -> Any:
     class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-        """Phases nest: each divides the current step of its parent into steps of its own."""
+        """Reports the builder's progress as one share. Each phase divides its parent's current step into steps."""
 
         def __init__(self) -> None:
             super().__init__()

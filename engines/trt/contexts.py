@@ -53,5 +53,8 @@ class FlexibleContexts(Contexts):
         self._flexible = {}
 
     def _flexible_key(self, bucket: Bucket) -> tuple[int, int]:
-        """Its profile and its width. Each narrow width has a context, since steps of decoding alternate among them."""
+        """Returns what picks a bucket's flexible context: its profile and its width.
+
+        Each narrow width has a context of its own, since steps of decoding alternate among them.
+        """
         return profile_for(self._engine.geometry, bucket), min(bucket.rows, WIDEST_SHARED + 1)

@@ -20,13 +20,13 @@ from .store import EngineRecord, Site
 
 
 class LoadedEngine:
-    """Any engine. Its contexts own no activation memory.
+    """A TensorRT engine of any kind, loaded on the GPU, and its execution contexts, which own no activation memory.
 
     No local variable holds one of TensorRT's objects: a traceback would keep it alive after its CUDA context.
     """
 
     def __init__(self, site: Site, device: Device, record: EngineRecord, file: HeldFile) -> None:
-        """`file` is the record's."""
+        """Checks and loads the engine in `file`, which `record` describes."""
         store, library, gpu = site
         self._library = library
         self._stream = device.stream
@@ -78,7 +78,10 @@ class LoadedEngine:
         self._checked(self._contexts[context].execute_async_v3(self._stream), "run")
 
     def can_capture(self, context: int) -> bool:
-        """Classic TensorRT can't be asked: there the capture itself fails."""
+        """Whether a context's pass can be captured.
+
+        Classic TensorRT can't be asked, so there the capture itself fails.
+        """
         return not self._library.is_rtx or bool(self._contexts[context].is_stream_capturable(self._stream))
 
     def save_kernels(self) -> None:
@@ -90,7 +93,10 @@ class LoadedEngine:
                 write_atomically(path, self._checked(self._kernels.serialize(), "save the kernels of"))
 
     def _configure_rtx(self, strategy: Any) -> None:
-        """TensorRT-RTX compiles kernels on the GPU that runs them. They are kept for the next process."""
+        """Sets when TensorRT-RTX compiles kernels, and loads those that an earlier process saved.
+
+        It compiles them on the GPU that runs them, so they are kept in the cache folder.
+        """
         settings = self._settings
         when = self._library.module.DynamicShapesKernelSpecializationStrategy
         # A CUDA graph would keep the generic kernels that run while a shape's own compile in the background.
@@ -100,7 +106,7 @@ class LoadedEngine:
             settings[captured].dynamic_shapes_kernel_specialization_strategy = specialization
             if self._kernels is None:
                 self._kernels = self._checked(settings[captured].create_runtime_cache(), "cache the kernels of")
-                with suppress(*NO_CACHE):  # one that TensorRT refuses stays empty too
+                with suppress(*NO_CACHE):  # a cache that TensorRT refuses stays empty too
                     self._kernels.deserialize((cache_folder() / self._kernel_file).read_bytes())
             self._checked(settings[captured].set_runtime_cache(self._kernels), "cache the kernels of")
 
@@ -108,7 +114,10 @@ class LoadedEngine:
         return self._library.checked(result, f"{action} {self._name}", self._remedy)
 
     def close(self) -> None:
-        """TensorRT frees an object with its last reference, and each must go before what made it."""
+        """Saves the compiled kernels, and frees TensorRT's objects.
+
+        TensorRT frees an object with its last reference, and each must go before the one that made it.
+        """
         self._contexts.clear()
         self.save_kernels()
         self._settings.clear()
@@ -118,7 +127,7 @@ class LoadedEngine:
 
 
 class Engine(LoadedEngine):
-    """A language model's. All its contexts, in target and draft, share one buffer of activations."""
+    """A language model's loaded engine. All contexts, of target and draft alike, share one buffer of activations."""
 
     has_arena = False
 

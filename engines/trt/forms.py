@@ -52,7 +52,10 @@ def general_form(graph: Graph) -> str:
 
 
 def plan_engines(graph: Graph, target: Target) -> list[Planned]:
-    """Each form, for those of the target's GPUs that it may suit. The general form comes first."""
+    """Returns the engines to build: each form, for those of the target's GPUs that it may suit.
+
+    The general form comes first.
+    """
     planned = plan_for_every_gpu(general_form(graph), target)
     fused = [sm for sm in target.sm if sm >= _OLDEST_IN_PLACE]
     if fused and len(graphs_by_form(graph)) > 1 and _can_fuse(graph, target):
@@ -66,6 +69,9 @@ def plan_for_every_gpu(form: str, target: Target) -> list[Planned]:
 
 
 def _can_fuse(graph: Graph, target: Target) -> bool:
-    """Classic TensorRT's fused attention is unchecked, and TensorRT-RTX 1.7 fails an internal check on a head's."""
+    """Whether the graph may be built with fused attention, as the in-place form needs.
+
+    Classic TensorRT's fused attention is unchecked, and TensorRT-RTX 1.7 fails an internal check on a head's.
+    """
     is_named = target.library == RTX and target.gpu is None
     return is_named and not graph.head and graph.geometry.cache_type not in _UNFUSED_TYPES

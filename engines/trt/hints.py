@@ -41,14 +41,15 @@ def expose_queries(network: Any, layers: Sequence[Any], geometry: Geometry) -> i
 
 
 def queries_bytes(shape: Sequence[int], geometry: Geometry) -> int:
-    """Room for queries [B, heads, T, head size] in the widest pass."""
+    """Returns the bytes that queries of `shape` [B, heads, T, head size] take in the widest pass."""
     return size_of([Tensor(QUERIES, geometry.cache_type, (shape[1], geometry.widest_prefill, shape[3]))], {})
 
 
 def make_masks_boolean(trt: Any, network: Any, layers: Sequence[Any]) -> None:
-    """Has attention skip the blocks of the KV cache that no row sees, so that its cost follows the live length.
+    """Converts attention's masks to booleans, so that it skips the blocks of the KV cache that no row sees.
 
-    TensorRT-RTX 1.7 does so for a boolean mask alone. It ignores `key_value_lengths` beside any mask.
+    Its cost then follows the live length. TensorRT-RTX 1.7 skips blocks for a boolean mask alone, and ignores
+    `key_value_lengths` beside any mask.
     """
     seen: dict[str, Any] = {}  # by mask: layers share theirs, and so the work of finding its blocks
     for attention in layers:

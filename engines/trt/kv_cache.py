@@ -30,10 +30,11 @@ class _Copy(NamedTuple):
 
 
 class KvCache:
-    """A pass takes neighbouring lanes, so sequences change lanes to leave no idle one between them.
+    """A TensorRT model's KV caches and states on the GPU, with a lane for each sequence.
 
-    Where the graph reads all that it is given, keys and values are laid out for a `span` that follows the longest
-    sequence. Both rearrangements go through a spare tensor, and are finished by the next call if one is interrupted.
+    A pass takes neighbouring lanes, so sequences change lanes to leave no idle one between them. Where the graph reads
+    all that it is given, keys and values are laid out for a `span` that follows the longest sequence. Both
+    rearrangements go through a spare tensor, and are finished by the next call if one is interrupted.
     """
 
     def __init__(self, device: Device, geometry: Geometry, sequences: int) -> None:
@@ -42,7 +43,7 @@ class KvCache:
         self._slot = geometry.row_bytes
         self._mover = RowMover(device)
         self.lanes = list(range(sequences))  # by sequence
-        self.ends = [0] * sequences  # by sequence: no later slot is of use
+        self.ends = [0] * sequences  # by sequence: how many of its slots are in use
         self.span = geometry.capacity  # slots of each head's keys and values
         self.pending: deque[_Copy] = deque()
 
@@ -66,11 +67,11 @@ class KvCache:
         return self._states
 
     def addresses(self, lane: int) -> list[int]:
-        """Of each of `graph_io.pasts`, for a batch that begins at `lane`."""
+        """Returns the address of each of `graph_io.pasts`, for a batch that begins at `lane`."""
         return [box.address for box in self._tensors(lane)]
 
     def save(self, seq_id: int, rows: range) -> SavedState:
-        """This, `restore` and `slide` make it the `StateBuffers` of its states."""
+        """Returns a copy of a sequence's state. With `restore` and `slide`, this implements `StateBuffers`."""
         with self._device:
             self.finish()
             return self.states.save(self.lanes[seq_id])
@@ -106,7 +107,7 @@ class KvCache:
             self.pending.popleft()
 
     def store(self, seq_id: int, start: int, count: int, rows: Box) -> None:
-        """Takes `count` of the sequence's `graph_io.NEW_ROWS`, which are at `rows`."""
+        """Copies `count` of a sequence's `graph_io.NEW_ROWS` from `rows` into its cache, starting at slot `start`."""
         for region in self._regions:
             destination = self._box(region, self.lanes[seq_id]).after(start * self._slot)
             self._device.copy_box(destination, rows, count * self._slot, self._geometry.kv_heads, region.tensors)
@@ -128,7 +129,7 @@ class KvCache:
         self.ends[destination] = slots
 
     def zero(self) -> None:
-        """Every lane. A hidden slot is still multiplied by 0, so it must hold no NaN."""
+        """Zeroes every lane. A masked slot is still multiplied by 0, so it must hold no NaN."""
         self._device.zero(self.address, self._size)
         if self._states:
             self._states.zero()
@@ -157,7 +158,7 @@ class KvCache:
         self.finish()
 
     def _resize(self, span: int, longest: int) -> None:
-        """In the order that overwrites nothing which has yet to move."""
+        """Lays keys and values out for another `span`, in an order that overwrites nothing which has yet to move."""
         region = self._regions[0]
         by_lane = sorted(zip(self.lanes, self.ends, strict=True))
         parts = [(tensor, lane, end) for tensor in range(region.tensors) for lane, end in by_lane if end]
@@ -177,7 +178,7 @@ class KvCache:
         return (self._box(region, lane).tensor(tensor) for region in self._regions for tensor in range(region.tensors))
 
     def _box(self, region: _Region, lane: int, span: int = 0) -> Box:
-        """A lane, as keys and values are laid out now, or would be for `span`."""
+        """Returns a region's box for one lane, as keys and values are laid out now, or would be for `span`."""
         head_pitch = self._slot * ((span or self.span) if region.resizable else self._geometry.capacity)
         lane_bytes = self._geometry.kv_heads * head_pitch
         return Box(region.address + lane * lane_bytes, len(self.lanes) * lane_bytes, head_pitch)

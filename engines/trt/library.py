@@ -27,7 +27,7 @@ _OLDEST_FOR_OPSET_24 = (10, 15)
 
 
 class Target(msgspec.Struct, frozen=True):
-    """What an engine runs with and on."""
+    """The TensorRT library and version that an engine runs with, and the GPUs that it runs on."""
 
     library: str
     version: str
@@ -35,7 +35,7 @@ class Target(msgspec.Struct, frozen=True):
     gpu: str | None = None  # set if it was built on, and so for, one model of GPU
 
     def only(self, sm: Iterable[int]) -> "Target":
-        """The same, for these compute capabilities."""
+        """Returns a copy of this target that is for these compute capabilities alone."""
         return msgspec.structs.replace(self, sm=tuple(sm))
 
     def covers(self, other: "Target") -> bool:
@@ -51,19 +51,22 @@ class Target(msgspec.Struct, frozen=True):
 
     @property
     def label(self) -> str:
-        """For file names."""
+        """The target's description in a form that suits a file name."""
         return re.sub(r"[^a-z0-9.]+", "-", str(self).lower()).strip("-")
 
 
 class Library:
-    """One of the two, imported. TensorRT keeps the first logger that it is given, so there is one of these each."""
+    """An imported TensorRT, classic or RTX, with its logger.
+
+    TensorRT keeps the first logger that it is given, so each library has only one instance.
+    """
 
     def __init__(self, name: str, module: Any) -> None:
         self.name = name
         self.module = module
         self.version = str(module.__version__)
         self.is_rtx = name == RTX
-        self.notes: deque[str] = deque(maxlen=1000)  # what it last said, short of its verbose lines
+        self.notes: deque[str] = deque(maxlen=1000)  # its latest log messages, other than verbose ones and errors
         self._errors: deque[str] = deque(maxlen=3)
         library = self
 
@@ -86,13 +89,13 @@ class Library:
         return sorted(int(name[2:]) for name in names if re.fullmatch(r"SM\d+", name))
 
     def target_for(self, gpu: cuda.Gpu) -> Target:
-        """What an engine for this GPU is built for: its compute capability if that has a name, else its model."""
+        """Returns the target for this GPU: its compute capability if the library names that, else its model."""
         return Target(self.name, self.version, (gpu.sm,), None if gpu.sm in self.named_targets else gpu.name)
 
     def checked(self, result: Any, action: str, remedy: str) -> Any:
-        """TensorRT reports a failure by returning False or None, and tells its logger why.
+        """Returns `result`, or raises ForedraftError if it is False or None, which is how TensorRT reports a failure.
 
-        `remedy` is for any cause but a lack of memory.
+        The message has the cause that TensorRT told its logger, and `remedy` unless that cause is a lack of memory.
         """
         try:
             if result is None or result is False:
@@ -105,7 +108,10 @@ class Library:
             self._errors.clear()
 
     def start(self, kind: str) -> Any:
-        """A new `Builder` or `Runtime`, or None, for `checked`, where CUDA doesn't start."""
+        """Returns a new `Builder` or `Runtime`, as `kind` names.
+
+        Where CUDA doesn't start it returns None, for `checked`.
+        """
         try:
             return getattr(self.module, kind)(self.logger)
         except TypeError:  # how the bindings report that TensorRT made none
@@ -137,7 +143,10 @@ def unsupported_hint(gpu: cuda.Gpu) -> str:
 
 
 def installed() -> list[str]:
-    """Found without importing them, since a process can load only one."""
+    """Returns the names of the installed TensorRT libraries, or raises ForedraftError if there is none.
+
+    It doesn't import them, since a process can load only one.
+    """
     modules = {name: name.replace("-", "_") for name in (CLASSIC, RTX)}
     present = [
         name
@@ -155,8 +164,8 @@ def installed() -> list[str]:
 
 
 def load(preferred: Collection[str] = ()) -> Library:
-    """One of `preferred` if it is installed, else whichever is."""
-    if is_jetson():  # TensorRT-RTX supports none
+    """Imports one of the `preferred` TensorRT libraries if it is installed, and else whichever is."""
+    if is_jetson():  # TensorRT-RTX supports no Jetson
         preferred = [CLASSIC]
     name = min(installed(), key=lambda name: name not in preferred)
     try:

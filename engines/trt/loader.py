@@ -22,7 +22,7 @@ _BYTES_LEFT_FREE = 300_000_000
 
 @contextmanager
 def open_models(bundle: Bundle, threads: int | None, sequences: int) -> Iterator[Mapping[str, Backend]]:
-    """Engines that this GPU has not run yet are tried first."""
+    """Loads the bundle's best engines, and yields their backends by role. Engines new to this GPU get a trial first."""
     site = find_site(bundle)
     chosen = choose_engines(site)
     fitting = sequences_that_fit(bundle, chosen, sequences)
@@ -44,7 +44,10 @@ def counted_memory(bundle: Bundle) -> Mapping[str, Counted]:
 
 
 def _affordable(lone: Sequence[Bucket], shared: Sequence[Bucket]) -> Iterator[Bucket]:
-    """All of `lone`, and then as many of `shared` as the limits allow. Each is made ready before the next is taken."""
+    """Yields all of `lone`, and then `shared` buckets while time and memory last.
+
+    The caller must make each ready before it takes the next.
+    """
     yield from lone
     deadline = Device.clock() + _SECONDS_FOR_SHARED
     for bucket in shared:

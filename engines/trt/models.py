@@ -22,7 +22,10 @@ class Chosen(NamedTuple):
 
 @contextmanager
 def open_engines(site: Site, chosen: Mapping[str, Chosen], sequences: int) -> Iterator[dict[str, TensorRtBackend]]:
-    """Both are by role. Target and draft take turns on one stream, so they share their activation memory."""
+    """Loads the `chosen` engines, and yields their backends. Both mappings are by role.
+
+    Target and draft take turns on one stream, so they share their activation memory.
+    """
     bundle = site.store.bundle
     graphs = bundle.manifest.graphs
     models: dict[str, TensorRtBackend] = {}
@@ -46,7 +49,10 @@ def open_engines(site: Site, chosen: Mapping[str, Chosen], sequences: int) -> It
 
 
 def sequences_that_fit(bundle: Bundle, chosen: Mapping[str, Chosen], wanted: int, share: float = 1.0) -> int:
-    """As many of `wanted` as the engines take and as fit in this `share` of the memory that one leaves free."""
+    """Returns how many sequences, up to `wanted`, the engines take and the GPU has room for.
+
+    Those after the first may use this `share` of the memory that the first leaves free.
+    """
     manifest = bundle.manifest
     count = min(wanted, most_sequences(manifest.target.geometry))
     if count > 1 and (free := free_gpu_memory()) is not None:

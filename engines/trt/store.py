@@ -41,7 +41,10 @@ class EngineRecord(msgspec.Struct, frozen=True):
 
 
 class EngineStore:
-    """An engine exists once its record does. A record is put in place last, and in one step."""
+    """A bundle's folder of engines and their records.
+
+    An engine exists once its record does. A record is put in place last, and in one step.
+    """
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
@@ -59,14 +62,15 @@ class EngineStore:
         return f"run `{self.build_command}`"
 
     def matching(self, role: str, target: Target) -> list[EngineRecord]:
-        """Those for the fewest GPUs come first."""
+        """Returns the role's engines that cover `target`, those for the fewest GPUs first."""
         found = [record for record in self.records if record.role == role and record.target.covers(target)]
         return sorted(found, key=lambda record: len(record.target.sm))
 
     def candidates(self, role: str, target: Target) -> list[EngineRecord]:
-        """An engine of each form, which is there at its recorded size. `check` reads it.
+        """Returns one engine of each form for this role and target, or raises ForedraftError if there is none.
 
-        One that an earlier release built is taken only if there is no other.
+        Each file is checked by its size alone, and `check` reads it. An engine that an earlier release built is taken
+        only if there is no other.
         """
         matching = self.matching(role, target)
         if matching:
@@ -108,7 +112,10 @@ class EngineStore:
         tempfile.TemporaryFile(dir=self.folder).close()
 
     def add(self, role: str, target: Target, form: str, engine: Any, memory: Counted) -> EngineRecord:
-        """`engine` is a buffer. What it replaces stays usable until the new record is in place."""
+        """Stores the buffer `engine` and its record, and returns the record.
+
+        An engine that it replaces stays usable until the new record is in place.
+        """
         content = memoryview(engine)
         file = FileRecord(content.nbytes, hashlib.sha256(content).hexdigest())
         stem = f"{role}.{target.label}"
@@ -117,7 +124,8 @@ class EngineStore:
         write_atomically(self.folder / name, content)
         self._write_record(record)
         digest = "?" * 8
-        replaced = f"{stem}.{form}.{digest}.engine", f"{stem}.json", f"{stem}.{digest}.engine"  # or had no form
+        # The last two patterns are the files of releases that recorded no form.
+        replaced = f"{stem}.{form}.{digest}.engine", f"{stem}.json", f"{stem}.{digest}.engine"
         for path in [path for pattern in replaced for path in self.folder.glob(pattern) if path.name != name]:
             path.unlink(missing_ok=True)
         return record
@@ -152,12 +160,12 @@ class EngineStore:
         if record.role not in self.bundle.manifest.roles or record.source != self._fingerprint(record.role):
             self._unusable.append(f"{path.name}, whose engine was built from another graph")
             return None
-        if record.form is None and record.target.library != RTX:  # which only ever built one
+        if record.form is None and record.target.library != RTX:  # classic TensorRT only ever built one form
             return msgspec.structs.replace(record, form=general_form(self.bundle.manifest.graphs[record.role]))
         return record
 
     def _fingerprint(self, role: str) -> str:
-        """Of the graph, its weights, and the shapes that the runtime expects to be allowed."""
+        """Returns a hash of the role's graph, its weights, and the shapes that the runtime expects to be allowed."""
         manifest = self.bundle.manifest
         model = manifest.graphs.get(role) or manifest.vision
         assert model

@@ -1,1 +1,1 @@
-"""An engine proves itself on each device, once: it is checked and timed in a process of its own."""
+"""Engines' trials: each engine is checked and timed once on each device, in a process of its own."""

@@ -19,12 +19,12 @@ class _Task(msgspec.Struct):
 
 
 def try_in_child(folder: Path, role: str, records: dict[str, EngineRecord]) -> Trial | None:
-    """As `try_engine`. None where there can be no child."""
+    """Runs `try_engine` in a child process, and returns its trial. None if no child can be started."""
     return trial_child.run(__name__, msgspec.json.encode(_Task(os.fsencode(folder), role, records)))
 
 
 def main() -> None:
-    """The child's side."""
+    """Runs the trial in the child process that `try_in_child` starts."""
 
     def work(encoded: bytes) -> Trial:
         task = msgspec.json.decode(encoded, type=_Task)

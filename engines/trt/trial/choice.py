@@ -22,7 +22,10 @@ _UNSAFE = Trial(
 
 
 def choose_engines(site: Site) -> dict[str, Chosen]:
-    """By role. Runs the trials that are due, and raises ForedraftError if a model has no engine that passed."""
+    """Returns each role's fastest engine that passed its trial, after running the trials that are due.
+
+    Raises ForedraftError if a model has no engine that passed.
+    """
     chosen = {}
     for role, trials in run_trials(site).items():
         if not (record := fastest(trials)):
@@ -32,7 +35,7 @@ def choose_engines(site: Site) -> dict[str, Chosen]:
 
 
 def likely_engines(site: Site) -> dict[str, EngineRecord]:
-    """By role, without running any trial: the chosen one, or else the smallest that may yet pass."""
+    """Returns each role's engine without running a trial: the chosen one, or else the smallest that may yet pass."""
     likely = {}
     for role in site.store.bundle.manifest.graphs:
         candidates = site.candidates(role)
@@ -46,7 +49,10 @@ def likely_engines(site: Site) -> dict[str, EngineRecord]:
 
 
 def run_trials(site: Site, again: bool = False) -> dict[str, Trials]:
-    """By role, up to the first that has no engine that passed. With `again`, those that did not pass are repeated."""
+    """Runs the trials that are due, and returns all known results by role.
+
+    It stops after the first role that has no engine that passed. With `again`, trials that did not pass are repeated.
+    """
     found: dict[str, Trials] = {}
     beside: dict[str, EngineRecord] = {}
     for role, graph in site.store.bundle.manifest.graphs.items():
@@ -70,7 +76,7 @@ def fastest(trials: Trials) -> EngineRecord | None:
 
 
 def refusal(site: Site, trials: Trials) -> ForedraftError:
-    """For a model none of whose engines passed."""
+    """Returns the error for a model none of whose engines passed, with each one's cause and the remedies."""
     verbs = {"wrong": "is wrong", "crashed": "crashes", "failed": "could not be tried"}
     causes = [f"{record} {verbs[trial.outcome]}: {trial.detail.rstrip('.')}" for record, trial in trials.items()]
     outcomes = {trial.outcome for trial in trials.values()}
@@ -108,7 +114,11 @@ def _try_all(site: Site, role: str, beside: Mapping[str, EngineRecord], again: b
 
 
 def _next_due(site: Site, role: str, tried: set[EngineRecord]) -> EngineRecord | None:
-    """One that has had no trial. If none has passed, then one whose trial failed, perhaps by no fault of its own."""
+    """Returns the next engine to try that is not among `tried`, or None.
+
+    Those that have had no trial come first. If none has passed, those whose trial failed follow, since that may not
+    have been their fault.
+    """
     trials = known_trials(site, role)
     due = [record for record in site.candidates(role) if record not in trials]
     if not fastest(trials):
@@ -117,7 +127,10 @@ def _next_due(site: Site, role: str, tried: set[EngineRecord]) -> EngineRecord |
 
 
 def _try_here(site: Site, role: str, records: dict[str, EngineRecord]) -> Trial:
-    """In this process. If it dies, the next start finds the trial unfinished, and prefers another form."""
+    """Runs an engine's trial in this process.
+
+    If that dies, the next start finds the trial unfinished, and prefers another form.
+    """
     record = records[role]
     if record.form is None:
         return _UNSAFE

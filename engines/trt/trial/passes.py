@@ -18,11 +18,11 @@ from ..store import EngineRecord, Site
 _SHORT_CACHE = 128  # tokens. With the widest bucket they fit the shortest span
 _LONG_CACHE = 1792
 _REPEATS = 9
-_SHARE_FOR_BATCHES = 0.5  # of the spare memory, so that they can't fail an engine that has room for a lone request
+_SHARE_FOR_BATCHES = 0.5  # of the spare memory, so that batches can't fail an engine that has room for a lone request
 
 
 def try_engine(site: Site, role: str, records: Mapping[str, EngineRecord]) -> Trial:
-    """`records` has that role's engine, and for a head its target's too."""
+    """Checks and times one role's engine in this process. `records` has it, and for a head its target's too."""
     return judged(lambda: _try(site, role, {name: Chosen(record, {}) for name, record in records.items()}))
 
 
@@ -50,7 +50,10 @@ def _try(site: Site, role: str, chosen: Mapping[str, Chosen]) -> Trial:
 
 
 def _time(model: Backend, tokens: list[int], sequences: int, cached: int) -> list[Timing]:
-    """The best of interleaved passes, which leaves out other programs' work and a clock that has yet to speed up."""
+    """Times a pass of each narrow width, for `sequences` sequences that have `cached` tokens each.
+
+    It takes the best of interleaved passes, which leaves out other programs' work and a clock that has yet to speed up.
+    """
     empty(model)
     for seq_id in range(sequences):
         fill(model, seq_id, list(itertools.islice(itertools.cycle(tokens), cached)))

@@ -11,7 +11,7 @@ _METHOD = 1  # raise it when a change makes the results of earlier trials worthl
 
 
 def read_trial(site: Site, record: EngineRecord) -> Trial | None:
-    """None if there has been none, or its file is damaged."""
+    """Returns the engine's saved trial on this device, or None if there has been none or its file is damaged."""
     trial = read_result(_file_name(site, record))
     return trial if trial and (not trial.passed or 1 in trial.widths) else None
 
@@ -25,6 +25,9 @@ def forget_trial(site: Site, record: EngineRecord) -> None:
 
 
 def _file_name(site: Site, record: EngineRecord) -> str:
-    """Another engine, GPU, TensorRT or generation of driver gets a trial of its own."""
+    """Returns the name under which the trial is saved.
+
+    Another engine, GPU, TensorRT or generation of driver gets another name, and so a trial of its own.
+    """
     subject = msgspec.json.encode([_METHOD, record.file.sha256, str(site.library), site.gpu])
     return f"{record.role}-{hashlib.sha256(subject).hexdigest()[:24]}.json"

@@ -17,16 +17,16 @@ class Runner(Protocol):
     """A loaded encoder."""
 
     def run(self, inputs: Mapping[str, Floats]) -> Floats:
-        """From `Vision.inputs` to features [tokens, width]."""
+        """Encodes one view, given as `Vision.inputs`, and returns its features: [tokens, width]."""
 
     def close(self) -> None: ...
 
 
-Load = Callable[[], Runner]  # it holds its files open, so that replacing the bundle does no harm
+Load = Callable[[], Runner]  # loads the encoder from files that it holds open, so replacing the bundle does no harm
 
 
 class Encoder:
-    """One thread at a time may use it."""
+    """A bundle's image encoder, which is loaded and checked at first use. Only one thread at a time may use it."""
 
     def __init__(self, bundle: Bundle, load: Load) -> None:
         assert bundle.manifest.vision
@@ -35,10 +35,10 @@ class Encoder:
         self._reference = bundle.read_text(vision.reference) if vision.reference else None
         self._load: Load | None = load
         self._runner: Runner | None = None
-        self.error: float | None = None  # against the reference, once it is loaded
+        self.error: float | None = None  # its relative error against the reference, once it is loaded
 
     def encode(self, pixels: Pixels) -> Floats:
-        """[tokens, width], for one view."""
+        """Returns the features of one view, [tokens, width]. Raises ForedraftError if the encoder overflows."""
         features = self.loaded().run(self._vision.inputs_for(pixels))
         if not np.isfinite(features).all():
             raise ForedraftError(
@@ -48,7 +48,10 @@ class Encoder:
         return features
 
     def loaded(self) -> Runner:
-        """Raises ForedraftError if it gives the wrong features for the sample picture."""
+        """Returns the runner, loading it the first time.
+
+        Raises ForedraftError if it gives the wrong features for the sample picture.
+        """
         if self._runner is None:
             assert self._load
             runner = self._load()

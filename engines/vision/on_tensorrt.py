@@ -19,7 +19,10 @@ from .encoder import Load, Runner
 
 
 def hold(bundle: Bundle, threads: int | None, target: Backend) -> Load:
-    """A bundle that lacks this engine still answers text."""
+    """Opens the encoder's engine file, and returns the function that loads it.
+
+    If the bundle lacks this engine, only that function raises, so the bundle still answers text.
+    """
     assert isinstance(target, GpuBackend)
     site = find_site(bundle)
     try:
@@ -34,7 +37,10 @@ def _refuse(message: str) -> Runner:
 
 
 class _Engine:
-    """Its activations take memory only while it runs, since they are large and images are rare among passes."""
+    """A `Runner` for an image encoder's TensorRT engine.
+
+    Its activations take memory only while it runs, since they are large and images are rare among passes.
+    """
 
     def __init__(self, site: Site, device: Device, record: EngineRecord, file: HeldFile) -> None:
         assert site.store.bundle.manifest.vision

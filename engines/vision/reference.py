@@ -4,7 +4,8 @@ import numpy as np
 
 from ..backend import Floats
 
-# That rounding explains. SmolVLM's encoder is off by 0.12 in int8, which adds a KL of 0.001. A wrong one is near 1.
+# The largest relative error that rounding explains. SmolVLM's encoder is off by 0.12 in int8, which adds a KL of 0.001.
+# A wrong encoder is near 1.
 MOST_ERROR = 0.4
 
 

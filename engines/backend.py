@@ -1,4 +1,4 @@
-"""What the runtime asks of whatever runs a graph: one protocol, over several sequences."""
+"""The `Backend` protocol, through which the runtime runs a model on several sequences, and its data types."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +15,8 @@ from .states.saved import Resumed, SavedStates
 Floats = NDArray[np.float32]
 Ids = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
-# Work for the host that can wait until a GPU is busy. It must not use a model, and must handle its own errors.
+# A queue of host work that can wait until the GPU is busy with a pass. A job must not use a model, and must handle its
+# own errors.
 Backlog = deque[Callable[[], object]]
 
 
@@ -28,13 +29,13 @@ class Limits:
     widest_pass: int
     takes_trees: bool  # False where rows off the first branch could change the output
     widest_prefill: int = WIDEST_PASS  # for a pass that scores one row
-    is_head: bool = False  # it reads the target's states
-    guess_offset: int = 0  # see `Geometry`
-    sequences: int = 1  # that run at once. Each has a KV cache of its own
-    spare_sequences: int = 0  # further ones, which cost nothing until they hold tokens
+    is_head: bool = False  # the model is a head: it reads the target's hidden states
+    guess_offset: int = 0  # see `Geometry.guess_offset`
+    sequences: int = 1  # how many can run at once. Each has a KV cache of its own
+    spare_sequences: int = 0  # further sequences, which cost nothing until they hold tokens
     copies: bool = False  # whether `Backend.copy` may be called
     cheap_rows: bool = False  # a pass of 16 rows costs little more than one of a single row
-    short_rope_length: int = 0  # see `Geometry`
+    short_rope_length: int = 0  # see `Geometry.short_rope_length`
     whole_images: bool = False  # an image's rows see each other, so they need a pass of their own
 
     @classmethod
@@ -66,7 +67,8 @@ class Limits:
 class ImageInput(NamedTuple):
     """What images add to one sequence's part of a pass."""
 
-    features: Sequence[tuple[int, Floats]]  # runs of rows: the number of the first in the part, and [rows, width]
+    # For each run of image rows: the index of its first row in the part, and its features [rows, width].
+    features: Sequence[tuple[int, Floats]]
     axis_offsets: Ids | None  # [rows or 1, 3]: what is added to a row's position for each axis of the RoPE
 
 
@@ -76,9 +78,9 @@ class ForwardInput(NamedTuple):
     start: int
     tokens: Sequence[int]
     parents: Sequence[int]  # the earlier row that each row continues, or -1 if it continues the cached tokens
-    num_logits: int  # the last so many rows get logits
-    # The last so many tokens may be taken back. A head must know, since they have no hidden states yet, and so must a
-    # recurrent model, for which they may include tokens of earlier passes.
+    num_logits: int  # how many rows, counted from the last, get logits
+    # How many tokens, counted from the last, may be taken back. A head must know, since they have no hidden states yet.
+    # So must a recurrent model, for which they may include tokens of earlier passes.
     num_guesses: int = 0
     long_rope: bool = False  # the sequence is longer than `Limits.short_rope_length`, or will be once it is prefilled
     images: ImageInput | None = None
@@ -88,27 +90,30 @@ class ForwardInput(NamedTuple):
         return cls(start, tokens, range(-1, len(tokens) - 1), num_logits)
 
 
-IDLE = ForwardInput.chain(0, [0])  # what a graph is given for a sequence that has no part
+IDLE = ForwardInput.chain(0, [0])  # the dummy input for a lane whose sequence has no part in the pass
 
 
 class Scores(Protocol):
-    """One sequence's result of a pass, a row for each scored token. Valid until that backend's next pass."""
+    """The result of a pass for one sequence, with a row for each scored token.
+
+    It is valid until that backend's next pass.
+    """
 
     @property
     def top_ids(self) -> Ids:
-        """[rows, k], best first."""
+        """The ids of each row's likeliest tokens, best first: [rows, k]."""
 
     @property
     def top_logits(self) -> Floats:
-        """[rows, k]"""
+        """The logits of `top_ids`: [rows, k]."""
 
     @property
     def logsumexp(self) -> Floats | None:
-        """[rows], or None where the graph doesn't compute it."""
+        """The log-sum-exp of each row's logits, [rows], or None where the graph doesn't compute it."""
 
     @property
     def features(self) -> Floats | None:
-        """[rows, ...]: `graph_io.FEATURES`, where the graph has those."""
+        """The graph's `graph_io.FEATURES` output, [rows, ...], or None if it has no such output."""
 
     @property
     def finite(self) -> bool:
@@ -116,10 +121,10 @@ class Scores(Protocol):
 
     @property
     def cold(self) -> bool:
-        """The pass included work that is done once, such as compiling, so its time says nothing of the next."""
+        """Whether the pass included one-time work, such as compiling, so that its time doesn't predict the next."""
 
     def logits(self, row: int) -> Floats:
-        """[vocabulary]. On a GPU this is a copy from the device, and a synchronization."""
+        """Returns all the logits of one row, [vocabulary]. On a GPU this copies from the device and synchronizes."""
 
 
 @dataclass(slots=True)
@@ -141,7 +146,7 @@ class PassScores:
         cold: bool,
         fetch: Callable[[int], Floats],
     ) -> "PassScores":
-        """A view of these `rows` of a graph's `graph_io.summaries`."""
+        """Returns scores that are views of the given `rows` of a graph's `graph_io.summaries`."""
         scores = cls(summaries[graph_io.TOP_IDS][rows], summaries[graph_io.TOP_LOGITS][rows], finite, cold, fetch)
         if graph_io.LOGSUMEXP in summaries:
             scores.logsumexp = summaries[graph_io.LOGSUMEXP][rows]
@@ -158,18 +163,18 @@ class Execution:
     """How a pass was run."""
 
     captured: bool = False  # its shape is replayed as one graph, and not queued kernel by kernel
-    fallback: str | None = None  # why not, where it should have been
-    kernels: int | None = None  # where they can be counted
+    fallback: str | None = None  # why it was not captured, if it should have been
+    kernels: int | None = None  # how many kernels it launched, where they can be counted
 
 
 class Storage(Protocol):
-    """A way to the bytes of some slots of a sequence's cache, for keeping them elsewhere."""
+    """Reads and writes slots of a sequence's cache as raw bytes, so that they can be kept elsewhere."""
 
     def read(self, seq_id: int, slots: range) -> list[Bytes]:
-        """In parts, which are valid until the next pass."""
+        """Returns the bytes of these slots, as a list of arrays that are valid until the next pass."""
 
     def write(self, seq_id: int, slots: range, content: Bytes) -> None:
-        """`content` is what `read` gave for the same slots, end to end."""
+        """Fills these slots from `content`: the arrays that `read` returned for the same slots, concatenated."""
 
 
 class Backend(Protocol):
@@ -191,18 +196,27 @@ class Backend(Protocol):
 
     @property
     def storage(self) -> Storage | None:
-        """For whole pages of its KV caches. If it has one, the buffers of its `states` are one too."""
+        """Access to the bytes of the KV caches, in whole pages, or None if the backend offers none.
+
+        Where it is not None, the buffers behind `states` implement `Storage` too.
+        """
 
     @property
     def cache_bytes(self) -> int | None:
-        """What all its sequences take now, where they share pages. None elsewhere."""
+        """The bytes that all sequences' caches take now, or None if the backend doesn't keep them in shared pages."""
 
     @property
     def backlog(self) -> Backlog | None:
-        """What it does between launching its next pass and waiting for it. None if the host is busy with the pass."""
+        """The jobs that the backend runs between launching its next pass and waiting for it.
+
+        None where the host is itself busy during a pass.
+        """
 
     def open(self, seq_id: int) -> None:
-        """Make sure that it has a KV cache, or raise ForedraftError. Sequences are opened in order; 0 always is."""
+        """Makes sure that the sequence has a KV cache, or raises ForedraftError.
+
+        Sequences are opened in order, and sequence 0 is always open.
+        """
 
     def forward(self, passes: Mapping[int, ForwardInput]) -> Mapping[int, Scores]:
         """Run one pass, for at most `per_pass` sequences. Both mappings are by sequence.
@@ -217,7 +231,7 @@ class Backend(Protocol):
         """Give sequence `destination` the first `slots` of another's KV cache."""
 
     def trim(self, seq_id: int, slots: int) -> None:
-        """Nothing after the first `slots` is needed, so its memory may go back to the system."""
+        """Discards all but the sequence's first `slots` slots. The memory of the rest may go back to the system."""
 
     def last_pass(self) -> Execution: ...
 
@@ -225,7 +239,7 @@ class Backend(Protocol):
 
 
 def has_images(parts: Iterable[ForwardInput]) -> bool:
-    """Whether a pass needs the sizes of `graph_io.with_images`."""
+    """Whether any part has image rows, so that the pass needs the sizes of `graph_io.with_images`."""
     return any(part.images and part.images.features for part in parts)
 
 
@@ -239,7 +253,7 @@ def run_with_states(
     passes: Mapping[int, ForwardInput],
     run: Callable[[Mapping[int, ForwardInput], Mapping[int, Resumed]], Mapping[int, PassScores]],
 ) -> Mapping[int, PassScores]:
-    """Runs a pass, and keeps any states in step with it."""
+    """Runs a pass through `run`, readying any recurrent or sliding `states` before it and recording them after."""
     if states is None:
         return run(passes, {})
     resumed = {seq_id: states.begin(seq_id, part) for seq_id, part in passes.items()}
@@ -251,7 +265,10 @@ def run_with_states(
 
 
 def moves(start: int, rows: Sequence[int]) -> list[tuple[int, int]]:
-    """The slots that `commit` must copy from and to, in a safe order since a path ascends. A chain needs none."""
+    """Returns the (source, destination) slots that `commit` must copy to keep `rows`. A chain needs none.
+
+    Copying them in this order overwrites no later source, since the rows of a path ascend.
+    """
     if not rows or rows[-1] == len(rows) - 1:
         return []
     return [(start + row, start + place) for place, row in enumerate(rows) if row != place]

@@ -1,4 +1,4 @@
-"""A folder of files that can be made again: private to its owner, and bounded in size."""
+"""A cache folder for files that can be made again. It is private to its owner, and bounded in size."""
 
 import os
 import secrets
@@ -11,17 +11,21 @@ from errno import EACCES, ENOSPC
 from pathlib import Path
 from typing import BinaryIO
 
-_SLACK = 20  # so small a part of the limit may be written between two looks at the folder, which others may share
-_BLOCK_BYTES = 512  # of `st_blocks`
+# Other processes may share the folder, so its size is measured again after each 1/_SLACK of the limit is written.
+_SLACK = 20
+_BLOCK_BYTES = 512  # the unit of `st_blocks`
 
 
 def bytes_on_disk(status: os.stat_result) -> int:
-    """What a file takes without its holes."""
+    """Returns the disk space that a file takes, not counting the holes of a sparse file."""
     return min(status.st_size, _BLOCK_BYTES * getattr(status, "st_blocks", status.st_size))
 
 
 class BoundedFolder:
-    """The file that was used longest ago goes first. None is ever changed in place. Its methods raise OSError."""
+    """A folder that stays within a size limit by deleting its least recently used files.
+
+    No file is ever changed in place. The methods raise OSError.
+    """
 
     def __init__(self, path: Path, most_bytes: int, within_half_the_disk: bool = True) -> None:
         self.path = path
@@ -35,7 +39,7 @@ class BoundedFolder:
 
     @contextmanager
     def creating(self, name: str, size: int) -> Iterator[BinaryIO]:
-        """The file, of about this size, gets its name once it is whole."""
+        """Makes room for about `size` bytes, and yields a new file to write. It gets its `name` once it is complete."""
         if size > self.most_bytes:
             raise OSError(ENOSPC, "The file is larger than the folder may be")
         if size > self._allowance:
@@ -51,7 +55,7 @@ class BoundedFolder:
                 partial.unlink(missing_ok=True)
 
     def touch(self, names: Sequence[str]) -> None:
-        """Marks them as used, the first most recently."""
+        """Marks the named files as just used, with the first as the most recent."""
         now = time.time_ns()
         for index, name in enumerate(names):
             with suppress(OSError):
@@ -62,13 +66,13 @@ class BoundedFolder:
         total = size + sum(own for _, own, _ in files)
         while files and total > self.most_bytes:
             _, own, path = files.pop()
-            with suppress(OSError):  # Windows keeps a file that is mapped
+            with suppress(OSError):  # Windows can't delete a file that is mapped
                 Path(path).unlink()
             total -= own
         self._allowance = size
 
     def _files(self) -> list[tuple[int, int, str]]:
-        """When each was last used, what it takes without its holes, and its path."""
+        """Returns each file's time of last use, its bytes on disk, and its path."""
         found = []
         for entry in os.scandir(self.path):
             with suppress(FileNotFoundError):  # another process has just deleted it

@@ -26,11 +26,11 @@ class Gpu:
 
 
 class Chip(NamedTuple):
-    """What launches are shaped by."""
+    """The properties of a GPU that decide the shapes of kernel launches."""
 
     sm: int
     processors: int
-    shared_bytes: int  # of each
+    shared_bytes: int  # the shared memory of each processor
 
 
 class Box(NamedTuple):
@@ -57,7 +57,7 @@ def aligned(size: int) -> int:
 
 
 def find_gpu(extra: str) -> Gpu:
-    """The first GPU that CUDA lists. `extra` is the one to install if the bindings are missing."""
+    """Describes the first GPU that CUDA lists. `extra` is the package extra to recommend if bindings are missing."""
     driver, device = _start(extra)
     name = _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace").strip()
     integrated = bool(_attribute(driver, device, "INTEGRATED"))
@@ -89,10 +89,10 @@ class Device:
     application's. It is the GPU's primary context, which TensorRT uses too.
     """
 
-    clock = staticmethod(time.perf_counter)  # for timing what waits for the GPU
+    clock = staticmethod(time.perf_counter)  # the clock for timing work that waits for the GPU
 
     def __init__(self, extra: str = "tensorrt") -> None:
-        """`extra` is the one to install if the bindings are missing."""
+        """Opens the first GPU. `extra` is the package extra that the error recommends if the bindings are missing."""
         self._driver, device = _start(extra)
         driver = self._driver
         self._owned = ExitStack()
@@ -124,14 +124,17 @@ class Device:
         self._owned.callback(release)
 
     def allocate(self, size: int) -> int:
-        """The address of `size` bytes on the GPU, aligned to 256."""
+        """Allocates `size` bytes on the GPU until `close`, and returns their address, which is aligned to 256."""
         address = _call(self._driver.cuMemAlloc, size, wanted=size)
         self._owned.callback(_call, self._driver.cuMemFree, address)
         return int(address)
 
     @contextmanager
     def borrow(self, size: int) -> Iterator[int]:
-        """As `allocate`, until the block and all that it has queued have ended."""
+        """Allocates `size` bytes on the GPU for a `with` block, and yields their address.
+
+        They are freed once the block, and all the work that it has queued, has ended.
+        """
         address = _call(self._driver.cuMemAlloc, size, wanted=size)
         with ExitStack() as undo:
             undo.callback(_call, self._driver.cuMemFree, address)
@@ -157,7 +160,7 @@ class Device:
         _call(self._driver.cuMemcpyHtoDAsync, address, pinned.ctypes.data, pinned.nbytes, self._stream)
 
     def upload_unpinned(self, address: int, source: int, size: int) -> None:
-        """The driver has read `source` by the time that this returns."""
+        """Copies `size` bytes from the host address `source` to the GPU. `source` has been read when this returns."""
         _call(self._driver.cuMemcpyHtoDAsync, address, source, size, self._stream)
 
     def copy(self, destination: int, source: int, size: int) -> None:
@@ -167,7 +170,7 @@ class Device:
         _call(self._driver.cuMemcpyDtoHAsync, pinned.ctypes.data, address, pinned.nbytes, self._stream)
 
     def download_unpinned(self, array: NDArray[Any], address: int) -> None:
-        """Waits for queued work."""
+        """Waits for queued work, and then fills an ordinary host `array` from the GPU's `address`."""
         self.synchronize()
         _call(self._driver.cuMemcpyDtoH, array.ctypes.data, address, array.nbytes)
 
@@ -186,7 +189,11 @@ class Device:
         _call(driver.cuMemcpy3DAsync, copy, self._stream)
 
     def load_kernel(self, code: bytes, name: bytes, shared_bytes: int = 0) -> Any:
-        """`code` is machine code, or PTX, which the driver compiles. `shared_bytes` is what its launches ask for."""
+        """Loads the kernel `name` from `code`, and returns it for `run_kernel`.
+
+        `code` is machine code, or PTX, which the driver compiles. `shared_bytes` is the shared memory that its launches
+        will ask for.
+        """
         driver = self._driver
         module = _call(driver.cuModuleLoadData, code + b"\0")
         self._owned.callback(_call, driver.cuModuleUnload, module)
@@ -207,9 +214,9 @@ class Device:
         shared_bytes: int = 0,
         overlaps: bool = False,
     ) -> None:
-        """`arguments` is the address of an array that holds the address of each.
+        """Queues one launch of a kernel. `arguments` is the address of an array of pointers to its arguments.
 
-        If it `overlaps`, it may start before the kernel ahead of it has ended, and must wait for that by itself.
+        With `overlaps`, it may start before the kernel ahead of it has ended, and must wait for that one by itself.
         """
         driver = self._driver
         launch = driver.CUlaunchConfig()
@@ -287,7 +294,10 @@ def _compute_capability(driver: Any, device: Any) -> int:
 
 
 def _call(function: Any, *arguments: object, wanted: int = 0) -> Any:
-    """Returns the first result. `wanted` is the size of an allocation, for the error."""
+    """Calls a driver function and returns its first result, or raises ForedraftError if its status is an error.
+
+    `wanted` is the size of an allocation, for the message.
+    """
     result = function(*arguments)
     if not result[0]:
         return result[1] if len(result) > 1 else None

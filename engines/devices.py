@@ -1,4 +1,7 @@
-"""Whether a bundle would run on a GPU that is not in this machine, and what it needs there."""
+"""Whether a bundle would run on a GPU that is not in this machine, and what it needs there.
+
+Each `for_` function answers for one backend. It raises ForedraftError, with the remedy, if the bundle would not run.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,7 +12,7 @@ from .bundle.reader import Bundle
 from .trt.library import CLASSIC, version_numbers
 from .trt.store import EngineStore
 
-_FOR_CUDA_12 = "525"  # the oldest branch of NVIDIA's driver that serves it
+_FOR_CUDA_12 = "525"  # the oldest branch of NVIDIA's driver that serves CUDA 12
 _FOR_CUDA_13 = "580"
 _CLASSIC_ON_CUDA_13 = (10, 13, 2)  # from this version on, `pip install tensorrt` brings the build for CUDA 13
 _JETSONS = (87, 110)
@@ -25,7 +28,7 @@ class Needs(NamedTuple):
 
 
 def for_cpu(bundle: Bundle, sm: int) -> Needs:
-    """This and the other functions raise ForedraftError, with the remedy, if the bundle would not run on that GPU."""
+    """Always raises ForedraftError, with the remedy, since a `cpu` bundle uses no GPU."""
     raise ForedraftError(
         "The bundle was exported for cpu, so it uses no GPU. Leave out `--sm`, or export it for another `--backend`."
     )
@@ -47,7 +50,7 @@ def for_cuda(bundle: Bundle, sm: int) -> Needs:
 
 
 def for_tensorrt(bundle: Bundle, sm: int) -> Needs:
-    """With the newest TensorRT for which every model has an engine."""
+    """Returns what the bundle needs on this GPU, with the newest TensorRT for which every model has an engine."""
     store = EngineStore(bundle)
     records = [record for record in store.records if sm in record.target.sm]
     for target in sorted(

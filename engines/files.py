@@ -15,7 +15,7 @@ else:
 
 
 def write_atomically(path: Path, content: Any) -> None:
-    """A reader finds the old file or the new one, never a part."""
+    """Writes a file through a temporary one, so that a reader finds the old file or the new one, never a part."""
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
@@ -36,7 +36,10 @@ def link_or_copy(source: Path | str, destination: Path | str) -> None:
 
 
 def try_lock(file: BinaryIO) -> bool:
-    """Takes the system's lock on it, which ends when it is closed or the process ends. False if another holds it."""
+    """Tries to lock an open file exclusively, without waiting. Returns False if another holds the lock.
+
+    The system releases the lock when the file is closed or the process ends.
+    """
     try:
         if sys.platform == "win32":
             msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)

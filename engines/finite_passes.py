@@ -6,7 +6,7 @@ from .backend import Backend, Floats, ForwardInput, Scores
 
 
 class NotFiniteError(Exception):
-    """The check that catches it has the words for it."""
+    """A pass gave logits that are not finite. It has no message, since the check that catches it writes its own."""
 
 
 def finite_forward(model: Backend, passes: Mapping[int, ForwardInput]) -> Mapping[int, Scores]:
@@ -17,7 +17,7 @@ def finite_forward(model: Backend, passes: Mapping[int, ForwardInput]) -> Mappin
 
 
 def logits_after_each(model: Backend, tokens: list[int], width: int) -> Iterator[Floats]:
-    """Runs them as sequence 0, in passes of this width."""
+    """Yields the logits after each of `tokens`, which run as sequence 0 in passes of `width` rows."""
     for start in range(0, len(tokens), width):
         chunk = tokens[start : start + width]
         scores = finite_forward(model, {0: ForwardInput.chain(start, chunk, len(chunk))})[0]

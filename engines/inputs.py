@@ -33,7 +33,10 @@ class ImageInputs:
         return cls(arrays) if graph_io.IMAGE_INDEX in arrays else None
 
     def write(self, parts: Iterable[tuple[int, int, ImageInput | None]]) -> None:
-        """Call it once the positions are written. Each part is its first row in the pass, its rows, and its images."""
+        """Writes the image inputs of a pass. Call it once the positions are written.
+
+        Each of `parts` is a sequence's first row in the pass, its number of rows, and its images.
+        """
         self._index.fill(0)
         if self._axes is not None:
             self._axes[:] = self._positions
@@ -57,7 +60,7 @@ class PassInputs:
     """
 
     def __init__(self, arrays: Mapping[str, NDArray[Any]], table: TokenTable | None = None) -> None:
-        """`table` is the graph's."""
+        """`arrays` are the inputs to fill, by name. `table` is the graph's token table, if it has one."""
         self._table = table if graph_io.LOOKED_UP in arrays else None
         self._looked_up = arrays.get(graph_io.LOOKED_UP)
         self._sliding_index = arrays.get(graph_io.SLIDING_INDEX)
@@ -77,7 +80,7 @@ class PassInputs:
         self._pack = struct.Struct(f"{self._rows}q").pack_into
         self._first_row = self._mask[0].data.cast("B").cast("f")
         self._logit_rows[0] = 0  # all that a lone row ever needs
-        # Columns before the first are visible to every row, and those from the second on to none.
+        # Mask columns before the first number are visible to every row, and those from the second on to none.
         self._unsettled = (0, self._span)
 
     def write(
@@ -90,7 +93,10 @@ class PassInputs:
         long_rope: bool = False,
         images: ImageInput | None = None,
     ) -> None:
-        """Takes the fields of a `ForwardInput`. Each row sees the first `start` slots, its ancestors and itself."""
+        """Writes one pass's inputs, from the fields of a `ForwardInput`.
+
+        Each row sees the first `start` slots, its ancestors and itself.
+        """
         rows = self._rows
         if self._is_guess is not None:
             first_guess = len(tokens) - num_guesses
@@ -131,7 +137,10 @@ class PassInputs:
             self._folds[0, resumed.folded :] = 0
 
     def _columns_to_write(self, start: int) -> tuple[int, int]:
-        """A range within the margin of the pass's own columns. Those outside it are brought up to date here."""
+        """Returns the range of mask columns that the caller must write, within _MARGIN of the pass's own.
+
+        Stale columns outside that range are brought up to date here.
+        """
         end = start + self._rows
         low, high = self._unsettled
         self._unsettled = (0, self._span)  # true wherever an interrupt lands
@@ -157,7 +166,10 @@ class BatchInputs:
             self._inputs[lane] = PassInputs(own | {graph_io.LOGIT_ROWS: np.zeros(1, np.int64)}, table)
 
     def write(self, passes: Mapping[int, ForwardInput], idle: Mapping[int, int]) -> None:
-        """Both are by lane. A lane that has no part in the pass writes its rows from the slot that `idle` gives."""
+        """Writes the inputs of every lane. `passes` and `idle` are both by lane.
+
+        A lane that has no part in the pass gets dummy rows, which go to its cache from the slot that `idle` gives.
+        """
         logit_rows: list[int] = []
         for lane, part in passes.items():
             self._inputs[lane].write(part.start, part.tokens, part.parents, 1, part.num_guesses, part.long_rope)
@@ -174,7 +186,10 @@ class BatchInputs:
         self._logit_rows[:] = logit_rows + logit_rows[-1:] * padding
 
     def write_resumed(self, resumed: Mapping[int, Resumed]) -> None:
-        """By lane."""
+        """Writes the inputs that say how each lane goes on from its recurrent or sliding state.
+
+        `resumed` is by lane.
+        """
         for lane, own in resumed.items():
             self._inputs[lane].write_resumed(own)
 
@@ -183,7 +198,10 @@ class BatchInputs:
 def _shape_of_tree(
     parents: tuple[int, ...], rows: int, num_logits: int, scored_rows: int
 ) -> tuple[list[int], Floats, memoryview]:
-    """Depths [T], the mask around the pass's own columns [T, margin + T + margin], and the rows to score [R]."""
+    """Returns what a tree's shape decides of a pass's inputs.
+
+    That is the depths [T], the mask around the pass's own columns [T, margin + T + margin], and the rows to score [R].
+    """
     depths = [0] * rows
     block = np.full((rows, rows + 2 * _MARGIN), graph_io.HIDDEN, np.float32)
     block[:, :_MARGIN] = 0

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 Progress = Callable[[str], AbstractContextManager[Callable[[float], None]]]
 Announce = Callable[[str], None]  # shows the user one message
 
-# For slow work within loading, which is given no `Progress`. The commands show its INFO records.
+# The logger for slow work during loading, which is given no `Progress`. The commands show its INFO records.
 PROGRESS = logging.getLogger("foredraft.progress")
 
 

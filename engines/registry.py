@@ -33,7 +33,7 @@ from .vision.encoder import Load
 PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int6", "int4")
 GPU_PRECISIONS = ("fp32", "fp16", "bf16", "int8", "int4")
 
-# Given a bundle, threads and the most sequences wanted: its models by role.
+# Opens a bundle, given the threads and the most sequences wanted. The context yields its models by role.
 Open = Callable[[Bundle, int | None, int], AbstractContextManager[Mapping[str, Backend]]]
 
 
@@ -43,14 +43,18 @@ def _estimated(bundle: Bundle) -> Mapping[str, memory_plan.Counted]:
 
 @dataclass(frozen=True)
 class BackendKind:
-    """What is known of a backend before it loads a model. Code outside `engines` asks this, and tests no name."""
+    """What is known of a backend before it loads a model.
+
+    Code outside `engines` reads these fields, and never tests a backend's name.
+    """
 
     runs: tuple[str, ...] | None  # the backends whose graphs it takes; None for all
     require: Callable[[], object]  # raises ForedraftError, with the remedy, where the backend can't run
     free_memory: Callable[[], int | None]  # None where there is no telling
     open: Open
-    hold_encoder: Callable[[Bundle, int | None, Backend], Load]  # given threads, and the target as it was opened
-    needs_on: Callable[[Bundle, int], devices.Needs]  # a GPU of this compute capability
+    # Returns the image encoder's loader, given the bundle, the threads, and the target as it was opened.
+    hold_encoder: Callable[[Bundle, int | None, Backend], Load]
+    needs_on: Callable[[Bundle, int], devices.Needs]  # what a bundle needs on a GPU of this compute capability
     precisions: tuple[str, ...] = GPU_PRECISIONS  # that it can be exported in
     default_precision: str = "int8"
     slow_precisions: tuple[str, ...] = ()  # never a default, even for a checkpoint that is quantized so
@@ -59,11 +63,12 @@ class BackendKind:
     needs_nvidia: bool = False
     pads_lanes: bool = False  # a pass for several requests is as wide for each as for the widest
     compiled: bool = False  # it runs engines, which `foredraft build` makes and which share their activations
-    # By role, where a compiler counts it. Raises ForedraftError if that has yet to run.
+    # Returns each role's memory, where a compiler counts it. Raises ForedraftError if that has yet to run.
     counted_memory: Callable[[Bundle], Mapping[str, memory_plan.Counted]] = _estimated
-    # With the variant of each graph that it runs on this machine, where that changes the memory that is needed.
+    # Returns the manifest with the variant of each graph that runs on this machine, where that changes the memory
+    # needed.
     as_run: Callable[[Manifest], Manifest] = lambda manifest: manifest
-    # The bundle with the variants that it is to load, which may take a trial on the device.
+    # Returns the bundle with the variants to load. Choosing them may take a trial on the device.
     choose: Callable[[Bundle], Bundle] | None = None
 
     def caches_grow(self, manifest: Manifest) -> bool:
@@ -169,7 +174,7 @@ def find_backend(name: object) -> BackendKind:
 
 
 def mismatch(name: str, manifest: Manifest) -> str | None:
-    """Why this backend can't run this bundle on any machine, with the remedy."""
+    """Returns why this backend can't run this bundle on any machine, with the remedy, or None if it can."""
     kind = find_backend(name)
     if kind.compiled and any(graph.traced for graph in manifest.graphs.values()):
         return "The bundle has a graph from Optimum, which runs on onnxruntime only. Choose another `--backend`."
@@ -194,7 +199,10 @@ def to_load(name: str, bundle: Bundle) -> Bundle:
 
 
 def cache_identity(name: str, manifest: Manifest) -> bytes:
-    """All that decides the bytes of the target's KV cache, but for the tokens. `manifest` is from `to_load`."""
+    """Returns all that decides the bytes of the target's KV cache, except the tokens.
+
+    `manifest` must come from `to_load`.
+    """
     target = manifest.target
     software = [
         VERSION,
@@ -209,7 +217,7 @@ def cache_identity(name: str, manifest: Manifest) -> bytes:
 
 
 def check_runs(name: str, bundle: Bundle, context: int | None = None) -> int | None:
-    """All that can be checked before loading. Returns the backend's free memory.
+    """Checks, before loading, that the backend works here and that the bundle fits. Returns the free memory.
 
     A shorter `context` saves memory only where KV caches grow. Others have the size that was exported.
     """
@@ -236,7 +244,7 @@ def _check_available(name: str, bundle: Bundle) -> None:
 
 
 def check_batch_fits(name: str, bundle: Bundle, free: int | None, tokens: int, sequences: int, context: int) -> None:
-    """For so many requests, whose KV caches hold `tokens` together."""
+    """Raises ForedraftError unless memory holds `sequences` requests whose KV caches have `tokens` in all."""
     kind = find_backend(name)
     manifest = kind.as_run(bundle.manifest)
     memory_plan.check_caches_fit(manifest, free, tokens, sequences, context)

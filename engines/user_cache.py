@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-# What using the folder can raise. The second is for a service's user that has no home folder.
+# What using the cache folder can raise. RuntimeError is for a service's user that has no home folder.
 NO_CACHE = (OSError, RuntimeError)
 
 

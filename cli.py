@@ -221,7 +221,7 @@ def chat(
     ) as generator:
         is_script = not sys.stdin.isatty()
         failed = hold(generator, _opening(system), options)
-    if failed and is_script:  # which has only the exit status to go by
+    if failed and is_script:  # a script has only the exit status to go by
         sys.exit(1)
 
 

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 
 _ONNXRUNTIME_EXTRAS = ("cpu", "cuda", "webgpu")
 _ONNXRUNTIME_PYTHON = (3, 11)  # the oldest that onnxruntime 1.32 has wheels for
-# What drives a terminal, ends a line or reorders one. Tabs and line feeds do no harm.
+# Characters that drive a terminal, end a line or reorder one. Tabs and line feeds do no harm.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _NO_MEMORY = re.compile(r"out.?of.?(device.?)?memory|failed to allocate|alloc_failed|bad.alloc", re.IGNORECASE)
 
 
 def visible(text: str) -> str:
-    """With control characters written as escapes."""
+    """Returns `text` with its control characters written as escapes, so that it is safe to show."""
     return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -101,7 +101,7 @@ def install_hint(extra: str) -> str:
 
 
 def memory_hint(said: str) -> str | None:
-    """The remedy for what a library `said` of its failure, if that is a lack of memory."""
+    """Returns the remedy for a lack of memory if `said`, a library's error message, reports one, and else None."""
     if not _NO_MEMORY.search(said):
         return None
     return "Free some memory, lower `max_batch`, or export again with a smaller `--context` or `--precision`."
@@ -121,7 +121,10 @@ def driver_hint() -> str:
 
 @contextmanager
 def importing(extra: str, need: str) -> Iterator[None]:
-    """Around the import of an optional dependency. `need` says what needs which package."""
+    """Turns an ImportError in the body into a ForedraftError that says how to install `extra`.
+
+    `need` starts the message, and says what needs which package.
+    """
     try:
         yield
     except ImportError as error:

@@ -85,7 +85,7 @@ def memory(found: Measurement) -> str:
 
 
 def verdicts(found: Measurement) -> list[str]:
-    """What a reader must not miss."""
+    """Returns a warning for each setting that is lossy, or that changed answers where it should not have."""
     plain, *others = found.settings
     lines = []
     for each in others:

@@ -13,7 +13,7 @@ from .inspect import describe_engine, describe_trial
 
 
 def print_outcomes(outcomes: Sequence[Outcome], folder: Path, as_json: bool) -> None:
-    """`folder` is the bundle that holds those engines."""
+    """Prints whether each engine was built, and its trial. `folder` is the bundle that holds the engines."""
     result = open_bundle(folder)
     trials = report_trials(result)
     for outcome in outcomes:

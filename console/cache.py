@@ -51,7 +51,10 @@ def print_listing(listing: Listing) -> None:
 
 
 def remove_from_cache(model: str) -> None:
-    """One bundle that can't be removed doesn't keep the others."""
+    """Deletes the cached bundles that match `model`, and prints what each freed.
+
+    If one can't be removed, the others still are, and ForedraftError is raised at the end.
+    """
     refusals = []
     for entry in matching(model):
         try:
@@ -71,7 +74,7 @@ def _row(entry: Entry) -> Row:
 
 
 def _status(entry: Entry) -> Status:
-    """The weights are checked by their size alone, so that listing is quick."""
+    """Returns a cached bundle's status. Its weights are checked by their size alone, so that listing is quick."""
     if entry.is_unfinished:
         return "unfinished"
     try:
@@ -82,5 +85,5 @@ def _status(entry: Entry) -> Status:
 
 
 def _printable(path: str) -> str:
-    """A path need not be UTF-8, and JSON must."""
+    """Returns `path` with whatever isn't valid UTF-8 replaced. A path may have such bytes, and JSON may not."""
     return path.encode(errors="replace").decode()

@@ -9,7 +9,7 @@ from ..errors import visible
 
 
 def quoted(text: str) -> str:
-    """On one line, between quotes that it can't close."""
+    """Returns `text` on one line in double quotes, with its own quotes and control characters escaped."""
     for character, escape in (("\\", "\\\\"), ('"', '\\"'), ("\n", "\\n"), ("\t", "\\t")):
         text = text.replace(character, escape)
     return f'"{visible(text)}"'
@@ -21,7 +21,10 @@ class _PlainConsole(Console):
 
 
 def plain_console(stderr: bool = False, whole_lines: bool = False) -> Console:
-    """One that reads nothing in a string as markup or as a control character, and gives a pipe whole lines."""
+    """Returns a rich console that prints strings literally, with no markup and with control characters escaped.
+
+    Lines are not wrapped in a pipe, or with `whole_lines`.
+    """
     console = _PlainConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
     if whole_lines or not console.is_terminal:
         console.width = 10_000

@@ -80,7 +80,7 @@ class _Minutes(click.FloatRange):
 
 
 def _none_if_empty(ctx: click.Context, param: click.Parameter, value: tuple[str, ...]) -> tuple[str, ...] | None:
-    """So that a flag which may be repeated, and is left out, takes the bundle's default."""
+    """Turns a repeatable flag that was left out into None, so that it takes the bundle's default."""
     return value or None
 
 

@@ -96,7 +96,7 @@ def describe_engine(engine: EngineRecord) -> str:
 
 
 def describe_trial(trial: TrialReport) -> Iterator[str]:
-    """A line for its outcome, and one for each batch size and length that was timed."""
+    """Yields a line for the trial's outcome, and one for each batch size and length that was timed."""
     yield f"Trial on {trial.gpu}: {trial.outcome}{', and chosen' if trial.chosen else ''}: {trial.detail}"
     for sequences, cached in sorted({(timing.sequences, timing.cached) for timing in trial.timings}):
         times = ", ".join(

@@ -21,7 +21,10 @@ _REFRESH_SECONDS = 0.2
 
 @contextmanager
 def showing_prefill(pipeline: Pipeline) -> Iterator[None]:
-    """Around the only call of a pipeline. The bar and its thread are gone once the prompt is read."""
+    """Shows a progress bar on a terminal while the body's prompt is being read.
+
+    The body must make the pipeline's only call. The bar and its thread are gone once the prompt is read.
+    """
     if not sys.stderr.isatty():
         yield
         return
@@ -37,7 +40,7 @@ def showing_prefill(pipeline: Pipeline) -> Iterator[None]:
 
 
 def with_prefill_progress(pipeline: Pipeline, steps: Iterator[_Step]) -> Iterator[_Step]:
-    """The same steps, with the bar during the wait for the first."""
+    """Yields `steps` unchanged, and shows the prefill's progress bar while waiting for the first."""
     with showing_prefill(pipeline):
         first = list(islice(steps, 1))
     yield from first

@@ -23,7 +23,7 @@ def ratio(spread: Spread) -> str:
 
 
 def print_table(table: Table, whole_lines: bool = False) -> None:
-    """With `whole_lines`, no cell is folded to fit a terminal, so each can be copied."""
+    """Prints a table. With `whole_lines`, no cell is folded to fit a terminal, so each can be copied."""
     console = plain_console(whole_lines=whole_lines)
     shown = rich.table.Table(box=None, pad_edge=False)
     for head in table.heads:

@@ -20,7 +20,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def set_up_output() -> None:
-    """A pipe or a file gets UTF-8 whatever the locale. A terminal keeps its own, which may lack characters."""
+    """Sets the encoding of standard output and error, so that no character makes printing fail.
+
+    A pipe or a file gets UTF-8 whatever the locale. A terminal keeps its own encoding, which may lack characters.
+    """
     for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)
@@ -51,7 +54,7 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    """Of slow work within loading."""
+    """Shows the `PROGRESS` logger's messages, about slow work during loading, while the body runs."""
     handler = _Notes()
     PROGRESS.addHandler(handler)
     PROGRESS.setLevel(logging.INFO)
@@ -65,7 +68,7 @@ def showing_progress() -> Iterator[None]:
 
 
 def print_json(value: object) -> None:
-    text = msgspec.json.encode(value).decode()  # which escapes only the first 32 control characters
+    text = msgspec.json.encode(value).decode()  # msgspec escapes only the first 32 control characters
     text = _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
     sys.stdout.buffer.write(text.encode() + b"\n")  # JSON is UTF-8 whatever the locale
     sys.stdout.buffer.flush()

@@ -23,7 +23,7 @@ def print_check(check: Check, stderr: bool = False) -> None:
 
 
 def print_summary(verdict: Verdict) -> None:
-    """What follows the checks. The cause of a failure is left to the caller, as the command's error."""
+    """Prints the summary that follows the checks. A failure's cause is left to the caller, as the command's error."""
     if verdict.backend is None:
         return
     lines = [""]

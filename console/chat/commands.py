@@ -12,18 +12,22 @@ _COMMANDS = {
     "/help": "Show this list",
     "/exit": "Leave",
 }
-_SHAPE = re.compile(r"(/(?:[A-Za-z]+|\?))(?:\s+(.*))?", re.DOTALL)  # which a path such as /etc/hosts doesn't have
+# The shape of a command. A path such as /etc/hosts doesn't match it.
+_SHAPE = re.compile(r"(/(?:[A-Za-z]+|\?))(?:\s+(.*))?", re.DOTALL)
 _PICTURE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|avif|heic)['\"]?$", re.IGNORECASE)
 _NOT_SENT = "To send it to the model, put it in quotes."
 
 
 class Command(NamedTuple):
     name: str
-    file: str = ""  # of /image
+    file: str = ""  # the argument of /image
 
 
 def parse(text: str) -> Command | None:
-    """None for a message to the model. Raises ForedraftError for what is surely a mistyped command."""
+    """Returns the command in `text`, or None if it is a message to the model.
+
+    Raises ForedraftError for what is surely a mistyped command.
+    """
     if not (found := _SHAPE.fullmatch(text.strip())):
         return None
     name, rest = found[1], found[2] or ""
@@ -44,5 +48,5 @@ def parse(text: str) -> Command | None:
 
 
 def described(takes_images: bool) -> dict[str, str]:
-    """What each command does that works with this model."""
+    """Returns each command's description, leaving out /image if the model takes no images."""
     return {name: meaning for name, meaning in _COMMANDS.items() if takes_images or name != "/image"}

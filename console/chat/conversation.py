@@ -14,13 +14,13 @@ Message = dict[str, Any]
 
 
 def question(text: str, images: Sequence[bytes] = ()) -> Message:
-    """With its images first, as models were trained."""
+    """Returns a user message. Its images come before its text, as models were trained."""
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
     return {"role": "user", "content": parts if images else text}
 
 
 class Conversation:
-    """A message whose answer fails or is stopped leaves the earlier turns as they were."""
+    """The messages of a chat so far. A message whose answer fails or is stopped leaves them as they were."""
 
     def __init__(self, generator: Generator, opening: Sequence[Message], options: Mapping[str, Any]) -> None:
         # A model or an option that can never answer is refused now, not after each message.
@@ -44,7 +44,7 @@ class Conversation:
         terminal.note(f"[{len(self._images)} image(s) will go with your next message]")
 
     def ask(self, text: str) -> None:
-        """Prints the answer."""
+        """Sends a message, prints the answer, and adds both to the conversation. Old turns are dropped to fit."""
         generator = self._generator
         whole, self._images = [*self._messages, question(text, self._images)], []
         kept = truncated(whole, self._count, generator.context, self._options.get("max_tokens"))

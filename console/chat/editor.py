@@ -17,7 +17,10 @@ KEYS = {
 
 
 def edited_messages() -> Generator[str, None, None]:
-    """Until Ctrl-D. What people type is private, so the history is never written to a file."""
+    """Yields each message that is typed in the editor, until Ctrl-D.
+
+    What people type is private, so the history is never written to a file.
+    """
     output = create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
     session: PromptSession[str] = PromptSession(
         "> ", history=InMemoryHistory(), key_bindings=_bindings(), output=output
@@ -26,7 +29,7 @@ def edited_messages() -> Generator[str, None, None]:
         while True:
             try:
                 message = session.prompt()
-            except KeyboardInterrupt:  # which discards what was typed, as in a shell
+            except KeyboardInterrupt:  # Ctrl-C discards what was typed, as in a shell
                 continue
             except EOFError:
                 return
@@ -47,7 +50,7 @@ def _bindings() -> KeyBindings:
 
     @bindings.add("enter", filter=has_focus(DEFAULT_BUFFER))
     def send_or_continue(event: KeyPressEvent) -> None:
-        """Some terminals keep Alt-Enter for themselves."""
+        """Sends the message or, after a backslash, starts a new line, since some terminals intercept Alt-Enter."""
         buffer = event.current_buffer
         if buffer.document.char_before_cursor == "\\":
             buffer.delete_before_cursor()

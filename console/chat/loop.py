@@ -16,7 +16,7 @@ _BLANK_LINES = re.compile(r"\A\s*\n")
 
 
 def hold(generator: Generator, opening: Sequence[Message], options: Mapping[str, Any]) -> bool:
-    """Until the user leaves. Returns whether any message or command ended in an error."""
+    """Runs a chat until the user leaves. Returns whether any message or command ended in an error."""
     conversation = Conversation(generator, opening, options)
     source = open_source()
     attaching = "/image FILE adds a picture to your next message, " * generator.takes_images

@@ -16,7 +16,7 @@ _TERMINAL_KEYS = {"Ctrl-C": "Stop an answer, or discard what you have typed", "C
 
 class Source(NamedTuple):
     messages: Generator[str, None, None]
-    keys: Mapping[str, str]  # what each does, for /help
+    keys: Mapping[str, str]  # what each key does, for /help
 
 
 def open_source() -> Source:

@@ -17,7 +17,7 @@ _LINE = 20
 
 
 def speedup_chart(found: Measurement) -> Markup:
-    """A bar for each task and setting, with the range of its answers."""
+    """Returns an SVG chart of speed-ups: a bar for each task and setting, with the range of its answers."""
     settings = found.settings[1:] or found.settings
     ticks = _ticks(max(1.0, *(spread.high for each in settings for spread in each.by_task.values())))
 
@@ -51,7 +51,7 @@ def speedup_chart(found: Measurement) -> Markup:
 
 
 def cost_chart(found: Measurement) -> Markup:
-    """A line for each model, of milliseconds by rows."""
+    """Returns an SVG chart of a pass's milliseconds by its rows, with a line for each model."""
     curves = found.pass_seconds
     ticks = _ticks(1e3 * max(seconds for curve in curves.values() for seconds in curve.values()))
     left = 60
@@ -88,7 +88,7 @@ def _colour(index: int) -> str:
 
 
 def _ticks(highest: float) -> list[float]:
-    """From 0, in at most six round steps."""
+    """Returns an axis's ticks, from 0 to at least `highest` in at most six round steps."""
     unit = 10.0 ** math.floor(math.log10(highest / 6))
     step = next(unit * factor for factor in (1, 2, 5, 10) if 6 * unit * factor >= highest)
     return [round(step * count, 12) for count in range(math.ceil(highest / step) + 1)]

@@ -18,7 +18,10 @@ _REMEDY = "Give `--report` a file name in a folder that you can write to."
 
 
 def check_writable(path: Path, prompts: Path | None) -> None:
-    """Before minutes go into measuring."""
+    """Raises ForedraftError if the report can't be written to `path`, or would replace the `prompts` file.
+
+    Call it before minutes go into measuring.
+    """
     if prompts and path.exists() and path.samefile(prompts):
         raise ForedraftError(f"The report would replace the prompts in {path}. Give `--report` another file name.")
     if (path.exists() and not path.is_file()) or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -26,7 +29,11 @@ def check_writable(path: Path, prompts: Path | None) -> None:
 
 
 def write_page(found: Measurement, path: Path, is_private: bool) -> None:
-    """A page is made to be passed on. If the user gave any of the text, its trace shows no word of prompt or answer."""
+    """Writes the measurement to `path` as a web page.
+
+    A page is made to be passed on. So with `is_private`, which means that the user gave some of the text, its trace
+    shows no word of prompt or answer.
+    """
     if is_private:
         steps = [[replace(piece, text=_HIDDEN * len(piece.token_ids)) for piece in step] for step in found.trace.steps]
         found = dataclasses.replace(found, trace=dataclasses.replace(found.trace, prompt="", steps=steps))

@@ -29,7 +29,7 @@ from ..quantization.exact_matmul import exact_product
 from .base import HeadBuilder, HeadSpec, TargetSpec
 
 _TABLE = "embed_tokens.weight"
-_LINE = 64  # channels of its state to a head of its cache
+_LINE = 64  # how many channels of its state each head of its KV cache stores
 
 
 class _Config(msgspec.Struct):
@@ -178,7 +178,7 @@ class Assistant:
     def _within_clusters(
         self, builder: HeadBuilder, weights: Weights, x: Value, logits: Value, rows: Array | slice
     ) -> Value:
-        """Only the tokens of the likeliest clusters were trained to have a logit."""
+        """Hides the logits of tokens outside each row's likeliest clusters, which were not trained to have a logit."""
         graph = builder.graph
         op = graph.op
         config = self._config
@@ -212,7 +212,7 @@ class _Seen:
         self.layers: dict[bool, tuple[Value, Value, Value]] = {}  # keys, values and bias, by whether they slide
 
     def slots(self, window: int | None) -> tuple[Value, Value]:
-        """The slots to read, and what hides those of them that are of no use."""
+        """Returns the target's slots to read, and an attention bias that hides those that the anchor must not see."""
         graph = self._builder.graph
         op = graph.op
         capacity = self._builder.net.geometry.capacity

@@ -49,7 +49,7 @@ class TargetSpec:
 
 @dataclass(frozen=True)
 class HeadSpec:
-    """What must be known of a head before its first layer, from its weights."""
+    """What must be known of a head before its first layer is written. Some of it comes from the weights."""
 
     head: Head
     shape: Shape
@@ -57,16 +57,16 @@ class HeadSpec:
     tokens: Array | None  # the target's id for each row of its output layer. None if that has them all
     own_state: int = 0  # the width of what it feeds back to itself
     causal: bool = True
-    flags_guesses: bool = False  # it asks `HeadBuilder.is_guess`
+    flags_guesses: bool = False  # the head calls `HeadBuilder.is_guess`
     known: Array | None = None  # without `tokens`: the ids that it was trained on, if not all
-    features: int = 0  # of `graph_io.FEATURES`
+    features: int = 0  # the width of `graph_io.FEATURES`
 
 
 class Borrowed(Protocol):
-    """The target's own weights, and where its keys and values are."""
+    """What a head borrows from its target: the embedding, the output layer, and where the keys and values lie."""
 
     def last_layers(self) -> Mapping[bool, int]:
-        """In the pages of a paged variant: the first line of its last layer that slides, and of its last other one."""
+        """Returns the first page line of the target's last sliding layer (True) and of its last other one (False)."""
 
     def embedding(self) -> Array: ...
 
@@ -75,7 +75,7 @@ class Borrowed(Protocol):
 
 @dataclass(frozen=True)
 class HeadBuilder:
-    """A head's graph as it is written. B is always 1."""
+    """A head's graph while it is written, with helpers for reading the target's states. B is always 1."""
 
     graph: GraphWriter
     net: Dialect
@@ -89,14 +89,18 @@ class HeadBuilder:
         return graph.op("Unsqueeze", flags, graph.constant([2]))
 
     def slots(self, back: int = 0) -> Value:
-        """[T]: so many before each row's position, or 0."""
+        """Returns the slots [T] that lie `back` before each row's position, but not below 0."""
         op = self.graph.op
         constant = self.graph.constant
         positions = op("Reshape", graph_io.POSITIONS, constant([-1]))
         return op("Max", op("Sub", positions, constant(back)), constant(0)) if back else positions
 
     def target_states(self, slots: Value, width: int, first: int = 0) -> Value:
-        """`first` skips copies of keys and values. Pages have none of those, since a head can attend to the pages."""
+        """Reads `width` channels of the target's hidden states in `slots`, as float32 [1, T, width].
+
+        `first` is the first channel, and skips the copies of keys and values. Pages hold no such copies, since a head
+        can attend to the pages themselves.
+        """
         tensors = graph_io.target_states(self.net.geometry)
         states = from_cache(self.graph, tensors, slots, width, graph_io.TARGET_LANE, first)
         if self.net.paged:
@@ -109,7 +113,10 @@ class HeadBuilder:
         return graph_io.LOOKED_UP
 
     def state_before(self, from_target: Value, width: int) -> Value:
-        """For a head that feeds its own state back: each row has `from_target`, or if it is a guess, its parent's."""
+        """Returns each row's input state, for a head that feeds its own state back.
+
+        A row that is a guess gets the state that the head left for its parent. Any other row gets `from_target`.
+        """
         geometry = self.net.geometry
         parents = self.slots(back=1) if geometry.in_cpu_dialect or not geometry.layers else self._parent_slots()
         own = from_cache(self.graph, graph_io.pasts(geometry)[-geometry.state_tensors :], parents, width)
@@ -118,7 +125,10 @@ class HeadBuilder:
         return self.graph.op("Where", self.is_guess(), own, from_target)
 
     def hide_first_slot(self) -> None:
-        """The first token has no state before it, so such a head was never shown it. Call it first."""
+        """Hides slot 0 from the head's attention. Call it before writing any layer.
+
+        The first token has no state before it, so a head that reads the previous state never saw it in training.
+        """
         graph = self.graph
         hidden = np.zeros(self.net.geometry.capacity, np.float32)
         hidden[0] = graph_io.HIDDEN
@@ -129,14 +139,17 @@ class HeadBuilder:
             self.net.paged.hide_first_slot()
 
     def project(self, states: Value, linear: Linear) -> Value:
-        """A layer with no bias on raw states, which may be beyond float16."""
+        """Applies a linear layer with no bias to raw hidden states, scaled so that they can't overflow float16."""
         if self.net.geometry.cache_type != "float16":
             return self.net.linear(states, linear)
         factor = self.graph.constant(SHRINK, "float32")
         return self.graph.op("Mul", self.net.linear(self.graph.op("Div", states, factor), linear), factor)
 
     def score(self, logits: Sequence[Value]) -> None:
-        """End the graph with these rows, each [1, 1, tokens], in place of `lm_head`. The last serves any beyond."""
+        """Ends the graph with these rows of logits, each [1, 1, tokens], in place of `lm_head`.
+
+        A requested row beyond them gets the last.
+        """
         op = self.graph.op
         constant = self.graph.constant
         rows = op("Squeeze", op("Concat", *logits, axis=1), constant([0]))
@@ -144,7 +157,10 @@ class HeadBuilder:
         self.net.end(scored)
 
     def _parent_slots(self) -> Value:
-        """[T]: the last slot that each row sees before its own, or 0. In float32, which every device can reduce."""
+        """Returns [T]: the last slot that each row sees before its own, or 0.
+
+        It is computed in float32, which every device can reduce.
+        """
         graph = self.graph
         op = graph.op
         along_rows = graph.constant([3])
@@ -158,11 +174,15 @@ class HeadBuilder:
 
 
 class HeadArchitecture(Protocol):
-    """Made from a config and the target's shape. Raises as a family's constructor does."""
+    """One kind of head, such as EAGLE-3, as its config and the target's shape describe it.
+
+    A constructor raises `msgspec.ValidationError` for a malformed config, and `UnsupportedError` for a setting that it
+    doesn't implement.
+    """
 
     @property
     def target_spec(self) -> TargetSpec:
-        """As far as the config says."""
+        """The target that the head was trained for, as far as its config says."""
 
     @property
     def taps(self) -> Sequence[Tap]: ...
@@ -170,7 +190,7 @@ class HeadArchitecture(Protocol):
     def spec(self, tensors: Tensors) -> HeadSpec: ...
 
     def build(self, builder: HeadBuilder, tensors: Tensors, rows: Array | slice) -> None:
-        """`rows` are those of its output layer that the graph is to have, in order."""
+        """Writes the head's graph. `rows` are the rows of its output layer that the graph is to have, in order."""
 
 
 def mapped_tokens(tensors: Tensors, source: str, vocabulary: int) -> Array | None:
@@ -192,12 +212,15 @@ def mapped_tokens(tensors: Tensors, source: str, vocabulary: int) -> Array | Non
 
 
 def head_rows(tensors: Tensors, otherwise: int) -> int:
-    """Of its own output layer, if it has one."""
+    """Returns the number of rows in the drafter's own output layer, or `otherwise` if it has none."""
     return (*tensors.shape("lm_head.weight"), 0)[0] if "lm_head.weight" in tensors else otherwise
 
 
 def checked_tokens(tensors: Tensors, source: str, vocabulary: int, spec: TargetSpec) -> tuple[Array | None, TargetSpec]:
-    """As `mapped_tokens`. If they fit only the larger vocabulary that the config names, the spec insists on that."""
+    """Returns the target's id for each row of `lm_head` (None if those are the same), and the spec to check.
+
+    If the ids fit only the larger vocabulary that the drafter's config names, the returned spec requires that one.
+    """
     named = spec.named_vocabulary or vocabulary
     if "d2t" in tensors and named > vocabulary:
         ids = mapped_tokens(tensors, source, named)

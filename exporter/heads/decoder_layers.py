@@ -38,10 +38,11 @@ class _Settings(msgspec.Struct):
 
 
 class DecoderLayers:
-    """The `speculators` package nests the layers' settings, and its loader follows them.
+    """Reads the settings and the weights of a drafter's decoder layers, in either of two layouts.
 
-    Others put them beside the drafter's, in a copy of the target's config. Their loaders have one kind of layer,
-    whatever that says. So there the tensors decide, once `fit` has seen them.
+    The `speculators` package nests the layers' settings, and its loader follows them. Others put them beside the
+    drafter's, in a copy of the target's config, and their loaders build one kind of layer whatever that says. So in
+    that layout the tensors decide, once `fit` has seen them.
     """
 
     def __init__(self, config: dict[str, Any], default_family: str, target: Shape) -> None:
@@ -57,7 +58,10 @@ class DecoderLayers:
         self._read({"model_type": name if name in _FAMILIES else default_family})
 
     def fit(self, tensors: Tensors, first: str) -> None:
-        """`first` is the name of its first layer."""
+        """Corrects the layers' settings to match the tensors, unless the config nests them.
+
+        `first` is the name of the drafter's first layer.
+        """
         if self.is_nested:
             return
 
@@ -78,7 +82,11 @@ class DecoderLayers:
         )
 
     def target_spec(self, deepest: int) -> TargetSpec:
-        """Configs often count a vocabulary's padding or a few added tokens differently."""
+        """Returns the target that the config describes, which must have at least `deepest` layers.
+
+        Unless the settings are nested, a vocabulary of nearly the same size is accepted, since configs often count
+        padding or a few added tokens differently.
+        """
         settings = self._settings
         vocabulary = self.shape.vocabulary
         is_close = abs(vocabulary - self._target.vocabulary) <= max(_LEAST_LEEWAY, vocabulary // 100)
@@ -109,7 +117,7 @@ class DecoderLayers:
     def layer(
         self, weights: Weights, index: int, context: int, next_norm: Norm, inputs: int = 0, causal: bool = True
     ) -> Layer:
-        """`inputs` is the width that its attention reads, if not the model's."""
+        """Reads decoder layer `index`. `inputs` is the width of its attention's input, if not the model's width."""
         family = self._family
         attention = family.attention(weights.under("self_attn"), index, context, inputs)
         attention = replace(attention, window=self.windows[index], causal=causal, sliding=False)
@@ -120,7 +128,10 @@ class DecoderLayers:
 
 
 def _with_pairs_apart(block: Attention, shape: Shape) -> Attention:
-    """Each head's even channels go before its odd ones, as `Rope` pairs them. That changes no score."""
+    """Returns the block with each head's even query and key channels before its odd ones, as `Rope` pairs them.
+
+    That changes no score.
+    """
 
     def order(heads: int) -> Array:
         return np.arange(heads * shape.head_size).reshape(heads, -1, 2).swapaxes(1, 2).reshape(-1)
@@ -131,7 +142,10 @@ def _with_pairs_apart(block: Attention, shape: Shape) -> Attention:
 
 
 def _without_targets_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """These layers rotate whole heads, and on text, multimodal RoPE is the plain kind."""
+    """Returns the config without the partial and multimodal RoPE settings that were copied from the target's.
+
+    A drafter's layers rotate whole heads, and on text, multimodal RoPE is the plain kind.
+    """
     section = {key: value for key, value in rope_section(config).items() if not key.startswith(_NOT_FOR_TEXT)}
     if section["rope_type"] == "mrope":
         section["rope_type"] = "default"

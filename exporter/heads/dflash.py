@@ -130,7 +130,7 @@ class DFlash:
         tensors.refuse_unread("", _UNUSED)
 
     def _features(self, builder: HeadBuilder, model: Weights, rows: Array | slice, x: Value, logits: Value) -> Value:
-        """`graph_io.FEATURES`, if it has any, from the scored rows' hidden states and logits."""
+        """Returns the tensor for `graph_io.FEATURES`, from the scored rows' states and logits, or "" if it has none."""
         return self._selector(builder, self._second, model.under("candidate_selector"), x) if self._second else ""
 
     def _convolved_layer(
@@ -153,14 +153,17 @@ class DFlash:
         return Stream(residual, net.narrow(net.norm(residual, layer.next_norm)))
 
     def _selector(self, builder: HeadBuilder, second: _Second, weights: Weights, x: Value) -> Value:
-        """Each row's features. The graph's table has each token's code as a predecessor, and then as a successor."""
+        """Returns each row's features for DFlash 2's selector, and stores the codebooks as the graph's table.
+
+        A token's row in that table has its code as a predecessor, and then its code as a successor.
+        """
         rank = second.selector_rank
         names = (name if weights.has(name) else f"{name}.weight" for name in _CODEBOOKS)
         builder.graph.table = np.hstack([self._by_token(weights, name, rank) for name in names])
         return exact_product(builder.graph, x, weights.linear("hidden_projection", rank, self._decoder.shape.width))
 
     def _by_token(self, weights: Weights, name: str, width: int) -> Array:
-        """A matrix with a row for each token, cut or padded from the drafter's vocabulary to the target's."""
+        """Reads a matrix with a row for each token, cut or padded from the drafter's vocabulary to the target's."""
         vocabulary = self._target.vocabulary
         matrix = weights.read(name, self._decoder.shape.vocabulary, width)[:vocabulary]
         return np.pad(matrix, ((0, vocabulary - len(matrix)), (0, 0)))

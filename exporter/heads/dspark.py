@@ -24,7 +24,7 @@ from .dflash import DFlash
 from .markov import MARKOV_HEADS, row_of
 
 _BRANCHES = 8  # the CUDA kernels multiply so many rows in the time of one
-_CANDIDATES = 16  # that the host is given for each branch
+_CANDIDATES = 16  # how many tokens the host is given for each branch
 
 
 class _Config(msgspec.Struct):
@@ -85,14 +85,14 @@ class DSpark(DFlash):
         return self._by_row(builder, walked)
 
     def _projection(self, weights: Weights, rows: Array | slice) -> Linear:
-        """From a code to a bias for each token that the graph scores."""
+        """Reads the linear layer that turns a Markov code into a bias for each token that the graph scores."""
         rank = self._own.markov_rank
         if count := head_rows(weights.tensors, 0):
             return weights.linear("markov_w2", count, rank).rows(rows)
         return Linear(self._by_token(weights, "markov_w2.weight", rank)).rows(rows)
 
     def _anchor(self, builder: HeadBuilder) -> Value:
-        """int32 [branches]: the block's first token, once for each."""
+        """Returns the block's first token, repeated for each branch: int32 [branches]."""
         graph = builder.graph
         op = graph.op
         row = op("Gather", _scored_rows(builder), graph.constant([0] * self._head.branches))
@@ -102,7 +102,7 @@ class DSpark(DFlash):
         return op("Gather", op("Reshape", tokens, graph.constant([-1])), row)
 
     def _likeliest(self, builder: HeadBuilder, chances: Value) -> tuple[Value, Value]:
-        """From each candidate's chance, the next branches: their places among the candidates, and their chances.
+        """Chooses the next depth's branches, and returns their indices among the candidates and their chances.
 
         The first is always the greedy path, since a chain of guesses follows it however unlikely it is.
         """
@@ -115,7 +115,10 @@ class DSpark(DFlash):
         return kept, op("Reshape", op("Gather", chances, kept), graph.constant([count, 1]))
 
     def _by_row(self, builder: HeadBuilder, walked: list[tuple[Value, Value, Value]]) -> Value:
-        """`graph_io.FEATURES`. The last depth also serves the rows that pad a pass."""
+        """Packs each depth's branches, candidates and logits into one row of `graph_io.FEATURES`.
+
+        The rows that pad a pass repeat the last depth.
+        """
         graph = builder.graph
         op = graph.op
         by_depth = graph.constant([len(walked), -1])
@@ -130,5 +133,5 @@ class DSpark(DFlash):
 
 
 def _scored_rows(builder: HeadBuilder) -> Value:
-    """In int32, on which every device has arithmetic."""
+    """Returns `graph_io.LOGIT_ROWS` in int32, on which every device has arithmetic."""
     return builder.graph.op("Cast", graph_io.LOGIT_ROWS, to=TensorProto.INT32)

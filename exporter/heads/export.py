@@ -1,4 +1,4 @@
-"""A head on its way into a bundle, beside the target that it reads."""
+"""Exporting a head into a bundle, together with the target whose hidden states it reads."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -57,7 +57,10 @@ def pair_with_head(target: Checkpoint, head: Checkpoint, settings: ExportSetting
 
 
 def pair_with_own_head(target: Model) -> dict[str, Model] | None:
-    """If its checkpoint holds a head. That may download the weights."""
+    """Returns the target and the MTP head in its checkpoint, by role, or None if it holds no such head.
+
+    Finding out may download the weights.
+    """
     checkpoint = target.checkpoint
     if not (isinstance(target, NativeModel) and may_have_mtp(checkpoint.config)):
         return None
@@ -79,7 +82,7 @@ def _read_architecture(head: Checkpoint, target: NativeModel) -> HeadArchitectur
 class HeadModel:
     def __init__(self, checkpoint: Checkpoint, architecture: HeadArchitecture, target: NativeModel) -> None:
         self.checkpoint = checkpoint
-        self.max_positions = target.max_positions  # beyond its own it guesses worse, and no more than that
+        self.max_positions = target.max_positions  # beyond its own limit, a head merely guesses worse
         self._architecture = architecture
         self._target = target
 
@@ -99,7 +102,7 @@ class HeadModel:
         )
 
     def fetch(self) -> None:
-        """Some shapes are known only from the weights."""
+        """Downloads the head's weights and checks them against the target, since only they show some of its shapes."""
         target = self._target
         tensors = self.checkpoint.open_tensors(lambda share: None)
         with self.checkpoint.explaining():

@@ -9,27 +9,30 @@ from ..quantization.exact_matmul import exact_product
 
 
 def row_of(graph: GraphWriter, x: Value, row: int) -> Value:
-    """[1, ...]"""
+    """Returns one row of `x`, with its first axis kept: [1, ...]."""
     return graph.op("Slice", x, graph.constant([row]), graph.constant([row + 1]), graph.constant([0]))
 
 
 class Markov:
-    """The plain kind, whose code is the embedding."""
+    """The plain Markov head, whose code is the previous token's embedding itself. The other kinds extend it."""
 
     def __init__(self, graph: GraphWriter, weights: Weights, rank: int, states: Value, width: int) -> None:
         """`states` is the block's last hidden states: a row of `width` for each depth."""
         self._graph = graph
 
     def code(self, embedded: Value, depth: int) -> Value:
-        """Both are [branches, rank]. Call it once for each depth, in order."""
+        """Returns the code of each branch from its previous token's embedding. Both are [branches, rank].
+
+        Call it once for each depth, in order.
+        """
         return embedded
 
     def follow(self, parents: Value) -> None:
-        """Each branch of the next depth continues that branch of this one."""
+        """Moves on to the next depth, whose branch i continues branch `parents[i]` of this one."""
 
 
 class GatedMarkov(Markov):
-    """The embedding, times a gate that also reads the depth's hidden state."""
+    """A Markov head whose code is the embedding times a gate, which also reads the depth's hidden state."""
 
     def __init__(self, graph: GraphWriter, weights: Weights, rank: int, states: Value, width: int) -> None:
         self._graph = graph

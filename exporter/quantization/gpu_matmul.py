@@ -26,7 +26,10 @@ def _balanced_int4(graph: GraphWriter, x: Value, linear: Linear, dtype: str) -> 
 
 
 def n_bits(graph: GraphWriter, x: Value, linear: Linear, dtype: str, bits: int, factors: Array | None = None) -> Value:
-    """`x` has been divided by `factors`. CUDA's tensor cores take this: blocks of 32, with no zero points or bias."""
+    """Writes the layer's product as a `MatMulNBits` of `bits` bits. `x` must already be divided by any `factors`.
+
+    The format is the one that CUDA's tensor cores take: blocks of 32, with no zero points or bias.
+    """
     values, scales = quantize.blocked(linear.weight, bits, _ORT_BLOCK, factors)
     if extra := -values.shape[1] % CUDA_TILE:
         values = np.pad(values, ((0, 0), (0, extra)))

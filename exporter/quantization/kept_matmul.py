@@ -19,7 +19,10 @@ _TENSORRT_BLOCKS = (128, 64)  # all that classic TensorRT takes
 
 
 def grid_to_keep(linear: Linear, precision: str) -> Grid | None:
-    """A bundle in `int4` keeps layers that have 8 bits too."""
+    """Returns the layer's pre-quantized integers if a bundle in `precision` keeps them, or else None.
+
+    A bundle in `int4` keeps layers that have 8 bits too.
+    """
     grid = linear.grid
     return grid if grid and precision in ("int4", f"int{grid.bits}") else None
 
@@ -30,12 +33,12 @@ def grid_for_cpu(linear: Linear, precision: str) -> Grid | None:
 
 
 def has_kernel(grid: Grid) -> bool:
-    """Among ours. Products with all eight bits would overflow AVX2's sums."""
+    """Whether our CPU kernels can multiply by this grid. Products with all eight bits would overflow AVX2's sums."""
     return grid.bits == 4
 
 
 def on_cpu(graph: GraphWriter, x: Value, grid: Grid) -> Value:
-    """For a grid from `grid_for_cpu`."""
+    """Writes the CPU's product of `x` and a grid from `grid_for_cpu`, with a variant on our kernels if possible."""
     result = _n_bits(graph, x, grid, "float32", _CPU_BLOCKS, accuracy_level=4)  # int8 activations, scaled per block
     assert result
     if has_kernel(grid):
@@ -51,9 +54,11 @@ def on_gpu(graph: GraphWriter, x: Value, grid: Grid, dtype: str) -> Value | None
 
 
 def on_tensorrt(graph: GraphWriter, x: Value, grid: Grid, dtype: str) -> Value | None:
-    """`DequantizeLinear` takes signed values, positive scales and no zero points, which become a second, small product.
+    """Writes TensorRT's product of `x` and the grid, or returns None if no block size fits the grid.
 
-    (value - zero) * scale = (value - middle) * scale + (middle - zero) * scale, and the last term is one for a group.
+    `DequantizeLinear` takes signed values, positive scales and no zero points, so those become a second, small product:
+    (value - zero) * scale = (value - middle) * scale + (middle - zero) * scale, where the last term is the same for a
+    whole group.
     """
     inputs = grid.values.shape[1]
     blocked = grid.in_blocks(_TENSORRT_BLOCKS if grid.bits == 4 else [inputs])
@@ -108,7 +113,10 @@ def _n_bits(
 
 
 def _as_the_grid_reads(graph: GraphWriter, x: Value, grid: Grid, blocked: Grid) -> Value:
-    """`x` in the grid's order, and as wide as its whole blocks. The padding's weights are zero, so any input serves."""
+    """Returns `x` in the grid's order of inputs, padded to whole blocks, and counts the grid's weights as kept.
+
+    The padding's weights are zero, so any input serves there.
+    """
     graph.kept_weights += grid.values.size
     inputs = grid.values.shape[1]
     extra = blocked.values.shape[1] - inputs
@@ -119,7 +127,10 @@ def _as_the_grid_reads(graph: GraphWriter, x: Value, grid: Grid, blocked: Grid) 
 
 
 def _with_positive_scales(grid: Grid) -> tuple[Array, Array, Array]:
-    """Values, zero points and scales. A group with a negative scale is mirrored, and one with none is set to zero."""
+    """Returns the grid's values, zero points and scales, rewritten so that every scale is positive.
+
+    A group with a negative scale is mirrored, and one whose scale is zero in float16 gets zero weights.
+    """
     outputs, groups = grid.scales.shape
     values = grid.values.reshape(outputs, groups, -1).copy()
     zeros = grid.zeros.copy()

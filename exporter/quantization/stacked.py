@@ -34,7 +34,7 @@ Store = Callable[[GraphWriter, Matrices, str, str], Stack]  # the last two are t
 
 
 def for_onnxruntime(graph: GraphWriter, matrices: Matrices, precision: str, dtype: str) -> Stack:
-    """As `QMoE`, `MoE` and `GatherBlockQuantized` take them."""
+    """Stores the experts' matrices in the layout that `QMoE`, `MoE` and `GatherBlockQuantized` take."""
     count = matrices.experts
     outputs, inputs = matrices.read(0).shape
     if precision not in _BITS:
@@ -48,7 +48,7 @@ def for_onnxruntime(graph: GraphWriter, matrices: Matrices, precision: str, dtyp
 
 
 def gather(graph: GraphWriter, stack: Stack, experts: Value) -> Value:
-    """These matrices of one that was stored `for_onnxruntime`, in floats."""
+    """Returns the matrices of these `experts` in floats, from a stack that `for_onnxruntime` stored."""
     if not stack.scales:
         return graph.op("Gather", stack.values, experts)
     settings = {"bits": stack.bits, "block_size": ORT_BLOCK, "gather_axis": 0, "quantize_axis": 2}
@@ -56,7 +56,11 @@ def gather(graph: GraphWriter, stack: Stack, experts: Value) -> Value:
 
 
 def for_tensorrt(graph: GraphWriter, matrices: Matrices, precision: str, dtype: str) -> Stack:
-    """Its `values` are floats: the builder fuses `DequantizeLinear` into the `Gather` that follows."""
+    """Stores the experts' matrices for TensorRT.
+
+    The stack's `values` are floats even if the weights are quantized: the builder fuses `DequantizeLinear` into the
+    `Gather` that follows.
+    """
     count = matrices.experts
     outputs, inputs = matrices.read(0).shape
     if precision not in _BITS:
@@ -82,7 +86,7 @@ def _floats(graph: GraphWriter, matrices: Matrices, shape: tuple[int, int, int],
 
 
 def _rounded(matrices: Matrices, bits: int, block: int, scales: list[Array]) -> Iterator[Array]:
-    """Each expert's values. Its scales are added to the list, in the float16 that holds them exactly."""
+    """Yields each expert's quantized values, and appends its scales to `scales`, in the float16 that holds them."""
     for expert in range(matrices.experts):
         values, own = quantize.blocked(matrices.read(expert), bits, block, matrices.factors)
         scales.append(own.astype(np.float16) if own.max() <= np.finfo(np.float16).max else own)

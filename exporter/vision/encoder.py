@@ -31,7 +31,7 @@ class PlainLayer(NamedTuple):
 
 
 class Encoder:
-    """In elementary operators, which TensorRT fuses by itself."""
+    """Writes an image encoder's graph in elementary operators, which TensorRT fuses by itself."""
 
     opsets: ClassVar[dict[str, int]] = {"": 21}
 
@@ -42,20 +42,23 @@ class Encoder:
         self._type = self._table_type = _TYPES.get(precision, "float16")
 
     def patches(self, factors: Array, offsets: Array) -> Value:
-        """The graph's input, with each colour scaled and shifted."""
+        """Returns the graph's input patches, with each colour multiplied by its factor and shifted by its offset."""
         by_value = (np.tile(np.broadcast_to(each, 3), self._patch**2) for each in (factors, offsets))
         return self.affine(PATCHES, *by_value)
 
     def places(self, columns: Sequence[int] | Array) -> Value:
-        """These columns of `vision.PLACES`."""
+        """Returns these columns of the graph's input `vision.PLACES`, which locates each patch in its view."""
         return self.graph.op("Gather", PLACES, self.graph.constant(columns, "int32"), axis=2)
 
     def table(self, rows: Array) -> Value:
-        """Of positions, for `look_up`."""
+        """Stores a table of position embeddings as a weight, for `look_up`."""
         return self.graph.floats(rows, self._table_type)
 
     def look_up(self, table: Value, index: Value) -> Value:
-        """`index` is whole numbers in floats, [1, patches, 1]."""
+        """Returns each patch's row of `table`, in float32.
+
+        `index` is [1, patches, 1], and holds whole numbers as floats.
+        """
         graph = self.graph
         index = graph.op("Cast", graph.op("Squeeze", index, graph.constant([2])), to=TensorProto.INT32)
         return self._cast(graph.op("Gather", table, index), self._table_type, "float32")
@@ -74,11 +77,15 @@ class Encoder:
         return self.graph.op("Reshape", x, self.graph.constant([1, -1, *shape]))
 
     def mean_of_cells(self, x: Value, patches: int, width: int) -> Value:
-        """From so many `patches` a cell to one row."""
+        """Averages the rows of each cell, which are `patches` consecutive ones, into one row."""
         return self.graph.op("ReduceMean", self.reshape(x, patches, width), self.graph.constant([2]), keepdims=0)
 
     def linear(self, x: Value, linear: Linear, is_delicate: bool = False, may_be_huge: bool = False) -> Value:
-        """A delicate layer is never quantized. One whose results may be huge is kept within float16."""
+        """Applies a linear layer to `x`.
+
+        With `is_delicate`, its weights are never quantized. With `may_be_huge`, a float16 product is scaled down and
+        back up, so that it doesn't overflow.
+        """
         shrinks = may_be_huge and self._type == "float16"
         x = self._product(self.affine(x, 1 / SHRINK) if shrinks else x, linear, is_delicate)
         x = self.affine(x, SHRINK) if shrinks else x
@@ -105,7 +112,7 @@ class Encoder:
         return self.reshape(turn(self.graph, self.reshape(x, heads, head_size), rotation, head_size), heads * head_size)
 
     def attend(self, queries: Value, keys: Value, values: Value, heads: int, head_size: int, scale: float) -> Value:
-        """Every patch sees all."""
+        """Writes multi-head attention in which every patch sees all patches."""
         op = self.graph.op
 
         def in_heads(x: Value, order: list[int]) -> Value:
@@ -153,7 +160,7 @@ class Encoder:
 
 
 class OrtEncoder(Encoder):
-    """With onnxruntime's fused operators. Its attention keeps no matrix of scores."""
+    """Writes an image encoder with onnxruntime's fused operators, whose attention keeps no matrix of scores."""
 
     opsets: ClassVar = {"": 23, "com.microsoft": 1}
 
@@ -166,7 +173,7 @@ class OrtEncoder(Encoder):
 
 
 class GpuEncoder(OrtEncoder):
-    """For CUDA, with a variant for WebGPU, whose fused attention gives wrong results on some devices."""
+    """Writes an image encoder for CUDA, and a variant for WebGPU, whose fused attention is wrong on some devices."""
 
     def attend(self, queries: Value, keys: Value, values: Value, heads: int, head_size: int, scale: float) -> Value:
         graph = self.graph
@@ -179,7 +186,7 @@ class GpuEncoder(OrtEncoder):
 
 
 class CpuEncoder(OrtEncoder):
-    """With the language model's products, and so with a variant on our kernels."""
+    """Writes an image encoder with the language model's CPU products, which give it a variant on our kernels."""
 
     def __init__(self, graph: GraphWriter, precision: str, patch: int) -> None:
         super().__init__(graph, precision, patch)

@@ -1,4 +1,4 @@
-"""A target's image encoder on its way into a bundle, or the reason why the bundle reads text only."""
+"""Exporting a target's image encoder into a bundle, or finding the reason why the bundle reads text only."""
 
 import tempfile
 from pathlib import Path
@@ -29,7 +29,8 @@ from . import VISION_FAMILIES
 from .encoder import ENCODERS
 from .family import VisionFamily, VisionSource
 
-# Where a checkpoint lets an image take more, as Qwen's do with 16,384. An encoder's time grows with their square.
+# The default limit on an image's tokens, where a checkpoint allows more, as Qwen's do with 16,384. An encoder's time
+# grows with the square of their number.
 DEFAULT_IMAGE_TOKENS = 2048
 
 _PROCESSOR = "processor_config.json"
@@ -37,12 +38,15 @@ _IMAGE_PROCESSOR = "preprocessor_config.json"
 
 
 class NoVisionError(Exception):
-    """The message says why the checkpoint's vision can't be exported, as a part of a sentence."""
+    """A checkpoint's image encoder can't be exported. The message gives the reason, as a part of a sentence."""
 
 
 class VisionExport:
     def __init__(self, checkpoint: Checkpoint, shape: Shape, text: TextFiles, most_tokens: int | None) -> None:
-        """Call it once the weights have been fetched. Raises NoVisionError."""
+        """Reads and checks the checkpoint's vision settings. Raises NoVisionError if the encoder can't be exported.
+
+        Call it once the weights have been fetched.
+        """
         self._checkpoint = checkpoint
         self._kind = str(checkpoint.outer_config.get("model_type"))
         if self._kind not in VISION_FAMILIES:
@@ -66,7 +70,10 @@ class VisionExport:
             self.family.sizing = self._own_sizing.within(most_tokens or DEFAULT_IMAGE_TOKENS)
 
     def write(self, files: GraphFiles, target_precision: str, report: Report) -> Vision:
-        """Quantized where the target is, unless that changes its features for a sample picture too much."""
+        """Writes the encoder's files, and returns its entry for the manifest.
+
+        The encoder is quantized where the target is, unless that changes its features for a sample picture too much.
+        """
         source = self._checkpoint.source
         if self._is_default and self.family.sizing != self._own_sizing:
             files.announce(
@@ -92,7 +99,7 @@ class VisionExport:
         return replace(vision, reference=name)
 
     def _reference(self, folder: Path, report: Report) -> Floats | None:
-        """None without onnxruntime."""
+        """Returns the float32 encoder's features for the sample picture, or None if onnxruntime is not installed."""
         try:
             import_onnxruntime()
         except ForedraftError:
@@ -147,7 +154,10 @@ class VisionExport:
 
 
 def _processing(checkpoint: Checkpoint) -> dict[str, Any]:
-    """transformers 5 saves the image processor's settings among the processor's, and 4 in a file of their own."""
+    """Returns the settings of the checkpoint's image processor.
+
+    transformers 5 saves them among the processor's, and transformers 4 in a file of their own.
+    """
     for files in checkpoint.text_sources:
         found = files.read_json(_PROCESSOR).get("image_processor") or files.read_json(_IMAGE_PROCESSOR)
         if isinstance(found, dict) and found:
@@ -170,7 +180,10 @@ def _check_template(text: TextFiles, marker: str) -> None:
 
 
 def _precisions(backend: str, target: str) -> list[str]:
-    """To try in turn. An encoder's time is arithmetic, so fewer than 8 bits would be no faster."""
+    """Returns the precisions to try in turn for the encoder, given the target's.
+
+    Arithmetic bounds an encoder's time, so fewer than 8 bits would be no faster.
+    """
     kind = find_backend(backend)
     quantized = ["int8"] if target.startswith("int") and "int8" not in kind.slow_precisions else []
     narrow = [] if kind.on_host or target == "fp32" else ["bf16" if target == "bf16" else "fp16"]
@@ -178,7 +191,10 @@ def _precisions(backend: str, target: str) -> list[str]:
 
 
 def _sample_features(folder: Path, vision: Vision) -> Floats:
-    """On one thread, so that the bits are the same on any machine of this kind."""
+    """Runs the encoder on the sample picture, and returns its features.
+
+    It uses one thread, so that the bits are the same on any machine of this kind.
+    """
     kernels = vision.variants.get(KERNELS) if has_library() else None
     with calling("run", "the image encoder"):
         path = folder / (kernels or vision.graph)

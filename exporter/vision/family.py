@@ -66,7 +66,7 @@ class VisionSource(NamedTuple):
     tokenizer: Tokenizer
 
     def spelling(self, token: int) -> str:
-        """Of a token that frames an image."""
+        """Returns the text of a token that frames an image. Raises UnsupportedError if the model lacks that token."""
         text = self.tokenizer.spell([token])
         if token >= self.shape.vocabulary or self.tokenizer.encode(text, add_special_tokens=False) != [token]:
             raise UnsupportedError(f"its tokenizer or its vocabulary lacks the token {token}, which images need")
@@ -74,9 +74,13 @@ class VisionSource(NamedTuple):
 
 
 class VisionFamily(ABC):
-    """A constructor raises as a language family's does."""
+    """One family's support for images: how they are prepared, its encoder, and what changes in the language model.
 
-    mark: ClassVar[str]  # how the name of one of its tensors ends
+    A constructor raises `msgspec.ValidationError` for a malformed config, and `UnsupportedError` for a setting that it
+    doesn't implement.
+    """
+
+    mark: ClassVar[str]  # the end of one encoder tensor's name, by which the encoder's weights are found
 
     patch: int
     sizing: Sizing
@@ -95,17 +99,17 @@ class VisionFamily(ABC):
         """Returns the features of a view: [1, tokens, the geometry's width]."""
 
     def attention(self, block: Attention) -> Attention:
-        """The language model's block, as it must be for images."""
+        """Returns an attention block of the language model, with any change that images need."""
         return block
 
     def weights(self, tensors: Tensors) -> Weights:
-        """Those beside its `mark`."""
+        """Returns the encoder's weights: the tensors that have the same prefix as the one whose name ends in `mark`."""
         return Weights(tensors, tensors.prefix_of(self.mark, usual=""))
 
 
 @dataclass
 class WithImages:
-    """Makes a language family's layers take images, with no change to that family."""
+    """A `Net` that wraps another and makes a language family's layers take images, with no change to that family."""
 
     inner: Net
     vision: VisionFamily

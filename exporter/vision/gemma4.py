@@ -42,7 +42,7 @@ class _Processing(Processing, frozen=True):
 
 
 class Gemma4Images(VisionFamily):
-    """What the models with an encoder share with the 12B, which has none."""
+    """The handling of images that Gemma 4's models with an encoder share with the 12B, which has none."""
 
     def __init__(self, source: VisionSource, cell: int, attends_by_default: str | None = None) -> None:
         super().__init__(source)
@@ -64,7 +64,10 @@ class Gemma4Images(VisionFamily):
         return replace(block, whole_images=self._is_bidirectional and block.sliding)
 
     def with_positions(self, encoder: Encoder, x: Value, by_column: Array, by_row: Array) -> Value:
-        """No view is longer than the most tokens in one row, so the rest of each table is left out."""
+        """Adds the embeddings of each patch's column and row to `x`.
+
+        A view is at its longest with all its tokens in one line, so the entries of each table beyond that are left out.
+        """
         most = max(self.sizing.most_view_tokens, 3) * self.sizing.cell // self.patch
         x = encoder.add(x, encoder.look_up(encoder.table(by_column[:most]), encoder.places([1])))
         return encoder.add(x, encoder.look_up(encoder.table(by_row[:most]), encoder.places([0])))
@@ -141,7 +144,11 @@ class Gemma4Vision(Gemma4Images):
         return encoder.add(x, norm(fed, "post_feedforward"))
 
     def _attention(self, encoder: Encoder, x: Value, weights: Weights, rotation: list[Value]) -> Value:
-        """Each half of a head has its own pairs. The two middle quarters change places, to pair them as `Rope` does."""
+        """Writes an encoder layer's attention, with axial RoPE.
+
+        In the checkpoint, each half of a head has its own rotary pairs. The two middle quarters are swapped here, to
+        pair the channels as `Rope` does.
+        """
         config = self._config
         heads, size, width = config.num_attention_heads, config.head_dim, config.hidden_size
         paired = np.arange(heads * size).reshape(heads, 2, 2, -1).swapaxes(1, 2).reshape(-1)

@@ -89,7 +89,10 @@ class Qwen3VlVision(VisionFamily):
         return ImageGeometry(self.text_width * (1 + len(self._tapped)), has_axes=True)
 
     def attention(self, block: Attention) -> Attention:
-        """Pairs take time, height and width by turns. Beyond the section of height or width, they take time."""
+        """Returns the block with multimodal RoPE, whose pairs are turned by time, height and width in alternation.
+
+        A pair beyond the section of height or of width is turned by time.
+        """
         assert block.rope
         pairs = range(len(block.rope.frequencies))
         axes = tuple(pair % 3 if pair // 3 < self._sections[pair % 3] else 0 for pair in pairs)
@@ -144,7 +147,7 @@ class Qwen35Vision(Qwen3VlVision):
 
 
 def _with_positions(encoder: Encoder, x: Value, table: Array) -> Value:
-    """The square table is stretched over the view, corner to corner, by bilinear interpolation."""
+    """Adds position embeddings to `x`, by stretching the square `table` over the view, corner to corner, bilinearly."""
     op = encoder.graph.op
     side = math.isqrt(len(table))
     stored = encoder.table(table)

@@ -29,7 +29,7 @@ class SiglipConfig(msgspec.Struct, frozen=True):
 
     @property
     def across(self) -> int:
-        """Patches along a side."""
+        """The number of patches along each side of the image."""
         return self.image_size // self.patch_size
 
 

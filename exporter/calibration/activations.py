@@ -16,7 +16,7 @@ def conversations() -> list[list[str]]:
 
 
 def calibration_tokens(text: TextFiles, vocabulary: int, context: int) -> list[list[int]]:
-    """The conversations as the model would see them."""
+    """Returns the tokens of each calibration conversation, in the model's chat template if it has a usable one."""
     template = text.template
     sequences = []
     for turns in conversations():
@@ -30,7 +30,10 @@ def calibration_tokens(text: TextFiles, vocabulary: int, context: int) -> list[l
 
 
 def sample_tokens(text: TextFiles, vocabulary: int, length: int) -> list[int]:
-    """The conversations as one plain text. A template's boilerplate is so predictable that it would hide errors."""
+    """Returns up to `length` tokens of the calibration conversations, joined as one plain text.
+
+    No chat template is used, since its boilerplate is so predictable that it would hide errors.
+    """
     prose = "\n\n".join(turn for turns in conversations() for turn in turns)
     ids = [token for token in text.tokenizer.encode(prose, add_special_tokens=True) if token < vocabulary]
     return ids[:length] or [0]

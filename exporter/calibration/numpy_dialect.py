@@ -15,7 +15,10 @@ from ..layers.mlp import activate
 
 
 class NumpyDialect:
-    """Computes each layer before `inner` writes it. If it `calibrates`, each linear layer gets its `input_power`."""
+    """A `Net` that computes each layer in numpy on sample `sequences`, and then has `inner` write it.
+
+    With `calibrates`, it also sets each linear layer's `input_power`.
+    """
 
     def __init__(self, inner: Net, shape: Shape, sequences: Sequence[Sequence[int]], calibrates: bool = False) -> None:
         self.context = inner.context
@@ -28,12 +31,12 @@ class NumpyDialect:
 
     @property
     def peak(self) -> float:
-        """The largest activation so far, of those that every GPU holds in its working type."""
+        """The largest magnitude so far among the activations that every GPU holds in its working type."""
         return max(self._sample.peaks, default=0.0)
 
     @property
     def cache_error(self) -> float:
-        """The most that a float16 KV cache has cost a layer: see `float16_fit.share_lost`."""
+        """The largest relative error that a float16 KV cache has caused in a layer: see `float16_fit.share_lost`."""
         return max(self._sample.cache_errors, default=0.0)
 
     def begin(self, embedding: Embedding, norm: Norm | None) -> Stream:
@@ -64,7 +67,7 @@ class NumpyDialect:
     def _add(self, x: Array, output_norm: Norm | None, next_norm: Norm | None) -> None:
         self._residual += output_norm.compute(x) if output_norm else x
         self._sample.watch(x)
-        if not output_norm:  # a model that has those always keeps its residual stream in float32
+        if not output_norm:  # a model with output norms always keeps its residual stream in float32
             self.residual_peak = max(self.residual_peak, float(np.abs(self._residual).max()))
         self._normed = self._through(next_norm)
 

@@ -1,1 +1,1 @@
-"""Holding an exported target to its reference values, before its bundle is put in place."""
+"""Checking an exported target against its reference values, before its bundle is put in place."""

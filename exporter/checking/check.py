@@ -18,15 +18,19 @@ from ..calibration.reference_logits import ReferenceLogits
 from ..errors import PrecisionError
 from .pieces import PiecewiseSession
 
-# Beyond either, the float16 KV cache is a suspect, and the standard operators are run for comparison.
-_GOOD = 0.25  # of the KL that a precision may have
+# Beyond either of these two limits, the float16 KV cache is a suspect, and the standard operators are run for
+# comparison.
+_GOOD = 0.25  # as a share of the KL divergence that a precision is allowed
 _HARMLESS_CACHE_ERROR = 0.01  # SmolLM2 and GPT-2 have about 0.001
 _CLEARLY_BETTER = 2  # times less KL
 _VERIFY = "Run `foredraft verify` where it will be used."
 
 
 def checked_target(folder: Path, graph: Graph, computed: ReferenceLogits, announce: Announce) -> Graph:
-    """Returns it, without the kernels if their KV cache harms it. Raises PrecisionError if it is wrong."""
+    """Checks the target's graph against its reference values, and returns it. Raises PrecisionError if it is wrong.
+
+    If the kernels' float16 KV cache harms the result, the graph is returned without its variant on the kernels.
+    """
     reference = computed.reference
     assert reference
     if reason := _why_unchecked(graph):
@@ -70,7 +74,7 @@ def _without_kernels(folder: Path, graph: Graph) -> Graph:
 
 
 def _compare(folder: Path, graph: Graph, reference: Reference) -> Comparison | None:
-    """None if the graph overflowed."""
+    """Runs the graph on the reference tokens and compares its logits with the reference. None if it overflowed."""
     pieces = PiecewiseSession(folder, graph := _for_few_passes(graph, len(reference.tokens)))
     with closing(host_backend(folder, graph, pieces)) as backend:
         rows = logits_after_each(backend, reference.tokens, backend.limits.widest_prefill)
@@ -81,7 +85,7 @@ def _compare(folder: Path, graph: Graph, reference: Reference) -> Comparison | N
 
 
 def _for_few_passes(graph: Graph, tokens: int) -> Graph:
-    """Each pass loads all the weights again, so it is made as wide as the graph allows."""
+    """Returns the graph set up for passes as wide as it allows, since each pass loads all the weights again."""
     geometry = graph.geometry
     if READ_ONLY in (forms := graphs_by_form(graph)):
         name, geometry = forms[READ_ONLY]

@@ -12,11 +12,11 @@ from ...engines.bundle.manifest import Graph
 from ...engines.ort.providers import open_session
 from ..layers.basic import Array
 
-_PIECE_BYTES = 32 << 20  # of weights. A piece ends with the layer that passes this
+_PIECE_BYTES = 32 << 20  # a piece ends with the layer that takes its weights beyond this size
 
 
 class _Binding:
-    """Takes the calls of onnxruntime's `IOBinding`, and keeps their arguments by tensor."""
+    """Stands in for onnxruntime's `IOBinding`, and records the arguments with which each tensor is bound."""
 
     def __init__(self) -> None:
         self.inputs: dict[str, tuple[Any, ...]] = {}
@@ -30,7 +30,7 @@ class _Binding:
 
 
 class PiecewiseSession:
-    """Stands in for a session on the CPU. Each run loads one piece after another."""
+    """Stands in for an onnxruntime session on the CPU. Each run loads and runs the graph a few layers at a time."""
 
     def __init__(self, folder: Path, graph: Graph) -> None:
         self._graph = graph
@@ -62,7 +62,7 @@ class PiecewiseSession:
             buffers |= results
 
     def _pieces(self) -> Iterator[list[onnx.NodeProto]]:
-        """A node's name starts with its layer's."""
+        """Yields the graph's nodes in pieces of whole layers. A node's name starts with the name of its layer."""
         piece: list[onnx.NodeProto] = []
         for _, nodes in groupby(self._model.graph.node, lambda node: node.name.partition("/")[0]):
             piece += nodes
@@ -115,7 +115,7 @@ def _run(
     kept: list[str],
     results: dict[str, tuple[Any, ...]],
 ) -> list[Array]:
-    """Returns copies of `kept`, which outlive the session's memory."""
+    """Runs one piece, and returns copies of its `kept` outputs, which outlive the session's memory."""
     binding = session.io_binding()
     for name, array in given.items():
         binding.bind_cpu_input(name, array)

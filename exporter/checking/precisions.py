@@ -7,16 +7,16 @@ from ..errors import PrecisionError
 from ..settings import EXPORT_BACKENDS, ExportSettings
 
 _SHARP = 5.0  # a spread of scores, which about one layer in ten of SmolLM2 passes
-# After each, the first that the backend has.
+# The precisions to try after each one fails. The first that the backend has is taken.
 _FINER = {"int4": ("int6", "int8"), "int6": ("fp32",), "int8": ("fp16", "fp32"), "fp16": ("fp32",)}
-_WIDER = ("bf16", "fp32")  # in range. On a GPU, all the others compute in float16
+_WIDER = ("bf16", "fp32")  # to try after an overflow. On a GPU, all the others compute in float16
 
 
 def next_attempt(failed: ExportSettings, fault: PrecisionError) -> tuple[ExportSettings, str]:
-    """The settings, and words for them. Raises ForedraftError if nothing is left to try.
+    """Returns the settings to try after `fault`, and a phrase that describes them to the user.
 
-    Errors cost most in queries and keys, and the more so the further attention's scores spread: a slight error then
-    moves it to another token. So those are the first to stay in floats.
+    Raises ForedraftError if nothing is left to try. Errors cost most in queries and keys, and the more so the further
+    attention's scores spread: a slight error then moves it to another token. So those are the first to stay in floats.
     """
     if fault.precision.startswith("int") and not fault.overflowed:
         for spread in (_SHARP, 0.0):

@@ -20,7 +20,7 @@ _KNOWN_CLASSES = ("dflashdraft", "dflash2draft", "dflashspec", "dsparkdraft", "d
 
 
 def language_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Of a multimodal checkpoint, the language model alone is exported."""
+    """Returns the language model's config: `config` itself, or the `text_config` of a multimodal checkpoint."""
     nested = config.get("text_config")
     if not isinstance(nested, dict):
         return config
@@ -29,15 +29,16 @@ def language_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def drafter_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Some layouts of DFlash and DSpark nest some of their settings."""
+    """Returns a drafter's config with any `dflash_config` merged in, where DFlash and DSpark may nest settings."""
     nested = config.get("dflash_config")
     return config | nested if isinstance(nested, dict) else config
 
 
 def head_kind(config: dict[str, Any], is_draft: bool, has_tokenizer: bool = True) -> str | None:
-    """Of a drafter that reads a target's hidden states, whether or not it is implemented. None for a model of its own.
+    """Returns the kind of head that `config` describes, implemented or not, or None for a standalone model.
 
-    Many kinds borrow the settings of EAGLE-3 or DFlash, so those two are recognized last.
+    A head is a drafter that reads a target's hidden states. Many kinds borrow the settings of EAGLE-3 or DFlash, so
+    those two are recognized last.
     """
     if kind := config.get("speculators_model_type"):
         return str(kind)

@@ -34,7 +34,10 @@ SMALL_FILES = [
 
 
 def fetch_small_files(repository: str, revision: str | None) -> Path:
-    """Everything but the weights, so that a model that can't be exported is refused before they download."""
+    """Downloads a checkpoint's configs, tokenizer and templates, and returns the snapshot's folder.
+
+    The weights are left for later, so that a model that can't be exported is refused before they download.
+    """
     if revision is not None and not revision.strip():
         raise ForedraftError(f"The revision of {repository} is empty. Name a branch, a tag or a commit.")
     with _no_progress_bars(), _explaining(repository, revision):
@@ -48,14 +51,14 @@ def fetch_small_files(repository: str, revision: str | None) -> Path:
 
 
 def fetch_weights(repository: str, snapshot: Path, names: list[str]) -> None:
-    """From the same commit as the small files. A snapshot is named after it."""
+    """Downloads the files `names` into `snapshot`, from the commit that the snapshot's folder is named after."""
     if not all((snapshot / name).is_file() for name in names):
         with _explaining(repository, snapshot.name):
             snapshot_download(repository, revision=snapshot.name, allow_patterns=names)
 
 
 def fetch_optional(repository: str, snapshot: Path, patterns: list[str]) -> None:
-    """Whichever small files match, from the same commit."""
+    """Downloads any small files that match `patterns` into `snapshot`, from the same commit."""
     with _no_progress_bars(), _explaining(repository, snapshot.name):
         snapshot_download(repository, revision=snapshot.name, allow_patterns=patterns)
 
@@ -70,13 +73,19 @@ def cached_commit(name: str) -> str | None:
 
 
 def list_files(repository: str, snapshot: Path) -> list[str]:
-    """Unlike a download, this doesn't fall back on the cache, so it tells a missing file from a missing network."""
+    """Asks the Hub for the names of the repository's files at the snapshot's commit.
+
+    Unlike a download, this doesn't fall back on the cache, so it tells a missing file from a missing network.
+    """
     with _explaining(repository, snapshot.name):
         return list_repo_files(repository, revision=snapshot.name)
 
 
 def _commit_of(repository: str, name: str, revision: str | None) -> str | None:
-    """As transformers finds it: a mirror's model page may name a commit that it lacks. None if the file is absent."""
+    """Downloads the file `name` at `revision` and returns its commit, or None if there is no such file.
+
+    transformers finds the commit the same way. A mirror's model page may name a commit that the mirror lacks.
+    """
     try:
         return Path(hf_hub_download(repository, name, revision=revision)).parent.name
     except errors.LocalEntryNotFoundError:  # the Hub was not reached
@@ -121,7 +130,10 @@ def _explaining(repository: str, revision: str | None) -> Iterator[None]:
 
 
 def _diagnose(error: BaseException, revision: str | None) -> tuple[str, str]:
-    """The client reports most failures as a miss in its cache, with the real one as the cause."""
+    """Returns the cause of a failed download and a remedy, as phrases for the error message.
+
+    The Hub's client reports most failures as a miss in its cache, with the real failure as `__cause__`.
+    """
     while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     if constants.HF_HUB_OFFLINE:

@@ -17,7 +17,10 @@ _METADATA = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
 
 
 def copy_license(files: Repository, folder: Path, announce: Announce) -> str | None:
-    """Copies its licence files into `folder`, which is made only if there are any. Returns the licence's name."""
+    """Copies a checkpoint's licence files into `folder`, and returns the licence's name, if its card gives one.
+
+    `folder` is created only if there are such files.
+    """
     if files.on_hub:
         try:
             hub.fetch_optional(files.source, files.folder, [_CARD, *_FILES])
@@ -37,7 +40,10 @@ def copy_license(files: Repository, folder: Path, announce: Announce) -> str | N
 
 
 def _name_in(card: str) -> str | None:
-    """A licence that the Hub has no identifier for is `other`, and has a `license_name`. There may be several."""
+    """Returns the licence that a model card's metadata names, or None. Several are joined with commas.
+
+    A licence that the Hub has no identifier for is listed as `other`, and named by `license_name`.
+    """
     block = _METADATA.match(card)
     metadata = yaml.load(block[1], yaml.BaseLoader) if block else None  # which reads every value as text
     if not isinstance(metadata, dict):

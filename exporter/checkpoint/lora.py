@@ -29,12 +29,12 @@ _UNIMPLEMENTED = (
     "arrow_config",
     "kasa_config",
 )
-# The others, such as PiSSA and OLoRA, also change the base model's weights.
+# The accepted values of `init_lora_weights`. Others, such as PiSSA and OLoRA, also change the base model's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # The same layer has other prefixes in a base model's files, in its class, and in a multimodal model.
 _WRAPPERS = re.compile(r"\A((base_model|model|transformer|language_model|text_model|module|_orig_mod)\.)+")
 _INFIXES = re.compile(r"\.(default|base_layer|modules_to_save|token_adapter)(?=\.|\Z)")
-# Published files have the first names, as did the modules of transformers 4. Its modules now have the second.
+# From the names in published files and in the modules of transformers 4, to those in its current modules.
 _RENAMED = {
     "block_sparse_moe.input_linear.": "block_sparse_moe.experts.gate_up_proj.",
     "block_sparse_moe.output_linear.": "block_sparse_moe.experts.down_proj.",
@@ -71,7 +71,7 @@ class _Config(msgspec.Struct):
 
 class Adapter:
     def __init__(self, files: Repository) -> None:
-        """Downloads its weights, which are small, once its config is accepted."""
+        """Reads and checks the adapter's config, and then downloads its weights, which are small."""
         self.files = files
         if not files.has(CONFIG):
             raise ForedraftError(f"{files.source} has no {CONFIG}. Name a LoRA adapter as PEFT saves it.")
@@ -91,7 +91,7 @@ class Adapter:
 
     @property
     def vocabulary(self) -> int | None:
-        """If it stores a whole embedding, which it does when tokens were added."""
+        """The number of rows in the adapter's own embedding, or None. It stores one when tokens were added."""
         shapes = (self._stored.shapes[self._names[name]] for name in _EMBEDDINGS if name in self._names)
         return next((shape[0] for shape in shapes if shape), None)
 
@@ -99,20 +99,23 @@ class Adapter:
         return self.files.origin(self._paths)
 
     def tie(self, embedding: str, head: str) -> None:
-        """The base model ties these. PEFT unties them, but for trainable tokens, or if it is told not to."""
+        """Records that the base model ties the output layer `head` to `embedding`.
+
+        PEFT unties them, except for trainable tokens or with `ensure_weight_tying`.
+        """
         self._ties[_canonical(head)] = _canonical(embedding)
 
     def replacement(self, name: str, shape: tuple[int, ...]) -> Array | None:
-        """The whole tensor, if the adapter has its own."""
+        """Returns the adapter's own copy of the whole tensor `name`, or None if it has none."""
         name = _canonical(name)
         if name not in self._names and self._config.ensure_weight_tying:
             name = self._ties.get(name, name)
         return self._read(name, shape) if name in self._names else None
 
     def merged(self, name: str, tensor: Matrix, transposed: bool = False) -> Matrix:
-        """`tensor` itself if the adapter adds nothing to it.
+        """Returns `tensor` with the adapter's update merged in, or `tensor` itself if the adapter doesn't change it.
 
-        A linear layer's is [outputs, inputs], even if it is `transposed` in transformers' module.
+        A linear layer's weight must be [outputs, inputs], even if it is `transposed` in transformers' module.
         """
         name = _canonical(name)
         module, _, part = name.rpartition(".")
@@ -137,7 +140,10 @@ class Adapter:
         return tensor
 
     def expert_updates(self, name: str, count: int, outputs: int, inputs: int) -> Callable[[int], Array] | None:
-        """What it adds to each expert of the stack `name`, such as `...experts.down_proj`. None if nothing."""
+        """Returns a function from an expert's index to what the adapter adds to its weights in the stack `name`.
+
+        `name` is like `...experts.down_proj`. Returns None if the adapter doesn't change that stack.
+        """
         stack = _canonical(name)
         if f"{stack}.lora_A.weight" not in self._names:
             return None
@@ -156,7 +162,7 @@ class Adapter:
         return update
 
     def pass_over(self, module: str) -> None:
-        """The model never runs this module, so its tensors change nothing."""
+        """Marks the adapter's tensors for `module` as read. For a module that the model never runs."""
         prefix = _canonical(f"{module}.")
         for name, stored_name in self._names.items():
             if name.startswith(prefix):
@@ -189,7 +195,7 @@ class Adapter:
         return LazyMatrix(outputs, inputs, rows_at)
 
     def _with_kernel_update(self, module: str, kernel: Matrix) -> Array:
-        """For the convolution that embeds an image's patches."""
+        """Returns a convolution's `kernel` with the update merged in. An image's patches are embedded by one."""
         outputs, *inputs = kernel.shape
         rank = self._rank(module, "lora_A.weight")
         down = self._floats(f"{module}.lora_A.weight", (rank, *inputs)) * self._scaling(module, "lora_A.weight")
@@ -228,7 +234,10 @@ class Adapter:
         return f"{module}.{stacks[depth]}.{factor}" if depth < len(stacks) else stored_name
 
     def _is_turned(self, stack: str, outputs: int, inputs: int) -> bool:
-        """Whether its factors multiply to [inputs, outputs]. Their shapes tell, unless the experts are square."""
+        """Whether a stack's LoRA factors multiply to [inputs, outputs], rather than to [outputs, inputs].
+
+        Their shapes tell, unless the experts are square. Then the version of PEFT does.
+        """
         if outputs != inputs:
             return self._stored.shapes[self._names[f"{stack}.lora_A.weight"]][1:] == (outputs,)
         if not (version := re.match(r"(\d+)\.(\d+)\.(\d+)", self._config.peft_version or "")):
@@ -243,13 +252,16 @@ class Adapter:
         return max(shape[0] // experts, 1) if shape else 1
 
     def _whole_name(self, module: str, down_name: str) -> str:
-        """Of the layer as it was trained, or of its parameter if that was the target."""
+        """Returns the layer's full name as it was trained, or that of its weight if PEFT targeted the parameter."""
         stored_name = self._with_parameter(self._names.get(f"{module}.{down_name}", module))
         whole = _INFIXES.sub("", stored_name.removeprefix("base_model.model.")).removesuffix(f".{down_name}")
         return f"{whole}.weight" if self._targets(f"{whole}.weight") else whole
 
     def _scaling(self, module: str, down_name: str, experts: int = 1) -> float:
-        """A pattern is matched against the end of the layer's whole name."""
+        """Returns the factor of a layer's update: alpha over the rank, or over the rank's root with rsLoRA.
+
+        The keys of `alpha_pattern` are matched against the end of the layer's full name.
+        """
         config = self._config
         whole = self._whole_name(module, down_name)
         patterns = (config.alpha_pattern or {}).items()

@@ -18,7 +18,7 @@ from .repository import Repository
 from .weights import Tensors
 
 _INDEX = ".index.json"
-# Each by preference, the first as in transformers.
+# The weight files to look for, most preferred first. A model's are in the same order as in transformers.
 _MODEL_FILES = ("model.safetensors", f"model.safetensors{_INDEX}", "pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
 _HEAD_FILES = ("medusa_lm_head.safetensors", *_MODEL_FILES[:2], "medusa_lm_head.pt", *_MODEL_FILES[2:])
 
@@ -33,7 +33,7 @@ class _Named(msgspec.Struct):
 
 class Checkpoint:
     def __init__(self, files: Repository | str, is_draft: bool = False) -> None:
-        """Weights are not fetched until `weight_files` is called."""
+        """Reads the checkpoint's config. Weights are not fetched until `weight_files` is called."""
         self.files = files = files if isinstance(files, Repository) else Repository(files)
         self.source = source = files.source
         self.name = files.name
@@ -51,7 +51,7 @@ class Checkpoint:
         self.adapter: Adapter | None = None
 
     def adapt(self, adapter: Adapter) -> None:
-        """From now on, its weights are read with the adapter merged in. That may have added tokens."""
+        """Merges `adapter` into all weights that are read from now on, and takes its vocabulary if it added tokens."""
         self.adapter = adapter
         if adapter.vocabulary:
             self.config = self.config | {"vocab_size": adapter.vocabulary}
@@ -67,7 +67,7 @@ class Checkpoint:
 
     @cached_property
     def quantization(self) -> Quantization | None:
-        """Raises ForedraftError for a format that is not read."""
+        """The checkpoint's pre-quantized format, or None. Raises ForedraftError for a format that can't be read."""
         with self.explaining():
             for config in (self.outer_config, self.config):
                 if given := config.get("quantization_config") or config.get("quantization"):
@@ -76,7 +76,11 @@ class Checkpoint:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
-        """Names the model in a refusal. One for lack of a native family is left without a remedy."""
+        """A context that re-raises refusals and config errors as "Cannot export <model>: ...".
+
+        An UnsupportedError for lack of a native family keeps its type and gets no remedy, so that the caller can add
+        one.
+        """
         try:
             yield
         except UnsupportedError as error:
@@ -93,7 +97,7 @@ class Checkpoint:
 
     @property
     def has_weights(self) -> bool:
-        """As far as can be told without a download."""
+        """Whether the checkpoint has weight files, as far as can be told without a download. True for a Hub id."""
         return self.files.on_hub or any(map(self.files.has, self._candidates))
 
     def find_weights(self) -> str | None:
@@ -101,14 +105,14 @@ class Checkpoint:
         return self.files.first_of(self._candidates)
 
     def weight_files(self) -> list[Path]:
-        """Downloads them first if need be."""
+        """Returns the paths of the weight files, after downloading them if need be."""
         return self._weight_files
 
     def open_tensors(self, on_progress: Callable[[float], None]) -> Tensors:
         return Tensors(self.source, self.weight_files(), on_progress, self.quantization, self.adapter)
 
     def origin(self) -> Origin:
-        """Of a folder, this reads every weight."""
+        """Returns the record of where the checkpoint came from. For a local folder, this reads every weight."""
         if self.has_weights:
             return self.files.origin(self.weight_files())
         return self.files.origin(path for path in self.folder.glob("**/*.onnx*") if path.is_file())

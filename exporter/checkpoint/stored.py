@@ -72,9 +72,10 @@ class StoredTensors:
         part: slice | None = None,
         may_be_infinite: bool = False,
     ) -> Array:
-        """In its stored type, but float32 for float64. The file is mapped anew each time, so pages don't pile up.
+        """Reads and checks a tensor, and returns it in its stored type, except that float64 becomes float32.
 
-        With `part`, only that slice of its first axis is read.
+        With `part`, only that slice of its first axis is read. The file is mapped anew each time, so that pages don't
+        pile up.
         """
         found = self.shape(name)
         stored = self.types[name]
@@ -97,7 +98,7 @@ class StoredTensors:
         return tensor
 
     def pass_over(self, name: str) -> None:
-        """Counts it as read, if it is there."""
+        """Marks the tensor `name` as read, if the files have it."""
         if self.unread.pop(name, None):
             self._elements_read += math.prod(self.shapes[name])
 
@@ -120,7 +121,10 @@ class StoredTensors:
 
 
 def _read_bytes(path: Path, name: str) -> Array:
-    """From a safetensors file that the library has checked: the header's length, the header, and then the data."""
+    """Reads a tensor's raw bytes from a safetensors file that the library has already checked.
+
+    The file holds the header's length, the header, and then the data.
+    """
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start, end = header[name]["data_offsets"]

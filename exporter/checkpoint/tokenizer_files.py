@@ -40,7 +40,10 @@ class TextFiles:
 
 
 def gather_text_files(checkpoint: Checkpoint, with_defaults: bool = True) -> TextFiles:
-    """Without defaults, only the end tokens are taken from its generation config."""
+    """Reads the checkpoint's tokenizer, chat templates, end tokens and defaults for generation.
+
+    Without `with_defaults`, only the end tokens are taken from its generation config.
+    """
     config = TokenizerConfig(checkpoint)
     tokenizer, special = _configured_tokenizer(checkpoint, config)
     templates = next(
@@ -69,7 +72,10 @@ def read_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def _configured_tokenizer(checkpoint: Checkpoint, config: TokenizerConfig) -> tuple[Tokenizer, dict[str, str]]:
-    """And its special tokens by name. Its definition is the file's own text, unless the config changes something."""
+    """Returns the checkpoint's tokenizer with `config` applied, and its special tokens by name.
+
+    The tokenizer's definition is the file's own text, unless the config changes something.
+    """
     files = source_of(checkpoint, _TOKENIZER)
     definition = files.read_text(_TOKENIZER)
     if definition is None:
@@ -88,7 +94,10 @@ def _configured_tokenizer(checkpoint: Checkpoint, config: TokenizerConfig) -> tu
 
 
 def _chat_templates(files: Repository, has_processor: bool) -> dict[str, str]:
-    """As in transformers, template files outrank the tokenizer's config, and so does a processor's own."""
+    """Returns the sources of the checkpoint's chat templates, by name.
+
+    As in transformers, template files outrank the tokenizer's config, and so does a processor's own template.
+    """
     in_files = {name: source for name, file in _TEMPLATE_FILES.items() if (source := files.read_text(file))}
     if in_files:
         return in_files
@@ -101,7 +110,10 @@ def _chat_templates(files: Repository, has_processor: bool) -> dict[str, str]:
 
 
 def _end_tokens(checkpoint: Checkpoint, from_tokenizer: int | None) -> tuple[int, ...]:
-    """The sources often disagree, and a model may end a turn with any of them."""
+    """Returns every end token that the tokenizer or any of the configs names.
+
+    Those sources often disagree, and a model may end a turn with any of the tokens.
+    """
     generation = source_of(checkpoint, generation_config.CONFIG).read_json(generation_config.CONFIG)
     configs = [("config.json", checkpoint.outer_config), ("config.json", checkpoint.config)]
     found = set() if from_tokenizer is None else {from_tokenizer}

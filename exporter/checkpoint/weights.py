@@ -37,7 +37,7 @@ class Tensors:
         self._tied: dict[str, str] = {}  # the stored name for each that is not stored
         self._counted: set[str] = set()
         self.parameters = 0  # in the tensors read so far
-        self.prequantized = 0  # of those
+        self.prequantized = 0  # how many of those parameters are pre-quantized
 
     @property
     def names(self) -> list[str]:
@@ -47,12 +47,15 @@ class Tensors:
         return name in self._stored or self._is_quantized(name)
 
     def prefix_of(self, suffix: str, usual: str) -> str:
-        """What precedes `suffix` in this checkpoint, whose language model may be part of a larger one."""
+        """Returns the prefix of the one tensor name that ends in `suffix`, or `usual` if there isn't exactly one.
+
+        Prefixes vary, since a language model may be part of a larger model.
+        """
         found = [name.removesuffix(suffix) for name in self.names if f".{name}".endswith(f".{suffix}")]
         return found[0] if len(found) == 1 else usual
 
     def tie(self, first: str, second: str) -> None:
-        """If only one of the two is stored, it serves for both."""
+        """Ties two tensors: if only one of them is stored, reading either name gives that one."""
         for stored, missing in ((first, second), (second, first)):
             if stored in self and missing not in self:
                 self._tied[missing] = stored
@@ -60,7 +63,10 @@ class Tensors:
             self._adapter.tie(first, second)
 
     def require_head(self, name: str) -> None:
-        """For an untied output layer, which is read last. An adapter may bring its own."""
+        """Raises ForedraftError if the untied output layer `name` is missing, unless an adapter may bring its own.
+
+        That layer is read last, so without this check the failure would come late.
+        """
         if name not in self and not self._adapter:
             raise ForedraftError(
                 f"{self._stored.source} has no tensor {name}, and its config.json doesn't tie that to the embedding. "
@@ -72,16 +78,16 @@ class Tensors:
         return self._stored.shape(name)
 
     def read(self, name: str, *shape: int, types: tuple[str, ...] = FLOATS) -> Array:
-        """In its stored type, or in float32 if it had to be computed."""
+        """Reads a tensor of `shape` with any adapter merged: in its stored type, or in float32 if it was computed."""
         tensor = self._base(name, shape, types).weight
         return np.asarray(self._adapter.merged(name, tensor) if self._adapter else tensor)
 
     def bound(self, name: str) -> float:
-        """A scalar that clips something, and so may be infinite."""
+        """Reads a scalar that is a bound for clipping, and so may be infinite."""
         return float(self._stored.read(name, (), may_be_infinite=True))
 
     def read_part(self, name: str, index: int, *shape: int) -> Array:
-        """That index along the first axis of a tensor of `shape`, without the adapter's changes."""
+        """Reads one `index` along the first axis of a tensor of `shape`, without the adapter's changes."""
         part: Array = self._stored.read(name, shape, part=slice(index, index + 1))[0]
         self._count(name, math.prod(shape), is_quantized=False)
         return part
@@ -89,14 +95,20 @@ class Tensors:
     def adapted_experts(
         self, name: str, read: Callable[[int], Linear], count: int, outputs: int, inputs: int
     ) -> Callable[[int], Linear]:
-        """`read`, with what the adapter adds to the stack that transformers calls `name`, however that is stored."""
+        """Wraps `read`, which reads one expert's layer, so that it adds the adapter's update for that expert.
+
+        `name` is what transformers calls the stack of experts, however the checkpoint stores them.
+        """
         update = self._adapter.expert_updates(name, count, outputs, inputs) if self._adapter else None
         if update is None:
             return read
         return lambda expert: Linear(read(expert).weight.astype(np.float32) + update(expert))
 
     def lazy(self, name: str, rows: int, columns: int) -> LazyMatrix:
-        """A table that is too large to read whole. No adapter changes it."""
+        """Returns a table that is too large to read whole, as a matrix that reads rows on demand.
+
+        No adapter changes it.
+        """
         self.read_part(name, 0, rows, columns)
 
         def rows_at(indices: Indices) -> Array:
@@ -107,14 +119,14 @@ class Tensors:
         return LazyMatrix(rows, columns, rows_at)
 
     def pass_over(self, module: str) -> None:
-        """Nothing is to read its tensors, or the adapter's for it, if there are any."""
+        """Marks any tensors of an unused `module` as read, in the checkpoint and in the adapter."""
         for stored in [each for each in self._stored.unread if each.startswith(f"{module}.")]:
             self._stored.pass_over(stored)
         if self._adapter:
             self._adapter.pass_over(module)
 
     def linear(self, module: str, outputs: int, inputs: int, biased: bool = False, transposed: bool = False) -> Linear:
-        """`transposed` is for a layer whose floats are stored as [inputs, outputs]."""
+        """Reads the linear layer `module`. `transposed` is for one whose floats are stored as [inputs, outputs]."""
         name = f"{module}.weight"
         if transposed and not self._is_quantized(name):
             base = Linear(self._base(name, (inputs, outputs)).weight.T)
@@ -127,7 +139,11 @@ class Tensors:
         return Linear(weight, bias, grid=base.grid if weight is base.weight else None)
 
     def refuse_unread(self, prefix: str, spared: tuple[str, ...] = ()) -> None:
-        """A weight that the graph doesn't use means that the model computes something the graph doesn't."""
+        """Raises ForedraftError if a tensor under `prefix` was never read, or one of the adapter's was never merged.
+
+        An unused weight means that the model computes something that the graph doesn't. Derived tensors, and names that
+        end in one of `spared`, are exempt.
+        """
         unread = [n for n in self._stored.unread if n.startswith(prefix) and not n.endswith(_DERIVED + spared)]
         if unread:
             raise ForedraftError(
@@ -142,7 +158,7 @@ class Tensors:
             self._adapter.refuse_unmerged(self._stored.source, with_vision=True)
 
     def _base(self, name: str, shape: tuple[int, ...], types: tuple[str, ...] = FLOATS) -> Linear:
-        """Any tensor before the adapter's changes to it are added, with its grid if it has one."""
+        """Reads any tensor as a `Linear`, with its grid if it has one, before the adapter's update is added."""
         stored_name = self._tied.get(name, name)
         is_quantized = self._is_quantized(stored_name)
         if self._adapter and (replacement := self._adapter.replacement(name, shape)) is not None:
@@ -168,6 +184,6 @@ class Tensors:
         return self._quantization is not None and module != name and self._quantization.holds(self._stored, module)
 
     def _pass_over_zeros(self, name: str) -> None:
-        """AutoGPTQ stored a bias of zeros for a layer that has none."""
+        """Marks a bias as read if it is all zeros, as AutoGPTQ stored for a layer that has no bias."""
         if self._stored.read(name).any():
             self._stored.unread[name] = True

@@ -21,7 +21,7 @@ _TRANSPOSED = [0, 1, 3, 2]
 
 
 class _Masks(NamedTuple):
-    """Of ones and zeros. All but the last are [1, 1, Q, Q]."""
+    """The chunked delta rule's masks, of ones and zeros. All but `settled` are [1, 1, Q, Q]."""
 
     diagonal: Value
     earlier: Value  # below the diagonal
@@ -32,7 +32,7 @@ class _Masks(NamedTuple):
 
 
 class ChunkedRecurrent(OnDevice):
-    """Tensors are [B, value heads, Q, size] throughout."""
+    """Writes recurrent layers with the delta rule in chunked form. Its tensors are [B, value heads, Q, size]."""
 
     def _recur(self, heads: Value, decays: Value, rates: Value, block: DeltaNet, layer: int) -> Value:
         graph = self._graph
@@ -71,7 +71,10 @@ class ChunkedRecurrent(OnDevice):
         return op("Reshape", results, graph.constant([0, 0, block.widths[1]]))
 
     def _inverse(self, overlaps: Value) -> Value:
-        """Of the identity plus what lies below the diagonal, by blocks that double. A power series would overflow."""
+        """Inverts the identity plus the part of `overlaps` below the diagonal, by blocks that double in size.
+
+        A power series would overflow.
+        """
         op = self._graph.op
         pairs, *larger = self._masks.blocks
         inverse = op("Sub", self._masks.diagonal, op("Mul", overlaps, pairs))
@@ -80,7 +83,10 @@ class ChunkedRecurrent(OnDevice):
         return inverse
 
     def _split_heads(self, x: Value, block: DeltaNet) -> list[Value]:
-        """Queries and keys of length 1, repeated for each value head that shares them, and values."""
+        """Splits `x` into queries, keys and values by head.
+
+        Queries and keys are normalized to length 1, and repeated for each value head that shares them.
+        """
         graph = self._graph
         op = graph.op
         key_width, value_width = block.widths
@@ -95,7 +101,7 @@ class ChunkedRecurrent(OnDevice):
         ]
 
     def _by_head(self, x: Value, size: int, heads: int = 0) -> Value:
-        """From [B, Q, heads * size]. The heads are the state's by default."""
+        """Reshapes [B, Q, heads * size] to [B, heads, Q, size]. `heads` defaults to the state's number of heads."""
         assert self._recurrence.state
         x = self._graph.op("Reshape", x, self._graph.constant([0, 0, heads or self._recurrence.state[0], size]))
         return self._graph.op("Transpose", x, perm=_HEADS_FIRST)

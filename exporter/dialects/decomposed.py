@@ -51,14 +51,15 @@ class MaskKind(NamedTuple):
 
 
 class DecomposedDialect(ABC):
-    """Matrix products and the KV cache are in the working type. Norms and the residual stream default to float32.
+    """The base of the dialects that write a model in elementary operators. A subclass supplies the KV cache's update.
 
-    Heads are [B, heads, T or S, head size] throughout.
+    Matrix products and the KV cache are in the working type. Norms and the residual stream default to float32. Heads
+    are [B, heads, T or S, head size] throughout.
     """
 
     opsets: ClassVar[dict[str, int]] = {"": 21}
     _products: ClassVar[dict[str, Product]]  # by precision
-    _int4_ending: ClassVar[str] = "int8"  # which of those an int4 model ends in
+    _int4_ending: ClassVar[str] = "int8"  # the key in `_products` for the end of an int4 model
     _types: ClassVar[dict[str, FloatType]] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
     _read_only_cache: ClassVar[bool] = False
     _tree_mask: ClassVar[bool] = False  # then `_prepare` must compute `graph_io.MASK`
@@ -236,7 +237,10 @@ class DecomposedDialect(ABC):
         return attended, block.output
 
     def _attend_to(self, x: Value, block: Attention, group: CacheGroup) -> Value:
-        """From the block's input to [B, T, heads * head size]."""
+        """Projects the block's input `x` and attends.
+
+        Returns [B, T, heads * head size], before the output projection.
+        """
         graph = self._graph
         shape = group.shape
         counts = [shape.heads, shape.kv_heads, shape.kv_heads][: len(block.projections)]
@@ -257,7 +261,7 @@ class DecomposedDialect(ABC):
         return graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
 
     def _turned(self, x: Value, block: Attention, counts: list[int], shape: Shape) -> Value:
-        """So many heads of queries, and of any keys, normalized and rotated."""
+        """Normalizes and rotates the queries and any keys in `x`, whose numbers of heads are `counts`."""
         if block.norms:
             parts = zip(self._split(self.widen(x), *counts), block.norms, strict=False)
             x = self._graph.op("Concat", *(self.narrow(self.norm(part, norm)) for part, norm in parts), axis=1)
@@ -273,7 +277,7 @@ class DecomposedDialect(ABC):
     def _projected(
         self, x: Value, block: Attention, shape: Shape, project: Callable[[Value, Linear], Value]
     ) -> tuple[Value, Attention]:
-        """Queries, keys and values side by side, and the block less what `Projections` has done to them."""
+        """Returns the queries, keys and values side by side, and the block less what `Projections` has applied."""
         joined = self._projections.joined(block)
         if block.score_spread >= self._plan.floats_from_spread:
             x = self._biased(self._products["fp32"](self._graph, x, joined, self._type), joined)
@@ -291,7 +295,7 @@ class DecomposedDialect(ABC):
         return self.narrow(self._gated_norm(results, self.widen(self._linear(x, block.gate)), block)), block.output
 
     def _gated_norm(self, x: Value, gate: Value, block: DeltaNet) -> Value:
-        """In float32."""
+        """Normalizes each value head of a DeltaNet's result `x`, and multiplies by SiLU of `gate`, all in float32."""
         graph = self._graph
         x = self.norm(graph.op("Reshape", x, graph.constant([0, 0, block.value_heads, -1])), block.norm)
         x = graph.op("Reshape", x, graph.constant([0, 0, block.widths[1]]))
@@ -311,7 +315,7 @@ class DecomposedDialect(ABC):
         return self._linear(x, block.down)
 
     def _gated(self, both: Value, block: Mlp) -> Value:
-        """From the gate's and the up projection's outputs side by side."""
+        """Returns activation(gate) * up, from `both`: the outputs of the gate and up projections side by side."""
         gate, up = self._parts(both, 2, len(block.up.weight))
         return self._graph.op("Mul", self.activate(gate, block.activation), up)
 
@@ -343,11 +347,11 @@ class DecomposedDialect(ABC):
         return graph.op("Gather", graph.op("Reshape", x, graph.constant([-1, width])), graph_io.LOGIT_ROWS)
 
     def _logits(self, x: Value, linear: Linear) -> Value:
-        """The output layer, from [R, width] to float32."""
+        """Applies the output layer to `x` [R, width], and returns float32 logits."""
         return self.widen(self._score(x, linear))
 
     def _score(self, x: Value, linear: Linear) -> Value:
-        """The output layer in the working type."""
+        """Applies the output layer to `x`, and returns logits in the working type."""
         return self._biased(self._multiply(x, linear), linear)
 
     def _add_common(self, logits: Value, x: Value, common: Array) -> Value:
@@ -380,7 +384,7 @@ class DecomposedDialect(ABC):
         return within_window(self._graph, mask, graph_io.POSITIONS, window)
 
     def _fold_mask(self, mask: Value, group: CacheGroup) -> Value:
-        """The mask in the working type, with a row for each row of the folded queries."""
+        """Returns the mask in the working type, repeated for each query head that `_in_heads` folds into one head."""
         mask = self._narrow_mask(mask)
         sharing = group.shape.heads // group.shape.kv_heads
         return self._graph.op("Concat", *[mask] * sharing, axis=2) if sharing > 1 else mask
@@ -397,7 +401,7 @@ class DecomposedDialect(ABC):
         return op("Mul", op("Div", x, op("Sqrt", op("Add", mean, constant(epsilon, "float32")))), weight)
 
     def _look_up_angles(self, cosines: Array, sines: Array) -> list[Value]:
-        """What `_rotate` needs for the positions of this pass: here, two factors [B, 1, T, head size]."""
+        """Returns what `_rotate` needs for this pass's positions: here, two factors [B, 1, T, head size]."""
         graph = self._graph
         tables = rotation_factors(cosines, sines)
         rows = (graph.op("Gather", graph.floats(table, self._type), graph_io.POSITIONS) for table in tables)
@@ -423,11 +427,18 @@ class DecomposedDialect(ABC):
         return [self._extend_cache(past, present, new, group) for past, present, new in names]
 
     def _scaled(self, queries: Value, block: Attention) -> Value:
-        """Before the product, which could overflow float16 otherwise."""
+        """Multiplies the queries by the scores' scale.
+
+        Scaling after their product with the keys could overflow float16.
+        """
         return self._graph.op("Mul", queries, self._graph.constant(block.scale, self._type))
 
     def _in_heads(self, x: Value, heads: int, group: CacheGroup) -> Value:
-        """The heads that share keys become rows of one, so that the KV cache isn't repeated for each. And back."""
+        """Reshapes `x` to [B, `heads`, rows, head size].
+
+        With the number of KV heads, this folds the query heads that share keys into rows of one head, so that the KV
+        cache isn't repeated for each. With the number of query heads, it unfolds them.
+        """
         return self._graph.op("Reshape", x, self._graph.constant([0, heads, -1, group.shape.head_size]))
 
     def _linear(self, x: Value, linear: Linear) -> Value:
@@ -440,14 +451,14 @@ class DecomposedDialect(ABC):
         return kept or self._product(self._graph, x, linear, self._type)
 
     def _kept_product(self, x: Value, grid: Grid) -> Value | None:
-        """On a pre-quantized layer's own integers. None if the backend's format can't hold them."""
+        """Multiplies `x` by a pre-quantized layer's own integers. None if the backend's format can't hold them."""
         return None
 
     def _biased(self, x: Value, linear: Linear) -> Value:
         return x if linear.bias is None else self._graph.op("Add", x, self._graph.floats(linear.bias, self._type))
 
     def _parts(self, x: Value, number: int, width: int) -> list[Value]:
-        """Of [B, T, number * width]."""
+        """Splits `x` [B, T, number * width] into `number` tensors [B, T, width]."""
         return self._split(x, *[width] * number, axis=2)
 
     def _split(self, x: Value, *sizes: int, axis: int = 1) -> list[Value]:

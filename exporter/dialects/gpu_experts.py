@@ -18,11 +18,14 @@ Activate = Callable[[Value], Value]
 
 
 class ExpertWeights(NamedTuple):
-    """Of one layer's experts, with each gate's row before its up projection's, as CUDA's operators want."""
+    """The stored weights of one layer's experts: `first` has the gate and up projections, and `second` the down.
+
+    In `first`, each gate's row comes just before its up projection's, as CUDA's operators want.
+    """
 
     first: stacked.Stack
     second: stacked.Stack
-    input_scales: Array | None  # the block's own, over the factors of `quantize.balance`
+    input_scales: Array | None  # the block's own, divided by the factors of `quantize.balance`
 
 
 class _ExpertsWriter:
@@ -48,18 +51,18 @@ class _ExpertsWriter:
         return ExpertWeights(stacks[0], stacks[1], scales)
 
     def _cast(self, x: Value, dtype: str) -> Value:
-        """Between the working type and float32."""
+        """Casts `x` to `dtype`, between the working type and float32. Adds no node if the working type is float32."""
         return x if self._type == "float32" else self._graph.op("Cast", x, to=onnx_type(dtype))
 
     def _padded(self, x: Value, stack: stacked.Stack, inputs: int, rank: int, axis: int) -> Value:
-        """With zeros up to whole blocks."""
+        """Pads the `inputs` channels along `axis` with zeros, up to the whole blocks that `stack` has."""
         pads = np.zeros((2, rank), np.int64)
         pads[1, axis] = stack.inputs - inputs
         return self._graph.op("Pad", x, self._graph.constant(pads.reshape(-1))) if pads.any() else x
 
 
 class TensorRtExperts(_ExpertsWriter):
-    """Each token gathers its experts' matrices, multiplies and sums.
+    """Writes a block of experts for TensorRT: each token gathers its experts' matrices, multiplies and sums.
 
     TensorRT compiles that to one kernel, which reads the quantized weights in place. With `MatMul`, it would first copy
     them out as floats.
@@ -76,7 +79,7 @@ class TensorRtExperts(_ExpertsWriter):
             x = op("Mul", x, graph.floats(weights.input_scales, "float32"))
 
         def product(x: Value, stack: stacked.Stack, inputs: int) -> Value:
-            """From [rows, 1 or chosen, inputs] to [rows, chosen, outputs]."""
+            """Multiplies `x` [rows, 1 or chosen, inputs] by each row's experts, giving [rows, chosen, outputs]."""
             x = op("Unsqueeze", self._padded(x, stack, inputs, rank=3, axis=2), graph.constant([2]))
             matrices = self._cast(op("Gather", stack.values, as_int32(graph, experts)), "float32")
             return op("ReduceSum", op("Mul", matrices, x), graph.constant([3]), keepdims=0)
@@ -90,8 +93,9 @@ class TensorRtExperts(_ExpertsWriter):
 
 
 class OrtExperts(_ExpertsWriter):
-    """CUDA has an operator for the whole. WebGPU's asks the host which experts to run, and so can't be captured.
+    """Writes a block of experts for onnxruntime's CUDA and WebGPU providers.
 
+    CUDA has one operator for the whole block. WebGPU's asks the host which experts to run, and so can't be captured.
     There a pass gathers as many experts as its rows can have chosen, in floats, and runs every row through each.
     """
 
@@ -145,7 +149,7 @@ class OrtExperts(_ExpertsWriter):
         used = as_int32(graph, op("Slice", used_first, graph.constant([0]), most))
 
         def product(x: Value, stack: stacked.Stack, inputs: int) -> Value:
-            """From [1 or used, inputs, rows] to [used, outputs, rows]."""
+            """Multiplies `x` [1 or used, inputs, rows] by each used expert, giving [used, outputs, rows]."""
             return op("MatMul", stacked.gather(graph, stack, used), self._padded(x, stack, inputs, rank=3, axis=1))
 
         both = product(op("Unsqueeze", op("Transpose", x), graph.constant([0])), weights.first, block.width)

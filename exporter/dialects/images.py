@@ -10,9 +10,9 @@ from ..graph.writer import GraphWriter, Value
 def with_features(
     graph: GraphWriter, embedded: Value, index: Value, images: ImageGeometry, width: int
 ) -> tuple[Value, list[Value]]:
-    """The embeddings with each image's features in place, and what is to be added after each of the first layers.
+    """Returns `embedded` with each image's features in its rows, and the parts to add after the first layers.
 
-    `index` is `graph_io.IMAGE_INDEX`, with the rows that `embedded` has.
+    There is one further part for each such layer. `index` is `graph_io.IMAGE_INDEX`, with the rows that `embedded` has.
     """
     parts = [graph.op("Gather", graph_io.IMAGE_ROWS, index)]
     if (count := images.width // width) > 1:
@@ -21,12 +21,18 @@ def with_features(
 
 
 def seeing_whole_images(graph: GraphWriter, mask: Value, index: Value) -> Value:
-    """`mask` [B, 1, T, S], in which an image's row sees all that any row does. Such an image has a pass to itself."""
+    """Returns `mask` [B, 1, T, S], changed so that an image's rows see every column that any row sees.
+
+    That is safe because such an image has a pass to itself.
+    """
     seen_by_any = graph.op("ReduceMax", mask, graph.constant([2]))
     return graph.op("Where", _is_image(graph, index, [1, 3]), seen_by_any, mask)
 
 
 def _is_image(graph: GraphWriter, index: Value, new_axes: list[int]) -> Value:
-    """Compared in float32, for which WebGPU has every kernel."""
+    """Returns whether each row is an image's, with `new_axes` added.
+
+    It compares in float32, for which WebGPU has every kernel.
+    """
     lines = graph.op("Unsqueeze", graph.op("Cast", index, to=TensorProto.FLOAT), graph.constant(new_axes))
     return graph.op("Greater", lines, graph.constant(0, "float32"))

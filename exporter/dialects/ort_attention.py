@@ -24,10 +24,13 @@ _ROTARY_MULTIPLE = 16
 
 
 class OrtAttention:
-    """Writes every form of a layer, and tells the graph which is whose. What layers share is written once."""
+    """Writes an attention layer in each provider's form, and registers the forms as variants of the graph.
+
+    What the layers share is written once.
+    """
 
     def __init__(self, graph: GraphWriter, group: CacheGroup, geometry: Geometry) -> None:
-        """For the layers of one cache group. `geometry` is the whole graph's."""
+        """Prepares for the layers of one cache group. `geometry` is the whole graph's."""
         self._graph = graph
         self._group = group
         self._shape = group.shape
@@ -37,7 +40,10 @@ class OrtAttention:
         self._biases: dict[tuple[Value, bool, bool], Value] = {}
 
     def attend(self, packed: Value, block: Attention, mask: Value) -> Value:
-        """From the block's projections side by side to [B, T, heads * head size]. `mask` is float32 [B, 1, T, S]."""
+        """Writes attention on `packed`, the block's projections side by side, giving [B, T, heads * head size].
+
+        `mask` is float32 [B, 1, T, S].
+        """
         graph = self._graph
         pasts = self._group.pasts
         presents = self._group.presents
@@ -55,7 +61,11 @@ class OrtAttention:
         return slots_of_pass(self._graph, self._group.geometry, self._group.write_index)
 
     def _is_grouped(self, block: Attention) -> bool:
-        """Its rotation would index a table by slots of a short cache, and it has no norm for values."""
+        """Whether `GroupQueryAttention` can run this block.
+
+        Among what it can't: a sliding layer, since its rotation would index a table by slots of a short cache, and a
+        norm of the values.
+        """
         is_causal = block.causal and not block.whole_images
         is_usual = is_causal and not (block.shares_cache or self._group.is_sliding or len(block.norms) > 2)
         return is_usual and self._type != "float32" and self._shape.head_size % _ROTARY_MULTIPLE == 0
@@ -69,7 +79,7 @@ class OrtAttention:
         pasts: tuple[str, str],
         presents: tuple[str, str],
     ) -> list[Value]:
-        """Returns the result, and the present keys and values."""
+        """Writes the layer as `GroupQueryAttention`, and returns its result and the present keys and values."""
         graph = self._graph
         shape = self._shape
         kind = "com.microsoft.GroupQueryAttention"
@@ -144,7 +154,7 @@ class OrtAttention:
         return self._graph.op("RMSNormalization", x, weight, epsilon=norm.epsilon)
 
     def _fold(self, queries: Value) -> Value:
-        """The heads that share keys become rows of one head, so that the KV cache need not be repeated for each."""
+        """Folds the query heads that share keys into rows of one head, so that the KV cache isn't repeated for each."""
         shape = self._shape
         return self._graph.op("Reshape", queries, self._graph.constant([0, shape.kv_heads, -1, shape.head_size]))
 
@@ -156,7 +166,7 @@ class OrtAttention:
         return graph.op("Reshape", x, graph.constant([0, 0, shape.heads * shape.head_size]))
 
     def _rope_tables(self, rope: Rope) -> list[Value]:
-        """`GroupQueryAttention` wants a row for every column of the mask."""
+        """Returns RoPE's cosines and sines, with a row for every column of the mask, as `GroupQueryAttention` wants."""
         if rope not in self._tables:
             tables = rope.tables(self._geometry.capacity)
             self._tables[rope] = [self._graph.floats(table, self._type) for table in tables]
@@ -184,7 +194,10 @@ class OrtAttention:
 
     @cached_property
     def _rows(self) -> Value:
-        """T as [1], on the device. `Range` takes it from the host without the copy that would rule out capture."""
+        """The pass's number of rows, T, as a tensor [1] on the device.
+
+        `Range` takes it from the host without the copy that would rule out capture.
+        """
         graph = self._graph
         rows = graph.size(graph_io.TOKENS, 1)
         return graph.op("Range", rows, graph.op("Add", rows, graph.constant(1)), graph.constant(1))
@@ -201,12 +214,15 @@ class OrtAttention:
 
     @cached_property
     def _row_counts(self) -> Value:
-        """[B], all T. Without them, `GroupQueryAttention` takes several sequences only with one row each."""
+        """Each sequence's number of rows: [B], all T.
+
+        Without it, `GroupQueryAttention` takes several sequences only with one row each.
+        """
         graph = self._graph
         rows = graph.op("Cast", self._rows, to=TensorProto.INT32)
         return graph.op("Expand", rows, graph.op("Shape", graph_io.WRITE_INDEX))
 
     @cached_property
     def _span(self) -> Value:
-        """S, which stays on the host. It is all that the kernel reads of the KV cache."""
+        """The mask's number of columns, S, on the host. The kernel reads only that many slots of the KV cache."""
         return self._graph.op("Cast", self._graph.size(graph_io.MASK, 3), to=TensorProto.INT32)

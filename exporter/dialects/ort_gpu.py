@@ -33,8 +33,9 @@ class _LastNorm(NamedTuple):
 
 
 class OrtGpuDialect(DecomposedDialect):
-    """The graph itself has only operators that CUDA and the CPU both run. Each GPU provider may have a variant of it.
+    """Writes a model's graph in onnxruntime's fused operators, for its CUDA and WebGPU providers.
 
+    The graph itself has only operators that CUDA and the CPU both run, and each GPU provider may have a variant of it.
     Nothing in it is copied from the host to the device, or back, since a graph with such a copy can't be captured.
     """
 
@@ -56,7 +57,10 @@ class OrtGpuDialect(DecomposedDialect):
         return msgspec.structs.replace(super().plan_geometry(shape, plan), capturable=True)
 
     def _add_norm(self, residual: Value, x: Value, output_norm: Norm | None, norm: Norm | None) -> Stream:
-        """One node, which has one type for all its tensors and accumulates in float32."""
+        """Adds `x` to the residual stream and normalizes the sum, in one fused node if `norm` is an RMSNorm.
+
+        That node has one type for all its tensors, and accumulates in float32.
+        """
         if norm is None or norm.bias is not None:
             return super()._add_norm(residual, x, output_norm, norm)
         dtype = self._type if self.narrows_residual and not output_norm else "float32"
@@ -94,11 +98,11 @@ class OrtGpuDialect(DecomposedDialect):
         return self._linear(x, block.down)
 
     def _beside_experts(self, x: Value, block: BesideExperts) -> Value:
-        self._last_norm = None  # which has several readers
+        self._last_norm = None  # the norm has several readers here, so nothing may be folded into it
         return super()._beside_experts(x, block)
 
     def _with_shared_expert(self, x: Value, block: WithSharedExpert) -> Value:
-        self._last_norm = None  # which has several readers
+        self._last_norm = None  # the norm has several readers here, so nothing may be folded into it
         return super()._with_shared_expert(x, block)
 
     def widen(self, x: Value) -> Value:
@@ -107,11 +111,17 @@ class OrtGpuDialect(DecomposedDialect):
         return wide
 
     def narrow(self, x: Value) -> Value:
-        """What was only widened is taken as it was. So a residual stream that nothing else reads is never cast."""
+        """Casts `x` to the working type, or if `widen` made it, returns the tensor from before that cast.
+
+        So a residual stream that nothing else reads is never cast.
+        """
         return self._before_widening.get(x) or super().narrow(x)
 
     def _first_linear(self, x: Value, linear: Linear) -> Value:
-        """The first product of a block, and the only reader of its norm, whose weight can so do int4's balancing."""
+        """Writes a block's first product, which must be the only reader of the norm before it.
+
+        In int4, the factors that balance the weights can then be folded into that norm's weights.
+        """
         last = self._last_norm
         if self._product is not self._products["int4"] or linear.grid or last is None or last.result != x:
             return self._linear(x, linear)
@@ -122,7 +132,7 @@ class OrtGpuDialect(DecomposedDialect):
         return self._biased(n_bits(self._graph, x, linear, self._type, 4, factors), linear)
 
     def _reweigh_norm(self, normed: Value, weight: Array) -> None:
-        """The last norm, whose result is `normed`, gets these weights."""
+        """Replaces the weights of the last norm that was written, whose result is `normed`."""
         assert self._last_norm
         self._last_norm.node.input[2] = self._graph.floats(weight, self._last_norm.dtype)
 
@@ -130,15 +140,18 @@ class OrtGpuDialect(DecomposedDialect):
         return kept_matmul.on_gpu(self._graph, x, grid, self._type)
 
     def _within_window(self, mask: Value, window: int) -> Value:
-        """The window is in the mask, since the kernels' own counts slots, where a tree's branches share positions."""
+        """Returns `mask` with the sliding window applied.
+
+        The kernels' own window won't do, since it counts slots, and a tree's branches share positions.
+        """
         return within_window_on_device(self._graph, mask, window, self.geometry.capacity)
 
     def _fold_mask(self, mask: Value, group: CacheGroup) -> Value:
-        """Left as it is: `OrtAttention` shapes it for each form of attention."""
+        """Returns `mask` unchanged, since `OrtAttention` shapes it for each form of attention."""
         return mask
 
     def _extend_cache(self, past: str, present: str, new: Value, group: CacheGroup) -> Value:
-        """For hidden states: `OrtAttention` stores the keys and values."""
+        """Stores this pass's hidden states in the KV cache. Keys and values are stored by `OrtAttention` instead."""
         slots = self._attention_forms[group].slots
         return self._graph.node("ScatterElements", [past, slots, new], [present], axis=2)[0]
 

@@ -17,7 +17,7 @@ from .recurrent import TO_THE_END, OnDevice, RecurrentWriter, unit_scale
 
 
 class _Factors(NamedTuple):
-    """Each is [B, rows, width]."""
+    """The inputs of `LinearAttention`, each [B, rows, width]."""
 
     queries: Value
     keys: Value
@@ -27,13 +27,13 @@ class _Factors(NamedTuple):
 
 
 def gated_norm(graph: GraphWriter, x: Value, gate: Value, block: DeltaNet) -> Value:
-    """Both are float32."""
+    """Applies a DeltaNet's gated RMSNorm to `x`, in one node. `x` and `gate` are float32."""
     weight = graph.floats(block.norm.weight, "float32")
     return graph.op("com.microsoft.GatedRMSNorm", x, weight, gate, epsilon=block.norm.epsilon)
 
 
 class CpuRecurrent(RecurrentWriter):
-    """For one sequence, so rows are sliced, and none is computed twice in a pass."""
+    """Writes recurrent layers for the CPU. A pass has one sequence, so rows are sliced, and none is computed twice."""
 
     def __init__(self, graph: GraphWriter, geometry: Geometry) -> None:
         super().__init__(graph, geometry)
@@ -66,7 +66,10 @@ class CpuRecurrent(RecurrentWriter):
 
 
 class GpuRecurrent(OnDevice):
-    """Both runs take every row. One that neither decays nor corrects leaves the state as it is."""
+    """Writes recurrent layers for onnxruntime on a GPU, where both runs of `LinearAttention` take every row.
+
+    A row that doesn't belong to a run neither decays nor corrects the state there, and so leaves it as it is.
+    """
 
     def _recur(self, heads: Value, decays: Value, rates: Value, block: DeltaNet, layer: int) -> Value:
         graph = self._graph
@@ -83,7 +86,7 @@ class GpuRecurrent(OnDevice):
 
     @cached_property
     def _masks(self) -> tuple[Value, Value, Value]:
-        """Each [B, Q, 1]: 1 for the settled rows, 1 for the others, and the first as booleans."""
+        """Three masks [B, Q, 1]: 1 for the settled rows, 1 for the others, and the first again as booleans."""
         op = self._graph.op
         constant = self._graph.constant
         settled = op("Unsqueeze", graph_io.FOLDS, constant([2]))

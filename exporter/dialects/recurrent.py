@@ -31,13 +31,16 @@ class RecurrentWriter(ABC):
         self._layers = count()
 
     def convolution(self, x: Value, convolution: Convolution) -> Value:
-        """From [B, T, channels] to the same."""
+        """Writes the next recurrent layer as a causal convolution of `x` [B, T, channels], giving the same shape."""
         channels = convolution.taps.shape[1]
         x = self._own_rows(self._convolve(x, channels, convolution, next(self._layers)), self._recurrence.width)
         return x if channels == self._recurrence.width else self._slice(x, 0, channels, axis=2)
 
     def delta_rule(self, heads: Value, rates: Value, block: DeltaNet) -> Value:
-        """From the block's projections to each value head's result: [B, T, value heads * value size]."""
+        """Writes the next recurrent layer as a DeltaNet, from the block's projections `heads` and `rates`.
+
+        Returns each value head's result: [B, T, value heads * value size].
+        """
         graph = self._graph
         layer = next(self._layers)
         keys, values = block.widths
@@ -50,18 +53,24 @@ class RecurrentWriter(ABC):
 
     @abstractmethod
     def _with_recent(self, x: Value, layer: int) -> Value:
-        """[B, history + Q, width]: the rows that the convolution reads. Also writes the layer's present inputs."""
+        """Returns `x` after the layer's recent inputs, as the convolution reads them: [B, history + Q, width].
+
+        It also writes the inputs that the layer keeps for the next pass.
+        """
 
     @abstractmethod
     def _own_rows(self, x: Value, width: int) -> Value:
-        """From [B, Q, width] to [B, T, width]."""
+        """Drops the replayed rows from `x` [B, Q, width], which leaves the pass's own: [B, T, width]."""
 
     @abstractmethod
     def _recur(self, heads: Value, decays: Value, rates: Value, block: DeltaNet, layer: int) -> Value:
-        """The delta rule on Q rows, none of which has met its activation yet. Also writes the present state."""
+        """Applies the delta rule to Q rows, and writes the present state.
+
+        The inputs are from before their activations.
+        """
 
     def _convolve(self, x: Value, channels: int, convolution: Convolution, layer: int) -> Value:
-        """Spelled out, so that a row's result has the same bits wherever it lies."""
+        """Convolves the layer's recent inputs and `x`, tap by tap, so that a row has the same bits wherever it lies."""
         graph = self._graph
         history = self._recurrence.history
         if spare := self._recurrence.width - channels:
@@ -81,9 +90,10 @@ class RecurrentWriter(ABC):
 
 
 class OnDevice(RecurrentWriter):
-    """Each lane replays another number of rows, so rows are gathered by indices. All layers share those.
+    """The base of the recurrent writers for GPUs, where each lane may replay a different number of rows.
 
-    They are computed in float32, for which WebGPU has every kernel, and with no arithmetic on the host.
+    So rows are gathered by indices, which all layers share. Those are computed in float32, for which WebGPU has every
+    kernel, and with no arithmetic on the host.
     """
 
     def _with_recent(self, x: Value, layer: int) -> Value:
@@ -116,12 +126,15 @@ class OnDevice(RecurrentWriter):
 
     @cached_property
     def _replayed(self) -> Value:
-        """[B, 1]"""
+        """The number of rows that each lane replays, in float32 [B, 1]."""
         op = self._graph.op
         return op("Unsqueeze", op("Cast", graph_io.REPLAYED, to=TensorProto.FLOAT), self._graph.constant([1]))
 
     def _sources(self, places: Value) -> Value:
-        """The indices, in the past inputs and the pass's own, of these places among history, replayed and own rows."""
+        """Converts `places`, which count history, replayed and own rows, to indices of rows to gather.
+
+        The indices are into the layer's past inputs followed by the pass's own, over all lanes.
+        """
         op = self._graph.op
 
         def number(value: int) -> Value:
@@ -134,18 +147,18 @@ class OnDevice(RecurrentWriter):
         return self._in_lanes(op("Min", op("Where", is_past, places, own), last), last)
 
     def _in_lanes(self, rows: Value, last: Value) -> Value:
-        """From each lane's `rows`, which end at `last`, to indices into those of all lanes."""
+        """Converts indices `rows` within each lane, whose last row is `last`, to indices into all lanes' rows."""
         graph = self._graph
         lanes = graph.op("Unsqueeze", self._count(graph_io.FOLDS, 0), graph.constant([1]))
         firsts = graph.op("Mul", lanes, graph.op("Add", last, graph.constant(1, "float32")))
         return graph.op("Cast", graph.op("Add", firsts, rows), to=TensorProto.INT32)
 
     def _count(self, tensor: Value, axis: int) -> Value:
-        """0, 1, 2, ... along that axis, of a float32 tensor: WebGPU has no `Shape` for integers."""
+        """Returns 0, 1, 2, ... along an axis of `tensor`, which must be float32: WebGPU has no `Shape` for integers."""
         return self._slice(self._numbers, 0, self._graph.op("Shape", tensor, start=axis, end=axis + 1), axis=0)
 
     def _last(self, tensor: Value, axis: int) -> Value:
-        """[1]: the last index along that axis."""
+        """Returns the last index along an axis of `tensor`, in float32 [1]."""
         return self._graph.op("ReduceMax", self._count(tensor, axis), self._graph.constant([0]))
 
     @cached_property

@@ -7,7 +7,10 @@ from ..layers.experts import Experts
 
 
 def route(graph: GraphWriter, logits: Value, block: Experts) -> tuple[Value, Value]:
-    """From float32 `logits` [rows, experts] to the chosen experts' shares and int64 numbers, each [rows, chosen]."""
+    """Chooses each row's experts from the router's float32 `logits` [rows, experts].
+
+    Returns their shares and their int64 indices, each [rows, chosen].
+    """
     chosen = graph.constant([block.chosen])
     if not block.renormalizes:
         shares, experts = graph.node("TopK", [graph.op("Softmax", logits, axis=-1), chosen], [None, None])
@@ -17,5 +20,5 @@ def route(graph: GraphWriter, logits: Value, block: Experts) -> tuple[Value, Val
 
 
 def as_int32(graph: GraphWriter, indices: Value) -> Value:
-    """Which is what GPUs index in."""
+    """Casts `indices` to int32, which is what GPUs index in."""
     return graph.op("Cast", indices, to=TensorProto.INT32)

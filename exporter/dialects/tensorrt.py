@@ -22,11 +22,11 @@ from .decomposed import DecomposedDialect, MaskKind
 
 
 class LegacyTensorRtDialect(DecomposedDialect):
-    """For TensorRT 10.3 to 10.14, where no output may share an input's buffer.
+    """Writes a model's graph for TensorRT 10.3 to 10.14, where no output may share an input's buffer.
 
     A pass attends to the KV cache and to its own rows under one softmax, and returns those rows for the caller to
-    store. The caller binds no more of the KV cache than is in use, so nothing is sliced. That comes in blocks, which
-    tells the builder that it needs no padding.
+    store. The caller binds no more of the KV cache than is in use, so nothing is sliced. The cache comes in blocks,
+    which tells the builder that it needs no padding.
     """
 
     _products = PRODUCTS
@@ -68,7 +68,7 @@ class LegacyTensorRtDialect(DecomposedDialect):
         self._span = op("Shape", graph_io.MASK, start=3)
 
     def _fold_mask(self, mask: Value, group: CacheGroup) -> Value:
-        """`mask` has the pass's own T columns at the write index. Here they follow all S slots."""
+        """Moves the pass's own T columns of `mask` from the write index to after all S slots, and folds the mask."""
         op = self._graph.op
         constant = self._graph.constant
 
@@ -108,14 +108,17 @@ class LegacyTensorRtDialect(DecomposedDialect):
         )
 
     def _parts(self, x: Value, number: int, width: int) -> list[Value]:
-        """Not by `Split`: in one profile the builder would split the product too, and keep its weights twice."""
+        """Splits `x` [B, T, number * width] into `number` tensors, by `Gather`.
+
+        With `Split`, in one profile the builder would split the product too, and keep its weights twice.
+        """
         op = self._graph.op
         constant = self._graph.constant
         x = op("Reshape", x, constant([0, 0, number, width]))
         return [op("Gather", x, constant(part), axis=2) for part in range(number)]
 
     def _score(self, x: Value, linear: Linear) -> Value:
-        """With the three axes that the products expect."""
+        """Applies the output layer to `x` [R, width], giving it for a moment the three axes that products expect."""
         first = self._graph.constant([0])
         return self._graph.op("Squeeze", super()._score(self._graph.op("Unsqueeze", x, first), linear), first)
 

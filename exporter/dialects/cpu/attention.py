@@ -20,10 +20,10 @@ from .paged import HostPaged
 
 
 class PassTensors:
-    """What every layer's `GroupQueryAttention` is told of the pass."""
+    """The tensors that describe a pass to every layer's `GroupQueryAttention`: positions, masks and bounds."""
 
     def __init__(self, graph: GraphWriter, geometry: Geometry, padded: Callable[[Value, int], Value]) -> None:
-        """`padded` gives an input the rows that attention has, along an axis."""
+        """`padded(x, axis)` pads a graph input along that axis to the number of rows that attention has."""
         images = geometry.images
         self.positions = positions = padded(graph_io.POSITIONS, 1)
         self.mask = padded(graph_io.MASK, 2)
@@ -39,7 +39,7 @@ class PassTensors:
 
 
 class CpuAttention:
-    """Writes the layers of one cache group."""
+    """Writes the CPU's attention for the layers of one cache group."""
 
     def __init__(
         self,
@@ -69,7 +69,10 @@ class CpuAttention:
         )
 
     def attend(self, x: Value, block: Attention) -> Value:
-        """From the block's widened projections, side by side, to [1, T, heads * widened head size]."""
+        """Writes attention on `x`, the block's widened queries, keys and values side by side.
+
+        The result is [1, T, heads * widened head size].
+        """
         graph = self._graph
         group = self._group
         sequence = self._sequence
@@ -131,7 +134,7 @@ class CpuAttention:
         return sequence.masks[kind]
 
     def _normalize(self, x: Value, norm: Norm) -> Value:
-        """The zeros that widen a head must not count in the mean."""
+        """Applies `norm` to widened heads, corrected so that the zeros that widen them don't count in the mean."""
         share = self._own_size / self._wide_size
         return self._norm(x, Norm(self._widen(norm.weight.astype(np.float32)) * share**0.5, norm.epsilon * share))
 

@@ -47,9 +47,10 @@ class _Padding:
 
 
 class CpuDialect:
-    """A target gives a token's logits the same bits in a pass of any width.
+    """Writes a model's graph for onnxruntime's CPU provider, and its variant on our kernels.
 
-    That is what makes its speculative output equal its plain output. A draft only guesses, and is faster without.
+    A target gives a token's logits the same bits in a pass of any width, which is what makes its speculative output
+    equal its plain output. A draft only guesses, and is faster without that guarantee.
     """
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan) -> None:
@@ -291,27 +292,30 @@ class CpuDialect:
         return op("Add", self._experts(x, block.routed), shared)
 
     def _scored_rows(self, x: Value) -> Value:
-        """[1, R, width]"""
+        """Gathers the rows of `x` whose logits were requested: [1, R, width]."""
         op = self._graph.op
         rows = op("Gather", op("Flatten", x, axis=2), graph_io.LOGIT_ROWS)
         return op("Unsqueeze", rows, self._graph.constant([0]))
 
     def _layer_rows(self, x: Value) -> Value:
-        """From the rows that attention has to those that the other layers have."""
+        """Converts `x` from the rows that attention has to those that the other layers have.
+
+        Their padding may differ.
+        """
         return self._padded(x, self._padding.layers) if self._padding else x
 
     def _attention_rows(self, x: Value, axis: int = 1) -> Value:
         return self._padded(x, self._padding.attention, axis) if self._padding else x
 
     def _padded(self, x: Value, indices: Value, axis: int = 1) -> Value:
-        """Only the standard operators need it."""
+        """Gathers the rows `indices` of `x`, to pad it for the standard operators. The kernels' variant skips this."""
         return bypass(self._graph, self._graph.op("Gather", x, indices, axis=axis), x)
 
     def _plan_padding(self) -> _Padding:
-        """When B is 1, keep every standard operator away from a lone row, for which it rounds differently.
+        """Returns the padding that keeps every standard operator away from a lone row, which it rounds differently.
 
-        Attention gets an even number of rows, since it works in blocks of rows and the last block could hold
-        one. The extra row is written to the spare slot after the pass, which no other row sees.
+        It applies only when B is 1. Attention gets an even number of rows, since it works in blocks of rows and the
+        last block could hold one. The extra row is written to the spare slot after the pass, which no other row sees.
         """
         op = self._graph.op
         constant = self._graph.constant
@@ -356,7 +360,7 @@ class CpuDialect:
         return result if always_standard else bypass(graph, result, paired)
 
     def _row_indices(self, count: Value, rows: Value) -> Value:
-        """`count` indices into `rows` rows, which repeat the last."""
+        """Returns the `count` indices 0, 1, 2, ..., with those beyond `rows` rows repeating the last row's."""
         op = self._graph.op
         constant = self._graph.constant
         return op("Min", op("Range", constant(0), count, constant(1)), op("Sub", rows, constant(1)))

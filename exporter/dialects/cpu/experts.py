@@ -21,7 +21,7 @@ from ..routing import route
 
 
 class CpuExperts:
-    """Writes one block. A pair is a token and one of its experts."""
+    """Writes one block of experts for the CPU. In its methods, a pair is a token and one of its chosen experts."""
 
     def __init__(self, graph: GraphWriter, block: Experts, product: Product, plan: Plan) -> None:
         self._graph = graph
@@ -33,7 +33,7 @@ class CpuExperts:
         self._always_standard = grid is not None and not kept_matmul.has_kernel(grid)
 
     def write(self, x: Value, activate: Callable[[Value], Value]) -> Value:
-        """From [B, T, width] to the same."""
+        """Applies the experts to `x` [B, T, width], and returns a tensor of the same shape."""
         graph = self._graph
         op = graph.op
         block = self._block
@@ -55,7 +55,7 @@ class CpuExperts:
         return op("Reshape", op("Sum", *terms), op("Shape", x))
 
     def _sort(self, experts: Value) -> tuple[Value, Value, Value]:
-        """From each pair's expert to the pairs in order, how many each expert has, and where each pair went."""
+        """Sorts the pairs by their `experts`. Returns their order, each expert's count, and each pair's new index."""
         graph = self._graph
         op = graph.op
         number = op("Shape", experts)
@@ -77,7 +77,7 @@ class CpuExperts:
         return op("Min", order, op("Sub", number, graph.constant(1))), counts, ascending(order, number)
 
     def _by_expert(self, x: Value, read: Callable[[int], Linear], input_power: Array | None) -> Value:
-        """From the sorted rows [1, pairs, inputs] to [1, pairs, outputs]."""
+        """Multiplies each of the sorted rows [1, pairs, inputs] by its expert's matrix, giving [1, pairs, outputs]."""
         graph = self._graph
         count = self._block.count
         first = replace(read(0), input_power=input_power)
@@ -89,6 +89,6 @@ class CpuExperts:
         return bypass(graph, graph.op("Mul", x, scales), x) if scales else x
 
     def _kept(self, x: Value, linear: Linear) -> Value:
-        """An expert that was left out of a checkpoint's quantization stays in floats."""
+        """Multiplies by an expert's pre-quantized integers, or in floats if the checkpoint left it unquantized."""
         grid = kept_matmul.grid_for_cpu(linear, self._precision)
         return kept_matmul.on_cpu(self._graph, x, grid) if grid else exact_product(self._graph, x, linear)

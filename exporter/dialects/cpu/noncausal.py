@@ -22,7 +22,7 @@ from .paged import HostPaged
 
 def _on_cpu(product: CpuProduct) -> Product:
     def multiply(graph: GraphWriter, x: Value, linear: Linear, dtype: str) -> Value:
-        """The CPU's kernels take [B, T, width], and the output head has [R, width]."""
+        """Runs `product` on `x` of any rank: the CPU's kernels take [B, T, width], and `lm_head` has [R, width]."""
         rows = product(graph, graph.op("Reshape", x, graph.constant([1, -1, linear.weight.shape[1]])), linear)
         shape = graph.op("Concat", graph.op("Shape", x, end=-1), graph.constant([-1]), axis=0)
         return graph.op("Reshape", rows, shape)
@@ -31,7 +31,7 @@ def _on_cpu(product: CpuProduct) -> Product:
 
 
 class CpuNoncausalDialect(DecomposedDialect):
-    """Attention in elementary operators, around the CPU's own matrix products."""
+    """Writes a non-causal head for the CPU: attention in elementary operators, around the CPU's own products."""
 
     opsets: ClassVar = {"": 21, "com.microsoft": 1}
     _products: ClassVar = {precision: _on_cpu(products.layers) for precision, products in PRODUCTS.items()}
@@ -39,7 +39,7 @@ class CpuNoncausalDialect(DecomposedDialect):
 
     @classmethod
     def plan_geometry(cls, shape: Shape, plan: Plan) -> Geometry:
-        """Without the log-sum-exp, since whole rows of logits are at hand on the CPU."""
+        """Returns the graph's geometry, without the log-sum-exp, since whole rows of logits are at hand on the CPU."""
         return msgspec.structs.replace(super().plan_geometry(shape, plan), returns_logsumexp=False)
 
     @property

@@ -1,4 +1,4 @@
-"""The nodes of a `cpu` graph's variant that keep anything of earlier tokens, and so are told the batch as data."""
+"""The nodes of a `cpu` graph's paged variant that read or keep earlier tokens, and so take the batch's tables."""
 
 from collections.abc import Mapping, Sequence
 
@@ -29,10 +29,10 @@ def widened(head_size: int) -> int:
 
 
 class HostPaged:
-    """A `PagedVariant`. Each method follows the standard nodes that made its `result`."""
+    """The `PagedVariant` of a `cpu` graph. Call each method after writing the standard nodes that make its `result`."""
 
     def __init__(self, graph: GraphWriter, shape: Shape, plan: Plan, geometry: Geometry) -> None:
-        """`geometry` is the standard graph's."""
+        """Plans the variant's pages. `geometry` is that of the standard graph."""
         self.context = plan.paged_context or plan.context
         self._graph = graph
         self._plan = plan
@@ -62,7 +62,10 @@ class HostPaged:
         self._first_seen = 1
 
     def attend(self, x: Value, block: Attention, shape: Shape, head_size: int, result: Value) -> None:
-        """`x` has the normalized queries, and any keys and values, in heads of the graph's `head_size`."""
+        """Writes the `PagedAttention` node that computes `result`, unless `head_size` is odd.
+
+        `x` has the normalized queries, and any keys and values, in heads of the graph's `head_size`.
+        """
         if head_size % 2 == 0:
             line = self._lines.enter(block, shape.kv_heads, head_size)
             rotation = self._factors_of(block.rope, head_size) if block.rope else ["", ""]
@@ -91,7 +94,10 @@ class HostPaged:
         )
 
     def replace_factors(self, rope: Rope, head_size: int, results: Sequence[Value]) -> None:
-        """For a layer that is rotated outside its attention. The standard graph's tables end with its context."""
+        """Has the variant compute its own RoPE factors for `results`, in a layer that is rotated outside attention.
+
+        The standard graph looks them up in tables, which end with its context.
+        """
         for result, own in zip(results, self._factors_of(rope, head_size), strict=True):
             self._replace(result, self._graph.op("Identity", own))
 

@@ -22,14 +22,17 @@ def _placing(block: Attention) -> dict[str, Value]:
 class PagedAttention:
     def __init__(self, graph: GraphWriter, products: Products, lines: PageLines, has_long_rope: bool) -> None:
         self._lines = lines
-        self.first_seen = 0  # position
+        self.first_seen = 0  # the first position that attention sees
         self._graph = graph
         self._products = products
         self._has_long_rope = has_long_rope
         self._frequencies: dict[Rope, Value] = {}
 
     def add(self, projection: Call, block: Attention, shape: Shape, result: Value) -> None:
-        """`projection` gives the queries, keys and values side by side. `result` is the standard graph's."""
+        """Writes the attention that replaces the standard graph's `result`, unless the head size is odd.
+
+        `projection` computes the queries, keys and values side by side.
+        """
         if shape.head_size % 2:
             return
         first_line = self._lines.enter(block, shape.kv_heads, shape.head_size)
@@ -45,7 +48,10 @@ class PagedAttention:
         self._products.add_scalable(call, "results", result)
 
     def to_target(self, projection: Call, block: Attention, shape: Shape, first_line: int, anchors: Value) -> Value:
-        """Queries at the positions `anchors`, which see the target's tokens before those."""
+        """Writes attention to the target's KV cache, for queries at the positions `anchors`, and returns its result.
+
+        Each query sees the target's tokens before its anchor.
+        """
         graph = self._graph
         anchors = graph.op("Cast", anchors, to=TensorProto.INT64)
         before = graph.op("Max", graph.op("Sub", anchors, graph.constant(1)), graph.constant(0))
@@ -60,7 +66,10 @@ class PagedAttention:
     def _queries(
         self, projection: Call, block: Attention, layer: dict[str, int], positions: Value = graph_io.POSITIONS
     ) -> Value:
-        """Its node also writes the keys and values. Without norms, that is the product itself."""
+        """Writes the node that rotates the queries and stores any keys and values, and returns the queries.
+
+        Without norms, that node is the projection's `Product` itself.
+        """
         graph = self._graph
         turning = _placing(block) | self._turning(block) | {"positions": positions}
         norms = block.whole_norms or block.norms
@@ -77,7 +86,7 @@ class PagedAttention:
         normed = {"normed_heads": sum(counts[: len(norms)]), "is_whole": int(bool(block.whole_norms))}
         node = cuda_nodes.Heads(**layer, **normed, epsilon=norms[0].epsilon)
         given = {"projected": projected, "norm_weights": graph.floats(weights, "float32")}
-        if block.rope and block.rope.axes:  # every family that has those has norms too
+        if block.rope and block.rope.axes:  # every family with multimodal RoPE has norms too
             axes = np.pad(block.rope.axes, (0, block.rope.still_pairs))
             given |= {"axis_positions": graph_io.AXIS_POSITIONS, "pair_axes": graph.constant(axes)}
         return Call(node, given | turning).write(graph, "narrow")[0]

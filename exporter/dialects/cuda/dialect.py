@@ -42,7 +42,7 @@ class CudaDialect(OrtGpuDialect):
         sliding = shape.sliding if is_worth_dropping and not plan.target_states else None
         self._lines = PageLines(lines_for(plan.state_width - sum(plan.copied_widths)), sliding)
         self._paged_attention = PagedAttention(graph, self._own, self._lines, self._short_rope_length > 0)
-        self._table = ""  # of the embedding
+        self._table = ""  # the name of the embedding's weight
 
     @property
     def paged(self) -> PagedVariant:
@@ -50,7 +50,7 @@ class CudaDialect(OrtGpuDialect):
 
     @property
     def paging(self) -> Paging | None:
-        """The kernels have no fp32."""
+        """The variant's page layout, or None if there can be no variant, as in fp32, which the kernels lack."""
         return None if self._type == "float32" else self._lines.paging(self.context, self._short_rope_length)
 
     @property
@@ -119,7 +119,11 @@ class CudaDialect(OrtGpuDialect):
     def attend_to_target(
         self, block: Attention, shape: Shape, first_line: int | None, anchors: Value, queries: Value, result: Value
     ) -> None:
-        """It takes the queries' product, which is the latest, and normalizes them itself."""
+        """Writes our attention to the target's pages in place of `result`, if it has pages of this graph's type.
+
+        It ignores `queries`: it starts from their product, which must be the latest written, and normalizes them
+        itself.
+        """
         target = self._plan.target_states
         if first_line is not None and target and target.dtype == self._type:
             own = self._paged_attention.to_target(self._own.latest, block, shape, first_line, anchors)
@@ -143,7 +147,10 @@ class CudaDialect(OrtGpuDialect):
         self._own.reweigh_norm(normed, weight)
 
     def _biased(self, x: Value, linear: Linear) -> Value:
-        """Every product passes through here, straight after its node."""
+        """Adds the layer's bias, and writes our `Product` beside the standard one.
+
+        Every product passes through here, straight after its node is written.
+        """
         standard = self._graph.nodes[-1]
         assert x in standard.output
         result = super()._biased(x, linear)

@@ -23,7 +23,7 @@ _EXACT = {
 
 @dataclass(frozen=True)
 class Call:
-    """A node that is yet to be written. What follows it in the model may first be folded into it."""
+    """A node of our CUDA operators that is yet to be written, so that what follows it can still be folded into it."""
 
     node: cuda_nodes.Node
     inputs: Mapping[str, Value] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class Call:
         return Call(replace(self.node, **attributes), self.inputs)
 
     def write(self, graph: GraphWriter, *outputs: str) -> list[Value]:
-        """Returns the named outputs."""
+        """Adds the node to `graph`, and returns the tensors of the named `outputs`."""
         node = self.node
         names = node.INPUTS + node.HOST_INPUTS
         assert self.inputs.keys() <= set(names)
@@ -45,12 +45,12 @@ class Call:
         return [made[list(node.OUTPUTS).index(name)] for name in outputs]
 
     def write_for(self, graph: GraphWriter, **usual: Value) -> None:
-        """Each named output takes the place of that tensor of the standard graph."""
+        """Adds the node, with each keyword's output replacing that standard tensor in the paged variant."""
         graph.add_variant(PAGED, list(usual.values()), self.write(graph, *usual))
 
 
 def paged_graph(whole: GraphWriter, geometry: Geometry) -> GraphWriter | None:
-    """As `finished` returns it."""
+    """Returns the paged variant of `whole`, or None if some node still needs the standard mask or KV cache."""
     graph = whole.variant(PAGED)
     constants = {tensor.name: tensor for tensor in graph.initializers}
     graph.rewrite(lambda nodes: [_translated(node, constants) for node in nodes])
@@ -62,7 +62,11 @@ def inexact_operators(graph: GraphWriter) -> tuple[str, ...]:
 
 
 def _translated(node: NodeProto, constants: Mapping[Value, TensorProto]) -> NodeProto:
-    """Two nodes are written without the dialect: a float32 product, and the mask's number of rows."""
+    """Returns the paged variant's form of a node, which is usually the node itself.
+
+    Two kinds are written without the dialect, and so are translated here: a float32 product, and the mask's number of
+    rows.
+    """
     if node.op_type == "MatMul" and (matrix := constants.get(node.input[1])) and matrix.data_type == TensorProto.FLOAT:
         return helper.make_node(cuda_nodes.ExactProduct.__name__, node.input, node.output, node.name, domain=DOMAIN)
     axes = {attribute.name: attribute.i for attribute in node.attribute}

@@ -26,7 +26,10 @@ class HalfNormed(NamedTuple):
 
 @dataclass
 class Sum:
-    """total = residual + a block's output, and normed = norm(total). The standard graph has both."""
+    """A residual sum and the norm after it: total = residual + a block's output, and normed = norm(total).
+
+    `total` and `normed` are tensors of the standard graph.
+    """
 
     call: Call  # a `Norm` that computes the total
     total: Value
@@ -36,14 +39,18 @@ class Sum:
 
 
 class Products:
-    """It follows the standard graph as that is written, and knows which of its tensors our operators compute."""
+    """Writes our `Product` and `Norm` nodes beside the standard graph's, and tracks which tensors they compute."""
 
     def __init__(self, graph: GraphWriter, largest_norm_weight: float) -> None:
-        """A norm's weights meet the residual stream before it is normalized, so they are scaled to at most that."""
-        self.calls: dict[Value, Call] = {}  # of `Product`, by the standard result
+        """`largest_norm_weight` bounds the weights of a norm that is folded into a product.
+
+        They multiply the residual stream before it is normalized, so they are scaled to at most that.
+        """
+        self.calls: dict[Value, Call] = {}  # each `Product`, by the standard tensor that it replaces
         self._graph = graph
         self._largest_norm_weight = largest_norm_weight
-        self._scalable: dict[Value, tuple[Call, str]] = {}  # the same, for outputs that take `output_scales`
+        # By standard tensor: the call and its output, where that can take `output_scales`.
+        self._scalable: dict[Value, tuple[Call, str]] = {}
         self._half_normed: dict[Value, HalfNormed] = {}
         self._sum: Sum | None = None  # the latest, while the weights of its norm may yet change
 
@@ -52,7 +59,10 @@ class Products:
         return next(reversed(self.calls.values()))
 
     def add(self, standard: NodeProto, result: Value, linear: Linear) -> None:
-        """For a `MatMul` or `MatMulNBits`. `result` is with the bias."""
+        """Writes our `Product` for a standard `MatMul` or `MatMulNBits`.
+
+        `result` is the standard output after its bias.
+        """
         self.write_sum()
         graph = self._graph
         outputs, inputs = linear.weight.shape
@@ -83,12 +93,15 @@ class Products:
         return call.given(bias=self._graph.floats(linear.bias, "float32")).changed(has_bias=1)
 
     def add_scalable(self, call: Call, output: str, result: Value) -> None:
-        """A node that can also multiply its output by the factors with which int4 balances the next product."""
+        """Writes `call`, whose `output` replaces `result`, and remembers that the node can also scale that output.
+
+        The factors with which int4 balances the next product can then be folded into it.
+        """
         self._scalable[result] = call, output
         call.write_for(self._graph, **{output: result})
 
     def pick_rows(self, x: Value, picked: Value, result: Value) -> None:
-        """`result` is these rows of `x`."""
+        """Records that `result` is the rows `picked` of `x`, so that a product of it can still complete `x`'s norm."""
         self.write_sum()
         if normed := self._half_normed.get(x):
             self._half_normed[result] = normed._replace(inputs=normed.inputs | {"picked": picked})
@@ -102,13 +115,13 @@ class Products:
             self._sum.norm = replace(self._sum.norm, weight=weight)
 
     def write_sum(self) -> None:
-        """Call it before the graph ends."""
+        """Writes the pending `Sum`, if any, folded into its product where possible. Call it before the graph ends."""
         step, self._sum = self._sum, None
         if step is None:
             return
         graph = self._graph
         norm = step.norm
-        if norm is None or norm.bias is not None:  # that one stays onnxruntime's
+        if norm is None or norm.bias is not None:  # a LayerNorm stays onnxruntime's
             step.call.write_for(graph, total=step.total)
             return
         weight = norm.weight.astype(np.float32)

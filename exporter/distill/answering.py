@@ -27,14 +27,15 @@ class Job(NamedTuple):
     held_out: bool = False
     min_tokens: int = 0  # before which it draws no end token, and none of `stop_tokens`
     stop_tokens: Collection[int] = ()
-    # If it writes a prompt: this makes the job that answers it, from the new tokens.
+    # For a job that writes a prompt: takes the new tokens, and returns the job that answers them.
     then: Callable[[list[int]], "Job | None"] | None = None
 
 
 class Finished(NamedTuple):
     job: Job
     tokens: list[int]  # prompt and answer
-    seq_id: int  # which has the states of all but the last, until the next text is asked for
+    # The teacher's sequence, which has the states of all tokens but the last until the next text is asked for.
+    seq_id: int
 
 
 @dataclass(slots=True)
@@ -48,7 +49,10 @@ class _Running:
 def answer(
     teacher: Teacher, jobs: Iterator[Job], end_tokens: Collection[int], go_on: Callable[[], bool]
 ) -> Iterator[Finished]:
-    """In the order in which they end. Once `go_on` is false, the answers that have begun are cut short."""
+    """Has the teacher run the `jobs`, and yields each answer as it ends.
+
+    Once `go_on()` is false, the answers that have begun are yielded as they are.
+    """
     running: dict[int, _Running] = {}  # by sequence
 
     def start(seq_id: int, job: Job | None) -> None:
@@ -79,7 +83,10 @@ def answer(
 
 
 def _plan_pass(running: dict[int, _Running], rows: int, widest_prefill: int) -> dict[int, list[int]]:
-    """Up to `rows` tokens: of prompts first, and then of the oldest answers. A wider chunk has a pass to itself."""
+    """Chooses each sequence's tokens for the next pass, up to `rows` in all: prompts first, then the oldest answers.
+
+    A prompt's chunk that is wider than `rows` gets a pass to itself.
+    """
     chunks: dict[int, list[int]] = {}
     room = rows
     for seq_id, text in sorted(running.items(), key=lambda pair: pair[1].cached == len(pair[1].tokens) - 1):

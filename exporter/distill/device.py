@@ -28,7 +28,7 @@ class Device:
 
     @property
     def free_bytes(self) -> int:
-        """Other accelerators than NVIDIA's are taken to share the host's memory."""
+        """The device's free memory. Accelerators other than NVIDIA's are taken to share the host's."""
         if self.place.type == "cuda":
             return int(torch.cuda.mem_get_info(self.place)[0])
         return free_host_memory() or _UNKNOWN_FREE
@@ -40,7 +40,10 @@ class Device:
         return mixed
 
     def optimizing(self) -> AbstractContextManager[object]:
-        """Muon multiplies in bfloat16 unasked, which takes many times as long on a CPU that lacks it."""
+        """Returns a context for an optimizer's step, which keeps it out of bfloat16 if training is in float32.
+
+        Muon multiplies in bfloat16 unasked, which takes many times as long on a CPU that lacks it.
+        """
         return _NoBfloat16() if self.floats == torch.float32 else nullcontext()
 
 
@@ -53,7 +56,10 @@ HOST = Device(torch.device("cpu"), torch.float32)
 
 
 def choose_device() -> Device:
-    """A GPU if torch has one. A CPU takes bfloat16 only if that is the faster there, as few have it in hardware."""
+    """Returns the device to train on: a GPU in bfloat16 if torch has one, or else the CPU.
+
+    A CPU gets bfloat16 only if that is measured to be faster there, as few have it in hardware.
+    """
     if gpu := torch.accelerator.current_accelerator(check_available=True):
         return Device(gpu, torch.bfloat16)
     return Device(HOST.place, min((torch.float32, torch.bfloat16), key=_product_seconds))

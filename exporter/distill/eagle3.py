@@ -61,7 +61,10 @@ class Eagle3(nn.Module):  # type: ignore[misc]
 
     @staticmethod
     def taps(layers: int) -> list[int]:
-        """The embedding, by which it finds a token again, and late states, which leave it the least to learn."""
+        """Returns which hidden states the drafter reads from a target with so many `layers`.
+
+        They are the embedding, by which it finds a token again, and late states, which leave it the least to learn.
+        """
         return sorted({0, layers * 3 // 4, layers})
 
     def _start_attention(self) -> None:
@@ -95,7 +98,10 @@ class Eagle3(nn.Module):  # type: ignore[misc]
         attention.o_proj.weight[:, :channels] = _COPY_GAIN * width**0.5 * predicted / predicted.norm()
 
     def guess(self, batch: Batch) -> Iterator[Tensor]:
-        """Each guess sees the target's states up to its slot, and then its own earlier ones, as in decoding."""
+        """Yields the estimate of the target's final state at each depth.
+
+        Each guess sees the target's states up to its slot, and then its own earlier ones, as in decoding.
+        """
         layer = self.layers[0]
         attention = layer.self_attn
         mlp = layer.mlp
@@ -173,7 +179,10 @@ class Eagle3(nn.Module):  # type: ignore[misc]
 
 
 def _normed(x: Tensor) -> Tensor:
-    """For the norms that only a product follows. That can learn any weights of theirs, so they stay at 1."""
+    """Applies an RMSNorm without weights, for the norms that only a product follows.
+
+    The product can learn whatever their weights would, so those stay at 1.
+    """
     return functional.rms_norm(x, x.shape[-1:], eps=_EPSILON)
 
 
@@ -182,7 +191,10 @@ def _heads(x: Tensor) -> Tensor:
 
 
 def _rotated(x: Tensor, positions: Tensor) -> Tensor:
-    """RoPE on [B, S, heads * head size]. Products of whole rows take a CPU a fraction of the time of half heads."""
+    """Applies RoPE to `x` [B, S, heads * head size].
+
+    It multiplies whole rows, which takes a CPU a fraction of the time that half heads do.
+    """
     angles = positions[:, None] * _frequencies(x.device)
     cosines, sines = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
     heads = x.shape[-1] // _HEAD_SIZE
@@ -191,7 +203,7 @@ def _rotated(x: Tensor, positions: Tensor) -> Tensor:
 
 
 def _frequencies(place: torch.device) -> Tensor:
-    """Of RoPE, for each pair of a head's channels."""
+    """Returns RoPE's frequency for each pair of a head's channels."""
     return _THETA ** -(torch.arange(0, _HEAD_SIZE, 2, device=place) / _HEAD_SIZE)
 
 

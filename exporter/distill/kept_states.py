@@ -11,7 +11,10 @@ _HOST_SHARE = 0.3
 
 
 class KeptStates:
-    """In the GPU's memory, in the host's, or on disk. The teacher computes again what none of those has."""
+    """Keeps each text's hidden states in the GPU's memory, in the host's, or on disk.
+
+    The teacher computes again any that none of those has room for.
+    """
 
     def __init__(self, run_state: RunState, teacher: Teacher, device: Device) -> None:
         self._run_state = run_state
@@ -24,13 +27,13 @@ class KeptStates:
             self._rooms[each.place] = (_GPU_SHARE if each.is_gpu else _HOST_SHARE) * (each.free_bytes - taken)
 
     def add(self, text: Text, seq_id: int) -> None:
-        """A text that this sequence of the teacher's has just finished."""
+        """Stores a text and its hidden states, which the teacher's sequence `seq_id` has just finished computing."""
         states = self._teacher.states(seq_id, range(text.first, len(text.tokens) - 1), self._place)
         self._run_state.add(text, states)
         self._remember(text, states)
 
     def of(self, text: Text) -> Tensor:
-        """bfloat16 [slots, taps + 1, width] on the training device, with the final state last."""
+        """Returns the text's states on the training device: bfloat16 [slots, taps + 1, width], the final state last."""
         if (states := self._in_memory.get(text.number)) is None:
             if (states := self._run_state.states(text)) is None:
                 states = self._teacher.read(text.tokens.tolist(), text.first, self._place)

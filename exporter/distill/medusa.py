@@ -31,7 +31,11 @@ class Medusa(nn.Module):  # type: ignore[misc]
             yield output(state + nn.functional.silu(head(state)))
 
     def files(self) -> tuple[dict[str, Any], str, dict[str, Tensor]]:
-        """The format has no list of tokens. Those that it was not trained on get zeros, and export leaves them out."""
+        """Returns the config, and the name and the tensors of the weights' file, in Medusa's format.
+
+        That format has no list of tokens. Those that the heads were not trained on get zeros, and export leaves them
+        out.
+        """
         target_info = self._target_info
         shape = self._target_info.shape
         tensors: dict[str, Tensor] = {}

@@ -15,9 +15,10 @@ ROW = 256  # slots
 def packed(
     texts: Sequence[Text], states_of: Callable[[Text], Tensor], rows: tuple[int, ...], skipped: int = 0
 ) -> Iterator[Batch]:
-    """Batches without end, of each epoch's texts in another order, from the slot after the first `skipped`.
+    """Yields training batches without end, with the texts in another order in each epoch.
 
-    A text that doesn't fit the rest of a row goes on in the next, where it can't look back.
+    It leaves out the first `skipped` slots, to resume a run. A text that doesn't fit the rest of a row goes on in the
+    next, where it can't look back.
     """
     epoch, skipped = divmod(skipped, sum(text.slots for text in texts))
     pieces: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -43,7 +44,7 @@ def packed(
 
 
 def alone(text: Text, states: Tensor, depth: int) -> Batch:
-    """One row with the whole text."""
+    """Returns a batch of one row that holds the whole text, to be guessed `depth` deep."""
     tokens = text.tokens[None, text.first + 1 :]
     return _batch(states[None], tokens, torch.zeros_like(tokens), (1,) * depth)
 

@@ -30,7 +30,7 @@ _TEMPERATURE = 0.7  # greedy text repeats itself, and teaches less. Held-out ans
 
 
 class Prompts:
-    """Each job has a number, and the same number is the same job in every run."""
+    """The prompts of a distillation, as numbered jobs for the teacher. A number is the same job in every run."""
 
     def __init__(self, settings: DistillSettings, text: TextFiles, shape: Shape, announce: Announce) -> None:
         self._settings = settings
@@ -39,7 +39,8 @@ class Prompts:
         template = ChatTemplate(sources, text.settings.special_tokens)
         self._encoder = PromptEncoder(text.tokenizer, template, text.settings, shape.vocabulary)
         self._has_template = "default" in sources
-        positions = shape.short_rope_length or shape.max_positions  # beyond the first, every state would change
+        # Beyond the short RoPE length, every state would change.
+        positions = shape.short_rope_length or shape.max_positions
         self.questions = read_questions(settings.prompts) if settings.prompts else []
         if self.questions:
             self._given = self._fitting(min(_LONGEST, positions - _LEAST_ANSWER), announce)
@@ -59,14 +60,17 @@ class Prompts:
         return f"{len(self._given)} prompts" if self.questions else "prompts of its own"
 
     def jobs(self, done: Collection[int]) -> Iterator[Job]:
-        """All but those whose numbers are `done`."""
+        """Returns the jobs in order, except those whose numbers are in `done`."""
         if self.questions:
             return (job for job in self._given_jobs() if job.number not in done)
         writer = own_prompts.PromptWriter(self._text.tokenizer, self._tokenize, self.context)
         return (self._own_job(writer, number) for number in range(self.count) if number not in done)
 
     def _given_jobs(self) -> Iterator[Job]:
-        """Shuffled, so that all lengths have had a turn wherever time ends. Those held out are of every length."""
+        """Yields the jobs for the user's prompts, shuffled so that all lengths have had a turn whenever time ends.
+
+        The prompts that are held out are spread over all lengths.
+        """
         total, count = len(self._given), self._held_out
         held = [(2 * index + 1) * total // (2 * count) for index in range(count)]
         trained = sorted(set(range(total)) - set(held))
@@ -94,7 +98,7 @@ class Prompts:
     def _answering_own(
         self, number: int, question_of: Callable[[list[int]], Question], written: list[int]
     ) -> Job | None:
-        """None if what the target wrote is no use."""
+        """Returns the job that answers a prompt which the target has `written`, or None if the prompt is unusable."""
         try:
             ids = self._encode(question_of(written))
         except ForedraftError:
@@ -107,7 +111,7 @@ class Prompts:
         return Job(number, ids, max_tokens, 0.0 if held_out else _TEMPERATURE, held_out)
 
     def _fitting(self, longest: int, announce: Announce) -> list[list[int]]:
-        """The user's prompts, each once, shortest first."""
+        """Returns the tokens of the user's distinct prompts of up to `longest` tokens, shortest first."""
         found = {tuple(self._encode(question)) for question in self.questions}
         fitting = sorted((list(ids) for ids in found if len(ids) <= longest), key=lambda ids: (len(ids), ids))
         if len(fitting) < 2:
@@ -129,5 +133,5 @@ class Prompts:
             raise ForedraftError(f"{question.place} can't be used. {error}") from None
 
     def _tokenize(self, prompt: str | Sequence[dict[str, str]], **options: object) -> list[int]:
-        """For a `PromptWriter`, whose openings follow `--raw` and `--system` as any prompt does."""
+        """Tokenizes an opening for a `PromptWriter`, following `--raw` and `--system` as for any prompt."""
         return self._encode(Question("", prompt if isinstance(prompt, str) else prompt[0]["content"]), **options)

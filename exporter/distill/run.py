@@ -45,11 +45,11 @@ _SAMPLED = 32  # texts, for the sizes of the final state
 
 
 class Score(NamedTuple):
-    """Of the checkpoint that did best on the held-out answers."""
+    """How the best checkpoint of a distillation did on the held-out answers."""
 
     tokens_per_step: float
     answers: int
-    tokens: int  # in those
+    tokens: int  # in those answers
     overlap: int  # how many of them answer a prompt that it was also trained on
 
     def __str__(self) -> str:
@@ -71,7 +71,10 @@ def distill(
     progress: Progress = no_progress,
     announce: Announce = lambda message: None,
 ) -> Score:
-    """Goes on from an unfinished run."""
+    """Trains a head for the target, writes it to `destination`, and returns its score on held-out answers.
+
+    If `destination` holds an unfinished run, that run is resumed.
+    """
     target = _open_target(settings)
     text = gather_text_files(target.checkpoint, with_defaults=False)
     shape = target.family.shape
@@ -139,7 +142,7 @@ def _open_target(settings: DistillSettings) -> NativeModel:
 
 
 def _sampled_digest(checkpoint: Checkpoint) -> str:
-    """Tells a model from its fine-tunes without reading it all."""
+    """Returns a digest of samples of the weights, which tells a model from its fine-tunes without reading it all."""
     digest = hashlib.sha256()
     if checkpoint.adapter:
         origin = checkpoint.adapter.origin()
@@ -161,7 +164,7 @@ def _answer(
     seconds: float,
     progress: Progress,
 ) -> None:
-    """Until the prompts end, or all runs together have spent `seconds` on it."""
+    """Has the teacher answer prompts and saves the texts, until the prompts end or all runs have spent `seconds`."""
     ledger = state.ledger
     began = time.monotonic() - ledger.seconds
     saved_at = ledger.seconds
@@ -196,7 +199,10 @@ def _answer_tokens(texts: Sequence[Text]) -> int:
 
 
 def _split(texts: Collection[Text], prompts: Prompts) -> tuple[list[Text], list[Text]]:
-    """Those to train on, and those to hold out. The first token of an answer is never guessed."""
+    """Splits the texts into those to train on and those to hold out.
+
+    Answers of one token are dropped, since the first token of an answer is never guessed.
+    """
     usable = sorted((text for text in texts if len(text.tokens) - text.prompt > 1), key=lambda text: text.number)
     trained = [text for text in usable if not text.held_out]
     held_out = [text for text in usable if text.held_out]
@@ -213,7 +219,10 @@ def _split(texts: Collection[Text], prompts: Prompts) -> tuple[list[Text], list[
 
 
 def _without_near_copies(held_out: Sequence[Text], trained: Sequence[Text]) -> list[Text]:
-    """A target writes some prompts again and again, and a score on those would flatter its drafter."""
+    """Returns the held-out texts whose prompts are not near copies of a prompt that is trained on.
+
+    A target writes some prompts again and again, and a score on those would flatter its drafter.
+    """
     prompts = [set(_prompt_of(text)) for text in trained]
     template = set.intersection(*prompts)
     prompts = [prompt - template for prompt in prompts]

@@ -27,7 +27,7 @@ _START_OVER = "Add `--force` to start over, or name another folder with `-o`."
 
 
 class Plan(msgspec.Struct, frozen=True):
-    """A run goes on only from one that agrees in all of these."""
+    """What identifies a distillation. A run resumes an unfinished one only if all these fields agree."""
 
     target: str  # a digest of its weights
     kind: str
@@ -39,15 +39,15 @@ class Plan(msgspec.Struct, frozen=True):
 class Ledger(msgspec.Struct):
     plan: Plan
     files: int = 0  # of answers
-    seconds: float = 0.0  # spent on those
-    answered: bool = False  # enough
+    seconds: float = 0.0  # spent on answering
+    answered: bool = False  # the answering is over
 
 
 class Text(NamedTuple):
     """A prompt and its answer. It has hidden states from slot `first` up to its last token."""
 
     number: int  # of its job
-    prompt: int  # that one's length
+    prompt: int  # the prompt's length in tokens
     first: int
     held_out: bool
     tokens: Tensor
@@ -60,7 +60,7 @@ class Text(NamedTuple):
 
 class RunState:
     def __init__(self, destination: Path, plan: Plan, disk: int) -> None:
-        """States are saved while the answers take less than `disk` bytes."""
+        """Loads any unfinished run in `destination`. States are saved while the answers take less than `disk` bytes."""
         self._destination = destination
         self._folder = destination / UNFINISHED
         self._ledger = self._folder / "ledger.json"
@@ -91,7 +91,7 @@ class RunState:
             self._load(path)
 
     def add(self, text: Text, states: Tensor) -> None:
-        """It is on disk after the next `save_answers`."""
+        """Records a text, and its states if there is room on disk. They are written by the next `save_answers`."""
         added = {f"{text.number}.tokens": torch.cat([torch.tensor(text[1:-1]), text.tokens]).int()}
         if states.nbytes <= min(self._room, shutil.disk_usage(self._folder).free // 2 - self._unsaved_bytes):
             self._room -= states.nbytes
@@ -105,7 +105,7 @@ class RunState:
         return self._unsaved_bytes >= _FILE_BYTES
 
     def save_answers(self) -> None:
-        """With the ledger."""
+        """Writes the texts that were added since the last save, and then the ledger."""
         if self._unsaved:
             write_atomically(path := self._answers(self.ledger.files), save(self._unsaved))
             self._note_states(path, self._unsaved)
@@ -115,7 +115,7 @@ class RunState:
         write_atomically(self._ledger, msgspec.json.encode(self.ledger))
 
     def states(self, text: Text) -> Tensor | None:
-        """None if there was no room for them."""
+        """Reads the text's hidden states from disk. None if they are not there, as when there was no room."""
         if path := self._files.get(text.number):
             with _reading(path), safe_open(path, "pt") as file:
                 return file.get_tensor(f"{text.number}.states")
@@ -128,12 +128,15 @@ class RunState:
         partial.replace(self._training)
 
     def training(self) -> dict[str, Any]:
-        """Empty before the first save."""
+        """Returns the state that `save_training` last wrote, or an empty dict before the first save."""
         with _reading(self._training):
             return dict(torch.load(self._training, "cpu", weights_only=True)) if self._training.exists() else {}
 
     def finish(self, config: dict[str, Any], name: str, tensors: dict[str, Tensor], prompts: bytes) -> None:
-        """Only now does an earlier drafter go."""
+        """Writes the finished drafter to the destination, and removes the run's folder.
+
+        Only now is an earlier drafter there removed.
+        """
         stored = {key: value.bfloat16() if value.is_floating_point() else value for key, value in tensors.items()}
         content = save({key: value.detach().cpu().contiguous() for key, value in stored.items()}, {"format": "pt"})
         write_atomically(ready := self._folder / name, content)

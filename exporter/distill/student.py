@@ -15,9 +15,10 @@ WINDOW = 256  # slots that it looks back
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of S slots, in which texts lie end to end. A step of decoding could start from any slot.
+    """A training batch: rows of S slots, in which texts lie end to end.
 
-    So there is no padding, and every step of training has the same shapes.
+    A step of decoding could start from any slot. So there is no padding, and every step of training has the same
+    shapes.
     """
 
     states: Tensor  # [B, S, taps + 1, width], the final state last
@@ -26,7 +27,10 @@ class Batch:
     rows: tuple[int, ...]  # for each depth: how many of the first rows are to be guessed that deep
 
     def ahead(self, values: Tensor, slots: int, depth: int) -> Tensor:
-        """The `values` so many slots later, in the rows of this depth. Anything where that is beyond the text."""
+        """Returns for each slot the entry of `values` that is `slots` later, in the rows that are guessed at `depth`.
+
+        Where that lies beyond the slot's text, the result is arbitrary.
+        """
         return values[: self.rows[depth]].roll(-slots, 1)
 
     def reaches(self, depth: int) -> Tensor:
@@ -38,7 +42,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class TargetInfo:
-    """What a drafter starts from."""
+    """What a new drafter needs to know of its target: borrowed weights, and statistics of the target's texts."""
 
     target: str
     shape: Shape  # the target's
@@ -52,13 +56,13 @@ class TargetInfo:
 
 class Student(Protocol):
     def guess(self, batch: Batch) -> Iterator[Tensor]:
-        """For each depth, [rows, S, width]: its estimate of the target's final state, depth + 1 slots later.
+        """Yields for each depth an estimate [rows, S, width] of the target's final state, depth + 1 slots later.
 
-        The target's own head turns that into a guess.
+        The target's own output layer turns that into a guess.
         """
 
     def files(self) -> tuple[dict[str, Any], str, dict[str, Tensor]]:
-        """Its config, and the name and the content of its weights' file."""
+        """Returns the drafter's config, the name of its weights' file, and the tensors for that file."""
 
     def parameters(self) -> Iterator[torch.nn.Parameter]: ...
 

@@ -32,7 +32,7 @@ _SHARE_FOR_CACHES = 0.4  # of the memory that is left after loading. Training ne
 
 
 class Teacher:
-    """Runs sequences of tokens. Slot i of a sequence has the hidden states after its token i."""
+    """Runs the target on sequences of tokens and keeps its hidden states. Slot i has the states after token i."""
 
     def __init__(self, backend: Backend, graph: Graph, taps: int, width: int) -> None:
         self.limits = backend.limits
@@ -48,7 +48,10 @@ class Teacher:
         self._cached: list[list[int]] = [[] for _ in range(self.sequences)]  # the tokens in each KV cache
 
     def roll_back(self, seq_id: int, tokens: list[int]) -> int:
-        """Keeps what the sequence has of `tokens` before the last, such as a system prompt. Returns how many."""
+        """Cuts a sequence back to the prefix that it can reuse for `tokens`, and returns that prefix's length.
+
+        A shared system prompt is such a prefix. It never includes the last of `tokens`.
+        """
         cached = self._cached[seq_id]
         kept = common_prefix(cached, tokens[:-1])
         if self._backend.states:
@@ -57,7 +60,7 @@ class Teacher:
         return kept
 
     def extend(self, chunks: Mapping[int, Sequence[int]]) -> Mapping[int, Scores]:
-        """One pass, which adds tokens to these sequences and scores the last of each."""
+        """Runs one pass that appends each chunk to its sequence, and returns the scores of each chunk's last token."""
         cached = self._cached
         scores = self._backend.forward(
             {seq_id: ForwardInput.chain(len(cached[seq_id]), chunk) for seq_id, chunk in chunks.items()}
@@ -72,7 +75,10 @@ class Teacher:
         return scores
 
     def states(self, seq_id: int, slots: range, place: torch.device) -> Tensor:
-        """bfloat16 [slots, taps, width]. The layouts are those of `Keep` on each backend, and of `into_lines`."""
+        """Returns the hidden states in a sequence's `slots`, as bfloat16 [slots, taps, width] on the device `place`.
+
+        They are stored as each backend's `Keep` lays them out, or without pages, as `into_lines` does.
+        """
         backend = self._backend
         geometry = self._graph.geometry
         taps, width = self._states_shape
@@ -97,7 +103,7 @@ class Teacher:
         return rows.to(place, torch.bfloat16, copy=True).unflatten(1, (taps, width))
 
     def read(self, tokens: list[int], first: int, place: torch.device) -> Tensor:
-        """The `states` of a text, from slot `first` up to its last token."""
+        """Runs a text and returns its hidden states, from slot `first` up to but not including its last token."""
         tokens = tokens[:-1]
         chunk = self.limits.widest_prefill
         for start in range(self.roll_back(0, tokens), len(tokens), chunk):
@@ -112,7 +118,10 @@ class Teacher:
 
 
 def choose_backend() -> tuple[str, str | None]:
-    """`cuda` if that can run here, or else `cpu` and the reason. Raises ForedraftError without onnxruntime."""
+    """Returns ("cuda", None) if that backend can run here, or else "cpu" and the reason why it can't.
+
+    Raises ForedraftError without onnxruntime.
+    """
     find_backend("cpu").require()
     try:
         find_backend("cuda").require()
@@ -132,7 +141,10 @@ def open_teacher(
     progress: Progress,
     announce: Announce,
 ) -> Iterator[Teacher]:
-    """Exports the target to `folder`, which is removed afterwards. No text may be longer than `context`."""
+    """Exports the target to `folder` and yields a `Teacher` that runs it. The folder is removed afterwards.
+
+    No text may be longer than `context`.
+    """
     exporting = ExportSettings(
         settings.target,
         NO_DRAFT,
@@ -162,7 +174,7 @@ def open_teacher(
 
 
 def _sequences(backend: str, bundle: Bundle, context: int) -> int:
-    """As many as fill a pass, if there is memory for them."""
+    """Returns how many sequences to run at once: as many as fill a pass, if there is memory for them."""
     free = check_runs(backend, bundle)
     most = WIDEST_PASS if find_backend(backend).on_host else MOST_SHARED_ROWS
     count = sequences_with_room(bundle.manifest, free, context, most)

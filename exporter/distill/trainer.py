@@ -42,7 +42,10 @@ _ON_GPU = _Effort(rows=64, deeper=1.0, weight=0.7, tokens=8192, iterations=5)
 
 
 class Training:
-    """No step waits for the device, so a GPU has the next one queued while it computes."""
+    """Trains a student on the target's texts, and saves its progress so that a run can resume.
+
+    No step waits for the device, so a GPU has the next one queued while it computes.
+    """
 
     def __init__(
         self, student: Student, target_info: TargetInfo, states: KeptStates, device: Device, run_state: RunState
@@ -81,7 +84,10 @@ class Training:
         report: Callable[[float], None],
         announce: Announce,
     ) -> float:
-        """Leaves the student as it was at its best, and returns its held-out tokens a step."""
+        """Trains until time or the epochs run out, and returns the best tokens a step on the held-out texts.
+
+        The student is left with the weights that got that score.
+        """
         state = self._state
         slots = sum(text.slots for text in texts)
         rows = self._rows(slots)
@@ -111,7 +117,7 @@ class Training:
         return float(state["score"])
 
     def _rows(self, slots: int) -> tuple[int, ...]:
-        """Of a step, for each depth."""
+        """Returns how many rows a step of training has at each depth, given the texts' total of `slots`."""
         fitting = self._device.free_bytes // (ROW * self._target_info.shape.width * _BYTES_A_CHANNEL)
         rows = max(min(self._effort.rows, slots // (ROW * _LEAST_STEPS), fitting), 1)
         return tuple(math.ceil(rows * self._effort.deeper**depth) for depth in range(DEPTH))
@@ -146,7 +152,10 @@ class Training:
             optimizer.zero_grad()
 
     def _scored_tokens(self, batch: Batch) -> Tensor:
-        """Rows of the head: those of the batch's own tokens, and others at random, the commoner the likelier."""
+        """Chooses the rows of the output layer that a step scores.
+
+        They are those of the batch's own tokens, and others at random, the commoner the likelier.
+        """
         vocabulary = self._target_info.vocabulary
         chance = torch.Generator(vocabulary.device).manual_seed(self._state["steps"])
         ranks = (self._target_info.counts + 0.1) * torch.rand(len(vocabulary), generator=chance, device=chance.device)
@@ -154,7 +163,10 @@ class Training:
         return ranks.index_fill(0, own, math.inf).topk(min(self._effort.tokens, len(ranks))).indices
 
     def _examine(self, texts: Sequence[Text]) -> str:
-        """How a chain of greedy guesses would fare from each token of these answers."""
+        """Scores a chain of greedy guesses from each token of these answers, and returns a line that reports it.
+
+        If the score is the best so far, the student's weights are kept as the best.
+        """
         hits: list[Tensor] = []
         with torch.no_grad(), self._device.autocast():
             for text in texts:

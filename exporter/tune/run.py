@@ -31,7 +31,7 @@ _AUTO = Setting("auto")
 _HEAT_ROUNDS = 6
 _HEAT_TOKENS = 32
 _FINALISTS = 2  # drafts
-_FINAL_SECONDS = 270  # as far as that allows as many rounds as a heat
+_FINAL_SECONDS = 270  # the finals' time in all, unless that allows fewer rounds than a heat has
 _MOST_FINAL_ROUNDS = 36
 
 
@@ -81,7 +81,10 @@ def tune(
 
 
 def _without_training_prompts(trial: Trial) -> tuple[Trial, str]:
-    """A head guesses the answers to those better than any others. Also returns what the verdict must add."""
+    """Returns the trial without the prompts that a head was trained on, and a note to add to the verdict.
+
+    A head guesses the answers to those better than any others. If no other prompt is left, all are kept.
+    """
     records = {draft: trained_prompts.read(draft) for draft in trial.drafts}
     fingerprints = [trained_prompts.fingerprint(question) for question in trial.questions]
     heads = [draft for draft, record in records.items() if not record.isdisjoint(fingerprints)]
@@ -131,7 +134,10 @@ class _Entry:
         self.candidate.final = self._run("Final", rounds, self._trial.max_tokens)
 
     def _run(self, stage: str, count: int, max_tokens: int) -> Spread:
-        """About `count` rounds, which repeat the prompts if there are fewer."""
+        """Times the candidate against plain decoding for about `count` rounds, and returns its speedup.
+
+        The prompts are repeated if there are fewer than that.
+        """
         with (
             InstrumentedGenerator(self.bundle.folder, threads=self._trial.threads) as generator,
             self._progress(f"{stage}: {self.candidate.name}") as report,

@@ -14,8 +14,9 @@ from . import reader
 
 
 def wrap(graph: GraphWriter, inner: reader.ForeignGraph, vocabulary: int, context: int) -> Written:
-    """It reads the slots before the write index, and the last T rows that it returns are written after them.
+    """Writes Optimum's graph `inner` into `graph`, between nodes that give it Foredraft's inputs and outputs.
 
+    The inner graph reads the slots before the write index, and the last T rows that it returns are written after them.
     It makes its own causal mask, so ours goes unused. B must be 1.
     """
     geometry = plan_geometry(

@@ -23,7 +23,11 @@ _WIDTHS = (7, 1, 4, 1, 1, 2)
 def check_graph(
     folder: Path, graph: Graph, sample: list[int], expected: Floats | None, reference: Reference | None
 ) -> None:
-    """In narrow passes with rollbacks it must give what it gives in wide ones, and what transformers `expected`."""
+    """Raises ForedraftError unless the traced graph gives the right logits for `sample`.
+
+    Narrow passes with rollbacks must agree with wide ones. Those must agree with transformers' `expected` logits and
+    with the `reference`, where these are given.
+    """
     with closing(CpuBackend(folder, graph, open_cpu_session(folder, graph, None))) as backend:
         wide = _logits(backend, sample, [backend.limits.widest_pass])
         narrow = _logits(backend, sample, _WIDTHS)
@@ -38,7 +42,10 @@ def check_graph(
 
 
 def _logits(backend: Backend, sample: list[int], widths: Iterable[int]) -> Floats:
-    """A pass that has room ends in a wrong guess, which the next overwrites."""
+    """Returns the logits after each token of `sample`, from passes that cycle through `widths`.
+
+    To test rollback, a pass that has room ends in a wrong guess, which the next overwrites.
+    """
     rows: list[Floats] = []
     for width in cycle(widths):
         start = len(rows)
@@ -55,5 +62,5 @@ def _logits(backend: Backend, sample: list[int], widths: Iterable[int]) -> Float
 
 
 def _differ(found: Floats, expected: Floats, precision: str) -> bool:
-    """A shift of a whole row changes no probability."""
+    """Whether any row of logits differs beyond the tolerance, ignoring shifts of a row, which change no probability."""
     return not ((found - expected).std(axis=1) <= _TOLERANCES[precision] * expected.std(axis=1)).all()

@@ -101,7 +101,10 @@ class TracedModel:
         return graph
 
     def _refuse_misread_rope(self) -> None:
-        """Optimum saves the config as it understood it, so a misreading shows as two values for one setting."""
+        """Raises ForedraftError if Optimum traced the graph with other RoPE settings than the checkpoint's.
+
+        Optimum saves the config as it understood it, so a misreading shows as two values for one setting.
+        """
         config = self.checkpoint.config
         if not str(config.get("transformers_version")).startswith("4."):
             return

@@ -21,7 +21,7 @@ _TASK = "text-generation-with-past"
 
 
 def require_support(checkpoint: Checkpoint) -> None:
-    """All that can be checked without the weights."""
+    """Raises ForedraftError if Optimum is missing or can't export this architecture. It needs no weights."""
     if not (find_spec("optimum") and find_spec("optimum.exporters") and find_spec("optimum.exporters.onnx")):
         raise ForedraftError(
             f"`--via optimum` needs the optimum-onnx package. {install_hint('optimum')} It holds transformers below "
@@ -48,7 +48,10 @@ def require_support(checkpoint: Checkpoint) -> None:
 
 
 def older_spelling(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 4, which Optimum needs, ignores the `rope_parameters` that version 5 writes, and says nothing."""
+    """Returns the config's `rope_parameters` as the settings that transformers 4 reads.
+
+    Optimum needs that version, which silently ignores the `rope_parameters` that version 5 writes.
+    """
     given = config.get("rope_parameters")
     if not isinstance(given, dict):
         return {}
@@ -98,7 +101,10 @@ def trace(checkpoint: Checkpoint, folder: Path, sample: Sequence[int]) -> Floats
 
 @contextmanager
 def _calling() -> Iterator[None]:
-    """Silences warnings that a trace may not generalize, since the result is checked."""
+    """A context for calls to Optimum, which turns failures into ForedraftError and silences warnings.
+
+    Those warn that a trace may not generalize, and the result is checked for that.
+    """
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

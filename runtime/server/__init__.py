@@ -19,7 +19,10 @@ class App(Protocol):
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None: ...
 
     def switch_to(self, generator: Generator) -> None:
-        """New requests go to `generator`. Those under way stay with the earlier one, which can then be drained."""
+        """Send new requests to `generator`.
+
+        Requests under way stay with the earlier generator, which can then be drained.
+        """
 
 
 def create_app(
@@ -32,11 +35,11 @@ def create_app(
     cors_origins: Sequence[str] = (),
     allowed_hosts: Sequence[str] = (),
 ) -> App:
-    """The server as an ASGI application, to run or to mount. Closing the generator is left to its owner.
+    """Create the server as an ASGI application, to run or to mount. Closing the generator is left to its owner.
 
-    `api_key` may be a list, with a key for each client. `name` is the model's in answers, and `max_body` the bytes of
-    the largest request. Without `separate_reasoning`, a chat's reasoning stays in its content. Web pages may call it
-    only from `cors_origins`, and `allowed_hosts` are further names that it answers to.
+    `api_key` may be a list, with a key for each client. `name` is the model's name in answers, and `max_body` the size
+    of the largest request in bytes. Without `separate_reasoning`, a chat's reasoning stays in its content. Web pages
+    may call the server only from `cors_origins`, and `allowed_hosts` are further host names that it answers to.
     """
     keys: list[Any] = (
         [] if api_key is None else list(api_key) if isinstance(api_key, list | tuple) and api_key else [api_key]
@@ -57,7 +60,10 @@ def create_app(
 
 
 def check_origins(origins: object) -> None:
-    """A browser's origin has no path, so one with a final slash would never match."""
+    """Raise `ForedraftError` unless `origins` is a list of valid CORS origins.
+
+    A browser's origin has no path, so an entry with a final slash is refused: it would never match.
+    """
     if not isinstance(origins, list | tuple) or not all(_ORIGIN.fullmatch(str(origin)) for origin in origins):
         raise ForedraftError(
             f"The CORS origins {origins!r} are not valid: expected a list of origins such as http://localhost:5173, "

@@ -14,7 +14,10 @@ from .streaming import error_response
 
 
 def key_of(headers: Headers, api_keys: Sequence[str]) -> str | None:
-    """The one that a request bears, or None if the server has none. Raises ApiError otherwise."""
+    """Return the API key that a request's headers carry, or None if the server has no keys.
+
+    Raises `ApiError` (401) if the key is missing or wrong.
+    """
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     matching = [key for each in given for key in api_keys if hmac.compare_digest(each.strip().encode(), key.encode())]
@@ -25,10 +28,10 @@ def key_of(headers: Headers, api_keys: Sequence[str]) -> str | None:
 
 
 class PageGuard:
-    """ASGI middleware.
+    """ASGI middleware that refuses requests from web pages that are not allowed, by their `Origin` and `Host`.
 
     A browser sends any page's POST to any address, with that page's `Origin`. A page can also have its own name resolve
-    to this server, and then reads the answers too. That shows in `Host`.
+    to this server (DNS rebinding), and then reads the answers too. That shows in `Host`.
     """
 
     def __init__(self, app: ASGIApp, origins: Sequence[str], hosts: Sequence[str], has_keys: bool) -> None:
@@ -51,7 +54,7 @@ class PageGuard:
         origin = headers.get("origin")
         if origin is None or origin in self._origins or "*" in self._origins:
             return None
-        if is_own and origin.partition("://")[2] == host.lower():  # a page of an application that it is mounted in
+        if is_own and origin.partition("://")[2] == host.lower():  # a page of the app that mounts this server
             return None
         message = "Web pages of this origin may not call this server. Add the origin with `--cors-origin`."
         return ApiError(403, message, code="origin_not_allowed")
@@ -61,14 +64,14 @@ class PageGuard:
         if name in self._hosts or "*" in self._hosts or name == listening or name.endswith(".localhost"):
             return True
         try:
-            ipaddress.ip_address(name)  # which no page can make stand for another machine
+            ipaddress.ip_address(name)  # unlike a name, an IP address can't be rebound to another machine
         except ValueError:
             return False
         return True
 
 
 def _name_in(host: str) -> str:
-    """Without its port, in lower case. Empty if it is malformed."""
+    """Return the name in a `Host` header, in lower case and without its port. It is empty if `host` is malformed."""
     try:
         return (urlsplit(f"//{host}").hostname or "").removesuffix(".")
     except ValueError:

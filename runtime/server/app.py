@@ -51,7 +51,10 @@ _Convert = Callable[[bytes, Service, Check], Json]
 
 
 class Server:
-    """It has no lifespan events, since a mounted app gets none. `create_app` checks its other arguments."""
+    """The ASGI application, with all the routes.
+
+    It has no lifespan events, since a mounted app gets none. `create_app` checks every argument but the generator.
+    """
 
     def __init__(
         self,
@@ -171,7 +174,10 @@ class Server:
         return await self._prepared(api_key, len(data) > LONG_PROMPT, partial(convert, data))
 
     async def _prepared(self, api_key: str | None, is_long: bool, work: Callable[[Service, Check], Json]) -> Response:
-        """From another thread. It holds a place in the queue, which bounds the work that can pile up."""
+        """Run `work` on another thread, and return its result as a JSON response.
+
+        It holds a place in the queue meanwhile, which bounds the work that can pile up.
+        """
         with self._reserving(api_key) as (service, _), _refusing():
             return await service.pipeline.preparers.run(
                 "long" if is_long else "quick", lambda check: json_response(work(service, check))
@@ -188,7 +194,10 @@ class Server:
 
     @asynccontextmanager
     async def _answer(self, data: bytes, read: _Read, api_key: str | None) -> AsyncIterator[Answer]:
-        """The request has its place in the queue before its body is even parsed."""
+        """Parse and prepare a generating request, and yield it ready to run.
+
+        The request takes its place in the queue before its body is even parsed, and keeps it until the block ends.
+        """
         jobs: list[Job] = []
 
         def read_call() -> Call:
@@ -209,7 +218,10 @@ class Server:
 
     @contextmanager
     def _reserving(self, api_key: str | None) -> Iterator[tuple[Service, Reservation]]:
-        """A place in the current generator's queue, which keeps that one open until the block ends."""
+        """Reserve a place in the current generator's queue, and yield that generator's service and the reservation.
+
+        The reservation keeps the generator open until the block ends.
+        """
         with ExitStack() as held:
             yield self._on_current(
                 lambda service: (
@@ -222,7 +234,10 @@ class Server:
         self._on_current(lambda service: service.pipeline.dispatcher.require_taking_calls())
 
     def _on_current(self, act: Callable[[Service], _Result]) -> _Result:
-        """Another thread may switch generators, and close the earlier one, at any moment."""
+        """Call `act` with the current generator's service, and try again if that was replaced and closed meanwhile.
+
+        Another thread may switch generators, and close the earlier one, at any moment.
+        """
         while True:
             service = self._service
             try:
@@ -247,7 +262,7 @@ class Server:
 
 @contextmanager
 def _refusing() -> Iterator[None]:
-    """Around the preparing of a request, where an error is the client's."""
+    """Convert errors from preparing a request to an `ApiError`. At that stage, an error is the client's fault."""
     try:
         yield
     except ForedraftError as error:

@@ -15,7 +15,10 @@ Numbered = tuple[int, Chunk]  # with its choice's index
 
 
 class Choices:
-    """They hold one place in the queue, and no more of them run than a batch takes."""
+    """Runs all the choices of one HTTP request.
+
+    Together they hold one place in the queue, and no more of them run at once than fit in a batch.
+    """
 
     def __init__(
         self, pipeline: Pipeline, first: Request, compiled: Compiled, n: int, reservation: Reservation
@@ -59,7 +62,7 @@ class Choices:
                 worker.cancel()
 
     async def whole(self) -> list[Chunk]:
-        """One chunk for each choice."""
+        """Run every choice to its end, and return one chunk for each, with its whole output."""
         if self._count == 1:
             async with aclosing(self._pipeline.dispatcher.achunks(self._first, False, self._reservation)) as chunks:
                 return [await anext(chunks)]
@@ -70,7 +73,10 @@ class Choices:
         return [_joined(chunks) for chunks in parts]
 
     async def _run(self, index: int, prefilled: asyncio.Event, news: "asyncio.Queue[Numbered | Exception]") -> None:
-        """A prompt's further choices start once its first has a token, and so find the prompt in a KV cache."""
+        """Run choice `index`, and put its chunks on `news`.
+
+        A prompt's further choices start once its first has a token, so that they find the prompt in a KV cache.
+        """
         pipeline = self._pipeline
         prompt, choice = divmod(index, self._n)
         if choice:

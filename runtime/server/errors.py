@@ -21,7 +21,7 @@ class ApiError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None, cause: str | None = None
     ) -> None:
-        """A `message` that may quote the request needs a `cause` that doesn't, for the log."""
+        """`message` goes to the client. If it may quote the request, give a `cause` that doesn't, for the log."""
         super().__init__(message)
         self.status = status
         self.cause = cause or message
@@ -41,7 +41,7 @@ class ApiError(Exception):
 
 
 def refusal(error: ForedraftError) -> ApiError:
-    """For an error that came up while a request was prepared, which is therefore the client's."""
+    """Convert an error that came up while a request was prepared, and so is the client's, to an `ApiError`."""
     message = str(error)
     if isinstance(error, ContextError):  # LangChain knows it by these first words, and not by its code
         failure = ApiError(400, f"The prompt is too long. {message}", code="context_length_exceeded")

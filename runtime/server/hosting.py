@@ -20,7 +20,10 @@ _log = logging.getLogger("foredraft.server")
 
 
 class Host:
-    """A new bundle loads beside the old one, which then finishes its requests. One that fails to load is not used."""
+    """Owns the app and its generator, and loads the bundle again whenever its folder changes.
+
+    A new bundle loads beside the old one, which then finishes its requests. A bundle that fails to load is not used.
+    """
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
@@ -38,14 +41,18 @@ class Host:
         self._watcher.start()
 
     def close(self) -> None:
-        """Ends the requests that are left in errors."""
+        """Stop watching the bundle, and close every generator. Requests that are still running end in errors."""
         self._closing.set()
         for generator in list(self._open):
             generator.close()
         self._watcher.join()  # it may be loading
 
     def _watch(self) -> None:
-        """Files must rest for a poll, since a copy may be under way. A load that failed waits for another change."""
+        """Poll the bundle's folder until the host closes, and swap in the new bundle when it has changed.
+
+        The files must stay unchanged for one poll, since a copy may be under way. After a load fails, the next attempt
+        waits for another change.
+        """
         folder = self._settings.bundle
         seen = tried = None
         while not self._closing.wait(POLL):
@@ -79,14 +86,20 @@ class Host:
         threading.Thread(target=self._retire, args=([old],), name="foredraft-drain", daemon=True).start()
 
     def _retire(self, held: list[Generator]) -> None:
-        """A thread keeps its arguments alive, so the generator comes in a list that it can be taken from."""
+        """Let a replaced generator finish its requests, then close it and free its memory.
+
+        A thread keeps its arguments alive, so the generator comes in a list that it can be removed from.
+        """
         held[0].close(drain=math.inf)
         self._open.remove(held.pop())
         _collect_garbage()
 
 
 def _contents(folder: Path) -> list[bytes] | None:
-    """Of the files that hold every other's checksum. None while there is no manifest."""
+    """Read the manifest and the engines' JSON files, which hold the checksums of all the bundle's other files.
+
+    Returns None if they can't be read, as while there is no manifest.
+    """
     with suppress(OSError):
         return [
             path.read_bytes() for path in (folder / MANIFEST_FILE, *sorted(folder.glob(f"{ENGINES_FOLDER}/*.json")))
@@ -102,7 +115,10 @@ def _stamps(folder: Path) -> list[tuple[Path, int, int]] | None:
 
 
 def _collect_garbage() -> None:
-    """What is left is then frozen: a collection holds the GIL, and need not visit what stays loaded."""
+    """Collect garbage, freeze the objects that are left, and return freed memory to the system.
+
+    A collection holds the GIL, and freezing spares later ones from visiting what stays loaded.
+    """
     gc.unfreeze()
     gc.collect()
     gc.freeze()

@@ -15,7 +15,7 @@ from .settings import ServerSettings
 
 
 def launch(settings: ServerSettings, replicas: int | None, announce: Announce) -> None:
-    """Returns once it has been told to stop, and has."""
+    """Run the server, in this process or as `replicas` on Ray, until it is told to stop and has shut down."""
     with _bind(settings.host, settings.port) as listener:  # first, since a model takes seconds to load
         host, port = listener.getsockname()[:2]
         if not settings.api_keys and not ipaddress.ip_address(host).is_loopback:

@@ -32,13 +32,13 @@ class Outcome:
 
 
 def outcome_of(scope: Scope) -> Outcome:
-    """For a route to fill in."""
+    """Return the request's `Outcome`, which a route fills in for the log."""
     outcome: Outcome = scope[_OUTCOME]
     return outcome
 
 
 class RequestLog:
-    """ASGI middleware."""
+    """ASGI middleware that logs a line for each HTTP request when it ends."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -22,11 +22,14 @@ def log_to_stderr(level: str) -> None:
     logger.addHandler(handler)
     logger.setLevel(level.upper())
     logger.propagate = False
-    REQUESTS.setLevel(logging.WARNING)  # the server writes a line of its own for each
+    REQUESTS.setLevel(logging.WARNING)  # the server logs its own line for each request
 
 
 class _BackgroundHandler(logging.Handler):
-    """Its thread bypasses `sys.stderr`, whose lock it would otherwise hold at exit."""
+    """A log handler that writes to standard error from its own thread, and drops lines if the backlog is full.
+
+    The thread bypasses `sys.stderr`, whose lock it would otherwise hold at exit.
+    """
 
     def __init__(self) -> None:
         super().__init__()

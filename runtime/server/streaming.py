@@ -18,7 +18,7 @@ from .errors import GONE, ApiError, as_api_error
 from .request_log import outcome_of
 
 _FEW_LOGPROBS = 32  # tokens whose alternatives take a millisecond to describe
-_FEW_CHARACTERS = 2000  # which take as long to search for tool calls
+_FEW_CHARACTERS = 2000  # characters that take a millisecond to search for tool calls
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 _Described = TypeVar("_Described")
@@ -49,14 +49,17 @@ class Answer(NamedTuple):
 
 
 class Exchange(Response):
-    """Nothing is sent before the first chunk, so that a bad request or a full queue gets its own status."""
+    """The ASGI response that prepares a request, runs it and sends its answer, and cancels it if the client leaves.
+
+    Nothing is sent before the first chunk, so that a bad request or a full queue gets its own HTTP status.
+    """
 
     def __init__(
         self,
         answer: AbstractAsyncContextManager[Answer],
         count: Callable[[int, Sequence[Stats]], None],
     ) -> None:
-        """Entering `answer` prepares the request."""
+        """Entering `answer` prepares the request. `count` is called at the end, with the status and the stats."""
         super().__init__()
         self._preparing = answer
         self._count = count
@@ -110,7 +113,7 @@ class Exchange(Response):
         return [await _describe(answer, chunks, answer.reply.whole, chunks)]
 
     async def _stream(self, answer: Answer, send: Send) -> list[Json]:
-        """Returns the events that end it."""
+        """Send the events of each chunk as it comes, and return the events that end the stream, still unsent."""
         reply = answer.reply
         async with aclosing(answer.choices.stream()) as chunks:
             async for index, chunk in chunks:
@@ -131,7 +134,7 @@ class Exchange(Response):
 async def _describe(
     answer: Answer, chunks: Sequence[Chunk], how: Callable[..., _Described], *what: object
 ) -> _Described:
-    """Calls `how`, on another thread if it has much to describe."""
+    """Return `how(*what)`, which formats `chunks`, from another thread if they have much text or many logprobs."""
     logprobs = sum(len(chunk.logprobs or ()) + len(chunk.prompt_logprobs or ()) for chunk in chunks)
     if logprobs > _FEW_LOGPROBS or sum(len(chunk.text) for chunk in chunks) > _FEW_CHARACTERS:
         return await answer.preparers.run("long", lambda check: how(*what))

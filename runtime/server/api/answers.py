@@ -14,7 +14,11 @@ from . import transcripts
 
 class AnswerReader:
     def __init__(self, call: CheckedCall, choice: int, needs_whole: Callable[[str], bool]) -> None:
-        """A call of a function for which `needs_whole` is true comes at once, or not at all if it is broken."""
+        """Prepare to read choice number `choice` of `call`.
+
+        If `needs_whole` is true for a function's name, calls of that function are held back until they are complete,
+        and dropped if they are broken.
+        """
         self._needs_whole = needs_whole
         self._held: list[Event] = []
         self._turn = call.turn
@@ -27,7 +31,7 @@ class AnswerReader:
             )
         self._events: list[Event] = []
         self._length = 0  # of the text so far
-        self._spans: list[range] = []  # of the text: what the last chunk added to the content
+        self._spans: list[range] = []  # the ranges of the text that the last chunk added to the content
         self._logprobs: deque[TokenLogprob] = deque()  # of tokens whose text has yet to be placed
 
     @property
@@ -35,7 +39,7 @@ class AnswerReader:
         return bool(self._finder and self._finder.num_calls)
 
     def events(self, chunk: Chunk) -> list[Event]:
-        """What the next chunk adds."""
+        """Read the answer's next chunk, and return the text and tool-call events that it adds."""
         if self._finder:
             events = self._finder.push(chunk.text, bool(chunk.finish_reason))
             self._spans = self._finder.text_spans
@@ -60,7 +64,10 @@ class AnswerReader:
                 self._held = []
 
     def logprobs(self, chunk: Chunk) -> list[TokenLogprob]:
-        """After `events` for the same chunk: those of the tokens whose text it gave as content, and of an end token."""
+        """Return the log probabilities of the tokens whose text `chunk` added to the content, and of an end token.
+
+        Call this after `events` for the same chunk.
+        """
         waiting = self._logprobs
         waiting += chunk.logprobs or ()
         found: list[TokenLogprob] = []

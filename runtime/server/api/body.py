@@ -16,7 +16,8 @@ _MOST_STOPS = 16
 _LONGEST_STOP = 256
 _MOST_ALTERNATIVES = 20
 _MOST_CONTAINERS = 40_000  # objects and arrays in a body. Decoding them holds the GIL
-_PLACE = re.compile(r" - at `(\$[\w.\[\]]*)`\Z")  # in msgspec's errors. It has field names, and no keys of a client's
+# The JSON path in msgspec's errors. It has our field names, and never a client's own keys.
+_PLACE = re.compile(r" - at `(\$[\w.\[\]]*)`\Z")
 
 _Stop = Annotated[str, Meta(max_length=_LONGEST_STOP)]
 Stops = Annotated[list[_Stop], Meta(max_length=_MOST_STOPS)]
@@ -24,7 +25,11 @@ Alternatives = Annotated[int, Meta(ge=0, le=_MOST_ALTERNATIVES)]
 
 
 class Unsupported(Struct, frozen=True):
-    """A field that is taken only with the values that ask for nothing."""
+    """Describes a request field that is not supported.
+
+    The field is accepted only as null or with one of the `idle` values, which ask for nothing, such as `store: false`.
+    Otherwise the error ends with `remedy`.
+    """
 
     idle: tuple[object, ...] = ()
     remedy: str = "Leave it out."
@@ -47,7 +52,7 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def names(self) -> bytes:
-        """A digest of what the client calls itself. Requests that differ in it share nothing."""
+        """A digest of the fields by which the client names itself. Requests that differ in it share no cache."""
         return digest_of([self.user, self.safety_identifier, self.prompt_cache_key])
 
 
@@ -70,7 +75,7 @@ class _StreamOptions(Struct):
 
 
 class _StructuredOutputs(Struct, forbid_unknown_fields=True):
-    """As vLLM names them."""
+    """The `structured_outputs` field, with vLLM's names for the constraints."""
 
     json: dict[str, Any] | None = None
     regex: str | None = None
@@ -78,7 +83,7 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
 
 
 class _Options(Body, kw_only=True):
-    """Fields that are options of `generate` as they stand. It checks their ranges."""
+    """The request fields that are options of `generate` under the same names. `generate` checks their ranges."""
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -114,7 +119,7 @@ class GeneratingBody(_Options, kw_only=True):
     guided_choice: list[str] | None = None
 
     def options(self, schema: dict[str, Any] | None) -> dict[str, Any]:
-        """`schema` is the one that the route's own field gives."""
+        """Return the request's options for `generate`. `schema` is the JSON schema from the route's own field."""
         options = {
             name: getattr(self, name) for name in _Options.__struct_fields__ if name not in Body.__struct_fields__
         }
@@ -144,7 +149,7 @@ class _Format(Struct):
 
 
 class ChoicesBody(GeneratingBody, kw_only=True):
-    """What chat and text completions share."""
+    """The request fields that chat completions and text completions share."""
 
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
     response_format: _Format | None = None
@@ -162,7 +167,10 @@ class ChoicesBody(GeneratingBody, kw_only=True):
 
 
 def schema_of(kind: str, schema: dict[str, Any] | None, param: str) -> dict[str, Any] | None:
-    """For one of OpenAI's kinds of format."""
+    """Return the JSON schema that one of OpenAI's format types asks for, or None for plain text.
+
+    `param` names the request's field in errors.
+    """
     if kind == "json_schema" and schema is None:
         raise ApiError(400, f"{param} lacks its schema. Add one, or ask for json_object.", param)
     return {"json_schema": schema, "json_object": {"type": "object"}}.get(kind)
@@ -172,7 +180,10 @@ _Body = TypeVar("_Body", bound=Body)
 
 
 def read_body(data: bytes, kind: type[_Body]) -> _Body:
-    """A field that is null counts as left out."""
+    """Parse and validate a JSON request body as the struct `kind`, or raise `ApiError` (400).
+
+    A field that is null counts as left out.
+    """
     if _count_openings(data) > _MOST_CONTAINERS and _count_openings(_without_strings(data)) > _MOST_CONTAINERS:
         raise ApiError(
             400,
@@ -194,7 +205,7 @@ def read_body(data: bytes, kind: type[_Body]) -> _Body:
 
 
 def invalid(error: msgspec.ValidationError, within: str = "$") -> ApiError:
-    """`within` is the place in the body of what was read."""
+    """Convert a validation error to a 400 error. `within` is the JSON path, in the body, of what was validated."""
     found = _PLACE.search(str(error))
     place = within + (found[1][1:] if found else "")
     fault = _PLACE.sub("", str(error))[:300] + ("" if place == "$" else f" - at `{place}`")
@@ -203,7 +214,7 @@ def invalid(error: msgspec.ValidationError, within: str = "$") -> ApiError:
 
 
 def unsupported_type(what: str, kind: object, remedy: str, param: str) -> ApiError:
-    """For a tool, an item or a part of the field `param`."""
+    """Return the 400 error for a tool, item or part in the field `param` whose type `kind` is not supported."""
     cause = f"{param} has a type that is not supported."
     return ApiError(400, f"{what} of type {str(kind)[:50]} is not supported. {remedy}", param, cause=cause)
 

@@ -123,7 +123,7 @@ class _ChatReply(ChoicesReply):
         super().__init__(service.name, service.bytes_of, body.n, body.wants_usage)
         self._custom = {tool.custom.name for tool in body.tools if isinstance(tool, _CustomTool)}
         self._readers = [AnswerReader(call, choice, self._custom.__contains__) for choice in range(body.n)]
-        self._calls_begun: dict[int, int] = {}  # by choice, once that has begun
+        self._calls_begun: dict[int, int] = {}  # the number of tool calls so far, for each choice that has begun
 
     def _choice(self, index: int, chunk: Chunk, streamed: bool) -> Json:
         message: Json = {} if index in self._calls_begun else {"role": "assistant"}
@@ -144,7 +144,7 @@ class _ChatReply(ChoicesReply):
         }
 
     def _calls(self, index: int, events: Sequence[Event]) -> dict[int, Json]:
-        """What these events add to the choice's calls, by their numbers."""
+        """Return what `events` add to the tool calls of choice `index`, keyed by each call's number."""
         calls: dict[int, Json] = {}
         for kind, text in events:
             if kind == "name":
@@ -160,7 +160,10 @@ class _ChatReply(ChoicesReply):
         return calls
 
     def _logprob(self, entry: TokenLogprob) -> msgspec.Raw:
-        """Encoded now, since encoding a long answer's all at once would hold the GIL."""
+        """Return one token's `logprobs` entry as encoded JSON.
+
+        Each entry is encoded here, since encoding all of a long answer's entries at once would hold the GIL.
+        """
 
         def described(token: int, logprob: float) -> Json:
             return {"token": self._text(token), "logprob": logprob, "bytes": list(self._bytes_of(token))}

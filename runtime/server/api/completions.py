@@ -68,7 +68,7 @@ class _TextReply(ChoicesReply):
         self._prompts = body.prompts
         self._written: dict[int, str] = defaultdict(str)  # by choice, as in a transcript
         self._scored: dict[int, Sequence[TokenLogprob | None]] = {}  # by prompt, from its first choice
-        self._offsets: dict[int, int] = {}  # by choice, once it has begun: of its next token's text
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, the offset of its next token's text
 
     def _choice(self, index: int, chunk: Chunk, streamed: bool) -> Json:
         prompt, choice = divmod(index, self._n)
@@ -106,12 +106,15 @@ class _TextReply(ChoicesReply):
         }
 
     def _alternatives(self, entry: TokenLogprob) -> dict[str, float]:
-        """With the token itself, as OpenAI's have. Of two tokens with one text, the likelier stands."""
+        """Return one position's `top_logprobs` by token text. As in OpenAI's API, the chosen token is included.
+
+        If two tokens have the same text, the likelier one is kept.
+        """
         found: dict[str, float] = {}
         for token, logprob in (*entry.top, (entry.token_id, entry.logprob)):
             found.setdefault(self._text(token), logprob)
         return found
 
     def _characters(self, token: int) -> int:
-        """How many begin in it."""
+        """Count the UTF-8 characters that begin in the token's bytes."""
         return sum(byte & 0xC0 != 0x80 for byte in self._bytes_of(token))

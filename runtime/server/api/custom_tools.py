@@ -9,7 +9,10 @@ _PARAMETER = "input"
 
 
 def as_function(name: str, description: str | None, syntax: Literal["lark", "regex"] | None, grammar: str) -> Function:
-    """A regex is enforced, as any strict tool's schema is. A Lark grammar is only shown."""
+    """Describe a custom tool as a function with one string parameter.
+
+    A regex is enforced, as any strict tool's schema is. A Lark grammar is only shown to the model.
+    """
     text = {"type": "string"}
     if syntax == "regex":
         text["pattern"] = f"^(?:{grammar})$"
@@ -24,7 +27,10 @@ def arguments_for(text: object) -> dict[str, object]:
 
 
 def input_of(arguments: str) -> str:
-    """From a whole call's JSON. A model may have given the one string another name."""
+    """Return a custom tool's free-text input, given the JSON arguments of a complete call.
+
+    The model may have given the one string another name. If there is no such string, the JSON itself is returned.
+    """
     given = json.loads(arguments)
     values = [given[_PARAMETER]] if _PARAMETER in given else list(given.values())
     text = values[0] if len(values) == 1 and isinstance(values[0], str) else arguments

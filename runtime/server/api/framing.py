@@ -24,12 +24,12 @@ from .messages import Message, normalized, text_of
 from .rewrites import IN_PLAIN_WORDS, REWRITES, Rewrite
 from .roles import REMEDIES, Restatement, answer_after_results
 
-_TAUGHT = HERMES._replace(padding="")  # to a model whose template knows no tools
+_TAUGHT = HERMES._replace(padding="")  # the call format taught to a model whose template knows no tools
 _INSTRUCTIONS = (
     "You have these tools:\n{tools}\nTo use one, answer with nothing but "
     f'{_TAUGHT.opener}{{{{"name": ..., "arguments": {{{{...}}}}}}}}{_TAUGHT.closer}'
 )
-# Only a grammar holds the answer to it. A model that is not told would go on calling tools.
+# Without these instructions only the grammar knows of the schema, and the model would go on calling tools.
 _SCHEMA_INSTRUCTIONS = "When you need no further tool, answer with nothing but JSON that meets this schema:\n{schema}"
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _MOST_REWRITES = 4
@@ -45,19 +45,19 @@ class ToolChoice(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    """As a client gave it."""
+    """A conversation and its tools as the client gave them, before they are fitted to the chat template."""
 
     messages: Sequence[Message]
     functions: Sequence[Function]
     choice: ToolChoice
     variables: Mapping[str, Any]  # for the template
     effort: str | None  # of reasoning
-    continues: object = False  # its last message
+    continues: object = False  # whether the answer continues the last message
     schema: Mapping[str, Any] | None = None  # of the answer
 
     @property
     def shown_schema(self) -> Mapping[str, Any] | None:
-        """The one that its prompt states."""
+        """The answer's schema if the prompt must state it, which is when tools are offered in `auto` mode."""
         return self.schema if self.functions and self.choice.mode == "auto" else None
 
 
@@ -67,7 +67,7 @@ class Framer:
         self._tokenizer = tokenizer
 
     def frame(self, conversation: Conversation, options: Mapping[str, Any]) -> Call:
-        """The call for it, with these further options."""
+        """Return the `Call` that puts `conversation` to the model in a form that its template takes, with `options`."""
         messages = normalized(conversation.messages)
         functions = _offered(conversation)
         if schema := conversation.shown_schema:
@@ -96,7 +96,10 @@ class Framer:
 
     @cached_property
     def _formats(self) -> Sequence[CallFormat]:
-        """Those that the model may write calls in, likeliest first: by its template, or else by its added tokens."""
+        """The formats that the model may write tool calls in, likeliest first.
+
+        They are found from the markers in its chat template, or else from those among its added tokens.
+        """
         if not self._template.reads_tools:
             return [_TAUGHT]
         for has in (self._template.spells, set(self._tokenizer.added_tokens().values()).__contains__):
@@ -110,7 +113,7 @@ class Framer:
 
     @cached_property
     def _rewrites(self) -> Sequence[Rewrite]:
-        """The fewest that get the samples into the prompt."""
+        """The fewest rewrites with which the template gets the sample tool calls and results into the prompt."""
         if not self._template.reads_tools:
             return IN_PLAIN_WORDS
         for count in range(_MOST_REWRITES + 1):
@@ -129,7 +132,10 @@ class Framer:
 
     @cached_property
     def _efforts(self) -> Mapping[str, str]:
-        """For each effort, the nearest that the template takes. Qwen's have no `high`, and Mistral's no other."""
+        """Maps each reasoning effort to the nearest one that the template takes.
+
+        Qwen's templates have no `high`, and Mistral's have only `high`.
+        """
         question = [{"role": "user", "content": "Hi"}]
         taken = [
             rank
@@ -143,7 +149,10 @@ class Framer:
 
     @cached_property
     def _reads_references(self) -> bool:
-        """Gemma's templates write each parameter's `type`, and nothing of a `$ref` or an `anyOf`."""
+        """Whether the template shows what a tool's schema has under `$ref` and `anyOf`.
+
+        Gemma's templates do not: they write each parameter's `type`, and nothing of those.
+        """
         defined = {"b": {"type": "string", "description": "sample definition"}}
         one_of = {"anyOf": [{"type": "string", "description": "sample alternative"}]}
         schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/b"}, "c": one_of}, "$defs": defined}
@@ -175,7 +184,10 @@ class Framer:
         return [*map(_described, functions)]
 
     def _shows_roles(self, order: str) -> bool:
-        """True if the prompt has every message, and all but a system message at the start in their order."""
+        """Whether the template renders a sample chat with the roles in `order`, such as "system user user".
+
+        Every message must be in the prompt and in order, except that an opening system message may be anywhere.
+        """
         sample = [{"role": role, "content": f"sample text {index}"} for index, role in enumerate(order.split())]
         text = self._rendered(sample) or ""
         places = [text.find(message["content"]) for message in sample]
@@ -183,7 +195,12 @@ class Framer:
         return min(places) >= 0 and ordered == sorted(ordered)
 
     def _shows_sample(self, num_calls: int, rewrites: Sequence[Rewrite], sequel: Sequence[Message] = ()) -> bool:
-        """True if the prompt has all but the text beside the calls, and none of that after the last result."""
+        """Whether the template renders a sample chat with `num_calls` tool calls, after `rewrites`.
+
+        The prompt must have the opening messages, the arguments and the results. The text beside the calls may be
+        dropped, but may not come after the last result. The messages of `sequel` follow the results, and only need to
+        render without an error.
+        """
         calls = [
             {"id": f"call_{n}", "type": "function", "function": {"name": "f", "arguments": {"a": f"sample value {n}"}}}
             for n in range(num_calls)
@@ -213,7 +230,7 @@ class Framer:
 
 
 def _instructed(messages: list[Message], text: str) -> list[Message]:
-    """With `text` at the end of the first system message."""
+    """Return `messages` with `text` appended to the opening system message, which is added if there is none."""
     own = [text_of(messages[0])] if messages[0]["role"] == "system" else []
     return [{"role": "system", "content": "\n\n".join([*own, text])}, *messages[len(own) :]]
 

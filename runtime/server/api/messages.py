@@ -15,7 +15,11 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def normalized(messages: Sequence[Message]) -> list[Message]:
-    """`developer` is `system`, arguments are objects, an answer always has content, and a result its tool's name."""
+    """Validate OpenAI's messages, and return copies in the form that chat templates expect.
+
+    The role `developer` becomes `system`, and tool-call arguments become objects. An assistant's message always has
+    content, and a tool's result gets the name of the tool that was called.
+    """
     found = [_normalized(message) for message in messages]
     names: dict[str, str] = {}
     for message in found:
@@ -35,7 +39,7 @@ def text_of(message: Message) -> str:
 
 
 def joined(*contents: Any) -> str | list[Any]:
-    """Contents one after another: as a string, unless one has an image."""
+    """Concatenate message contents. The result is a string, or a list of parts if any content has an image."""
     parts = [part for each in contents for part in (each if isinstance(each, list) else [_text_part(each)])]
     return parts if any(map(is_image_part, parts)) else text_of({"content": parts})
 
@@ -93,7 +97,11 @@ def _is_call(call: object) -> bool:
 
 
 def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    """Arguments that are no JSON object, as those of a streamed call that was cut short, are shown as they are."""
+    """Return a tool call's name and arguments, with the arguments parsed into an object.
+
+    Arguments that are not a JSON object, such as those of a streamed call that was cut short, are kept as they are
+    under the key `arguments`.
+    """
     given = arguments = function.get("arguments") or {}
     if isinstance(given, str):
         with suppress(ValueError, RecursionError):

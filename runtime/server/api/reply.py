@@ -16,21 +16,21 @@ BytesOf = Callable[[int], bytes]
 
 
 class Reply(ABC):
-    """It gives either the `whole` answer or its events."""
+    """Formats one request's answer for its API. An instance gives either the `whole` answer or stream events."""
 
     end_of_stream: ClassVar[bytes] = b""
 
     @abstractmethod
     def whole(self, chunks: Sequence[Chunk]) -> Json:
-        """From one chunk for each choice."""
+        """Return the body of an answer that is not streamed, given one chunk for each choice."""
 
     @abstractmethod
     def events(self, index: int, chunk: Chunk) -> list[Json]:
-        """For the next chunk of choice `index`."""
+        """Return the stream events for the next chunk of choice `index`."""
 
     @abstractmethod
     def last_events(self, stats: Sequence[Stats]) -> list[Json]:
-        """`stats` are by choice."""
+        """Return the events that end a successful stream. `stats` has an entry for each choice."""
 
     def failure_events(self, failure: ApiError) -> list[Json]:
         return [failure.body]
@@ -40,7 +40,7 @@ class Reply(ABC):
 
 
 class NamedEventsReply(Reply):
-    """Each of its events is sent under the name of its type."""
+    """A reply whose server-sent events each have an `event:` line, which names the event's type."""
 
     def encode_event(self, event: Json) -> bytes:
         return b"event: %b\n%b" % (event["type"].encode(), super().encode_event(event))
@@ -49,10 +49,10 @@ class NamedEventsReply(Reply):
 class ChoicesReply(Reply):
     end_of_stream = b"data: [DONE]\n\n"
     _prefix: ClassVar[str]
-    _objects: ClassVar[tuple[str, str]]  # whole, and streamed
+    _objects: ClassVar[tuple[str, str]]  # the `object` field of a whole answer, and of a streamed chunk
 
     def __init__(self, model: str, bytes_of: BytesOf, n: int, wants_usage: bool) -> None:
-        """Each prompt has `n` choices."""
+        """`n` is the number of choices for each prompt."""
         self._head = {"id": f"{self._prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._bytes_of = bytes_of
         self._n = n
@@ -79,7 +79,7 @@ class ChoicesReply(Reply):
         return self._bytes_of(token).decode(errors="backslashreplace")
 
     def _usage(self, stats: Sequence[Stats]) -> Json:
-        """Each prompt counts once."""
+        """Return the `usage` object, given each choice's stats. A prompt counts once, however many choices it has."""
         prompt_tokens = sum(each.prompt_tokens for each in stats[:: self._n])
         new_tokens = sum(each.new_tokens for each in stats)
         details = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
@@ -93,5 +93,5 @@ class ChoicesReply(Reply):
 
 
 def new_call_id() -> str:
-    """Mistral's template insists on nine letters and digits."""
+    """Return a random id for a tool call. It has nine letters and digits, as Mistral's template requires."""
     return uuid.uuid4().hex[:9]

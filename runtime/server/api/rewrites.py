@@ -20,7 +20,7 @@ _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
 def short_ids(messages: Sequence[Message], form: CallFormat) -> Iterator[Message]:
-    """Mistral's templates take only ids of nine letters and digits."""
+    """Replace call ids with ids of nine letters and digits, the only kind that Mistral's templates take."""
 
     def short(given: object) -> str:
         return str(given) if _SHORT_ID.fullmatch(str(given)) else hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
@@ -40,7 +40,10 @@ def arguments_as_text(messages: Sequence[Message], form: CallFormat) -> Iterator
 
 
 def text_before_calls(messages: Sequence[Message], form: CallFormat) -> Iterator[Message]:
-    """As a message of its own. Gemma 4's template would put it after the results, and end the turn there."""
+    """Move the text beside tool calls into a message of its own, before the calls.
+
+    Gemma 4's template would otherwise put that text after the results, and end the turn there.
+    """
     for message in messages:
         if message.get("tool_calls") and message["content"]:
             yield {key: value for key, value in message.items() if key != "tool_calls"}
@@ -54,7 +57,10 @@ def no_text_beside_calls(messages: Sequence[Message], form: CallFormat) -> Itera
 
 
 def one_call_a_turn(messages: Sequence[Message], form: CallFormat) -> Iterator[Message]:
-    """Llama's templates take no more. Each call is followed by its result."""
+    """Split a message with several tool calls into one message for each, followed by that call's result.
+
+    Llama's templates take only one call in a message.
+    """
     for turn in _turns(messages):
         first, *results = turn
         calls = first.get("tool_calls", ())
@@ -72,7 +78,10 @@ def one_call_a_turn(messages: Sequence[Message], form: CallFormat) -> Iterator[M
 
 
 def calls_in_content(messages: Sequence[Message], form: CallFormat) -> Iterator[Message]:
-    """As the model wrote them. SmolLM3's, Granite 3's and LFM2's templates write nothing else of a message."""
+    """Write tool calls into their message's content, in the format in which the model writes them.
+
+    SmolLM3's, Granite 3's and LFM2's templates render nothing of a message but its content.
+    """
     for message in messages:
         if calls := message.get("tool_calls"):
             written = [_written(call["function"], form) for call in calls]
@@ -105,7 +114,7 @@ REWRITES: tuple[Rewrite, ...] = (
 
 
 def _turns(messages: Sequence[Message]) -> list[list[Message]]:
-    """Each message that is no result, with the results that follow it."""
+    """Group messages into turns: each is a message that is not a tool's result, and the results that follow it."""
     turns: list[list[Message]] = []
     for message in messages:
         if message["role"] == "tool" and turns:

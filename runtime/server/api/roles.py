@@ -57,7 +57,10 @@ def _one_answer(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def answer_after_results(messages: Sequence[Message]) -> Iterator[Message]:
-    """Mistral's templates take no message from the user straight after a tool's result."""
+    """Insert a blank assistant message wherever a user's message comes straight after a tool's result.
+
+    Mistral's templates refuse that order.
+    """
     yield from messages[:1]
     for before, message in pairwise(messages):
         if (before["role"], message["role"]) == ("tool", "user"):
@@ -78,7 +81,7 @@ REMEDIES = (
 
 
 def _count_opening(messages: Sequence[Message]) -> int:
-    """Of the system messages at the start."""
+    """Count the system messages at the start of a chat."""
     return next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
 

@@ -16,8 +16,8 @@ class Service(NamedTuple):
     name: str  # the model's
     pipeline: Pipeline
     framer: Framer
-    separates_reasoning: bool  # in every chat
-    api_key: str | None = None  # that the request bears
+    separates_reasoning: bool  # whether every chat's reasoning is kept out of its content
+    api_key: str | None = None  # the key that the request carries
 
     def bytes_of(self, token: int) -> bytes:
         return self.pipeline.builder.grammars.bytes_of(token)
@@ -26,7 +26,10 @@ class Service(NamedTuple):
         return self.pipeline.tokenizer.spell(tokens)
 
     def scoped(self, call: Call, body: GeneratingBody) -> Call:
-        """A client that gives neither a key nor a salt is anonymous, whatever it calls itself."""
+        """Return `call` marked with its client's identity, which decides whose cached prefixes it may reuse.
+
+        A client that gives neither an API key nor a salt is anonymous, whatever it calls itself.
+        """
         is_anonymous = self.api_key is None and body.cache_salt is None
         return call._replace(client=(self.api_key, body.names), is_anonymous=is_anonymous)
 
@@ -36,9 +39,9 @@ class Service(NamedTuple):
 
 class Job(NamedTuple):
     call: Call
-    reply: Callable[[Sequence[CheckedCall]], Reply]  # given the call by prompt, once that is checked
+    reply: Callable[[Sequence[CheckedCall]], Reply]  # makes the reply, given each prompt's checked call
     body: GeneratingBody
-    transcripts: Callable[[], Sequence[str]]  # by prompt: see `Turn`
+    transcripts: Callable[[], Sequence[str]]  # makes each prompt's transcript: see `Turn`
     n: int = 1
 
     def scoped_call(self, service: Service) -> Call:

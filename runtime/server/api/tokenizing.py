@@ -15,11 +15,11 @@ from .service import Job, Service
 
 
 class _TokenizeBody(ChatBody, kw_only=True):
-    """A whole chat request will do."""
+    """The body of `/tokenize`: a `prompt`, or `messages` with any other fields of a chat request."""
 
     messages: tuple[dict[str, Any], ...] = ()
     prompt: str | None = None
-    add_special_tokens: bool = True  # to a `prompt`
+    add_special_tokens: bool = True  # applies only to `prompt`
 
 
 class _DetokenizeBody(Body, kw_only=True):
@@ -46,7 +46,10 @@ def tokenize(data: bytes, service: Service, check: Check) -> Json:
 def count_tokens(
     read: Callable[[bytes, Service], Job], head: Json, data: bytes, service: Service, check: Check
 ) -> Json:
-    """Of the prompt that a route would generate from, which `read` is the reader of."""
+    """Count the tokens of the prompt that a generating route would make of the body `data`.
+
+    `read` is that route's reader. The answer has the fields of `head`, and `input_tokens`.
+    """
     job = read(data, service)
     return head | {"input_tokens": len(service.tokenize(job.call, job.body, check))}
 

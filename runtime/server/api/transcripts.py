@@ -1,6 +1,7 @@
-"""Prompts and answers as the text by which an anonymous client's next turn is recognized: see `Turn`.
+"""Transcripts: prompts and answers as the text by which an anonymous client's next turn is recognized (see `Turn`).
 
-A prompt's text has all that its tokens were made from. An answer's is how a prompt that repeats it goes on.
+A prompt's transcript has all that its tokens were made from. An answer's transcript is the text with which the prompt's
+transcript goes on, in a later prompt that repeats this answer.
 """
 
 import hashlib
@@ -40,7 +41,7 @@ def of_conversation(conversation: Conversation) -> str:
 
 
 def of_answer(events: Sequence[Event]) -> str:
-    """From all that a client was sent of it."""
+    """Return an answer's transcript, given all the events that the client was sent for it."""
     content = ""
     functions: list[dict[str, str]] = []
     for kind, text in without_broken(events):
@@ -55,12 +56,15 @@ def of_answer(events: Sequence[Event]) -> str:
 
 
 def _digest(image: object) -> dict[str, str]:
-    """Transcripts stay in memory, and an image takes megabytes."""
+    """Return a hash that stands for an image part, since transcripts stay in memory and an image takes megabytes."""
     return {"type": "image_url", "sha256": hashlib.sha256(msgspec.json.encode(image, order="sorted")).hexdigest()}
 
 
 def _gist(answer: Message) -> str:
-    """What clients keep of an answer. They may drop its reasoning, trim its white space and renumber its calls."""
+    """Return a transcript line with only the parts of an answer that every client sends back unchanged.
+
+    Clients may drop an answer's reasoning, trim its white space and renumber its calls.
+    """
     _, text = ReasoningSplitter(None).push(str(answer["content"]), is_last=True)
     return _line(["".join(text.split()), [call["function"] for call in answer.get("tool_calls", ())]])
 

@@ -1,4 +1,4 @@
-"""Anthropic's content blocks as a chat's messages."""
+"""Converting Anthropic's content blocks to chat messages."""
 
 import base64
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ class _Source(Struct):
 
 
 class Block(Struct):
-    """The fields of all the kinds of block that are read."""
+    """A content block of a request. This one struct has the fields of all the block types that the server reads."""
 
     type: str
     text: str = ""
@@ -55,7 +55,10 @@ class Turn(Struct):
 
 
 def signature_holding(thinking: str) -> str:
-    """For thinking that a client did not ask to see, but sends back for the next prompt. It is no secret."""
+    """Return a thinking block's signature with `thinking` encoded in it, in base64 and not encrypted.
+
+    A client that did not ask to see the thinking still sends the signature back, so the next prompt can include it.
+    """
     return _SIGNED + base64.b64encode(thinking.encode()).decode()
 
 
@@ -108,7 +111,7 @@ def _blocks(content: Content | Json | None) -> list[Block]:
 
 
 def _content(blocks: Sequence[Block], between: str = "\n\n") -> str | list[Json]:
-    """Texts that follow each other are kept apart by `between`."""
+    """Convert blocks to a chat message's content, with `between` inserted between consecutive texts."""
     parts: list[str | list[Json]] = []
     for part in filter(None, _parts(blocks)):
         if parts and isinstance(part, str) and isinstance(parts[-1], str):

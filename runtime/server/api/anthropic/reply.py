@@ -17,19 +17,22 @@ _Kind = Literal["text", "thinking"]
 
 
 class MessageReply(NamedEventsReply):
-    """Its reader must give calls whole, since a client can do nothing with input that is no JSON."""
+    """Builds an answer of the Messages API, whole or as stream events.
+
+    Its `AnswerReader` must give tool calls whole, since a client can do nothing with input that is not valid JSON.
+    """
 
     def __init__(
         self, model: str, call: CheckedCall, reader: AnswerReader, thinking: Literal["summarized", "omitted"] | None
     ) -> None:
-        """`thinking` is how the client wants it displayed. One that asked for none gets no such block."""
+        """`thinking` is how the client wants thinking displayed. With None, the answer has no thinking block."""
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
         self._reader = reader
         self._thinking = thinking
         self._max_tokens = call.options.max_tokens
         self._blocks: list[Json] = []
         self._open: _Kind | None = None
-        self._omitted = ""  # of the open block's thinking
+        self._omitted = ""  # the open block's thinking that the client is not shown
         self._called = ""  # the name of the latest call
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         usage = {"input_tokens": len(call.prompt.ids), "output_tokens": 0}  # what was cached is known at the end
@@ -43,7 +46,10 @@ class MessageReply(NamedEventsReply):
         return {**self._head, "content": self._blocks, **self._ending, "usage": _usage(chunk.stats)}
 
     def events(self, index: int, chunk: Chunk) -> list[Json]:
-        """While a call or thinking is held back, pings show the client that the answer goes on."""
+        """Return the stream events that `chunk` adds, or a ping if it adds none.
+
+        Pings show the client that the answer goes on while a tool call or thinking is held back.
+        """
         self._add(chunk)
         events, self._unsent = self._unsent, []
         return events or [{"type": "ping"}]
@@ -110,7 +116,7 @@ class MessageReply(NamedEventsReply):
 
 
 def _usage(stats: Stats) -> Json:
-    """Anthropic's `input_tokens` leaves out those that were cached."""
+    """Return the `usage` object of an answer. In Anthropic's API, `input_tokens` leaves out cached tokens."""
     return {
         "input_tokens": stats.prompt_tokens - stats.reused_tokens,
         "cache_read_input_tokens": stats.reused_tokens,

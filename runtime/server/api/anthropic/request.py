@@ -53,7 +53,10 @@ class _Metadata(Struct):
 
 
 class _MessagesBody(GeneratingBody, kw_only=True, forbid_unknown_fields=False):
-    """Other fields are ignored, since Claude Code sends those of new betas with most of its releases."""
+    """The body of a Messages request.
+
+    Unknown fields are ignored, since most releases of Claude Code send fields of new betas.
+    """
 
     ignored: ClassVar = Body.ignored - {"metadata"}
     unsupported: ClassVar = {
@@ -110,7 +113,7 @@ def read_messages(data: bytes, service: Service) -> Job:
 
 
 def _functions(body: _MessagesBody) -> list[Function]:
-    """Those of `tools`, as the conversation's blocks have added to them and taken from them."""
+    """Return the request's tools as functions, after the conversation's `tool_addition` and `tool_removal` blocks."""
     known = {function.name: function for function in _read_tools(body.tools)}
     removed = set()
     for turn in body.messages:
@@ -125,7 +128,10 @@ def _functions(body: _MessagesBody) -> list[Function]:
 
 
 def _read_tools(given: Sequence[Json]) -> list[Function]:
-    """A hosted search for tools is left out. It could find nothing new, since every tool is offered."""
+    """Convert Anthropic's tool definitions to functions.
+
+    The hosted tool search is left out. It could find nothing new, since every tool is offered to the model.
+    """
     functions = []
     for index, fields in enumerate(given):
         try:

@@ -1,4 +1,4 @@
-"""The input items of the Responses API as a chat's messages."""
+"""Converting the input items of the Responses API to chat messages."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -25,7 +25,7 @@ class _Part(Struct):
 
 
 class Item(Struct):
-    """The fields of all the kinds of item that are read."""
+    """An input item of a request. This one struct has the fields of all the item types that the server reads."""
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
@@ -37,7 +37,7 @@ class Item(Struct):
     arguments: str | dict[str, Any] | None = None
     input: str = ""
     output: str | list[_Part] | None = None
-    tools: list[Json] = []  # that it adds to the request's
+    tools: list[Json] = []  # tools that this item adds to the request's
 
 
 def read_items(given: Sequence[Json]) -> list[Item]:
@@ -77,7 +77,10 @@ def as_messages(instructions: str | None, items: Sequence[Item], toolbox: Toolbo
 
 
 def _add_message(messages: list[Message], role: str, text: str) -> None:
-    """The items of one answer are one message, as are all the instructions at the start."""
+    """Append a message's text to `messages`, merging it into the last message where the two belong together.
+
+    The items of one answer make one message, and so do all the instructions at the start.
+    """
     last: Message = messages[-1] if messages else {"role": None}
     role = "system" if role == "developer" else role
     if role == last["role"] == "assistant" and (last.get("tool_calls") or not last["content"]):
@@ -96,7 +99,7 @@ def _add_call(messages: list[Message], call_id: str | None, name: str, arguments
 
 
 def _with_images(content: str | list[_Part] | None) -> str | list[Json]:
-    """As a chat's content."""
+    """Convert an item's content, which may include images, to a chat message's content."""
 
     def in_chat(part: _Part) -> str | list[Json]:
         if part.type != "input_image":

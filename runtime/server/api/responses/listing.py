@@ -36,7 +36,7 @@ def list_input(stored: Stored, query: Mapping[str, str]) -> Json:
 
 
 def _in_full(item: Json, index: int) -> Json:
-    """With the fields that a request may leave out, and a listing has."""
+    """Return an input item with defaults for the fields that a request may leave out but a listing must have."""
     given = {name: value for name, value in item.items() if value is not None}
     item = {"id": f"item_{index}", "type": "message", "status": "completed"} | given
     if item["type"] == "message":

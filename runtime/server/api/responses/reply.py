@@ -25,7 +25,7 @@ _KEY_LENGTH = 32  # of the random part of a response's id, with which its items'
 
 
 def response_with(item_id: str) -> str:
-    """The id of the response that has this output item."""
+    """Return the id of the response that holds the output item `item_id`."""
     return f"resp_{item_id.partition('_')[2][:_KEY_LENGTH]}"
 
 
@@ -47,7 +47,7 @@ class _Item:
 
     @property
     def place(self) -> Json:
-        """How an event names its text."""
+        """The fields by which a stream event refers to this item's text."""
         return {"item_id": self._id, "output_index": self.index} | ({} if self.is_call else {"content_index": 0})
 
     @property
@@ -98,7 +98,10 @@ class ResponseReply(NamedEventsReply):
         return self._take_events()
 
     def failure_events(self, failure: ApiError) -> list[Json]:
-        """OpenAI's client raises for an event that has `error`."""
+        """Return the `error` and `response.failed` events that end a failed stream.
+
+        The first also has an `error` field, since that is what makes OpenAI's client raise.
+        """
         self._status = "failed"
         self._unsent.append(failure.details | failure.body | {"type": "error"})
         error = {"code": "invalid_prompt" if failure.status < 500 else "server_error", "message": str(failure)}

@@ -131,7 +131,11 @@ def read_response(store: ResponseStore, data: bytes, service: Service) -> Job:
 
 
 def _whole_input(body: _ResponseBody, store: ResponseStore, owner: Owner) -> list[bytes]:
-    """Each item as JSON: those of the earlier responses, and then its own, with references looked up."""
+    """Return the request's whole input, with each item as JSON.
+
+    The input and output of the earlier responses come first. The request's own items follow, with each reference
+    replaced by the item that it names.
+    """
     items: list[bytes] = []
     if body.previous_response_id is not None:
         previous = store.get_earlier(owner, body.previous_response_id, "previous_response_id")

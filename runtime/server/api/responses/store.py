@@ -30,7 +30,8 @@ class Owner(NamedTuple):
 
 class Stored(NamedTuple):
     owner: Owner
-    items: Sequence[bytes]  # its input as JSON, with that of the responses before it, which share these objects
+    # Its input items as JSON, including those of earlier responses, with which it shares these objects.
+    items: Sequence[bytes]
     response: bytes
 
     @property
@@ -48,7 +49,10 @@ def size_of(items: Sequence[bytes]) -> int:
 
 
 class ResponseStore:
-    """When it is full, the API key that holds the most loses the response that it used longest ago."""
+    """Keeps finished responses in memory, up to `MOST_BYTES` in all.
+
+    When it is full, the API key that holds the most bytes loses its least recently used response.
+    """
 
     def __init__(self) -> None:
         self._by_key: dict[str | None, OrderedDict[str, Stored]] = defaultdict(OrderedDict)
@@ -56,7 +60,7 @@ class ResponseStore:
         self._lock = threading.Lock()
 
     def has_room_for(self, size: int) -> bool:
-        """For input of so many bytes, by `size_of`."""
+        """Whether an input of `size` bytes, as `size_of` counts them, is small enough to be stored."""
         return size <= MOST_BYTES // 2
 
     def add(self, owner: Owner, items: Sequence[bytes], response: Json) -> None:
@@ -69,7 +73,10 @@ class ResponseStore:
                 self._sizes[key] -= self._by_key[key].popitem(last=False)[1].size
 
     def get(self, owner: Owner, response_id: str) -> Stored:
-        """Another's response is refused in the same way as one that never was."""
+        """Return a stored response of `owner` and mark it as recently used, or raise `ApiError` (404).
+
+        Another client's response is refused in the same way as one that never existed.
+        """
         with self._lock:
             own = self._by_key[owner.api_key]
             stored = own.get(response_id)
@@ -79,7 +86,7 @@ class ResponseStore:
             return stored
 
     def get_earlier(self, owner: Owner, response_id: str, param: str) -> Stored:
-        """For a request that names it in the field `param`."""
+        """Return the stored response that a request names in its field `param`, or raise `ApiError` (400)."""
         try:
             return self.get(owner, response_id)
         except ApiError as error:

@@ -34,7 +34,7 @@ class _Namespace(Struct):
 
 
 class Tool(NamedTuple):
-    """As the client knows it."""
+    """A tool's kind, name and namespace as the client knows them. The model may know it by another name."""
 
     kind: CallKind
     name: str
@@ -42,12 +42,19 @@ class Tool(NamedTuple):
 
 
 def is_left_out(tool: Json) -> bool:
-    """Codex offers the web search to every model. No model is told of it, since nothing here could run it."""
+    """Whether `tool` is a web search, which is left out of the prompt.
+
+    Codex offers the web search to every model, but nothing here could run it.
+    """
     return str(tool.get("type")).startswith("web_search")
 
 
 class Toolbox:
-    """A function in a namespace keeps its own name for the model, unless another has that."""
+    """A request's tools as functions for the model, with the mapping between their names and the client's.
+
+    A function in a namespace keeps its own name for the model. If another function has that name, the namespace becomes
+    a prefix.
+    """
 
     def __init__(self, tools: Sequence[Json]) -> None:
         found: dict[tuple[str | None, str], tuple[Tool, Function]] = {}
@@ -71,7 +78,10 @@ class Toolbox:
         return self._names.get((namespace, name), name)
 
     def needs_whole_call(self, function_name: str) -> bool:
-        """True if a client gets something other than the arguments' text."""
+        """Whether calls of this function must be held back until they are complete.
+
+        That is so for every tool but a plain function, since the client gets something other than the arguments' text.
+        """
         return self.by_function[function_name].kind != "function_call"
 
 

@@ -14,7 +14,7 @@ from .record import NAME, Record, read_record
 
 _STAGING = re.compile(r"\.(.+)\.partial")  # where an export works: see `exporter/atomic_folder.py`
 _IN_STAGING = {"lock", "new", "old"}
-_TELLTALES = {CACHE_RECORD_FILE, "target.onnx", "target.weights"}  # of a bundle whose manifest is lost
+_TELLTALES = {CACHE_RECORD_FILE, "target.onnx", "target.weights"}  # files that identify a bundle whose manifest is lost
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class Entry:
 
     @property
     def model(self) -> str | None:
-        """A Hub id or a folder's path. Without a record, only the last part of that path is known."""
+        """The model's Hub id or folder path. Without a record, only the last part of a path is known."""
         return self.record.model if self.record else self._source("target")
 
     @property
     def draft(self) -> str | None:
-        """Also one that was not asked for, as the target's own MTP head is."""
+        """The bundle's draft, or None. This includes a draft that was not asked for, such as the target's MTP head."""
         if self.manifest and not self.manifest.draft:
             return None
         return (self.record and self.record.draft) or self._source("draft")
@@ -47,7 +47,7 @@ class Entry:
 
     @property
     def hub_id(self) -> str | None:
-        """None for a folder's bundle, though the folder may be named as a model on the Hub is."""
+        """The model's Hub id, or None if it came from a local folder, even one that is named like a Hub model."""
         if self.record:
             return None if Path(self.record.model).is_absolute() else self.record.model
         if not self.manifest:
@@ -58,7 +58,7 @@ class Entry:
 
     @property
     def repacked(self) -> set[str]:
-        """The files in `weights` that may be its own."""
+        """The names of the repacked files in the cache's `weights` folder that may belong to this bundle."""
         return {
             *(self.record.repacked if self.record else ()),
             *(possible_names(self.manifest) if self.manifest else ()),
@@ -72,7 +72,10 @@ class Entry:
 
 
 def cached_entries() -> list[Entry]:
-    """By name. The cache folder may be one that holds other things too, so an entry has to look like ours."""
+    """List the bundles and unfinished exports in the cache folder, sorted by name.
+
+    The folder may hold other things too, so only what looks like a bundle or a staging folder is listed.
+    """
     folder = cache_folder()
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
     return [entry for path in paths if (entry := _entry(path))]

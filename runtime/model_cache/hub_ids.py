@@ -22,7 +22,7 @@ _LONGEST_ID = 193  # characters: 96 for the owner and for the name
 
 
 class _Rank(NamedTuple):
-    """The greatest is opened. The fields are in order of importance."""
+    """The sort key for a model's cached bundles. The fields are in order of importance, and the greatest wins."""
 
     holds_context: bool
     is_of_this_release: bool
@@ -63,13 +63,13 @@ def open_path_or_id(given: str | os.PathLike[str], backend: str | None, context:
 
 
 def _is_hub_id(name: str) -> bool:
-    """A file or a folder of that name comes first."""
+    """Whether `name` should be read as a Hub id. An existing file or folder of that name takes precedence."""
     has_shape = len(name) <= _LONGEST_ID and HUB_ID.fullmatch(name) and not name.lower().endswith(".gguf")
     return bool(has_shape) and not os.path.lexists(name)
 
 
 def _ranked(hub_id: str, backend: str | None, context: int | None) -> list[tuple[_Rank, Entry]]:
-    """The best first."""
+    """Return the cached bundles of `hub_id` for `backend` (any, if None) with their ranks, the best first."""
     entries = []
     with suppress(*NO_CACHE):
         entries = [each for each in cached_entries() if each.hub_id == hub_id and not each.is_unfinished]
@@ -93,7 +93,10 @@ def _rank(entry: Entry, context: int | None) -> _Rank:
 
 
 def _longest(manifest: Manifest) -> int:
-    """Its context. A variant with pages has a longer one, on the CPU only where the kernels run."""
+    """Return the longest context that a bundle can have on this machine.
+
+    A paged variant has a longer one, which on the CPU counts only if the kernels can run.
+    """
     target = manifest.target
     if target.paging and (not target.paging.on_host or choose_for(target).variant):
         return target.paging.context

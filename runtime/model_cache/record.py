@@ -14,17 +14,20 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class Record(msgspec.Struct, frozen=True):
-    """What was asked for. A manifest doesn't tell, since it holds no path of this machine."""
+    """The arguments that a cached bundle was exported with.
+
+    The manifest can't give them, since it holds no local paths.
+    """
 
     model: str  # a Hub id, or a folder's absolute path
-    draft: str | None  # likewise, or a keyword of `--draft`
+    draft: str | None  # a Hub id, a folder's absolute path, or a keyword of `--draft`
     backend: str
     context: int | None
     repacked: tuple[str, ...] = ()  # the names that its weights have had in `weights`, under any build of the kernels
 
 
 def label_of(model: str) -> str:
-    """What the names of its bundles start with."""
+    """Return the readable label that the names of a model's cached bundles start with."""
     return re.sub(r"[^\w.-]", "_", Path(model).resolve().name, flags=re.ASCII)[:64]
 
 
@@ -33,7 +36,7 @@ def bundle_name(model: str, digest: str) -> str:
 
 
 def read_record(bundle: Path) -> Record | None:
-    """None if it is damaged, or if the bundle is from before there were records."""
+    """Read a bundle's record. Returns None if it is damaged, or if the bundle is from before there were records."""
     try:
         return msgspec.convert(json.loads((bundle / CACHE_RECORD_FILE).read_bytes()), Record)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError):
@@ -41,5 +44,5 @@ def read_record(bundle: Path) -> Record | None:
 
 
 def write_record(bundle: Path, record: Record) -> None:
-    """With `json`, which unlike msgspec can spell a path that is not UTF-8."""
+    """Write a bundle's record atomically, with `json`, which unlike msgspec can encode a path that is not UTF-8."""
     write_atomically(bundle / CACHE_RECORD_FILE, json.dumps(msgspec.structs.asdict(record), indent=1).encode())

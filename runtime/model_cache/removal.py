@@ -19,14 +19,17 @@ from .record import NAME, label_of
 
 
 class Freed(NamedTuple):
-    """In bytes."""
+    """The bytes that removing an entry freed, in its own folder and in repacked weights."""
 
     bundle: int
     repacked: int
 
 
 def matching(model: str) -> list[Entry]:
-    """`model` is an entry's name or path, a checkpoint's folder or a Hub id. Raises ForedraftError if none matches."""
+    """Return the cached entries that `model` names, or raise `ForedraftError` if there are none.
+
+    `model` is an entry's name or path, a checkpoint's folder or a Hub id.
+    """
     entries = cached_entries()
     path = Path(os.path.realpath(model))
     found = model and (
@@ -42,7 +45,7 @@ def matching(model: str) -> list[Entry]:
 
 
 def _is_of(entry: Entry, model: str, path: Path) -> bool:
-    if entry.model is None:  # its name is all that is left
+    if entry.model is None:  # with no record or manifest, only the folder's name tells the model
         name = NAME.fullmatch(entry.bundle_name)
         return name is not None and name["label"] == label_of(model)
     if entry.hub_id:
@@ -53,7 +56,11 @@ def _is_of(entry: Entry, model: str, path: Path) -> bool:
 
 
 def remove(entry: Entry) -> Freed:
-    """It is first renamed, so that an interruption leaves an unfinished entry, and no damaged bundle for `run`."""
+    """Delete a cached entry and the repacked weights that only it needed, and return the bytes freed.
+
+    A bundle is first moved to its staging folder. So an interruption leaves an unfinished entry, and not a damaged
+    bundle that `run` would find.
+    """
     staging = staging_folder(entry)
     if not entry.is_unfinished:
         _check_holds_nothing_else(entry.path)
@@ -68,7 +75,7 @@ def remove(entry: Entry) -> Freed:
 
 
 def folder_bytes(folder: Path) -> int:
-    """Of its files. Links are not followed."""
+    """Return the total size of the files under `folder`. Links are not followed."""
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -78,7 +85,10 @@ def folder_bytes(folder: Path) -> int:
 
 
 def _check_holds_nothing_else(bundle: Path) -> None:
-    """As far as its manifest can still tell."""
+    """Raise `ForedraftError` if the bundle's folder has files that are not part of the bundle.
+
+    Nothing is checked if the manifest can no longer tell which files are its own.
+    """
     if own := listed_files(bundle):
         others = [path.name for path in bundle.iterdir() if path.name not in own]
         if others := sorted(name for name in others if not name.startswith(CACHE_RECORD_FILE)):
@@ -106,7 +116,10 @@ def _locked(staging: Path) -> Iterator[None]:
 
 
 def _remove_repacked(entry: Entry) -> int:
-    """A bundle outside the cache folder that has the same weights repacks them again at its next load."""
+    """Delete the entry's repacked weights that no other cached entry needs, and return the bytes freed.
+
+    If a bundle outside the cache folder has the same weights, it repacks them again at its next load.
+    """
     folder = weights_folder()
     if folder.is_symlink() or not folder.is_dir():
         return 0

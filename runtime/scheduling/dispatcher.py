@@ -32,7 +32,7 @@ _DRAIN_POLL = 0.01  # seconds
 
 
 class Reservation:
-    """One in the queue, for a request that is still being prepared."""
+    """A place in the queue, held for a request that is still being prepared."""
 
 
 class _Ticket:
@@ -44,7 +44,7 @@ class _Ticket:
         self.streamed = streamed
         self._wake = wake
         self.news: deque[Chunk | Exception] = deque()
-        self.away_since: float | None = None  # its reader
+        self.away_since: float | None = None  # when its reader last took a chunk. None while the reader waits
         self.over = False  # set without a lock, since the garbage collector may be what ends a stream
         if request.finish_reason:
             self.post(request.take_chunk())
@@ -82,7 +82,7 @@ class Dispatcher:
         self.scheduler = scheduler
         self.verify_cost = verify_cost
         self._max_queue = max_queue
-        self._closed: str | None = None  # why
+        self._closed: str | None = None  # once it is closed, the message that says why
         self._is_draining = False
         self._start_empty()
 
@@ -98,7 +98,10 @@ class Dispatcher:
 
     @contextmanager
     def taking_call(self) -> Iterator[Reservation]:
-        """Raises ClosedError unless it takes new calls. Draining waits for the block."""
+        """Count a call as under way during the block, so that draining waits for it.
+
+        Raises `ClosedError` if the dispatcher takes no new calls.
+        """
         call = Reservation()
         with self._state:
             self.require_taking_calls()
@@ -109,12 +112,16 @@ class Dispatcher:
             self._under_way.discard(call)
 
     def expect(self, request: Request) -> None:
-        """Draining is to wait for this request, whose chunks have yet to be asked for."""
+        """Make draining wait for `request`, even though its chunks have not been asked for yet."""
         self._under_way.add(request)
 
     @contextmanager
     def reserve(self) -> Iterator[Reservation]:
-        """As `taking_call`, and holds a place until `achunks` fills it. Raises QueueFullError if there is none."""
+        """Hold a place in the queue for a new call, until `achunks` fills it or the block ends.
+
+        Draining waits for the block. Raises `QueueFullError` if there is no room, and `ClosedError` if the dispatcher
+        takes no new calls.
+        """
         with self.taking_call() as reservation:
             with self._state:
                 self._require_room(self._wanted())
@@ -125,8 +132,11 @@ class Dispatcher:
                 self._reservations.discard(reservation)
 
     def chunks(self, request: Request, streamed: bool) -> Generator[Chunk, None, None]:
-        """One for each step if `streamed`, else one in all. The request joins the queue at the first `next`."""
-        woken: SimpleQueue[None] = SimpleQueue()  # as an Event, in a tenth of the time
+        """Run `request` and yield its chunks: one for each step if `streamed`, or else one with the whole output.
+
+        The request joins the queue at the first `next`.
+        """
+        woken: SimpleQueue[None] = SimpleQueue()  # serves as an Event, in a tenth of the time
         with self._serving(_Ticket(request, streamed, partial(woken.put, None))) as ticket:
             while True:
                 while not ticket.news:
@@ -182,7 +192,7 @@ class Dispatcher:
             self._is_draining = True
 
     def drain(self, seconds: float) -> None:
-        """Takes no new call, and waits up to so long for those under way."""
+        """Stop taking new calls, and wait up to `seconds` for those under way to finish."""
         self.stop_taking_calls()
         deadline = time.monotonic() + seconds
         while self._under_way and not self._closed and time.monotonic() < deadline:
@@ -209,7 +219,11 @@ class Dispatcher:
             raise ClosedError(_DRAINING)
 
     def after_fork(self, can_go_on: bool, otherwise: str) -> None:
-        """For the child, where other threads and their requests are gone. If it must close, `otherwise` is why."""
+        """Reset the dispatcher in a forked child, where the other threads and their requests are gone.
+
+        Unless `can_go_on` is true and no pass was running at the fork, it closes, with `otherwise` as the error
+        message.
+        """
         was_between_passes = self._turn.acquire(blocking=False)
         self._start_empty()
         if not (can_go_on and was_between_passes):
@@ -217,7 +231,7 @@ class Dispatcher:
 
     @contextmanager
     def _serving(self, ticket: _Ticket) -> Iterator[_Ticket]:
-        """For as long as its reader may ask for chunks."""
+        """Wrap the time in which a ticket's reader may ask for chunks. Afterwards, end the ticket and log it."""
         failure: type[Exception] | None = None
         try:
             yield ticket
@@ -238,7 +252,10 @@ class Dispatcher:
             )
 
     def _enlist(self, ticket: _Ticket, may_drive: bool) -> bool:
-        """Its reader is waiting. Returns whether the reader is to run the next pass itself."""
+        """Queue a ticket whose reader is waiting for a chunk, and see that some thread will run its passes.
+
+        Returns True if the reader is to run the next pass itself. Otherwise the worker runs, and is started if need be.
+        """
         with self._state:
             self.require_open()
             is_new = not ticket.request.queued
@@ -260,7 +277,10 @@ class Dispatcher:
             return False
 
     def _wanted(self) -> list[_Ticket]:
-        """A stream that nobody reads leaves the queue, and its sequence slot, until its reader has caught up."""
+        """Drop the tickets that are over or whose readers are away, and return the rest.
+
+        A stream that nobody reads leaves the queue, and its sequence slot, until its reader has caught up.
+        """
         absent = time.monotonic() - PATIENCE
         self._tickets = [t for t in self._tickets if not t.over and (t.away_since is None or t.away_since > absent)]
         return self._tickets
@@ -309,10 +329,13 @@ class Dispatcher:
                 backlog.append(waiting[request].pass_on)
 
     def _admit(self, tickets: list[_Ticket]) -> None:
-        """Oldest first. One that lacks room is passed, but only while older ones would keep it waiting anyway."""
+        """Admit waiting requests to sequence slots, oldest first.
+
+        Later requests may overtake one that lacks room, but only while older ones would keep it waiting anyway.
+        """
         scheduler = self.scheduler
         running = set(scheduler.running)
-        older: list[Request] = []  # of those that run
+        older: list[Request] = []  # the running requests that are ahead of this one in the queue
         for ticket in tickets:
             request = ticket.request
             if request in running:

@@ -15,7 +15,7 @@ def log_load(model: str, backend: str, precision: str, context: int, seconds: fl
 
 
 def log_request(request: Request, failure: type[Exception] | None) -> None:
-    """A `failure` is logged without its message, which may quote a schema."""
+    """Log how a request ended, and its stats. Only a failure's type is logged: its message may quote a schema."""
     if not REQUESTS.isEnabledFor(logging.INFO):
         return
     stats = request.stats()

@@ -12,15 +12,17 @@ _REWRITTEN = 4  # tokens at a prompt's end that a template may write differently
 
 class CacheBudget(NamedTuple):
     tokens: int  # in all KV caches of the target. It is at least a context
-    page_bytes: Mapping[str, int]  # where sequences share pages, in place of that: what each model may keep
+    # The bytes that each model may keep. This replaces `tokens` where sequences share pages.
+    page_bytes: Mapping[str, int]
     spare_sequences: int = 0  # slots beside those that run
 
 
 class PrefixCache:
-    """Slots are opened as they are needed. Eviction is by GreedyDual, so what is dear to recompute stays longest.
+    """Owns the sequence slots, and chooses which one a request gets and which ones are evicted.
 
-    A slot that is used gets a priority of the tokens that it alone holds, above the last priority that was evicted. So
-    a long document outlasts short chats until as many tokens of those have been lost.
+    Slots are opened as they are needed. Eviction is by GreedyDual, so what is costly to recompute stays longest: a
+    slot's priority is the number of tokens that it alone holds, plus the last priority that was evicted before its use.
+    So a long document outlasts short chats until as many tokens of those have been lost.
     """
 
     def __init__(
@@ -37,7 +39,7 @@ class PrefixCache:
         self._floor = 0  # the priority of the last slot that was evicted
 
     def sequence_for(self, request: Request) -> SequenceSlot:
-        """A free slot, which is given the longest prefix of its tokens that the request may reuse."""
+        """Return a free sequence slot for `request`, which holds the longest cached prefix that it may reuse."""
         prefixes = {seq: seq.target.reusable(seq.comparable(request)) for seq in self.sequences}
         source = max(self.sequences, key=lambda seq: (prefixes[seq], not seq.request))
         prefix = prefixes[source]
@@ -55,7 +57,10 @@ class PrefixCache:
         return seq
 
     def least_missed(self, may_open: bool = False) -> SequenceSlot:
-        """A slot to overwrite. It has a request only if all have."""
+        """Return the sequence slot that is cheapest to overwrite. It has a running request only if all slots do.
+
+        With `may_open`, a new slot is opened instead of overwriting one, while the limit allows.
+        """
         seq = min(self.sequences, key=lambda seq: (bool(seq.request), bool(seq.target.num_cached), seq.priority))
         if may_open and (seq.request or seq.target.num_cached) and len(self.sequences) < self._most_sequences:
             seq = self._open_sequence(len(self.sequences))
@@ -80,7 +85,11 @@ class PrefixCache:
             seq.empty()
 
     def _may_overwrite(self, idle: SequenceSlot, prefix: int, num_tokens: int) -> bool:
-        """True for the next turn of the slot's own conversation, or if its prefix can't be copied to another."""
+        """Whether a request with `num_tokens` tokens should take over the `idle` slot, which holds `prefix` of them.
+
+        It should if it is the next turn of that slot's own conversation. It also should if the prefix is most of what
+        the slot holds, and can't be copied to another slot.
+        """
         cached = idle.target.num_cached
         if prefix >= min(cached, max(idle.last_prompt - _REWRITTEN, idle.last_prompt / 2)):
             return True

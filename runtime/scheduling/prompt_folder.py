@@ -19,7 +19,7 @@ _CHECKSUM_BYTES = 4
 
 
 class PromptFolder(BoundedFolder):
-    """A file ends in the CRC-32 of its name and its content."""
+    """The size-limited folder that holds cached prompts. Each file ends in the CRC-32 of its name and content."""
 
     def __init__(self, parent: str | os.PathLike[str], most_bytes: int | None) -> None:
         path = Path(os.path.expanduser(parent), _OWN_FOLDER).absolute()  # noqa: PTH111  (Path's may raise)
@@ -37,7 +37,10 @@ class PromptFolder(BoundedFolder):
         return os.path.exists(self.path / name)  # noqa: PTH110  (Path's may raise)
 
     def read(self, name: str) -> Bytes | None:
-        """None if it is missing, or damaged. Then it is deleted, so that it will be written again."""
+        """Return a file's content, or None if it is missing or damaged.
+
+        A damaged file is deleted, so that it will be written again.
+        """
         with suppress(OSError):
             stored = np.fromfile(self.path / name, np.uint8)
             content = stored[:-_CHECKSUM_BYTES]
@@ -47,7 +50,7 @@ class PromptFolder(BoundedFolder):
         return None
 
     def write(self, name: str, parts: Sequence[Bytes]) -> None:
-        """A failure costs the request nothing but a warning."""
+        """Write `parts` and their checksum as the file `name`. A failure is not raised: the first logs a warning."""
         try:
             with self.creating(name, _CHECKSUM_BYTES + sum(part.nbytes for part in parts)) as file:
                 file.writelines([*(part.data for part in parts), _checksum(name, parts)])

@@ -16,7 +16,7 @@ _WORTH_A_WAIT = 16  # tokens of a prefix that another request is about to cache
 
 
 class PrefillProgress(NamedTuple):
-    """In tokens of a prompt. They are equal once all of it is read."""
+    """How many of a prompt's tokens are in the KV cache, and how many it has. They are equal once prefill is done."""
 
     cached: int
     total: int
@@ -41,7 +41,10 @@ class Scheduler:
         return {seq.request: seq for seq in self._admitted if seq.request}
 
     def prefill_progress(self) -> PrefillProgress | None:
-        """Of a running request, if there is one. It changes nothing, so any thread may ask during a pass."""
+        """Return the prefill progress of a running request, or None if none is running.
+
+        This changes nothing, so any thread may call it during a pass.
+        """
         for seq in self._admitted:
             if request := seq.request:
                 total = len(request.prompt)
@@ -54,7 +57,7 @@ class Scheduler:
                 seq.release()
 
     def fits(self, request: Request, others: Collection[Request]) -> bool:
-        """Whether there is a sequence slot and KV-cache room for it beside these."""
+        """Whether there is a sequence slot and room in the KV caches for `request` beside `others`."""
         if len(others) >= self.limits.sequences:
             return False
         headroom = min(self.limits.context // _HEADROOM, _MOST_HEADROOM)
@@ -90,7 +93,10 @@ class Scheduler:
         return True
 
     def borrow(self, num_tokens: int) -> ModelRunner:
-        """A KV cache to fill until the next pass. A request that it is taken from is admitted again."""
+        """Lend a runner of the target, whose KV cache the caller may fill with `num_tokens` until the next pass.
+
+        If it has to be taken from a running request, that request is admitted again later.
+        """
         seq = self._cache.least_missed(may_open=self._cache.shares_pages)
         runner = seq.lend()
         seq.filled = max(seq.filled, num_tokens)
@@ -99,13 +105,19 @@ class Scheduler:
         return runner
 
     def keep_within_budget(self) -> None:
-        """Preempts the latest requests if need be. They wait, and then prefill their tokens again."""
+        """Bring the KV caches within their budget, by preempting the newest requests and evicting idle slots.
+
+        A preempted request waits, and then prefills its tokens again.
+        """
         while len(running := self.running) > 1 and self._claimed(running, 0) > self._budget:
             running[max(running, key=lambda request: request.called_at)].empty()
         self._cache.evict()
 
     def next_batch(self) -> dict[Request, SequenceSlot]:
-        """All that decode, and about one chunk of prefill. They take turns at drafting first."""
+        """Choose the requests for the next pass: those that are decoding, and about one chunk of prefill.
+
+        The requests take turns at being first, and so at drafting first.
+        """
         running = self.running
         if len(running) < 2:
             return running
@@ -120,7 +132,10 @@ class Scheduler:
         return dict(chosen)
 
     def _deferred_prefills(self, running: dict[Request, SequenceSlot]) -> list[Request]:
-        """Those that don't fit this pass. The oldest and the shortest go first by turns, so neither kind starves."""
+        """Return the requests whose prefill doesn't fit in this pass.
+
+        Passes alternate between preferring the oldest prompts and the shortest, so that neither kind starves.
+        """
         uncached = {request: seq.target.num_uncached(request.tokens) for request, seq in running.items()}
         prefilling = [request for request in running if uncached[request]]
         self._oldest_first = not self._oldest_first
@@ -136,6 +151,6 @@ class Scheduler:
         return []
 
     def _claimed(self, requests: Collection[Request], headroom: int) -> int:
-        """Slots, as if the requests shared none."""
+        """Count the KV-cache slots that `requests` need to grow by `headroom` tokens each, if they shared none."""
         lengths = (len(request.tokens) + min(request.room, headroom) for request in requests)
         return sum(length + -length % self._unit for length in lengths)

@@ -11,11 +11,11 @@ from ..images.rows import without_images
 from ..speculation.proposer import Proposer
 from .stored_prompt import PromptStore, StoredPrompt
 
-_MOST_TURNS = 8  # of an anonymous conversation, so many of the latest can be gone back to
+_MOST_TURNS = 8  # how many of an anonymous conversation's latest turns a request can resume from
 
 
 class _HeldTurn(NamedTuple):
-    """The first `tokens` of the KV cache are those of a turn and one of its answers."""
+    """A record that the first `tokens` of the KV cache came from an anonymous turn and its answer `choice`."""
 
     turn: Turn
     choice: int
@@ -23,7 +23,10 @@ class _HeldTurn(NamedTuple):
 
 
 class SequenceSlot:
-    """After its request has left, it keeps the KV caches for one that has the same prefix and may read it."""
+    """Holds one running request's KV caches, in the target and the draft, and its proposer.
+
+    After the request has left, the slot keeps the KV caches for a later one that has the same prefix and may read it.
+    """
 
     def __init__(
         self,
@@ -33,15 +36,15 @@ class SequenceSlot:
         proposer: Proposer,
         store: PromptStore | None,
     ) -> None:
-        """`models` and `runners` are by role."""
+        """`models` and `runners` are keyed by role: "target", and "draft" if there is one."""
         self.seq_id = seq_id
         self.target = runners["target"]
         self.proposer = proposer
         self.request: Request | None = None
-        self.last_prompt = 0  # its length
+        self.last_prompt = 0  # the length of the last prompt, in tokens
         self.used_at = 0
         self.filled = 0  # slots of the target's KV cache that take memory
-        self.floor = 0  # of its `priority`
+        self.floor = 0  # the base of its `priority`
         self.borrowed = 0  # leading slots whose pages it took from another
         self.stored: StoredPrompt | None = None  # its request's prompt on disk
         self._store = store
@@ -52,18 +55,19 @@ class SequenceSlot:
 
     @property
     def needed(self) -> int:
-        """Slots of the KV cache, for its request or for what that left."""
+        """The number of KV-cache slots that its request needs, or, when it is idle, that are still cached."""
         return len(self.request.tokens) if self.request else self.target.num_cached
 
     @property
     def priority(self) -> int:
-        """See `PrefixCache`."""
+        """`floor` plus the tokens that this slot alone holds. `PrefixCache` evicts the lowest priority first."""
         return self.floor + max(self.target.num_cached - self.borrowed, 0)
 
     def comparable(self, request: Request) -> list[int]:
-        """The start of the request's tokens that may be compared with what this slot holds.
+        """Return the leading tokens of `request` that may be compared with what this slot holds.
 
-        Whatever is found there shows in counts and in time, so no other token may ever be.
+        A match shows in the request's token counts and timing, and would reveal what another scope has cached. So no
+        other tokens may ever be compared.
         """
         tokens = request.up_to_next_logits
         if request.long_rope != self.target.long_rope:
@@ -77,7 +81,10 @@ class SequenceSlot:
         return tokens[: known + 1]  # the last of them is never reused
 
     def admit(self, request: Request, shared: int = 0) -> None:
-        """See `ModelRunner.admit` for `shared`."""
+        """Give this slot to `request`, reusing as much of its prompt as is cached here or on disk.
+
+        `shared` is how many of its leading tokens an earlier text had too: see `ModelRunner.admit`.
+        """
         self._hand_to(request)
         tokens = request.up_to_next_logits
         self.stored = None
@@ -102,14 +109,17 @@ class SequenceSlot:
         self.request = None
 
     def lend(self) -> ModelRunner:
-        """The target's KV cache, to fill until the next pass. It counts as the generator's owner's."""
+        """Empty the slot and return the target's runner, whose KV cache the caller may fill until the next pass.
+
+        What it then holds belongs to the scope of the generator's owner.
+        """
         self._forget()
         self.request = None
         self._scope = Scope()
         return self.target
 
     def copy_from(self, other: "SequenceSlot", request: Request) -> None:
-        """Copy as much of the request's tokens as it may reuse of the other's KV caches."""
+        """Copy from the KV caches of `other` the longest prefix of the request's tokens that it may reuse."""
 
         def copy(role: str, ids: list[int]) -> None:
             runner = self._runners[role]
@@ -127,13 +137,13 @@ class SequenceSlot:
         self._with_draft(request, tokens, lambda _, ids: copy("draft", ids))
 
     def switch_rope(self) -> None:
-        """Call it when its request outgrows the short factors. All its tokens are then run again."""
+        """Switch to long RoPE's long factors, when the request outgrows the short ones. All its tokens run again."""
         assert self.request
         self._forget()
         self.target.use_rope_for(len(self.request.tokens))
 
     def trim(self) -> None:
-        """Give back the memory of slots that hold nothing."""
+        """Give back the memory of the KV-cache slots that hold no token."""
         for role, runner in self._runners.items():
             self._models[role].trim(self.seq_id, runner.num_cached)
         self.filled = self.needed
@@ -144,7 +154,7 @@ class SequenceSlot:
         self.trim()
 
     def _hand_to(self, request: Request) -> None:
-        """Drops all that the request may not read."""
+        """Move the slot to the request's scope, and drop everything in it that the request may not read."""
         if request.scope == self._scope and request.long_rope == self.target.long_rope:
             return
         tokens = self.comparable(request)
@@ -175,5 +185,5 @@ class SequenceSlot:
 
 
 def _up_to(turns: list[_HeldTurn], tokens: int) -> list[_HeldTurn]:
-    """For a KV cache of which only so many tokens stay."""
+    """Return `turns` limited to the first `tokens` of a KV cache, for when the rest of that is dropped."""
     return [held._replace(tokens=min(held.tokens, tokens)) for held in turns] if tokens else []

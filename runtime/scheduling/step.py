@@ -42,7 +42,7 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
     started = cost.clock()
     try:
         scores = target.forward(parts) if parts else {}
-    except Exception as error:  # whose fault that is shows when each runs alone
+    except Exception as error:  # run each request alone, to find which one is at fault
         work_off(target.backlog)
         for request, plan in plans.items():
             if len(plans) > 1:
@@ -52,7 +52,7 @@ def step(batch: Mapping[Request, SequenceSlot], target: Backend, verify_cost: Ve
         return
     seconds = cost.clock() - started
     backlog = target.backlog
-    work_off(backlog)  # if no pass has, since it must not see this step's tokens
+    work_off(backlog)  # in case the pass didn't: the backlog must not see this step's tokens
     if len(plans) == len(batch):
         learn = partial(_observe, cost, seconds, plans, [each.cold for each in scores.values()])
         if backlog is None or cost.wants_plain:  # or the next pass would be a plain one too
@@ -106,7 +106,10 @@ def _finish(
 
 
 def _pass_failed(request: Request, seq: SequenceSlot, proposal: Proposal | None, error: Exception) -> None:
-    """A guess may be to blame, such as one that overflows the target. The next step then goes without."""
+    """Handle a failed pass: stop the request's drafting if the pass had a draft, or else fail the request.
+
+    A guess may be to blame, such as one that overflows the target, so the next step runs without a draft.
+    """
     if proposal and proposal.draft.tokens:
         seq.proposer.give_up(request, error)
     else:
@@ -126,7 +129,7 @@ def _commit(
     before = request.new_tokens
     for token, parent in zip(tokens, [-1, *nodes], strict=True):
         request.append(token, scores, row=parent + 1)
-        if request.finish_reason or request.long_rope != seq.target.long_rope:  # which voids the further rows
+        if request.finish_reason or request.long_rope != seq.target.long_rope:  # a new RoPE voids the further rows
             break
     added = request.new_tokens - before
     kept = nodes[:added]

@@ -20,11 +20,11 @@ _STATE = ".state"
 
 class PromptStore(NamedTuple):
     folder: PromptFolder
-    identity: bytes  # of all that decides the bytes of a page, but for the tokens
+    identity: bytes  # identifies everything but the tokens that decides a page's bytes
 
 
 class StoredPrompt:
-    """One request's prompt, in one sequence slot."""
+    """Loads one request's prompt from the prompt cache on disk into its sequence slot, and saves new pages there."""
 
     def __init__(self, store: PromptStore, request: Request, model: Backend, runner: ModelRunner) -> None:
         assert model.storage
@@ -44,7 +44,7 @@ class StoredPrompt:
         self.stops = sorted(stop for stop in stops if stop > 0 and model.states)
 
     def load(self) -> None:
-        """Gives the runner as much of the prompt as is on disk, if that is more than it has."""
+        """Load as much of the prompt as is on disk into the KV cache, if that is more than the runner can reuse."""
         runner, states = self._runner, self._model.states
         pages = self._kept
         while states and pages and not self._folder.has(self._names[pages - 1] + _STATE):
@@ -69,7 +69,7 @@ class StoredPrompt:
         runner.assume(self._tokens[: pages * PAGE])
 
     def save(self) -> None:
-        """Call it after each pass. It writes the pages that have been filled since."""
+        """Write the pages that were filled since the last call, and any state that is due. Call it after each pass."""
         seq_id, cached, states = self._runner.seq_id, self._runner.num_cached, self._model.states
         before = self._kept
         while self._kept < min(cached // PAGE, len(self._names)):

@@ -21,7 +21,7 @@ class CheckedCall(NamedTuple):
     is_constrained: bool = False  # a grammar holds its whole answer
     for_chat_api: bool = False  # its text keeps its marks, and its log probabilities are `LocatedLogprob`
     tools: ToolUse | None = None
-    conforms: Conforms | None = None  # if any of those is strict, once it has been compiled
+    conforms: Conforms | None = None  # checks calls of strict tools. Set when the call is compiled
     scope: Scope = Scope()
     turn: Turn | None = None  # if the caller is anonymous
     choice: int = 0  # which of the prompt's answers this is

@@ -33,26 +33,29 @@ class Draft(msgspec.Struct, frozen=True):
 
 
 class Step(msgspec.Struct, frozen=True):
-    """One pass of the target."""
+    """The record of one pass of the target: the draft that it verified, and the tokens that it yielded."""
 
     draft: Draft
     sources: Sequence[str]  # of each node
     accepted: Sequence[int]  # the nodes that are in the output, root first
-    tokens: Sequence[int]  # theirs, and then the target's own unless the output ended before it
+    tokens: Sequence[int]  # the accepted nodes' tokens, then the target's own unless the output ended before it
 
 
 class Drafter(Protocol):
-    """A model-free source. It takes microseconds, and so is asked at every node of a tree."""
+    """A model-free source of guesses. It takes microseconds, and so is asked at every node of a tree."""
 
     @property
     def kinds(self) -> Sequence[str]:
-        """Its kinds of evidence. How far each can be trusted is learned apart."""
+        """The names of the drafter's kinds of evidence. How far to trust each kind is learned separately."""
 
     def candidates(self, tokens: list[int], path: Branch) -> Sequence[Candidates]:
-        """By kind, what may follow `tokens` and then `path`. In each step, a path is asked about after its prefixes."""
+        """Return the candidates for the token after `tokens` and then `path`, with an entry for each of `kinds`.
+
+        Within a step, a path is always asked about after its prefixes.
+        """
 
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
-        """See the target's pass over the last of `tokens` and `draft`."""
+        """Learn from the `scores` of the target's pass over the last of `tokens` and the nodes of `draft`."""
 
     def forget(self) -> None:
         """Drop what earlier calls left behind."""
@@ -63,17 +66,21 @@ class TreeScorer(Protocol):
 
     @property
     def needs_parents(self) -> bool:
-        """A row reads what an earlier pass left for its parent, so the two can't share a pass."""
+        """Whether a node reads what an earlier pass left for its parent, so that the two can't share a pass."""
 
     def clear(self) -> None:
-        """Call it at the start of each step."""
+        """Forget the last step's tree. Call it at the start of each step."""
 
     def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Passes[Scores | None]:
-        """A row for what follows `tokens` and each of `paths`, which this step has not scored yet. Parents go first."""
+        """Score the token that follows `tokens` and each of `paths`, with a row for each path.
+
+        This step must not have scored the paths yet, and parents go before their children. Returns None if the drafter
+        can't run them.
+        """
 
 
 class NeuralDrafter(Protocol):
-    """A source that runs a model, and so is asked only where that is worth its time."""
+    """A source of guesses that runs a model, and so is asked only where that is worth its time."""
 
     @property
     def name(self) -> str:
@@ -81,27 +88,33 @@ class NeuralDrafter(Protocol):
 
     @property
     def guesses_at_once(self) -> bool:
-        """A step's first guess makes all the others, which are then free."""
+        """Whether the pass for a step's first guess makes all the later guesses too, so that they cost nothing."""
 
     @property
     def tree(self) -> TreeScorer | None:
-        """None where it takes a pass for each node, or needs none."""
+        """The scorer for several nodes in one pass. None if the drafter takes a pass for each node, or needs none."""
 
     @property
     def cold_passes(self) -> int:
-        """A count that rises with work that is done once, such as compiling, which must not be timed."""
+        """A count that rises whenever a pass does one-time work, such as compiling. Such passes must not be timed."""
 
     def as_read(self, tokens: list[int]) -> list[int]:
-        """The ids that its own KV cache would hold for `tokens`."""
+        """Return the ids that the drafter's own KV cache would hold for the target's `tokens`."""
 
     def num_to_run(self, tokens: list[int]) -> int | None:
-        """How many of `tokens` its next guess must run, the last included. None if they are more than it can hold."""
+        """Count the tokens that the next guess must run, including the last of `tokens`.
+
+        Returns None if `tokens` are more than the drafter can hold.
+        """
 
     def prefill(self, tokens: list[int]) -> Passes[None]:
         """Cache all but the last of `tokens`. Here and in `scores`, the target has cached those already."""
 
     def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
-        """For the token after `tokens` and `path`, from one pass that also runs a few uncached tokens."""
+        """Score the token after `tokens` and then `path`, in one pass that also runs a few uncached tokens.
+
+        Returns None if the drafter has no guess there.
+        """
 
     def forget(self) -> None:
         """Drop what earlier calls left behind."""

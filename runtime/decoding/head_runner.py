@@ -17,7 +17,10 @@ class HeadRunner(ModelRunner):
     _guessed: tuple[int, Sequence[int]] = (0, ())
 
     def score_path(self, tokens: list[int], path: Sequence[int]) -> Passes[Scores]:
-        """Each guess reads the state that the row before it left, so it needs a pass of its own."""
+        """Score the token after `tokens` and then `path`.
+
+        Each guess reads the state that the row before it left, so it needs a pass of its own.
+        """
         if not path:
             return (yield from super().score_path(tokens, ()))
         if not self.holds(tokens):
@@ -42,7 +45,7 @@ class HeadRunner(ModelRunner):
         return (yield from self._run(planned._replace(num_guesses=len(block)), kept=len(uncached)))
 
     def score_rows(self, slot: int, tokens: Sequence[int], num_guesses: int = 0) -> Passes[Scores]:
-        """Scores each of `tokens`, from `slot` on, and commits none."""
+        """Run `tokens` as a chain that starts at `slot`, and return scores for every row. No row is committed."""
         return self._run(ForwardInput.chain(slot, tokens, len(tokens))._replace(num_guesses=num_guesses), kept=0)
 
     def forget(self) -> None:

@@ -17,20 +17,21 @@ _COMPARED_AT_ONCE = 128  # tokens
 
 
 class ModelRunner:
-    """Callers give the whole sequence each time, and only what the KV cache lacks is run.
+    """Runs a model for one sequence, and records which tokens its KV cache holds.
 
-    That one rule covers prefill, rollback, a drafter's catching up, and recovery after an abandoned call. The
-    record is shortened before a pass and extended after it, so it is true wherever an interrupt lands.
+    Callers give the whole sequence each time, and only what the KV cache lacks is run. That one rule covers prefill,
+    rollback, a drafter's catching up, and recovery after an abandoned call. The record is shortened before a pass and
+    extended after it, so it is true wherever an interrupt lands.
 
-    A pass is planned, run and recorded. The step does that for the target. The methods that return `Passes` do all
-    three, for drafts and for checks.
+    A pass is planned, run and recorded. The decoding step does those separately for the target. The methods that return
+    `Passes` do all three, for drafts and for checks.
     """
 
     def __init__(self, backend: Backend, role: str, seq_id: int = 0) -> None:
         backend.open(seq_id)
         self.limits = backend.limits
         self.cold_passes = 0
-        self.long_rope = False  # of all that is cached
+        self.long_rope = False  # whether the cached tokens were rotated by long RoPE's long factors
         self._backend = backend
         self.seq_id = seq_id
         self._role = role
@@ -51,12 +52,15 @@ class ModelRunner:
         return self._states is not None
 
     def reusable(self, tokens: list[int]) -> int:
-        """How many leading tokens need not be run again. The last always is, for its logits."""
+        """Count the leading `tokens` that need not be run again. The last token is always run, for its logits."""
         shared = self.shared_prefix(tokens)
         return self._states.resumable(self.seq_id, shared) if self._states else shared
 
     def shared_prefix(self, tokens: list[int]) -> int:
-        """As `reusable`, if a pass could start anywhere, as it can without recurrent or sliding layers."""
+        """Count the leading `tokens`, never including the last, that match those in the KV cache.
+
+        With recurrent or sliding layers, `reusable` may be less, since a pass can't start at just any token.
+        """
         cached = self._cached
         shared = max(min(len(cached), len(tokens) - 1), 0)
         first = self._agreed.place_in(tokens)
@@ -75,9 +79,10 @@ class ModelRunner:
         return len(self._cached) > last and self._cached[last] == tokens[last] and self.reusable(tokens) == last
 
     def admit(self, tokens: list[int], shared: int = 0, stops: Sequence[int] = ()) -> int:
-        """As `roll_back`, for a new prompt. An earlier text, in any sequence, began with `shared` of its tokens.
+        """Start on a new prompt: roll back to its reusable prefix, and return the length of that.
 
-        A chunk of its prefill ends at each of `stops`.
+        This also plans where to save states. `shared` is how many of the prompt's leading tokens an earlier text, in
+        any sequence, had too. A chunk of the prefill ends at each of `stops`.
         """
         self._stops = stops
         shared = max(shared, self.shared_prefix(tokens))
@@ -87,7 +92,7 @@ class ModelRunner:
         return start
 
     def expect_changes_from(self, slot: int) -> None:
-        """Until further notice, tokens from `slot` on may be taken back although they are no guesses."""
+        """Keep the tokens from `slot` on unsettled until further notice: they aren't guesses, but may be taken back."""
         self._settles_to = slot
 
     def fits_one_pass(self, tokens: list[int]) -> bool:
@@ -95,19 +100,25 @@ class ModelRunner:
         return self._chunk_end(tokens, self.reusable(tokens), len(tokens)) == len(tokens)
 
     def plan_prefill(self, tokens: list[int]) -> ForwardInput:
-        """For as many uncached tokens as one pass takes, but never the last."""
+        """Plan a pass over as many uncached `tokens` as one chunk of prefill takes, but never the last token."""
         start = self.roll_back(tokens)
         return self._plan(ForwardInput.chain(start, tokens[start : self._chunk_end(tokens, start, len(tokens) - 1)]))
 
     def plan_scoring(self, tokens: list[int], first: int) -> ForwardInput:
-        """As `plan_prefill`, with logits for every row. It starts at `first`, and the KV cache holds all before."""
+        """Plan a chunk of prefill that starts at index `first` and returns logits for every row.
+
+        The KV cache must hold all the tokens before `first`.
+        """
         self.roll_back(tokens[: first + 1])
         end = self._chunk_end(tokens, first, min(len(tokens) - 1, first + self.limits.widest_pass))
         end = first_image_row(tokens, first, end)
         return self._plan(ForwardInput.chain(first, tokens[first:end], end - first))
 
     def plan_draft(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> ForwardInput:
-        """For the last of `tokens` in row 0 and node n of `draft` in row n + 1, where the uncached tokens fit too."""
+        """Plan a pass over the uncached `tokens` and `draft`, which must fit in one pass together.
+
+        In its scores, row 0 is for the last of `tokens`, and row n + 1 for node n of the draft.
+        """
         start = self.roll_back(tokens)
         new = tokens[start:]
         if not draft.tokens:
@@ -117,13 +128,13 @@ class ModelRunner:
         return self._plan(ForwardInput(start, [*new, *draft.tokens], parents, 1 + guesses, guesses))
 
     def record(self, done: ForwardInput, scores: Scores, has_draft: bool) -> None:
-        """A pass with no draft is committed whole. One with a draft waits for `keep`."""
+        """Check a finished pass's scores, and commit its rows. A pass with a draft is committed later, by `keep`."""
         self._check(done, scores)
         if not has_draft:
             self._commit(range(len(done.tokens)))
 
     def keep(self, draft: Draft, nodes: Sequence[int]) -> None:
-        """Commit the pass just scored, with these accepted nodes of its draft. The next overwrites the rest."""
+        """Commit the pass just scored, with only its draft's accepted `nodes`. The next pass overwrites the rest."""
         if draft.tokens:
             trunk = len(self._last.tokens) - len(draft.tokens)
             self._commit([*range(trunk), *[trunk + node for node in nodes]])
@@ -134,14 +145,17 @@ class ModelRunner:
             yield from self._run(self.plan_prefill(tokens))
 
     def score(self, tokens: list[int], draft: Draft = _NO_DRAFT) -> Passes[Scores]:
-        """As `plan_draft` has it, after any prefill. A draft waits for `keep`."""
+        """Prefill as needed, then score the last of `tokens` in row 0 and node n of `draft` in row n + 1.
+
+        A pass with a draft is not committed until `keep`.
+        """
         widest = self.limits.widest_pass if draft.tokens else self.limits.widest_prefill
         while self.num_uncached(tokens) + len(draft.tokens) >= widest:
             yield from self._run(self.plan_prefill(tokens))
         return (yield from self._run(self.plan_draft(tokens, draft), kept=0 if draft.tokens else None))
 
     def score_path(self, tokens: list[int], path: Sequence[int]) -> Passes[Scores]:
-        """Scores the token that ends `tokens` and then `path`. The path stays cached, for a longer one to build on."""
+        """Score the token after `tokens` and then `path`. The path stays cached, for a longer one to build on."""
         if self._states:  # the last of `tokens` stays unsettled with the path, since it is run again if that is empty
             whole = [*tokens, *path]
             while self.num_uncached(whole) >= self.limits.widest_prefill:
@@ -180,7 +194,10 @@ class ModelRunner:
         return (yield from self._run(planned, kept=len(tokens) + kept - planned.start))
 
     def score_each(self, tokens: list[int], first: int = 0) -> Iterator[tuple[Scores, int]]:
-        """The scores and row that follow each of `tokens` from index `first` on. Each is valid until the next."""
+        """Yield the scores and the row that predict the next token, for each of `tokens` from index `first` on.
+
+        Each pair is valid only until the next is yielded.
+        """
         self.use_rope_for(len(tokens))
         run(self.prefill(tokens[: first + 1]))
         for start in range(first, len(tokens), self.limits.widest_pass):
@@ -189,14 +206,14 @@ class ModelRunner:
             yield from ((scores, row) for row in range(len(chunk)))
 
     def all_logits(self, tokens: list[int]) -> Floats:
-        """[tokens, vocabulary]"""
+        """Return the logits after each of `tokens`: float32 [tokens, vocabulary]."""
         logits = np.empty((len(tokens), self.limits.vocabulary), np.float32)
         for index, (scores, row) in enumerate(self.score_each(tokens)):
             logits[index] = scores.logits(row)
         return logits
 
     def roll_back(self, tokens: list[int]) -> int:
-        """Keep only what is `reusable`, and return how much that is."""
+        """Drop all of the KV cache but the reusable prefix of `tokens`, and return the length of that prefix."""
         start = self.reusable(tokens)
         del self._cached[start:]
         if start < self._agreed.length:
@@ -217,7 +234,7 @@ class ModelRunner:
             self._save_points.clear()
 
     def assume(self, tokens: list[int]) -> None:
-        """Record that these were copied into the KV cache from another."""
+        """Record that the KV cache now holds `tokens`, which were copied into it from elsewhere."""
         self.forget()
         self._cached = tokens
 
@@ -229,7 +246,10 @@ class ModelRunner:
         return first_image_row(tokens, start, end) if self.limits.whole_images else end
 
     def _plan(self, part: ForwardInput, settled: int | None = None) -> ForwardInput:
-        """Tells the model its RoPE, and what it must not fold into a state: at least all after the first `settled`."""
+        """Return `part` with its choice of RoPE set, and with the rows that must stay unsettled marked as guesses.
+
+        The model folds no such row into a state. They include at least every token after the first `settled`.
+        """
         if self.long_rope:
             part = part._replace(long_rope=True)
         if not self._save_points:
@@ -239,7 +259,7 @@ class ModelRunner:
         return part._replace(num_guesses=end - min(limit for limit in limits if limit is not None))
 
     def _run(self, planned: ForwardInput, kept: int | None = None) -> Passes[Scores]:
-        """Commits the first `kept` rows, or by default all."""
+        """Run the `planned` pass, commit its first `kept` rows (by default all), and return its scores."""
         scores = yield Wanted(self._backend, self.seq_id, self._for_graph(planned))
         self._check(planned, scores)
         if kept != 0:
@@ -247,7 +267,11 @@ class ModelRunner:
         return scores
 
     def _for_graph(self, planned: ForwardInput) -> ForwardInput:
-        """A draft's vocabulary may be the shorter. Any id will do for a token it lacks, since the target checks."""
+        """Replace the token ids that are outside this model's vocabulary with 0.
+
+        A draft's vocabulary may be shorter than the target's. Any id will do there, since the target checks every
+        guess.
+        """
         size = self.limits.vocabulary
         if max(planned.tokens) < size:
             return planned

@@ -59,7 +59,10 @@ class OutputText:
         self._add(self._stops.push(text, self._special.get(token, ""), mark, may_stop))
 
     def push_end_token(self) -> None:
-        """A character that the length limit cuts in two is dropped. Stray bytes before an end token are not."""
+        """Handle an end token, by adding any stray bytes that the detokenizer still holds to the text.
+
+        By contrast, a character that the length limit cuts in two is dropped.
+        """
         self._add(self._stops.push(self._detokenizer.rest()))
 
     def finish(self) -> None:
@@ -72,9 +75,10 @@ class OutputText:
         return taken
 
     def locate(self, logprobs: list[TokenLogprob]) -> list[TokenLogprob] | None:
-        """Of the tokens since the last that were located, those that may be in the answer. None until that has begun.
+        """Add to each log probability its token's span in the answer, and drop those that can't be in the answer.
 
-        An end token's stays as it is.
+        `logprobs` are those of the tokens since the last that were located. An end token's entry stays as it is.
+        Returns None until the answer has begun.
         """
         if (start := self._answer_start) is None:
             return None

@@ -11,7 +11,7 @@ from ...engines.backend import Backend, ForwardInput, Scores
 
 Clock = Callable[[], float]
 
-SHORT_PREFILL = 16  # tokens: about what one step can leave uncached. A guess's own pass takes so many
+SHORT_PREFILL = 16  # uncached tokens that a guess's own pass can take along: about what one step can leave
 
 _Key = TypeVar("_Key")
 _Result = TypeVar("_Result")
@@ -42,7 +42,7 @@ def run(work: Passes[_Result]) -> _Result:
 
 
 class OwnClock:
-    """The time of whichever work `run_together` is running: its own Python, and its share of each pass."""
+    """A clock for the work that `run_together` is running. It counts that work's Python and its share of each pass."""
 
     def __init__(self, real: Clock) -> None:
         self.real = real
@@ -53,7 +53,10 @@ class OwnClock:
 
 
 def run_together(work: Mapping[_Key, Passes[_Result]], clock: OwnClock) -> dict[_Key, _Result | Exception]:
-    """Each one's result, or what it raised. All want passes of the same model, each for a sequence of its own."""
+    """Run several pieces of work with shared passes, and return each one's result or the exception that it raised.
+
+    All must want passes of the same model, each for a sequence of its own.
+    """
     if len(work) > 1:
         return _run_several(work, clock)
     try:
@@ -77,7 +80,10 @@ def _run_several(work: Mapping[_Key, Passes[_Result]], clock: OwnClock) -> dict[
             results[key] = error
 
     def serve(asked: dict[_Key, tuple[Wanted, float]]) -> bool:
-        """False if a pass of several failed. Scores last only until the next pass, so each is used before that."""
+        """Run one pass for all of `asked`, and resume each with its scores. False if a pass of several failed.
+
+        Scores are valid only until the next pass, so each piece of work is resumed before that.
+        """
         model = next(iter(asked.values()))[0].model
         started = clock.real()
         try:
@@ -104,7 +110,7 @@ def _run_several(work: Mapping[_Key, Passes[_Result]], clock: OwnClock) -> dict[
         ]
         per_pass = next(iter(waiting.values()))[0].model.per_pass
         asked = {key: waiting.pop(key) for key in prefilling[:1] or list(waiting)[:per_pass]}
-        if not serve(asked):  # whose fault that is shows when each runs alone
+        if not serve(asked):  # run each alone, to find which one is at fault
             for key, own in asked.items():
                 serve({key: own})
     return {key: results[key] for key in work}

@@ -55,17 +55,17 @@ class Request:
             self.room = min(self.room, options.max_tokens)
         elif defaults.max_length and defaults.max_length > count:
             self.room = min(self.room, defaults.max_length - count)
-        # The prompt's last so many tokens have yet to get their log probabilities. Its first can have none.
+        # How many tokens at the prompt's end have yet to get their log probabilities. The first token can have none.
         self.unscored = 0 if options.prompt_logprobs is None else count - 1
         self.finish_reason: FinishReason | None = None if self.room or self.unscored else "length"
         self.reused_tokens = self.target_steps = self.drafted = self.accepted = 0
         self.error: Exception | None = None  # what ended it, if it failed
         self.draft_fault: Exception | None = None  # what ended its drafting
         self.queued = self._begun = False
-        self.steps: list[Step] | None = None  # a list here has them recorded
+        self.steps: list[Step] | None = None  # set this to a list to have the steps recorded
 
         self._text = OutputText(tokenizer, call)
-        self._spelled = count  # so many of its tokens are in `_text`, or are the prompt's
+        self._spelled = count  # how many of its tokens are the prompt's, or are already in `_text`
         self._is_constrained = call.is_constrained
         self._locates_logprobs = call.for_chat_api
         self.called_at = self._first_at = self._last_at = call.called_at
@@ -86,21 +86,27 @@ class Request:
 
     @property
     def up_to_next_logits(self) -> list[int]:
-        """Its tokens, up to the first whose logits it still needs. A KV cache can spare it all but that one."""
+        """The request's tokens, up to and including the first one whose logits it still needs.
+
+        A KV cache can spare it running all of them but that last one.
+        """
         return self.tokens[: -self.unscored] if self.unscored else self.tokens
 
     def tokens_for(self, drafter: NeuralDrafter) -> list[int]:
-        """A head reads the target's states, and so knows the images. A draft model reads the text alone."""
+        """Return the tokens that `drafter` reads.
+
+        A head reads the target's hidden states, and so gets the images' rows too. A draft model gets the text alone.
+        """
         return self.tokens if drafter.name == "head" else self.text_tokens
 
     def begin(self, reused: int) -> None:
-        """Call it on each admission. Only the first counts as reuse of a prefix."""
+        """Record an admission that found `reused` tokens cached. Only the first admission counts in the stats."""
         if not self._begun:
             self.reused_tokens = reused
             self._begun = True
 
     def score_prompt(self, scores: Scores, rows: int) -> None:
-        """Take the log probabilities of the prompt's next tokens from a pass."""
+        """Record the log probabilities of the next `rows` unscored tokens of the prompt, from a pass's `scores`."""
         assert self._prompt_logprobs and self.options.prompt_logprobs is not None
         for row in range(rows):
             token = self.tokens[-self.unscored]
@@ -113,7 +119,7 @@ class Request:
             self._first_at = self._last_at = time.perf_counter()
 
     def _pass_over_image(self) -> None:
-        """An image's row predicts no token, so the one after it has no log probability."""
+        """Give None as the log probability of each next prompt token after an image's row, which predicts no token."""
         while self._prompt_logprobs and self.unscored and self.tokens[-self.unscored - 1] < 0:
             self._prompt_logprobs.append(None)
             self.unscored -= 1
@@ -149,7 +155,10 @@ class Request:
             self._first_at = self._last_at
 
     def spell(self) -> None:
-        """Brings its text up to its tokens. Unless the text may end the request, `append` leaves that for later."""
+        """Decode the tokens that are not yet in the request's text.
+
+        `append` leaves that for later, unless the text may end the request.
+        """
         self._spell_up_to(len(self.tokens))
 
     def _spell_up_to(self, end: int) -> None:

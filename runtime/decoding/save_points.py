@@ -10,7 +10,7 @@ _WORTH_SAVING = 32  # tokens of prefill that a saved state must spare
 
 
 class _Point(NamedTuple):
-    """The saved state is to serve any start from `first` to `last`."""
+    """A place at which to save a state, from which a later pass must be able to start anywhere in `first`..`last`."""
 
     first: int
     last: int
@@ -18,7 +18,7 @@ class _Point(NamedTuple):
 
 
 class SavePoints:
-    """Of one sequence."""
+    """Plans where one sequence's recurrent states or sliding windows are saved, and saves them as it gets there."""
 
     def __init__(self, states: SavedStates, seq_id: int) -> None:
         self._states = states
@@ -27,12 +27,13 @@ class SavePoints:
         self._last_ending: int | None = None  # of the last prompt
 
     def plan(self, cached: int, shared: int, length: int) -> None:
-        """For a prompt of `length` tokens. It has `shared` in common with an earlier text, and `cached` can be reused.
+        """Plan the save points for a new prompt of `length` tokens, of which `cached` are reused.
 
-        Where the two part is the end of the last answer, or of a system prompt.
+        The prompt has `shared` tokens in common with an earlier text. The two usually part at the end of the last
+        answer, or of a system prompt.
 
-        A template drops the reasoning of a run of tool calls at the next question, back to the question before them.
-        So the end of a prompt that doesn't merely extend the last one is an anchor.
+        At the next question, a template drops the reasoning of a run of tool calls, back to the question before them.
+        So the end of a prompt that doesn't merely extend the last one is an anchor, which is evicted last.
         """
         self._ahead = []
         if cached >= _WORTH_SAVING:
@@ -46,7 +47,10 @@ class SavePoints:
             self._ahead.append(ending)
 
     def chunk_end(self, start: int, end: int) -> int:
-        """A pass that goes too far beyond a point would settle it."""
+        """Return where a chunk of prefill from `start` must end: at `end`, or earlier at a save point.
+
+        A pass that went too far beyond a point would settle its tokens before the state was saved.
+        """
         for point in self._ahead:
             if start < point.last < end and end - point.first >= MOST_UNSETTLED:
                 return point.last
@@ -58,7 +62,7 @@ class SavePoints:
         return self._ahead[0].first if self._ahead else None
 
     def reached(self, cached: int) -> None:
-        """Call it after each commit."""
+        """Save the state for each point that the `cached` tokens now cover. Call it after each commit."""
         while self._ahead and self._ahead[0].last <= cached:
             point = self._ahead.pop(0)
             self._states.save(self._seq_id, point.last, point.is_anchor)

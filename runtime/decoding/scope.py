@@ -1,4 +1,4 @@
-"""Whose a request is, which decides what it may take over from earlier ones. docs/api.md#scopes has the promise."""
+"""Whom a request belongs to, which decides what it may reuse of earlier ones. See docs/api.md#scopes."""
 
 import itertools
 from collections.abc import Hashable
@@ -9,7 +9,7 @@ _calls = itertools.count(1)
 
 
 class Scope(msgspec.Struct, frozen=True):
-    """Requests share cached prefixes and recycled tokens only if their scopes are equal."""
+    """Identifies a request's owner. Only requests with equal scopes share cached prefixes and recycled tokens."""
 
     client: Hashable = None  # what a server knows of the caller. None for the generator's owner
     salt: str | None = None
@@ -20,7 +20,7 @@ class Scope(msgspec.Struct, frozen=True):
 
     @property
     def group(self) -> "Scope":
-        """The scope itself, or for an anonymous call, one for all the callers that can't be told from its own."""
+        """This scope without its call number, which is common to the anonymous callers that can't be told apart."""
         return Scope(self.client, self.salt)
 
 

@@ -9,7 +9,7 @@ from .passes import Passes
 
 
 class TreeRunner:
-    """A pass has the nodes to score, after their ancestors.
+    """Scores several nodes of a step's tree in one pass, which has those nodes after their ancestors.
 
     A head's pass has all the step's earlier nodes again, since rows are nearly free on a GPU. So a node keeps its slot
     for the whole step, which is where a row finds the state that its parent left.
@@ -27,7 +27,7 @@ class TreeRunner:
         self._parents: list[int] = []
 
     def scores(self, tokens: list[int], paths: Sequence[Branch]) -> Passes[Scores | None]:
-        """None if the draft has no room for them."""
+        """Score the token after `tokens` and each of `paths`, a row for each. None if the draft has no room."""
         if len(tokens) + max(map(len, paths)) > self._limits.context:
             return None
         if not self.needs_parents:
@@ -48,7 +48,10 @@ class TreeRunner:
         return (yield from self._model.score_tree(tokens, self._tokens, self._parents, len(paths)))
 
     def _leave_states(self, tokens: list[int], paths: Sequence[Branch]) -> Passes[bool]:
-        """Runs the parents that were left to the other drafters. False if they can't be run."""
+        """Run the parents of `paths` that the head has not run yet, so that their states are there to be read.
+
+        Those are the nodes that were left to the other drafters. Returns False if they can't be run.
+        """
         if not self._tokens and not self._model.holds(tokens):
             yield from self._model.score(tokens)
         missing = {path[:-1]: None for path in paths if path[:-1] not in self._nodes}

@@ -31,7 +31,7 @@ Ranking = list[tuple[float, int]]  # (probability, token), likeliest first
 
 
 class AcceptanceModel:
-    """A multinomial logistic model, learned one outcome at a time.
+    """Predicts which candidate the target will accept, by a multinomial logistic model that learns from each outcome.
 
     A token's log odds are the base, plus a bias and a multiple of its score from each kind of evidence that has it as a
     candidate. The outcome that none of them is right has log odds of 0.
@@ -54,7 +54,10 @@ class AcceptanceModel:
         return ranking
 
     def rank_with_noise(self, by_kind: Sequence[Candidates], noise: Mapping[int, float], weight: float) -> Ranking:
-        """For a sampled call: the target will add this `noise` to its own weights."""
+        """Rank the likeliest candidates of a sampled call, given the `noise` that the target will add to each token.
+
+        `weight` scales how much the noise counts in a token's log odds.
+        """
         odds = self._odds(by_kind)
         noisy = []
         total = 1.0

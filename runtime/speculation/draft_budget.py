@@ -5,7 +5,7 @@ import math
 _MARGIN = 0.05  # a smaller gain is within the error of the estimates
 _ROW_GROUP = 4  # rows over which the cost of a further one is averaged
 _NEGLIGIBLE = 0.01  # a probability
-_USUAL_CHILD = 0.3  # its probability, as a share of its parent's, where that is small
+_USUAL_CHILD = 0.3  # a child's probability as a share of its parent's, where the parent's is small
 
 
 class DraftBudget:
@@ -18,15 +18,16 @@ class DraftBudget:
     def __init__(
         self, costs: list[float], token_worth: float, least: int = 0, caution: float = 0.0, node_cost: float = 0.0
     ) -> None:
-        """Until a neural drafter's guess is made, `caution` is added to what a draft must be expected to gain.
+        """`costs` are those of the target's pass by number of nodes, and `token_worth` is what a token saves.
 
-        `node_cost` is the time that choosing a node takes, which is all that it costs where rows are free.
+        `caution` is added to what a draft must be expected to gain, until a neural drafter's guess is made. `node_cost`
+        is the time that choosing a node takes, which is all that a node costs where rows are free.
         """
         self.costs = costs  # of the target's pass, by number of nodes. Its length bounds the draft's
         self.least = least  # nodes that are drafted whatever they cost
         self.worth = token_worth
         self._caution = caution
-        self.least_prob = node_cost / token_worth  # that repays choosing a node
+        self.least_prob = node_cost / token_worth  # the least probability that repays choosing a node
         self.least_to_expand = self.least_prob / _USUAL_CHILD  # the probability of a node whose children are sought
         self.start_over()
 
@@ -37,7 +38,10 @@ class DraftBudget:
         self._profit = _MARGIN + self._caution - self.costs[0]
 
     def add(self, prob: float) -> bool:
-        """Takes a node, unless no draft that has it can be the best. Nodes that follow are no likelier."""
+        """Add a node whose probability is `prob`, or return False if no draft that has it can be the best.
+
+        Nodes must be added likeliest first.
+        """
         length = len(self.expected)
         expected = self.expected[-1] + prob
         profit = expected * self.worth - self.costs[length]
@@ -50,7 +54,7 @@ class DraftBudget:
         return True
 
     def row_price(self) -> float:
-        """The probability that a further node must have: to repay a row, or to take the least likely node's."""
+        """Return the probability that a further node needs, to repay its row or to displace the least likely node."""
         length = self.length
         price = self.expected[length] - self.expected[length - 1] if length else math.inf
         for rows, cost in enumerate(self.costs[length + 1 : length + 1 + _ROW_GROUP], 1):
@@ -65,12 +69,18 @@ class DraftBudget:
         return True
 
     def regret(self, costs: list[float], drafting: float) -> float:
-        """What the chosen length loses against the best, or against not `drafting` at all, at other `costs`."""
+        """Return the profit that the chosen length loses against the best length, if the true costs are `costs`.
+
+        The alternatives include not drafting at all, which would also have saved the time `drafting`.
+        """
         profits = [expected * self.worth - cost for expected, cost in zip(self.expected, costs, strict=False)]
         return max(*profits, profits[0] + drafting) - profits[self.length]
 
     def _may_pay_later(self, profit: float, each: float, length: int) -> bool:
-        """Kernels take rows in groups, so further nodes that are worth `each` may make up for a dear row."""
+        """Whether a draft longer than `length` could be the best, if every further node were worth `each`.
+
+        Kernels take rows in groups, so the nodes that follow may make up for one costly row.
+        """
         gain = profit + self.costs[length]
         for cost in self.costs[length + 1 :]:
             gain += each
@@ -110,7 +120,7 @@ def best_run(chances: list[float], costs: list[float], to_beat: float) -> int:
 
 
 class ExplorationBudget:
-    """Time that may be lost on purpose. It grows by `income` a step, and what is spent is not forgiven."""
+    """An allowance of time that exploring may lose. It grows by `income` a step, and debts carry over."""
 
     def __init__(self, income: float, opening: float) -> None:
         self._income = income

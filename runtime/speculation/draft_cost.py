@@ -59,7 +59,7 @@ class DraftCost:
         return num_tokens * (min(measured, prior) if len(self._row_seconds) < _CONVINCING_PREFILLS else measured)
 
     def observe(self, num_tokens: int, num_paths: int, seconds: float, cost: PassCost) -> None:
-        """A pass that ran so many of the text's tokens, and scored so many paths."""
+        """Record the time of a drafter's pass that ran `num_tokens` of the text and scored `num_paths` paths."""
         if num_tokens > SHORT_PREFILL:
             self._row_seconds.append(seconds / num_tokens)
         elif cost.timed_passes:
@@ -74,7 +74,10 @@ class DraftCost:
         return True
 
     def afford_probe(self, prefill_cost: float, guess_cost: float, in_use: bool) -> bool:
-        """Call it once a step. Pays for one guess, if the drafter is not `in_use` anyway and the budget allows."""
+        """Decide whether to probe the drafter with one guess in this step, and if so charge that to the budget.
+
+        Call it once a step. There is no probe if the drafter is `in_use` anyway, or if the budget doesn't allow one.
+        """
         self._probes.earn()
         if in_use:
             self._probes.spend(0, keep_at_most=_PROBE_RESERVE)
@@ -86,7 +89,7 @@ class DraftCost:
 
 
 class TimedDrafter:
-    """A neural drafter during one step. It reports the time of each pass to `DraftCost`."""
+    """Wraps a neural drafter for one step, and reports the time of each of its passes to `DraftCost`."""
 
     def __init__(self, drafter: NeuralDrafter, learned: DraftCost, cost: PassCost) -> None:
         self.drafter = drafter
@@ -100,7 +103,7 @@ class TimedDrafter:
 
     @property
     def later_guess_cost(self) -> float:
-        """Of each guess after a step's first."""
+        """The cost of each guess after a step's first."""
         return 0.0 if self.drafter.guesses_at_once else self.guess_cost
 
     def prefill(self, tokens: list[int]) -> Passes[None]:
@@ -117,7 +120,7 @@ class TimedDrafter:
         return scores
 
     def tree_scores(self, tokens: list[int], paths: list[Branch]) -> Passes[Scores | None]:
-        """As `scores`, with a row for each path."""
+        """Score the token after `tokens` and each of `paths` in one timed pass, with a row for each path."""
         assert self.drafter.tree
         before = self._before(tokens)
         scores = yield from self.drafter.tree.scores(tokens, paths)

@@ -11,10 +11,13 @@ _MOST_RATE = 0.99
 
 
 class EnsembleStats:
-    """Shared by all requests. The model-free drafters are `lookup` and `recycle`; a neural one runs a model."""
+    """The learned acceptance rates and step costs of one set of drafters, shared by the requests of a scope.
+
+    The model-free drafters are `lookup` and `recycle`. "The model" is the neural drafter.
+    """
 
     def __init__(self, model_free: Sequence[str], neural: str = "model") -> None:
-        """`model_free` are those drafters' kinds of evidence."""
+        """`model_free` are the model-free drafters' kinds of evidence, and `neural` is the neural drafter's name."""
         self.without_model = AcceptanceModel(model_free)
         self.with_model = AcceptanceModel([*model_free, neural])
         # How often the model-free drafters' best candidate is right at the start of a step.
@@ -48,6 +51,9 @@ class EnsembleStats:
 
 
 def headroom(model_free_prob: float) -> float:
-    """What a model could add. It is less than all the rest: where a confident lookup fails, the model copies too."""
+    """Return how much a neural drafter could add to the probability of the best model-free candidate.
+
+    That is less than all the remaining probability: where a confident lookup fails, the model tends to copy too.
+    """
     room: float = (1.001 - model_free_prob) ** 1.5
     return room

@@ -33,7 +33,7 @@ class CostCurve:
     """
 
     def __init__(self, widest: int, first: int = 1) -> None:
-        """Width 1 is a pass without drafts, which has `first` rows."""
+        """Cover the widths from 1 to `widest`. Width 1 is a pass without drafts, which has `first` rows."""
         self._terms = list(np.tri(widest)[:, None])  # item w - 1 sums the state into the cost of width w
         # The covariance with the state beside it, so that one call to numpy serves both. Calls are what costs here.
         self._belief = np.zeros((widest, widest + 1))
@@ -57,12 +57,12 @@ class CostCurve:
         self._further_row: Mean | None = None  # what each row beyond `widest` adds, in plain passes
 
     def assume_arithmetic(self, row_cost: float) -> None:
-        """Before the first timing: a pass takes at least so many plain passes for each of its rows."""
+        """Set the prior, before any timing, so that each row of a pass costs at least `row_cost` plain passes."""
         by_power = (self._rows / self._rows[0]) ** _PRIOR_POWER
         self._state[1:] = np.diff(np.log(np.maximum(by_power, row_cost * self._rows)))
 
     def unsettle(self) -> None:
-        """The level may have jumped, as it does with a new prompt."""
+        """Make the level uncertain again, because it may have jumped, as it does with a new prompt."""
         self._covariance[0, 0] += 0.1
         self._timings = [0] * len(self._timings)
 
@@ -97,10 +97,11 @@ class CostCurve:
         self._last_shares[width - 1] = seconds / self.plain_seconds
 
     def relative_costs(self, exploring: bool = False) -> list[float]:
-        """By width from 1, in plain passes.
+        """Return the cost of a pass of each width from 1, in plain passes.
 
-        `exploring` takes up to half off a row, the less is known of it. It also believes a width's last timing, since
-        the filter spreads a jump in cost over the narrower widths, which would then never be tried again.
+        With `exploring`, the costs are optimistic: up to half is taken off a row, the more the less is known of it. A
+        width's last timing is then believed too, since the filter spreads a jump in cost over the narrower widths,
+        which would otherwise never be tried again.
         """
         steps = self._state
         if exploring:
@@ -119,7 +120,10 @@ class CostCurve:
         return (costs[-1] - costs[0]) / len(costs)
 
     def _observe_wider(self, width: int, seconds: float) -> None:
-        """A pass that is only a little wider says too little about each row."""
+        """Learn the cost of a further row from a pass that is wider than the widest width.
+
+        A pass that is only a little wider is ignored, since it says too little about each row.
+        """
         costs = self.relative_costs()
         further = width - len(costs)
         if self.passes and 2 * further >= len(costs):
@@ -128,9 +132,10 @@ class CostCurve:
 
 
 def _costs(state: list[float]) -> list[float]:
-    """By width from 1, in plain passes. A wider pass is never taken to be cheaper.
+    """Convert the filter's state to the cost of each width from 1, in plain passes.
 
-    If one seems so, the narrower ones were timed at a bad moment, and the rows after it are priced against it.
+    A wider pass is never taken to be cheaper. If one seems so, the narrower ones were timed at a bad moment, and the
+    rows after it are priced against it.
     """
     logs = list(accumulate(state[1:], initial=0.0))
     cheapest = logs.index(min(logs))

@@ -24,7 +24,7 @@ class Expansion(msgspec.Struct):
 
 
 class Expander:
-    """Serves one step of one request."""
+    """Collects and ranks the drafters' candidates at each node, for one step of one request."""
 
     def __init__(self, request: Request, drafters: Sequence[Drafter], stats: EnsembleStats) -> None:
         self.drafters = drafters
@@ -55,7 +55,10 @@ class Expander:
         return ranking
 
     def add_scores(self, path: Branch, scores: Scores, row: int, is_probe: bool = False) -> None:
-        """The model's guesses for a path that has been ranked. The target's next token alone will judge a probe."""
+        """Add the neural drafter's candidates, from `row` of `scores`, to a `path` that has been ranked.
+
+        A probe's candidates are not offered to the tree. They are only judged against the target's next token.
+        """
         expansion = self.expanded[path]
         if expansion.candidates is None:
             return

@@ -41,11 +41,11 @@ class TextLessons(NamedTuple):
 
 
 class Lessons:
-    """Shared by the proposers of all sequence slots."""
+    """Holds what has been learned of timings and of each scope's text, for the proposers of all sequence slots."""
 
     def __init__(self, new_recycle: Callable[[], Drafter]) -> None:
         self.draft_cost = DraftCost()
-        self.node_seconds = deque([0.0], maxlen=5)  # of choosing a node. The least of these has met no stall
+        self.node_seconds = deque([0.0], maxlen=5)  # recent times to choose a node. The least met no stall
         # With the model's probes, this bounds what `auto` loses in the long run where no drafting pays.
         self.widths = ExplorationBudget(0.004, opening=0.5)  # for verifying more than seems to pay
         self._new_recycle = new_recycle
@@ -53,7 +53,7 @@ class Lessons:
         self._by_request: WeakKeyDictionary[Request, TextLessons] = WeakKeyDictionary()
 
     def for_request(self, request: Request) -> TextLessons:
-        """The same each time that it is admitted."""
+        """Return the lessons that `request` reads and adds to. It gets the same ones each time that it is admitted."""
         if request not in self._by_request:
             self._by_request[request] = self._choose(request)
         return self._by_request[request]

@@ -51,7 +51,7 @@ class Proposal(msgspec.Struct, frozen=True):
     # Only a routine step has a budget here: no trial, and with no work that is done once. It shows what drafting gains.
     budget: DraftBudget | None = None
     seconds: float = 0.0  # that drafting took
-    model_seconds: float = 0.0  # of those
+    model_seconds: float = 0.0  # the neural drafter's part of `seconds`
 
 
 _NO_DRAFT = Proposal(Draft())
@@ -67,15 +67,15 @@ class _Policy(msgspec.Struct):
     fixed_length: int | None
     adaptive: bool  # the proposer may choose not to draft
     branches: bool  # drafts may be trees, and not only chains
-    prefill_is_due: bool = True  # the neural drafter's has yet to be run or declined
-    lost: float = 0.0  # by drafting, against plain decoding, lately in this call
+    prefill_is_due: bool = True  # the neural drafter's prefill has yet to be run or declined
+    lost: float = 0.0  # what drafting has lately lost in this call, against plain decoding
 
 
 class Proposer:
     """Drafts for the requests of one sequence slot, one after another."""
 
     def __init__(self, lookup: LookupDrafter, neural: NeuralDrafter | None, target: Limits, shared: Lessons) -> None:
-        # The latest request's:
+        # The model-free drafters of the latest request.
         self.drafters: dict[str, Drafter] = {"lookup": lookup, "recycle": shared.of_scope(Scope()).recycle}
         self._lookup = lookup
         self.neural = neural
@@ -88,10 +88,10 @@ class Proposer:
         self._policy = self._policy_for(request)
 
     def release(self, request: Request) -> None:
-        """Call it when the request leaves its slot."""
+        """Learn from a finished request's answer and its length. Call it when the request leaves its slot."""
         if request.finish_reason and (policy := self._policy):
             usual = policy.rates.answer_tokens
-            if request.finish_reason == "stop" or request.new_tokens > usual.value:  # a cut one may have gone on
+            if request.finish_reason == "stop" or request.new_tokens > usual.value:  # a cut answer might have gone on
                 usual.observe(min(request.new_tokens, _HORIZON))
             if self._lookup in policy.drafters:
                 self._lookup.earlier.add(request.text_tokens, len(request.text_tokens) - request.new_tokens)
@@ -144,7 +144,10 @@ class Proposer:
             backlog.extend((partial(expander.observe, tokens), settle))
 
     def give_up(self, request: Request, error: Exception) -> None:
-        """After a fault in drafting. The request goes on as under `off`, and the next one drafts again."""
+        """Stop drafting for `request` after `error`, and log a warning.
+
+        The request goes on as under `speculate="off"`, and the next request drafts again.
+        """
         if request.draft_fault is None:
             # A grammar's error may quote the request.
             cause = "A guess was too costly for the grammar." if isinstance(error, SchemaError) else str(error)
@@ -165,14 +168,17 @@ class Proposer:
             self.neural.forget()
 
     def forget(self) -> None:
-        """Drop what the generator's owner's text has left too. What was learned of costs and acceptance stays."""
+        """Drop this slot's tokens, and the recycled tokens and earlier answers in the scope of the generator's owner.
+
+        What was learned of costs and acceptance stays.
+        """
         self.forget_sequence()
         _, recycle, answers = self._shared.of_scope(Scope())
         recycle.forget()
         answers.forget()
 
     def _policy_for(self, request: Request) -> _Policy | None:
-        """None if the call never drafts."""
+        """Work out from its options how `request` drafts. Returns None if it never does."""
         options = request.options
         sampler = request.sampler
         if options.speculate == "off" or options.draft_tokens == 0 or request.draft_fault:
@@ -283,7 +289,10 @@ class Proposer:
     def _prefill_drafter(
         self, request: Request, policy: _Policy, neural: NeuralDrafter, cost: PassCost
     ) -> Passes[None]:
-        """The neural drafter's prefill, if it will be used. The request has its first token by now."""
+        """Prefill the neural drafter, if that should pay or the probes' budget covers it.
+
+        The request has its first token by now.
+        """
         num_tokens = neural.num_to_run(request.tokens_for(neural)) or 0
         if num_tokens <= SHORT_PREFILL:
             return
@@ -321,7 +330,7 @@ class Proposer:
 
 
 def _usable_prediction(request: Request) -> Prediction | None:
-    """None under the acceptance rules whose output depends on the drafts."""
+    """Return the caller's prediction, or None under the acceptance rules whose output depends on the drafts."""
     sampler = request.sampler
     return None if sampler.by_rejection or sampler.relaxed else request.prediction
 

@@ -21,8 +21,8 @@ from .expander import Expander
 from .tree import Node, as_draft, likeliest_branch_first, likeliest_nodes
 
 _MOST_SCORED = 8  # nodes that one pass is run for
-_LIKELY_CHILD = 0.6  # its probability, as a share of its parent's
-_USUAL_NODE = 0.5  # the probability of one that the model adds
+_LIKELY_CHILD = 0.6  # a likely child's probability, as a share of its parent's
+_USUAL_NODE = 0.5  # the usual probability of a node that the model adds
 _RUNNERS_UP = 0.3  # what the model's other candidates add, as a share of its best one
 _DEEPEST_OUTLOOK = 8  # descendants of a node that count toward its worth
 
@@ -31,16 +31,16 @@ class ModelUse(msgspec.Struct, frozen=True):
     """When a step may ask its neural drafter."""
 
     where_it_pays: bool
-    probe: bool = False  # once in any case, to learn whether it would
+    probe: bool = False  # ask it once in any case, to learn whether it would pay
 
 
 class Rounds:
-    """Serves one step of one request."""
+    """Grows one request's draft for one step, in rounds that each run one pass of the neural drafter."""
 
     def __init__(
         self, request: Request, expander: Expander, model: TimedDrafter, budget: DraftBudget, branches: bool
     ) -> None:
-        self.used_model = False  # because that paid, and not as a probe
+        self.used_model = False  # whether the model was asked because that paid, and not as a probe
         self._tokens = request.tokens_for(model.drafter)
         self._end_tokens = request.end_tokens
         self._draws = request.sampler.by_rejection
@@ -78,11 +78,17 @@ class Rounds:
 
     @property
     def _are_scores_free(self) -> bool:
-        """A draw is never free, since it must then be verified."""
+        """Whether the neural drafter's further scores cost nothing, because one pass has made all its guesses.
+
+        That is never so under the rejection rule, where a token that is drawn must then be verified.
+        """
         return self.used_model and self._model.drafter.guesses_at_once and not self._draws
 
     def _ask_about_root(self) -> Passes[None]:
-        """A head's first pass can score nothing else. Where rows are cheap, no tree is needed to know their price."""
+        """Ask the neural drafter about the root before any tree is chosen, if that is worth a pass.
+
+        A head's first pass can score nothing else. Where rows are cheap, no tree is needed to know their price.
+        """
         self._expander.rank(())
         if paths := self._worth_a_pass([]):
             self.used_model = yield from self._ask(paths)
@@ -98,7 +104,7 @@ class Rounds:
         return self._expander.rank(path)
 
     def _ask(self, paths: list[Branch], is_probe: bool = False) -> Passes[bool]:
-        """False if the model has no room for them."""
+        """Run the neural drafter on `paths`, and give its scores to the expander. False if it has no room for them."""
         if self._tree and not is_probe:
             scores = yield from self._model.tree_scores(self._tokens, paths)
         else:
@@ -140,7 +146,7 @@ class Rounds:
         return paths if self._is_fixed or must_draft or budget.pays(sum(gain for gain, _ in chosen), cost) else []
 
     def _open(self, nodes: list[Node]) -> list[Node]:
-        """Those that the model could be asked about next, with the root. They are likeliest first."""
+        """Return the nodes, among the root and `nodes`, that the model could be asked about next, likeliest first."""
         expanded = self._expander.expanded
         asked = self._asked
         needs_parents = self._tree is not None and self._tree.needs_parents
@@ -181,7 +187,7 @@ class Rounds:
         return (1 + descendants) * (1 + _RUNNERS_UP * (self._branches and price < _RUNNERS_UP))
 
     def _with_unasked_ancestors(self, paths: Collection[Branch]) -> list[Branch]:
-        """A draft model must run those anyway."""
+        """Return `paths` with their ancestors that have not been scored, which a draft model must run anyway."""
         found: dict[Branch, None] = {}
         for path in paths:
             for length in range(len(path) + 1):

@@ -9,7 +9,10 @@ _NEEDS = {"model": "a draft model", "head": "a Medusa, EAGLE-3, DFlash or DSpark
 
 
 def checked_speculation(options: Options, neural: str | None, widest_pass: int) -> Options:
-    """The options as they will be carried out. `neural` is the name of the bundle's neural drafter."""
+    """Check the speculation options against the bundle, and return the options as they will be carried out.
+
+    `neural` is the name of the bundle's neural drafter. Raises `OptionError` for what the bundle can't do.
+    """
     if options.speculate in NEURAL_SOURCES and options.speculate != neural:
         has = "none. Export it again with `--draft`"
         if neural:

@@ -14,10 +14,11 @@ Node = tuple[float, Branch]  # the probability that a path is accepted, and the 
 def likeliest_nodes(
     rank: Callable[[Branch], Ranking], budget: DraftBudget, branches: bool, end_tokens: Collection[int]
 ) -> list[Node]:
-    """The first `budget.length` are the most profitable tree. Any others would pay only with more nodes as likely.
+    """Grow a tree within `budget`, and return its nodes, likeliest first.
 
-    `rank` gives the tokens that may follow a path, and is asked after its prefixes. A child is no likelier than its
-    parent, so the first n nodes are the best tree of n, for every n.
+    The first `budget.length` nodes are the most profitable tree. Any others would pay only with more nodes as likely.
+    `rank` gives the tokens that may follow a path, and is asked about a path after its prefixes. A child is no likelier
+    than its parent, so the first n nodes are the best tree of n, for every n.
     """
     budget.start_over()
     nodes: list[Node] = []
@@ -49,7 +50,10 @@ def likeliest_nodes(
 
 
 def likeliest_branch_first(paths: list[Branch], root: Branch = ()) -> list[Branch]:
-    """`paths` are likeliest first. The rows of that branch are then in the slots that they will keep."""
+    """Reorder `paths`, which are likeliest first, so that the likeliest branch from `root` leads.
+
+    The rows of that branch are then already in the slots that they will keep if they are accepted.
+    """
     tip = root
     first = []
     others = []

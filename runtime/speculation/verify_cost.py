@@ -18,7 +18,7 @@ _LEAST_SAVED = 0.6
 # `auto` times plain decoding, the figure to beat, on its first passes and then at doubling intervals.
 _OPENING_PASSES = 3
 _LONGEST_PLAIN_INTERVAL = 128
-_WIDE_PREFILL = 32  # rows, from which its time shows what a row's arithmetic takes
+_WIDE_PREFILL = 32  # rows. A prefill this wide shows what a row's arithmetic takes
 _LOGITS_FACTOR = 1.15  # a row that is verified also has logits
 
 
@@ -32,7 +32,7 @@ class VerifyCost:
         self.curves = {1: CostCurve(self.widest)}
         self.plain_due: dict[int, int] = {}
         self.usual_rows: dict[int, Mean] = defaultdict(partial(Mean, 0.0, weight=1, memory=6))  # of one request's draft
-        self.row_seconds: float | None = None  # the least in any wide prefill
+        self.row_seconds: float | None = None  # the least time for a row in any wide prefill
         self._last_size = 1
 
     def begin_pass(self, batch_size: int, prefilling: bool) -> "PassCost":
@@ -74,7 +74,7 @@ class PassCost:
 
     @property
     def reach(self) -> int:
-        """The rows that a request may try. Little is known of widths not yet timed, so they grow by doubling."""
+        """The most rows that a request may try. Little is known of untimed widths, so this grows by doubling."""
         return max(2 * self._curve.widest_timed - self._others, 1)
 
     @property
@@ -83,7 +83,10 @@ class PassCost:
         return self._drafted + round(self._usual_rows.value * max(self._undecided - 1, 0))
 
     def relative_costs(self, exploring: bool = False) -> list[float]:
-        """By the next request's rows, from 1. It pays all that they add to the pass."""
+        """Return the cost of the pass to the next request, for each number of its rows from 1.
+
+        A request pays for all that its rows add to the pass.
+        """
         whole = self._curve.relative_costs(exploring)
         if self.batch_size == 1:
             return whole
@@ -91,23 +94,29 @@ class PassCost:
         return [1 + self.units_in_a_pass * (cost - left[0]) for cost in left]
 
     def lasting_costs(self) -> list[float]:
-        """As `relative_costs`, if every request drafted as many rows. A row that is free now is so for one alone."""
+        """Return the cost to a request for each number of its rows from 1, if every request drafted as many.
+
+        This suits decisions that outlast the pass, since a row that is free now is free for only one request.
+        """
         each = self._curve.relative_costs()[:: self.batch_size]
         return [1 + self.units_in_a_pass * (cost - 1) / self.batch_size for cost in each]
 
     def long_costs(self, rows: int) -> list[float]:
-        """As `relative_costs`, for up to so many rows, which may be more than a tree is ever given."""
+        """Return the cost to the next request for each number of its rows from 1 to `rows`.
+
+        This extends `relative_costs` beyond the widest pass that a tree is ever given.
+        """
         costs = self.relative_costs()[:rows]
         each = self._curve.further_row_cost * self.units_in_a_pass
         return costs + [costs[-1] + each * further for further in range(1, rows - len(costs) + 1)]
 
     def add_draft(self, rows: int) -> None:
-        """Call it once for each request."""
+        """Record that a request has drafted `rows` rows for this pass. Call it once for each request."""
         self._drafted += rows
         self._undecided -= 1
 
     def expect_a_jump(self) -> None:
-        """Passes may suddenly take longer or less long, as they do with a new prompt."""
+        """Tell the cost model that passes may suddenly get slower or faster, as they do with a new prompt."""
         self._curve.unsettle()
 
     def observe(self, seconds: float, rows: int) -> None:

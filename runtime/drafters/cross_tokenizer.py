@@ -16,15 +16,16 @@ from ..text.tokenizer import Tokenizer
 from .retokenizer import Retokenizer
 
 _CANDIDATES = 16  # of the draft's likeliest tokens, from each row
-_OPEN_IDS = 3  # that more text may split otherwise, beside two for each guess
+_OPEN_IDS = 3  # last ids that further text may split differently, besides two for each guess
 _LAST_CHARACTER = "\U0010ffff"
 
 
 class CrossTokenizerDrafter:
-    """Gives a distribution over the target's tokens, so that both acceptance rules treat it as any other draft's.
+    """Drafts with a model that has another tokenizer, by converting its guesses to the target's tokens.
 
-    Each of the draft's likely tokens counts for the longest target token that its text starts with. The text so far
-    may also end inside one of the draft's tokens, as " 19" does inside " 1984", whose rest then counts likewise.
+    It gives a distribution over the target's tokens, so both acceptance rules treat it as any other draft's. Each of
+    the draft's likely tokens counts for the longest target token that its text starts with. The text so far may also
+    end inside one of the draft's tokens, as " 19" does inside " 1984", whose rest then counts in the same way.
 
     Each guess is one pass. A second, for target tokens that the draft spells in two, would add one hit in a hundred.
     """
@@ -50,7 +51,7 @@ class CrossTokenizerDrafter:
         return self._model.cold_passes
 
     def on(self, model: ModelRunner) -> "CrossTokenizerDrafter":
-        """Another for the same tokenizers, which shares their tables."""
+        """Return a drafter that runs on `model`, and shares this one's tables for the same two tokenizers."""
         other = copy.copy(self)
         other._model = model
         other._retokenizer = copy.copy(self._retokenizer)
@@ -86,12 +87,12 @@ class CrossTokenizerDrafter:
         self._model.forget()
 
     def _ids(self, tokens: list[int], path: Branch = ()) -> list[int]:
-        """Empty if they are more than the draft can hold."""
+        """Return the draft's ids for the text of `tokens` and then `path`, or none if they exceed its context."""
         ids = self._retokenizer.ids(tokens, path)
         return ids if len(ids) <= self._model.limits.context else []
 
     def _continuations(self, ids: list[int]) -> Passes[list[tuple[str, float]]]:
-        """Texts that may follow, with chances that are in proportion."""
+        """Return texts that may follow the draft's `ids`, each with a weight in proportion to its probability."""
         ending = self._pieces.get(ids[-1], "")
         longer = self._starting_with(ending) if len(ids) > 1 and ending else self._split_ids[:0]
         before, after = yield from self._run(ids, both=len(longer) > 0)

@@ -40,7 +40,7 @@ class Eagle3Drafter(_HeadDrafter):
 
 
 class _ParallelDrafter(_HeadDrafter, ABC):
-    """One pass scores every depth, whatever the tokens before it turn out to be."""
+    """A head that scores every depth of a draft in one pass, whatever the tokens before each turn out to be."""
 
     guesses_at_once = True
     _guessed: tuple[Bookmark, Scores] | None = None  # where the text ended, and the guesses from there
@@ -72,12 +72,15 @@ class _ParallelDrafter(_HeadDrafter, ABC):
 
     @abstractmethod
     def _guess(self, tokens: list[int]) -> Passes[Scores]:
-        """A row for each depth."""
+        """Run the head once after `tokens`, and return scores with a row for each depth."""
 
 
 class DFlashDrafter(_ParallelDrafter):
     def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
-        """DFlash 2 keeps a few candidates, and adds to each how well it follows the token before."""
+        """Score the token after `tokens` and then `path`.
+
+        DFlash 2 keeps only a few candidates, and adds to each one's logit how well it follows the token before.
+        """
         scores = yield from super().scores(tokens, path)
         if scores is None or scores.features is None or self._table is None:
             return scores
@@ -89,7 +92,7 @@ class DFlashDrafter(_ParallelDrafter):
         return self._among(ids[order], logits[order])
 
     def _among(self, ids: Ids, logits: Floats) -> Scores:
-        """A row that has these tokens alone, best first."""
+        """Return one row of scores in which only the tokens `ids` are possible. They must be sorted best first."""
 
         def whole(row: int) -> Floats:
             every = np.full(self.runner.limits.vocabulary, LEFT_OUT, np.float32)
@@ -105,7 +108,10 @@ class DFlashDrafter(_ParallelDrafter):
 
 
 class DSparkDrafter(DFlashDrafter):
-    """Its graph has added the previous token's bias along a few branches. Off those, a row has no bias."""
+    """Drafts with DSpark, which adds to each depth's logits a bias that depends on the previous token.
+
+    Its graph adds that bias along a few branches. Off those branches, a row has no bias.
+    """
 
     _branches: tuple[list[list[int]], Ids, Floats]  # of the last pass: see `split_branches`
 
@@ -130,7 +136,7 @@ class DSparkDrafter(DFlashDrafter):
 
 
 class _WithoutPrefill(_HeadDrafter):
-    """It has no KV cache."""
+    """A head that has no KV cache, and so needs no prefill."""
 
     def as_read(self, tokens: list[int]) -> list[int]:
         return []

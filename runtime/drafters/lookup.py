@@ -21,13 +21,19 @@ _BOUNDARY = -1  # between two answers. No text matches it
 
 
 class EarlierAnswers:
-    """The latest answers of one scope. A model can't copy from a prompt that it isn't given, so those are left out."""
+    """An index of one scope's latest answers, for `lookup` to search.
+
+    Their prompts are left out, since a model can't copy from a prompt that it isn't given.
+    """
 
     def __init__(self) -> None:
         self.index = SuffixIndex()
 
     def add(self, tokens: list[int], prompt_tokens: int) -> None:
-        """The end of the prompt goes in too, by which the same question finds its answer's start."""
+        """Index the answer that follows the first `prompt_tokens` of `tokens`.
+
+        The end of the prompt is indexed too, so that the same question finds the start of its answer.
+        """
         new = [_BOUNDARY, *tokens[max(prompt_tokens - _SUREST_LENGTH, 0) :][-REMEMBERED // 2 :]]
         if len(self.index.tokens) + len(new) > REMEMBERED:
             new = [*self.index.tokens, *new][-REMEMBERED // 2 :]
@@ -66,7 +72,7 @@ class LookupDrafter:
         )
 
     def learn(self, tokens: list[int], draft: Draft, scores: Scores) -> None:
-        """The text is all that it needs."""
+        """Do nothing: lookup needs only the text, and none of the target's scores."""
 
     def forget(self) -> None:
         self._indexed = None
@@ -95,7 +101,7 @@ class LookupDrafter:
 
 
 def _followers(index: SuffixIndex, state: int, length: int) -> Candidates:
-    """The latest first."""
+    """Return the tokens that followed a match of `length` tokens, as candidates, the most recent first."""
     followers = index.followers[state]
     score = math.log(min(length, _SUREST_LENGTH) / len(followers))
     candidates = []

@@ -18,9 +18,10 @@ _Table = dict[int | Branch, tuple[list[int], list[float]]]
 
 
 class RecycleDrafter:
-    """Learns from every row of every pass, rejected ones too, and keeps that from call to call of one scope.
+    """Drafts from a table of the tokens that the target ranked highest after the same token or two.
 
-    A full table becomes the older generation, which is still read. So what is dropped has not been written for long.
+    It learns from every row of every pass, rejected ones too, and keeps that from call to call of one scope. A full
+    table becomes the older generation, which is still read. So only entries that have long gone unwritten are dropped.
     """
 
     kinds = ("recycle", "recycle, warm", "recycle, sibling")

@@ -53,7 +53,7 @@ class SuffixIndex:
         return self._followed(self._whole, len(self.tokens))
 
     def extend(self, match: Match, token: int) -> Match:
-        """`match`, as it would be after one more token. The index is left as it is."""
+        """Return the match that `match` would become after one more `token`, without changing the index."""
         state, length = match
         while state and token not in self.followers[state]:
             state = self._shorter[state]

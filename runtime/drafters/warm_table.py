@@ -14,7 +14,7 @@ WarmTable = dict[Branch, Candidates]
 
 
 class Entry(msgspec.Struct, array_like=True):
-    """A bundle's table is a JSON list of these."""
+    """The likeliest tokens after one context. A bundle's warm table is a JSON list of these entries."""
 
     context: Branch
     tokens: list[int]

@@ -17,7 +17,10 @@ _LEAST_WEIGHT = -5.0  # beyond a draft's first few tokens, one with less log wei
 
 
 def best_candidates(ids: Sequence[int], descending: Sequence[float], least: float = _LEAST_SCORE) -> Candidates:
-    """The likeliest, best first, down to the `least` score. All of `descending` share the probability."""
+    """Convert the top logits, in `descending` order, to candidates: best first, down to the `least` score.
+
+    The probabilities behind the scores are a softmax over all of `descending`.
+    """
     best = descending[0]
     total = 0.0
     for logit in descending:
@@ -33,7 +36,7 @@ def best_candidates(ids: Sequence[int], descending: Sequence[float], least: floa
 
 
 def noisy_candidates(ids: list[int], logits: list[float], noise: Mapping[int, float], temperature: float) -> Candidates:
-    """As `best_candidates`, once each token has the noise that the target will give it."""
+    """Convert top logits to candidates, best first, after adding the noise that the target will give each token."""
     ranked = []
     for rank, token in enumerate(ids):
         ranked.append((logits[rank] + temperature * noise[token], token))

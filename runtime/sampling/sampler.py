@@ -29,7 +29,7 @@ Branch = tuple[int, ...]  # the drafted tokens between the committed ones and th
 
 _LEFT_OUT = -1e30  # the logit of a token that a draft lacks: finite, in case a grammar allows nothing else
 _FOR_TIES = 4  # top logits beyond top-k, without which a tie would need the whole row
-# A typical token is likelier than the first, or than the second times exp(-entropy). These are Medusa's values.
+# A token is typical if its probability exceeds the first value, or the second times exp(-entropy). Both are Medusa's.
 _TYPICAL_ALWAYS = 0.09
 _TYPICAL_SHARE = 0.3
 
@@ -62,8 +62,8 @@ class Sampler:
         self._penalties = Penalties(options, prompt) if penalized else None
         self._alters = bool(penalized or self._constraints)  # the graph's own ranking doesn't stand
         self._by_top = self._greedy and not self._alters
-        self._chosen_among = LEADING_RANKS  # so many of the target's top logits
-        self._guessed_among = None  # so many of a draft's, or all
+        self._chosen_among = LEADING_RANKS  # how many of the target's top logits are used
+        self._guessed_among = None  # how many of a draft's top logits are used. None for all
         if not self._alters:
             self._guessed_among = NUM_WEIGHED if self._greedy else options.top_k or None
             if options.top_k and not self._greedy:
@@ -88,7 +88,7 @@ class Sampler:
             constraint.commit(token)
 
     def choose(self, scores: Scores, row: int, path: Sequence[int]) -> int:
-        """The target's token."""
+        """Return the token that the target chooses from `row` of `scores`, after the drafted tokens `path`."""
         if self._by_top:
             return scores.top_ids.item(row, 0)
         if (token := self._settled_token(scores, row, path)) is not None:
@@ -105,14 +105,17 @@ class Sampler:
         return whole_row.draw(self._survivors(raw, path), raw, self.noise_after(path))
 
     def probs(self, scores: Scores, row: int, path: Sequence[int]) -> Doubles:
-        """[vocabulary]: the target's distribution."""
+        """Return the target's probabilities after `path`, with penalties, temperature and filters: [vocabulary]."""
         found = self._distribution(scores, row, path)
         probs = np.zeros(self._vocabulary)
         probs[found.ids] = softmax(found.weights)
         return probs
 
     def preferences(self, logits: Floats, path: Sequence[int]) -> Doubles:
-        """[vocabulary], on the logits' scale. The target's token is the one with the most."""
+        """Return how strongly the target prefers each token, noise included: [vocabulary], on the logits' scale.
+
+        The token with the highest value is the one that the target chooses.
+        """
         if self._greedy:
             return self._altered(logits, path).astype(np.float64)
         found = self._survivors(logits, path)
@@ -122,7 +125,7 @@ class Sampler:
         return preferences
 
     def tolerated(self, scores: Scores, row: int, path: Sequence[int]) -> list[int]:
-        """Under a relaxed rule: the target's token, and then those that may stand in for it, best first."""
+        """Return the target's token, and then those that a relaxed rule accepts in its place, best first."""
         own = self.choose(scores, row, path)
         if self._rule == "typical":
             return [own, *(token for token in self._typical(scores, row, path) if token != own)]
@@ -130,9 +133,10 @@ class Sampler:
         return [own, *(token for token in self._preferred(scores, row, path, count) if token != own)][:count]
 
     def candidates(self, scores: Scores, row: int, path: Branch) -> tuple[Candidates, DraftProbs | None]:
-        """A draft model's tokens, ranked as the target will rank its own. A guess is made among the top logits alone.
+        """Rank a neural drafter's tokens as the target will rank its own, using only the drafter's top logits.
 
-        Under the rejection rule the first is a draw, from the distribution that is returned too.
+        Under the rejection rule the first candidate is a draw, and the distribution that it was drawn from is returned
+        too. Otherwise the second result is None.
         """
         ids, logits = self._guesses(scores, row, path)
         if self._greedy:
@@ -148,7 +152,10 @@ class Sampler:
         return noisy_candidates(ids, leads, noise, self._options.temperature), proposal
 
     def noise_after(self, path: Sequence[int]) -> Noise:
-        """What the target will add to its weights there. It matters to a guess by `noise_weight`."""
+        """Return the noise that the target will add to its weights for the token after `path`.
+
+        `noise_weight` says how much that matters to a guess.
+        """
         return self._noise[self._committed + len(path)]
 
     def _guesses(self, scores: Scores, row: int, path: Branch) -> tuple[list[int], list[float]]:
@@ -175,7 +182,7 @@ class Sampler:
         return typical
 
     def _preferred(self, scores: Scores, row: int, path: Sequence[int], count: int) -> list[int]:
-        """The `count` tokens with the most `preferences`, of those that can be chosen."""
+        """Return the `count` tokens with the highest `preferences`, among those that can be chosen."""
         if self._greedy:
             top = self._top_logits(scores, row, path)
             if top and count <= len(top.ids) and top.logits[count - 1] > top.ceiling:
@@ -213,7 +220,7 @@ class Sampler:
         return listed if listed and listed.is_exact else None
 
     def _top_logits(self, scores: Scores, row: int, path: Sequence[int]) -> TopLogits | None:
-        """None if the best token of the altered row may be another."""
+        """Return a row's top logits after penalties and constraints, or None if the best token may be outside them."""
         raw = scores.top_logits[row, : self._chosen_among].tolist()
         edge = -math.inf
         if len(raw) < self._vocabulary:
@@ -253,7 +260,10 @@ class Sampler:
         return np.where(self._allowed(path), logits, -np.inf) if self._constraints else logits
 
     def _allowed(self, path: Sequence[int]) -> NDArray[np.bool_]:
-        """[vocabulary]. Where the bans would leave a grammar no token, they give way."""
+        """Return the mask of tokens that the grammar and the bans allow after `path`: [vocabulary].
+
+        Where the bans would leave the grammar no token, they are ignored.
+        """
         first, *others = (constraint.allowed(path) for constraint in self._constraints)
         both = first & others[0] if others else first
         return both if not others or both.any() else first
@@ -280,7 +290,7 @@ def largest(values: Floats | Doubles, count: int) -> NDArray[np.intp]:
 
 
 def _summary(raw: Floats) -> Scores:
-    """What a GPU's graph would return for this row."""
+    """Return the scores that a GPU's graph would give for the logits `raw`: the top ones, and the log-sum-exp."""
     ids = largest(raw, LEADING_RANKS)[None]
     return PassScores(ids, raw[ids], True, False, lambda _: raw, np.array([whole_row.logsumexp(raw)], np.float32))
 

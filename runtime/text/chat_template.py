@@ -24,7 +24,7 @@ IMAGE_PART = {"type": "image"}  # as templates take an image
 
 _READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
 _READS_TOOLS = re.compile(r"\{[{%][^}]*(?<![\w.'\"])tools\b")
-# APIs name it differently, and templates read the first two.
+# The names that APIs give a message's reasoning. Templates read the first two.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _MOST_SECONDS = 5  # of CPU time to render one chat. Some templates take time in the square of the messages
 
@@ -67,7 +67,7 @@ class ChatTemplate:
         return found
 
     def render(self, chat: Chat, watch: Callable[[int], None] = lambda length: None) -> str:
-        """`watch` is told the length as the text grows, and may raise."""
+        """Render `chat` to the text of a prompt. `watch` is given the length as the text grows, and may raise."""
         deadline = time.thread_time() + _MOST_SECONDS
         pieces = []
         length = 0
@@ -83,7 +83,7 @@ class ChatTemplate:
         return _OWN_TOKEN.sub(lambda found: bytes.fromhex(found[1]).decode(), "".join(pieces))
 
     def render_open(self, chat: Chat, watch: Callable[[int], None] = lambda length: None) -> str:
-        """As `render`, but the text ends where the last message's content does, for the model to continue it."""
+        """Render `chat` only up to the end of its last message's content, so that the model continues that message."""
         *earlier, last = chat.messages
         content = last.get("content")
         ending = f"{_END_OF_CONTENT} "  # the space shows whether the template trims
@@ -104,7 +104,10 @@ class ChatTemplate:
 
     @cached_property
     def _drops_strings(self) -> bool:
-        """Some multimodal models' templates take every content for a list of parts."""
+        """Whether the template drops content that is a plain string.
+
+        Some multimodal models' templates take every content for a list of parts.
+        """
         with suppress(TemplateError):
             return _END_OF_CONTENT not in "".join(
                 self._pieces(Chat([{"role": "user", "content": _END_OF_CONTENT}]), False)
@@ -150,7 +153,10 @@ def _explaining() -> Iterator[None]:
 
 
 def as_token(spelling: str) -> str:
-    """Put in a message's content, this becomes the token, as if the template had written it."""
+    """Return a stand-in for the token `spelling`, to put in a message's content.
+
+    Rendering turns it into that token, as if the template had written it.
+    """
     return f"{_AROUND_TOKEN}{spelling.encode().hex()}{_AROUND_TOKEN}"
 
 
@@ -163,7 +169,10 @@ def is_image_part(part: object) -> bool:
 
 
 def _as_templates_expect(message: Message, reads_parts: bool, needs_parts: bool) -> Message:
-    """A template would print the Python repr of a content that is None, or of parts where it expects a string."""
+    """Return a copy of `message` with its content and reasoning in the form that the template reads.
+
+    A template would otherwise print the Python repr of a content that is None, or of parts where it expects a string.
+    """
     fields = dict(message)
     content = message.get("content")
     if content is None:

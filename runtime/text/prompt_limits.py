@@ -19,13 +19,13 @@ _REMEDY = "Shorten the prompt, or use a larger `--context`, which past the bundl
 
 
 def always_wanted() -> None:
-    """The `Check` of a caller who waits."""
+    """A `Check` that never raises, for a caller who waits for the result."""
 
 
 def levels(outermost: Any, most: int) -> Iterator[tuple[int, int]]:
-    """For each level of lists and dicts: the values, and the characters of strings, so far.
+    """Walk nested lists and dicts level by level, and yield the running counts of values and of string characters.
 
-    It ends once there are more than `most` values, without reading them.
+    The walk ends once there are more than `most` values, without reading them.
     """
     level = [outermost]
     values = 0
@@ -49,7 +49,7 @@ def levels(outermost: Any, most: int) -> Iterator[tuple[int, int]]:
 @dataclass(frozen=True)
 class PromptLimits:
     context: int
-    bounds_tokens: bool = True  # False for counting them
+    bounds_tokens: bool = True  # False when tokens are only counted, so that they may exceed the context
 
     @property
     def characters(self) -> int:
@@ -64,7 +64,7 @@ class PromptLimits:
             )
 
     def check_chat(self, chat: Any, counts_characters: bool = True) -> None:
-        """`chat` holds all that a template is given."""
+        """Refuse a chat that has too many characters, values or levels. `chat` is all that a template is given."""
         most = max(_LEAST_VALUES, self.context)
         for depth, (values, characters) in enumerate(levels(chat, most)):
             if counts_characters:

@@ -34,7 +34,7 @@ class EncodedPrompt:
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, settings: TextSettings, vocabulary: int) -> None:
-        """A chat's images must have become `IMAGE_PART`."""
+        """Before a chat is given to this encoder, each of its images must have been replaced by `IMAGE_PART`."""
         self._tokenizer = tokenizer
         self._template = template
         self._settings = settings
@@ -43,7 +43,10 @@ class PromptEncoder:
     def encode(
         self, prompt: object, options: Options, limits: PromptLimits, check: Check = always_wanted
     ) -> EncodedPrompt:
-        """A prompt that is far beyond the context is refused early. One that is a little beyond it is returned."""
+        """Encode a raw text, a chat or a list of ids as checked token ids.
+
+        A prompt that is far beyond the context is refused early. One that is only a little beyond it is returned.
+        """
         if is_chat(prompt, limits):
             ids = checked_ids(self._encode_chat(prompt, options, limits, check), self._vocabulary)
             if options.continue_final_message:
@@ -99,13 +102,13 @@ def has_images(prompt: object) -> bool:
 
 
 def is_long(prompt: object, options: object) -> bool:
-    """Whether a prompt and its options will take more than milliseconds to encode. This itself never does."""
+    """Whether a prompt and its options will take more than milliseconds to encode. This check is always quick."""
     sizes = levels((prompt, options), _MANY_VALUES)
     return any(values > _MANY_VALUES or characters > LONG_PROMPT for values, characters in sizes) or has_images(prompt)
 
 
 def count_ids(ids: object) -> int:
-    """Without reading them. 0 for what is no sequence of ids."""
+    """Count token ids without reading them. Returns 0 if `ids` is not a list, tuple, range or array."""
     if isinstance(ids, np.ndarray):
         return ids.size
     return len(ids) if isinstance(ids, list | tuple | range) else 0

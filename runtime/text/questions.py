@@ -51,7 +51,7 @@ def read_questions(path: Path) -> list[Question]:
 
 
 def framed(question: Question, has_template: bool, raw: bool, system: str | None) -> str | list[dict[str, Any]]:
-    """Text goes through the chat template, if there is one."""
+    """Return a question's prompt. Text becomes a chat if there is a template or a `system` message, unless `raw`."""
     prompt = question.content
     if isinstance(prompt, str) and not raw and (system is not None or has_template):
         prompt = [{"role": "user", "content": prompt}]

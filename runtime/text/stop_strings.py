@@ -40,7 +40,11 @@ class StopFilter:
         return safe
 
     def _follow(self, characters: str, is_text: bool) -> tuple[dict[str, int], list[tuple[int, str]]]:
-        """The matches that are unfinished after these characters, and those that they finish, after their starts."""
+        """Advance the partial matches of stop strings over `characters`.
+
+        Returns the matches that are still unfinished, each with its start, and the finished ones as (start, stop
+        string).
+        """
         begun = self._begun
         found = []
         for offset, character in enumerate(characters):

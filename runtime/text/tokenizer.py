@@ -13,7 +13,7 @@ _NO_CHARACTER = "\U0010ffff"
 
 
 def parse_tokenizer(definition: str, source: str) -> tokenizers.Tokenizer:
-    """`definition` is the content of a tokenizer.json, and `source` names it in errors."""
+    """Parse `definition`, the content of a tokenizer.json. `source` names it in errors."""
     try:
         return tokenizers.Tokenizer.from_str(definition)
     except KeyboardInterrupt:
@@ -41,7 +41,7 @@ class Tokenizer:
         return max(self._tokens(with_added=True), default=-1) + 1
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """With `add_special_tokens`, a BOS that the text already starts with is not added again."""
+        """Return the token ids of `text`. With `add_special_tokens`, a BOS that it starts with is not added again."""
         try:
             if len(text) < _LONG_TEXT:
                 encoding = self._inner.encode(text, add_special_tokens=add_special_tokens)
@@ -55,7 +55,7 @@ class Tokenizer:
         return ids[1:] if added_first and ids[1:2] == ids[:1] else ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens, and ids that only pad the model's vocabulary, have no text."""
+        """Return the text of `ids`. Special tokens, and ids that only pad the model's vocabulary, have no text."""
         if len(ids) == 1 and ids[0] in self._texts:
             return self._texts[ids[0]]
         text: str = self._inner.decode(list(ids), skip_special_tokens=True)
@@ -64,7 +64,7 @@ class Tokenizer:
         return text
 
     def knows(self, token: int) -> bool:
-        """A model's vocabulary may be padded beyond the tokenizer's."""
+        """Whether the tokenizer has this id. A model's vocabulary may be padded beyond the tokenizer's."""
         return self._inner.id_to_token(token) is not None
 
     def id_of(self, token: str) -> int | None:
@@ -72,12 +72,12 @@ class Tokenizer:
         return found
 
     def spell(self, ids: Sequence[int]) -> str:
-        """As `decode`, with the special tokens written out."""
+        """Return the text of `ids`, with special tokens written out."""
         text: str = self._inner.decode(list(ids), skip_special_tokens=False)
         return text
 
     def added_tokens(self) -> dict[int, str]:
-        """Those that are found in a text before it is split, whether special or not."""
+        """Return the added tokens by id, special or not. They are matched in a text before the rest is split."""
         return {index: token.content for index, token in self._inner.get_added_tokens_decoder().items()}
 
     def special_tokens(self) -> Mapping[int, str]:
@@ -90,7 +90,7 @@ class Tokenizer:
         }
 
     def pieces(self) -> list[str]:
-        """By id, the text that each token adds in the middle of a text. Empty unless that is whole characters."""
+        """Return, by id, the text that each token adds in the middle of a text, or "" if it isn't whole characters."""
         ids = range(self.size)
         special = self.special_tokens()
         # A decoder may drop the space at the start of a text, so each is decoded after another token.
@@ -149,7 +149,11 @@ class AliasedTokenizer:
         return ids
 
     def _is_spelled(self, token: int, text: str, span: tuple[int, int] | None) -> bool:
-        """A vocabulary may hold a special token as a word too. The unknown token also stands for other text."""
+        """Whether the special `token` came from its own spelling, at `span` of `text`.
+
+        A vocabulary may hold a special token as an ordinary word too. Only the unknown token also stands for other
+        text.
+        """
         return token not in self._unknown or (span is not None and self._spellings[token] in text[slice(*span)])
 
 

@@ -10,17 +10,18 @@ from ...errors import ContextError
 _Message = TypeVar("_Message", bound=Mapping[str, Any])
 
 _INSTRUCTING = ("system", "developer")
-_ANSWER_SHARE = 4  # an answer gets up to one part in so many of the context
+_ANSWER_SHARE = 4  # the room kept for an answer is at most the context divided by this
 _CHARACTERS_A_STEP = 0.5  # for each token of context
 
 
 def truncated(
     messages: Sequence[_Message], count: Callable[[list[_Message]], int], context: int, max_tokens: int | None
 ) -> list[_Message]:
-    """The longest version whose tokens, by `count`, leave that room. If none does, the shortest.
+    """Drop a chat's oldest turns until its tokens, by `count`, leave room in the context for an answer.
 
-    Instructions at the start stay, and so does the user's last message. After all earlier turns, the rounds of tool
-    calls that follow it go too, except the last.
+    The room is `max_tokens`, but at most a quarter of the context. If no version leaves that, the shortest is returned.
+    Instructions at the start stay, and so does the user's last message. Once all earlier turns are gone, the rounds of
+    tool calls after that message are dropped too, except the last.
     """
     room = max(min(context // _ANSWER_SHARE, context if max_tokens is None else max_tokens), 1)
 
@@ -37,7 +38,7 @@ def truncated(
 
 
 def _from(messages: Sequence[_Message], cut: int) -> list[_Message]:
-    """Those from `cut` on, after those before it that must stay."""
+    """Return the messages from index `cut` on, plus the opening instructions and the last user message."""
     roles = [message["role"] for message in messages]
     opening = next((index for index, role in enumerate(roles) if role not in _INSTRUCTING), len(roles))
     question = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
@@ -45,10 +46,10 @@ def _from(messages: Sequence[_Message], cut: int) -> list[_Message]:
 
 
 def _cuts(messages: Sequence[_Message], step: int) -> list[int]:
-    """Where what is kept may start. The last is the latest that there is.
+    """Return the indices at which the kept messages may start, in order. The last drops all that may go.
 
-    The others are `step` characters apart, counted from the chat's start. So its next turns are cut at the same place,
-    and can reuse its prefix.
+    The others are about `step` characters apart, counted from the chat's start. So the chat's next turns are cut at the
+    same place, and can reuse its prefix.
     """
     roles = [message["role"] for message in messages]
     question = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
@@ -62,7 +63,7 @@ def _cuts(messages: Sequence[_Message], step: int) -> list[int]:
 
 
 def _characters(value: object, most: int) -> int:
-    """Roughly. An image, or any long text, counts as `most`."""
+    """Roughly count the characters in a nested value. An image, or any other long string, counts as `most`."""
     if isinstance(value, str | bytes):
         return min(len(value), most)
     inside = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()

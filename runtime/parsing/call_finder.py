@@ -25,7 +25,7 @@ from .tools import Conforms, Function, ToolUse
 from .xml_arguments import read_parameters
 
 _ANY_OPENER = re.compile("|".join(re.escape(each) for opener in CALL_OPENERS for each in (opener, MARKS[opener])))
-_MOST_LAST_CALLS = 16  # that are found in reasoning, each at the cost of reading the rest
+_MOST_LAST_CALLS = 16  # call openers that are tried in reasoning. Each costs a reading of the rest
 _BARE_STARTS = ("{", "[", FUNCTION)
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
@@ -34,7 +34,7 @@ _CALL_ID = re.compile(r"\w*")
 
 
 def find_last_calls(tools: ToolUse, text: str) -> int:
-    """Where the whole calls start that `text` ends with, or else its length."""
+    """Return the index at which the complete tool calls that end `text` start, or its length if there are none."""
     for opener in list(_ANY_OPENER.finditer(text))[-_MOST_LAST_CALLS:]:
         kinds = {event.kind for event in CallFinder(tools).push(text[opener.start() :], is_last=True)}
         if "end" in kinds and kinds.isdisjoint(("text", "broken")):
@@ -43,7 +43,10 @@ def find_last_calls(tools: ToolUse, text: str) -> int:
 
 
 class CallFinder:
-    """Text is held back only while it may be the start of a call. All that is no call of a known tool stays text."""
+    """Splits a streamed answer into text and tool calls.
+
+    Text is held back only while it may be the start of a call. Whatever is not a call of a known tool stays text.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,8 @@ class CallFinder:
         self._functions = {function.name: function for function in tools.functions}
         self._tools = tools
         self._is_constrained = is_constrained
-        # Any model's answer may start with a call that has no marker. Within the text, only one that writes them so.
+        # A call with no marker is read at the start of any model's answer. Later in the text, it is read only for
+        # models whose format has no marker.
         writes_bare = any(not each.opener for each in tools.formats)
         self._starts = (*CALL_OPENERS, *_BARE_STARTS) if writes_bare else CALL_OPENERS
         self._cursor = Cursor()
@@ -77,7 +81,7 @@ class CallFinder:
         self._space = ""  # held back, since white space around calls is dropped
 
     def push(self, text: str, is_last: bool) -> list[Event]:
-        """`text` may have marks."""
+        """Read the answer's next `text`, which may have marks (see `markers.py`), and return the events it settles."""
         self.text_spans = []
         self._cursor.feed(self._parser, text, is_last)
         events = merged(self._events)
@@ -107,7 +111,7 @@ class CallFinder:
             self.text_spans.append(range(self._given - len(self._space), self._given))
 
     def _read_calls(self) -> Reading[None]:
-        """One or more, with their markers and brackets."""
+        """Read one or more calls, with the markers and brackets around them."""
         cursor = self._cursor
         opener = yield from cursor.take(*CALL_OPENERS)
         yield from cursor.skip_space()
@@ -127,7 +131,7 @@ class CallFinder:
         yield from self._drop(*(each.closer for each in CALL_FORMATS if each.opener == opener))
 
     def _read_call(self, is_framed: bool) -> Reading[None]:
-        """A name starts a call only after a marker or a bracket."""
+        """Read one call in any syntax. A bare name starts one only if `is_framed`: after a marker or a bracket."""
         cursor = self._cursor
         start = yield from cursor.expect("{", FUNCTION, *(("call:", *self._functions) if is_framed else ()))
         if start == "{":
@@ -171,7 +175,7 @@ class CallFinder:
         self._add_arguments(json.dumps(arguments))
 
     def _skip_other_members(self) -> Reading[None]:
-        """The call stands even if its object is never closed."""
+        """Skip the rest of a JSON call's object, after its arguments. The call stands even if that is never closed."""
         cursor = self._cursor
         end = cursor.at
         try:
@@ -194,7 +198,7 @@ class CallFinder:
             yield from read_parameters(cursor, self._add_arguments, function, follows_grammar)
 
     def _read_named_call(self, function: Function) -> Reading[None]:
-        """Mistral's or Python's, after its name."""
+        """Read the rest of a call in Mistral's or Python's syntax, after the function's name."""
         cursor = self._cursor
         if (yield from cursor.take(CALL_ID)):
             yield from cursor.run(_CALL_ID)
@@ -212,7 +216,7 @@ class CallFinder:
         return self._functions[(yield from self._cursor.expect(*self._functions))]
 
     def _read_object(self, function: Function) -> Reading[None]:
-        """Begins a call, whose arguments come next."""
+        """Begin a call of `function`, and read the object of arguments that comes next."""
         yield from self._cursor.skip_space()
         if (yield from self._cursor.peek()) != "{":
             raise Mismatch
@@ -220,7 +224,7 @@ class CallFinder:
         yield from read_value(self._cursor, self._add_arguments)
 
     def _drop(self, *closers: str) -> Reading[None]:
-        """Passes what closes a call, if it is there."""
+        """Skip one of `closers`, which end a call, if it comes next."""
         cursor = self._cursor
         start = cursor.at
         yield from cursor.run(_BETWEEN_CALLS)
@@ -248,7 +252,7 @@ class CallFinder:
             self._add_to_call(Event("arguments", text))
 
     def _release_held(self) -> None:
-        """Raises Mismatch if its arguments don't meet the schema."""
+        """Emit the strict call that was held back, if any. Raises `Mismatch` if its arguments don't meet the schema."""
         if self._held and self._conforms:
             function, arguments = self._held[0], "".join(self._held[1])
             if not self._conforms(function, arguments):
@@ -272,7 +276,7 @@ class CallFinder:
             self._events.append(event)
 
     def _give_passed(self, text: str) -> None:
-        """For the cursor, which is about to pass `text`."""
+        """Emit as text everything up to the end of `text`, which the cursor is about to pass."""
         self._give_text(self._cursor.at + len(text))
 
     def _give_text(self, end: int) -> None:

@@ -83,5 +83,8 @@ def marks_by_token(tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def unmarked(text: str) -> str:
-    """For a user. The markers of reasoning are spelled out, or it would run into the answer. The others are dropped."""
+    """Remove the marks from `text`, for showing it to a user.
+
+    Reasoning markers are spelled out, or the reasoning would run into the answer. All other marks are dropped.
+    """
     return _MARK.sub(lambda found: _SPELLED.get(found[0], ""), text)

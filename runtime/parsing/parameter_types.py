@@ -32,7 +32,10 @@ class ParameterTypes:
         return self._allowed is None or kind in self._allowed
 
     def _combined(self, schema: object, own: Callable[[Schema, int], Types], depth: int) -> Types:
-        """What `own` says of the schema, and of those that it refers to or combines."""
+        """Return the types that `schema` allows, following its `$ref`, `allOf`, `anyOf` and `oneOf`.
+
+        `own` gives the types that a single schema allows by its other keywords.
+        """
         if not isinstance(schema, dict) or depth > _DEEPEST:
             return None
         key = id(schema), own
@@ -71,7 +74,7 @@ class ParameterTypes:
         return found | {"null"} if schema.get("nullable") is True else found
 
     def _referred(self, reference: object) -> object:
-        """By a JSON pointer within the tool's own schema."""
+        """Return the schema that a `$ref` names by a JSON pointer within the tool's own schema, or None."""
         if not (isinstance(reference, str) and reference.startswith("#/")):
             return None
         found: Any = self._root

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from .cursor import Cursor, Emit, Reading
 from .markers import CALL_OPENERS, REASONING_FORMATS, ReasoningFormat, unmarked
 
-# Given the end of an output from a call's opener on: where the whole calls start that it ends with, or its length.
+# Takes the end of an output, from a call's opener on. Returns the index at which the complete calls that end it start,
+# or its length if there are none.
 FindLastCalls = Callable[[str], int]
 
 _BY_OPENER = {each.opener: each for each in REASONING_FORMATS}
@@ -52,7 +53,10 @@ def read_reasoning(
 
 
 class ReasoningSplitter:
-    """The reasoning loses its markers and the white space around it. An output with none is left as it is."""
+    """Splits a streamed output into reasoning and answer.
+
+    The reasoning loses its markers and the white space around it. An output with no reasoning is left as it is.
+    """
 
     def __init__(self, opened: ReasoningFormat | None, find_calls: FindLastCalls | None = None) -> None:
         self._find_calls = find_calls
@@ -64,7 +68,7 @@ class ReasoningSplitter:
         self._space: str | None = None  # held back after the reasoning so far. None before its first word
 
     def push(self, text: str, is_last: bool) -> tuple[str, str]:
-        """Returns what is now known to be reasoning, and what to be answer."""
+        """Read the output's next `text`, and return what is newly known to be reasoning, and what to be answer."""
         self._cursor.feed(self._parser, text, is_last)
         found = "".join(self._reasoning), "".join(self._answer)
         self._reasoning.clear()

@@ -10,7 +10,10 @@ _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 
 
 def with_plain_types(function: Function) -> Schema | None:
-    """Where a value may have several types, its `type` names them all, as in `string|integer`."""
+    """Return a function's parameter schema with references and alternatives written out as plain `type` fields.
+
+    Where a value may have several types, its `type` names them all, as in `string|integer`.
+    """
     return function.parameters and _Writer(function).written(function.parameters, 0)
 
 
@@ -43,7 +46,10 @@ class _Writer:
         return {keyword: value for keyword, value in plain.items() if keyword not in (*DEFINITIONS, "const")}
 
     def _alternatives(self, schema: Any, within: set[int]) -> list[Schema]:
-        """Each has the keywords that stood beside its `$ref` or `anyOf` too."""
+        """Expand a schema's `$ref`, combination or list of types into a flat list of alternatives.
+
+        Each alternative also has the keywords that stood beside the one that was expanded.
+        """
         self._left -= 1
         if not isinstance(schema, dict) or id(schema) in within:
             return [{}]

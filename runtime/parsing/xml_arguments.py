@@ -17,7 +17,7 @@ _POSSIBLE_ENDS = (*_TAGS, *(f"\n{spelling}" for tag in _TAGS for spelling in (ta
 
 
 def read_parameters(cursor: Cursor, emit: Emit, function: Function, follows_grammar: bool) -> Reading[None]:
-    """Emits them as a JSON object, and passes the end of the function."""
+    """Read a call's `<parameter=key>` elements and its `</function>`, and emit the arguments as a JSON object."""
     emit("{")
     given: set[str] = set()
     while (yield from cursor.expect(PARAMETER, END_OF_FUNCTION)) == PARAMETER:
@@ -43,7 +43,10 @@ def read_parameters(cursor: Cursor, emit: Emit, function: Function, follows_gram
 
 
 def _read_text(cursor: Cursor, emit: Emit, function: Function, may_follow: set[str]) -> Reading[None]:
-    """A value, and its closing tag. A model may leave that out before the call's end, or a key that `may_follow`."""
+    """Read and emit one parameter's value, and pass its closing tag.
+
+    A model may leave that tag out before the end of the call, or before a parameter whose key is in `may_follow`.
+    """
     while (yield from cursor.pass_until(emit, *_POSSIBLE_ENDS)):
         start = cursor.at
         starts_line = bool((yield from cursor.take("\n"))) or cursor.text[start - 1] == "\n"

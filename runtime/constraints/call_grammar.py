@@ -27,7 +27,10 @@ _PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
 def tool_calls(lark: Lark, tools: ToolUse) -> str:
-    """Bare JSON is always among the formats. A required call comes alone, or a small model might never stop."""
+    """Return the grammar of an answer that is nothing but tool calls, in the model's formats or in bare JSON.
+
+    A required call comes alone, since a small model might otherwise never stop.
+    """
     several = tools.parallel and not tools.required
     options = []
     for form in dict.fromkeys([*tools.formats, BARE_JSON]):
@@ -38,7 +41,10 @@ def tool_calls(lark: Lark, tools: ToolUse) -> str:
 
 
 def text_with_calls(lark: Lark, tools: ToolUse) -> str:
-    """Any text. A marker in it must go on to a call, and so must JSON that starts with a strict tool's name."""
+    """Return the grammar of free text that may have tool calls in it.
+
+    A call's marker must go on to a call, and so must JSON that starts with a strict tool's name.
+    """
     tools = tools._replace(functions=[each if each.strict else _loosened(each) for each in tools.functions])
     options = [
         f"{lark.until(form.opener)} {SPACE} {_FormatGrammar(lark, form).after_opener(tools, tools.parallel)}"
@@ -58,7 +64,10 @@ class _FormatGrammar:
         self._form = form
 
     def after_opener(self, tools: ToolUse, several: bool) -> str:
-        """A call, or in a format that lists them perhaps `several`, with the brackets and the closing marker."""
+        """Return the grammar of what follows the opening marker: a call, any brackets, and the closing marker.
+
+        With `several`, a format that lists its calls may have more than one.
+        """
         lark = self._lark
         form = self._form
         if form.syntax == "json":
@@ -72,7 +81,10 @@ class _FormatGrammar:
         return f"{body} {SPACE} {lark.marker(form.closer)}" if form.closer else body
 
     def call(self, function: Function) -> str:
-        """Arguments that can't be checked one by one are a JSON object, which is read in every syntax."""
+        """Return the grammar of one call of `function`, in a syntax other than JSON.
+
+        Arguments that can't be checked one by one are written as a JSON object, which the parser reads in every syntax.
+        """
         lark = self._lark
         syntax = self._form.syntax
         name = literal(function.name)
@@ -90,7 +102,10 @@ class _FormatGrammar:
         return f"{literal('call:')} {name} {arguments}"
 
     def _parameters(self, function: Function, separator: str) -> str:
-        """In the order in which the model is shown them. Built from the last."""
+        """Return the grammar of a function's parameters, in the order in which the model is shown them.
+
+        The rules are built from the last parameter to the first.
+        """
         lark = self._lark
         keys = sorted(function.properties) if self._form.syntax == "gemma" else list(function.properties)
         required = set((function.parameters or {}).get("required", ()))
@@ -118,7 +133,7 @@ class _FormatGrammar:
         return f'{start} {value} "\\n" {lark.marker(END_OF_PARAMETER)} "\\n"'
 
     def _value(self, function: Function, schema: Schema) -> str:
-        """Strings and constants are written in the syntax's own way, and all else as JSON."""
+        """Return the grammar of one value. Strings and constants follow the syntax's own way, and all else is JSON."""
         lark = self._lark
         syntax = self._form.syntax
         quote = lark.marker(self._form.quote)
@@ -139,7 +154,10 @@ class _FormatGrammar:
 
 
 def _loosened(function: Function) -> Function:
-    """With only the names and plain types of its parameters. Its own schema may be one that can't be enforced."""
+    """Return `function` with only the names and plain types of its parameters.
+
+    This serves tools that are not strict, whose own schemas may be impossible to enforce.
+    """
 
     def plain(key: str) -> Schema:
         kinds = [each.get("type") for each in function.alternatives(key)]
@@ -150,7 +168,7 @@ def _loosened(function: Function) -> Function:
 
 
 def _has_plain_parameters(function: Function) -> bool:
-    """True if each can be checked alone."""
+    """Whether the function's schema is simple enough that each parameter can be checked by itself."""
     schema = function.parameters or {}
     required = schema.get("required", [])
     return (
@@ -168,7 +186,10 @@ def _arguments_schema(function: Function) -> Schema:
 
 
 def json_calls(functions: Sequence[Function], keys: Sequence[str] = _ARGUMENT_KEYS[:1]) -> Schema:
-    """The arguments go by one of `keys`. They get an `$id`, so that their own references still find their `$defs`."""
+    """Return the JSON schema of a call of any of `functions`, with its arguments under one of `keys`.
+
+    The arguments' schema gets an `$id`, so that its own references still find its `$defs`.
+    """
     calls: list[Schema] = []
     for function, key in product(functions, keys):
         arguments = _arguments_schema(function) | {"$id": f"urn:tool:{len(calls)}"}

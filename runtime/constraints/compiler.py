@@ -36,7 +36,7 @@ class Grammars:
         self._trials = Trials()
 
     def source(self, constraint: Constraint, opened: ReasoningFormat | None = None) -> GrammarSource:
-        """`opened` is the reasoning that the prompt leaves open."""
+        """Write the grammar for `constraint`, uncompiled. `opened` is the reasoning that the prompt leaves open."""
         escape = partial(_import_llguidance().regex_to_lark, use_ascii="d")
         try:
             lark = Lark(self._marker_tokens, _LARGEST_FOR_TOOLS if constraint.tools else None)
@@ -47,7 +47,10 @@ class Grammars:
         return GrammarSource(constraint.name, lark.definition(start), lark.is_plain, constraint.options.ignore_eos)
 
     def compile(self, source: GrammarSource, check: Check = always_wanted, scope: Hashable = None) -> Grammar:
-        """llguidance releases the GIL while it works. A trial that one `scope` paid for speeds up no other."""
+        """Compile a grammar, after a trial in a child process if it may be costly.
+
+        llguidance releases the GIL while it works. A trial that one `scope` paid for speeds up no other scope.
+        """
         library = _import_llguidance()
         if not source.is_plain:
             self._trials.require_affordable(source.name, source.definition, Path(library.__file__).parent, check, scope)
@@ -56,7 +59,7 @@ class Grammars:
         return Grammar(source.name, matcher, self._vocabulary, end_tokens, self._tokenizer.eos_token)
 
     def bytes_of(self, token: int) -> bytes:
-        """Which may be part of a character."""
+        """Return a token's bytes, which may be only part of a character."""
         spelled: bytes = self._tokenizer.decode_bytes([token])
         return spelled
 
@@ -83,7 +86,10 @@ class Grammars:
 
 
 def strict_check(functions: Sequence[Function]) -> Conforms:
-    """Call it once a grammar with their schemas has compiled, which shows that they are affordable."""
+    """Return a function that checks whether a call's arguments meet the schema of one of the strict `functions`.
+
+    Call this only after a grammar with their schemas has compiled, which shows that they are affordable.
+    """
     lark = Lark({})
     definition = lark.definition(lark.json(json_calls(functions)))
     return StrictCalls(_matcher(_import_llguidance().LLTokenizer("byte"), definition))

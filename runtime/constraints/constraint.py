@@ -19,16 +19,20 @@ _TOOLS = "The tools' schema"
 class Constraint(NamedTuple):
     options: Options
     tools: ToolUse | None  # a call may stand in the answer's place, or must
-    reasoning: Sequence[ReasoningFormat] = REASONING_FORMATS  # that the model may begin, if it is kept apart
+    # The formats that the model may begin, if its reasoning is separated.
+    reasoning: Sequence[ReasoningFormat] = REASONING_FORMATS
 
     @property
     def is_whole(self) -> bool:
-        """False if the text is free, and only the calls of strict tools are held to their schemas."""
+        """Whether the whole answer is constrained. If not, only the calls of strict tools are held to their schemas."""
         return bool(_given(self.options) or (self.tools and self.tools.required))
 
     @classmethod
     def of(cls, options: Options, tools: ToolUse | None) -> "Constraint | None":
-        """None if the output is free. Raises ForedraftError for one that is too large."""
+        """Return the constraint that a call's options and tools ask for, or None if the output is free.
+
+        Raises `ForedraftError` if the constraint is too large, or if the options give more than one.
+        """
         given = _given(options)
         if len(given) > 1:
             raise OptionError(given[0], f"{' and '.join(given)} can't be used together. Give one of them.")
@@ -46,21 +50,22 @@ class Constraint(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For errors."""
+        """What error messages call this constraint."""
         if self.tools and (self.tools.required or not self.is_whole):
             return _TOOLS
         (answer,) = _given(self.options)
         return f"{_TOOLS} or {answer}" if self.tools else answer
 
     def with_json_calls(self) -> "Constraint":
-        """With calls in JSON between the model's own markers, which takes a much smaller grammar."""
+        """Return this constraint with calls in JSON between the model's own markers, for a much smaller grammar."""
         assert self.tools
         formats = [each._replace(syntax="json") for each in self.tools.formats]
         return self._replace(tools=self.tools._replace(formats=formats))
 
     def write(self, lark: Lark, opened: ReasoningFormat | None, escape: Callable[[str], str]) -> str:
-        """The start rule. It leaves reasoning free: what the prompt has `opened`, or what is asked for apart.
+        """Write the constraint's rules into `lark`, and return the start rule.
 
+        Reasoning is left unconstrained, if the prompt has `opened` it or the caller asked to have it separated.
         `escape` makes a regular expression fit between slashes.
         """
         answers = [(tool_calls if self.is_whole else text_with_calls)(lark, self.tools)] if self.tools else []

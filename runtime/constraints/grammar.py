@@ -18,13 +18,14 @@ _Path = tuple[int, ...]
 
 
 class Grammar:
-    """One call's place in its grammar. A path is drafted tokens after the committed ones, each allowed where it is.
+    """Tracks one call's place in a compiled grammar, and says which tokens may come next.
 
-    No other token may reach the matcher, which never leaves its error state.
+    A `path` is drafted tokens after the committed ones, and each of them must be allowed where it is. No other token
+    may reach the matcher, which never leaves its error state.
     """
 
     def __init__(self, name: str, matcher: Any, vocabulary: int, end_tokens: Sequence[int], matchers_end: int) -> None:
-        """`name` is for errors."""
+        """`name` is what errors call the grammar. `end_tokens` are the model's, which replace `matchers_end`."""
         self._name = name
         self._matchers_end = matchers_end
         self._matcher = matcher
@@ -45,7 +46,10 @@ class Grammar:
         return other
 
     def forget_guesses(self) -> None:
-        """For a copy. Undoes all that following guesses did, which may have broken its matcher or used up its time."""
+        """Rebuild the matcher from the committed tokens alone. Call this only on a grammar made by `copy`.
+
+        It undoes all that following guesses did, which may have broken the matcher or used up its time.
+        """
         self._matcher = self._start.deep_copy()
         self._matcher.consume_tokens(self._committed)
         self._at = ()
@@ -64,7 +68,10 @@ class Grammar:
         return bool(self._matcher.is_accepting())
 
     def allowed(self, path: Sequence[int]) -> NDArray[np.bool_]:
-        """[vocabulary]. After the output's end, where nothing is kept, anything is."""
+        """Return the mask of tokens that may follow `path`: [vocabulary].
+
+        After the output's end every token is allowed, since nothing there is kept.
+        """
         mask = self._mask(tuple(path))
         return np.ones(self._vocabulary, np.bool_) if mask is None else mask
 

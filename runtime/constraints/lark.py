@@ -70,14 +70,17 @@ class Lark:
         return self.either(map(literal, texts))
 
     def marker(self, text: str) -> str:
-        """Its token, or its spelling by characters: the lexer never backtracks, so `[THINK]` would rule out `[T`."""
+        """Return an expression that matches a marker, as its special token or spelled out.
+
+        It is spelled a character at a time: the lexer never backtracks, so a whole `[THINK]` would rule out `[T`.
+        """
         spelled = " ".join(map(literal, text))
         if text not in self._marker_tokens:
             return spelled
         return self.either([f"<[{self._marker_tokens[text]}]>", spelled])
 
     def until(self, marker: str) -> str:
-        """Any text, and then `marker` for the first time."""
+        """Return an expression that matches any text up to and including the first `marker`."""
         escaped = "".join(f"\\x{{{ord(character):x}}}" for character in marker)
         spelled = self.rule(f"/(?s:.*){escaped}/", "[lazy]")
         if marker not in self._marker_tokens:

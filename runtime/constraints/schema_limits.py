@@ -34,7 +34,7 @@ _COSTLY_KEYWORDS = ("$ref", "pattern", "allOf", "oneOf", "multipleOf", "minItems
 
 
 def check_schema(schema: dict[str, Any], name: str) -> None:
-    """Raises SchemaError if it is too deep or too large, or is no JSON."""
+    """Raise `SchemaError` if `schema` is too deep, too large or not JSON. `name` is what the error calls it."""
     level: list[Any] = [schema]
     for _ in range(DEEPEST_SCHEMA):
         inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
@@ -70,7 +70,10 @@ class Trials:
         self._verdicts: dict[tuple[Hashable, bytes], bool] = {}
 
     def require_affordable(self, name: str, grammar: str, library: Path, check: Check, scope: Hashable) -> None:
-        """`name` is for the error, and `library` is llguidance's folder."""
+        """Raise `SchemaError` unless `grammar` compiles within the limits in a child process.
+
+        The verdict is remembered for `scope`. `name` is for the error, and `library` is llguidance's folder.
+        """
         key = scope, hashlib.sha256(grammar.encode()).digest()
         affordable = self._verdicts.get(key)
         if affordable is None:
@@ -87,7 +90,10 @@ class Trials:
 
 
 def _passes_trial(grammar: str, library: Path, check: Check) -> bool:
-    """True also where no trial can run, as in an application that has no Python to start."""
+    """Compile `grammar` in a child process, and return whether that stayed within the limits.
+
+    Also returns True where no trial can run, as in an application that has no Python to start.
+    """
     if not (python := own_python()):
         return True
     limits = [str(_TRIAL_SECONDS), str(_TRIAL_MEMORY)]
@@ -110,7 +116,7 @@ def _passes_trial(grammar: str, library: Path, check: Check) -> bool:
 
 
 def _output_of(child: subprocess.Popen[bytes], given: bytes, check: Check) -> bytes | None:
-    """None if it doesn't end in time."""
+    """Send `given` to the child's input, and return its output, or None if it doesn't end in time."""
     assert child.stdin and child.stdout
     with suppress(OSError), child.stdin:  # it may have failed to start
         child.stdin.write(given)

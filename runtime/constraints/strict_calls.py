@@ -20,7 +20,10 @@ class StrictCalls:
         self._matcher = matcher
 
     def __call__(self, function: Function, arguments: str) -> bool:
-        """`arguments` is a JSON object. The matcher wants its members in the schema's order."""
+        """Whether `arguments`, a JSON object, meet the function's schema.
+
+        The matcher wants the members in the schema's order, so they are tried in that order too.
+        """
         try:
             given = _DECODER.decode(arguments)
         except (ValueError, msgspec.DecodeError):

@@ -53,7 +53,7 @@ class BackendReport:
 
 @dataclass(frozen=True)
 class TrialReport:
-    """Of one engine, on this machine's GPU."""
+    """The outcome of one engine's trial on this machine's GPU."""
 
     gpu: str
     outcome: str
@@ -65,7 +65,7 @@ class TrialReport:
 
 @dataclass(frozen=True)
 class DeviceReport:
-    """For a device that the user describes."""
+    """Whether the bundle would run on a device that the user describes, and what it needs there."""
 
     sm: int | None
     memory: int | None
@@ -101,7 +101,10 @@ class Report:
 
 
 def inspect_bundle(folder: Path, sm: int | None = None, memory: int | None = None) -> Report:
-    """Checks every file's checksum, and loads no model. `sm` and `memory` describe another device to judge it for."""
+    """Report on the bundle in `folder`. This checks every file's checksum, and loads no model.
+
+    `sm` and `memory` describe another device to judge the bundle for.
+    """
     bundle = open_bundle(folder)
     bundle.check_weights()
     manifest = bundle.manifest
@@ -159,7 +162,7 @@ def _vision_of(manifest: Manifest) -> VisionReport | None:
 
 
 def report_trials(bundle: Bundle) -> dict[str, TrialReport]:
-    """Those that have been run on this machine, by the engine's file."""
+    """Return the engine trials that have been run on this machine, keyed by the engine's file."""
     reports = {}
     if EngineStore(bundle).records and (site := site_with_engines(bundle)):
         for role in bundle.manifest.graphs:
@@ -173,13 +176,13 @@ def report_trials(bundle: Bundle) -> dict[str, TrialReport]:
 
 
 def planned_memory(bundle: Bundle) -> dict[str, MemoryPlan]:
-    """By role, with the largest of its engines."""
+    """Return each model's memory plan by role, counting the largest of its engines."""
     kind = BACKENDS.get(bundle.manifest.backend, BACKENDS["cpu"])  # `inspect` also shows a backend that is unknown
     return plan_memory(kind.as_run(bundle.manifest), compiled=_largest_engines(bundle))
 
 
 def needed_memory(bundle: Bundle) -> int:
-    """With the context full."""
+    """Return the bytes of memory that the bundle needs with its context full."""
     kind = BACKENDS.get(bundle.manifest.backend)
     return total_memory(planned_memory(bundle), shared=kind is not None and kind.compiled)
 
@@ -207,7 +210,7 @@ def _judge_device(bundle: Bundle, sm: int | None, memory: int | None) -> DeviceR
 
 
 def _largest_engines(bundle: Bundle) -> dict[str, Counted]:
-    """Their memory, by role."""
+    """Return the memory of each role's largest engine."""
     by_size = sorted(EngineStore(bundle).records, key=lambda record: record.memory.total)
     return {record.role: record.memory for record in by_size}
 

@@ -32,7 +32,10 @@ class Answer:
 
 
 class InstrumentedGenerator:
-    """The methods that `Generator` has too mean the same here."""
+    """A generator for one thread that exposes its models and steps, for tracing, verifying and measuring.
+
+    The methods that it shares with `Generator` mean the same here.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,10 @@ class InstrumentedGenerator:
         prompt_cache: Path | None = None,
         prompt_cache_bytes: int | None = None,
     ) -> None:
-        """A check or a measurement must not take a drafter that failed for one that had nothing to guess."""
+        """With `raises_draft_faults`, `generate` and `record` raise a drafter's error instead of ignoring it.
+
+        A check or a measurement must not take a drafter that failed for one that had nothing to guess.
+        """
         self._raises_draft_faults = raises_draft_faults
         self.pipeline = Pipeline(
             bundle,
@@ -100,7 +106,7 @@ class InstrumentedGenerator:
         return self.pipeline.logits(token_ids)
 
     def record(self, prompt: Prompt, **options: object) -> Answer:
-        """As `generate`, with every step."""
+        """Generate an answer, and return its result with the prompt's ids and a record of every step."""
         request = self.pipeline.request(prompt, options)
         request.steps = []
         ids = list(request.prompt)
@@ -110,7 +116,7 @@ class InstrumentedGenerator:
         return list(map(Speller(self.pipeline.tokenizer.spell, answer.prompt).spell, answer.steps))
 
     def trace(self, prompt: Prompt, **options: object) -> Iterator[tuple[Chunk, list[Piece]]]:
-        """As `stream`, with the pieces of each step."""
+        """Stream an answer, and yield each chunk with the text pieces of the step that made it."""
         request = self.pipeline.request(prompt, options)
         steps = request.steps = []
         speller = Speller(self.pipeline.tokenizer.spell, request.prompt)
@@ -127,7 +133,7 @@ class InstrumentedGenerator:
         self.pipeline.forget()
 
     def lend_backends(self) -> Mapping[str, Backend]:
-        """By role. Their KV caches may be overwritten until the next call."""
+        """Return the models' backends by role. The caller may overwrite their KV caches until the next call."""
         self.forget()
         return self.pipeline.models
 

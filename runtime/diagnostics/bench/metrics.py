@@ -18,7 +18,7 @@ class Spread:
     value: float
     low: float
     high: float
-    answers: int  # that it rests on, each timed beside one of `off`
+    answers: int  # how many answers it rests on, each timed beside an answer of `off`
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Figures:
-    """Ratios are against `off`. docs/measuring.md defines each."""
+    """The measured figures of one setting. Ratios are against `off`, and docs/measuring.md defines each figure."""
 
     name: str
     speculate: str
@@ -79,7 +79,7 @@ def summarize(rounds: Sequence[Round], setting: Setting) -> Figures:
 
 
 def over_tasks(tasks: Iterable[Spread]) -> Spread:
-    """With the range of the tasks, or of a lone task's answers."""
+    """Return the geometric mean of the tasks' values, with their range. A lone task keeps its answers' range."""
     first, *others = tasks
     values = [first.value, *(task.value for task in others)]
     answers = first.answers + sum(task.answers for task in others)
@@ -95,7 +95,7 @@ def _whole_rate(stats: Sequence[Stats]) -> float:
 
 
 def _by_task(rounds: Sequence[Round], setting: Setting, rate: _Rate) -> dict[str, Spread]:
-    """The median over a task's repeats, with the range of its single answers."""
+    """Return each task's ratio of `rate` to that of `off`: the median over repeats, with single answers' range."""
 
     def ratio(some: Sequence[Round]) -> float:
         ours, plain = (rate([played.answers[each].result.stats for played in some]) for each in (setting, OFF))
@@ -112,7 +112,10 @@ def _by_task(rounds: Sequence[Round], setting: Setting, rate: _Rate) -> dict[str
 
 
 def _by_position(steps: Iterable[Step]) -> list[Tally]:
-    """A step counts at a position if it has a guess there, and all before it were accepted."""
+    """Count the drafted and accepted guesses at each depth of a draft.
+
+    A step counts at a depth if it has a guess there, and all guesses before it were accepted.
+    """
     tallies: list[Tally] = []
     for step in steps:
         for position, parent in enumerate([-1, *step.accepted][: len(step.tokens)]):

@@ -28,7 +28,7 @@ _TIMINGS = 7
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes."""
+    """The memory that a benchmark was planned to take and did take, in bytes."""
 
     planned: dict[str, int]  # by role, with the context full
     process_peak: int | None  # None where the system doesn't tell
@@ -68,7 +68,7 @@ def measure(
     options: Mapping[str, object],
     progress: Progress = no_progress,
 ) -> Measurement:
-    """`off` is added to `settings`."""
+    """Run the benchmark's `cases` in each of `settings`, and in `off` as the baseline, and return the figures."""
     settings = list(dict.fromkeys([OFF, *settings]))
     shared, *_ = checked = [generator.options(setting.options(options)) for setting in settings]
     with progress("Answering") as report:
@@ -104,7 +104,10 @@ def measure(
 def _log_likelihoods(
     generator: InstrumentedGenerator, rounds: Sequence[Round], settings: Sequence[Setting], progress: Progress
 ) -> list[float]:
-    """Of each setting's output under the target's raw logits, in nats a token. Scored apart, so as not to be timed."""
+    """Return each setting's mean log likelihood of its output under the target's raw logits, in nats a token.
+
+    The answers are scored in passes of their own, so that the scoring is not timed.
+    """
 
     @cache
     def logprobs(prompt: tuple[int, ...], output: tuple[int, ...]) -> list[float]:

@@ -20,7 +20,10 @@ _WRONG_BATCH = (
 
 
 def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: int | None, margin: float) -> list[Check]:
-    """No check where requests take turns. Closes `generator`, so that the weights are never held twice."""
+    """Check that requests get the same logits in a batch as alone. There is no check where requests take turns.
+
+    This closes `generator` before it loads the models for the batch, so that the weights are never held twice.
+    """
     kind = find_backend(generator.backend)
     manifest = generator.bundle.manifest
     if kind.on_host and not manifest.target.geometry.paging:
@@ -38,7 +41,10 @@ def check_batch(generator: InstrumentedGenerator, sample: list[int], threads: in
             return [Check("batch", "skipped", f"there is no room for the KV caches of {count} requests")]
 
     def shifts(target: Backend) -> Iterator[Shift]:
-        """Each request has its own pace, so the batch shrinks and its requests change places."""
+        """Run the texts in a batch, and yield how far each token's logits are from those that it has alone.
+
+        Each request has its own pace, so the batch shrinks and its requests change places.
+        """
         for seq_id in range(count):
             target.open(seq_id)
         for number in range(_LENGTH):

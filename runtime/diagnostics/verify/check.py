@@ -44,7 +44,7 @@ def float_type(graph: Graph) -> str:
 
 
 def tie_margin(graph: Graph) -> float:
-    """In logits: how far the shape of a pass may move two likely tokens against each other."""
+    """Return how far, in logits, the shape of a pass may move two likely tokens against each other."""
     if graph.keeps_bits:
         return 0.0
     if graph.precision == "fp32" and graph.geometry.in_cpu_dialect:
@@ -53,7 +53,7 @@ def tie_margin(graph: Graph) -> float:
 
 
 def why_inexact(graph: Graph) -> str | None:
-    """For a graph as `cuda` runs it."""
+    """Say why a graph's logits on `cuda` may depend on the shape of a pass, or return None if they don't."""
     paging = graph.geometry.paging
     if paging is None:
         return "It runs on onnxruntime's standard operators, whose rounding depends on the shape of a pass."

@@ -59,7 +59,10 @@ def check_distributions(generator: InstrumentedGenerator) -> Iterator[Check]:
 def _answers(
     generator: InstrumentedGenerator, tokens: list[int], length: int
 ) -> Iterator[tuple[tuple[int, ...], float]]:
-    """Every answer with its probability, from the logits alone: the sampler is what is being tested."""
+    """Yield every possible answer of up to `length` tokens, with its probability.
+
+    The probabilities come from the logits alone, since the sampler is what is being tested.
+    """
     generator.target.use_rope_for(len(tokens))
     logits = run(generator.target.score(tokens)).logits(0).astype(np.float64)
     likeliest = np.flatnonzero(logits >= np.sort(logits)[-_CHOICES:][0])

@@ -62,14 +62,17 @@ class PassChecks:
         return [cache, *state, mask]
 
     def _repeated(self) -> Iterator[Shift]:
-        """Passes of one row, which need no mask between guesses."""
+        """Yield the shifts in logits after a token is taken back. Each pass has one row, so no mask is involved."""
         for end in range(min(6, len(self._tokens))):
             first = likeliest(self._row(self._tokens[: end + 1]))
             self._row([*self._tokens[:end], self._wrong(end)])
             yield shift(first, self._row(self._tokens[: end + 1])), end
 
     def _from_states(self) -> Iterator[Shift]:
-        """Each token is scored alone, so that no mask has a part in it."""
+        """Yield the shifts in logits after a rejected guess, and after resuming from a saved state.
+
+        Each token is scored alone, so that no mask is involved.
+        """
         target = self._target
         tokens = self._tokens
         middle = len(tokens) // 2
@@ -84,7 +87,10 @@ class PassChecks:
         yield shift(self._alone[middle], self._row(tokens[: middle + 1])), middle
 
     def _among_guesses(self) -> Iterator[Shift]:
-        """Nothing is taken back but the whole cache."""
+        """Yield the shifts in logits of tokens in a prefill, chains and trees.
+
+        Nothing is taken back but the whole cache, so no rollback is involved.
+        """
         target = self._target
         tokens = self._tokens
         target.forget()
@@ -110,7 +116,10 @@ class PassChecks:
             committed += self._tokens[len(committed) : len(committed) + right + 1]
 
     def _verify(self, committed: list[int], right: int, wrong: int, branches: bool) -> Iterator[Shift]:
-        """A draft of `right` tokens and then `wrong` ones. With `branches`, each right one has a rival."""
+        """Score a draft of `right` correct tokens and then `wrong` ones, and yield the shifts along the correct path.
+
+        With `branches`, each correct token also has a wrong sibling.
+        """
         start = len(committed)
         tokens: list[int] = []
         parents: list[int] = []

@@ -12,7 +12,7 @@ from ...sampling.sampler import Branch
 
 
 class MemoizedBackend:
-    """For one sequence."""
+    """A backend for one sequence slot that remembers the real backend's scores for each sequence of tokens."""
 
     per_pass = 1
     states = storage = cache_bytes = backlog = None
@@ -47,7 +47,7 @@ class MemoizedBackend:
         return Execution()
 
     def close(self) -> None:
-        """The real backend is its owner's to close."""
+        """Do nothing: the real backend is closed by its owner."""
 
     def _row(self, sequence: tuple[int, ...]) -> Scores:
         if sequence not in self._rows:
@@ -57,7 +57,10 @@ class MemoizedBackend:
 
 
 class MemoizedHead:
-    """Likewise for a head, which reads the real target's cache. That must first be given the same tokens."""
+    """Wraps a head, and remembers its scores for each text and path.
+
+    The head reads the real target's KV cache, so that is given the same tokens before the head runs.
+    """
 
     name = "head"
     guesses_at_once = False
@@ -76,7 +79,7 @@ class MemoizedHead:
         return 1
 
     def prefill(self, tokens: list[int]) -> Passes[None]:
-        """`scores` does."""
+        """Do nothing: `scores` prefills when it has to run the head."""
         yield from ()
 
     def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
@@ -88,11 +91,11 @@ class MemoizedHead:
         return self._found[key]
 
     def forget(self) -> None:
-        """It remembers only what is always true."""
+        """Do nothing: the remembered scores depend only on their tokens, and so stay valid."""
 
 
 def _joined(rows: Sequence[Scores]) -> PassScores:
-    """The first row of each."""
+    """Return scores that are made of the first row of each of `rows`."""
     top_ids = np.array([row.top_ids[0] for row in rows])
     top_logits = np.array([row.top_logits[0] for row in rows])
     totals = [row.logsumexp[0] for row in rows if row.logsumexp is not None]
@@ -102,7 +105,7 @@ def _joined(rows: Sequence[Scores]) -> PassScores:
 
 
 def _copied(scores: Scores) -> PassScores:
-    """The first row, to outlast the next pass."""
+    """Copy the first row of `scores`, so that it outlasts the next pass."""
     copy = _joined([scores])
     copy.fetch = [scores.logits(0).copy()].__getitem__
     return copy

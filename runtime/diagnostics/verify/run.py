@@ -40,9 +40,10 @@ def verify_bundle(
     quick: bool = False,
     show: Callable[[Check], None] = lambda check: None,
 ) -> Verdict:
-    """`quick` checks only the checksums and the reference values. `show` is given each check as soon as it ends.
+    """Run the checks on the bundle in `folder`, and return the verdict.
 
-    Raises ForedraftError only if there is no bundle, or the backend can't load it here.
+    `quick` checks only the checksums and the reference values. `show` is given each check as soon as it ends. Raises
+    `ForedraftError` only if there is no bundle, or the backend can't load it here.
     """
     checks = [_check_files(folder)]
     show(checks[0])

@@ -76,7 +76,10 @@ def _examine(
     options: Mapping[str, object],
     margin: float,
 ) -> tuple[Difference, bool]:
-    """The difference, and whether the speculative pass had the logits that a plain one has there."""
+    """Describe the difference from plain decoding at `position` of an answer.
+
+    Also returns whether the speculative pass had the same logits there as a plain one.
+    """
     *before, found = answer.result.token_ids[: position + 1]
     generator.forget()
     generator.target.use_rope_for(len(case.ids) + len(before))

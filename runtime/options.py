@@ -37,7 +37,10 @@ def _one_of(choices: Any) -> Meta:
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """docs/api.md gives the meanings. Each description completes the sentence "expected ..."."""
+    """The checked options of a generating call. docs/api.md gives their meanings.
+
+    Each field's description completes the sentence "expected ..." in an error.
+    """
 
     max_tokens: _Count | None = None
     min_tokens: _Count = 0
@@ -88,7 +91,7 @@ _TYPES = {name: _without_none(hint) for name, hint in get_type_hints(Options, in
 def parse_options(
     given: Mapping[str, object], sampling: SamplingDefaults, generation: GenerationDefaults | None = None
 ) -> Options:
-    """An option given as None takes its default."""
+    """Validate the `given` options, and fill in the rest from the defaults. None counts as not given."""
     values = msgspec.structs.asdict(sampling)
     if generation:
         values |= {name: value for name, value in msgspec.structs.asdict(generation).items() if name in _TYPES}
@@ -115,7 +118,7 @@ def _convert(name: str, value: object) -> object:
         if name == "logit_bias" and isinstance(plain, Mapping):  # in JSON, its keys are strings
             plain = {str(token): bias for token, bias in plain.items()}
         if name in ("prediction", "regex", "choices"):
-            msgspec.json.encode(plain)  # which refuses what is no character
+            msgspec.json.encode(plain)  # encoding refuses lone surrogates
         return msgspec.convert(plain, _TYPES[name], str_keys=True)
     except (msgspec.ValidationError, OverflowError, RecursionError, TypeError, ValueError):
         expected = get_args(_TYPES[name])[1].description

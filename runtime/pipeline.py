@@ -50,7 +50,10 @@ _FORKED = (
 
 
 class Pipeline:
-    """Takes the arguments of `Generator`, and checks them."""
+    """Loads a bundle, and owns its models, tokenizer, request builder and dispatcher.
+
+    It takes the arguments of `Generator`, and checks them.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,8 @@ class Pipeline:
         self.free_memory_before = check_runs(self.backend, self.bundle, used)
         if used is None:
             used = default_context(manifest, self.free_memory_before)
-            if manifest.target.geometry.paging and type(cache_tokens) is int:  # then a smaller one is no mistake
+            # The default context shrinks to fit `cache_tokens`.
+            if manifest.target.geometry.paging and type(cache_tokens) is int:
                 used = min(used, max(cache_tokens, 2))
         kind = find_backend(self.backend)
         sequences = max_batch or kind.batch_for(manifest, self.free_memory_before, used)
@@ -130,7 +134,7 @@ class Pipeline:
 
     @property
     def first_sequence(self) -> SequenceSlot:
-        """The only one, where `max_batch` is 1 and there are no `spare_sequences`."""
+        """The first sequence slot. It is the only one if `max_batch` is 1 and there are no `spare_sequences`."""
         return self.dispatcher.scheduler.sequences[0]
 
     def decode_with(
@@ -145,7 +149,7 @@ class Pipeline:
         return self.builder.tokenize(Call([prompt], given))
 
     def request(self, prompt: Prompt, given: Mapping[str, object]) -> Request:
-        """A request for the `dispatcher`. All bad input is refused here."""
+        """Check and encode a call, and return its request for the `dispatcher`. All bad input is refused here."""
         called_at = time.perf_counter()
         builder = self.builder
         with self.dispatcher.taking_call():
@@ -154,9 +158,10 @@ class Pipeline:
         return request
 
     async def arequest(self, read_call: Callable[[], Call], is_long: bool) -> tuple[Request, Compiled]:
-        """As `request`, on other threads. Cancelling it ends their work.
+        """Check, encode and compile the call that `read_call` returns, on other threads.
 
-        Returns the call's first request, and what the `builder` makes any others from.
+        Returns the call's first request, and the compiled call from which the `builder` makes any others. Cancelling it
+        ends the threads' work.
         """
         called_at = time.perf_counter()
 
@@ -191,7 +196,7 @@ class Pipeline:
             return self.dispatcher.scheduler.borrow(len(ids)).all_logits(ids)
 
     def forget(self) -> None:
-        """Make the next calls prefill their whole prompts, and know no earlier answer or image."""
+        """Drop cached prompts, answers and images from memory, so that the next calls prefill their whole prompts."""
         with self.dispatcher.between_passes():
             if self._images:
                 self._images.forget()
@@ -200,7 +205,7 @@ class Pipeline:
                 seq.proposer.forget()
 
     def close(self, drain: float = 0) -> None:
-        """Calls that are under way get so many seconds to finish."""
+        """Take no new call, give those under way `drain` seconds to finish, and free the models."""
         check_drain(drain)
         try:
             self.dispatcher.drain(drain)
@@ -209,7 +214,10 @@ class Pipeline:
             self.preparers.close()
 
     def after_fork(self) -> None:
-        """The child lacks the threads that freeing the models would wait for, so it never frees them, even at exit."""
+        """Reset the pipeline in a forked child. It closes if it was in a pass at the fork, or runs on a GPU.
+
+        The child lacks the threads that freeing the models would wait for, so it never frees them, even at exit.
+        """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._opened, self.models)))
         self._opened = ExitStack()
         if self._images:
@@ -218,9 +226,9 @@ class Pipeline:
         self.preparers = Preparers(self.dispatcher.require_open)
 
     def _cache_budget(self, used: int, sequences: int, cache_tokens: int | None) -> CacheBudget:
-        """What all KV caches may hold together, where a request may have `used`.
+        """Return what all KV caches may hold together, given that one request may have `used` tokens.
 
-        Raises ForedraftError if the memory isn't there.
+        Raises `ForedraftError` if there is not enough memory for that.
         """
         kind = find_backend(self.backend)
         manifest = kind.as_run(self.bundle.manifest)

@@ -29,24 +29,24 @@ from .text.prompt_limits import Check, PromptLimits, always_wanted
 from .text.prompts import EncodedPrompt, Prompt, PromptEncoder, has_images, is_chat
 from .text.tokenizer import Tokenizer
 
-_PROMPT_END = 16  # tokens, which hold any marker
+_PROMPT_END = 16  # tokens at a prompt's end, which are enough to hold any reasoning marker
 
 
 class Call(NamedTuple):
-    """As it was given."""
+    """A call's prompts and options as the caller gave them, before any checking."""
 
     prompts: Sequence[Prompt]
     options: Mapping[str, object]
     tools: ToolUse | None = None  # for the server, which finds the calls
     for_chat_api: bool = False  # see `CheckedCall`
-    asks_for_reasoning: bool = True  # False where it is kept apart only because the server always does
+    asks_for_reasoning: bool = True  # False if reasoning is separated only because the server always does so
     client: Hashable = None  # see `Scope`
-    is_anonymous: bool = False  # it then shares nothing, except with the turns that it repeats
+    is_anonymous: bool = False  # such a call shares nothing, except with the earlier turns that it repeats
     transcripts: Sequence[str] = ()  # by prompt, if the caller is anonymous: see `Turn`
 
 
 class Checked(NamedTuple):
-    """A call with all done but compiling its grammars."""
+    """A call that has been checked and encoded, but whose grammars are not yet compiled."""
 
     calls: list[CheckedCall]  # by prompt
     sources: dict[ReasoningFormat | None, GrammarSource]  # by the reasoning that a prompt opens
@@ -58,7 +58,7 @@ class Checked(NamedTuple):
 
 class Compiled(NamedTuple):
     calls: list[CheckedCall]
-    grammars: dict[ReasoningFormat | None, Grammar]  # which requests copy
+    grammars: dict[ReasoningFormat | None, Grammar]  # each request gets a copy
 
 
 class RequestBuilder:
@@ -79,7 +79,7 @@ class RequestBuilder:
         self._why_no_vision = bundle.manifest.why_no_vision or "its model has no image encoder, or it predates those"
 
     def options(self, given: Mapping[str, object]) -> Options:
-        """The options as they will be carried out. Raises ForedraftError for bad ones."""
+        """Return the `given` options, checked and with the bundle's defaults. Raises `ForedraftError` for bad ones."""
         options = parse_options(given, self.text.sampling, self.text.generation)
         size = self._limits.vocabulary
         for name, ids in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
@@ -92,7 +92,7 @@ class RequestBuilder:
         return checked_speculation(options, self._neural, self._limits.widest_pass)
 
     def tokenize(self, call: Call, check: Check = always_wanted) -> list[int]:
-        """Of its first prompt, even if the context is too small for them."""
+        """Return the token ids of the call's first prompt, even if the context is too small for them."""
         options = self.options(call.options)
         limits = PromptLimits(self._limits.context, bounds_tokens=False)
         return self._encode(call.prompts[0], options, _scope_of(call, options), limits, check)[0].ids
@@ -137,7 +137,10 @@ class RequestBuilder:
         return Compiled([call._replace(conforms=conforms) for call in checked.calls], grammars)
 
     def request(self, compiled: Compiled, prompt: int = 0, choice: int = 0) -> Request:
-        """For one of the prompts. Its further choices take the seeds that follow, and don't score it again."""
+        """Make the request for choice number `choice` of the call's prompt number `prompt`.
+
+        Further choices take the seeds that follow the first's, and don't compute `prompt_logprobs` again.
+        """
         call = compiled.calls[prompt]
         if choice:
             seed = None if call.options.seed is None else call.options.seed + choice
@@ -148,7 +151,7 @@ class RequestBuilder:
 
     @cached_property
     def _known_reasoning(self) -> list[ReasoningFormat]:
-        """The formats that the model's template or tokenizer has."""
+        """The reasoning formats whose markers are in the model's chat template or among its added tokens."""
         added = set(self._tokenizer.added_tokens().values())
         return [
             each
@@ -173,7 +176,7 @@ class RequestBuilder:
     def _take_images(self, prompt: Prompt, limits: PromptLimits) -> tuple[Prompt, Sequence[GivenImage]]:
         if not is_chat(prompt, limits):
             return prompt, ()
-        limits.check_chat(prompt, counts_characters=False)  # those of inline images are no text
+        limits.check_chat(prompt, counts_characters=False)  # the characters of inline images are not text
         if not has_images(prompt):
             return prompt, ()
         if self._images is None:

@@ -58,12 +58,12 @@ class Grammar:
 
     @property
     def is_over(self) -> bool:
-        """The answer is complete, and the model has no end token to say so."""
+        """Whether the answer is complete and must end here, because the model has no end token to say so."""
         return not self._end_tokens and self._mask(()) is None
 
     @property
     def is_complete(self) -> bool:
-        """The answer could end after the committed tokens."""
+        """Whether the answer could end after the committed tokens."""
         self._go_to(())
         return bool(self._matcher.is_accepting())
 
@@ -76,7 +76,7 @@ class Grammar:
         return np.ones(self._vocabulary, np.bool_) if mask is None else mask
 
     def forced(self, path: _Path) -> int | None:
-        """The next token, if only one is allowed."""
+        """Return the token after `path` if the grammar allows only one, or else None."""
         mask = self._mask(path)
         return int(mask.argmax()) if mask is not None and np.count_nonzero(mask) == 1 else None
 

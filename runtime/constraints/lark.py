@@ -35,7 +35,7 @@ class Lark:
 
     @property
     def is_plain(self) -> bool:
-        """True if it is sure to be cheap to compile."""
+        """Whether the grammar so far is sure to be cheap to compile."""
         return not self._has_costly_part and self._size <= _PLAIN_GRAMMAR
 
     def definition(self, start: str) -> str:
@@ -62,7 +62,7 @@ class Lark:
         return "@" + self._schemas.setdefault(text, f"schema_{len(self._schemas)}")
 
     def pattern(self, escaped: str) -> str:
-        """A caller's regular expression, with its slashes and line breaks escaped."""
+        """Return an expression for a caller's regex, whose slashes and line breaks must already be escaped."""
         self._has_costly_part = True
         return self.rule(f"/{escaped}/")
 

@@ -16,7 +16,7 @@ _DECODER = msgspec.json.Decoder(dict[str, Any], float_hook=lambda text: msgspec.
 
 class StrictCalls:
     def __init__(self, matcher: Any) -> None:
-        """`matcher` is llguidance's, on bytes, for the `json_calls` of the strict tools."""
+        """`matcher` is an llguidance matcher over bytes, for the strict tools' schema from `json_calls`."""
         self._matcher = matcher
 
     def __call__(self, function: Function, arguments: str) -> bool:

@@ -84,7 +84,7 @@ class NeuralDrafter(Protocol):
 
     @property
     def name(self) -> str:
-        """One of `NEURAL_SOURCES`."""
+        """The drafter's name, which is one of `NEURAL_SOURCES`."""
 
     @property
     def guesses_at_once(self) -> bool:
@@ -108,7 +108,7 @@ class NeuralDrafter(Protocol):
         """
 
     def prefill(self, tokens: list[int]) -> Passes[None]:
-        """Cache all but the last of `tokens`. Here and in `scores`, the target has cached those already."""
+        """Cache all but the last of `tokens`. The target must have cached them before this or `scores` is called."""
 
     def scores(self, tokens: list[int], path: Branch) -> Passes[Scores | None]:
         """Score the token after `tokens` and then `path`, in one pass that also runs a few uncached tokens.

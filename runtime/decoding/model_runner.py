@@ -48,7 +48,7 @@ class ModelRunner:
 
     @property
     def keeps_states(self) -> bool:
-        """True if it has recurrent or sliding layers, which can't go back to just any token."""
+        """Whether the model has recurrent or sliding layers, which can't roll back to just any token."""
         return self._states is not None
 
     def reusable(self, tokens: list[int]) -> int:

@@ -86,7 +86,7 @@ class InstrumentedGenerator:
         return before - now
 
     def options(self, given: Mapping[str, object]) -> Options:
-        """The options as they would be carried out. Raises ForedraftError as `generate` would."""
+        """Return the `given` options with their defaults. Raises `ForedraftError` for any that `generate` refuses."""
         return self.pipeline.builder.options(given)
 
     def encode(self, prompt: Prompt, **options: object) -> list[int]:
@@ -141,9 +141,9 @@ class InstrumentedGenerator:
     def through(
         self, wrap: Callable[[Backend, str], _Wrapped], wrap_head: Callable[[NeuralDrafter, _Wrapped], NeuralDrafter]
     ) -> Iterator[None]:
-        """Within this, every pass of a model goes through what `wrap` makes of its backend and its role.
+        """Within the block, run each model's passes through the wrapper that `wrap` makes of its backend and role.
 
-        A head is wrapped as a whole instead, given the wrapped target.
+        A head is instead wrapped as a whole, by `wrap_head`, which is also given the wrapped target.
         """
         own = self.pipeline.dispatcher
         backends = dict(self.lend_backends())

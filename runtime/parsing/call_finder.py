@@ -55,9 +55,10 @@ class CallFinder:
         is_constrained: bool = False,
         conforms: Conforms | None = None,
     ) -> None:
-        """`opened` is the reasoning that the text starts within. A constrained answer is a call only as a whole.
+        """`opened` is the reasoning that the text starts within, if any.
 
-        With `conforms`, a strict tool's call is held back until it is whole, and stays text unless it passes.
+        With `is_constrained`, a call is found only if the answer starts with one. With `conforms`, a strict tool's call
+        is held back until it is whole, and stays text unless it passes.
         """
         self.num_calls = 0
         self.text_spans: list[range] = []  # the parts of the whole text that the last `push` gave as text

@@ -46,9 +46,9 @@ def noisy_candidates(ids: list[int], logits: list[float], noise: Mapping[int, fl
 
 
 def likely_masses(descending: list[float], options: Options) -> list[float]:
-    """The masses of the first few of a draft's logits: those that are likely, and would pass the filters.
+    """Return the unnormalized probabilities of a draft's first few logits: the likely ones that pass the filters.
 
-    It is only a guess, so the mass of all other tokens is ignored.
+    This serves only a guess, so the mass of all other tokens is ignored.
     """
     best = descending[0]
     temperature = options.temperature

@@ -64,7 +64,7 @@ class Scheduler:
         return not others or self._claimed([*others, request], headroom) <= self._budget
 
     def would_repeat_a_prefill(self, request: Request) -> bool:
-        """True if a running request is about to cache more of this one's prompt, which it should wait for."""
+        """Whether `request` should wait, because a running request is about to cache more of its prompt."""
         if self.target.states or not self.limits.copies:  # a state is not saved where the two prompts part
             return False
         for other, seq in self.running.items():

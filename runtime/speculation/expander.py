@@ -34,7 +34,7 @@ class Expander:
         self._sampler = request.sampler
 
     def rank(self, path: Branch) -> Ranking:
-        """The tokens that may follow `path`. The model-free drafters are asked the first time."""
+        """Rank the tokens that may follow `path`. The first call for a path asks the model-free drafters."""
         if known := self.expanded.get(path):
             return known.offered
         sampler = self._sampler

@@ -45,7 +45,10 @@ class VerifyCost:
 
 
 class PassCost:
-    """The costs of one pass. Its requests draft side by side, and each expects the usual of the others."""
+    """The costs of one pass, for the requests that share it.
+
+    They draft side by side. Each expects those that have not chosen yet to draft their usual number of rows.
+    """
 
     def __init__(self, learned: VerifyCost, batch_size: int, prefilling: bool) -> None:
         self.clock = OwnClock(learned.clock)

@@ -15,7 +15,7 @@ _TRAILING_COMMA = re.compile(r"trailing comma .*\(byte (\d+)\)")  # as msgspec w
 
 
 def read_lines(file: io.BufferedReader, source: str) -> Iterator[str]:
-    """Lines without their endings, each as soon as it has arrived."""
+    """Yield a file's lines without their endings, each as soon as it has arrived. `source` names it in errors."""
     encoding = "utf-16" if file.peek().startswith(_UTF16_MARKS) else "utf-8-sig"
     text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
     number = 1
@@ -32,7 +32,7 @@ def read_lines(file: io.BufferedReader, source: str) -> Iterator[str]:
 
 
 def read_prompt(file: io.BufferedReader, source: str) -> str:
-    """The whole text, less the blank lines around it."""
+    """Read a file's whole text, without the blank lines at its start and end."""
     lines = list(read_lines(file, source))
     filled = [index for index, line in enumerate(lines) if line.strip()]
     return "\n".join(lines[filled[0] : filled[-1] + 1]) if filled else ""

@@ -111,7 +111,10 @@ class Tokenizer:
 
 
 class AliasedTokenizer:
-    """Encodes as `tokenizer` does, but some added tokens have other spellings, and their own are ordinary text."""
+    """Encodes as `tokenizer` does, except that some added tokens are found by other spellings, their `aliases`.
+
+    Those tokens' own spellings are then ordinary text.
+    """
 
     def __init__(self, tokenizer: Tokenizer, aliases: Mapping[int, str]) -> None:
         original = tokenizer._inner

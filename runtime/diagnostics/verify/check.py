@@ -37,7 +37,7 @@ class Check(msgspec.Struct, frozen=True):
 
 
 def float_type(graph: Graph) -> str:
-    """What a graph computes in. A GPU's quantized weights meet float16 activations."""
+    """Return the precision that a graph computes in. On a GPU, quantized weights have float16 activations."""
     if graph.precision.startswith("int") and not graph.quantizes_activations:
         return "fp16"
     return graph.precision

@@ -162,5 +162,5 @@ def likeliest(logits: Floats) -> tuple[np.ndarray, Floats]:
 
 
 def shift(before: tuple[np.ndarray, Floats], logits: Floats) -> float:
-    """The most that one of the likeliest tokens has gained on another."""
+    """Return the most that any of the likeliest tokens in `before` has gained on another of them in `logits`."""
     return float(np.ptp(logits[before[0]] - before[1]))

@@ -1,4 +1,4 @@
-"""The README's chart, as SVG, from the output of `foredraft bench --json` on standard input."""
+"""Draws a chart of each task's speed-up, as SVG, from the output of `foredraft bench --json` on standard input."""
 
 import sys
 

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from click.testing import CliRunner
+from manual import BESIDE_THE_CODE, PAGES, blocks_of, has_its_own_test
 
 import foredraft
 from foredraft import cli
@@ -16,7 +17,7 @@ from support import CHECKOUT
 from vision import picture, save_multimodal
 
 LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+ALL_PAGES = [*PAGES, *BESIDE_THE_CODE]
 IMAGES = CHECKOUT / "docs" / "images.md"
 
 
@@ -59,18 +60,28 @@ def test_the_public_surface():
     assert set(cli.main.commands) == commands
 
 
-def run_blocks(page):
-    """Returns how many commands and programs it has."""
-    ran = 0
-    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S):
-        if language == "python":
-            exec(block, {})
-            ran += 1
-        for line in re.findall(r"^foredraft (.*)", block.replace("\\\n", " "), re.M) if language == "sh" else []:
-            result = CliRunner().invoke(cli.main, shlex.split(line, comments=True), input="Hello\n")
-            assert result.exit_code == 0, f"{page.name}: {line}: {result.output}"
-            ran += 1
-    return ran
+def run_blocks(*pages, on_tensorrt=False):
+    """Runs the pages' Python blocks and `foredraft` commands, and returns how many it ran.
+
+    A page's Python blocks share their variables. A command that several pages show is run once. Blocks that need a GPU
+    are left out, except that TensorRT's are run if its stand-in is in place.
+    """
+    programs, commands = 0, set()
+    for page in pages:
+        variables = {}
+        for block in blocks_of(page):
+            is_for_tensorrt = on_tensorrt and not re.search("--backend (cuda|webgpu)", block.text)
+            if has_its_own_test(page, block) or (block.needs_gpu and not is_for_tensorrt):
+                continue
+            if block.language == "python":
+                exec(block.text, variables)
+                programs += 1
+            for words in block.commands:
+                if words[0] == "foredraft" and words not in commands:
+                    result = CliRunner().invoke(cli.main, words[1:], input="Hello\n")
+                    assert result.exit_code == 0, f"{page.name}: {shlex.join(words)}: {result.output}"
+                    commands.add(words)
+    return programs + len(commands)
 
 
 @pytest.mark.slow
@@ -81,7 +92,8 @@ def test_the_commands_and_code_in_the_docs_run(checkpoint_on_the_hub, tmp_path, 
         request.getfixturevalue("stand_in")(sm=89, every_form=True)
     monkeypatch.setattr(distribution, "SAMPLES", 150)  # test_verify.py and test_install.py draw all of them
     monkeypatch.chdir(tmp_path)
-    assert sum(run_blocks(page) for page in PAGES if (page.name == "deployment.md") == on_gpu and page != IMAGES) >= 8
+    pages = [page for page in PAGES if (page.name == "deployment.md") == on_gpu and page != IMAGES]
+    assert run_blocks(*pages, on_tensorrt=on_gpu) >= 8
 
 
 @pytest.mark.slow
@@ -106,17 +118,17 @@ def test_links_between_pages_resolve():
         return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
     broken = []
-    links = [(page, *link) for page in PAGES for link in LINK.findall(page.read_text("utf-8"))]
+    links = [(page, *link) for page in ALL_PAGES for link in LINK.findall(page.read_text("utf-8"))]
     for page, file, anchor in links:
         linked = page.parent / file if file else page
         if not linked.exists() or (anchor and anchor not in anchors(linked)):
-            broken.append((page.name, file, anchor))
-    assert links and broken == []
+            broken.append((str(page.relative_to(CHECKOUT)), file, anchor))
+    assert BESIDE_THE_CODE and links and broken == []
 
 
 def test_the_files_that_the_docs_name_exist():
     sources = subprocess.check_output(["git", "ls-files", "*.py"], cwd=CHECKOUT, text=True).split()
-    named = {name for page in PAGES for name in re.findall(r"`([a-z\d_/]+\.py)`", page.read_text("utf-8"))}
+    named = {name for page in ALL_PAGES for name in re.findall(r"`([a-z\d_/]+\.py)`", page.read_text("utf-8"))}
     assert named and [name for name in named if not any(f"/{path}".endswith(f"/{name}") for path in sources)] == []
 
 

@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from manual import documented, documented_section
 
 from foredraft import Generator
 from foredraft.engines.kernels.compiler import LIBRARY
@@ -33,6 +34,12 @@ def run(*command, cwd, status=0):
     done = subprocess.run([str(part) for part in command], cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout if status == 0 else done.stderr
+
+
+def run_pip(python, command, wheel, *flags, cwd):
+    """Runs a `pip` command of the manual, with the wheel in place of the checkout that it was built from."""
+    words = [f"foredraft{word[1:]} @ {wheel.as_uri()}" if word.startswith(".[") else word for word in command]
+    return run(python, "-m", *words, *flags, cwd=cwd)
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +90,8 @@ def test_cpu_alone_generates_and_export_adds_no_torch(environment, wheel, bundle
     with Generator(bundles["int8"]) as generator:
         expected = generator.generate(HELLO, max_tokens=12).token_ids
 
-    def install(extras):
-        run(python, "-m", "pip", "install", f"foredraft[{extras}] @ {wheel.as_uri()}", cwd=tmp_path)
+    def install(pip_command):
+        run_pip(python, pip_command, wheel, cwd=tmp_path)
         names = [
             "torch",
             "transformers",
@@ -103,7 +110,7 @@ def test_cpu_alone_generates_and_export_adds_no_torch(environment, wheel, bundle
         return json.loads(run(command, "run", bundle, "Hello", *flags, cwd=tmp_path))["token_ids"]
 
     export = [command, "export", checkpoints[0], "--draft", checkpoints[1], "--precision", "int8", "-o", "bundle"]
-    assert install("cpu") == ["onnxruntime"]
+    assert install(documented('pip install ".[cpu]"')) == ["onnxruntime"]
     assert generate(bundles["int8"]) == expected
     assert variants()[0] in run(command, "inspect", bundles["int8"], cwd=tmp_path)
     assert "ok" in run(command, "verify", bundles["int8"], cwd=tmp_path)
@@ -111,7 +118,7 @@ def test_cpu_alone_generates_and_export_adds_no_torch(environment, wheel, bundle
     for needing in (export, [command, "tune", *export[2:]]):
         assert 'pip install ".[export]"' in run(*needing, cwd=tmp_path, status=1)
 
-    assert install("cpu,export") == ["onnx", "onnxruntime", "prompt_toolkit"]
+    assert install(documented('pip install ".[cpu,export]"')) == ["onnx", "onnxruntime", "prompt_toolkit"]
     run(*export, cwd=tmp_path)
     assert generate("bundle") == expected
     distill = [command, "distill", checkpoints[0], "--prompts", "prompts.txt", "-o", "drafter"]
@@ -123,12 +130,17 @@ def test_cpu_alone_generates_and_export_adds_no_torch(environment, wheel, bundle
 
 def test_pyinstaller_freezes_an_application_with_its_kernels(environment, wheel, bundles, tmp_path, monkeypatch):
     """The environment has the exporter's packages, which the application must not take along."""
-    wanted = f"foredraft[cpu,export,serve] @ {wheel.as_uri()}"
-    run(environment / "python", "-m", "pip", "install", wanted, "pyinstaller", cwd=tmp_path)
+    for command in (
+        documented('pip install ".[cpu,export]"'),
+        documented('pip install ".[cpu,serve]"'),
+        documented('pip install ".[cpu,serve]" pyinstaller'),
+    ):
+        run_pip(environment / "python", command, wheel, cwd=tmp_path)
     shutil.copy(Path(__file__).with_name("frozen_app.py"), tmp_path / "app.py")
     (tmp_path / "torch.py").touch()  # as if it were installed
     monkeypatch.setenv("PYINSTALLER_CONFIG_DIR", str(tmp_path / "pyinstaller"))
-    run(environment / "pyinstaller", "app.py", cwd=tmp_path)
+    program, *arguments = documented("pyinstaller app.py")
+    run(environment / program, *arguments, cwd=tmp_path)
 
     frozen = json.loads(run(tmp_path / "dist" / "app" / "app", bundles["int8"], "frozen.log", cwd=tmp_path))
     installed = json.loads(run(environment / "python", "app.py", bundles["int8"], "installed.log", cwd=tmp_path))
@@ -138,6 +150,14 @@ def test_pyinstaller_freezes_an_application_with_its_kernels(environment, wheel,
     plain, referring = map(json.loads, frozen["answers"])
     assert plain in ({"ok": True}, {"ok": False}) and re.fullmatch("[A-Z]{3}", referring["code"])
     assert (tmp_path / "frozen.log").read_text() == "started\n"  # once: no child process was the application again
+
+
+@pytest.mark.usefixtures("rtx")
+def test_the_deployment_pages_install_for_a_build_machine_resolves(wheel, tmp_path):
+    """A dry run against the tests' own environment, which already has TensorRT-RTX. Installing it again is slow."""
+    command = documented('pip install ".[cpu,export,tensorrt-rtx]"')
+    output = run_pip(sys.executable, command, wheel, "--dry-run", "--no-index", cwd=tmp_path)
+    assert {"onnxruntime", "onnx", "tensorrt-rtx"} <= set(re.findall(r"already satisfied: ([\w-]+)", output))
 
 
 def test_without_a_compiler_the_build_asks_for_one(repository, monkeypatch):
@@ -154,8 +174,7 @@ def test_without_a_compiler_the_build_asks_for_one(repository, monkeypatch):
 def test_the_deployment_pages_offline_install_serves_by_its_units_command(repository, bundles, tmp_path, monkeypatch):
     """With a compiler that fails, which stops the build unless the user does without the kernels."""
     monkeypatch.setenv("CC", "false")
-    section = (CHECKOUT / "docs" / "deployment.md").read_text().split("## Offline, as a service")[1].split("\n## ")[0]
-    collecting, installing, unit = re.findall(r"```\w+\n(.*?)```", section, re.S)
+    collecting, installing, unit = documented_section("deployment.md", "Offline, as a service")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     refusal = run("pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ".", cwd=repository, status=1)
     assert "kernels could not be compiled" in refusal and "FOREDRAFT_KERNELS=off" in refusal

@@ -1,4 +1,4 @@
-// The operators that are told the batch as data, with `Rotation` and `Spread`: see docs/bundle-format.md.
+// The operators that are told the batch as data, with `Rotation` and `Spread`: see README.md.
 #define OPERATOR "foredraft"
 
 #include <stdlib.h>

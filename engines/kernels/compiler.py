@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,8 +24,8 @@ _X86 = {
     "avx512": _AVX512,
     "avx2": _AVX2,
 }
-_ARM = {"arm_dot": ["-march=armv8.2-a+dotprod"]}
-_IN_ZIG = {"-march=armv8.2-a+dotprod": "-mcpu=baseline+dotprod"}
+_ARMV8_2 = "-march=armv8.2-a"
+_ARM = {"arm_i8mm": [f"{_ARMV8_2}+dotprod+i8mm"], "arm_dot": [f"{_ARMV8_2}+dotprod"]}
 _VARIANTS = {"x86_64": _X86, "amd64": _X86, "aarch64": _ARM, "arm64": _ARM}
 _FLAGS = ["-std=c11", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden"]
 _FOR_EACH_VARIANT = ("product.c", "attention.c", "recurrence.c", "masked_attention.c")
@@ -38,24 +39,40 @@ _OPERATORS = (
 )
 
 
+def _own_machine() -> str:
+    """The architecture of this Python. On Windows on Arm, that may be x86-64 although the machine's is not."""
+    return sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine().lower()
+
+
 def has_variants() -> bool:
     """True if there are kernels for this kind of machine."""
-    return platform.machine().lower() in _VARIANTS
+    return _own_machine() in _VARIANTS
 
 
 def own_compiler() -> list[str] | None:
-    """The one that CC names, or the machine's if it is recent enough. On Windows GCC misaligns AVX's vectors."""
+    """The command of the compiler that CC names, or else of the machine's own if that is recent enough.
+
+    On Windows only CC counts, since GCC misaligns AVX's vectors there.
+    """
     if named := os.environ.get("CC"):
-        return shlex.split(named)
+        return _split_command(named)
     if sys.platform == "win32" or not shutil.which("cc"):
         return None
-    flags = [flag for own in _VARIANTS.get(platform.machine().lower(), {}).values() for flag in own]
+    flags = [flag for own in _VARIANTS.get(_own_machine(), {}).values() for flag in own]
     trial = ["cc", *_FLAGS, *flags, "-DVARIANT=trial", "-fsyntax-only", str(FOLDER / "product.c")]
     return None if subprocess.run(trial, capture_output=True, check=False).returncode else ["cc"]
 
 
-def build_library(output: Path, compiler: Sequence[str]) -> None:
-    build(output, compiler, [FOLDER / name for name in _OPERATORS], shared=True)
+def _split_command(command: str) -> list[str]:
+    """A program's path may have spaces and no quotes. On Windows, a backslash in it escapes nothing."""
+    if shutil.which(command):
+        return [command]
+    return shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
+
+
+def build_library(output: Path, compiler: Sequence[str], machine: str = "") -> None:
+    """Builds the library that onnxruntime loads. A cross compiler needs its `machine`, such as `aarch64`."""
+    build(output, compiler, [FOLDER / name for name in _OPERATORS], machine=machine, shared=True)
 
 
 def build(
@@ -67,10 +84,10 @@ def build(
     shared: bool = False,
 ) -> None:
     """Links `sources` with every variant of the kernels. Raises OSError or CalledProcessError."""
-    variants = _VARIANTS.get((machine or platform.machine()).lower(), {}) | {"scalar": ["-DSCALAR"]}
-    spelled = _IN_ZIG if "ziglang" in compiler else {}
+    variants = _VARIANTS.get(machine or _own_machine(), {}) | {"scalar": ["-DSCALAR"]}
+    baseline = "-mcpu=baseline" if "ziglang" in compiler else _ARMV8_2  # Zig takes no -march for Arm
     units = [
-        [f"-DVARIANT={name}", *(spelled.get(flag, flag) for flag in own), str(FOLDER / source)]
+        [f"-DVARIANT={name}", *(flag.replace(_ARMV8_2, baseline) for flag in own), str(FOLDER / source)]
         for name, own in variants.items()
         for source in _FOR_EACH_VARIANT
     ]

@@ -29,13 +29,30 @@ static Features features(void) {
     return has;
 }
 
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-static bool has_dot_product(void) { return getauxval(AT_HWCAP) >> 20 & 1; }  // HWCAP_ASIMDDP
-#elif defined(__aarch64__) && defined(__APPLE__)
-static bool has_dot_product(void) { return true; }  // as every Mac has
 #elif defined(__aarch64__)
-static bool has_dot_product(void) { return false; }
+
+typedef struct {
+    bool dot_product, i8mm;
+} Features;
+
+#if defined(__linux__)
+#include <sys/auxv.h>
+enum { ASIMDDP_BIT = 20, I8MM_BIT = 13 };
+static Features features(void) {
+    return (Features){getauxval(AT_HWCAP) >> ASIMDDP_BIT & 1, getauxval(AT_HWCAP2) >> I8MM_BIT & 1};
+}
+#elif defined(_WIN32)
+__declspec(dllimport) int IsProcessorFeaturePresent(unsigned long feature);  // windows.h would clash with our names
+enum { PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43 };
+static Features features(void) {
+    return (Features){.dot_product = IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE)};
+}
+#elif defined(__APPLE__)
+static Features features(void) { return (Features){.dot_product = true}; }  // as every Mac has
+#else
+static Features features(void) { return (Features){0}; }
+#endif
+
 #endif
 
 const Variant *variant_at(size_t index) {
@@ -46,7 +63,9 @@ const Variant *variant_at(size_t index) {
     OFFER(avx512, has.avx512);
     OFFER(avx2, has.avx2);
 #elif defined(__aarch64__)
-    OFFER(arm_dot, has_dot_product());
+    Features has = features();
+    OFFER(arm_i8mm, has.dot_product && has.i8mm);
+    OFFER(arm_dot, has.dot_product);
 #endif
     OFFER(scalar, true);
     return NULL;

@@ -1,4 +1,4 @@
-// foredraft.Attention, which format version 5 has: see docs/bundle-format.md.
+// foredraft.Attention, which format version 5 has: see README.md.
 #define OPERATOR "foredraft.Attention"
 
 #include <stdlib.h>

@@ -230,7 +230,7 @@ INLINE Bits plane_of(const uint8_t *group, int plane, int bits) {
 // `rows` and `bits` are constants wherever this is inlined, so that the sums stay in registers.
 INLINE void sweep_with(Sweep *sweep, int rows, int bits) {
     const Matrix matrix = *sweep->matrix;
-    const int group_bytes = bits / 2 * sizeof(Bits), at_once = PLANES(bits);
+    const int group_bytes = bits / 2 * sizeof(Bits), at_once = PLANES(bits), paired = PAIRED_ROWS(rows);
     const size_t scale_bytes = (1 + matrix.has_zero_points) * TILE * sizeof(float);
     const size_t scale_pace = scale_bytes * sweep->pace / 256;
     const size_t group_pace = TILE_VECTORS * group_bytes * sweep->pace / 256;
@@ -263,7 +263,11 @@ INLINE void sweep_with(Sweep *sweep, int rows, int bits) {
                             planes[v][i] = plane_of(weights + v * group_bytes, first + i, bits);
                         }
                     }
-                    UNROLL for (int row = 0; row < rows; row++) {
+                    UNROLL for (int row = 0; row < paired; row += 2) {
+                        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                            dot_pair(&sums[row][v], &sums[row + 1][v], planes[v], x + row * GROUP);
+                    }
+                    UNROLL for (int row = paired; row < rows; row++) {
                         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
                             sums[row][v] = dot(sums[row][v], planes[v], x + row * GROUP + 4 * first, at_once);
                         }
@@ -272,6 +276,10 @@ INLINE void sweep_with(Sweep *sweep, int rows, int bits) {
                 weights += TILE_VECTORS * group_bytes;
                 x += rows * GROUP;
             } while (x < end);
+            UNROLL for (int row = 0; row < paired; row += 2) {
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                    untangle(&sums[row][v], &sums[row + 1][v]);
+            }
             __asm__("" ::: "memory");  // or GCC would keep the totals in registers, and spill the sums above
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
                 Floats scale = load(scales + v * LANES);

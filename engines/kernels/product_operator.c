@@ -1,4 +1,4 @@
-// foredraft.Product: see docs/bundle-format.md.
+// foredraft.Product: see README.md.
 #define OPERATOR "foredraft.Product"
 
 #include <float.h>

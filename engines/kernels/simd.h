@@ -7,6 +7,7 @@
 // BYTE_ZERO    what is added to an 8-bit weight, where the dot product takes unsigned ones
 // dot          adds to each lane its 4 weights times 4 inputs, for `planes` vectors of weights and consecutive inputs
 // PLANES       how many `dot` is given at once
+// dot_pair     as `dot` for two rows at once, where there is a matrix instruction. `untangle` then parts their sums
 // fused        a * b + c, rounded once
 // larger       of two floats. With a NaN it may give either
 // swap         exchanges the lanes that are `stride` apart
@@ -160,6 +161,24 @@ INLINE Ints dot(Ints sums, const Bits *weights, const int8_t *x, int planes) {
     total = vdotq_laneq_s32(total, (int8x16_t)weights[2], inputs, 2);
     return (Ints)vdotq_laneq_s32(total, (int8x16_t)weights[3], inputs, 3);
 }
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define PAIRED_ROWS(rows) ((rows) < 4 ? 0 : (rows) / 2 * 2)  // fewer would not repay rearranging the weights
+// `smmla` multiplies 2 rows by 2 outputs over 8 inputs. So `low` gets both rows' outputs 0 and 1, and `high` 2 and 3.
+INLINE void dot_pair(Ints *low, Ints *high, const Bits *weights, const int8_t *x) {
+    int64x2_t first = (int64x2_t)vld1q_s8(x), second = (int64x2_t)vld1q_s8(x + GROUP);
+    UNROLL for (int half = 0; half < 2; half++) {
+        int8x16_t inputs = (int8x16_t)(half ? vzip2q_s64(first, second) : vzip1q_s64(first, second));
+        uint32x4_t even = (uint32x4_t)weights[2 * half], odd = (uint32x4_t)weights[2 * half + 1];
+        *low = (Ints)vmmlaq_s32((int32x4_t)*low, inputs, (int8x16_t)vzip1q_u32(even, odd));
+        *high = (Ints)vmmlaq_s32((int32x4_t)*high, inputs, (int8x16_t)vzip2q_u32(even, odd));
+    }
+}
+INLINE void untangle(Ints *low, Ints *high) {
+    int64x2_t a = (int64x2_t)*low, b = (int64x2_t)*high;
+    *low = (Ints)vzip1q_s64(a, b);
+    *high = (Ints)vzip2q_s64(a, b);
+}
+#endif
 INLINE void store_low_bytes(int8_t *to, Ints x) {
     int8x8_t bytes = vqtbl1_s8((int8x16_t)x, vcreate_u8(0x0c080400));
     memcpy(to, &bytes, LANES);
@@ -174,6 +193,12 @@ INLINE Floats swap(Floats x, int stride) {
 INLINE Floats load_halves(const Half *from) { return (Floats)vcvt_f32_f16((float16x4_t)vld1_u16(from)); }
 INLINE void store_halves(Half *to, Floats x) { vst1_u16(to, (uint16x4_t)vcvt_f16_f32((float32x4_t)x)); }
 
+#endif
+
+#ifndef PAIRED_ROWS
+#define PAIRED_ROWS(rows) 0
+#define dot_pair(low, high, weights, x) ((void)0)
+#define untangle(low, high) ((void)0)
 #endif
 
 // Adding it rounds a float to an integer, which is then in the low bits.

@@ -256,7 +256,7 @@ def test_the_variants_on_offer_are_those_that_linux_says_the_processor_has():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"avx512_vnni": "avx512_vnni", "avx_vnni": "avx_vnni", "avx512": "avx512bw", "avx2": "avx2"}
     assert library.variants() == [
-        *(n for n, flag in (needs | {"arm_dot": "asimddp"}).items() if flag in flags),
+        *(n for n, flag in (needs | {"arm_i8mm": "i8mm", "arm_dot": "asimddp"}).items() if flag in flags),
         "scalar",
     ]
 
@@ -273,12 +273,12 @@ def test_every_variant_has_the_scalar_ones_bits_under_the_sanitizers(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm, the other tests run it")
-def test_arms_variant_has_the_scalar_ones_bits_under_emulation_and_is_offered_only_where_it_runs(tmp_path):
+def test_arms_variants_have_the_scalar_ones_bits_under_emulation_and_are_offered_only_where_they_run(tmp_path):
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         pytest.skip("needs Debian's qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")
     strict = ["-static", "-Wall", "-Wextra", "-Werror", f"-I{compiler.FOLDER}"]
     compiler.build(tmp_path / "compare", ["aarch64-linux-gnu-gcc"], [COMPARER], strict, machine="aarch64")
-    for processor, offered in {"cortex-a76": ["arm_dot"], "cortex-a53": []}.items():
+    for processor, offered in {"max": ["arm_i8mm", "arm_dot"], "cortex-a76": ["arm_dot"], "cortex-a53": []}.items():
         assert (
             subprocess.check_output(["qemu-aarch64", "-cpu", processor, tmp_path / "compare"], text=True).split()
             == offered

@@ -25,7 +25,7 @@ MARKERS := not slow
 test-all: MARKERS := not exhaustive
 test-matrix: MARKERS :=
 
-.PHONY: demo test test-all test-matrix lint gpu-report
+.PHONY: demo test test-all test-matrix test-platforms lint wheels gpu-report
 
 demo: $(DEMO)/manifest.json .venv/.runtime
 	.venv/bin/python examples/compare.py $(DEMO) "$$PROMPT"
@@ -40,6 +40,12 @@ lint: .venv/.dev
 	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/foredraft" && cd "$$link" \
 		&& "$(CURDIR)/.venv/bin/mypy" --strict --config-file foredraft/pyproject.toml \
 			--cache-dir "$(CURDIR)/.mypy_cache" foredraft
+
+wheels: .venv/.platforms
+	.venv/bin/python platforms/wheels.py $(ARGS)
+
+test-platforms: .venv/.platforms .venv/.runtime
+	.venv/bin/python platforms/run_tests.py $(ARGS)
 
 # For its flags: make gpu-report ARGS=--help
 gpu-report:
@@ -59,6 +65,10 @@ $(DEMO)/manifest.json: | .venv/.runtime
 .venv/.dev: $(BUILT_FROM) | .venv/bin/pip
 	.venv/bin/pip install --quiet --editable ".[cpu,export,serve,ray,vision,dev$(GPU_EXTRAS)]"
 	touch .venv/.runtime $@
+
+.venv/.platforms: | .venv/bin/pip
+	.venv/bin/pip install --quiet build uv wheel ziglang
+	touch $@
 
 .venv/.references: .venv/.dev
 	.venv/bin/pip install --quiet --no-deps $(REFERENCES)

@@ -24,7 +24,7 @@ from support import CHECKOUT, HELLO
 
 pytestmark = pytest.mark.install
 
-NOT_SHIPPED = ("tests", "benchmarks", "examples", "setup.py")
+NOT_SHIPPED = ("tests", "benchmarks", "examples", "platforms", "setup.py")
 PRESENT = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if u.find_spec(n)])"
 
 

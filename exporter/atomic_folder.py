@@ -8,11 +8,11 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..engines.bundle.reader import listed_files
-from ..engines.files import try_lock
+from ..engines.files import locked_folder
 from ..errors import ForedraftError
 
 _AT_FDCWD = -100
@@ -31,7 +31,7 @@ def staged(destination: Path, force: bool) -> Iterator[Path]:
         staging = resolved.with_name(f".{resolved.name}.partial")
         new = staging / "new"
         old = staging / "old"
-        with _locked(staging, destination):
+        with locked_folder(staging, f"Another export or build is writing {destination}. Wait for it to finish."):
             try:
                 _tidy(resolved, new, old)
                 _check_destination(resolved, force)
@@ -69,22 +69,6 @@ def _check_destination(destination: Path, force: bool) -> None:
             f"{destination} is the current folder or a mount point, which can't be replaced in one step. Name a "
             f"folder inside it, such as `-o {destination / 'bundle'}`."
         )
-
-
-@contextmanager
-def _locked(staging: Path, destination: Path) -> Iterator[None]:
-    """Locks a file in `staging` against other writers. The system releases the lock however the process ends."""
-    staging.mkdir(parents=True, exist_ok=True)
-    with (staging / "lock").open("ab") as lock:
-        if not try_lock(lock):
-            raise ForedraftError(f"Another export or build is writing {destination}. Wait for it to finish.")
-        try:
-            yield
-        finally:
-            lock.close()
-            with suppress(OSError):  # a writer that has just started may be using them
-                (staging / "lock").unlink(missing_ok=True)
-                staging.rmdir()
 
 
 def _tidy(destination: Path, new: Path, old: Path) -> None:

@@ -1,1 +1,1 @@
-"""The `cuda` backend on Foredraft's kernels: rows that lie end to end, and KV caches in pages."""
+"""The `cpu` and `cuda` backends on Foredraft's kernels: rows that lie end to end, and KV caches in pages."""

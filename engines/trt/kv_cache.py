@@ -94,11 +94,11 @@ class KvCache:
         """Lays keys and values out for a pass that needs `span` slots, and for what the other sequences hold."""
         longest = max(self.ends)
         if span > self.span:
-            self._resize(span, longest)
+            self._resize(span)
         elif span < self.span:  # with room to spare, or passes at the edge would resize back and forth
             shorter = self._geometry.span_holding(max(span, longest + SPAN_STEP + 1))
             if shorter < self.span:
-                self._resize(shorter, longest)
+                self._resize(shorter)
 
     def finish(self) -> None:
         """Queues what is left of a rearrangement. The last copy may be repeated without harm."""
@@ -157,7 +157,7 @@ class KvCache:
         self.lanes, self.pending = lanes, deque(copy for copy in copies if copy.width)  # in one step
         self.finish()
 
-    def _resize(self, span: int, longest: int) -> None:
+    def _resize(self, span: int) -> None:
         """Lays keys and values out for another `span`, in an order that overwrites nothing which has yet to move."""
         region = self._regions[0]
         by_lane = sorted(zip(self.lanes, self.ends, strict=True))

@@ -50,10 +50,10 @@ def upright(content: bytes | Image.Image, name: str) -> Image.Image:
     """
     with _explaining(name):
         image = ImageOps.exif_transpose(_opened(content))
-        if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
-            return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)).convert("RGB")
-        if image.mode == "F":
-            raise ForedraftError(f"{name} holds floats, which have no agreed range. Convert it to 8 bits.")
+        if image.mode.startswith("I;16"):  # 16 bits of grey, which `convert` would clip to white
+            return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+        if image.mode in ("F", "I"):
+            raise ForedraftError(f"{name} holds 32-bit numbers, which have no agreed range. Convert it to 8 bits.")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")

@@ -2,15 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ...engines.bounded_folder import bytes_on_disk
 from ...engines.bundle.manifest import CACHE_RECORD_FILE
 from ...engines.bundle.reader import listed_files
-from ...engines.files import try_lock
+from ...engines.files import locked_folder
 from ...engines.kernels.shared_weights import weights_folder
 from ...engines.user_cache import cache_folder
 from ...errors import ForedraftError
@@ -65,7 +64,9 @@ def remove(entry: Entry) -> Freed:
     if not entry.is_unfinished:
         _check_holds_nothing_else(entry.path)
     size = folder_bytes(entry.path)
-    with _locked(staging):
+    if staging.is_symlink() or (staging / "lock").is_symlink():
+        raise ForedraftError(f"{staging} is a link, or holds one, which Foredraft did not make. Delete it first.")
+    with locked_folder(staging, f"An export is at work in {staging}. Wait for it to finish, or stop it."):
         for leftover in (staging / "new", staging / "old"):
             if leftover.exists():
                 shutil.rmtree(leftover)
@@ -95,24 +96,6 @@ def _check_holds_nothing_else(bundle: Path) -> None:
             raise ForedraftError(
                 f"{bundle} holds files that are not part of a bundle, such as {others[0]}. Move or delete them first."
             )
-
-
-@contextmanager
-def _locked(staging: Path) -> Iterator[None]:
-    """Holds the lock that an export of the same bundle takes. The staging folder is gone afterwards."""
-    if staging.is_symlink() or (staging / "lock").is_symlink():
-        raise ForedraftError(f"{staging} is a link, or holds one, which Foredraft did not make. Delete it first.")
-    staging.mkdir(exist_ok=True)
-    with (staging / "lock").open("ab") as lock:
-        if not try_lock(lock):
-            raise ForedraftError(f"An export is at work in {staging}. Wait for it to finish, or stop it.")
-        try:
-            yield
-        finally:
-            lock.close()
-            with suppress(OSError):  # an export that has just started may be using them
-                (staging / "lock").unlink()
-                staging.rmdir()
 
 
 def _remove_repacked(entry: Entry) -> int:

@@ -171,7 +171,7 @@ class Server:
     async def _convert(self, convert: _Convert, request: Request) -> Response:
         api_key = self._authorize(request)
         data = await self._read(request)
-        return await self._prepared(api_key, len(data) > LONG_PROMPT, partial(convert, data))
+        return await self._prepared(api_key, _is_long(data), partial(convert, data))
 
     async def _prepared(self, api_key: str | None, is_long: bool, work: Callable[[Service, Check], Json]) -> Response:
         """Run `work` on another thread, and return its result as a JSON response.
@@ -209,9 +209,7 @@ class Server:
         with self._reserving(api_key) as (service, reservation):
             pipeline = service.pipeline
             with _refusing():
-                # A short body may stand for a long stored conversation.
-                is_long = len(data) > LONG_PROMPT or b'"previous_response_id"' in data or b'"item_reference"' in data
-                first, compiled = await pipeline.arequest(read_call, is_long)
+                first, compiled = await pipeline.arequest(read_call, _is_long(data))
             (job,) = jobs
             choices = Choices(pipeline, first, compiled, job.n, reservation)
             yield Answer(choices, job.reply(compiled.calls), job.body.stream, pipeline.preparers)
@@ -258,6 +256,11 @@ class Server:
 
     def _authorize(self, request: Request) -> str | None:
         return key_of(request.headers, self._api_keys)
+
+
+def _is_long(body: bytes) -> bool:
+    """Whether a request may take long to prepare. A short body may stand for a long stored conversation."""
+    return len(body) > LONG_PROMPT or b'"previous_response_id"' in body or b'"item_reference"' in body
 
 
 @contextmanager

@@ -25,9 +25,10 @@ ESCAPE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 ANSWERED = "-token prompt in"
 # The command, with what it asks of the model noted in the file that is named first.
 RECORDING = """
-import fcntl, json, sys, termios
+import fcntl, json, signal, sys, termios
 from foredraft import Generator, cli
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)  # so that Ctrl-C is a signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a job in the background inherits as ignored
 record, stream = open(sys.argv.pop(1), "w"), Generator.stream
 def recording(self, messages, **options):
     print(json.dumps(messages[-1]["content"]), file=record, flush=True)
@@ -225,7 +226,7 @@ def test_limits_on_images_do_not_end_a_chat(vision_bundles, tmp_path, monkeypatc
     picture(50, 37).save(tmp_path / "a.png")
     said = invoke("chat", bundle, "--max-tokens", 1, input=f"/image {tmp_path / 'a.png'}\nWhat?\n" * 4).stderr
     assert [len(chat) for chat in asked] == [1, 3, 3, 3] and said.count("dropped the oldest turn") == 2
-    assert len(decoded) == 4 + 1  # to check each attachment, and once for the model
+    assert len(decoded) == 1
 
 
 def test_one_image_too_many_is_refused_as_it_is_attached(vision_bundles, tmp_path, monkeypatch, asked):

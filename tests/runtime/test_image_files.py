@@ -67,6 +67,12 @@ def test_a_file_gives_the_clean_picture(name):
     assert np.abs(read(content) - np.asarray(expected)).mean() < 2
 
 
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_numbers_without_an_agreed_range_are_refused(mode):
+    with pytest.raises(ForedraftError, match="Convert it to 8 bits"):
+        read(saved(GREY.convert(mode), "TIFF"))
+
+
 def claiming(width, height):
     """A PNG whose header gives this size."""
     content = saved(CLEAN)

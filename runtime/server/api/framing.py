@@ -198,8 +198,8 @@ class Framer:
         """Whether the template renders a sample chat with `num_calls` tool calls, after `rewrites`.
 
         The prompt must have the opening messages, the arguments and the results. The text beside the calls may be
-        dropped, but may not come after the last result. The messages of `sequel` follow the results, and only need to
-        render without an error.
+        dropped, but may not come after the last result. The messages of `sequel` follow the results, and must be
+        shown too.
         """
         calls = [
             {"id": f"call_{n}", "type": "function", "function": {"name": "f", "arguments": {"a": f"sample value {n}"}}}
@@ -217,7 +217,10 @@ class Framer:
         ]
         messages = self._restated(normalized(sample), [_SAMPLE_TOOL], rewrites)
         text = self._rendered(messages, self._for_template([_SAMPLE_TOOL])) or ""
-        wanted = [*(f"sample value {n}" for n in range(num_calls)), *(each["content"] for each in (*opening, *results))]
+        wanted = [
+            *(f"sample value {n}" for n in range(num_calls)),
+            *(each["content"] for each in (*opening, *sequel, *results)),
+        ]
         return all(part in text for part in wanted) and text.find("sample remark") < text.find(wanted[-1])
 
     def _rendered(

@@ -118,6 +118,9 @@ def test_a_tool_loop_by_stored_responses(agent_client, prompts):
     assert [item.type for item in listed] == ["message", *(item.type for item in first.output), result["type"]]
     assert agent_client.responses.input_items.list(second.id).data == listed[::-1]
 
+    twice = agent_client.responses.create(input=[*HELLO, *references[:2], *HELLO, *references[:2], *HELLO])
+    assert len([*agent_client.responses.input_items.list(twice.id, limit=1)]) == 7
+
     agent_client.responses.delete(first.id)
     assert agent_client.responses.create(input="And?", previous_response_id=second.id).status == "completed"
     with pytest.raises(openai.BadRequestError, match="No such response") as refused:

@@ -24,6 +24,10 @@ def list_input(stored: Stored, query: Mapping[str, str]) -> Json:
     except msgspec.ValidationError as error:
         raise invalid(error) from None
     items = [_in_full(msgspec.json.decode(item), index) for index, item in enumerate(stored.items)]
+    seen = set()
+    for index, item in enumerate(items):  # an id that came twice would send a pager in circles
+        item["id"] = f"item_{index}" if str(item["id"]) in seen else str(item["id"])
+        seen.add(item["id"])
     items = items[:: 1 if page.order == "asc" else -1]
     if page.after is not None:
         ids = [item["id"] for item in items]

@@ -22,11 +22,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def set_up_output() -> None:
     """Sets the encoding of standard output and error, so that no character makes printing fail.
 
-    A pipe or a file gets UTF-8 whatever the locale. A terminal keeps its own encoding, which may lack characters.
+    A pipe or a file gets UTF-8 whatever the locale, and no carriage returns added on Windows. A terminal keeps its own
+    encoding, which may lack characters.
     """
     for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)
+            if not stream.isatty():
+                stream.reconfigure(newline="\n")
 
 
 def note(message: str, end: str = "\n") -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..engines.bundle.manifest import MANIFEST_FILE
 from ..engines.bundle.reader import open_bundle, read_manifest
+from ..engines.files import change_time
 from ..engines.kernels.library import has_library
 from ..engines.kernels.shared_weights import possible_names
 from ..engines.progress import Announce, Progress
@@ -183,7 +184,7 @@ def _identity(source: str) -> object:
     files = sorted({path for folder in folders for kind in _SOURCE_FILES for path in folder.resolve().glob(kind)})
     # A copy may keep the size and the time of modification, but not that of the last status change.
     stamps = {str(path): path.stat() for path in files if path.is_file()}
-    return [(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in stamps.items()]
+    return [(name, each.st_size, each.st_mtime_ns, change_time(Path(name))) for name, each in stamps.items()]
 
 
 @cache

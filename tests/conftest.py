@@ -263,6 +263,7 @@ def stand_in(rtx, monkeypatch):
 @pytest.fixture
 def stand_in_kernels(monkeypatch):
     """Puts stand-ins in the place of the CUDA driver and onnxruntime's CUDA provider. Our kernels run on the CPU."""
+    pytest.importorskip("cuda.bindings")
     from stand_in_cuda_provider import StandInCudaProvider
 
     return StandInCudaProvider(monkeypatch)

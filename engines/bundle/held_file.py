@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ForedraftError
+from ..files import change_time, open_shared
 from .manifest import Graph
 
 _MOST_AT_ONCE = 1 << 30  # bytes. Systems refuse or shorten a read of over 2 GB
@@ -30,12 +31,13 @@ class HeldFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._file = path.open("rb", buffering=0)
+            self._file = open_shared(path)
         except OSError:
             raise changed_error(path) from None
         weakref.finalize(self, self._file.close)
         self._seeking = threading.Lock()
         self._seen = os.fstat(self.fileno())
+        self._changed_at = change_time(self.fileno())
         self.size = self._seen.st_size
 
     def fileno(self) -> int:
@@ -47,12 +49,14 @@ class HeldFile:
 
         A copy over it may restore the time of modification, so the time of the last status change counts too.
         """
+        changed_at = change_time(self.fileno())  # first, so that the status shows whatever explains it
         before, now = self._seen, os.fstat(self.fileno())
         if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
             return True
-        if _standing(now) != _standing(before):  # a change of links, mode or owner explains a new ctime
-            self._seen = now
-        return now.st_ctime_ns != self._seen.st_ctime_ns
+        if _standing(now) != _standing(before):  # a change of links, mode or owner explains a new time
+            self._seen, self._changed_at = now, change_time(self.fileno())
+            return False
+        return changed_at != self._changed_at
 
     def check(self) -> None:
         """Raises ForedraftError if the file has changed, so that what was read may be wrong. Call it after reading."""

@@ -1,6 +1,5 @@
 """How much memory a bundle needs, and whether it is there."""
 
-import re
 import sys
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from ...errors import ForedraftError
 from .geometry import SPAN_BUCKET, Geometry
@@ -18,7 +18,6 @@ SHARE_FOR_CACHES = 0.5  # of the memory that is left after loading. The applicat
 _FLOAT_BYTES = 4
 _KEPT_BLINDLY = 8192  # tokens, where there is no telling how much memory is free
 _SHORTEST_DEFAULT_CONTEXT = 2048
-_MEMINFO = Path("/proc/meminfo")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -230,13 +229,13 @@ def _slot_bytes(manifest: Manifest) -> int:
     return sum(graph.geometry.slot_bytes for graph in manifest.graphs.values())
 
 
-def free_host_memory() -> int | None:
-    """Bytes that can be had without swapping, capped by the container's limit. None outside Linux."""
-    available = re.search(r"MemAvailable:\s*(\d+) kB", _read(_MEMINFO))
-    if not available:
-        return None
+def free_host_memory() -> int:
+    """Bytes that can be had without swapping, capped by the container's limit."""
+    memory = psutil.virtual_memory()
+    # macOS keeps little free, and compresses or evicts all that is not wired when more is asked for.
+    available = memory.total - memory.wired if sys.platform == "darwin" else memory.available
     limits = [int(text) for path in _CONTAINER_LIMITS if (text := _read(path).strip()).isdigit()]
-    return min([int(available[1]) * 1024, *limits])
+    return min([available, *limits])
 
 
 def format_bytes(count: int) -> str:

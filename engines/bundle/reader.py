@@ -13,6 +13,7 @@ from pathlib import Path, PureWindowsPath
 import msgspec
 
 from ...errors import ForedraftError, gguf_refusal
+from ..files import change_time
 from . import graph_io
 from .held_file import HeldFile, changed_error
 from .manifest import (
@@ -159,9 +160,9 @@ def _large_files(manifest: Manifest, of_encoder: bool) -> list[str]:
 def _stamp(path: Path) -> Stamp:
     try:
         status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, change_time(path)
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...engines.bundle.manifest import MANIFEST_FILE
 from ...engines.bundle.reader import ENGINES_FOLDER
+from ...engines.files import change_time
 from ...engines.host_memory import give_back_freed
 from ...errors import ForedraftError
 from ..generator import Generator, pipeline_of
@@ -27,9 +28,9 @@ class Host:
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
-        settings.start_log()
         self._loaded = _contents(settings.bundle)  # before loading, so that a change meanwhile is seen
         self._open = [settings.load()]  # the last takes the requests, and any others are draining
+        settings.start_log()  # only now, so that the address stays the first line that `serve` prints
         try:
             self.app = settings.app_for(self._open[0])
         except BaseException:
@@ -109,8 +110,8 @@ def _contents(folder: Path) -> list[bytes] | None:
 
 def _stamps(folder: Path) -> list[tuple[Path, int, int]] | None:
     with suppress(OSError):
-        found = {path: path.stat() for path in sorted([*folder.iterdir(), *folder.glob(f"{ENGINES_FOLDER}/*")])}
-        return [(path, each.st_size, each.st_ctime_ns) for path, each in found.items()]
+        paths = sorted([*folder.iterdir(), *folder.glob(f"{ENGINES_FOLDER}/*")])
+        return [(path, path.stat().st_size, change_time(path)) for path in paths if path.is_file()]
     return None
 
 

@@ -21,6 +21,7 @@ from .hosting import Host
 from .settings import GRACE, ServerSettings
 
 _APPLICATION = "foredraft"
+_POLL = 0.2  # seconds
 
 
 class Replica:
@@ -97,6 +98,7 @@ def _run(application: Any, host: str, port: int, ready: Callable[[], None]) -> N
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: stopping.set())
         ready()
-        stopping.wait()
+        while not stopping.wait(_POLL):  # on Windows, Ctrl-C doesn't end a wait
+            pass
     finally:
         serve.delete(_APPLICATION)

@@ -213,7 +213,8 @@ def test_a_path_wins_over_a_hub_id(cache, bundle, tmp_path, monkeypatch):
     (tmp_path / ID).mkdir(parents=True)
     with pytest.raises(ForedraftError, match="is not a bundle"):
         Generator(ID)
-    bundle.replace(tmp_path / ID)
+    (tmp_path / ID).rmdir()
+    bundle.rename(tmp_path / ID)
     assert opened(ID) == tmp_path / ID
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from foredraft.console import terminal
 from foredraft.exporter import auto_export
 from foredraft.exporter.checkpoint import hub
 from foredraft.runtime.options import Options
-from support import EOS, HELLO, edit_json, encode, invoke, pipeline
+from support import EOS, HELLO, edit_json, encode, invoke, pipeline, posix_only
 from vision import picture, user
 
 
@@ -124,6 +125,7 @@ def test_wrong_usage_is_status_2(arguments):
     assert "Error:" in invoke(*arguments.split(), status=2).stderr
 
 
+@posix_only
 def test_a_closed_standard_input_is_an_empty_one(bundles):
     command = ["sh", "-c", '"$0" -m foredraft run "$1" <&-', sys.executable, bundles["fp32"]]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -222,8 +224,8 @@ def test_only_a_command_that_takes_a_hub_id_uses_the_network(
         ["out/shipped", "ou/ship", "shipped"], ["inspect", "verify", "build", "bench"]
     ):
         said = invoke(command, name, status=1).stderr
-        assert f"{name} does not exist" in said and "login" not in said
-    assert "out/shipped does not exist" in invoke("run", "out/shipped", "a", status=1).stderr
+        assert f"{name} does not exist" in said.replace(os.sep, "/") and "login" not in said
+    assert f"{Path('out/shipped')} does not exist" in invoke("run", "out/shipped", "a", status=1).stderr
     for arguments in (["lora"], [checkpoint, "--draft", "someone/model"]):
         assert "downloads nothing" in invoke("inspect", *arguments, status=1).stderr
     assert asked == []

@@ -11,6 +11,7 @@ import socket
 from contextlib import suppress
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from foredraft import ForedraftError, Generator
@@ -91,6 +92,8 @@ def test_a_newer_format_is_named_whatever_else_it_changed(bundle):
 def test_a_path_that_leaves_the_bundle(bundle, name, listed):
     outside = (bundle / "tokenizer.json").rename(bundle.parent / "outside")
     (bundle / "link").symlink_to(outside)
+    if name == "link" and not (bundle / "link").is_symlink():
+        pytest.skip("Wine makes no links")
     name = name.format(absolute=outside)
     manifest = json.loads((bundle / "manifest.json").read_text())
     record = manifest["files"].pop("tokenizer.json")
@@ -168,8 +171,7 @@ def test_a_cache_that_the_system_refuses(bundle, monkeypatch):
 
 @pytest.mark.parametrize(("limit", "expected"), [("max\n", 2048000), ("1000000\n", 1000000)])
 def test_free_memory_respects_a_containers_limit(tmp_path, monkeypatch, limit, expected):
-    (tmp_path / "meminfo").write_text("MemTotal: 9000 kB\nMemAvailable:    2000 kB\n")
     (tmp_path / "limit").write_text(limit)
-    monkeypatch.setattr(memory_plan, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=9000000, available=2048000))
     monkeypatch.setattr(memory_plan, "_CONTAINER_LIMITS", (tmp_path / "limit", tmp_path / "absent"))
     assert memory_plan.free_host_memory() == expected

@@ -10,7 +10,7 @@ from foredraft import ForedraftError, Generator
 from foredraft.engines.kernels import shared_weights
 from foredraft.engines.ort import cpu_sessions
 from foredraft.runtime import pipeline
-from support import together
+from support import ON_WINDOWS, together
 
 CALLS = [([5, 6, 7], {"max_tokens": 8, "draft_tokens": 2}), ([9, 8], {"max_tokens": 8, "draft_tokens": 2})]
 
@@ -69,6 +69,8 @@ def test_the_old_model_answers(copy, change):
 
 @pytest.mark.parametrize("change", [*IN_PLACE, *HARMLESS])
 def test_a_table_that_stays_on_disk_is_the_old_one_or_an_error(family_bundles, tmp_path, change):
+    if ON_WINDOWS and change in ("replaced", "deleted"):
+        pytest.skip("Windows keeps a folder in which a file is open")
     bundle = shutil.copytree(family_bundles("gemma4_text"), tmp_path / "bundle")
     with Generator(bundle, threads=1) as generator:
         expected = generator.generate([5, 6], max_tokens=4).token_ids

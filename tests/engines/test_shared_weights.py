@@ -10,6 +10,7 @@ import pytest
 
 from foredraft import ForedraftError, Generator
 from foredraft.engines.kernels import library, shared_weights
+from support import ON_WINDOWS
 
 IDS = list(range(5, 25))
 
@@ -33,7 +34,7 @@ def test_a_later_load_maps_the_file_and_packs_nothing(family_bundles, request, m
     files = request.getfixturevalue("files")
     assert np.array_equal(logits_of(bundle), private)
     (file,) = files()
-    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    assert ON_WINDOWS or stat.S_IMODE(file.stat().st_mode) == 0o600
     monkeypatch.setattr(shared_weights.SharedWeights, "watching", None)
     with Generator(bundle, threads=1) as generator:
         assert str(file) in Path("/proc/self/maps").read_text()

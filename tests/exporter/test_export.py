@@ -2,7 +2,6 @@
 
 import errno
 import json
-import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -260,12 +259,12 @@ def test_a_full_disk_leaves_everything_as_it_was(checkpoint, tmp_path, monkeypat
 
 
 KILLED_EXPORT = """
-import os, pathlib, signal, sys
+import os, pathlib, sys
 from foredraft.exporter import atomic_folder, export
 from foredraft.exporter.settings import ExportSettings
 
 def die(*arguments):
-    os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(9)  # as abruptly as a kill, on any system
 
 {sabotage}
 export.export(ExportSettings(sys.argv[1]), pathlib.Path(sys.argv[2]), force=True)
@@ -274,7 +273,7 @@ export.export(ExportSettings(sys.argv[1]), pathlib.Path(sys.argv[2]), force=True
 
 def kill_export(checkpoint, out, sabotage):
     command = [sys.executable, "-c", KILLED_EXPORT.format(sabotage=sabotage), checkpoint, out]
-    assert subprocess.run(command).returncode == -signal.SIGKILL
+    assert subprocess.run(command).returncode == 9
 
 
 @pytest.mark.matrix(quick="True")

@@ -15,6 +15,7 @@ from foredraft.runtime.text.tokenizer import Tokenizer
 from support import (
     BOS,
     HELLO,
+    ON_WINDOWS,
     VOCABULARY,
     SimulatedClock,
     encode,
@@ -144,7 +145,7 @@ def test_none_means_the_default_and_numpy_numbers_are_numbers(generator):
         ({"bundle": None}, "path of a bundle"),
         ({"bundle": "nowhere"}, "nowhere does not exist.*foredraft export"),
         ({"bundle": "a\0b"}, "does not exist"),
-        ({"bundle": "x" * 5000}, "too long"),
+        ({"bundle": "x" * 5000}, "does not exist" if ON_WINDOWS else "too long"),
     ],
     ids=lambda value: repr(value)[:30],
 )

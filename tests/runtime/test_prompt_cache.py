@@ -10,7 +10,7 @@ import pytest
 from families import from_config, tiny_config
 from foredraft import ForedraftError, Generator
 from foredraft.engines.bundle.paging import PAGE
-from support import VOCABULARY, invoke, make_bundle, save_checkpoint
+from support import ON_WINDOWS, VOCABULARY, invoke, make_bundle, posix_only, save_checkpoint
 
 IDS = np.random.default_rng(0).integers(3, VOCABULARY, size=900).tolist()
 DOCUMENT = IDS[:280]
@@ -40,6 +40,8 @@ def test_whole_pages_are_reused_after_a_restart_and_prompts_share_their_files(bu
     assert [restarted(bundles[precision], tmp_path) for _ in range(2)] == [0, 4 * PAGE]
     assert restarted(bundles[precision], tmp_path, DOCUMENT[:150] + IDS[400:500]) == 2 * PAGE
     assert len(files_in(tmp_path)) == 4 + 1
+    if ON_WINDOWS:  # where a file has its folder's permissions
+        return
     assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("foredraft-prompts/*")} == {0o600}
     assert stat.S_IMODE((tmp_path / "foredraft-prompts").stat().st_mode) == 0o700
 
@@ -124,6 +126,7 @@ def test_bad_settings(bundles, settings, message):
         Generator(bundles["int6"], **settings)
 
 
+@posix_only
 def test_another_user_s_folder_and_a_backend_without_pages_are_refused(
     bundles, gpu_bundles, stand_in_cuda, tmp_path, monkeypatch
 ):

@@ -43,6 +43,8 @@ from foredraft.runtime.generator import pipeline_of
 
 transformers.logging.disable_progress_bar()
 
+ON_WINDOWS = sys.platform == "win32"
+posix_only = pytest.mark.skipif(ON_WINDOWS, reason="it needs POSIX signals, a shell or file ownership")
 CHECKOUT = Path(__file__).resolve().parents[2]
 BOS, EOS, END_OF_TURN = 0, 1, 2
 VOCABULARY = 272  # the tokenizer's 265, padded

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean
 
+import psutil
+
 from ....engines.probabilities import log_softmax
 from ....engines.progress import Progress, no_progress
 from ....version import VERSION
@@ -31,7 +33,7 @@ class Memory:
     """The memory that a benchmark was planned to take and did take, in bytes."""
 
     planned: dict[str, int]  # by role, with the context full
-    process_peak: int | None  # None where the system doesn't tell
+    process_peak: int
     device: int | None
 
 
@@ -123,9 +125,9 @@ def _log_likelihoods(
     return [fmean(values) for values in found.values()]
 
 
-def _peak_bytes() -> int | None:
+def _peak_bytes() -> int:
     if sys.platform == "win32":
-        return None
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

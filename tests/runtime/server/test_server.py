@@ -21,7 +21,7 @@ import pytest
 from foredraft import ForedraftError, Generator, create_app
 from foredraft.runtime.constraints import grammar, schema_limits
 from servers import client_for, running, serving, wait_until
-from support import END_OF_TURN, HELLO, invoke, pipeline, target_of
+from support import END_OF_TURN, HELLO, invoke, pipeline, posix_only, target_of
 
 KEY = "a-key"
 ASKED = {"model": "any", "messages": HELLO, "max_tokens": 24}
@@ -227,6 +227,7 @@ def test_a_failure_under_way_reaches_its_client(client, served, monkeypatch, str
         list(client.chat.completions.create(**ASKED, stream=stream, extra_body={"speculate": "off"}))
 
 
+@posix_only
 def test_the_command_finishes_its_answers_when_told_to_stop(bundles, served, tmp_path):
     with serving(tmp_path / "log", bundles["int6"], "--name", "tiny") as (process, url), client_for(url) as client:
         assert url.startswith("http://127.0.0.1:")
@@ -258,6 +259,7 @@ main()
 @pytest.mark.parametrize(
     ("grace", "signals"), [(0.3, [signal.SIGTERM]), (600, [signal.SIGINT] * 2)], ids=["grace", "twice"]
 )
+@posix_only
 def test_answers_that_shutdown_cuts_short_end_in_errors(bundles, tmp_path, grace, signals):
     asked = ASKED | {"max_tokens": 350, "extra_body": {"speculate": "off"}}
     with (

@@ -83,13 +83,13 @@ def locked_folder(folder: Path, busy: str) -> Iterator[None]:
 
 def open_shared(path: Path) -> io.FileIO:
     """Opens a file for reading, and lets others delete or rename it meanwhile. On Windows, `open` would not."""
-    if sys.platform != "win32":
-        return io.FileIO(path)
-    read, share_all, existing = wintypes.DWORD(0x80000000), 7, 3
-    handle = _kernel32.CreateFileW(str(path), read, share_all, None, existing, 0, None)
-    if handle == wintypes.HANDLE(-1).value:
-        raise ctypes.WinError(ctypes.get_last_error())
-    return io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT))
+    if sys.platform == "win32":
+        read, share_all, existing = wintypes.DWORD(0x80000000), 7, 3
+        handle = _kernel32.CreateFileW(str(path), read, share_all, None, existing, 0, None)
+        if handle == wintypes.HANDLE(-1).value:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT))
+    return io.FileIO(path)
 
 
 def change_time(file: Path | int) -> int:
@@ -97,13 +97,13 @@ def change_time(file: Path | int) -> int:
 
     It is only for comparing with itself. On Windows `st_ctime` won't do, since it is the time of creation there.
     """
-    if sys.platform != "win32":
-        return os.stat(file).st_ctime_ns  # noqa: PTH116  (it may be a descriptor)
-    if isinstance(file, Path):
-        with open_shared(file) as opened:
-            return change_time(opened.fileno())
-    times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO: creation, access, write, change, and the attributes
-    handle = wintypes.HANDLE(msvcrt.get_osfhandle(file))
-    if not _kernel32.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times)):
-        raise ctypes.WinError(ctypes.get_last_error())
-    return int(times[3])
+    if sys.platform == "win32":
+        if isinstance(file, Path):
+            with open_shared(file) as opened:
+                return change_time(opened.fileno())
+        times = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO: creation, access, write, change, and the attributes
+        handle = wintypes.HANDLE(msvcrt.get_osfhandle(file))
+        if not _kernel32.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times)):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return int(times[3])
+    return os.stat(file).st_ctime_ns  # noqa: PTH116  (it may be a descriptor)

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from wheel.wheelfile import WheelFile
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 
+_NOT_SOURCE = (".*", "build", "dist", "*.egg-info", "__pycache__", "*.weights", "*.safetensors")
 _compiler = runpy.run_path(str(CHECKOUT / "engines" / "kernels" / "compiler.py"))
 
 
@@ -41,7 +43,9 @@ def build_wheels(names: list[str], folder: Path) -> list[Path]:
     """Builds the package once without kernels, and adds each platform's library to a copy of that wheel."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "build", "--quiet", "--outdir", scratch, str(CHECKOUT)]
+        # From a copy, so that nothing is written to the checkout and no earlier build's files get in.
+        source = shutil.copytree(CHECKOUT, Path(scratch, "source"), ignore=shutil.ignore_patterns(*_NOT_SOURCE))
+        command = [sys.executable, "-m", "build", "--quiet", "--wheel", "--outdir", scratch, str(source)]
         subprocess.run(command, env=os.environ | {"FOREDRAFT_KERNELS": "off"}, check=True, stdout=subprocess.DEVNULL)
         (plain,) = Path(scratch).glob("*.whl")
         return [_with_kernels(plain, PLATFORMS[name], folder) for name in names]

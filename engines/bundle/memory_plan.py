@@ -232,8 +232,9 @@ def _slot_bytes(manifest: Manifest) -> int:
 def free_host_memory() -> int:
     """Bytes that can be had without swapping, capped by the container's limit."""
     memory = psutil.virtual_memory()
-    # macOS keeps little free, and compresses or evicts all that is not wired when more is asked for.
-    available = memory.total - memory.wired if sys.platform == "darwin" else memory.available
+    available = memory.available
+    if sys.platform == "darwin":  # which keeps little free, and compresses all that is not wired when more is asked for
+        available = memory.total - memory.wired
     limits = [int(text) for path in _CONTAINER_LIMITS if (text := _read(path).strip()).isdigit()]
     return min([available, *limits])
 

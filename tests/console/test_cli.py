@@ -37,7 +37,7 @@ def test_json_has_the_fields_of_result_and_flags_reach_the_generator(bundles, ge
     flags = "--temperature 0.9 --seed 5 --top-k 30 --top-p 0.9 --min-p 0.01 --repetition-penalty 1.2 --logprobs 2"
     printed = run_json(bundles["fp32"], "the", "--raw", *flags.split(), "--draft-tokens", 2, "--threads", 1)
     options = {"temperature": 0.9, "seed": 5, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2}
-    expected = generator.generate("the", max_tokens=12, logprobs=2, **options)
+    expected = generator.generate("the", max_tokens=12, logprobs=2, draft_tokens=2, **options)
     assert list(printed) == [field.name for field in dataclasses.fields(Result)]
     assert list(printed["stats"]) == [field.name for field in dataclasses.fields(Stats)]
     assert (printed["text"], printed["token_ids"]) == (expected.text, expected.token_ids)

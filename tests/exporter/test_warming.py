@@ -2,11 +2,12 @@
 
 import math
 import random
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from foredraft import Generator
-from foredraft.engines.bundle import memory_plan
 from foredraft.engines.bundle.reader import open_bundle
 from foredraft.exporter import warming
 from foredraft.exporter.export import export
@@ -61,7 +62,7 @@ def test_where_the_target_cannot_run_the_export_succeeds_and_says_so(checkpoints
         if lacking == "kernels":
             patch.setenv("FOREDRAFT_KERNELS", "off")
         elif lacking == "memory":
-            patch.setattr(memory_plan, "_read", lambda path: "MemAvailable: 1 kB")
+            patch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=1000, available=1000, wired=0))
         else:
             patch.setattr(warming, "_converse", out_of_memory)
         bundle, table, (note,) = exported(tmp_path / "bundle", checkpoints[0], precision="int8")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 
 import msgspec
@@ -27,6 +27,7 @@ from .manifest import (
     MANIFEST_FILE,
     PAGED,
     FileRecord,
+    Graph,
     Manifest,
     checksum_of,
 )
@@ -57,6 +58,10 @@ class Bundle:
     manifest: Manifest
     stamps: Mapping[str, Stamp] = field(default_factory=dict)  # of its files, from before they were checked
     shares_weights: bool = True  # with other processes, through a copy in the user's cache
+
+    def with_graphs(self, graphs: Mapping[str, Graph]) -> "Bundle":
+        """Returns the same bundle with these graphs, by role, in place of its manifest's."""
+        return replace(self, manifest=msgspec.structs.replace(self.manifest, **graphs))
 
     def read_text(self, name: str) -> str:
         return (self.folder / name).read_bytes().decode("utf-8")

@@ -75,7 +75,7 @@ def as_run_on_cuda(bundle: Bundle) -> Bundle:
 
 def on_standard_operators(bundle: Bundle) -> Bundle:
     graphs = {role: replace(graph, paging=None) for role, graph in bundle.manifest.graphs.items()}
-    return Bundle(bundle.folder, replace(bundle.manifest, **graphs), bundle.stamps)
+    return bundle.with_graphs(graphs)
 
 
 def _why_not_here(bundle: Bundle) -> str | None:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from msgspec.structs import replace
-
 from ..bundle.held_file import open_table
 from ..bundle.manifest import Graph
 from ..bundle.reader import Bundle
@@ -26,7 +24,7 @@ def on_kernels(bundle: Bundle, chip: Chip) -> Bundle:
         return graph.on_cuda_kernels(_WIDEST_PREFILL if is_widened else 0)
 
     graphs = {role: variant(graph) for role, graph in bundle.manifest.graphs.items() if graph.paging}
-    return Bundle(bundle.folder, replace(bundle.manifest, **graphs), bundle.stamps)
+    return bundle.with_graphs(graphs)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfi
 MARKERS := not slow
 test-all: MARKERS := not exhaustive
 test-matrix: MARKERS :=
+test-matrix: .venv/.platforms
 
 .PHONY: demo test test-all test-matrix test-platforms lint wheels gpu-report
 

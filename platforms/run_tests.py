@@ -21,6 +21,7 @@ _TESTS = (
     "tests/console/test_cli.py",
     "tests/engines/test_batch_operators.py",
     "tests/engines/test_bundle.py",
+    "tests/engines/test_compiler.py",
     "tests/engines/test_kernels.py",
     "tests/engines/test_open_bundle.py",
     "tests/engines/test_shared_weights.py",

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import zipfile
@@ -67,6 +68,38 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
     expected.add(f"foredraft/engines/kernels/{LIBRARY}")
     assert "-py3-none-" in wheel.name and not wheel.name.endswith("-any.whl")
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+
+
+@pytest.mark.exhaustive
+def test_each_platforms_wheel_has_its_tag_and_a_library_for_that_processor(repository, wheel):
+    def processor(library):
+        """The file's format, and the number by which that format names the processor."""
+        if library.startswith(b"MZ"):
+            return "PE", struct.unpack_from("<H", library, struct.unpack_from("<I", library, 0x3C)[0] + 4)[0]
+        kind, layout, offset = {b"\x7fELF": ("ELF", "<H", 18), b"\xcf\xfa\xed\xfe": ("Mach-O", "<I", 4)}[library[:4]]
+        return kind, struct.unpack_from(layout, library, offset)[0]
+
+    def package_files(packed):
+        return {name for name in packed.namelist() if ".dist-info/" not in name}
+
+    run(sys.executable, "platforms/wheels.py", cwd=repository)
+    with zipfile.ZipFile(wheel) as native:
+        portable = package_files(native) - {f"foredraft/engines/kernels/{LIBRARY}"}
+    found = {}
+    for path in (repository / "dist").iterdir():
+        tag = path.stem.rpartition("-")[2]
+        with zipfile.ZipFile(path) as packed:
+            (library,) = package_files(packed) - portable
+            (metadata,) = (name for name in packed.namelist() if name.endswith(".dist-info/WHEEL"))
+            assert portable < package_files(packed)
+            assert re.findall("Tag: (.*)", packed.read(metadata).decode()) == [f"py3-none-{tag}"]
+            found[tag] = (library.removeprefix("foredraft/engines/kernels/"), *processor(packed.read(library)))
+    assert found == {
+        "manylinux_2_17_x86_64": ("kernels.so", "ELF", 62),
+        "manylinux_2_17_aarch64": ("kernels.so", "ELF", 183),
+        "win_amd64": ("kernels.dll", "PE", 0x8664),
+        "macosx_14_0_arm64": ("kernels.so", "Mach-O", 0x0100000C),
+    }
 
 
 def test_a_git_url_installs_what_the_wheel_holds(repository, wheel, tmp_path):

@@ -3,9 +3,10 @@
 import os
 import shutil
 import stat
-from pathlib import Path
+from contextlib import nullcontext
 
 import numpy as np
+import psutil
 import pytest
 
 from foredraft import ForedraftError, Generator
@@ -20,6 +21,10 @@ def files(monkeypatch, tmp_path):
     """Lists those in the cache folder, where even a tiny model's weights now go."""
     monkeypatch.setattr(shared_weights, "LEAST_BYTES", 0)
     return lambda: sorted((tmp_path / "cache" / "weights").glob("*"), key=lambda path: path.stat().st_size)
+
+
+def is_mapped(file):
+    return any(file.name in region.path for region in psutil.Process().memory_maps())
 
 
 def logits_of(bundle):
@@ -37,10 +42,11 @@ def test_a_later_load_maps_the_file_and_packs_nothing(family_bundles, request, m
     assert ON_WINDOWS or stat.S_IMODE(file.stat().st_mode) == 0o600
     monkeypatch.setattr(shared_weights.SharedWeights, "watching", None)
     with Generator(bundle, threads=1) as generator:
-        assert str(file) in Path("/proc/self/maps").read_text()
-        file.unlink()
+        assert is_mapped(file)
+        with pytest.raises(PermissionError) if ON_WINDOWS else nullcontext():
+            file.unlink()
         assert np.array_equal(generator.logits(IDS), private)
-    assert str(file) not in Path("/proc/self/maps").read_text()
+    assert not is_mapped(file)
 
 
 def test_each_variant_of_the_kernels_has_files_of_its_own(bundles, files, monkeypatch):

@@ -8,15 +8,19 @@ from ..sampling.candidates import Candidates
 
 # The weights that learning starts from, fitted to SmolLM2-1.7B's answers. For each kind of evidence, which is named
 # for its drafter: its bias and slope without a neural drafter's candidates, and with them.
-_BASE = -2.45
+_BASES = (-3.1, -2.45)
 _PRIORS = {
-    "lookup": ((1.75, 1.0), (0.6, 0.33)),
-    "lookup, earlier": ((0.0, 1.4), (0.0, 0.5)),
-    "recycle": ((0.6, 0.63), (-0.1, 0.13)),
-    "recycle, warm": ((-0.5, 0.63), (0.0, 0.1)),
-    "recycle, sibling": ((-0.35, 0.37), (-0.15, 0.07)),
+    "lookup": ((2.5, 0.9), (0.6, 0.33)),
+    "lookup, earlier": ((0.65, 1.4), (0.0, 0.5)),
+    "recycle": ((1.0, 0.6), (-0.1, 0.13)),
+    "recycle, warm": ((-0.05, 0.95), (0.0, 0.1)),
+    "recycle, sibling": ((-0.2, 0.5), (-0.15, 0.07)),
     **dict.fromkeys(NEURAL_SOURCES, ((0.0, 0.0), (1.6, 1.2))),
 }
+# Where these two offer the same token, both have usually seen it at one place in the answer. This bias keeps that from
+# counting twice. Beside a neural drafter, their weights are too small to need it.
+_OVERLAPPING = ("lookup", "recycle")
+_OVERLAP = -2.0
 
 # Learning is quick at first, since another model or language may be far from those weights.
 _FIRST_RATE = 0.2
@@ -39,7 +43,10 @@ class AcceptanceModel:
 
     def __init__(self, kinds: Sequence[str]) -> None:
         has_model = not set(NEURAL_SOURCES).isdisjoint(kinds)
-        self._base = _BASE
+        self._base = _BASES[has_model]
+        can_overlap = not has_model and set(_OVERLAPPING) <= set(kinds)
+        self._overlapping = [kinds.index(kind) for kind in _OVERLAPPING] if can_overlap else []
+        self._overlap = _OVERLAP
         self._weights = [_PRIORS[kind][has_model] for kind in kinds]
         self._kinds = kinds
         self._outcomes = 0
@@ -83,6 +90,8 @@ class AcceptanceModel:
         self._outcomes += 1
         steps = {token: rate * (prob - (token == chosen)) for prob, token in ranking}
         self._base -= sum(steps.values())
+        for token in self._offered_twice(by_kind):
+            self._overlap -= steps.get(token, 0.0)
         for kind, candidates in enumerate(by_kind[: len(self._kinds)]):
             bias, slope = self._weights[kind]
             for token, score in candidates:
@@ -99,4 +108,16 @@ class AcceptanceModel:
                 bias, slope = self._weights[kind]
                 for token, score in candidates:
                     odds[token] = odds.get(token, base) * exp(bias + slope * score)
+        for token in self._offered_twice(by_kind):
+            odds[token] *= exp(self._overlap)
         return odds
+
+    def _offered_twice(self, by_kind: Sequence[Candidates]) -> list[int]:
+        tokens = []
+        if self._overlapping:
+            first, second = self._overlapping
+            for token, _ in by_kind[first]:
+                for other, _ in by_kind[second]:
+                    if other == token:
+                        tokens.append(token)
+        return tokens

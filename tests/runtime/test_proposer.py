@@ -284,10 +284,12 @@ def test_a_tree_is_smaller_where_choosing_its_nodes_takes_longer(scripted):
             return candidates(*arguments)
 
         lookup.candidates = slow
+        timed(generator, clock)  # whose first passes try each width, whatever a node costs
         timed(generator, clock)
         return np.mean(clock.widths)
 
-    assert 2 < mean_width(0.3) < 0.7 * mean_width(0)
+    free, slow, slower = map(mean_width, (0, 0.3, 0.6))
+    assert 2 < slower < 0.85 * slow and slow < 0.7 * free, (free, slow, slower)
 
 
 def test_auto_rests_where_even_choosing_a_draft_takes_too_long(scripted):

@@ -111,6 +111,25 @@ def test_a_token_that_two_sources_offer_is_one_node_and_likelier_for_it():
     assert alone < agreed < 1
 
 
+def test_lookup_and_recycle_are_learned_to_add_nothing_to_each_other_where_other_evidence_adds_up():
+    choose, kinds = random.Random(0), ["lookup", "recycle", "recycle, warm"]
+    acceptance = AcceptanceModel(kinds)
+    chances = {"100": 0.3, "010": 0.3, "001": 0.3, "101": 0.8, "011": 0.8, "110": 0.3}  # by which kinds offer token 1
+    offers = {which: [[(1, 1.0)] * int(digit) for digit in which] for which in chances}
+    for _ in range(1000):
+        for which, by_kind in offers.items():
+            acceptance.observe(by_kind, acceptance.rank(by_kind), int(choose.random() < chances[which]))
+    learned = {which: acceptance.rank(by_kind)[0][0] for which, by_kind in offers.items()}
+    assert learned == pytest.approx(chances, abs=0.1)
+
+
+def test_a_new_scope_expects_a_match_of_one_token_in_its_answer_to_fail_more_often_than_not():
+    """Both drafters offer what followed it, but they know only that one place."""
+    acceptance = AcceptanceModel(["lookup", "recycle"])
+    ((prob, _),) = acceptance.rank([[(1, 0.0)], [(1, 2.5)]])
+    assert 0.1 < prob < 0.5
+
+
 @pytest.mark.parametrize("right", [True, False])
 def test_chances_stay_finite_after_any_run_of_outcomes(right):
     acceptance, by_source = AcceptanceModel(["model"]), [[(1, 12.0), (2, 0.0)]]

@@ -13,6 +13,14 @@ import uvicorn
 
 from foredraft import create_app
 
+TIDE_CALL = '<tool_call>{"name": "tide", "arguments": {"port": "Brest"}}</tool_call>'
+# A chat template that shows all that a request has set.
+SHOWS_ALL = (
+    "{{ tools | length if tools }}|{{ reasoning_effort }}|{{ enable_thinking }}|{% for m in messages %}"
+    "{{ m.role }}({{ m.reasoning_content }}){{ m.content }}{% for call in m.tool_calls %}{{ call.function.arguments }}"
+    "{% endfor %}<eot>{% endfor %}§"
+)
+
 
 def client_for(url, key="none"):
     return openai.OpenAI(

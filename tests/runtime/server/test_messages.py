@@ -5,17 +5,11 @@ import pydantic
 import pytest
 
 from calls import PARAMETERS
-from servers import anthropic_client, client_of, valid
+from servers import SHOWS_ALL, TIDE_CALL, anthropic_client, client_of, valid
 from support import HELLO, fail_after, pipeline
 
 TOOLS = [{"name": "tide", "description": "Gives the tides.", "input_schema": PARAMETERS}]
-CALL = '<tool_call>{"name": "tide", "arguments": {"port": "Brest"}}</tool_call>'
 THINKING = {"type": "enabled", "budget_tokens": 1024}
-SHOWS_ALL = (
-    "{{ tools | length if tools }}|{{ reasoning_effort }}|{{ enable_thinking }}|{% for m in messages %}"
-    "{{ m.role }}({{ m.reasoning_content }}){{ m.content }}{% for call in m.tool_calls %}{{ call.function.arguments }}"
-    "{% endfor %}<eot>{% endfor %}§"
-)
 
 
 @pytest.fixture
@@ -30,7 +24,7 @@ def client(speaking, prompts):
     def answer(prompt):
         prompts.append(prompt)
         if prompt.startswith("1|") and "12:04" not in prompt:
-            return f"<think>\nI need the table.\n</think>\n\nLooking.\n{CALL}"
+            return f"<think>\nI need the table.\n</think>\n\nLooking.\n{TIDE_CALL}"
         return '{"high": true}' if "JSON" in prompt else "<think>Easy.</think>At noon, ř."
 
     with client_of(speaking(answer, SHOWS_ALL, context=500)) as served:

@@ -9,16 +9,10 @@ import pytest
 
 from calls import PARAMETERS
 from foredraft.runtime.server.api.responses import store
-from servers import client_of, valid
+from servers import SHOWS_ALL, TIDE_CALL, client_of, valid
 from support import HELLO, MARKED_TEMPLATE, fail_after
 
 TOOLS = [{"type": "function", "name": "tide", "parameters": PARAMETERS, "strict": False}]
-CALL = '<tool_call>{"name": "tide", "arguments": {"port": "Brest"}}</tool_call>'
-SHOWS_ALL = (
-    "{{ tools | length if tools }}|{{ reasoning_effort }}|{{ enable_thinking }}|{% for m in messages %}"
-    "{{ m.role }}({{ m.reasoning_content }}){{ m.content }}{% for call in m.tool_calls %}{{ call.function.arguments }}"
-    "{% endfor %}<eot>{% endfor %}§"
-)
 
 
 @pytest.fixture
@@ -33,7 +27,7 @@ def agent_client(speaking, prompts):
     def answer(prompt):
         prompts.append(prompt)
         if prompt.startswith("1|") and "12:04" not in prompt:
-            return f"<think>\nI need the table.\n</think>\n\nLooking.\n{CALL}"
+            return f"<think>\nI need the table.\n</think>\n\nLooking.\n{TIDE_CALL}"
         return '<think>Easy.</think>{"high": true}' if "JSON" in prompt else "<think>Easy.</think>At noon, ř."
 
     with client_of(speaking(answer, SHOWS_ALL)) as client:

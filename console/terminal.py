@@ -27,9 +27,10 @@ def set_up_output() -> None:
     """
     for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)
-            if not stream.isatty():
-                stream.reconfigure(newline="\n")
+            if stream.isatty():
+                stream.reconfigure(errors=errors)
+            else:
+                stream.reconfigure(encoding="utf-8", errors=errors, newline="\n")
 
 
 def note(message: str, end: str = "\n") -> None:

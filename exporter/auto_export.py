@@ -183,8 +183,8 @@ def _identity(source: str) -> object:
     folders = filter(None, [Path(source), _local_base(Path(source))])
     files = sorted({path for folder in folders for kind in _SOURCE_FILES for path in folder.resolve().glob(kind)})
     # A copy may keep the size and the time of modification, but not that of the last status change.
-    stamps = {str(path): path.stat() for path in files if path.is_file()}
-    return [(name, each.st_size, each.st_mtime_ns, change_time(Path(name))) for name, each in stamps.items()]
+    stamps = {path: path.stat() for path in files if path.is_file()}
+    return [(str(path), each.st_size, each.st_mtime_ns, change_time(path)) for path, each in stamps.items()]
 
 
 @cache

@@ -66,7 +66,7 @@ def _content(file: HeldFile, graph: Graph) -> Bytes:
     """
     if not file.size:
         return np.zeros(0, np.uint8)
-    if not graph.is_on_kernels and (free_host_memory() or 0) < 3 * file.size:
+    if not graph.is_on_kernels and free_host_memory() < 3 * file.size:
         return np.frombuffer(mmap.mmap(file.fileno(), file.size, access=mmap.ACCESS_READ), np.uint8)
     content = zeroed(file.size, f"the weights of {graph.source}", "export again in a smaller `--precision`")
     file.read_into(content.data)

@@ -10,8 +10,6 @@ import torch
 
 from ...engines.bundle.memory_plan import free_host_memory
 
-_UNKNOWN_FREE = 4 << 30  # bytes that are taken to be free, where there is no telling
-
 
 @dataclass(frozen=True)
 class Device:
@@ -31,7 +29,7 @@ class Device:
         """The device's free memory. Accelerators other than NVIDIA's are taken to share the host's."""
         if self.place.type == "cuda":
             return int(torch.cuda.mem_get_info(self.place)[0])
-        return free_host_memory() or _UNKNOWN_FREE
+        return free_host_memory()
 
     def autocast(self) -> AbstractContextManager[object]:
         mixed: AbstractContextManager[object] = torch.autocast(

@@ -61,13 +61,17 @@ def wheel(repository):
     return next((repository.parent / "dist").glob("*.whl"))
 
 
+def package_files(packed):
+    return {name for name in packed.namelist() if ".dist-info/" not in name}
+
+
 def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
     kinds = "*.py", "py.typed", "*.txt", "*.jsonl", "*.jinja", "engines/cuda_kernels/*"
     tracked = run("git", "ls-files", *kinds, cwd=repository).split()
     expected = {f"foredraft/{name}" for name in tracked if not name.startswith(NOT_SHIPPED)}
     expected.add(f"foredraft/engines/kernels/{LIBRARY}")
     assert "-py3-none-" in wheel.name and not wheel.name.endswith("-any.whl")
-    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+    assert package_files(zipfile.ZipFile(wheel)) == expected
 
 
 @pytest.mark.exhaustive
@@ -78,9 +82,6 @@ def test_each_platforms_wheel_has_its_tag_and_a_library_for_that_processor(repos
             return "PE", struct.unpack_from("<H", library, struct.unpack_from("<I", library, 0x3C)[0] + 4)[0]
         kind, layout, offset = {b"\x7fELF": ("ELF", "<H", 18), b"\xcf\xfa\xed\xfe": ("Mach-O", "<I", 4)}[library[:4]]
         return kind, struct.unpack_from(layout, library, offset)[0]
-
-    def package_files(packed):
-        return {name for name in packed.namelist() if ".dist-info/" not in name}
 
     run(sys.executable, "platforms/wheels.py", cwd=repository)
     with zipfile.ZipFile(wheel) as native:
